@@ -1,0 +1,20 @@
+cmake_minimum_required(VERSION 3.25)
+project(mla-serve VERSION 0.1.0 LANGUAGES C CXX)
+
+option(MLA_BUILD_TESTS "Build the tests" ON)
+option(MLA_CUDA "Build the cuda backend if nvcc is found" ON)
+option(MLA_WERROR "Treat compiler warnings as errors" OFF)
+
+list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
+include(Conventions)
+
+find_package(Threads REQUIRED)
+find_package(absl CONFIG REQUIRED)
+find_package(CLI11 CONFIG REQUIRED)
+
+add_subdirectory(kernels)
+
+if(MLA_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

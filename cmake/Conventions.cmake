@@ -1,0 +1,48 @@
+# Compiler settings and the helpers that declare our targets.
+include(GNUInstallDirs)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+
+add_library(mla_options INTERFACE)
+target_include_directories(mla_options INTERFACE "${PROJECT_SOURCE_DIR}")
+target_compile_definitions(mla_options INTERFACE MLA_VERSION="${PROJECT_VERSION}")
+target_compile_options(mla_options INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>"
+  "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${MLA_WERROR}>>:-Werror>")
+
+# mla_library(name SOURCES ... DEPS ...): a static library, internal to the project.
+function(mla_library name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;DEPS" ${ARGN})
+  add_library(${name} STATIC ${ARG_SOURCES})
+  target_link_libraries(${name} PUBLIC mla_options ${ARG_DEPS})
+endfunction()
+
+# mla_program(name SOURCES ... DEPS ...): an installed command.
+function(mla_program name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;DEPS" ${ARGN})
+  add_executable(${name} ${ARG_SOURCES})
+  target_link_libraries(${name} PRIVATE mla_options ${ARG_DEPS})
+  install(TARGETS ${name})
+endfunction()
+
+# mla_test(name SOURCES ... DEPS ...): a GoogleTest program whose cases CTest runs one by one.
+# Its sources compile as one unit, so that GoogleTest's headers are parsed once by the compiler
+# and once by clang-tidy; file-local names must therefore differ between them.
+function(mla_test name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;DEPS" ${ARGN})
+  add_executable(${name} ${ARG_SOURCES})
+  target_link_libraries(${name} PRIVATE mla_options ${ARG_DEPS} GTest::gmock GTest::gtest_main)
+  target_compile_options(${name} PRIVATE -O1)
+  set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
+                       PROPERTIES TIMEOUT 600)
+endfunction()

@@ -1,0 +1,116 @@
+// The seam between the engine and the hardware: one whole step at a time. The backend owns the
+// pool, the page table and all staging memory; the engine owns what pages and entries mean.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "kernels/args.h"
+#include "kernels/device.h"
+
+namespace mla {
+
+// Rows or queries of 576 values in host memory, with no alignment requirement.
+struct TensorView {
+  DType dtype = DType::kBf16;
+  const uint8_t* data = nullptr;
+  const uint8_t* scales = nullptr;
+  int32_t scale_stride = 0;  // ScaleBytes(dtype), or 0 when one fp8 scale serves every row.
+
+  // The same tensor from row `row` on.
+  TensorView From(int64_t row) const {
+    return {dtype, data + row * DataBytes(dtype), scales + row * scale_stride, scale_stride};
+  }
+};
+
+// One layer of a sequence whose pages are listed in the page table from `table_begin` on.
+struct SequenceLayer {
+  int32_t table_begin;
+  int32_t layer;
+};
+
+struct RowWrite {
+  SequenceLayer where;
+  int32_t position;
+  int32_t count;
+  TensorView rows;
+};
+
+struct RowRead {
+  SequenceLayer where;
+  int32_t position;
+  int32_t count;
+  uint8_t* data;    // [count, DataBytes(format)]
+  uint8_t* scales;  // [count, ScaleBytes(format)]
+};
+
+struct AttendItem {
+  SequenceLayer where;
+  int32_t query_tokens;
+  std::array<int32_t, kMaxQueryTokens> visible;  // Token i sees rows [0, visible[i]).
+  TensorView query;                              // [query_tokens, heads, 576]
+  uint8_t* output;                               // bf16 [query_tokens, heads, 512]
+  uint8_t* lse;                                  // float32 [query_tokens, heads], or null.
+};
+
+// The lists run in the order in which they are declared. The entries of one list run in no order,
+// so they must not depend on one another. Any list may be empty, and of any length.
+struct Step {
+  std::vector<TableUpdate> table_updates;
+  std::vector<PageCopy> page_copies;
+  std::vector<RowWrite> writes;
+  std::vector<RowRead> reads;
+  std::vector<AttendItem> items;
+
+  // Common to the items, which may differ in layer, query type and query tokens.
+  int32_t heads = 0;
+  float softmax_scale = 0;
+  Precision precision = Precision::kDefault;
+};
+
+// Times on the device's clock.
+struct StepTimes {
+  double copy_in_seconds = 0;
+  double kernel_seconds = 0;
+  double copy_out_seconds = 0;
+};
+
+struct BackendOptions {
+  KvFormat format = KvFormat::kFp8;
+  int32_t layers = 1;
+  int32_t page_tokens = 64;   // A power of two, up to kMaxPageTokens.
+  int32_t pages = 0;          // layers * pages * page_tokens must be below 2^31.
+  int32_t table_entries = 0;  // The size of the page table, which all sequences share.
+  // Of each staging buffer; at least 2 MiB. A step that needs more passes through in pieces.
+  int64_t staging_bytes = int64_t{32} << 20;
+};
+
+// Steps run in the order of their submission, each after the last has finished with the cache. So
+// a page or a table entry may be given a new use in the step after the last one that names it.
+// The backend trusts its steps: validation is the caller's job. One thread at a time.
+// After an error the cache is lost, and every later call returns that same error.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual const DeviceInfo& info() const = 0;
+
+  // Has read `step` and its input tensors when it returns; the outputs must stay valid until Poll
+  // reports the step. Blocks while staging is full, and for the whole step on a host device.
+  virtual absl::Status Submit(const Step& step) = 0;
+
+  // If the oldest unreported step has finished, completes its outputs and returns its times.
+  // Does not block. Once it has returned an error, no output is written any more.
+  virtual absl::StatusOr<std::optional<StepTimes>> Poll() = 0;
+};
+
+// Allocates all that the backend will ever use.
+absl::StatusOr<std::unique_ptr<Backend>> CreateBackend(std::unique_ptr<Device> device,
+                                                       const BackendOptions& options);
+
+}  // namespace mla

@@ -1,0 +1,88 @@
+// What each kind of hardware provides: memory, an ordered stream, and the kernels. Vendor headers
+// stop behind this interface.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "kernels/args.h"
+#include "kernels/plan.h"
+
+namespace mla {
+
+struct DeviceInfo {
+  std::string backend;      // "hip", "gfx950-sim", "cuda" or "cpu".
+  std::string device_name;  // As the hardware calls itself.
+  std::string kernels;      // Which of the backend's kernel sets runs, such as "avx2".
+};
+
+enum class Memory {
+  kDevice,  // What kernels read and write. The host reaches it only through copies.
+  kPinned,  // Host memory that copies move without blocking.
+};
+
+// Owns an allocation, aligned to 256 bytes and uninitialised. Must not outlive its device.
+using Buffer = std::unique_ptr<uint8_t, std::function<void(uint8_t*)>>;
+
+// A cudaStream_t or hipStream_t. Devices that run on the host ignore it.
+struct Stream {
+  void* native = nullptr;
+};
+
+// A point in a stream. Must not outlive its device.
+class Event {
+ public:
+  virtual ~Event() = default;
+
+  virtual absl::Status Record(Stream stream) = 0;
+  // Whether all that was queued before Record has finished. Reports a fault in that work.
+  virtual absl::StatusOr<bool> Done() = 0;
+  virtual absl::Status Wait() = 0;
+  // Both events are done, and belong to the same device.
+  virtual absl::StatusOr<double> SecondsSince(const Event& earlier) = 0;
+};
+
+// Calls that take a stream queue their work in order, and may finish it before they return.
+// One thread at a time. Counts in the argument structs are at least 1. After any error other than
+// a refused allocation, the device's memory can no longer be trusted.
+class Device {
+ public:
+  using Work = std::function<absl::Status()>;
+
+  virtual ~Device() = default;
+
+  virtual const DeviceInfo& info() const = 0;
+  virtual Stream stream() const = 0;  // The device's own.
+
+  // The kernel that Attend uses when the largest item has `max_queries` queries. Neither
+  // `workers * group_queries` nor `group_queries` falls as `max_queries` grows.
+  virtual KernelModel Model(KvFormat format, Precision precision, int32_t max_queries) const = 0;
+
+  // RESOURCE_EXHAUSTED if it does not fit.
+  virtual absl::StatusOr<Buffer> Allocate(Memory memory, size_t bytes) = 0;
+  virtual absl::StatusOr<std::unique_ptr<Event>> CreateEvent() = 0;
+
+  // Host memory that is not pinned must be left alone until the stream has passed the copy.
+  virtual absl::Status CopyToDevice(Stream stream, void* to, const void* from, size_t bytes) = 0;
+  virtual absl::Status CopyToHost(Stream stream, void* to, const void* from, size_t bytes) = 0;
+  virtual absl::Status Fill(Stream stream, void* to, uint8_t value, size_t bytes) = 0;
+  virtual absl::Status Synchronize(Stream stream) = 0;
+
+  virtual absl::Status UpdateTable(Stream stream, const UpdateTableArgs& args) = 0;
+  virtual absl::Status CopyPages(Stream stream, const CopyPagesArgs& args) = 0;
+  virtual absl::Status WriteRows(Stream stream, const TransferArgs& args) = 0;
+  virtual absl::Status ReadRows(Stream stream, const TransferArgs& args) = 0;
+  // The attention kernel, then the reduce if there are merges.
+  virtual absl::Status Attend(Stream stream, const AttendArgs& args) = 0;
+
+  // Returns work that queues again what `work` queues on `stream`: as a graph, on a device that has
+  // them. The result must not outlive the device.
+  virtual absl::StatusOr<Work> Capture(Stream /*stream*/, Work work) { return work; }
+};
+
+}  // namespace mla
