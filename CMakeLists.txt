@@ -13,6 +13,7 @@ find_package(absl CONFIG REQUIRED)
 find_package(CLI11 CONFIG REQUIRED)
 
 add_subdirectory(kernels)
+add_subdirectory(proto)
 
 if(MLA_BUILD_TESTS)
   enable_testing()
