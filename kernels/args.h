@@ -24,7 +24,16 @@ struct CacheView {
 struct RowMap {
   int32_t table_begin;  // The entry of the page table that holds the sequence's first page.
   int32_t slot_base;    // Added to every slot: the layer's first, or a contiguous item's first.
+
+  constexpr bool operator==(const RowMap&) const = default;
 };
+
+// The same cache, with slots counted from `slot`.
+constexpr CacheView CacheFrom(CacheView cache, int64_t slot) {
+  cache.rows += slot * DataBytes(cache.format);
+  cache.scales += slot * cache.scale_stride;
+  return cache;
+}
 
 // Slots fit 31 bits; byte offsets computed from them need 64.
 constexpr int64_t SlotOf(const CacheView& cache, RowMap map, int32_t row) {

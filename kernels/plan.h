@@ -27,6 +27,8 @@ struct PlanItem {
   RowMap map;
   int32_t rows;     // The most that any of its queries sees. May be 0.
   int32_t queries;  // Query tokens times heads. Items' queries follow one another.
+
+  bool operator==(const PlanItem&) const = default;
 };
 
 struct Plan {

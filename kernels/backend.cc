@@ -1,0 +1,271 @@
+#include "kernels/backend.h"
+
+#include <algorithm>
+#include <bit>
+#include <deque>
+#include <limits>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/staging.h"
+#include "kernels/status_macros.h"
+
+namespace mla {
+namespace {
+
+// One chunk runs, one waits behind it, and a third is being filled.
+constexpr int kSlots = 3;
+constexpr int64_t kMinStagingBytes = int64_t{2} << 20;
+constexpr int64_t kMaxStagingBytes = int64_t{1} << 30;
+
+absl::Status CheckRange(const char* name, int64_t value, int64_t low, int64_t high) {
+  if (value >= low && value <= high) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat(name, " is ", value, ", expected ", low, " to ", high));
+}
+
+absl::Status CheckOptions(const BackendOptions& options) {
+  constexpr int64_t kMaxSlots = std::numeric_limits<int32_t>::max();
+  MLA_RETURN_IF_ERROR(CheckRange("page_tokens", options.page_tokens, 1, kMaxPageTokens));
+  if (!std::has_single_bit(static_cast<uint32_t>(options.page_tokens))) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("page_tokens is ", options.page_tokens, ", expected a power of two"));
+  }
+  MLA_RETURN_IF_ERROR(CheckRange("layers", options.layers, 1, kMaxSlots));
+  MLA_RETURN_IF_ERROR(
+      CheckRange("pages", options.pages, 1, kMaxSlots / options.layers / options.page_tokens));
+  MLA_RETURN_IF_ERROR(CheckRange("table_entries", options.table_entries, 1, kMaxSlots));
+  return CheckRange("staging_bytes", options.staging_bytes, kMinStagingBytes, kMaxStagingBytes);
+}
+
+// Runs steps on one stream. Each chunk is one copy in, its kernels, and one copy out; the stream's
+// order lets all chunks share the device's side of the staging.
+class StreamBackend final : public Backend {
+ public:
+  StreamBackend(std::unique_ptr<Device> device, const BackendOptions& options)
+      : device_(std::move(device)), options_(options), stager_(*device_, options) {}
+
+  ~StreamBackend() override {
+    // Queued work still uses the buffers. After a fault it may never finish.
+    if (fault_.ok()) device_->Synchronize(device_->stream()).IgnoreError();
+  }
+
+  absl::Status Allocate();
+
+  const DeviceInfo& info() const override { return device_->info(); }
+
+  absl::Status Submit(const Step& step) override {
+    if (fault_.ok()) fault_ = Enqueue(step);
+    return fault_;
+  }
+
+  absl::StatusOr<std::optional<StepTimes>> Poll() override {
+    if (fault_.ok()) fault_ = RetireFinished();
+    MLA_RETURN_IF_ERROR(fault_);
+    if (finished_.empty()) return std::nullopt;
+    const StepTimes times = finished_.front();
+    finished_.pop_front();
+    return times;
+  }
+
+ private:
+  enum Mark { kStarted, kCopiedIn, kComputed, kCopiedOut, kMarks };
+
+  struct Slot {
+    Buffer input;
+    Buffer output;
+    std::array<std::unique_ptr<Event>, kMarks> events;
+    Chunk chunk;
+    bool ends_step = false;
+  };
+
+  absl::Status Enqueue(const Step& step);
+  absl::Status LaunchKernels(const Step& step, const Chunk& chunk);
+  absl::Status RetireFinished();
+  absl::Status RetireOldest();
+
+  Slot& oldest() { return slots_[retired_ % kSlots]; }
+  int32_t layer_slots() const { return options_.pages * options_.page_tokens; }
+
+  template <typename Record>
+  const Record* InInput(Section section) const {
+    if (section.count == 0) return nullptr;
+    return reinterpret_cast<const Record*>(input_.get() + section.offset);
+  }
+
+  const std::unique_ptr<Device> device_;
+  const BackendOptions options_;
+  Stager stager_;
+
+  Buffer rows_;
+  Buffer scales_;
+  Buffer page_table_;
+  Buffer partial_output_;
+  Buffer partial_lse_;
+  Buffer input_;
+  Buffer output_;
+  CacheView cache_{};
+
+  std::array<Slot, kSlots> slots_;
+  uint64_t launched_ = 0;  // Counts of chunks.
+  uint64_t retired_ = 0;
+  StepTimes times_;  // Of the retired chunks of the oldest unfinished step.
+  std::deque<StepTimes> finished_;
+  absl::Status fault_;
+};
+
+absl::Status StreamBackend::Allocate() {
+  const auto allocate = [&](Buffer& buffer, const char* what, Memory memory, size_t bytes) {
+    absl::StatusOr<Buffer> result = device_->Allocate(memory, std::max<size_t>(bytes, 1));
+    if (!result.ok()) {
+      return absl::Status(result.status().code(),
+                          absl::StrCat("no room for ", what, ": ", result.status().message()));
+    }
+    buffer = *std::move(result);
+    return absl::OkStatus();
+  };
+  const KvFormat format = options_.format;
+  const size_t slots = static_cast<size_t>(layer_slots()) * options_.layers;
+  const size_t staging = options_.staging_bytes;
+  size_t partials = 0;
+  for (const Precision precision : {Precision::kDefault, Precision::kFp8, Precision::kMxfp4}) {
+    const KernelModel widest = device_->Model(format, precision, kMaxQueryTokens * kMaxHeads);
+    partials = std::max<size_t>(partials, MaxPartials(widest));
+  }
+  constexpr Memory kDevice = Memory::kDevice;
+  MLA_RETURN_IF_ERROR(allocate(rows_, "the cache", kDevice, slots * DataBytes(format)));
+  MLA_RETURN_IF_ERROR(allocate(scales_, "the cache's scales", kDevice, slots * ScaleBytes(format)));
+  MLA_RETURN_IF_ERROR(
+      allocate(page_table_, "the page table", kDevice, options_.table_entries * sizeof(int32_t)));
+  MLA_RETURN_IF_ERROR(
+      allocate(partial_output_, "scratch", kDevice, partials * kLatentValues * sizeof(float)));
+  MLA_RETURN_IF_ERROR(allocate(partial_lse_, "scratch", kDevice, partials * sizeof(float)));
+  MLA_RETURN_IF_ERROR(allocate(input_, "staging", kDevice, staging));
+  MLA_RETURN_IF_ERROR(allocate(output_, "staging", kDevice, staging));
+  for (Slot& slot : slots_) {
+    MLA_RETURN_IF_ERROR(allocate(slot.input, "staging", Memory::kPinned, staging));
+    MLA_RETURN_IF_ERROR(allocate(slot.output, "staging", Memory::kPinned, staging));
+    for (std::unique_ptr<Event>& event : slot.events) {
+      MLA_ASSIGN_OR_RETURN(event, device_->CreateEvent());
+    }
+  }
+  cache_ = {.rows = rows_.get(),
+            .scales = scales_.get(),
+            .page_table = reinterpret_cast<int32_t*>(page_table_.get()),
+            .scale_stride = ScaleBytes(format),
+            .page_shift = std::countr_zero(static_cast<uint32_t>(options_.page_tokens)),
+            .format = format};
+  return absl::OkStatus();
+}
+
+absl::Status StreamBackend::Enqueue(const Step& step) {
+  const Stream stream = device_->stream();
+  stager_.Begin(step);
+  do {
+    if (launched_ - retired_ == kSlots) {
+      MLA_RETURN_IF_ERROR(oldest().events[kCopiedOut]->Wait());
+      MLA_RETURN_IF_ERROR(RetireOldest());
+    }
+    Slot& slot = slots_[launched_ % kSlots];
+    const Chunk& chunk = slot.chunk;
+    stager_.StageNext(slot.input.get(), slot.chunk);
+    slot.ends_step = stager_.done();
+    if (!slot.ends_step && chunk.input_bytes == 0) {
+      return absl::InternalError("staging_bytes is too small for one item on this device");
+    }
+
+    MLA_RETURN_IF_ERROR(slot.events[kStarted]->Record(stream));
+    if (chunk.input_bytes > 0) {
+      MLA_RETURN_IF_ERROR(
+          device_->CopyToDevice(stream, input_.get(), slot.input.get(), chunk.input_bytes));
+    }
+    MLA_RETURN_IF_ERROR(slot.events[kCopiedIn]->Record(stream));
+    MLA_RETURN_IF_ERROR(LaunchKernels(step, chunk));
+    MLA_RETURN_IF_ERROR(slot.events[kComputed]->Record(stream));
+    if (chunk.output_bytes > 0) {
+      MLA_RETURN_IF_ERROR(
+          device_->CopyToHost(stream, slot.output.get(), output_.get(), chunk.output_bytes));
+    }
+    MLA_RETURN_IF_ERROR(slot.events[kCopiedOut]->Record(stream));
+    ++launched_;
+  } while (!stager_.done());
+  return absl::OkStatus();
+}
+
+absl::Status StreamBackend::LaunchKernels(const Step& step, const Chunk& chunk) {
+  const Stream stream = device_->stream();
+  if (const Section updates = chunk.table_updates; updates.count > 0) {
+    MLA_RETURN_IF_ERROR(device_->UpdateTable(
+        stream, {cache_.page_table, InInput<TableUpdate>(updates), updates.count}));
+  }
+  if (const Section copies = chunk.page_copies; copies.count > 0) {
+    MLA_RETURN_IF_ERROR(device_->CopyPages(
+        stream, {cache_, InInput<PageCopy>(copies), copies.count, options_.layers, layer_slots()}));
+  }
+  if (const Section writes = chunk.writes; writes.count > 0) {
+    MLA_RETURN_IF_ERROR(device_->WriteRows(
+        stream, {cache_, InInput<RowTransfer>(writes), input_.get(), writes.count}));
+  }
+  if (const Section reads = chunk.reads; reads.count > 0) {
+    MLA_RETURN_IF_ERROR(device_->ReadRows(
+        stream, {cache_, InInput<RowTransfer>(reads), output_.get(), reads.count}));
+  }
+  if (chunk.splits.count == 0) return absl::OkStatus();
+  return device_->Attend(
+      stream, {.cache = CacheFrom(cache_, int64_t{chunk.base_layer} * layer_slots()),
+               .splits = InInput<Split>(chunk.splits),
+               .merges = InInput<Merge>(chunk.merges),
+               .query = InInput<uint16_t>(chunk.query),
+               .query_scales = InInput<float>(chunk.query_scales),
+               .visible = InInput<int32_t>(chunk.visible),
+               .output = reinterpret_cast<uint16_t*>(output_.get() + chunk.output_offset),
+               .lse = reinterpret_cast<float*>(output_.get() + chunk.lse_offset),
+               .partial_output = reinterpret_cast<float*>(partial_output_.get()),
+               .partial_lse = reinterpret_cast<float*>(partial_lse_.get()),
+               .worker_count = chunk.worker_count,
+               .merge_count = chunk.merges.count,
+               .max_split_count = chunk.max_split_count,
+               .group_queries = chunk.group_queries,
+               .max_queries = chunk.max_queries,
+               .heads = step.heads,
+               .softmax_scale = step.softmax_scale,
+               .precision = step.precision});
+}
+
+absl::Status StreamBackend::RetireFinished() {
+  while (finished_.empty() && retired_ < launched_) {
+    MLA_ASSIGN_OR_RETURN(const bool done, oldest().events[kCopiedOut]->Done());
+    if (!done) break;
+    MLA_RETURN_IF_ERROR(RetireOldest());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status StreamBackend::RetireOldest() {
+  Slot& slot = oldest();
+  const auto add_time = [&](double& total, Mark from, Mark to) -> absl::Status {
+    MLA_ASSIGN_OR_RETURN(const double seconds, slot.events[to]->SecondsSince(*slot.events[from]));
+    total += seconds;
+    return absl::OkStatus();
+  };
+  MLA_RETURN_IF_ERROR(add_time(times_.copy_in_seconds, kStarted, kCopiedIn));
+  MLA_RETURN_IF_ERROR(add_time(times_.kernel_seconds, kCopiedIn, kComputed));
+  MLA_RETURN_IF_ERROR(add_time(times_.copy_out_seconds, kComputed, kCopiedOut));
+  for (const Delivery& delivery : slot.chunk.deliveries) {
+    std::copy_n(slot.output.get() + delivery.offset, delivery.bytes, delivery.to);
+  }
+  if (slot.ends_step) finished_.push_back(std::exchange(times_, {}));
+  ++retired_;
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Backend>> CreateBackend(std::unique_ptr<Device> device,
+                                                       const BackendOptions& options) {
+  MLA_RETURN_IF_ERROR(CheckOptions(options));
+  auto backend = std::make_unique<StreamBackend>(std::move(device), options);
+  MLA_RETURN_IF_ERROR(backend->Allocate());
+  return backend;
+}
+
+}  // namespace mla

@@ -1,0 +1,216 @@
+#include "kernels/staging.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "kernels/codec.h"
+#include "kernels/host_rows.h"
+
+namespace mla {
+namespace {
+
+constexpr size_t kAlignment = 16;
+constexpr size_t kQueryBytes = DataBytes(DType::kBf16);
+constexpr size_t kOutputBytes = kLatentValues * sizeof(uint16_t);
+// Room that is never handed out, so that padding between sections always fits.
+constexpr size_t kPaddingBytes = 16 * kAlignment;
+// The most that one split adds to a plan.
+constexpr size_t kPlanBytes = sizeof(Split) + sizeof(Merge);
+
+// Takes `bytes` from a buffer of which `used` are in use, and returns their offset.
+size_t Take(size_t& used, size_t bytes) {
+  const size_t offset = used;
+  used += (bytes + kAlignment - 1) / kAlignment * kAlignment;
+  return offset;
+}
+
+// An fp8 query keeps its scale apart, because its codes are exact in bf16 and the products are not.
+void StageQuery(uint8_t* to, float* scale, const TensorView& query) {
+  static constexpr std::array<uint8_t, 4> kUnitScale = {0x00, 0x00, 0x80, 0x3f};
+  const bool fp8 = query.dtype == DType::kFp8;
+  StoreRow(KvFormat::kBf16, to, nullptr, query.dtype, query.data,
+           fp8 ? kUnitScale.data() : query.scales);
+  if (scale != nullptr) *scale = fp8 ? LoadF32(query.scales) : 1.0f;
+}
+
+}  // namespace
+
+void Stager::Begin(const Step& step) {
+  step_ = &step;
+  cursor_ = {};
+}
+
+void Stager::StageNext(uint8_t* input, Chunk& chunk) {
+  chunk.deliveries.clear();
+  chunk = Chunk{.deliveries = std::move(chunk.deliveries)};
+  input_ = input;
+  chunk_ = &chunk;
+  cursor_.done = StageRecords(step_->table_updates, cursor_.table_update, chunk.table_updates) &&
+                 StageRecords(step_->page_copies, cursor_.page_copy, chunk.page_copies) &&
+                 StageWrites() && StageReads() && StageItems();
+}
+
+template <typename Record>
+Section Stager::Append(std::span<const Record> records) {
+  const size_t offset = Take(chunk_->input_bytes, records.size_bytes());
+  std::copy(records.begin(), records.end(), reinterpret_cast<Record*>(input_ + offset));
+  return {offset, static_cast<int32_t>(records.size())};
+}
+
+size_t Stager::InputRoom(size_t promised) const {
+  const size_t size = options_.staging_bytes;
+  return size - std::min(size, chunk_->input_bytes + promised + kPaddingBytes);
+}
+
+size_t Stager::OutputRoom() const {
+  const size_t size = options_.staging_bytes;
+  return size - std::min(size, chunk_->output_bytes + kPaddingBytes);
+}
+
+RowMap Stager::MapOf(SequenceLayer where, int32_t base_layer) const {
+  return {where.table_begin, (where.layer - base_layer) * options_.pages * options_.page_tokens};
+}
+
+template <typename Record>
+bool Stager::StageRecords(const std::vector<Record>& records, size_t& next, Section& section) {
+  const size_t count = std::min(records.size() - next, InputRoom(0) / sizeof(Record));
+  section = Append(std::span(records).subspan(next, count));
+  next += count;
+  return next == records.size();
+}
+
+bool Stager::StageWrites() {
+  transfers_.clear();
+  for (; cursor_.write < step_->writes.size(); ++cursor_.write, cursor_.row = 0) {
+    const RowWrite& write = step_->writes[cursor_.write];
+    const TensorView rows = write.rows.From(cursor_.row);
+    const size_t data_bytes = DataBytes(rows.dtype);
+    const size_t room = InputRoom(transfers_.size() * sizeof(RowTransfer));
+    const size_t count = std::min<size_t>(
+        write.count - cursor_.row, room / (data_bytes + rows.scale_stride + sizeof(RowTransfer)));
+    if (count > 0) {
+      const size_t scale_bytes = (count - 1) * rows.scale_stride + ScaleBytes(rows.dtype);
+      const size_t data = Append(std::span(rows.data, count * data_bytes)).offset;
+      const size_t scales = Append(std::span(rows.scales, scale_bytes)).offset;
+      for (size_t i = 0; i < count; ++i) {
+        transfers_.push_back({MapOf(write.where), write.position + cursor_.row++, rows.dtype,
+                              static_cast<uint32_t>(data + i * data_bytes),
+                              static_cast<uint32_t>(scales + i * rows.scale_stride)});
+      }
+    }
+    if (cursor_.row < write.count) break;
+  }
+  chunk_->writes = Append<RowTransfer>(transfers_);
+  return cursor_.write == step_->writes.size();
+}
+
+bool Stager::StageReads() {
+  const size_t data_bytes = DataBytes(options_.format);
+  const size_t scale_bytes = ScaleBytes(options_.format);
+  transfers_.clear();
+  for (; cursor_.read < step_->reads.size(); ++cursor_.read, cursor_.row = 0) {
+    const RowRead& read = step_->reads[cursor_.read];
+    const size_t room = InputRoom(transfers_.size() * sizeof(RowTransfer));
+    const size_t count =
+        std::min({static_cast<size_t>(read.count - cursor_.row), room / sizeof(RowTransfer),
+                  OutputRoom() / (data_bytes + scale_bytes)});
+    const size_t data = Take(chunk_->output_bytes, count * data_bytes);
+    const size_t scales = Take(chunk_->output_bytes, count * scale_bytes);
+    chunk_->deliveries.push_back({read.data + cursor_.row * data_bytes, data, count * data_bytes});
+    chunk_->deliveries.push_back(
+        {read.scales + cursor_.row * scale_bytes, scales, count * scale_bytes});
+    for (size_t i = 0; i < count; ++i) {
+      transfers_.push_back({MapOf(read.where), read.position + cursor_.row++,
+                            ToDType(options_.format), static_cast<uint32_t>(data + i * data_bytes),
+                            static_cast<uint32_t>(scales + i * scale_bytes)});
+    }
+    if (cursor_.row < read.count) break;
+  }
+  chunk_->reads = Append<RowTransfer>(transfers_);
+  return cursor_.read == step_->reads.size();
+}
+
+bool Stager::StageItems() {
+  if (step_->items.empty()) return true;
+  // A plan has at most a split for each query, and one more for each worker.
+  const KernelModel widest =
+      device_.Model(options_.format, step_->precision, kMaxQueryTokens * kMaxHeads);
+  const size_t room = std::min(InputRoom(MaxPartials(widest) / 2 * kPlanBytes) /
+                                   (kQueryBytes + sizeof(float) + sizeof(int32_t) + kPlanBytes),
+                               OutputRoom() / (kOutputBytes + sizeof(float)));
+  const size_t begin = cursor_.item;
+  size_t queries = 0;
+  for (; cursor_.item < step_->items.size(); ++cursor_.item) {
+    const size_t more = static_cast<size_t>(step_->items[cursor_.item].query_tokens) * step_->heads;
+    if (queries + more > room) break;
+    queries += more;
+  }
+  if (queries > 0) {
+    const auto items = std::span(step_->items).subspan(begin, cursor_.item - begin);
+    StageQueries(items, static_cast<int32_t>(queries));
+    StagePlan(items);
+  }
+  return cursor_.item == step_->items.size();
+}
+
+void Stager::StageQueries(std::span<const AttendItem> items, int32_t queries) {
+  Chunk& chunk = *chunk_;
+  const int32_t tokens = queries / step_->heads;
+  chunk.query = {Take(chunk.input_bytes, queries * kQueryBytes), queries};
+  chunk.visible = {Take(chunk.input_bytes, tokens * sizeof(int32_t)), tokens};
+  float* scales = nullptr;
+  if (std::ranges::any_of(items,
+                          [](const auto& item) { return item.query.dtype == DType::kFp8; })) {
+    chunk.query_scales = {Take(chunk.input_bytes, queries * sizeof(float)), queries};
+    scales = reinterpret_cast<float*>(input_ + chunk.query_scales.offset);
+  }
+  chunk.output_offset = Take(chunk.output_bytes, queries * kOutputBytes);
+  chunk.lse_offset = Take(chunk.output_bytes, queries * sizeof(float));
+
+  auto* visible = reinterpret_cast<int32_t*>(input_ + chunk.visible.offset);
+  size_t first = 0;
+  for (const AttendItem& item : items) {
+    const size_t count = static_cast<size_t>(item.query_tokens) * step_->heads;
+    for (size_t i = 0; i < count; ++i) {
+      StageQuery(input_ + chunk.query.offset + (first + i) * kQueryBytes,
+                 scales == nullptr ? nullptr : scales + first + i, item.query.From(i));
+    }
+    visible = std::copy_n(item.visible.begin(), item.query_tokens, visible);
+    chunk.deliveries.push_back(
+        {item.output, chunk.output_offset + first * kOutputBytes, count * kOutputBytes});
+    if (item.lse != nullptr) {
+      chunk.deliveries.push_back(
+          {item.lse, chunk.lse_offset + first * sizeof(float), count * sizeof(float)});
+    }
+    first += count;
+  }
+}
+
+void Stager::StagePlan(std::span<const AttendItem> items) {
+  Chunk& chunk = *chunk_;
+  chunk.base_layer = items.front().where.layer;
+  for (const AttendItem& item : items) {
+    chunk.base_layer = std::min(chunk.base_layer, item.where.layer);
+  }
+  plan_items_.clear();
+  for (const AttendItem& item : items) {
+    const int32_t rows = std::ranges::max(std::span(item.visible).first(item.query_tokens));
+    const int32_t queries = item.query_tokens * step_->heads;
+    plan_items_.push_back({MapOf(item.where, chunk.base_layer), rows, queries});
+    chunk.max_queries = std::max(chunk.max_queries, queries);
+  }
+  const KernelModel model = device_.Model(options_.format, step_->precision, chunk.max_queries);
+  if (model != planned_model_ || plan_items_ != planned_items_) {
+    PlanSplits(plan_items_, model, plan_);
+    planned_model_ = model;
+    planned_items_.swap(plan_items_);
+  }
+  chunk.splits = Append<Split>(plan_.splits);
+  chunk.merges = Append<Merge>(plan_.merges);
+  chunk.worker_count = plan_.worker_count;
+  chunk.max_split_count = plan_.max_split_count;
+  chunk.group_queries = model.group_queries;
+}
+
+}  // namespace mla

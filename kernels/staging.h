@@ -1,0 +1,110 @@
+// Lays a step out in staging buffers, in as many chunks as it needs. Pure host code.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "kernels/backend.h"
+#include "kernels/plan.h"
+
+namespace mla {
+
+// `count` records at byte `offset` of a staging buffer.
+struct Section {
+  size_t offset = 0;
+  int32_t count = 0;
+};
+
+// Output bytes, and where the caller wants them.
+struct Delivery {
+  uint8_t* to;
+  size_t offset;
+  size_t bytes;
+};
+
+// As much of a step as fits one input and one output buffer.
+struct Chunk {
+  size_t input_bytes = 0;
+  size_t output_bytes = 0;
+
+  // In the input buffer.
+  Section table_updates;
+  Section page_copies;
+  Section writes;  // Of rows in the input buffer.
+  Section reads;   // Of rows to the output buffer.
+  Section splits;
+  Section merges;
+  Section query;
+  Section query_scales;  // Empty unless some query is fp8.
+  Section visible;
+
+  // In the output buffer.
+  size_t output_offset = 0;
+  size_t lse_offset = 0;
+  std::vector<Delivery> deliveries;
+
+  int32_t base_layer = 0;  // The splits' slots count from the start of this layer.
+  int32_t worker_count = 0;
+  int32_t max_split_count = 0;
+  int32_t group_queries = 0;
+  int32_t max_queries = 0;
+};
+
+class Stager {
+ public:
+  Stager(const Device& device, const BackendOptions& options)
+      : device_(device), options_(options) {}
+
+  // `step` must stay valid until it is done.
+  void Begin(const Step& step);
+  // Fills `input` with the next part of the step and describes it in `chunk`.
+  void StageNext(uint8_t* input, Chunk& chunk);
+  bool done() const { return cursor_.done; }
+
+ private:
+  // How far the step has been staged.
+  struct Cursor {
+    size_t table_update = 0;
+    size_t page_copy = 0;
+    size_t write = 0;
+    size_t read = 0;
+    size_t item = 0;
+    int32_t row = 0;  // Within the current write or read.
+    bool done = false;
+  };
+
+  // Each returns whether its whole list has now been staged.
+  template <typename Record>
+  bool StageRecords(const std::vector<Record>& records, size_t& next, Section& section);
+  bool StageWrites();
+  bool StageReads();
+  bool StageItems();
+
+  void StageQueries(std::span<const AttendItem> items, int32_t queries);
+  void StagePlan(std::span<const AttendItem> items);
+
+  template <typename Record>
+  Section Append(std::span<const Record> records);
+  size_t InputRoom(size_t promised) const;
+  size_t OutputRoom() const;
+  RowMap MapOf(SequenceLayer where, int32_t base_layer = 0) const;
+
+  const Device& device_;
+  const BackendOptions options_;
+
+  const Step* step_ = nullptr;
+  Cursor cursor_;
+  uint8_t* input_ = nullptr;
+  Chunk* chunk_ = nullptr;
+
+  std::vector<RowTransfer> transfers_;
+  std::vector<PlanItem> plan_items_;
+  // The last plan and what it was made for: the layers of one token all have the same.
+  Plan plan_;
+  KernelModel planned_model_{};
+  std::vector<PlanItem> planned_items_;
+};
+
+}  // namespace mla
