@@ -1,0 +1,89 @@
+# shellcheck shell=bash
+# What the scripts share: the package lists, their installation, and the build. Source this file.
+#
+#   MLA_BUILD_DIR   the build folder (default: build, in the checkout)
+#   MLA_JOBS        compilers to run at once (default: by cores and memory)
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd -P)
+build_dir=$(realpath -m "${MLA_BUILD_DIR:-$root/build}")
+
+# Debian 12 names.
+build_packages=(
+  g++ cmake ninja-build pkg-config
+  libabsl-dev libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
+  prometheus-cpp-dev libcurl4-openssl-dev zlib1g-dev
+  libcli11-dev libspdlog-dev nlohmann-json3-dev libboost-context-dev
+  libamdhip64-dev hipcc
+)
+gfx950_packages=(clang-22 lld-22 llvm-22)
+# shellcheck disable=SC2034  # Read by the scripts that source this file.
+test_packages=(libgtest-dev libgmock-dev python3-numpy patchelf)
+
+say() { printf '==> %s\n' "$*" >&2; }
+
+die() {
+  printf '%s: %s\n' "${0##*/}" "$*" >&2
+  exit 1
+}
+
+# Prints the comment at the top of the calling script if the first argument asks for help.
+help_if_asked() {
+  [[ ${1:-} == -h || ${1:-} == --help ]] || return 0
+  sed -n '2,/^[^#]/s/^# \?//p' "$0"
+  exit 0
+}
+
+apt_get() {
+  local command=(env DEBIAN_FRONTEND=noninteractive apt-get -q -o DPkg::Lock::Timeout=300 "$@")
+  if ((EUID == 0)); then "${command[@]}"; else sudo "${command[@]}"; fi >&2
+}
+
+is_installed() { [[ $(dpkg-query -W -f '${db:Status-Status}' "$1" 2>/dev/null) == installed* ]]; }
+
+is_offered() { [[ $(LC_ALL=C apt-cache policy "$1") =~ Candidate:\ [0-9] ]]; }
+
+# Installs those of the named packages that are missing. Touches nothing if none is.
+install_packages() {
+  if ! command -v apt-get >/dev/null; then
+    say "This system has no apt-get. Going on as if it had the equivalents of: $*"
+    return
+  fi
+  local package missing=() unknown=()
+  for package in "$@"; do is_installed "$package" || missing+=("$package"); done
+  ((${#missing[@]} > 0)) || return 0
+
+  ((EUID == 0)) || command -v sudo >/dev/null ||
+    die "packages are missing and there is no sudo. As root, run: apt-get install ${missing[*]}"
+  say "Installing with apt-get: ${missing[*]}"
+  apt_get update || say "apt-get update failed. Going on with the package lists at hand."
+  for package in "${missing[@]}"; do is_offered "$package" || unknown+=("$package"); done
+  ((${#unknown[@]} == 0)) || die "apt's sources do not offer: ${unknown[*]}"
+  apt_get install -y --no-install-recommends "${missing[@]}"
+}
+
+# Installs what the build needs, and the named packages.
+install_build_packages() {
+  install_packages "${build_packages[@]}" "${gfx950_packages[@]}" "$@"
+}
+
+# One job a core, but no more than one for each 2 GiB: files that include gRPC need over 1 GiB.
+job_count() {
+  local cores by_memory
+  cores=$(nproc)
+  by_memory=$(awk '/^MemTotal:/ { print int($2 / 2097152 + 0.5) }' /proc/meminfo)
+  echo "${MLA_JOBS:-$((by_memory < 1 ? 1 : by_memory < cores ? by_memory : cores))}"
+}
+
+# Arguments go to cmake.
+configure() {
+  local generator=(-G Ninja)
+  [[ ! -f $build_dir/CMakeCache.txt ]] || generator=()
+  say "Configuring $build_dir"
+  cmake -S "$root" -B "$build_dir" "${generator[@]}" "$@" >&2
+}
+
+# Builds the named targets, or all.
+build() {
+  say "Building ${*:-everything}"
+  cmake --build "$build_dir" --parallel "$(job_count)" --target "${@:-all}" >&2
+}
