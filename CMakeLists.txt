@@ -14,6 +14,9 @@ find_package(CLI11 CONFIG REQUIRED)
 
 add_subdirectory(kernels)
 add_subdirectory(proto)
+add_subdirectory(client)
+
+include(InstallClient)
 
 if(MLA_BUILD_TESTS)
   enable_testing()

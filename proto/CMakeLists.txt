@@ -13,5 +13,5 @@ add_custom_command(
   VERBATIM)
 
 add_library(mla_proto STATIC "${stem}.pb.cc" "${stem}.grpc.pb.cc")
-target_include_directories(mla_proto SYSTEM PUBLIC "${CMAKE_CURRENT_BINARY_DIR}")
+target_include_directories(mla_proto SYSTEM PUBLIC "$<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>")
 target_link_libraries(mla_proto PUBLIC gRPC::grpc++ protobuf::libprotobuf)

@@ -1,0 +1,24 @@
+// mla-client decode: attention from .npy files to .npy files.
+#pragma once
+
+#include <stop_token>
+#include <string>
+
+#include "mla/client.h"
+
+namespace mla::cli {
+
+struct DecodeOptions {
+  std::string query_path;
+  std::string rows_path;
+  std::string output_path;
+  std::string lse_path;  // Empty: no log-sum-exp is written.
+  float softmax_scale = 0;
+  v1::Precision precision = v1::PRECISION_UNSPECIFIED;
+};
+
+// Checks the files before it connects. After a failure, existing output files are as they were.
+absl::Status DecodeFiles(const std::string& target, const ClientOptions& client_options,
+                         const DecodeOptions& options, const std::stop_token& stop);
+
+}  // namespace mla::cli

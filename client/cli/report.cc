@@ -1,0 +1,87 @@
+#include "client/cli/report.h"
+
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+#include "absl/strings/str_format.h"
+#include "kernels/names.h"
+
+namespace mla::cli {
+namespace {
+
+using Fields = nlohmann::ordered_json;
+
+std::string Render(const Fields& fields, ReportStyle style) {
+  if (style == ReportStyle::kJson) return fields.dump() + "\n";
+  std::string text;
+  for (const auto& field : fields.items()) {
+    const std::string value = field.value().dump();  // Escapes control characters.
+    absl::StrAppendFormat(&text, "%-24s%s\n", field.key(),
+                          field.value().is_string() ? value.substr(1, value.size() - 2) : value);
+  }
+  return text;
+}
+
+std::string FormatName(v1::DType format) {
+  for (const auto& [name, known] : KvFormatsByName()) {
+    if (static_cast<int>(known) == format) return name;
+  }
+  return std::to_string(format);
+}
+
+double Rounded(double value, int decimals) {
+  const double factor = std::pow(10, decimals);
+  return std::round(value * factor) / factor;
+}
+
+// By nearest rank: the least sample with `percent` of all samples at or below it.
+double Percentile(const std::vector<float>& sorted, size_t percent) {
+  return Rounded(sorted[(sorted.size() * percent + 99) / 100 - 1], 1);
+}
+
+}  // namespace
+
+std::string InfoReport(const v1::GetInfoResponse& info, ReportStyle style) {
+  const v1::Limits& limits = info.limits();
+  return Render({{"version", info.version()},
+                 {"instance_id", info.instance_id()},
+                 {"backend", info.backend()},
+                 {"device_name", info.device_name()},
+                 {"kv_format", FormatName(info.kv_format())},
+                 {"layers", info.layers()},
+                 {"page_tokens", info.page_tokens()},
+                 {"total_pages", info.total_pages()},
+                 {"free_pages", info.free_pages()},
+                 {"max_heads", limits.max_heads()},
+                 {"max_query_tokens", limits.max_query_tokens()},
+                 {"max_items", limits.max_items()},
+                 {"max_sequence_tokens", limits.max_sequence_tokens()},
+                 {"max_sequences", limits.max_sequences()},
+                 {"max_message_bytes", limits.max_message_bytes()}},
+                style);
+}
+
+std::string BenchReport(const BenchOptions& options, const BenchResult& result, ReportStyle style) {
+  const auto calls = static_cast<double>(result.latencies_us.size());
+  const double tokens = calls * options.batch * options.query_tokens;
+  return Render({{"backend", result.server.backend()},
+                 {"device_name", result.server.device_name()},
+                 {"kv_format", FormatName(result.server.kv_format())},
+                 {"callers", options.callers},
+                 {"batch", options.batch},
+                 {"kv_len", options.kv_len},
+                 {"heads", options.heads},
+                 {"query_tokens", options.query_tokens},
+                 {"total_calls", result.latencies_us.size()},
+                 {"seconds", Rounded(result.seconds, 6)},
+                 {"checked_error", Rounded(result.error, 5)},
+                 {"client_cpu_us_per_call", Rounded(result.cpu_seconds * 1e6 / calls, 1)},
+                 {"p50_us", Percentile(result.latencies_us, 50)},
+                 {"p99_us", Percentile(result.latencies_us, 99)},
+                 {"max_us", Percentile(result.latencies_us, 100)},
+                 {"calls_per_second", Rounded(calls / result.seconds, 1)},
+                 {"tokens_per_second", Rounded(tokens / result.seconds, 1)}},
+                style);
+}
+
+}  // namespace mla::cli

@@ -1,0 +1,15 @@
+// What mla-client prints: lines for people, or one JSON object.
+#pragma once
+
+#include <string>
+
+#include "client/cli/bench.h"
+
+namespace mla::cli {
+
+enum class ReportStyle { kText, kJson };
+
+std::string InfoReport(const v1::GetInfoResponse& info, ReportStyle style);
+std::string BenchReport(const BenchOptions& options, const BenchResult& result, ReportStyle style);
+
+}  // namespace mla::cli

@@ -1,0 +1,79 @@
+#include "client/cli/sequences.h"
+
+#include <algorithm>
+#include <chrono>
+#include <iostream>
+#include <random>
+#include <thread>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "kernels/format.h"
+#include "kernels/status_macros.h"
+
+namespace mla::cli {
+namespace {
+
+// A server that is only busy deserves patience: it keeps the pages until it is told otherwise.
+absl::Status ReleasePatiently(const Client& client, const std::string& id) {
+  using std::chrono_literals::operator""ms;
+  for (auto pause = 10ms;; pause *= 2) {
+    absl::Status status = client.ReleaseSequence(id, {.timeout = 10'000ms});
+    if (!absl::IsResourceExhausted(status) || pause > 5'000ms) return status;
+    std::this_thread::sleep_for(pause);
+  }
+}
+
+}  // namespace
+
+TemporarySequences::TemporarySequences(const Client& client) : client_(client) {
+  std::random_device random;
+  prefix_ = absl::StrFormat("mla-client-%08x%08x-", random(), random());
+}
+
+TemporarySequences::~TemporarySequences() {
+  for (; !ids_.empty(); ids_.pop_back()) {
+    const absl::Status status = ReleasePatiently(client_, ids_.back());
+    if (status.ok()) continue;
+    std::cerr << absl::StrCat("mla-client: could not release ", ids_.front(),
+                              ids_.size() > 1 ? " to " + ids_.back() : "", ": ", status.message(),
+                              "\n");
+    return;
+  }
+}
+
+absl::StatusOr<std::string> TemporarySequences::Add(int64_t length, const RowSource& rows,
+                                                    const std::stop_token& stop) {
+  if (stop.stop_requested()) return absl::CancelledError("interrupted");
+  // Recorded first, since a call that fails on its way back has still created the sequence. It is
+  // not stoppable, since the release could then overtake it.
+  const std::string id = ids_.emplace_back(absl::StrCat(prefix_, ids_.size()));
+  MLA_RETURN_IF_ERROR(client_.CreateSequence(id));
+
+  const int64_t chunk = VectorsPerMessage(client_.limits());
+  v1::WriteKvRequest request;
+  request.set_sequence_id(id);
+  for (int64_t first = 0; first < length; first += chunk) {
+    request.set_position(first);
+    MLA_ASSIGN_OR_RETURN(*request.mutable_rows(), rows(first, std::min(chunk, length - first)));
+    MLA_RETURN_IF_ERROR(client_.WriteKv(request, {.stop = stop}).status());
+  }
+  return id;
+}
+
+int64_t VectorsPerMessage(const v1::Limits& limits) {
+  // Large enough to hide the round trip, and small enough not to hold up other callers.
+  constexpr uint64_t kChunkBytes = 4 << 20;
+  // Half of the server's limit leaves ample room for the other fields.
+  const uint64_t bytes = std::min(kChunkBytes, limits.max_message_bytes() / 2);
+  return std::max<int64_t>(1, bytes / DataBytes(DType::kF32));
+}
+
+absl::Status CheckLimit(const std::string& name, int64_t value, const char* limit_name,
+                        int64_t limit) {
+  if (value <= limit) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat(name, " is ", value, ", above the server's ", limit_name, " of ", limit));
+}
+
+}  // namespace mla::cli
