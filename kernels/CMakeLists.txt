@@ -3,4 +3,6 @@ mla_library(mla_reference SOURCES reference/reference.cc)
 # What the devices share: the interfaces, the number formats and the planner.
 mla_library(mla_core SOURCES host_rows.cc plan.cc DEPS absl::status absl::statusor absl::strings)
 
+add_subdirectory(cpu)
+
 mla_library(mla_kernels SOURCES backend.cc staging.cc DEPS mla_core)

@@ -1,0 +1,247 @@
+#include "kernels/cpu/cpu_device.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <numbers>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/codec.h"
+#include "kernels/cpu/host.h"
+#include "kernels/cpu/thread_pool.h"
+#include "kernels/host_rows.h"
+#include "kernels/status_macros.h"
+
+namespace mla::cpu {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+
+// Treats subnormal floats as zero while it lives: peaked scores make many of them, and Intel cores
+// take over a hundred cycles for each.
+class FlushSubnormals {
+#ifdef __x86_64__
+ public:
+  FlushSubnormals() { __builtin_ia32_ldmxcsr(kMaskedAndFlushing); }
+  ~FlushSubnormals() { __builtin_ia32_ldmxcsr(saved_); }
+
+ private:
+  static constexpr uint32_t kMaskedAndFlushing = 0x9fc0;
+  const uint32_t saved_ = __builtin_ia32_stmxcsr();
+#endif
+};
+
+void MergeQuery(const AttendArgs& args, const Merge& merge, int query) {
+  constexpr float kEmpty = -std::numeric_limits<float>::infinity();
+  const auto partial = [&](int split) {
+    return int64_t{merge.partial_begin} + split * merge.query_count + query;
+  };
+  float largest = std::numeric_limits<float>::lowest();
+  for (int split = 0; split < merge.split_count; ++split) {
+    largest = std::max(largest, args.partial_lse[partial(split)]);
+  }
+  std::array<float, kLatentValues> sum = {};
+  float total = 0;
+  for (int split = 0; split < merge.split_count; ++split) {
+    const float weight = std::exp2(args.partial_lse[partial(split)] - largest);
+    const float* values = args.partial_output + partial(split) * kLatentValues;
+    for (int c = 0; c < kLatentValues; ++c) sum[c] += weight * values[c];
+    total += weight;
+  }
+  const int64_t index = merge.query_begin + query;
+  const float inverse = total == 0 ? 0 : 1 / total;
+  uint16_t* output = args.output + index * kLatentValues;
+  for (int c = 0; c < kLatentValues; ++c) output[c] = FloatToBf16(sum[c] * inverse);
+  args.lse[index] = total == 0 ? kEmpty : (largest + std::log2(total)) * std::numbers::ln2_v<float>;
+}
+
+class ClockEvent final : public Event {
+ public:
+  absl::Status Record(Stream /*stream*/) override {
+    time_ = std::chrono::steady_clock::now();
+    return absl::OkStatus();
+  }
+  absl::StatusOr<bool> Done() override { return true; }
+  absl::Status Wait() override { return absl::OkStatus(); }
+  absl::StatusOr<double> SecondsSince(const Event& earlier) override {
+    return std::chrono::duration<double>(time_ - static_cast<const ClockEvent&>(earlier).time_)
+        .count();
+  }
+
+ private:
+  std::chrono::steady_clock::time_point time_;
+};
+
+class CpuDevice final : public Device {
+ public:
+  CpuDevice(const KernelSet& kernels, std::unique_ptr<ThreadPool> pool, size_t memory_bytes)
+      : kernels_(kernels),
+        info_{"cpu", ProcessorName(), kernels.name},
+        pool_(std::move(pool)),
+        free_bytes_(memory_bytes) {}
+
+  absl::Status AllocateScratch() {
+    MLA_ASSIGN_OR_RETURN(scratch_,
+                         Allocate(Memory::kDevice, pool_->threads() * kernels_.scratch_bytes));
+    return absl::OkStatus();
+  }
+
+  const DeviceInfo& info() const override { return info_; }
+  Stream stream() const override { return {}; }
+
+  // Apart from row_ns, the times are guesses.
+  KernelModel Model(KvFormat format, Precision /*precision*/, int32_t max_queries) const override {
+    constexpr int kTileRows = 32;
+    constexpr float kMemoryBytesPerNs = 100;
+    const int panels = std::clamp((max_queries + kPanelQueries - 1) / kPanelQueries, 1,
+                                  kernels_.group_queries / kPanelQueries);
+    return {.workers = pool_->threads(),
+            .tile_rows = kTileRows,
+            .group_queries = panels * kPanelQueries,
+            .tile_ns = kTileRows * panels * kernels_.row_ns,
+            .memory_tile_ns = kTileRows * RowBytes(format) / kMemoryBytesPerNs,
+            .split_ns = 8000 * panels,
+            .merge_ns = 3000,
+            .partial_ns = 1000.0f * panels};
+  }
+
+  // Pages are committed when first touched, so the system would grant far more than it can keep.
+  absl::StatusOr<Buffer> Allocate(Memory /*memory*/, size_t bytes) override {
+    bytes = std::max<size_t>(bytes, 1);
+    void* address = bytes > free_bytes_ ? MAP_FAILED
+                                        : mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                                               MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (address == MAP_FAILED) {
+      return absl::ResourceExhaustedError(absl::StrCat(
+          "cannot allocate ", bytes, " bytes of host memory: at most ", free_bytes_, " are left"));
+    }
+    madvise(address, bytes, MADV_HUGEPAGE);  // Only a hint.
+    free_bytes_ -= bytes;
+    return Buffer(static_cast<uint8_t*>(address), [this, bytes](uint8_t* data) {
+      munmap(data, bytes);
+      free_bytes_ += bytes;
+    });
+  }
+
+  absl::StatusOr<std::unique_ptr<Event>> CreateEvent() override {
+    return std::make_unique<ClockEvent>();
+  }
+
+  absl::Status CopyToDevice(Stream /*stream*/, void* to, const void* from, size_t bytes) override {
+    std::copy_n(static_cast<const uint8_t*>(from), bytes, static_cast<uint8_t*>(to));
+    return absl::OkStatus();
+  }
+  absl::Status CopyToHost(Stream stream, void* to, const void* from, size_t bytes) override {
+    return CopyToDevice(stream, to, from, bytes);
+  }
+  absl::Status Fill(Stream /*stream*/, void* to, uint8_t value, size_t bytes) override {
+    std::fill_n(static_cast<uint8_t*>(to), bytes, value);
+    return absl::OkStatus();
+  }
+  absl::Status Synchronize(Stream /*stream*/) override { return absl::OkStatus(); }
+
+  absl::Status UpdateTable(Stream /*stream*/, const UpdateTableArgs& args) override {
+    for (int i = 0; i < args.count; ++i) {
+      args.page_table[args.updates[i].entry] = args.updates[i].page;
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status CopyPages(Stream /*stream*/, const CopyPagesArgs& args) override {
+    const CacheView& cache = args.cache;
+    ForEach(args.count * args.layers, /*grain=*/8, [&](int i) {
+      const PageCopy copy = args.copies[i / args.layers];
+      const int64_t layer_base = int64_t{i % args.layers} * args.layer_slots;
+      const int64_t from = layer_base + (int64_t{copy.from} << cache.page_shift);
+      const int64_t to = layer_base + (int64_t{copy.to} << cache.page_shift);
+      const auto copy_page = [&](uint8_t* array, int stride) {
+        std::copy_n(array + from * stride, stride << cache.page_shift, array + to * stride);
+      };
+      copy_page(cache.rows, DataBytes(cache.format));
+      copy_page(cache.scales, ScaleBytes(cache.format));
+    });
+    return absl::OkStatus();
+  }
+
+  absl::Status WriteRows(Stream /*stream*/, const TransferArgs& args) override {
+    ForEachRow(args, [&](const RowTransfer& transfer, uint8_t* data, uint8_t* scales) {
+      StoreRow(args.cache.format, data, scales, transfer.dtype, args.buffer + transfer.data_offset,
+               args.buffer + transfer.scale_offset);
+    });
+    return absl::OkStatus();
+  }
+
+  absl::Status ReadRows(Stream /*stream*/, const TransferArgs& args) override {
+    ForEachRow(args, [&](const RowTransfer& transfer, uint8_t* data, uint8_t* scales) {
+      std::copy_n(data, DataBytes(args.cache.format), args.buffer + transfer.data_offset);
+      std::copy_n(scales, ScaleBytes(args.cache.format), args.buffer + transfer.scale_offset);
+    });
+    return absl::OkStatus();
+  }
+
+  absl::Status Attend(Stream /*stream*/, const AttendArgs& args) override {
+    pool_->Run(args.worker_count, [&](int worker, int thread) {
+      [[maybe_unused]] const FlushSubnormals flush;
+      for (int split = worker; split != kNoSplit; split = args.splits[split].next) {
+        kernels_.attend(args, args.splits[split], scratch_.get() + thread * kernels_.scratch_bytes);
+      }
+    });
+    ForEach(args.merge_count * args.group_queries, /*grain=*/8, [&](int i) {
+      [[maybe_unused]] const FlushSubnormals flush;
+      const Merge& merge = args.merges[i / args.group_queries];
+      const int query = i % args.group_queries;
+      if (query < merge.query_count) MergeQuery(args, merge, query);
+    });
+    return absl::OkStatus();
+  }
+
+ private:
+  // Calls `visit` with each of [0, count), giving a thread `grain` of them at a time.
+  template <typename Visit>
+  void ForEach(int count, int grain, const Visit& visit) {
+    if (count == 0) return;
+    pool_->Run((count - 1) / grain + 1, [&](int task, int /*thread*/) {
+      for (int i = task * grain; i < std::min(count, (task + 1) * grain); ++i) visit(i);
+    });
+  }
+
+  // Calls `visit` with each transfer and the place of its row in the cache.
+  template <typename Visit>
+  void ForEachRow(const TransferArgs& args, const Visit& visit) {
+    const CacheView& cache = args.cache;
+    ForEach(args.count, /*grain=*/64, [&](int i) {
+      const RowTransfer& transfer = args.transfers[i];
+      const int64_t slot = SlotOf(cache, transfer.map, transfer.row);
+      visit(transfer, cache.rows + slot * DataBytes(cache.format),
+            cache.scales + slot * cache.scale_stride);
+    });
+  }
+
+  const KernelSet& kernels_;
+  const DeviceInfo info_;
+  const std::unique_ptr<ThreadPool> pool_;
+  size_t free_bytes_;
+  Buffer scratch_;  // [threads, scratch_bytes]
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Device>> OpenDeviceWith(const KernelSet& kernels, int32_t threads) {
+  if (threads < 0 || threads > kMaxThreads) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("cpu_threads is ", threads, ", expected 0 to ", kMaxThreads));
+  }
+  const HostLimits limits = ProcessLimits();
+  if (threads == 0) threads = std::min<int64_t>(limits.cores, kMaxThreads);
+  MLA_ASSIGN_OR_RETURN(auto pool, ThreadPool::Create(threads));
+  auto device = std::make_unique<CpuDevice>(kernels, std::move(pool), limits.memory_bytes);
+  MLA_RETURN_IF_ERROR(device->AllocateScratch());
+  return device;
+}
+
+}  // namespace mla::cpu

@@ -1,0 +1,64 @@
+// What the instruction sets that multiply floats share. Include inside a target.
+//
+// `Base` has the vector types, the sizes, and conversions of a few values at a time:
+//   WidenBf16(to, data)           one vector
+//   WidenFp8(to, data)            16 values, each divided by kFp8Factor; anything for a NaN
+//   WidenFp4(to, data, values)    one group, given its row of kMxValues
+#pragma once
+
+#include "kernels/cpu/tile.h"
+
+namespace mla::cpu {
+
+template <typename Base>
+struct FloatIsa : Base {
+  using Element = float;
+  using Floats = typename Base::Floats;
+
+  static WideRow<float> Widen(float* to, KvFormat format, const uint8_t* data,
+                              const uint8_t* scales) {
+    if (format == KvFormat::kBf16) {
+      MLA_UNROLL
+      for (int c = 0; c < kRowValues; c += kLanes<Base>) Base::WidenBf16(to + c, data + 2 * c);
+      return {to};
+    }
+    if (format == KvFormat::kFp8) {
+      MLA_UNROLL
+      for (int c = 0; c < kRowValues; c += 16) Base::WidenFp8(to + c, data + c);
+      // One NaN in a row makes its score NaN, and so every output: the factor can stand for it.
+      return {to, HasFp8Nan(data) ? FloatOf(kNanBits) : Load<float>(scales) * Base::kFp8Factor};
+    }
+    for (int group = 0; group < kMxGroups; ++group) {
+      Base::WidenFp4(to + group * kMxGroupValues, data + group * kMxGroupValues / 2,
+                     kMxValues[scales[group]].data());
+    }
+    return {to};
+  }
+
+  static bool HasFp8Nan(const uint8_t* data) {
+    using Words = typename Base::Words;
+    Words carries = {};  // Only the magnitude 0x7f carries into its byte's top bit.
+    MLA_UNROLL
+    for (int c = 0; c < kRowValues; c += int{sizeof(Words)}) {
+      carries |= (Load<Words>(data + c) & 0x7f7f7f7f) + 0x01010101;
+    }
+    uint32_t any = 0;
+    for (int lane = 0; lane < kLanes<Base>; ++lane) any |= carries[lane];
+    return (any & 0x80808080) != 0;
+  }
+
+  static constexpr int OutputPosition(int column) { return column; }
+
+  static Floats Broadcast(const void* word) { return Load<float>(word) - Floats{}; }
+
+  static Floats Dot(Floats sum, Floats a, Floats b) { return sum + a * b; }
+
+  static void LoadValues(Floats* vectors, const float* const* rows, int64_t column) {
+    MLA_UNROLL
+    for (int v = 0; v < Base::kValueVectors; ++v) {
+      vectors[v] = Load<Floats>(rows[0] + column + v * kLanes<Base>);
+    }
+  }
+};
+
+}  // namespace mla::cpu

@@ -1,0 +1,31 @@
+// The attention kernel as built for one instruction set.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/args.h"
+
+namespace mla::cpu {
+
+// The kernels work on this many queries at a time.
+inline constexpr int kPanelQueries = 16;
+
+struct KernelSet {
+  const char* name;
+  int32_t group_queries;  // The most that a split may have; a multiple of kPanelQueries.
+  int32_t row_ns;         // A core's time for one row and one panel of queries, for the planner.
+  size_t scratch_bytes;
+  // Leaves outputs, or partials: normalised floats in column order and a base-2 log-sum-exp.
+  // `scratch` is 64-byte aligned and belongs to the calling thread.
+  void (*attend)(const AttendArgs& args, const Split& split, void* scratch);
+};
+
+extern const KernelSet kPortable;
+// On x86-64 only.
+extern const KernelSet kAvx2;
+extern const KernelSet kAvx512;
+extern const KernelSet kAvx512Bf16;
+extern const KernelSet kAmx;
+
+}  // namespace mla::cpu

@@ -1,0 +1,86 @@
+// The data that the attention loop and the matrix products share. Include inside a target.
+//
+// `Isa` describes an instruction set:
+//   Floats, Words   vectors of floats and of uint32_t, of the same size
+//   Element         what the products multiply: float, or uint16_t for bf16
+//   kTileRows       rows between two updates of the softmax
+//   kStripRows      rows scored at a time; divides kTileRows
+//   kDepthRows      rows accumulated at a time; divides kTileRows
+//   kGroupQueries   queries that share one pass over the rows
+//   kStepWords      words of a row that one step of the score product takes
+//   Widen           converts a row to Elements
+//   OutputPosition  where a column, a multiple of 4, lies in a Panel's output
+// A *word* is 32 bits of Elements: one float or two bf16.
+#pragma once
+
+#include "kernels/cpu/target.h"
+
+namespace mla::cpu {
+namespace {  // NOLINT: each target needs its own copy.
+
+template <typename T>
+T Load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof(T));
+  return value;
+}
+
+template <typename T>
+void Store(void* to, T value) {
+  std::memcpy(to, &value, sizeof(T));
+}
+
+template <typename Isa>
+constexpr int kLanes = sizeof(typename Isa::Floats) / sizeof(float);
+template <typename Isa>
+constexpr int kWordElements = sizeof(uint32_t) / sizeof(typename Isa::Element);
+template <typename Isa>
+constexpr int kRowWords = kRowValues / kWordElements<Isa>;
+
+// A row's values are `elements` times `factor`.
+template <typename Element>
+struct WideRow {
+  const Element* elements;
+  float factor = 1;
+};
+
+// Rows ready to be multiplied. Those that pad the last strip and the last depth are zero.
+template <typename Isa>
+struct alignas(64) Tile {
+  typename Isa::Element buffer[Isa::kTileRows][kRowValues];
+  const typename Isa::Element*
+      rows[Isa::kTileRows];  // Into the buffer, or straight into the cache.
+  float factors[Isa::kTileRows];
+  int count;
+};
+
+// The state of up to 16 queries. Queries never mix, so the unused ones may hold anything.
+template <typename Isa>
+struct alignas(64) Panel {
+  // Lets a product's last block of columns overhang, and spreads the queries over the cache's sets.
+  static constexpr int kOutputStride = kLatentValues + 16;
+
+  uint32_t queries[kRowWords<Isa> / Isa::kStepWords][kPanelQueries][Isa::kStepWords];
+  float output[kPanelQueries][kOutputStride];  // Not yet divided by `total`.
+  float scores[Isa::kTileRows][kPanelQueries];
+  uint32_t weights[Isa::kTileRows / kWordElements<Isa>][kPanelQueries];
+  float to_log2[kPanelQueries];  // Turns a dot product into a base-2 score.
+  float largest[kPanelQueries];
+  float total[kPanelQueries];
+  int count;
+};
+
+// Asks for the next tile's cache lines one at a time from inside the products, since a burst would
+// fill the core's miss buffers and stall it.
+struct Prefetcher {
+  const uint8_t* const* next;
+  const uint8_t* const* last;
+
+  void Step() {
+    __builtin_prefetch(*next, /*rw=*/0, /*locality=*/2);
+    next += next != last;
+  }
+};
+
+}  // namespace
+}  // namespace mla::cpu

@@ -1,0 +1,134 @@
+// The two matrix products as outer products in vector registers. Include inside a target.
+//
+// Beyond what tile.h lists, `Isa` has:
+//   Broadcast(word), BroadcastStep(words)   one word, or kStepWords of them, repeated over a vector
+//   Dot(sum, a, b)                          adds to each lane the product of a's and b's words
+//   LoadValues(vectors, rows, column)       a block of columns, each word across successive rows
+//   kValueQueries, kValueVectors            the block of the output that stays in registers
+#pragma once
+
+#include "kernels/cpu/tile.h"
+
+namespace mla::cpu {
+
+template <typename Isa>
+class VectorProducts {
+ public:
+  void BeginStrip(const Tile<Isa>& /*tile*/, int /*strip*/, Prefetcher& /*prefetcher*/) {}
+
+  void Score(Panel<Isa>& panel, const Tile<Isa>& tile, int strip, Prefetcher& prefetcher) {
+    for (int first = 0; first < panel.count; first += 2 * kVectorQueries) {
+      if (panel.count - first > kVectorQueries) {
+        ScoreBlock<2>(panel, tile, strip, first, prefetcher);
+      } else {
+        ScoreBlock<1>(panel, tile, strip, first, prefetcher);
+      }
+    }
+  }
+
+  // The queries are the inner loop, so that a block of columns comes from L2 only once.
+  void Accumulate(Panel<Isa>& panel, const Tile<Isa>& tile, Prefetcher& prefetcher) {
+    static_assert(RoundUp(kLatentValues, kBlockColumns) <= Panel<Isa>::kOutputStride);
+    for (int column = 0; column < kLatentValues; column += kBlockColumns) {
+      for (int first = 0; first < panel.count; first += Isa::kValueQueries) {
+        AccumulateBlock(panel, tile, first, column, prefetcher);
+      }
+    }
+  }
+
+ private:
+  using Floats = typename Isa::Floats;
+  static constexpr int kVectorQueries = kLanes<Isa> / Isa::kStepWords;
+  static constexpr int kBlockColumns = Isa::kValueVectors * kLanes<Isa>;
+  // Both products take this many steps for each cache line that they prefetch.
+  static constexpr int kSteps = Isa::kDepthRows / kWordElements<Isa>;
+
+  template <int kVectors>
+  [[gnu::noinline]] static void ScoreBlock(Panel<Isa>& panel, const Tile<Isa>& tile, int strip,
+                                           int first, Prefetcher& prefetcher) {
+    Prefetcher ahead = prefetcher;
+    Floats sums[Isa::kStripRows][kVectors] = {};
+    const uint32_t* query = panel.queries[0][first];
+    constexpr int kStepElements = Isa::kStepWords * kWordElements<Isa>;
+    for (int64_t column = 0; column < kRowValues; column += kSteps * kStepElements) {
+      ahead.Step();
+      MLA_UNROLL
+      for (int step = 0; step < kSteps; ++step) {
+        Floats queries[kVectors];
+        MLA_UNROLL
+        for (int v = 0; v < kVectors; ++v) queries[v] = Load<Floats>(query + v * kLanes<Isa>);
+        query += kPanelQueries * Isa::kStepWords;
+        MLA_UNROLL
+        for (int r = 0; r < Isa::kStripRows; ++r) {
+          const Floats key =
+              Isa::BroadcastStep(tile.rows[strip + r] + column + step * kStepElements);
+          MLA_UNROLL
+          for (int v = 0; v < kVectors; ++v) sums[r][v] = Isa::Dot(sums[r][v], key, queries[v]);
+        }
+      }
+    }
+    MLA_UNROLL
+    for (int r = 0; r < Isa::kStripRows; ++r) {
+      MLA_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        StoreScores(&panel.scores[strip + r][first + v * kVectorQueries], sums[r][v]);
+      }
+    }
+    prefetcher = ahead;
+  }
+
+  // Adds up the kStepWords lanes of each query.
+  static void StoreScores(float* to, Floats sums) {
+    if constexpr (Isa::kStepWords == 1) {
+      Store(to, sums);
+    } else {
+      static_assert(Isa::kStepWords == 2 && kLanes<Isa> == 16);
+      Store(to, __builtin_shufflevector(sums, sums, 0, 2, 4, 6, 8, 10, 12, 14) +
+                    __builtin_shufflevector(sums, sums, 1, 3, 5, 7, 9, 11, 13, 15));
+    }
+  }
+
+  [[gnu::noinline]] static void AccumulateBlock(Panel<Isa>& panel, const Tile<Isa>& tile, int first,
+                                                int64_t column, Prefetcher& prefetcher) {
+    Prefetcher ahead = prefetcher;
+    Floats sums[Isa::kValueQueries][Isa::kValueVectors];
+    float* output = &panel.output[first][column];
+    MLA_UNROLL
+    for (int q = 0; q < Isa::kValueQueries; ++q) {
+      MLA_UNROLL
+      for (int v = 0; v < Isa::kValueVectors; ++v) {
+        sums[q][v] = Load<Floats>(output + q * Panel<Isa>::kOutputStride + v * kLanes<Isa>);
+      }
+    }
+    const uint32_t* weights = &panel.weights[0][first];
+    const auto* rows = tile.rows;
+    do {
+      ahead.Step();
+      MLA_UNROLL
+      for (int step = 0; step < kSteps; ++step) {
+        Floats values[Isa::kValueVectors];
+        Isa::LoadValues(values, rows, column);
+        MLA_UNROLL
+        for (int q = 0; q < Isa::kValueQueries; ++q) {
+          const Floats weight = Isa::Broadcast(weights + q);
+          MLA_UNROLL
+          for (int v = 0; v < Isa::kValueVectors; ++v) {
+            sums[q][v] = Isa::Dot(sums[q][v], weight, values[v]);
+          }
+        }
+        rows += kWordElements<Isa>;
+        weights += kPanelQueries;
+      }
+    } while (rows < tile.rows + tile.count);
+    MLA_UNROLL
+    for (int q = 0; q < Isa::kValueQueries; ++q) {
+      MLA_UNROLL
+      for (int v = 0; v < Isa::kValueVectors; ++v) {
+        Store(output + q * Panel<Isa>::kOutputStride + v * kLanes<Isa>, sums[q][v]);
+      }
+    }
+    prefetcher = ahead;
+  }
+};
+
+}  // namespace mla::cpu

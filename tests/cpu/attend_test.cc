@@ -1,0 +1,230 @@
+// The edges of the CPU kernels' own tiling and conversions, on every kernel set that runs here and
+// on emulations of the wide ones. What all backends promise is tested in tests/kernels.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <numeric>
+#include <random>
+
+#include "kernels/codec.h"
+#include "kernels/cpu/cpu_device.h"
+#include "kernels/host_rows.h"
+#include "kernels/names.h"
+#include "kernels/reference/reference.h"
+#include "tests/cpu/emulated/emulated.h"
+
+namespace mla::cpu {
+namespace {
+
+constexpr std::string_view kEmulatedPrefix = "emulated-";
+
+std::vector<std::string> NativeAndEmulatedSets() {
+  std::vector<std::string> names = KernelSets();
+  for (const KernelSet* set : kEmulatedSets) {
+    names.push_back(std::string(kEmulatedPrefix) + set->name);
+  }
+  return names;
+}
+
+absl::StatusOr<std::unique_ptr<Device>> OpenSet(const std::string& name) {
+  for (const KernelSet* set : kEmulatedSets) {
+    if (name == std::string(kEmulatedPrefix) + set->name) return OpenDeviceWith(*set, 2);
+  }
+  return cpu::OpenDevice({.kernels = name, .cpu_threads = 2});
+}
+
+// One item. Its cache is contiguous, or has pages of one row in reverse order.
+struct Item {
+  EncodedRows rows;
+  std::vector<float> query;
+  std::vector<int32_t> visible;
+  int heads;
+  bool scattered = false;
+  int split_count = 1;
+  float softmax_scale = 0.135f;
+};
+
+class CpuAttendTest : public testing::TestWithParam<std::tuple<std::string, KvFormat>> {
+ protected:
+  void SetUp() override {
+    auto device = OpenSet(std::get<0>(GetParam()));
+    if (absl::IsUnavailable(device.status())) GTEST_SKIP() << device.status().message();
+    ASSERT_TRUE(device.ok()) << device.status();
+    device_ = *std::move(device);
+  }
+
+  std::vector<float> Normal(int rows, float deviation = 1) {
+    std::vector<float> values(rows * kRowValues);
+    std::normal_distribution<float> normal(0, deviation);
+    for (float& value : values) value = Bf16ToFloat(FloatToBf16(normal(random_)));
+    return values;
+  }
+
+  Item RandomItem(int heads, std::vector<int32_t> visible) {
+    return {EncodeRows(format_, Normal(std::ranges::max(visible))), Normal(heads * visible.size()),
+            visible, heads};
+  }
+
+  reference::Answer Attend(const Item& item) {
+    const int length = item.rows.data.size() / DataBytes(format_);
+    const int queries = item.heads * item.visible.size();
+    EncodedRows cache = item.rows;
+    std::vector<int32_t> table(length);
+    for (int row = 0; item.scattered && row < length; ++row) {
+      table[row] = length - 1 - row;
+      for (const auto array : {&EncodedRows::data, &EncodedRows::scales}) {
+        const size_t bytes = (cache.*array).size() / length;
+        std::copy_n((item.rows.*array).data() + row * bytes, bytes,
+                    (cache.*array).data() + table[row] * bytes);
+      }
+    }
+    const KernelModel model = device_->Model(format_, Precision::kDefault, queries);
+    const PlanItem plan_item = {{}, length, queries};
+    Plan plan;
+    PlanFixedSplits({&plan_item, 1}, model, item.split_count, plan);
+
+    std::vector<uint16_t> query(item.query.size()), output(queries * kLatentValues, 0x7fc0);
+    std::ranges::transform(item.query, query.begin(), FloatToBf16);
+    std::vector<float> lse(queries, NAN), partial_lse(plan.partial_count, NAN);
+    std::vector<float> partial_output(plan.partial_count * kLatentValues, NAN);
+    const AttendArgs args = {
+        .cache = {cache.data.data(), cache.scales.data(), item.scattered ? table.data() : nullptr,
+                  ScaleBytes(format_), 0, format_},
+        .splits = plan.splits.data(),
+        .merges = plan.merges.data(),
+        .query = query.data(),
+        .visible = item.visible.data(),
+        .output = output.data(),
+        .lse = lse.data(),
+        .partial_output = partial_output.data(),
+        .partial_lse = partial_lse.data(),
+        .worker_count = plan.worker_count,
+        .merge_count = static_cast<int32_t>(plan.merges.size()),
+        .max_split_count = plan.max_split_count,
+        .group_queries = model.group_queries,
+        .max_queries = queries,
+        .heads = item.heads,
+        .softmax_scale = item.softmax_scale};
+    EXPECT_TRUE(device_->Attend({}, args).ok());
+    reference::Answer answer = {std::vector<double>(output.size()), {lse.begin(), lse.end()}};
+    std::ranges::transform(output, answer.output.begin(), Bf16ToFloat);
+    return answer;
+  }
+
+  // Compares the first `tokens` query tokens with the reference.
+  static void ExpectRight(const Item& item, const reference::Answer& actual, size_t tokens) {
+    const auto rows = reference::Decode(item.rows.dtype, item.rows.data, item.rows.scales);
+    const std::vector<double> query(item.query.begin(), item.query.end());
+    for (size_t token = 0; token < tokens; ++token) {
+      const size_t first = token * item.heads;
+      const reference::Answer expected = reference::Attend(
+          std::span(query).subspan(first * kRowValues, item.heads * kRowValues),
+          std::span(rows).first(item.visible[token] * kRowValues), item.softmax_scale);
+      const auto output =
+          std::span(actual.output).subspan(first * kLatentValues, item.heads * kLatentValues);
+      EXPECT_LE(reference::WorstQueryError(output, expected.output), reference::kDefaultBound)
+          << item.heads << " heads over " << item.visible[token] << " rows";
+      for (int head = 0; head < item.heads; ++head) {
+        EXPECT_PRED2(reference::LseMatches, actual.lse[first + head], expected.lse[head]);
+      }
+    }
+  }
+
+  void Check(const Item& item) { ExpectRight(item, Attend(item), item.visible.size()); }
+
+  const KvFormat format_ = std::get<1>(GetParam());
+  std::unique_ptr<Device> device_;
+  std::mt19937 random_{1};
+};
+
+TEST_P(CpuAttendTest, EitherSideOfEveryStripTileAndPanel) {
+  for (const int length : {1, 2, 5, 7, 9, 31, 32, 33, 47, 49, 63, 64, 65, 130}) {
+    Item item = RandomItem(16, {length});
+    item.scattered = length % 3 == 0 || length > 64;
+    Check(item);
+  }
+  for (const int heads : {1, 3, 5, 8, 9, 13, 17, 33, 65, 128}) Check(RandomItem(heads, {35}));
+}
+
+TEST_P(CpuAttendTest, TokensOfOnePanelSeeDifferentRows) {
+  for (const int split_count : {1, 3, 8}) {
+    Item item = RandomItem(19, {140, 0, 1, 64, 65, 97, 140, 139});
+    item.split_count = split_count;
+    item.scattered = split_count == 3;
+    Check(item);
+  }
+}
+
+TEST_P(CpuAttendTest, ScaledAndPeakedInputs) {
+  for (const float row_size : {0x1p-20f, 1.0f, 0x1p20f}) {
+    for (const float query_size : {0x1p-20f, 8.0f, 0x1p20f}) {
+      Item item = {EncodeRows(format_, Normal(150, row_size)), Normal(9, query_size), {150}, 9};
+      item.split_count = 2;
+      Check(item);
+    }
+  }
+}
+
+TEST_P(CpuAttendTest, EveryFiniteCodeComesBackExactly) {
+  Item item = RandomItem(1, {1});
+  for (size_t i = 0; i < item.rows.data.size(); ++i) {
+    const uint8_t code = i + i / 256;
+    item.rows.data[i] = format_ == KvFormat::kBf16                              ? code % 32 + 0x30
+                        : (code & 0x7f) == kFp8Nan && format_ == KvFormat::kFp8 ? 0
+                                                                                : code;
+  }
+  std::iota(item.rows.scales.begin(), item.rows.scales.end(), 118);
+  const float scale = -0.25f;
+  if (format_ == KvFormat::kFp8) std::memcpy(item.rows.scales.data(), &scale, sizeof(scale));
+  auto expected = reference::Decode(item.rows.dtype, item.rows.data, item.rows.scales);
+  expected.resize(kLatentValues);
+  EXPECT_EQ(Attend(item).output, expected);
+}
+
+// Just below a power of two, half of a bf16's last place is as small as it gets.
+TEST_P(CpuAttendTest, EqualValuesComeBackExactlyWhateverTheWeights) {
+  const float value = format_ == KvFormat::kMxfp4 ? 6 : 1.9921875f;
+  std::vector<float> rows = Normal(3, 0.3f);
+  for (int row = 0; row < 3; ++row) std::fill_n(&rows[row * kRowValues], kLatentValues, value);
+  const Item item = {EncodeRows(format_, rows), Normal(128), {3}, 128};
+  EXPECT_EQ(Attend(item).output, std::vector<double>(128 * kLatentValues, value));
+}
+
+TEST_P(CpuAttendTest, RowsOfZerosStillCount) {
+  std::vector<float> rows = Normal(40);
+  std::fill_n(rows.begin(), 39 * kRowValues, 0);
+  Check({EncodeRows(format_, rows), Normal(16), {40}, 16});
+}
+
+TEST_P(CpuAttendTest, NanReachesExactlyTheTokensThatSeeIt) {
+  for (const int column : {0, 301, 575}) {
+    Item item = RandomItem(3, {41, 42, 100});
+    item.split_count = 1 + column % 2;
+    uint8_t* data = &item.rows.data[41 * DataBytes(format_)];
+    if (format_ == KvFormat::kBf16) std::memset(data + 2 * column, 0xff, 2);
+    if (format_ == KvFormat::kFp8) data[column] = kFp8Nan | (column % 2) << 7;
+    if (format_ == KvFormat::kMxfp4) {
+      item.rows.scales[41 * kMxGroups + column / kMxGroupValues] = kE8m0Nan;
+    }
+    const reference::Answer answer = Attend(item);
+    ExpectRight(item, answer, /*tokens=*/1);
+    const auto is_nan = [](double value) { return std::isnan(value); };
+    EXPECT_EQ(std::ranges::count_if(answer.output, is_nan), 6 * kLatentValues);
+    EXPECT_EQ(std::ranges::count_if(answer.lse, is_nan), 6);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, CpuAttendTest,
+                         testing::Combine(testing::ValuesIn(NativeAndEmulatedSets()),
+                                          testing::Values(KvFormat::kBf16, KvFormat::kFp8,
+                                                          KvFormat::kMxfp4)),
+                         [](const auto& info) {
+                           std::string name = std::get<0>(info.param);
+                           std::ranges::replace(name, '-', '_');
+                           return name + "_" + NameOf(std::get<1>(info.param));
+                         });
+
+}  // namespace
+}  // namespace mla::cpu
