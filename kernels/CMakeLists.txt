@@ -4,5 +4,7 @@ mla_library(mla_reference SOURCES reference/reference.cc)
 mla_library(mla_core SOURCES host_rows.cc plan.cc DEPS absl::status absl::statusor absl::strings)
 
 add_subdirectory(cpu)
+add_subdirectory(sm90)
 
-mla_library(mla_kernels SOURCES backend.cc staging.cc DEPS mla_core)
+mla_library(mla_kernels SOURCES backend.cc open_device.cc staging.cc
+            DEPS mla_core mla_cpu mla_sm90)

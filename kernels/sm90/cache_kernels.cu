@@ -1,0 +1,116 @@
+// The kernels that change or read the cache: page table updates, page copies and row transfers.
+#include "kernels/codec.h"
+#include "kernels/sm90/launch.h"
+#include "kernels/sm90/ptx.cuh"
+
+namespace mla::sm90 {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kBlockRows = kThreads / kWarpThreads;  // A warp moves one row.
+
+// Copies neighbouring rows and their scales with `threads` threads, of which this is `thread`.
+__device__ void CopyRows(uint8_t* to_data, uint8_t* to_scales, const uint8_t* data,
+                         const uint8_t* scales, KvFormat format, int rows, int thread,
+                         int threads) {
+  for (int i = thread; i < rows * DataBytes(format) / 16; i += threads) {
+    reinterpret_cast<uint4*>(to_data)[i] = reinterpret_cast<const uint4*>(data)[i];
+  }
+  for (int i = thread; i < rows * ScaleBytes(format); i += threads) to_scales[i] = scales[i];
+}
+
+// Lane l takes value l of each group of 32.
+__device__ void QuantiseRow(uint8_t* to_data, uint8_t* to_scales, KvFormat format, DType dtype,
+                            const uint8_t* data, const uint8_t* scales, int lane) {
+  static_assert(kMxGroupValues == kWarpThreads);
+  float values[kMxGroups];
+  uint32_t largest = 0;
+#pragma unroll
+  for (int group = 0; group < kMxGroups; ++group) {
+    values[group] = RowValue(dtype, data, scales, group * kMxGroupValues + lane);
+    largest = max(largest, FiniteMagnitudeBits(values[group]));
+  }
+  const float row_scale = Fp8Scale(__reduce_max_sync(kAllLanes, largest));
+  if (format == KvFormat::kFp8 && lane == 0) *reinterpret_cast<float*>(to_scales) = row_scale;
+#pragma unroll
+  for (int group = 0; group < kMxGroups; ++group) {
+    const int column = group * kMxGroupValues + lane;
+    if (format == KvFormat::kBf16) {
+      reinterpret_cast<uint16_t*>(to_data)[column] = FloatToBf16(values[group]);
+    } else if (format == KvFormat::kFp8) {
+      to_data[column] = QuantiseFp8(values[group], row_scale);
+    } else {
+      const uint8_t scale = MxScale(__reduce_max_sync(kAllLanes, MagnitudeBits(values[group])));
+      const uint32_t code = QuantiseFp4(values[group], scale);
+      const uint32_t neighbour = __shfl_down_sync(kAllLanes, code, 1);
+      if (lane % 2 == 0) to_data[column / 2] = code | neighbour << 4;
+      if (lane == 0) to_scales[group] = scale;
+    }
+  }
+}
+
+template <bool kWrite>
+__global__ __launch_bounds__(kThreads) void TransferRows(const TransferArgs args) {
+  const int index = blockIdx.x * kBlockRows + threadIdx.x / kWarpThreads;
+  const int lane = threadIdx.x % kWarpThreads;
+  if (index >= args.count) return;
+  const RowTransfer transfer = args.transfers[index];
+  const CacheView row = CacheFrom(args.cache, SlotOf(args.cache, transfer.map, transfer.row));
+  uint8_t* data = args.buffer + transfer.data_offset;
+  uint8_t* scales = args.buffer + transfer.scale_offset;
+  if constexpr (!kWrite) {
+    CopyRows(data, scales, row.rows, row.scales, row.format, 1, lane, kWarpThreads);
+  } else if (transfer.dtype == ToDType(row.format)) {
+    CopyRows(row.rows, row.scales, data, scales, row.format, 1, lane, kWarpThreads);
+  } else {
+    QuantiseRow(row.rows, row.scales, row.format, transfer.dtype, data, scales, lane);
+  }
+}
+
+__global__ __launch_bounds__(kThreads) void UpdateTable(const UpdateTableArgs args) {
+  const int index = blockIdx.x * kThreads + threadIdx.x;
+  if (index < args.count) args.page_table[args.updates[index].entry] = args.updates[index].page;
+}
+
+// Block (copy, first layer).
+__global__ __launch_bounds__(kThreads) void CopyPages(const CopyPagesArgs args) {
+  const PageCopy copy = args.copies[blockIdx.x];
+  const int shift = args.cache.page_shift;
+  for (int64_t layer = blockIdx.y; layer < args.layers; layer += gridDim.y) {
+    const CacheView from = CacheFrom(args.cache, layer * args.layer_slots + (copy.from << shift));
+    const CacheView to = CacheFrom(args.cache, layer * args.layer_slots + (copy.to << shift));
+    CopyRows(to.rows, to.scales, from.rows, from.scales, to.format, 1 << shift, threadIdx.x,
+             kThreads);
+  }
+}
+
+template <typename Args>
+cudaError_t Launch(void (*kernel)(Args), dim3 grid, cudaStream_t stream, const Args& args) {
+  const cudaLaunchConfig_t config = {grid, dim3(kThreads), 0, stream};
+  return cudaLaunchKernelEx(&config, kernel, args);
+}
+
+dim3 BlocksFor(int count, int per_block) {
+  return {static_cast<unsigned>(count - 1) / per_block + 1};
+}
+
+}  // namespace
+
+cudaError_t LaunchUpdateTable(cudaStream_t stream, const UpdateTableArgs& args) {
+  return Launch(UpdateTable, BlocksFor(args.count, kThreads), stream, args);
+}
+
+cudaError_t LaunchCopyPages(cudaStream_t stream, const CopyPagesArgs& args) {
+  constexpr int kMaxGridY = 65535;
+  return Launch(CopyPages, dim3(args.count, min(args.layers, kMaxGridY)), stream, args);
+}
+
+cudaError_t LaunchWriteRows(cudaStream_t stream, const TransferArgs& args) {
+  return Launch(TransferRows<true>, BlocksFor(args.count, kBlockRows), stream, args);
+}
+
+cudaError_t LaunchReadRows(cudaStream_t stream, const TransferArgs& args) {
+  return Launch(TransferRows<false>, BlocksFor(args.count, kBlockRows), stream, args);
+}
+
+}  // namespace mla::sm90

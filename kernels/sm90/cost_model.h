@@ -1,0 +1,30 @@
+// What the sm90 attention kernels cost, for the planner.
+#pragma once
+
+#include "kernels/plan.h"
+#include "kernels/sm90/launch.h"
+
+namespace mla::sm90 {
+
+// `bytes_per_ns` is what the device's memory sustains. The other times are an H100 80GB HBM3's.
+inline KernelModel CostModel(KvFormat format, int max_queries, int multiprocessors,
+                             float bytes_per_ns) {
+  const int queries = GroupQueries(max_queries);
+  // With 16, 32 and 64 queries.
+  constexpr int kBf16TileNs[] = {1300, 1500, 2000};
+  constexpr int kFp8TileNs[] = {900, 1100, 1700};
+  constexpr int kMxfp4TileNs[] = {1050, 1300, 1900};
+  const int* tile_ns = format == KvFormat::kBf16  ? kBf16TileNs
+                       : format == KvFormat::kFp8 ? kFp8TileNs
+                                                  : kMxfp4TileNs;
+  return {.workers = multiprocessors,
+          .tile_rows = kTileRows,
+          .group_queries = queries,
+          .tile_ns = tile_ns[queries / 32],
+          .memory_tile_ns = static_cast<float>(kTileRows * RowBytes(format)) / bytes_per_ns,
+          .split_ns = 60 * queries,
+          .merge_ns = 2000,
+          .partial_ns = 0.8f * static_cast<float>(queries)};
+}
+
+}  // namespace mla::sm90

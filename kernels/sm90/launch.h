@@ -1,0 +1,27 @@
+// The sm90 kernels, as the host sees them. Each launch returns without waiting.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "kernels/args.h"
+
+namespace mla::sm90 {
+
+inline constexpr int kTileRows = 64;
+
+// The narrowest attention kernel that serves `queries` queries in one pass, or else the widest.
+constexpr int GroupQueries(int queries) { return queries <= 16 ? 16 : queries <= 32 ? 32 : 64; }
+
+// Loads the attention kernels and grants them their shared memory. Once, before any launch.
+cudaError_t PrepareAttention();
+
+cudaError_t LaunchAttention(cudaStream_t stream, const AttendArgs& args);
+// Must directly follow LaunchAttention, whose tail it overlaps.
+cudaError_t LaunchReduce(cudaStream_t stream, const AttendArgs& args);
+
+cudaError_t LaunchUpdateTable(cudaStream_t stream, const UpdateTableArgs& args);
+cudaError_t LaunchCopyPages(cudaStream_t stream, const CopyPagesArgs& args);
+cudaError_t LaunchWriteRows(cudaStream_t stream, const TransferArgs& args);
+cudaError_t LaunchReadRows(cudaStream_t stream, const TransferArgs& args);
+
+}  // namespace mla::sm90

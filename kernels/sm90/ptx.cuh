@@ -1,0 +1,224 @@
+// Named wrappers for the sm90 instructions that C++ cannot spell. Destinations come first.
+#pragma once
+
+#include <stdint.h>
+
+namespace mla::sm90 {
+
+inline constexpr int kWarpThreads = 32;
+inline constexpr int kWarpgroupThreads = 128;
+inline constexpr uint32_t kAllLanes = 0xffffffff;
+
+__device__ inline uint32_t SharedAddress(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// A barrier in shared memory that counts arrivals and bytes, in phases of alternating parity.
+class Mbarrier {
+ public:
+  __device__ void Init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
+  }
+
+  // One arrival for the whole warp, after what each of its lanes did before.
+  __device__ void ArriveAsWarp() {
+    __syncwarp();
+    if (threadIdx.x % kWarpThreads == 0) {
+      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+    }
+  }
+
+  // Holds the phase open until this many more bytes of bulk copies have landed.
+  __device__ void ExpectBytes(uint32_t bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+
+  // Returns once the latest phase of this parity is over; at first, that holds for parity 1.
+  __device__ void Wait(uint32_t parity) {
+    asm volatile(
+        "{\n"
+        ".reg .pred done;\n"
+        "again:\n"
+        "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra again;\n"
+        "}" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+  __device__ uint32_t address() const { return SharedAddress(&state_); }
+
+ private:
+  uint64_t state_;
+};
+
+// Named barriers, for `threads` threads of the block.
+__device__ inline void BarrierSync(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+__device__ inline void BarrierArrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// BarrierSync that also tells whether any thread passed true.
+__device__ inline bool BarrierAny(int id, int threads, bool vote) {
+  uint32_t any;
+  asm volatile(
+      "{\n"
+      ".reg .pred vote, any;\n"
+      "setp.ne.u32 vote, %3, 0;\n"
+      "bar.red.or.pred any, %1, %2, vote;\n"
+      "selp.u32 %0, 1, 0, any;\n"
+      "}"
+      : "=r"(any)
+      : "r"(id), "r"(threads), "r"(static_cast<uint32_t>(vote))
+      : "memory");
+  return any != 0;
+}
+
+// Orders this thread's ordinary shared-memory accesses before wgmma's and the copy engine's.
+__device__ inline void FenceAsyncProxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// An L2 policy for data that is read once, or else an ordinary one.
+__device__ inline uint64_t CachePolicy(bool read_once) {
+  uint64_t policy;
+  if (read_once) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+// Addresses and sizes are multiples of 16.
+__device__ inline void BulkCopy(uint32_t to, const void* from, uint32_t bytes, Mbarrier& landed,
+                                uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(landed.address()), "l"(policy)
+      : "memory");
+}
+
+__device__ inline void PrefetchToL2(const void* from, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+// Four 8x8 matrices of 16-bit units. Lane l points at row l % 8 of matrix l / 8, and receives from
+// each matrix units 2 * (l % 4) and the next of row l / 4.
+__device__ inline void LoadMatrices(uint32_t (&to)[4], uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row)
+               : "memory");
+}
+
+// As above, but lane l receives unit l / 4 of rows 2 * (l % 4) and the next.
+__device__ inline void LoadMatricesTransposed(uint32_t (&to)[4], uint32_t row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+               : "r"(row)
+               : "memory");
+}
+
+// The inverse of LoadMatricesTransposed.
+__device__ inline void StoreMatricesTransposed(uint32_t row, const uint32_t (&from)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+               : "memory");
+}
+
+// Byte i of the result is byte `selector` nibble i of (low, high). A nibble with bit 3 set gives
+// that byte's sign in all eight bits.
+__device__ inline uint32_t Permute(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
+// Bits of `ones` where `mask` is set, and of `zeros` elsewhere.
+__device__ inline uint32_t SelectBits(uint32_t mask, uint32_t ones, uint32_t zeros) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xe4;" : "=r"(result) : "r"(ones), "r"(zeros), "r"(mask));
+  return result;
+}
+
+__device__ inline uint32_t PackBf16(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+__device__ inline uint32_t PackF16(float low, float high) {
+  uint32_t pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+__device__ inline float LowBf16(uint32_t pair) { return __uint_as_float(pair << 16); }
+__device__ inline float HighBf16(uint32_t pair) { return __uint_as_float(pair & 0xffff0000); }
+
+// Keeps subnormals.
+__device__ inline uint32_t MultiplyBf16(uint32_t a, uint32_t b) {
+  uint32_t pair;
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  return pair;
+}
+
+// Both halves of `a` times the low or the high half of `b`.
+__device__ inline uint32_t MultiplyBf16ByHalf(uint32_t a, uint32_t b, bool high) {
+  uint32_t both;
+  if (high) {
+    asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {h, h};}" : "=r"(both) : "r"(b));
+  } else {
+    asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {l, l};}" : "=r"(both) : "r"(b));
+  }
+  return MultiplyBf16(a, both);
+}
+
+// Four E4M3 codes to two pairs of f16, exactly.
+__device__ inline void Fp8ToF16(uint32_t& first, uint32_t& second, uint32_t codes) {
+  asm("{\n"
+      ".reg .b16 l, h;\n"
+      "mov.b32 {l, h}, %2;\n"
+      "cvt.rn.f16x2.e4m3x2 %0, l;\n"
+      "cvt.rn.f16x2.e4m3x2 %1, h;\n"
+      "}"
+      : "=r"(first), "=r"(second)
+      : "r"(codes));
+}
+
+__device__ inline float Exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+__device__ inline float Reciprocal(float x) {
+  float result;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+// Moves registers between the block's warpgroups.
+template <int kRegisters>
+__device__ inline void ShrinkRegisters() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ inline void GrowRegisters() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// Lets the next kernel of the stream start, if it was launched as a dependent.
+__device__ inline void StartDependents() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+// In a dependent: waits until the kernel before it has ended and its writes are visible.
+__device__ inline void WaitForPrimary() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+}  // namespace mla::sm90
