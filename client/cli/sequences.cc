@@ -47,7 +47,7 @@ absl::StatusOr<std::string> TemporarySequences::Add(int64_t length, const RowSou
   if (stop.stop_requested()) return absl::CancelledError("interrupted");
   // Recorded first, since a call that fails on its way back has still created the sequence. It is
   // not stoppable, since the release could then overtake it.
-  const std::string id = ids_.emplace_back(absl::StrCat(prefix_, ids_.size()));
+  std::string id = ids_.emplace_back(absl::StrCat(prefix_, ids_.size()));
   MLA_RETURN_IF_ERROR(client_.CreateSequence(id));
 
   const int64_t chunk = VectorsPerMessage(client_.limits());

@@ -13,11 +13,9 @@ build_packages=(
   libabsl-dev libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
   prometheus-cpp-dev libcurl4-openssl-dev zlib1g-dev
   libcli11-dev libspdlog-dev nlohmann-json3-dev libboost-context-dev
-  libamdhip64-dev hipcc
+  libamdhip64-dev hipcc libgtest-dev libgmock-dev
 )
 gfx950_packages=(clang-22 lld-22 llvm-22)
-# shellcheck disable=SC2034  # Read by the scripts that source this file.
-test_packages=(libgtest-dev libgmock-dev python3-numpy patchelf)
 
 say() { printf '==> %s\n' "$*" >&2; }
 
@@ -33,14 +31,32 @@ help_if_asked() {
   exit 0
 }
 
+apt_options=(-o DPkg::Lock::Timeout=300)
+
 apt_get() {
-  local command=(env DEBIAN_FRONTEND=noninteractive apt-get -q -o DPkg::Lock::Timeout=300 "$@")
+  local command=(env DEBIAN_FRONTEND=noninteractive apt-get -q "${apt_options[@]}" "$@")
   if ((EUID == 0)); then "${command[@]}"; else sudo "${command[@]}"; fi >&2
 }
 
 is_installed() { [[ $(dpkg-query -W -f '${db:Status-Status}' "$1" 2>/dev/null) == installed* ]]; }
 
-is_offered() { [[ $(LC_ALL=C apt-cache policy "$1") =~ Candidate:\ [0-9] ]]; }
+is_offered() { [[ $(LC_ALL=C apt-cache "${apt_options[@]}" policy "$1") =~ Candidate:\ [0-9] ]]; }
+
+is_debian_12() { grep -qx 'VERSION_CODENAME=bookworm' /etc/os-release; }
+
+# Debian 12 has LLVM 22 only in its security archive, which a minimal system does not list. This
+# adds it for our own apt-get calls, and leaves /etc/apt as it is.
+use_security_archive() {
+  local list=$build_dir/apt-sources.list
+  say "LLVM 22 is in Debian's security archive. Using that for this installation only."
+  mkdir -p "$build_dir"
+  {
+    cat /etc/apt/sources.list 2>/dev/null || true
+    echo 'deb http://deb.debian.org/debian-security bookworm-security main'
+  } >"$list"
+  apt_options+=(-o "Dir::Etc::SourceList=$list")
+  apt_get update
+}
 
 # Installs those of the named packages that are missing. Touches nothing if none is.
 install_packages() {
@@ -56,6 +72,9 @@ install_packages() {
     die "packages are missing and there is no sudo. As root, run: apt-get install ${missing[*]}"
   say "Installing with apt-get: ${missing[*]}"
   apt_get update || say "apt-get update failed. Going on with the package lists at hand."
+  if [[ ${missing[*]} == *-22* ]] && is_debian_12 && ! is_offered clang-22; then
+    use_security_archive
+  fi
   for package in "${missing[@]}"; do is_offered "$package" || unknown+=("$package"); done
   ((${#unknown[@]} == 0)) || die "apt's sources do not offer: ${unknown[*]}"
   apt_get install -y --no-install-recommends "${missing[@]}"
@@ -75,6 +94,7 @@ job_count() {
 }
 
 # Arguments go to cmake.
+# shellcheck disable=SC2120
 configure() {
   local generator=(-G Ninja)
   [[ ! -f $build_dir/CMakeCache.txt ]] || generator=()

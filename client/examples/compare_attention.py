@@ -1,0 +1,81 @@
+#!/usr/bin/env python3
+"""Decodes the files of capture_attention.py through mla-client, and compares with the model.
+
+Starts a server of its own for each cache format, unless --target names one. Needs only numpy.
+The errors include the rounding of the rows to the cache's format and of the query to bf16.
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+from mla_commands import DEFAULT_BIN, Array, Client, causal_attention, head_errors, private_server
+
+
+class Capture:
+    """A folder that capture_attention.py filled."""
+
+    def __init__(self, folder: Path) -> None:
+        self.facts = json.loads((folder / "attention.json").read_text())
+        self.inputs = (folder / "query.npy", folder / "rows.npy")
+        self.model_output = np.load(folder / "model_output.npy")
+
+    def decode(self, client: Client) -> Array:
+        return client.decode(*self.inputs, self.facts["softmax_scale"])
+
+    def decode_in_float64(self) -> Array:
+        sequences = zip(*(np.load(path) for path in self.inputs), strict=True)
+        return np.stack([causal_attention(q, r, self.facts["softmax_scale"]) for q, r in sequences])
+
+    def report(self, name: str, output: Array) -> None:
+        """Prints the error of `output` (batch, tokens, heads, 512) against the model's own."""
+        width = self.model_output.shape[-1]
+        columns = enumerate(self.facts["value_columns"])
+        values = np.stack([output[:, :, head, at : at + width] for head, at in columns], axis=2)
+        whole = head_errors(values.ravel(), self.model_output.ravel())
+        heads = head_errors(values, self.model_output)
+        print(f"{whole:10.2e}{np.median(heads):13.2e}{heads.max():12.2e}  {name}", flush=True)
+        if not np.isfinite(output).all():
+            sys.exit("the output holds NaN or infinity")
+
+
+def compare(capture: Capture, client: Client) -> None:
+    name = "{kv_format} cache, {backend} backend ({device_name})".format(**client.info())
+    capture.report(name, capture.decode(client))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("folder", type=Path, help="as given to capture_attention.py")
+    parser.add_argument("--bin", type=Path, default=DEFAULT_BIN, help="the programs' folder")
+    server = parser.add_mutually_exclusive_group()
+    server.add_argument("--target", help="a running server: HOST:PORT or unix:PATH")
+    server.add_argument("--backend", default="auto", help="for the servers that this starts")
+    flags = parser.parse_args()
+    try:
+        capture = Capture(flags.folder)
+    except OSError as error:
+        sys.exit(f"{error}. Run capture_attention.py first.")
+
+    groups, tokens, heads, _ = capture.model_output.shape
+    length = np.load(capture.inputs[1], mmap_mode="r").shape[1]
+    print("{model}, layer {layer}:".format(**capture.facts), end=" ")
+    print(f"{groups * heads} heads, the last {tokens} of {length} tokens")
+    print("Relative L2 error against the model's own attention output:")
+    print(f"{'overall':>10}{'median head':>13}{'worst head':>12}")
+    capture.report("numpy in float64, nothing rounded", capture.decode_in_float64())
+    if flags.target:
+        compare(capture, Client(flags.bin, flags.target))
+        return
+    for kv_format in ("bf16", "fp8", "mxfp4"):
+        server_flags = (f"--backend={flags.backend}", f"--kv-format={kv_format}")
+        with private_server(flags.bin, *server_flags) as client:
+            compare(capture, client)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,108 @@
+"""What the examples share: mla-server and mla-client as subprocesses, and the error measure."""
+
+import json
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+Array = npt.NDArray[np.floating[Any]]
+
+ROW_VALUES = 576
+LATENT_VALUES = 512
+DEFAULT_BIN = Path(__file__).resolve().parent.parent.parent / "build" / "bin"
+
+
+class Client:
+    """Runs mla-client against one server. A failure ends the script with the client's message."""
+
+    def __init__(self, bin_folder: Path, target: str) -> None:
+        self.program = find_program(bin_folder, "mla-client")
+        self.target = target
+
+    def run(self, *arguments: str) -> subprocess.CompletedProcess[str]:
+        command = [str(self.program), *arguments, f"--target={self.target}"]
+        return subprocess.run(command, capture_output=True, text=True, check=False)
+
+    def output_of(self, *arguments: str) -> str:
+        result = self.run(*arguments)
+        if result.returncode != 0:
+            sys.exit(result.stderr.strip() or f"mla-client ended with {result.returncode}")
+        return result.stdout
+
+    def info(self) -> dict[str, Any]:
+        return dict(json.loads(self.output_of("info", "--json")))
+
+    def decode(self, query: Path, rows: Path, softmax_scale: float) -> Array:
+        with tempfile.TemporaryDirectory() as folder:
+            output = Path(folder, "output.npy")
+            self.output_of(
+                "decode",
+                f"--query={query}",
+                f"--rows={rows}",
+                f"--softmax-scale={softmax_scale}",
+                f"--output={output}",
+            )
+            return np.asarray(np.load(output))
+
+
+def find_program(bin_folder: Path, name: str) -> Path:
+    program = bin_folder.absolute() / name
+    if not program.is_file():
+        sys.exit(f"{program} does not exist: build it, or name its folder with --bin")
+    return program
+
+
+@contextmanager
+def private_server(bin_folder: Path, *flags: str) -> Iterator[Client]:
+    """Runs a server on a socket that only this user can reach, and stops it however we end."""
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    # Not $TMPDIR: a socket's path may have only 107 bytes.
+    with tempfile.TemporaryDirectory(prefix="mla-", dir="/tmp") as folder:
+        client = Client(bin_folder, f"unix:{folder}/socket")
+        log = Path(folder, "log")
+        program = find_program(bin_folder, "mla-server")
+        addresses = [f"--listen={client.target}", "--metrics-listen=127.0.0.1:0"]
+        with log.open("w") as sink:
+            server = subprocess.Popen(
+                [program, "--cache-bytes=64MiB", *addresses, *flags], stdout=sink, stderr=sink
+            )
+        try:
+            deadline = time.monotonic() + 120
+            while client.run("info").returncode != 0:
+                if server.poll() is not None or time.monotonic() > deadline:
+                    sys.exit(f"mla-server did not start:\n{log.read_text()}")
+                time.sleep(0.05)
+            yield client
+        finally:
+            server.terminate()
+            try:
+                server.wait(15)
+            except subprocess.TimeoutExpired:
+                server.kill()
+                server.wait()
+
+
+def causal_attention(query: Array, rows: Array, softmax_scale: float) -> Array:
+    """In float64, for a query (tokens, heads, 576) whose tokens are the last of rows (n, 576)."""
+    keys = rows.astype(np.float64)
+    scores = softmax_scale * (query.astype(np.float64) @ keys.T)
+    visible = np.tri(len(query), len(rows), len(rows) - len(query), dtype=bool)
+    scores = np.where(visible[:, None, :], scores, -np.inf)
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    return np.asarray(weights / weights.sum(axis=-1, keepdims=True) @ keys[:, :LATENT_VALUES])
+
+
+def head_errors(actual: Array, expected: Array) -> Array:
+    """|actual - expected| / |expected| in the L2 norm, over the last axis."""
+    difference = np.linalg.norm(actual - expected, axis=-1)
+    return np.asarray(difference / np.linalg.norm(expected, axis=-1))
