@@ -14,6 +14,7 @@ find_package(CLI11 CONFIG REQUIRED)
 
 add_subdirectory(kernels)
 add_subdirectory(proto)
+add_subdirectory(server)
 add_subdirectory(client)
 
 include(InstallClient)

@@ -1,0 +1,27 @@
+// The size and shape of the cache, and the limits that follow from them.
+#pragma once
+
+#include <cstdint>
+
+#include "absl/status/statusor.h"
+#include "kernels/backend.h"
+
+namespace mla {
+
+inline constexpr int32_t kMaxLayers = 256;
+inline constexpr int32_t kMaxItems = 1024;
+inline constexpr int32_t kMaxSequenceTokens = 1 << 20;
+inline constexpr int32_t kMaxSequences = 1 << 16;
+inline constexpr int32_t kMaxSequenceIdBytes = 256;
+inline constexpr int64_t kMaxMessageBytes = int64_t{256} << 20;
+// What a reply's tensors may take: the rest is for its tags and lengths.
+inline constexpr int64_t kMaxReplyTensorBytes = kMaxMessageBytes - 32;
+
+// The most rows that one reply can carry.
+constexpr int64_t MaxReadRows(KvFormat format) { return kMaxReplyTensorBytes / RowBytes(format); }
+
+// As many pages as fit in `cache_bytes`, and a page table to suit.
+absl::StatusOr<BackendOptions> LayOutCache(KvFormat format, int32_t layers, int32_t page_tokens,
+                                           int64_t cache_bytes);
+
+}  // namespace mla

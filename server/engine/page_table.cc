@@ -1,0 +1,140 @@
+#include "server/engine/page_table.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/str_cat.h"
+#include "kernels/status_macros.h"
+
+namespace mla {
+namespace {
+
+int32_t SizeOf(const PageList& list) { return static_cast<int32_t>(list.pages.size()); }
+
+void SendEntries(const PageList& list, Step& step) {
+  for (int32_t i = 0; i < SizeOf(list); ++i) {
+    step.table_updates.push_back({list.extent.begin + i, list.pages[i]});
+  }
+}
+
+}  // namespace
+
+PageTable::PageTable(int32_t pages, int32_t table_entries)
+    : holders_(pages), free_(pages), extents_(table_entries) {
+  std::iota(free_.rbegin(), free_.rend(), 0);
+}
+
+absl::Status PageTable::Edit(std::span<const PageEdit> edits, Step& step) {
+  MLA_RETURN_IF_ERROR(CheckFreePages(edits));
+  std::vector<bool> moved(edits.size());
+  MLA_RETURN_IF_ERROR(GrowExtents(edits, moved));
+  // Every page is freed before any is copied, so no source of these copies can be a destination.
+  for (const PageEdit& edit : edits) Shrink(*edit.list, edit.size);
+  for (size_t i = 0; i < edits.size(); ++i) Grant(edits[i], moved[i], step);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<PageList> PageTable::Share(const PageList& parent, int32_t size, Step& step) {
+  PageList child;
+  if (size == 0) return child;
+  MLA_ASSIGN_OR_RETURN(child.extent, AllocateExtent(size));
+  child.pages.assign(parent.pages.begin(), parent.pages.begin() + size);
+  for (const int32_t page : child.pages) {
+    if (++holders_[page] == 2) ++shared_pages_;
+  }
+  SendEntries(child, step);
+  return child;
+}
+
+void PageTable::Shrink(PageList& list, int32_t size) {
+  if (size >= SizeOf(list)) return;
+  for (; SizeOf(list) > size; list.pages.pop_back()) Drop(list.pages.back());
+  extents_.Trim(list.extent, size);
+  if (list.pages.capacity() / 2 > static_cast<size_t>(list.extent.size)) list.pages.shrink_to_fit();
+}
+
+// A dry run of Edit, in the same order. It is exact: the last holder of a page needs no copy, even
+// if the others let go only in this call.
+absl::Status PageTable::CheckFreePages(std::span<const PageEdit> edits) const {
+  absl::flat_hash_map<int32_t, int32_t> shared_holders;
+  const auto let_go_if_shared = [&](int32_t page) {
+    if (holders_[page] == 1) return false;
+    int32_t& holders = shared_holders.try_emplace(page, holders_[page]).first->second;
+    if (holders == 1) return false;
+    --holders;
+    return true;
+  };
+  int64_t needed = 0;
+  for (const PageEdit& edit : edits) {
+    for (int32_t i = edit.size; i < SizeOf(*edit.list); ++i) {
+      if (!let_go_if_shared(edit.list->pages[i])) --needed;
+    }
+  }
+  for (const PageEdit& edit : edits) {
+    for (int32_t i = edit.write_begin; i < edit.write_end; ++i) {
+      if (i >= SizeOf(*edit.list) || let_go_if_shared(edit.list->pages[i])) ++needed;
+    }
+  }
+  if (needed <= free_pages()) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrCat("the cache is full: the call needs ", needed,
+                                                   " more pages, and ", free_pages(), " of ",
+                                                   total_pages(), " are free"));
+}
+
+absl::StatusOr<Extent> PageTable::AllocateExtent(int32_t entries) {
+  if (const std::optional<Extent> extent = extents_.Allocate(entries)) return *extent;
+  return absl::ResourceExhaustedError(
+      absl::StrCat("the page table is full: the call needs a run of ", entries,
+                   " entries, and there is none among the ", free_entries(), " that are free"));
+}
+
+absl::Status PageTable::GrowExtents(std::span<const PageEdit> edits, std::vector<bool>& moved) {
+  std::vector<std::pair<size_t, Extent>> grown;
+  for (size_t i = 0; i < edits.size(); ++i) {
+    if (edits[i].size <= edits[i].list->extent.size) continue;
+    const absl::StatusOr<Extent> extent = AllocateExtent(edits[i].size);
+    if (!extent.ok()) {
+      for (const auto& [index, unused] : grown) extents_.Free(unused);
+      return extent.status();
+    }
+    grown.emplace_back(i, *extent);
+  }
+  for (const auto& [index, extent] : grown) {
+    extents_.Free(std::exchange(edits[index].list->extent, extent));
+    moved[index] = true;
+  }
+  return absl::OkStatus();
+}
+
+void PageTable::Grant(const PageEdit& edit, bool moved, Step& step) {
+  PageList& list = *edit.list;
+  for (int32_t i = edit.write_begin; i < edit.write_end; ++i) {
+    if (i == SizeOf(list)) {
+      list.pages.push_back(TakeFreePage());
+    } else if (const int32_t page = list.pages[i]; holders_[page] > 1) {
+      list.pages[i] = TakeFreePage();
+      if (i < edit.keep_end) step.page_copies.push_back({page, list.pages[i]});
+      Drop(page);
+    } else {
+      continue;
+    }
+    if (!moved) step.table_updates.push_back({list.extent.begin + i, list.pages[i]});
+  }
+  if (moved) SendEntries(list, step);
+}
+
+int32_t PageTable::TakeFreePage() {
+  const int32_t page = free_.back();
+  free_.pop_back();
+  holders_[page] = 1;
+  return page;
+}
+
+void PageTable::Drop(int32_t page) {
+  const int32_t holders = --holders_[page];
+  if (holders == 1) --shared_pages_;
+  if (holders == 0) free_.push_back(page);
+}
+
+}  // namespace mla

@@ -1,0 +1,64 @@
+// Who holds which page, and the host's copy of the device's page table.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "kernels/backend.h"
+#include "server/engine/extent_allocator.h"
+
+namespace mla {
+
+// One sequence's pages. On the device, entry `extent.begin + i` holds `pages[i]`.
+struct PageList {
+  std::vector<int32_t> pages;
+  Extent extent;
+};
+
+// What a write needs of a list. All of these count pages of the list.
+struct PageEdit {
+  PageList* list;
+  int32_t size;  // Afterwards. Every page that this adds lies in [write_begin, write_end).
+  int32_t write_begin;
+  int32_t write_end;
+  int32_t keep_end;  // Pages before this one hold rows that outlive the write.
+};
+
+// Changes go to the device as table updates and page copies appended to a step. A call that
+// returns an error has changed nothing. Engine thread only.
+class PageTable {
+ public:
+  PageTable(int32_t pages, int32_t table_entries);
+
+  // Resizes each list and makes it the only holder of the pages that it will write. The lists
+  // differ. Pages that one edit gives up can serve another. RESOURCE_EXHAUSTED if short.
+  absl::Status Edit(std::span<const PageEdit> edits, Step& step);
+
+  // A second list of the first `size` pages of `parent`. RESOURCE_EXHAUSTED if the table is full.
+  absl::StatusOr<PageList> Share(const PageList& parent, int32_t size, Step& step);
+
+  // Gives up the pages of `list` from the `size`th on, if it has any.
+  void Shrink(PageList& list, int32_t size);
+
+  int32_t total_pages() const { return static_cast<int32_t>(holders_.size()); }
+  int32_t free_pages() const { return static_cast<int32_t>(free_.size()); }
+  int32_t shared_pages() const { return shared_pages_; }
+  int32_t free_entries() const { return extents_.free_entries(); }
+
+ private:
+  absl::Status CheckFreePages(std::span<const PageEdit> edits) const;
+  absl::StatusOr<Extent> AllocateExtent(int32_t entries);
+  absl::Status GrowExtents(std::span<const PageEdit> edits, std::vector<bool>& moved);
+  void Grant(const PageEdit& edit, bool moved, Step& step);
+  int32_t TakeFreePage();
+  void Drop(int32_t page);
+
+  std::vector<int32_t> holders_;  // By page.
+  std::vector<int32_t> free_;
+  int32_t shared_pages_ = 0;
+  ExtentAllocator extents_;
+};
+
+}  // namespace mla

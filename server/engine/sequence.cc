@@ -1,0 +1,55 @@
+#include "server/engine/sequence.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/status_macros.h"
+#include "server/engine/cache_layout.h"
+
+namespace mla {
+
+std::string FieldPrefix::operator+(absl::string_view field) const {
+  return item < 0 ? std::string(field) : absl::StrCat("items[", item, "].", field);
+}
+
+int32_t Sequence::LongestLayer() const { return std::ranges::max(lengths); }
+
+int32_t Sequence::LongestLayerBut(int32_t layer) const {
+  int32_t longest = 0;
+  for (int32_t other = 0; other < std::ssize(lengths); ++other) {
+    if (other != layer) longest = std::max(longest, lengths[other]);
+  }
+  return longest;
+}
+
+absl::Status Sequence::CheckRevision(SequenceId id, int32_t layer, uint64_t revision,
+                                     FieldPrefix prefix) const {
+  if (revision >= revisions[layer]) return absl::OkStatus();
+  return absl::AbortedError(absl::StrCat(prefix + "revision", " is ", revision, ", below the ",
+                                         revisions[layer], " that layer ", layer, " of sequence ",
+                                         Quoted(id), " has accepted"));
+}
+
+absl::Status Sequence::CheckWrite(SequenceId id, int32_t layer, const NewRows& write,
+                                  FieldPrefix prefix) const {
+  // The fence comes first: a late duplicate is ABORTED wherever its position now lies.
+  MLA_RETURN_IF_ERROR(CheckRevision(id, layer, write.revision, prefix));
+  if (write.position > lengths[layer]) {
+    return PastLengthError(absl::StatusCode::kFailedPrecondition, prefix + "position",
+                           write.position, id, layer, lengths[layer]);
+  }
+  if (write.position + write.count > kMaxSequenceTokens) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        prefix + "position", " ", write.position, " plus ", write.count, " rows is ",
+        write.position + write.count, ", above max_sequence_tokens, ", kMaxSequenceTokens));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status PastLengthError(absl::StatusCode code, absl::string_view field, int64_t value,
+                             SequenceId id, int32_t layer, int64_t length) {
+  return {code, absl::StrCat(field, " is ", value, ", past the length ", length, " of layer ",
+                             layer, " of sequence ", Quoted(id))};
+}
+
+}  // namespace mla

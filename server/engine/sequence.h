@@ -1,0 +1,43 @@
+// One sequence's state, and the rules for what may be asked of it.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "server/engine/operation.h"
+#include "server/engine/page_table.h"
+
+namespace mla {
+
+// A field of the request, for messages: "position", or "items[3].position".
+struct FieldPrefix {
+  int32_t item = -1;
+
+  std::string operator+(absl::string_view field) const;
+};
+
+struct Sequence {
+  explicit Sequence(int32_t layers) : lengths(layers), revisions(layers) {}
+
+  int32_t LongestLayer() const;
+  int32_t LongestLayerBut(int32_t layer) const;
+
+  // These return what the wire contract says for a call that the sequence's state does not allow.
+  absl::Status CheckRevision(SequenceId id, int32_t layer, uint64_t revision,
+                             FieldPrefix prefix = {}) const;
+  absl::Status CheckWrite(SequenceId id, int32_t layer, const NewRows& write,
+                          FieldPrefix prefix = {}) const;
+
+  PageList list;  // Just enough pages for the longest layer.
+  std::vector<int32_t> lengths;
+  std::vector<uint64_t> revisions;  // The highest that each layer has accepted.
+  uint64_t last_step = 0;           // The last step that names its pages or entries.
+};
+
+// "`field` is `value`, past the length ...", with the given code.
+absl::Status PastLengthError(absl::StatusCode code, absl::string_view field, int64_t value,
+                             SequenceId id, int32_t layer, int64_t length);
+
+}  // namespace mla

@@ -1,0 +1,34 @@
+// The server's command line.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "kernels/format.h"
+#include "kernels/open_device.h"
+#include "server/address.h"
+#include "server/log.h"
+
+namespace mla {
+
+struct Flags {
+  DeviceOptions device;
+  KvFormat kv_format = KvFormat::kFp8;
+  int32_t layers = 1;
+  int32_t page_tokens = 64;
+  int64_t cache_bytes = int64_t{1} << 30;
+  int64_t queue_bytes = int64_t{1} << 30;
+  Address listen = {"127.0.0.1", 50051};
+  Address metrics_listen = {"127.0.0.1", 9464};
+  int32_t rpc_threads = 0;  // 0: chosen from the number of cores.
+  LogLevel log_level = LogLevel::kInfo;
+
+  // What --help or --version asks for. If there is any, the server prints it and exits.
+  std::string output;
+};
+
+// An error is one line that names the flag, its value and what was expected.
+absl::StatusOr<Flags> ParseFlags(int argc, const char* const* argv);
+
+}  // namespace mla

@@ -1,0 +1,148 @@
+#include "server/metrics/metrics.h"
+
+#include <prometheus/counter.h>
+#include <prometheus/gauge.h>
+#include <prometheus/histogram.h>
+#include <prometheus/registry.h>
+#include <prometheus/text_serializer.h>
+
+#include <mutex>
+
+#include "kernels/names.h"
+
+namespace mla {
+namespace {
+
+using absl::StatusCode;
+using prometheus::Counter;
+using prometheus::Family;
+using prometheus::Gauge;
+using prometheus::Histogram;
+using Buckets = Histogram::BucketBoundaries;
+
+Buckets SecondsBuckets() {
+  return {5e-6, 1e-5, 2e-5, 5e-5, 1e-4, 2e-4, 5e-4, 1e-3, 2e-3, 5e-3,
+          0.01, 0.02, 0.05, 0.1,  0.2,  0.5,  1,    2,    5,    10};
+}
+
+Buckets SizeBuckets() { return {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096}; }
+
+double Seconds(Clock::duration duration) { return std::chrono::duration<double>(duration).count(); }
+
+}  // namespace
+
+struct Metrics::Series {
+  Family<Counter>& Counters(const char* name, const char* help) {
+    return prometheus::BuildCounter().Name(name).Help(help).Register(registry);
+  }
+  Family<Histogram>& Histograms(const char* name, const char* help) {
+    return prometheus::BuildHistogram().Name(name).Help(help).Register(registry);
+  }
+  Gauge& AddGauge(const char* name, const char* help, const prometheus::Labels& labels = {}) {
+    return prometheus::BuildGauge().Name(name).Help(help).Register(registry).Add(labels);
+  }
+
+  prometheus::Registry registry;
+
+  Family<Counter>& calls = Counters("mla_calls_total", "Calls answered, by method and status.");
+  Family<Histogram>& call_duration = Histograms(
+      "mla_call_duration_seconds", "From the receipt of a whole request to its serialised reply.");
+  Family<Histogram>& queue_wait =
+      Histograms("mla_queue_wait_seconds", "How long a call waited to join a step.");
+
+  Family<Histogram>& copy_duration = Histograms(
+      "mla_copy_duration_seconds", "A step's copies into and out of the device, on its clock.");
+  Histogram& copy_in = copy_duration.Add({{"direction", "in"}}, SecondsBuckets());
+  Histogram& copy_out = copy_duration.Add({{"direction", "out"}}, SecondsBuckets());
+  Histogram& kernel_duration =
+      Histograms("mla_kernel_duration_seconds", "A step's kernels, on the device's clock.")
+          .Add({}, SecondsBuckets());
+  Histogram& batch_size =
+      Histograms("mla_batch_size", "Decode items in a step that has any.").Add({}, SizeBuckets());
+  Histogram& batch_calls =
+      Histograms("mla_batch_calls", "Decode calls in a step that has any.").Add({}, SizeBuckets());
+  Counter& rows_read =
+      Counters("mla_rows_read_total", "Cache rows that attention read, once for each item.")
+          .Add({});
+  Counter& rows_written = Counters("mla_rows_written_total", "Cache rows written.").Add({});
+
+  std::mutex render_mutex;  // Keeps one scrape's gauges consistent with one another.
+  Gauge& pages_free = AddGauge("mla_pages_free", "Pages that no sequence holds.");
+  Gauge& pages_used = AddGauge("mla_pages_used", "Pages that some sequence holds.");
+  Gauge& pages_shared = AddGauge("mla_pages_shared", "Used pages that several sequences hold.");
+  Gauge& entries_free = AddGauge("mla_page_table_entries_free", "Unused page table entries.");
+  Gauge& sequences = AddGauge("mla_sequences", "Live sequences.");
+  Gauge& queue_bytes = AddGauge("mla_queue_bytes", "Memory charged to waiting and running calls.");
+  Gauge& queue_limit = AddGauge("mla_queue_limit_bytes", "The bound on mla_queue_bytes.");
+  Gauge& serving = AddGauge("mla_serving", "1, or 0 after a device fault and during shutdown.");
+};
+
+void MethodMetrics::Record(StatusCode code, Clock::duration duration,
+                           std::optional<Clock::duration> queue_wait) const {
+  calls_by_code_[static_cast<int>(code)]->Increment();
+  duration_->Observe(Seconds(duration));
+  if (queue_wait) queue_wait_->Observe(Seconds(*queue_wait));
+}
+
+Metrics::Metrics(const DeviceInfo& device, const BackendOptions& layout)
+    : series_(std::make_unique<Series>()) {
+  series_->AddGauge("mla_build_info", "The server's version.", {{"version", MLA_VERSION}}).Set(1);
+  series_
+      ->AddGauge("mla_backend_info", "What the server runs on, and its cache's format.",
+                 {{"backend", device.backend},
+                  {"device", device.device_name},
+                  {"kernels", device.kernels},
+                  {"kv_format", NameOf(layout.format)}})
+      .Set(1);
+  series_->AddGauge("mla_row_bytes", "The size of a cache row.").Set(RowBytes(layout.format));
+  series_->AddGauge("mla_start_time_seconds", "When the server started, as Unix time.")
+      .SetToCurrentTime();
+}
+
+Metrics::~Metrics() = default;
+
+MethodMetrics Metrics::AddMethod(const std::string& name) {
+  const auto calls = [&](StatusCode code) {
+    return &series_->calls.Add({{"method", name}, {"status", absl::StatusCodeToString(code)}});
+  };
+  MethodMetrics method;
+  method.calls_by_code_.fill(calls(StatusCode::kInternal));
+  for (const StatusCode code :
+       {StatusCode::kOk, StatusCode::kCancelled, StatusCode::kInvalidArgument,
+        StatusCode::kDeadlineExceeded, StatusCode::kNotFound, StatusCode::kAlreadyExists,
+        StatusCode::kResourceExhausted, StatusCode::kFailedPrecondition, StatusCode::kAborted,
+        StatusCode::kOutOfRange, StatusCode::kUnavailable}) {
+    method.calls_by_code_[static_cast<int>(code)] = calls(code);
+  }
+  method.duration_ = &series_->call_duration.Add({{"method", name}}, SecondsBuckets());
+  method.queue_wait_ = &series_->queue_wait.Add({{"method", name}}, SecondsBuckets());
+  return method;
+}
+
+void Metrics::RecordStep(const StepReport& step) {
+  series_->copy_in.Observe(step.times.copy_in_seconds);
+  series_->kernel_duration.Observe(step.times.kernel_seconds);
+  series_->copy_out.Observe(step.times.copy_out_seconds);
+  if (step.items > 0) {
+    series_->batch_size.Observe(step.items);
+    series_->batch_calls.Observe(step.decode_calls);
+  }
+  series_->rows_read.Increment(static_cast<double>(step.rows_read));
+  series_->rows_written.Increment(static_cast<double>(step.rows_written));
+}
+
+std::string Metrics::Render(const Engine& engine, const QueueBudget& queue) {
+  const std::lock_guard lock(series_->render_mutex);
+  const CacheStats cache = engine.stats();
+  series_->pages_free.Set(cache.free_pages);
+  series_->pages_used.Set(cache.total_pages - cache.free_pages);
+  series_->pages_shared.Set(cache.shared_pages);
+  series_->entries_free.Set(cache.free_table_entries);
+  series_->sequences.Set(cache.sequences);
+  series_->queue_bytes.Set(static_cast<double>(queue.used_bytes()));
+  series_->queue_limit.Set(static_cast<double>(queue.limit_bytes()));
+  series_->serving.Set(engine.serving().ok() ? 1 : 0);
+  return prometheus::TextSerializer().Serialize(series_->registry.Collect());
+}
+
+}  // namespace mla

@@ -1,0 +1,323 @@
+#include "server/service/convert.h"
+
+#include <google/protobuf/wire_format_lite.h>
+
+#include <cmath>
+#include <random>
+#include <string>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/str_cat.h"
+#include "kernels/status_macros.h"
+#include "server/engine/cache_layout.h"
+
+namespace mla {
+namespace {
+
+constexpr int64_t kOutputBytes = kLatentValues * sizeof(uint16_t);  // Of one query.
+
+template <typename... Parts>
+absl::Status Invalid(const Parts&... parts) {
+  return absl::InvalidArgumentError(absl::StrCat(parts...));
+}
+
+absl::Status CheckCount(absl::string_view field, int64_t value, absl::string_view limit_name,
+                        int64_t limit) {
+  if (value >= 1 && value <= limit) return absl::OkStatus();
+  return Invalid(field, " is ", value, ", expected 1 to ", limit, " (", limit_name, ")");
+}
+
+absl::Status CheckItemCount(int64_t items) {
+  return CheckCount("the number of items", items, "max_items", kMaxItems);
+}
+
+absl::Status CheckId(absl::string_view field, const std::string& id) {
+  if (!id.empty() && id.size() <= kMaxSequenceIdBytes) return absl::OkStatus();
+  return Invalid(field, " has ", id.size(), " bytes, expected 1 to ", kMaxSequenceIdBytes);
+}
+
+absl::Status CheckLayer(int64_t layer, const BackendOptions& layout) {
+  if (layer < layout.layers) return absl::OkStatus();
+  return Invalid("layer is ", layer, ", expected 0 to ", layout.layers - 1, " (layers is ",
+                 layout.layers, ")");
+}
+
+bool IsKnown(v1::DType dtype) { return dtype >= v1::DTYPE_BF16 && dtype <= v1::DTYPE_MXFP4; }
+
+// A tensor of no rows may be left out altogether.
+absl::Status CheckTensor(absl::string_view field, const v1::Tensor& tensor, int64_t rows) {
+  const int64_t data = std::ssize(tensor.data());
+  const int64_t scales = std::ssize(tensor.scales());
+  if (tensor.dtype() == v1::DTYPE_UNSPECIFIED && rows == 0 && data == 0 && scales == 0) {
+    return absl::OkStatus();
+  }
+  if (!IsKnown(tensor.dtype())) {
+    return Invalid(field, ".dtype is ", tensor.dtype(),
+                   ", expected 1 (DTYPE_BF16) to 5 (DTYPE_MXFP4)");
+  }
+  const auto dtype = static_cast<DType>(tensor.dtype());
+  const auto shape = [&] {
+    return absl::StrCat(" for [", rows, ", 576] of ", v1::DType_Name(tensor.dtype()));
+  };
+  if (data != rows * DataBytes(dtype)) {
+    return Invalid(field, ".data has ", data, " bytes, expected ", rows * DataBytes(dtype),
+                   shape());
+  }
+  const bool fp8 = dtype == DType::kFp8;
+  if (scales != rows * ScaleBytes(dtype) && !(fp8 && scales == ScaleBytes(dtype))) {
+    return Invalid(field, ".scales has ", scales, " bytes, expected ",
+                   fp8 && rows != 1 ? "4 or " : "", rows * ScaleBytes(dtype), shape());
+  }
+  return absl::OkStatus();
+}
+
+// Its message starts with the name of one of the item's fields.
+absl::Status CheckItem(const v1::DecodeItem& item) {
+  MLA_RETURN_IF_ERROR(CheckId("sequence_id", item.sequence_id()));
+  MLA_RETURN_IF_ERROR(
+      CheckCount("query_tokens", item.query_tokens(), "max_query_tokens", kMaxQueryTokens));
+  if (item.new_rows() > 0 && !item.has_position()) {
+    return Invalid("position is unset, but is required when new_rows is ", item.new_rows());
+  }
+  if (const uint32_t count = item.visible_rows_size(); count > 0 && count != item.query_tokens()) {
+    return Invalid("visible_rows has ", count, " entries, expected 0 or ", item.query_tokens(),
+                   " (query_tokens)");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckWrittenOnce(const v1::DecodeRequest& request) {
+  if (request.items_size() == 1) return absl::OkStatus();
+  absl::flat_hash_map<SequenceId, int> first_item(request.items_size());
+  for (int i = 0; i < request.items_size(); ++i) {
+    const v1::DecodeItem& item = request.items(i);
+    const int first = first_item.try_emplace(item.sequence_id(), i).first->second;
+    if (first != i && (item.new_rows() > 0 || request.items(first).new_rows() > 0)) {
+      return Invalid("items[", i, "].sequence_id ", Quoted(item.sequence_id()),
+                     " is also in items[", first,
+                     "], but a sequence that is written may appear only once");
+    }
+  }
+  return absl::OkStatus();
+}
+
+template <typename Message>
+absl::StatusOr<int64_t> ValidateId(const Message& request) {
+  MLA_RETURN_IF_ERROR(CheckId("sequence_id", request.sequence_id()));
+  return 0;
+}
+
+int64_t WholeRows(const v1::Tensor& tensor) {
+  if (!IsKnown(tensor.dtype())) return 0;
+  return std::ssize(tensor.data()) / DataBytes(static_cast<DType>(tensor.dtype()));
+}
+
+TensorView ViewOf(const v1::Tensor& tensor) {
+  if (tensor.data().empty()) return {};
+  const auto dtype = static_cast<DType>(tensor.dtype());
+  const bool one_scale = dtype == DType::kFp8 && tensor.scales().size() == sizeof(float);
+  return {.dtype = dtype,
+          .data = reinterpret_cast<const uint8_t*>(tensor.data().data()),
+          .scales = reinterpret_cast<const uint8_t*>(tensor.scales().data()),
+          .scale_stride = one_scale ? 0 : ScaleBytes(dtype)};
+}
+
+uint8_t* Resize(std::string* bytes, int64_t size) {
+  bytes->resize(size);
+  return reinterpret_cast<uint8_t*>(bytes->data());
+}
+
+// Nothing for a read that is too large: the engine refuses it, after any OUT_OF_RANGE.
+int64_t ReplyRows(const v1::ReadKvRequest& request, const BackendOptions& layout) {
+  return request.count() <= MaxReadRows(layout.format) ? request.count() : 0;
+}
+
+}  // namespace
+
+absl::StatusOr<int64_t> Validate(const v1::CreateSequenceRequest& request, const BackendOptions&) {
+  return ValidateId(request);
+}
+
+absl::StatusOr<int64_t> Validate(const v1::GetSequenceRequest& request, const BackendOptions&) {
+  return ValidateId(request);
+}
+
+absl::StatusOr<int64_t> Validate(const v1::ForkSequenceRequest& request, const BackendOptions&) {
+  MLA_RETURN_IF_ERROR(CheckId("parent_id", request.parent_id()));
+  return ValidateId(request);
+}
+
+absl::StatusOr<int64_t> Validate(const v1::TruncateSequenceRequest& request,
+                                 const BackendOptions&) {
+  return ValidateId(request);
+}
+
+absl::StatusOr<int64_t> Validate(const v1::ReleaseSequenceRequest& request, const BackendOptions&) {
+  return ValidateId(request);
+}
+
+absl::StatusOr<int64_t> Validate(const v1::WriteKvRequest& request, const BackendOptions& layout) {
+  MLA_RETURN_IF_ERROR(CheckId("sequence_id", request.sequence_id()));
+  MLA_RETURN_IF_ERROR(CheckLayer(request.layer(), layout));
+  const v1::Tensor& rows = request.rows();
+  if (IsKnown(rows.dtype())) {
+    const int row_bytes = DataBytes(static_cast<DType>(rows.dtype()));
+    if (rows.data().size() % row_bytes != 0) {
+      return Invalid("rows.data has ", rows.data().size(), " bytes, expected a multiple of ",
+                     row_bytes, " for [n, 576] of ", v1::DType_Name(rows.dtype()));
+    }
+  }
+  MLA_RETURN_IF_ERROR(CheckTensor("rows", rows, WholeRows(rows)));
+  return 0;
+}
+
+absl::StatusOr<int64_t> Validate(const v1::ReadKvRequest& request, const BackendOptions& layout) {
+  MLA_RETURN_IF_ERROR(CheckId("sequence_id", request.sequence_id()));
+  MLA_RETURN_IF_ERROR(CheckLayer(request.layer(), layout));
+  return ReplyRows(request, layout) * RowBytes(layout.format);
+}
+
+absl::StatusOr<int64_t> Validate(const v1::DecodeRequest& request, const BackendOptions& layout) {
+  MLA_RETURN_IF_ERROR(CheckLayer(request.layer(), layout));
+  MLA_RETURN_IF_ERROR(CheckCount("heads", request.heads(), "max_heads", kMaxHeads));
+  if (!std::isfinite(request.softmax_scale()) || request.softmax_scale() <= 0) {
+    return Invalid("softmax_scale is ", request.softmax_scale(), ", expected finite and above 0");
+  }
+  if (!v1::Precision_IsValid(request.precision())) {
+    return Invalid("precision is ", request.precision(), ", expected 0 to ", v1::Precision_MAX);
+  }
+  MLA_RETURN_IF_ERROR(CheckItemCount(request.items_size()));
+  int64_t queries = 0;
+  int64_t new_rows = 0;
+  for (int i = 0; i < request.items_size(); ++i) {
+    const v1::DecodeItem& item = request.items(i);
+    if (const absl::Status status = CheckItem(item); !status.ok()) {
+      return Invalid("items[", i, "].", status.message());
+    }
+    queries += item.query_tokens() * request.heads();
+    new_rows += item.new_rows();
+  }
+  MLA_RETURN_IF_ERROR(CheckWrittenOnce(request));
+  const int64_t reply_bytes = queries * (kOutputBytes + (request.return_lse() ? 4 : 0));
+  if (reply_bytes > kMaxReplyTensorBytes) {
+    return Invalid("heads times the sum of query_tokens is ", queries, ", whose results of ",
+                   reply_bytes, " bytes and their framing do not fit in max_message_bytes, ",
+                   kMaxMessageBytes);
+  }
+  MLA_RETURN_IF_ERROR(CheckTensor("query", request.query(), queries));
+  MLA_RETURN_IF_ERROR(CheckTensor("new_rows", request.new_rows(), new_rows));
+  return reply_bytes;
+}
+
+Operation ToOperation(const v1::CreateSequenceRequest& request, const BackendOptions&,
+                      v1::CreateSequenceResponse&) {
+  return CreateOp{request.sequence_id()};
+}
+
+Operation ToOperation(const v1::GetSequenceRequest& request, const BackendOptions& layout,
+                      v1::GetSequenceResponse& response) {
+  response.mutable_lengths()->Resize(layout.layers, 0);
+  return GetOp{request.sequence_id(), response.mutable_lengths()->mutable_data()};
+}
+
+Operation ToOperation(const v1::ForkSequenceRequest& request, const BackendOptions&,
+                      v1::ForkSequenceResponse&) {
+  ForkOp op = {.parent_id = request.parent_id(), .id = request.sequence_id()};
+  if (request.has_length()) op.length = request.length();
+  return op;
+}
+
+Operation ToOperation(const v1::TruncateSequenceRequest& request, const BackendOptions&,
+                      v1::TruncateSequenceResponse&) {
+  return TruncateOp{request.sequence_id(), request.length(), request.revision()};
+}
+
+Operation ToOperation(const v1::ReleaseSequenceRequest& request, const BackendOptions&,
+                      v1::ReleaseSequenceResponse&) {
+  return ReleaseOp{request.sequence_id()};
+}
+
+Operation ToOperation(const v1::WriteKvRequest& request, const BackendOptions&,
+                      v1::WriteKvResponse& response) {
+  const NewRows write = {request.position(), WholeRows(request.rows()), request.revision(),
+                         ViewOf(request.rows())};
+  response.set_length(write.position + write.count);
+  return WriteOp{request.sequence_id(), static_cast<int32_t>(request.layer()), write};
+}
+
+Operation ToOperation(const v1::ReadKvRequest& request, const BackendOptions& layout,
+                      v1::ReadKvResponse& response) {
+  v1::Tensor& tensor = *response.mutable_rows();
+  tensor.set_dtype(static_cast<v1::DType>(layout.format));
+  const int64_t rows = ReplyRows(request, layout);
+  return ReadOp{.id = request.sequence_id(),
+                .layer = static_cast<int32_t>(request.layer()),
+                .position = request.position(),
+                .count = request.count(),
+                .data = Resize(tensor.mutable_data(), rows * DataBytes(layout.format)),
+                .scales = Resize(tensor.mutable_scales(), rows * ScaleBytes(layout.format))};
+}
+
+Operation ToOperation(const v1::DecodeRequest& request, const BackendOptions&,
+                      v1::DecodeResponse& response) {
+  DecodeOp op = {.layer = static_cast<int32_t>(request.layer()),
+                 .heads = static_cast<int32_t>(request.heads()),
+                 .softmax_scale = request.softmax_scale(),
+                 .precision = static_cast<Precision>(request.precision()),
+                 .query = ViewOf(request.query())};
+  op.items.reserve(request.items_size());
+  TensorView rows = ViewOf(request.new_rows());
+  int64_t queries = 0;
+  for (const v1::DecodeItem& item : request.items()) {
+    op.items.push_back({.id = item.sequence_id(),
+                        .query_tokens = static_cast<int32_t>(item.query_tokens()),
+                        .write = {item.position(), item.new_rows(), item.revision(), rows},
+                        .visible_rows = {item.visible_rows().data(),
+                                         static_cast<size_t>(item.visible_rows_size())}});
+    rows = rows.From(item.new_rows());
+    queries += item.query_tokens() * request.heads();
+  }
+  response.mutable_output()->set_dtype(v1::DTYPE_BF16);
+  op.output = Resize(response.mutable_output()->mutable_data(), queries * kOutputBytes);
+  if (request.return_lse()) {
+    response.mutable_lse()->set_dtype(v1::DTYPE_F32);
+    op.lse = Resize(response.mutable_lse()->mutable_data(), queries * 4);
+  }
+  return op;
+}
+
+absl::Status CheckItemCount(google::protobuf::io::ZeroCopyInputStream& serialised) {
+  using Wire = google::protobuf::internal::WireFormatLite;
+  google::protobuf::io::CodedInputStream input(&serialised);
+  int64_t items = 0;
+  for (uint32_t tag; (tag = input.ReadTag()) != 0 && Wire::SkipField(&input, tag);) {
+    if (Wire::GetTagFieldNumber(tag) == v1::DecodeRequest::kItemsFieldNumber) ++items;
+  }
+  return items > kMaxItems ? CheckItemCount(items) : absl::OkStatus();
+}
+
+v1::GetInfoResponse DescribeServer(const DeviceInfo& device, const BackendOptions& layout) {
+  v1::GetInfoResponse info;
+  info.set_version(MLA_VERSION);
+  std::random_device random;
+  for (int i = 0; i < 4; ++i) {
+    absl::StrAppend(info.mutable_instance_id(), absl::Hex(random(), absl::kZeroPad8));
+  }
+  info.set_backend(device.backend);
+  info.set_device_name(device.device_name);
+  info.set_kernels(device.kernels);
+  info.set_kv_format(static_cast<v1::DType>(layout.format));
+  info.set_layers(layout.layers);
+  info.set_page_tokens(layout.page_tokens);
+  info.set_total_pages(layout.pages);
+  v1::Limits& limits = *info.mutable_limits();
+  limits.set_max_heads(kMaxHeads);
+  limits.set_max_query_tokens(kMaxQueryTokens);
+  limits.set_max_items(kMaxItems);
+  limits.set_max_sequence_tokens(kMaxSequenceTokens);
+  limits.set_max_sequences(kMaxSequences);
+  limits.set_max_message_bytes(kMaxMessageBytes);
+  return info;
+}
+
+}  // namespace mla

@@ -1,0 +1,48 @@
+// DecodeService, health and reflection on a socket. gRPC's headers stop behind this one.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "kernels/backend.h"
+#include "server/address.h"
+#include "server/engine/engine.h"
+#include "server/engine/queue_budget.h"
+#include "server/metrics/metrics.h"
+
+namespace mla {
+
+// What calls are served from. All of it outlives the server.
+struct ServiceParts {
+  const DeviceInfo& device;
+  const BackendOptions& layout;
+  Engine& engine;
+  QueueBudget& queue;
+  Metrics& metrics;
+};
+
+// A few threads share one completion queue. They parse, validate and submit, and later send the
+// answer; none of them waits for the engine.
+class RpcServer {
+ public:
+  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const Address& address, int threads,
+                                                          const ServiceParts& parts);
+
+  // Closes all connections. The engine must have answered every request.
+  virtual ~RpcServer() = default;
+
+  virtual const Address& address() const = 0;  // With the port that was bound.
+  virtual const std::string& instance_id() const = 0;
+
+  // Health says NOT_SERVING from now on.
+  virtual void StopServing() = 0;
+  // Waits until the answers to all that reached the engine have been sent, or for `deadline`.
+  virtual void WaitForReplies(TimePoint deadline) const = 0;
+};
+
+// Sets up gRPC and protobuf for a server process, and sends their messages to our log. Call it
+// once, before any other thread exists.
+void ConfigureRpcLibraries();
+
+}  // namespace mla
