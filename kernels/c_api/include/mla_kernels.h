@@ -1,0 +1,138 @@
+// libmla_kernels: MLA decode attention over the caller's own memory and stream.
+//
+//   output = softmax(softmax_scale * query . rows^T) . rows[:, :512]
+//
+// Open a device and create a plan once; update the plan once a step; run it once a layer.
+//
+// Zero each struct, set struct_size to its sizeof, and fill in the rest. Later versions only add
+// fields at the end, whose zero keeps today's meaning, so old programs need no rebuild.
+//
+// Any thread may make any call; calls on one device take turns. A call that is refused with
+// MLA_INVALID_ARGUMENT has changed nothing.
+#ifndef MLA_KERNELS_H_
+#define MLA_KERNELS_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+// The numbers are gRPC's.
+typedef enum mla_status {
+  MLA_OK = 0,
+  MLA_INVALID_ARGUMENT = 3,
+  MLA_RESOURCE_EXHAUSTED = 8,
+  MLA_FAILED_PRECONDITION = 9,
+  MLA_INTERNAL = 13,     // The device failed, and its memory can no longer be trusted.
+  MLA_UNAVAILABLE = 14,  // This machine or this build lacks the backend.
+} mla_status;
+
+// Cache formats. The bytes of a row's 576 values, and its scales:
+enum {
+  MLA_KV_BF16 = 1,   // 1,152 bytes; none.
+  MLA_KV_FP8 = 4,    // 576 OCP E4M3 codes; a float.
+  MLA_KV_MXFP4 = 5,  // 288 bytes of E2M1, even index in the low nibble; 18 E8M0 bytes.
+};
+
+// How coarsely the query and the softmax weights may be rounded.
+enum { MLA_PRECISION_DEFAULT = 0, MLA_PRECISION_FP8 = 1, MLA_PRECISION_MXFP4 = 2 };
+
+enum {
+  // Launches only what the current batch needs, which saves a reduce when nothing is split. A graph
+  // that captured a run of such a plan must NOT be replayed after the plan's next update.
+  MLA_PLAN_EXACT_LAUNCH = 1,
+};
+
+typedef struct mla_device mla_device;
+typedef struct mla_plan mla_plan;
+
+typedef struct mla_device_options {
+  size_t struct_size;
+  const char* backend;  // "hip", "cuda", "cpu" or "gfx950-sim". Required.
+  const char* kernels;  // One of the backend's kernel sets; NULL takes the fastest.
+  int64_t cpu_threads;  // 0: one for each core that the process may use.
+} mla_device_options;
+
+// What stays the same for a plan's life. max_items * max_query_tokens * heads is at most 2^20.
+typedef struct mla_plan_options {
+  size_t struct_size;
+  int32_t kv_format;
+  int32_t page_tokens;       // A power of two up to 256, or 0 for a contiguous cache.
+  int32_t heads;             // 1 to 128.
+  int32_t max_items;         // In a batch.
+  int32_t max_query_tokens;  // Of one item, 1 to 8.
+  int32_t precision;
+  uint64_t flags;
+} mla_plan_options;
+
+// The sizes of one step. The arrays are in HOST memory, and are not used after the call.
+typedef struct mla_batch {
+  size_t struct_size;
+  int64_t items;
+  // [items + 1], from 0: item i has query tokens [qo_indptr[i], qo_indptr[i + 1]), perhaps none.
+  const int32_t* qo_indptr;
+  // [items + 1]: item i's range of rows in a contiguous cache, or of kv_indices in a paged one.
+  const int32_t* kv_indptr;
+  // [items]: the rows in each item's last page. Not needed unless page_tokens is above 1.
+  const int32_t* kv_last_page_lens;
+  // [query tokens]: how many of its item's rows each token sees. NULL is causal: an item's last
+  // token sees every row, the one before it one fewer, and so on.
+  const int32_t* visible_rows;
+} mla_batch;
+
+// The tensors of one layer, densely packed in DEVICE memory. The counts say how much is there.
+typedef struct mla_run_args {
+  size_t struct_size;
+  const void* query;          // bf16 [query_tokens, heads, 576], 16-byte aligned.
+  const float* query_scales;  // [query_tokens, heads] factors of the queries; NULL means 1.
+  void* output;               // bf16 [query_tokens, heads, 512], 16-byte aligned.
+  float* lse;                 // [query_tokens, heads] natural log-sum-exp; may be NULL.
+  int64_t query_tokens;
+  const void* kv;  // [kv_rows, bytes of a row], 16-byte aligned. Page p starts at p * page_tokens.
+  int64_t kv_rows;
+  const void* kv_scales;      // Row r's scales start at byte r * kv_scale_stride. NULL for bf16.
+  int64_t kv_scale_stride;    // fp8: a multiple of 4; 0 is one scale for all. MXFP4: 18 or more.
+  const int32_t* kv_indices;  // Page numbers, which are not checked. NULL for a contiguous cache.
+  int64_t kv_indices_count;
+  double softmax_scale;  // Finite and above 0.
+} mla_run_args;
+
+// The library's version, such as "1.2.3".
+const char* mla_version(void);
+
+// Why this thread's latest failed call failed. Valid until its next failure.
+const char* mla_last_error(void);
+
+// A GPU backend takes this thread's current GPU, which must be current in all later calls too.
+mla_status mla_device_open(const mla_device_options* options, mla_device** device);
+
+// Accepts NULL. The device's plans stay usable.
+void mla_device_close(mla_device* device);
+
+// Allocates all the device memory that the plan will ever use.
+mla_status mla_plan_create(mla_device* device, const mla_plan_options* options, mla_plan** plan);
+
+// Accepts NULL. The plan's runs must have finished, and its graphs may not be replayed.
+void mla_plan_destroy(mla_plan* plan);
+
+// In both calls below, `stream` is a cudaStream_t or hipStream_t. The cpu backend ignores it and
+// finishes before it returns. A plan has one workspace, so its updates and runs must be ordered:
+// on one stream, or by events.
+
+// Plans `batch` and queues the plan's upload. Later runs follow it, and so do later replays of
+// runs captured earlier, whose tensors must be large enough for it. Must not itself be captured.
+// Blocks only while the update before the last one is still queued.
+mla_status mla_plan_update(mla_plan* plan, const mla_batch* batch, void* stream);
+
+// Queues attention for the latest batch, without allocating, copying or synchronising. A token
+// that sees no row gets zeros and a log-sum-exp of minus infinity. Outputs beyond the batch's
+// tokens are left alone.
+mla_status mla_plan_run(mla_plan* plan, const mla_run_args* args, void* stream);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif  // MLA_KERNELS_H_

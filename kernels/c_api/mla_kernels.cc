@@ -1,0 +1,102 @@
+// The exported functions: they lock, delegate, and turn statuses and exceptions into C's terms.
+#include "kernels/c_api/include/mla_kernels.h"
+
+#include <array>
+#include <exception>
+#include <new>
+
+#include "kernels/c_api/handles.h"
+#include "kernels/status_macros.h"
+
+namespace mla::c_api {
+namespace {
+
+thread_local std::array<char, 1024> last_error;
+
+mla_status Fail(mla_status status, absl::string_view message) {
+  last_error[message.copy(last_error.data(), last_error.size() - 1)] = '\0';
+  return status;
+}
+
+template <typename Call>
+mla_status Guard(const Call& call) {
+  try {
+    const absl::Status status = call();
+    switch (status.code()) {
+      case absl::StatusCode::kOk:
+        return MLA_OK;
+      case absl::StatusCode::kInvalidArgument:
+      case absl::StatusCode::kResourceExhausted:
+      case absl::StatusCode::kFailedPrecondition:
+      case absl::StatusCode::kUnavailable:
+        return Fail(static_cast<mla_status>(status.code()), status.message());
+      default:
+        return Fail(MLA_INTERNAL, status.message());
+    }
+  } catch (const std::bad_alloc&) {
+    return Fail(MLA_RESOURCE_EXHAUSTED, "out of host memory");
+  } catch (const std::exception& error) {
+    return Fail(MLA_INTERNAL, error.what());
+  }
+}
+
+}  // namespace
+}  // namespace mla::c_api
+
+using mla::c_api::CheckNotNull;
+using mla::c_api::Guard;
+
+const char* mla_version() { return MLA_VERSION; }
+
+const char* mla_last_error() { return mla::c_api::last_error.data(); }
+
+mla_status mla_device_open(const mla_device_options* options, mla_device** device) {
+  return Guard([&] {
+    MLA_RETURN_IF_ERROR(CheckNotNull("device", device));
+    *device = nullptr;
+    MLA_ASSIGN_OR_RETURN(const auto parsed, mla::c_api::ParseDeviceOptions(options));
+    auto shared = std::make_shared<mla::c_api::SharedDevice>();
+    MLA_ASSIGN_OR_RETURN(shared->device, mla::OpenDevice(parsed));
+    *device = new mla_device{std::move(shared)};
+    return absl::OkStatus();
+  });
+}
+
+void mla_device_close(mla_device* device) { delete device; }
+
+mla_status mla_plan_create(mla_device* device, const mla_plan_options* options, mla_plan** plan) {
+  return Guard([&] {
+    MLA_RETURN_IF_ERROR(CheckNotNull("plan", plan));
+    *plan = nullptr;
+    MLA_RETURN_IF_ERROR(CheckNotNull("device", device));
+    MLA_ASSIGN_OR_RETURN(const auto parsed, mla::c_api::ParsePlanOptions(options));
+    const std::lock_guard lock(device->shared->mutex);
+    MLA_ASSIGN_OR_RETURN(auto created,
+                         mla::c_api::ResidentPlan::Create(*device->shared->device, parsed));
+    *plan = new mla_plan{device->shared, std::move(created)};
+    return absl::OkStatus();
+  });
+}
+
+void mla_plan_destroy(mla_plan* plan) {
+  if (plan == nullptr) return;
+  const std::unique_ptr<mla_plan> owned(plan);
+  const std::lock_guard lock(plan->shared->mutex);
+  plan->plan.reset();
+}
+
+mla_status mla_plan_update(mla_plan* plan, const mla_batch* batch, void* stream) {
+  return Guard([&] {
+    MLA_RETURN_IF_ERROR(CheckNotNull("plan", plan));
+    const std::lock_guard lock(plan->shared->mutex);
+    return plan->plan->Update(batch, {stream});
+  });
+}
+
+mla_status mla_plan_run(mla_plan* plan, const mla_run_args* args, void* stream) {
+  return Guard([&] {
+    MLA_RETURN_IF_ERROR(CheckNotNull("plan", plan));
+    const std::lock_guard lock(plan->shared->mutex);
+    return plan->plan->Run(args, {stream});
+  });
+}

@@ -1,0 +1,329 @@
+// The C interface's answers, on every backend that opens.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+#include <random>
+
+#include "kernels/c_api/handles.h"
+#include "kernels/codec.h"
+#include "kernels/cpu/cpu_device.h"
+#include "kernels/host_rows.h"
+#include "kernels/reference/reference.h"
+#include "tests/c_api/owners.h"
+
+namespace mla::c_api {
+namespace {
+
+constexpr double kSoftmaxScale = 0.135;
+constexpr uint8_t kPoison = 0xff;  // NaN in every format and as a float.
+
+AttendArgs last_cpu_launch;
+
+struct ItemSize {
+  int32_t query_tokens;
+  int32_t rows;
+};
+
+class LibraryTest : public testing::TestWithParam<const char*> {
+ protected:
+  void SetUp() override {
+    // More threads than a small batch can use, so that the CPU too has idle workers.
+    handle_ = Open(GetParam(), /*cpu_threads=*/5);
+    if (!handle_ && GetParam() != std::string("cpu")) GTEST_SKIP() << mla_last_error();
+    ASSERT_TRUE(handle_) << mla_last_error();
+    device_ = handle_->shared->device.get();
+  }
+
+  // The cpu backend has no graphs. To freeze a launch as a graph would, this swaps in kernels that
+  // note their arguments, so it must come before Prepare.
+  void RecordCpuLaunches() {
+    static cpu::KernelSet recording = cpu::kPortable;
+    recording.attend = [](const AttendArgs& args, const Split& split, void* scratch) {
+      if (&split == args.splits) last_cpu_launch = args;
+      cpu::kPortable.attend(args, split, scratch);
+    };
+    handle_->shared->device = cpu::OpenDeviceWith(recording, /*threads=*/5).value();
+    device_ = handle_->shared->device.get();
+  }
+
+  // Makes a plan, and tensors with room for `kv_rows` rows.
+  void Prepare(const mla_plan_options& options, int64_t scale_stride, int64_t kv_rows) {
+    options_ = options;
+    plan_ = CreatePlan(handle_, options);
+    ASSERT_TRUE(plan_) << mla_last_error();
+    const int64_t tokens = options.max_items * options.max_query_tokens;
+    const int64_t queries = tokens * options.heads;
+    const int64_t pages = options.page_tokens == 0 ? 0 : kv_rows / options.page_tokens;
+    const int64_t scale_bytes = (kv_rows - 1) * scale_stride + ScaleBytes(format());
+    args_ = {.struct_size = sizeof(args_),
+             .query = Allocate<uint16_t>(queries * kRowValues),
+             .output = Allocate<uint16_t>(queries * kLatentValues),
+             .lse = Allocate<float>(queries),
+             .query_tokens = tokens,
+             .kv = Allocate<uint8_t>(kv_rows * DataBytes(format())),
+             .kv_rows = kv_rows,
+             .kv_scales = Allocate<uint8_t>(scale_bytes),
+             .kv_scale_stride = scale_stride,
+             .kv_indices = Allocate<int32_t>(pages),
+             .kv_indices_count = pages,
+             .softmax_scale = kSoftmaxScale};
+  }
+
+  // Lays out a batch in shuffled pages, and plans it.
+  void Update(const std::vector<ItemSize>& items, const std::vector<int32_t>& visible = {}) {
+    const int32_t page_tokens = std::max(options_.page_tokens, 1);
+    std::vector<int32_t> pages(args_.kv_rows / page_tokens);
+    std::iota(pages.begin(), pages.end(), 0);
+    if (args_.kv_indices != nullptr) {
+      std::ranges::shuffle(pages, random_);
+      Upload(args_.kv_indices, pages);
+    }
+    std::vector<int32_t> qo_indptr = {0}, kv_indptr = {1}, last_page_lens;
+    slots_.clear();
+    tokens_.clear();
+    for (const ItemSize item : items) {
+      for (int32_t token = 0; token < item.query_tokens; ++token) {
+        const int32_t causal = std::max(item.rows - item.query_tokens + token + 1, 0);
+        tokens_.push_back({slots_.size(), visible.empty() ? causal : visible[tokens_.size()]});
+      }
+      for (int32_t row = 0; row < item.rows; ++row) {
+        slots_.push_back(pages.at(kv_indptr.back() + row / page_tokens) * page_tokens +
+                         row % page_tokens);
+      }
+      qo_indptr.push_back(qo_indptr.back() + item.query_tokens);
+      kv_indptr.push_back(kv_indptr.back() + (item.rows + page_tokens - 1) / page_tokens);
+      last_page_lens.push_back(item.rows == 0 ? 0 : (item.rows - 1) % page_tokens + 1);
+    }
+    const mla_batch batch = {sizeof(batch),
+                             std::ssize(items),
+                             qo_indptr.data(),
+                             kv_indptr.data(),
+                             page_tokens > 1 ? last_page_lens.data() : nullptr,
+                             visible.empty() ? nullptr : visible.data()};
+    ASSERT_EQ(mla_plan_update(plan_.get(), &batch, device_->stream().native), MLA_OK)
+        << mla_last_error();
+  }
+
+  absl::Status RunPlan() {
+    const mla_status status = mla_plan_run(plan_.get(), &args_, device_->stream().native);
+    return {static_cast<absl::StatusCode>(status), mla_last_error()};
+  }
+
+  // Fills the tensors as for a new layer, runs, and compares every token with the reference.
+  void CheckLayer(const Device::Work& run) {
+    const size_t heads = options_.heads;
+    const std::vector<double> rows = FillCache();
+    const std::vector<double> queries = FillQueries();
+    std::vector<uint16_t> codes(args_.query_tokens * heads * kLatentValues, 0xffff);
+    std::vector<float> lse(args_.query_tokens * heads, NAN);
+    Upload(args_.output, codes);
+    if (args_.lse != nullptr) Upload(args_.lse, lse);
+    ASSERT_EQ(run(), absl::OkStatus());
+    Download(codes, args_.output);
+    if (args_.lse != nullptr) Download(lse, args_.lse);
+
+    std::vector<double> output(codes.size());
+    std::ranges::transform(codes, output.begin(), Bf16ToFloat);
+    for (size_t first = 0; const Token token : tokens_) {
+      const reference::Answer expected = reference::Attend(
+          std::span(queries).subspan(first * kRowValues, heads * kRowValues),
+          std::span(rows).subspan(token.first_row * kRowValues, token.visible * kRowValues),
+          kSoftmaxScale);
+      const auto actual = std::span(output).subspan(first * kLatentValues, heads * kLatentValues);
+      EXPECT_LE(reference::WorstQueryError(actual, expected.output), reference::kDefaultBound)
+          << "token " << first / heads;
+      for (size_t head = 0; head < heads && args_.lse != nullptr; ++head) {
+        EXPECT_PRED2(reference::LseMatches, lse[first + head], expected.lse[head]);
+      }
+      first += heads;
+    }
+    const auto beyond = std::span(codes).subspan(tokens_.size() * heads * kLatentValues);
+    EXPECT_EQ(std::ranges::count(beyond, 0xffff), std::ssize(beyond));
+  }
+
+  void CheckLayer() {
+    CheckLayer([this] { return RunPlan(); });
+  }
+
+  template <typename T>
+  T* Allocate(size_t count) {
+    if (count == 0) return nullptr;
+    buffers_.push_back(device_->Allocate(Memory::kDevice, count * sizeof(T)).value());
+    return reinterpret_cast<T*>(buffers_.back().get());
+  }
+
+  OwnedDevice handle_;
+  Device* device_ = nullptr;
+  mla_run_args args_ = {};
+
+ private:
+  struct Token {
+    size_t first_row;  // Of its item, in slots_.
+    int32_t visible;
+  };
+
+  KvFormat format() const { return static_cast<KvFormat>(options_.kv_format); }
+
+  template <typename T>
+  void Upload(const void* to, const std::vector<T>& from) {
+    if (from.empty()) return;
+    const Stream stream = device_->stream();
+    ASSERT_TRUE(
+        device_->CopyToDevice(stream, const_cast<void*>(to), from.data(), from.size() * sizeof(T))
+            .ok());
+    ASSERT_EQ(device_->Synchronize(stream), absl::OkStatus());
+  }
+
+  template <typename T>
+  void Download(std::vector<T>& to, const void* from) {
+    const Stream stream = device_->stream();
+    ASSERT_TRUE(device_->CopyToHost(stream, to.data(), from, to.size() * sizeof(T)).ok());
+    ASSERT_EQ(device_->Synchronize(stream), absl::OkStatus());
+  }
+
+  EncodedRows RandomRows(KvFormat format, size_t count) {
+    std::vector<float> values(count * kRowValues);
+    std::uniform_real_distribution<float> uniform(-2, 2);
+    for (float& value : values) value = uniform(random_);
+    return EncodeRows(format, values);
+  }
+
+  // Both return the values that they stored.
+  std::vector<double> FillCache() {
+    EncodedRows rows = RandomRows(format(), slots_.size());
+    const size_t data_bytes = DataBytes(format());
+    const size_t scale_bytes = ScaleBytes(format());
+    const size_t stride = args_.kv_scale_stride;
+    if (stride == 0) rows.scales.resize(scale_bytes);
+    std::vector<uint8_t> data(args_.kv_rows * data_bytes, kPoison);
+    std::vector<uint8_t> scales((args_.kv_rows - 1) * stride + scale_bytes, kPoison);
+    for (size_t row = 0; const int64_t slot : slots_) {
+      std::copy_n(&rows.data[row * data_bytes], data_bytes, &data[slot * data_bytes]);
+      std::copy_n(rows.scales.data() + (stride == 0 ? 0 : row * scale_bytes), scale_bytes,
+                  scales.data() + slot * stride);
+      ++row;
+    }
+    Upload(args_.kv, data);
+    Upload(args_.kv_scales, scales);
+    return reference::Decode(rows.dtype, rows.data, rows.scales);
+  }
+
+  std::vector<double> FillQueries() {
+    const size_t count = tokens_.size() * options_.heads;
+    const EncodedRows query = RandomRows(KvFormat::kBf16, count);
+    Upload(args_.query, query.data);
+    std::vector<double> values = reference::Decode(DType::kBf16, query.data);
+    if (args_.query_scales != nullptr) {
+      std::vector<float> scales(count);
+      for (size_t i = 0; i < count; ++i) scales[i] = 0.3f * static_cast<float>(i % 7) - 0.5f;
+      Upload(args_.query_scales, scales);
+      for (size_t i = 0; i < values.size(); ++i) values[i] *= scales[i / kRowValues];
+    }
+    return values;
+  }
+
+  std::vector<Buffer> buffers_;
+  OwnedPlan plan_;
+  mla_plan_options options_ = {};
+  std::vector<int64_t> slots_;  // Of the items' rows, in order.
+  std::vector<Token> tokens_;
+  std::mt19937 random_{1};
+};
+
+TEST_P(LibraryTest, RaggedBatchInEveryLayout) {
+  struct Layout {
+    int32_t format;
+    int32_t page_tokens;
+    int64_t scale_stride;
+  };
+  for (const Layout layout : {Layout{MLA_KV_BF16, 0, 0},
+                              {MLA_KV_BF16, 16, 0},
+                              {MLA_KV_FP8, 0, 0},
+                              {MLA_KV_FP8, 1, 0},
+                              {MLA_KV_FP8, 256, 12},
+                              {MLA_KV_MXFP4, 0, 24},
+                              {MLA_KV_MXFP4, 1, 18},
+                              {MLA_KV_MXFP4, 64, 19}}) {
+    SCOPED_TRACE(testing::Message()
+                 << "format " << layout.format << ", pages of " << layout.page_tokens);
+    ASSERT_NO_FATAL_FAILURE(Prepare({.kv_format = layout.format,
+                                     .page_tokens = layout.page_tokens,
+                                     .heads = 5,
+                                     .max_items = 7,
+                                     .max_query_tokens = 3},
+                                    layout.scale_stride, /*kv_rows=*/2048));
+    Update({{1, 65}, {0, 9}, {3, 300}, {1, 0}, {3, 2}, {2, 64}});
+    CheckLayer();
+  }
+}
+
+TEST_P(LibraryTest, ContiguousCacheMayEndAtTheLastRow) {
+  Prepare({.kv_format = MLA_KV_MXFP4, .heads = 16, .max_items = 1, .max_query_tokens = 1},
+          kMxGroups, /*kv_rows=*/34);
+  Update({{1, 33}});
+  CheckLayer();
+}
+
+TEST_P(LibraryTest, VisibleRowsAndQueryScalesWithoutLse) {
+  Prepare({.kv_format = MLA_KV_BF16, .heads = 3, .max_items = 2, .max_query_tokens = 8}, 0, 1024);
+  args_.lse = nullptr;
+  args_.query_scales = Allocate<float>(args_.query_tokens * 3);
+  Update({{8, 700}, {2, 10}}, {700, 0, 1, 699, 64, 700, 300, 5, 10, 10});
+  CheckLayer();
+}
+
+TEST_P(LibraryTest, ExactLaunchServesEveryLayerOfEveryBatch) {
+  Prepare({.kv_format = MLA_KV_FP8,
+           .page_tokens = 64,
+           .heads = 24,
+           .max_items = 3,
+           .max_query_tokens = 4,
+           .flags = MLA_PLAN_EXACT_LAUNCH},
+          0, 1024);
+  for (const auto& items : {std::vector<ItemSize>{{1, 700}}, {}, {{4, 70}, {1, 3}, {3, 130}}}) {
+    Update(items);
+    CheckLayer();
+    CheckLayer();
+  }
+}
+
+TEST_P(LibraryTest, CapturedRunFollowsLaterUpdates) {
+  const bool cpu = device_->info().backend == "cpu";
+  if (cpu) RecordCpuLaunches();
+  Prepare({.kv_format = MLA_KV_FP8,
+           .page_tokens = 16,
+           .heads = 16,
+           .max_items = 40,
+           .max_query_tokens = 2},
+          0, 4096);
+  Update({});
+  auto replay = device_->Capture(device_->stream(), [this] { return RunPlan(); });
+  ASSERT_TRUE(replay.ok()) << replay.status();
+  if (cpu) {
+    ASSERT_EQ(RunPlan(), absl::OkStatus());
+    replay = [this, launch = last_cpu_launch] { return device_->Attend({}, launch); };
+  }
+  for (const auto& items : {std::vector<ItemSize>{{1, 5}},
+                            {{2, 4000}},
+                            std::vector<ItemSize>(40, {1, 20}),
+                            {},
+                            {{1, 900}, {2, 1}, {2, 600}}}) {
+    // Only the last of the updates that are queued together counts.
+    Update({{2, 77}});
+    Update({{1, 1}, {1, 2000}});
+    Update(items);
+    CheckLayer(*replay);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, LibraryTest, testing::Values("hip", "gfx950-sim", "cuda", "cpu"),
+                         [](const auto& info) {
+                           std::string name = info.param;
+                           std::ranges::replace(name, '-', '_');
+                           return name;
+                         });
+
+}  // namespace
+}  // namespace mla::c_api
