@@ -59,7 +59,7 @@ struct alignas(16) Split {
 };
 
 // A group of queries whose rows were split. Split s left query q's result in partial
-// `partial_begin + s * query_count + q`.
+// `partial_begin + s * query_count + q`. A merge of no queries pads a launch, and does nothing.
 struct alignas(16) Merge {
   int32_t query_begin;
   int32_t query_count;
@@ -81,7 +81,7 @@ struct AttendArgs {
   float* partial_lse;         // Scratch [partials], likewise.
   int32_t worker_count;       // At least 1; each has a split.
   int32_t merge_count;
-  int32_t max_split_count;  // The largest of any merge.
+  int32_t max_split_count;  // Tunes the reduce, which must be right for larger merges too.
   int32_t group_queries;    // Of the KernelModel that the plan was made for.
   int32_t max_queries;      // The most that any item has.
   int32_t heads;

@@ -47,8 +47,10 @@ __global__ __launch_bounds__(kThreads) void Reduce(const __grid_constant__ Atten
   const int query = blockIdx.y;
   const int quad = blockIdx.z * kBlockQuads + threadIdx.x % kBlockQuads;
   const int sharer = threadIdx.x / kBlockQuads;
-  if (query >= merge.query_count) return;
+  // Some block must wait even if every merge is empty, or later work could overtake attention.
+  if (query >= merge.query_count && blockIdx.x > 0) return;
   WaitForPrimary();
+  if (query >= merge.query_count) return;
 
   Blend blend;
   for (int first = sharer; first < merge.split_count; first += kBatch * kSharers) {
