@@ -2,12 +2,14 @@
 """Decodes the files of capture_attention.py through mla-client, and compares with the model.
 
 Starts a server of its own for each cache format, unless --target names one. Needs only numpy.
-The errors include the rounding of the rows to the cache's format and of the query to bf16.
+The errors include the rounding of the rows to the cache's format and of the query to bf16, so
+two numpy results come first: one checks the packing, and one shows what bf16 inputs alone cost.
 """
 
 import argparse
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -25,8 +27,8 @@ class Capture:
     def decode(self, client: Client) -> Array:
         return client.decode(*self.inputs, self.facts["softmax_scale"])
 
-    def decode_in_float64(self) -> Array:
-        sequences = zip(*(np.load(path) for path in self.inputs), strict=True)
+    def decode_in_float64(self, prepare: Callable[[Array], Array] = np.asarray) -> Array:
+        sequences = zip(*(prepare(np.load(path)) for path in self.inputs), strict=True)
         return np.stack([causal_attention(q, r, self.facts["softmax_scale"]) for q, r in sequences])
 
     def report(self, name: str, output: Array) -> None:
@@ -39,6 +41,11 @@ class Capture:
         print(f"{whole:10.2e}{np.median(heads):13.2e}{heads.max():12.2e}  {name}", flush=True)
         if not np.isfinite(output).all():
             sys.exit("the output holds NaN or infinity")
+
+
+def round_to_bf16(values: Array) -> Array:
+    significands, exponents = np.frexp(values)
+    return np.asarray(np.ldexp(np.round(significands * 256) / 256, exponents))
 
 
 def compare(capture: Capture, client: Client) -> None:
@@ -68,6 +75,7 @@ def main() -> None:
     print("Relative L2 error against the model's own attention output:")
     print(f"{'overall':>10}{'median head':>13}{'worst head':>12}")
     capture.report("numpy in float64, nothing rounded", capture.decode_in_float64())
+    capture.report("numpy in float64, inputs as bf16", capture.decode_in_float64(round_to_bf16))
     if flags.target:
         compare(capture, Client(flags.bin, flags.target))
         return

@@ -1,0 +1,28 @@
+function(mla_has_numpy result python)
+  execute_process(COMMAND "${python}" -c "import numpy" RESULT_VARIABLE status ERROR_QUIET)
+  if(NOT status EQUAL 0)
+    set(${result} FALSE PARENT_SCOPE)
+  endif()
+endfunction()
+find_program(MLA_PYTHON python3 HINTS /usr/bin VALIDATOR mla_has_numpy)
+set(python "${MLA_PYTHON}")
+if(NOT python)
+  message(WARNING "No python3 has numpy, so the client's tests will fail until one does")
+  set(python python3)
+endif()
+
+mla_test(client_test SOURCES command_test.cc files_test.cc library_test.cc workspace.cc
+         DEPS mla_client mla_client_files mla_server_process)
+target_compile_definitions(client_test PRIVATE MLA_PYTHON="${python}")
+add_dependencies(client_test mla-client mla-server)
+
+set(here "${CMAKE_CURRENT_SOURCE_DIR}")
+add_test(NAME Examples.Python
+         COMMAND "${python}" -B "${here}/examples_test.py" "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
+add_test(NAME Scripts.InstallOnlyWhatIsMissing COMMAND "${here}/setup_test.sh")
+add_test(NAME Packaging.Install
+         COMMAND "${here}/install_test.sh" install "${PROJECT_BINARY_DIR}" "${python}")
+add_test(NAME Packaging.Bundle
+         COMMAND "${here}/install_test.sh" bundle "${PROJECT_BINARY_DIR}" "${python}")
+set_tests_properties(Examples.Python Packaging.Install Packaging.Bundle
+                     PROPERTIES TIMEOUT 600 SKIP_RETURN_CODE 77)

@@ -1,0 +1,219 @@
+// The real mla-client against the real server. numpy writes the inputs and judges the outputs.
+#include <atomic>
+#include <csignal>
+#include <future>
+
+#include "tests/client/served.h"
+
+namespace mla {
+namespace {
+
+using testing::HasSubstr;
+
+// The inputs hold only values that are exact in bf16 and float16, so the service's bounds apply.
+constexpr const char* kPrelude = R"(
+generator = np.random.default_rng(1)
+def save(name, shape, dtype="f4", order="C"):
+    values = np.round(generator.normal(size=shape) * 16) / 16
+    np.save(name, values.astype(dtype, order=order))
+
+def check():
+    q, rows, out, lse = (np.load(n + ".npy").astype(float) for n in ("q", "rows", "out", "lse"))
+    assert out.shape == q.shape[:-1] + (512,) and lse.shape == q.shape[:-1], (out.shape, lse.shape)
+    q, out, lse = (a[(None,) * (4 - q.ndim)] for a in (q, out, lse))
+    rows = rows.reshape(len(q), -1, 576)
+    for b, t in np.ndindex(q.shape[:2]):
+        seen = rows[b, : max(0, rows.shape[1] - (q.shape[1] - 1 - t))]
+        if len(seen) == 0:
+            assert (out[b, t] == 0).all() and (lse[b, t] == -np.inf).all()
+            continue
+        weights = np.exp(0.1 * q[b, t] @ seen.T)
+        right = weights @ seen[:, :512] / weights.sum(1, keepdims=True)
+        error = np.linalg.norm(out[b, t] - right, axis=1) / np.linalg.norm(right, axis=1)
+        assert (error <= 0.006).all(), (b, t, error)
+        assert np.allclose(lse[b, t], np.log(weights.sum(1)), rtol=0.001, atol=0.01)
+)";
+
+class CommandTest : public Served {
+ protected:
+  static std::vector<std::string> Command(const std::string& target,
+                                          std::vector<std::string> words) {
+    words.insert(words.begin(),
+                 std::filesystem::read_symlink("/proc/self/exe").replace_filename("mla-client"));
+    words.push_back("--target=" + target);
+    return words;
+  }
+
+  static std::vector<std::string> Decode(const std::string& output = "out.npy",
+                                         const std::string& scale = "0.1") {
+    return {"decode",        "--query=q.npy",      "--rows=rows.npy",
+            "--lse=lse.npy", "--output=" + output, "--softmax-scale=" + scale};
+  }
+
+  Outcome Call(const std::vector<std::string>& words, const std::string& target = "") const {
+    return Finish(Spawn(Command(target.empty() ? server_->address() : target, words)));
+  }
+
+  // Each argument is what follows the name in a call of save().
+  void Save(const std::string& query, const std::string& rows) const {
+    ASSERT_TRUE(Python(kPrelude + ("save('q', " + query + ")\nsave('rows', " + rows + ")")));
+  }
+
+  void ExpectRightAnswer(const std::string& query, const std::string& rows,
+                         const std::string& target = "") const {
+    SCOPED_TRACE(query + " over " + rows);
+    Save(query, rows);
+    const Outcome outcome = Call(Decode(), target);
+    ASSERT_EQ(outcome.exit_code, 0) << outcome.err;
+    EXPECT_TRUE(Python(kPrelude + std::string("check()")));
+  }
+
+  void ExpectFailure(const std::vector<std::string>& words, const std::string& message,
+                     const std::string& target = "") const {
+    const Outcome outcome = Call(words, target);
+    EXPECT_EQ(outcome.exit_code, 1);
+    EXPECT_EQ(outcome.out, "");
+    EXPECT_THAT(outcome.err, HasSubstr(message));
+  }
+};
+
+TEST_F(CommandTest, InfoShowsTheServer) {
+  EXPECT_THAT(Call({"info"}).out, testing::ContainsRegex("kv_format +bf16\n"));
+  WriteFile("info.json", Call({"info", "--json"}).out);
+  EXPECT_TRUE(Python("import json; assert json.load(open('info.json'))['max_heads'] == 128"));
+}
+
+TEST_F(CommandTest, MistakesInFlagsAreUsageErrors) {
+  const std::vector<std::string> mistakes[] = {
+      {}, {"inf"}, {"bench", "--calls=0"}, {"decode", "--query=q", "--rows=r", "--output=o"}};
+  for (const auto& words : mistakes) EXPECT_EQ(Call(words).exit_code, 2);
+}
+
+TEST_F(CommandTest, AnAbsentServerIsNamedAtOnce) {
+  Save("(1, 576)", "(1, 576)");
+  for (std::vector<std::string> words : {Decode(), {"info"}, {"bench"}}) {
+    words.emplace_back("--connect-timeout-ms=3600000");  // A refusal must not wait for this.
+    ExpectFailure(words, "UNAVAILABLE: cannot reach a server at unix:absent", "unix:absent");
+  }
+}
+
+TEST_F(CommandTest, DecodesEveryShapeAndLayout) {
+  ExpectRightAnswer("(16, 576), 'f2'", "(70, 576), 'f2', 'F'");
+  ExpectRightAnswer("(3, 9, 576), '>f8', 'F'", "(70, 1, 576), '>f4'");
+  ExpectRightAnswer("(2, 1, 576)", "(1, 5, 576), 'f8'");
+  ExpectRightAnswer("(3, 2, 4, 576), 'f4', 'F'", "(3, 9, 1, 576), 'f8', 'F'");
+  ExpectRightAnswer("(2, 576)", "(0, 576)");
+}
+
+TEST_F(CommandTest, DecodesLongFilesInPieces) {
+  ExpectRightAnswer("(2, 576)", "(4000, 576)");
+  ExpectRightAnswer("(37, 128, 576), 'f2'", "(33, 576)");
+}
+
+TEST_F(CommandTest, KeepsWithinASmallServersLimits) {
+  std::atomic<int> calls = 0;
+  Relay relay(*client_);
+  relay.on_limits = [](v1::Limits& limits) {
+    limits.set_max_message_bytes(50'000);
+    limits.set_max_query_tokens(2);
+    limits.set_max_items(2);
+  };
+  relay.on_decode = [&](auto&, auto&) { return ++calls, grpc::Status::OK; };
+  ExpectRightAnswer("(11, 1, 576)", "(45, 576)", relay.address());
+  EXPECT_EQ(calls, 3);
+}
+
+TEST_F(CommandTest, BadInputIsNamedAndDestroysNothing) {
+  WriteFile("out.npy", "precious");
+  const char* const cases[][3] = {
+      {"(16, 512)", "(4, 576)", "q.npy: the query has shape (16, 512), expected (heads, 576)"},
+      {"(0, 16, 576)", "(4, 576)", "q.npy: the query has shape (0, 16, 576)"},
+      {"(16, 576)", "(4, 2, 576)", "rows.npy: the rows have shape (4, 2, 576), expected (length,"},
+      {"(2, 1, 16, 576)", "(3, 4, 576)", "shape (3, 4, 576), expected (2, length, 576)"},
+      {"(129, 576)", "(4, 576)", "heads is 129, above the server's max_heads of 128"},
+      {"(1, 576)", "(15000, 576), 'f2'", "RESOURCE_EXHAUSTED"}};
+  for (const auto& [query, rows, message] : cases) {
+    Save(query, rows);
+    ExpectFailure(Decode(), message);
+  }
+  ExpectFailure(Decode("out.npy", "nan"), "--softmax-scale is nan");
+  ExpectFailure(Decode("./rows.npy"), "--output and --rows are both");
+  ExpectFailure(Decode("lse.npy"), "--lse and --output are both");
+  ExpectFailure(Decode("absent/out.npy"), "cannot write absent/out.npy");
+  std::filesystem::resize_file("rows.npy", 1000);
+  ExpectFailure(Decode(), "rows.npy: the file is cut off: it has 1000 bytes");
+
+  EXPECT_EQ(ReadFile("out.npy"), "precious");
+  EXPECT_THAT(FileNames(), testing::UnorderedElementsAre("q.npy", "rows.npy", "out.npy"));
+}
+
+TEST_F(CommandTest, ASignalDuringACallReleasesEverything) {
+  Save("(1, 576)", "(100, 576)");
+  WriteFile("out.npy", "precious");
+  for (const int signal : {SIGINT, SIGTERM}) {
+    for (const std::vector<std::string>& words : {Decode(), {"bench", "--callers=3"}}) {
+      std::promise<void> called;
+      Relay relay(*client_);
+      relay.on_decode = [&](grpc::ServerContext& context, auto&) {
+        called.set_value();
+        return Relay::HoldUntilCancelled(context);
+      };
+      const pid_t child = Spawn(Command(relay.address(), words));
+      EXPECT_EQ(called.get_future().wait_for(std::chrono::seconds(60)), std::future_status::ready);
+      kill(child, signal);
+      EXPECT_EQ(Finish(child).exit_code, -signal);
+    }
+  }
+  EXPECT_EQ(ReadFile("out.npy"), "precious");
+  EXPECT_THAT(FileNames(), testing::UnorderedElementsAre("q.npy", "rows.npy", "out.npy"));
+}
+
+TEST_F(CommandTest, BenchReportsTheCallsThatItMade) {
+  std::atomic<int> calls = 0;
+  Relay relay(*client_);
+  relay.on_decode = [&](auto&, auto&) {
+    // The last call alone is slow, which p99 must show and p50 must not.
+    if (++calls == 1 + 3 * (2 + 10)) std::this_thread::sleep_for(std::chrono::milliseconds(200));
+    return grpc::Status::OK;
+  };
+  const Outcome outcome = Call({"bench", "--callers=3", "--batch=2", "--kv-len=65", "--calls=10",
+                                "--warmup-calls=2", "--query-tokens=2", "--heads=3", "--json"},
+                               relay.address());
+  ASSERT_EQ(outcome.exit_code, 0) << outcome.err;
+  EXPECT_EQ(calls, 37);
+  EXPECT_THAT(outcome.err, HasSubstr("timed calls: 30 of 30"));
+  WriteFile("bench.json", outcome.out);
+  EXPECT_TRUE(Python(R"(
+import json
+r = json.load(open("bench.json"))
+assert 0 < r["p50_us"] < r["p99_us"] and 200_000 <= r["p99_us"] <= r["seconds"] * 1e6 + 2, r
+assert abs(r["tokens_per_second"] * r["seconds"] - 30 * 2 * 2) < 1, r
+assert 0 < r["checked_error"] <= 0.006, r
+)"));
+}
+
+TEST_F(CommandTest, BenchGivesNoFiguresForAWrongOrFailingServer) {
+  Relay wrong(*client_);
+  wrong.on_decode = [](auto&, v1::DecodeResponse& response) {
+    response.mutable_output()->mutable_data()->replace(0, 64, 64, '\0');
+    return grpc::Status::OK;
+  };
+  ExpectFailure({"bench", "--kv-len=20"}, "the server's answer is wrong", wrong.address());
+
+  std::atomic<int> calls = 0;
+  Relay failing(*client_);
+  failing.on_decode = [&](auto&, auto&) {
+    return ++calls == 60 ? grpc::Status(grpc::INTERNAL, "device lost") : grpc::Status::OK;
+  };
+  ExpectFailure({"bench", "--callers=4", "--kv-len=20"}, "INTERNAL: device lost",
+                failing.address());
+}
+
+TEST_F(CommandTest, BenchRefusesALoadThatCannotFit) {
+  ExpectFailure({"bench", "--batch=64", "--kv-len=8192"}, "is 8192, above the server's free_pages");
+  ExpectFailure({"bench", "--batch=1000000"}, "--batch is 1000000, above the server's max_items");
+  ExpectFailure({"bench", "--kv-len=1", "--query-tokens=2"}, "--query-tokens is 2, above --kv-len");
+}
+
+}  // namespace
+}  // namespace mla
