@@ -10,3 +10,4 @@ mla_library(mla_kernels SOURCES backend.cc open_device.cc staging.cc
             DEPS mla_core mla_cpu mla_sm90)
 
 add_subdirectory(c_api)
+add_subdirectory(bench)

@@ -80,6 +80,11 @@ class Device {
   // The attention kernel, then the reduce if there are merges.
   virtual absl::Status Attend(Stream stream, const AttendArgs& args) = 0;
 
+  // Reads 16-byte aligned device memory and does nothing with it, for benchmarks.
+  virtual absl::Status StreamRead(Stream /*stream*/, const void* /*from*/, size_t /*bytes*/) {
+    return absl::UnimplementedError("the " + info().backend + " backend has no read-only kernel");
+  }
+
   // Returns work that queues again what `work` queues on `stream`: as a graph, on a device that has
   // them. The result must not outlive the device.
   virtual absl::StatusOr<Work> Capture(Stream /*stream*/, Work work) { return work; }

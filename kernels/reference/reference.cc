@@ -89,8 +89,13 @@ std::vector<double> Decode(DType dtype, std::span<const uint8_t> data,
 }
 
 Answer Attend(std::span<const double> queries, std::span<const double> rows, double softmax_scale) {
+  const auto row_at = [&](size_t row) { return &rows[row * kRowValues]; };
+  return Attend(queries, rows.size() / kRowValues, row_at, softmax_scale);
+}
+
+Answer Attend(std::span<const double> queries, size_t length,
+              const std::function<const double*(size_t)>& row_at, double softmax_scale) {
   const size_t count = queries.size() / kRowValues;
-  const size_t length = rows.size() / kRowValues;
   Answer answer{std::vector<double>(count * kLatentValues), std::vector<double>(count, -kInfinity)};
   if (length == 0) return answer;
 
@@ -98,15 +103,16 @@ Answer Attend(std::span<const double> queries, std::span<const double> rows, dou
   std::vector<double> scores(length * count);
   std::vector<double> largest(count, -kInfinity);
   for (size_t r = 0; r < length; ++r) {
+    const double* row = row_at(r);
     for (size_t q = 0; q < count; ++q) {
-      scores[r * count + q] = softmax_scale * Dot(&queries[q * kRowValues], &rows[r * kRowValues]);
+      scores[r * count + q] = softmax_scale * Dot(&queries[q * kRowValues], row);
       largest[q] = std::max(largest[q], scores[r * count + q]);
     }
   }
   std::vector<double> total(count);
   for (size_t r = 0; r < length; ++r) {
     std::array<double, kLatentValues> value;
-    std::copy_n(&rows[r * kRowValues], kLatentValues, value.begin());
+    std::copy_n(row_at(r), kLatentValues, value.begin());
     for (size_t q = 0; q < count; ++q) {
       const double weight = std::exp(scores[r * count + q] - largest[q]);
       total[q] += weight;

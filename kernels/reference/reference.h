@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -27,6 +28,10 @@ struct Answer {
 
 // Every query of `queries` [n, 576] against every row of `rows` [length, 576].
 Answer Attend(std::span<const double> queries, std::span<const double> rows, double softmax_scale);
+
+// The same over `length` rows that need not lie together.
+Answer Attend(std::span<const double> queries, size_t length,
+              const std::function<const double*(size_t)>& row_at, double softmax_scale);
 
 // |actual - expected| / |expected| in the L2 norm. 0 if the two are equal; infinite if either holds
 // a NaN or the sizes differ, so that a plain comparison with a bound fails.

@@ -127,6 +127,10 @@ class CudaDevice final : public Device {
     return Check(LaunchReduce(Native(stream), args), "launch the reduce");
   }
 
+  absl::Status StreamRead(Stream stream, const void* from, size_t bytes) override {
+    return Check(LaunchStreamRead(Native(stream), from, bytes), "launch the stream read");
+  }
+
   absl::StatusOr<Work> Capture(Stream stream, Work work) override {
     MLA_RETURN_IF_ERROR(Check(
         cudaStreamBeginCapture(Native(stream), cudaStreamCaptureModeThreadLocal), "begin a graph"));

@@ -24,4 +24,6 @@ cudaError_t LaunchCopyPages(cudaStream_t stream, const CopyPagesArgs& args);
 cudaError_t LaunchWriteRows(cudaStream_t stream, const TransferArgs& args);
 cudaError_t LaunchReadRows(cudaStream_t stream, const TransferArgs& args);
 
+cudaError_t LaunchStreamRead(cudaStream_t stream, const void* from, size_t bytes);
+
 }  // namespace mla::sm90

@@ -1,0 +1,116 @@
+#include "kernels/bench/measure.h"
+
+#include <algorithm>
+#include <chrono>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/reference/reference.h"
+#include "kernels/status_macros.h"
+
+namespace mla::bench {
+namespace {
+
+constexpr int32_t kMinSteps = 20;
+constexpr int32_t kReplays = 15;
+constexpr int32_t kShortReplays = 3;
+
+double Median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[values.size() / 2];
+}
+
+absl::Status Judge(const Accuracy& accuracy, Precision precision) {
+  const bool exacting = precision == Precision::kDefault;
+  const double error = exacting ? accuracy.worst_query_error : accuracy.tensor_error;
+  const double bound = exacting                       ? reference::kDefaultBound
+                       : precision == Precision::kFp8 ? reference::kFp8Bound
+                                                      : reference::kMxfp4Bound;
+  if (error > bound) {
+    return absl::InternalError(absl::StrCat("wrong answer: error ", error, ", bound ", bound));
+  }
+  if (exacting && !accuracy.lse_matches) return absl::InternalError("wrong log-sum-exp");
+  return absl::OkStatus();
+}
+
+// The median time of `work` over `replays` runs that are queued back to back.
+absl::StatusOr<double> MedianSeconds(Device& device, const Device::Work& work, int32_t replays) {
+  std::vector<std::unique_ptr<Event>> marks(replays + 1);
+  for (std::unique_ptr<Event>& mark : marks) {
+    MLA_ASSIGN_OR_RETURN(mark, device.CreateEvent());
+  }
+  MLA_RETURN_IF_ERROR(marks[0]->Record(device.stream()));
+  for (int32_t i = 1; i <= replays; ++i) {
+    MLA_RETURN_IF_ERROR(work());
+    MLA_RETURN_IF_ERROR(marks[i]->Record(device.stream()));
+  }
+  MLA_RETURN_IF_ERROR(marks.back()->Wait());
+  std::vector<double> seconds(replays);
+  for (int32_t i = 0; i < replays; ++i) {
+    MLA_ASSIGN_OR_RETURN(seconds[i], marks[i + 1]->SecondsSince(*marks[i]));
+  }
+  return Median(seconds);
+}
+
+double PlanMicroseconds(Workload& workload) {
+  std::vector<double> times(101);
+  for (double& time : times) {
+    const auto start = std::chrono::steady_clock::now();
+    workload.Replan();
+    time =
+        std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count();
+  }
+  return Median(times);
+}
+
+}  // namespace
+
+absl::StatusOr<Measurement> Measure(Device& device, const RowBank& bank, const Shape& shape,
+                                    const MeasureOptions& options) {
+  MLA_ASSIGN_OR_RETURN(const std::unique_ptr<Workload> workload,
+                       Workload::Create(device, bank, shape, options.workload));
+  const auto first_copy = [&] { return workload->Attend(0); };
+  MLA_RETURN_IF_ERROR(first_copy());
+  MLA_ASSIGN_OR_RETURN(const Accuracy accuracy, workload->Check(options.check_stride));
+  MLA_RETURN_IF_ERROR(Judge(accuracy, options.workload.precision));
+
+  // Whole rounds of the copies, so that a replay starts with the coldest.
+  const int32_t copies = workload->copies();
+  int32_t steps = (kMinSteps + copies - 1) / copies * copies;
+  int32_t replays = kReplays;
+  MLA_ASSIGN_OR_RETURN(const double trial_seconds, MedianSeconds(device, first_copy, 1));
+  const bool shortened = trial_seconds * steps * replays > options.max_seconds;
+  if (shortened) {
+    replays = kShortReplays;
+    steps = std::clamp<double>(options.max_seconds / trial_seconds / replays, 1, steps);
+  }
+  for (int32_t copy = 1; copy < std::min(copies, steps); ++copy) {
+    MLA_RETURN_IF_ERROR(workload->FillCopy(copy));
+  }
+
+  const auto step_us = [&](absl::Status (Workload::*step)(int32_t)) -> absl::StatusOr<double> {
+    const auto all_steps = [&] {
+      absl::Status status;
+      for (int32_t i = 0; i < steps && status.ok(); ++i) status = (*workload.*step)(i % copies);
+      return status;
+    };
+    MLA_ASSIGN_OR_RETURN(const Device::Work replay, device.Capture(device.stream(), all_steps));
+    if (!shortened) MLA_RETURN_IF_ERROR(replay());  // Warms up.
+    MLA_ASSIGN_OR_RETURN(const double seconds, MedianSeconds(device, replay, replays));
+    return seconds * 1e6 / steps;
+  };
+  Measurement result{.plan_us = PlanMicroseconds(*workload),
+                     .error = accuracy.tensor_error,
+                     .workers = workload->plan().worker_count,
+                     .splits = static_cast<int32_t>(workload->plan().splits.size()),
+                     .shortened = shortened};
+  MLA_ASSIGN_OR_RETURN(result.step_us, step_us(&Workload::Attend));
+  // The timed steps must have been right too.
+  MLA_ASSIGN_OR_RETURN(const Accuracy again, workload->Check(shape.batch()));
+  MLA_RETURN_IF_ERROR(Judge(again, options.workload.precision));
+  if (options.stream_read) {
+    MLA_ASSIGN_OR_RETURN(result.stream_read_us, step_us(&Workload::StreamRead));
+  }
+  return result;
+}
+
+}  // namespace mla::bench

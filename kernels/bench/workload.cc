@@ -1,0 +1,199 @@
+#include "kernels/bench/workload.h"
+
+#include <atomic>
+#include <bit>
+#include <numeric>
+#include <random>
+#include <thread>
+
+#include "kernels/device_memory.h"
+#include "kernels/reference/reference.h"
+
+namespace mla::bench {
+namespace {
+
+constexpr float kSoftmaxScale = 1.0f / 24;
+constexpr int64_t kMaxCopies = 4096;
+
+EncodedRows NormalRows(KvFormat format, int64_t count, uint32_t seed) {
+  std::mt19937 random(seed);
+  std::normal_distribution<float> normal;
+  std::vector<float> values(count * kRowValues);
+  for (float& value : values) value = normal(random);
+  return EncodeRows(format, values);
+}
+
+// The bank's row that stands at this place.
+uint32_t Pick(uint64_t item, uint64_t row) {
+  uint64_t hash = (item << 32 | row) * 0x9e3779b97f4a7c15;
+  hash = (hash ^ hash >> 29) * 0xbf58476d1ce4e5b9;
+  return (hash >> 32) % RowBank::kRows;
+}
+
+template <typename T>
+absl::Status Keep(std::vector<Buffer>& buffers, T*& pointer, absl::StatusOr<Buffer> buffer) {
+  MLA_RETURN_IF_ERROR(buffer.status());
+  pointer = As<T>(buffers.emplace_back(*std::move(buffer)));
+  return absl::OkStatus();
+}
+
+// Calls work(0) to work(count - 1) on all cores.
+template <typename Work>
+void InParallel(size_t count, Work work) {
+  std::atomic<size_t> next = 0;
+  std::vector<std::jthread> threads;
+  while (threads.size() < std::clamp<size_t>(std::thread::hardware_concurrency(), 1, count)) {
+    threads.emplace_back([&] {
+      for (size_t i = next++; i < count; i = next++) work(i);
+    });
+  }
+}
+
+}  // namespace
+
+RowBank::RowBank(KvFormat format)
+    : format(format),
+      stored(NormalRows(format, kRows, 1)),
+      values(reference::Decode(stored.dtype, stored.data, stored.scales)) {}
+
+absl::StatusOr<std::unique_ptr<Workload>> Workload::Create(Device& device, const RowBank& bank,
+                                                           const Shape& shape,
+                                                           const WorkloadOptions& options) {
+  std::unique_ptr<Workload> workload(new Workload(device, bank, shape));
+  MLA_RETURN_IF_ERROR(workload->PlaceCache(options));
+  MLA_RETURN_IF_ERROR(workload->PlaceStep(options.precision));
+  MLA_RETURN_IF_ERROR(workload->FillCopy(0));
+  return workload;
+}
+
+absl::Status Workload::PlaceCache(const WorkloadOptions& options) {
+  const KvFormat format = bank_.format;
+  int32_t pages = 0;
+  std::vector<RowTransfer> transfers;
+  transfers.reserve(shape_.rows());
+  for (const int32_t length : shape_.lengths) {
+    const RowMap map = {pages, 0};
+    for (int32_t row = 0; row < length; ++row) {
+      const uint32_t pick = Pick(items_.size(), row);
+      transfers.push_back({map, row, ToDType(format), pick * DataBytes(format),
+                           RowBank::kRows * DataBytes(format) + pick * ScaleBytes(format)});
+    }
+    items_.push_back({map, length, shape_.item_queries()});
+    pages += (length + options.page_tokens - 1) / options.page_tokens;
+  }
+  std::vector<int32_t> page_table(pages);
+  std::iota(page_table.begin(), page_table.end(), 0);
+  std::shuffle(page_table.begin(), page_table.end(), std::mt19937(pages));
+  std::vector<uint8_t> bank = bank_.stored.data;
+  bank.insert(bank.end(), bank_.stored.scales.begin(), bank_.stored.scales.end());
+
+  copies_ = std::clamp<int64_t>((options.rotate_bytes - 1) / cache_bytes() + 1, 1, kMaxCopies);
+  copy_slots_ = int64_t{pages} * options.page_tokens;
+  const size_t slots = copies_ * copy_slots_;
+  CacheView& cache = args_.cache;
+  cache.format = format;
+  cache.scale_stride = ScaleBytes(format);
+  cache.page_shift = std::countr_zero(static_cast<uint32_t>(options.page_tokens));
+  MLA_RETURN_IF_ERROR(
+      Keep(buffers_, cache.rows, device_.Allocate(Memory::kDevice, slots * DataBytes(format))));
+  MLA_RETURN_IF_ERROR(
+      Keep(buffers_, cache.scales, AllocatePoisoned(device_, slots * ScaleBytes(format))));
+  MLA_RETURN_IF_ERROR(Keep(buffers_, cache.page_table, Upload(device_, page_table)));
+  MLA_RETURN_IF_ERROR(Keep(buffers_, fill_.transfers, Upload(device_, transfers)));
+  fill_.count = static_cast<int32_t>(transfers.size());
+  return Keep(buffers_, fill_.buffer, Upload(device_, bank));
+}
+
+absl::Status Workload::PlaceStep(Precision precision) {
+  model_ = device_.Model(bank_.format, precision, shape_.item_queries());
+  Replan();
+  args_.worker_count = plan_.worker_count;
+  args_.merge_count = static_cast<int32_t>(plan_.merges.size());
+  args_.max_split_count = plan_.max_split_count;
+  args_.group_queries = model_.group_queries;
+  args_.max_queries = shape_.item_queries();
+  args_.heads = shape_.heads;
+  args_.softmax_scale = kSoftmaxScale;
+  args_.precision = precision;
+
+  const size_t queries = static_cast<size_t>(shape_.batch()) * shape_.item_queries();
+  query_ = NormalRows(KvFormat::kBf16, queries, 2);
+  std::vector<int32_t> visible;
+  for (const int32_t length : shape_.lengths) {
+    for (int32_t later = shape_.query_tokens - 1; later >= 0; --later) {
+      visible.push_back(length - later);
+    }
+  }
+  const auto poisoned = [&](auto*& pointer, size_t count) {
+    return Keep(buffers_, pointer, AllocatePoisoned(device_, count * sizeof(*pointer)));
+  };
+  MLA_RETURN_IF_ERROR(Keep(buffers_, args_.splits, Upload(device_, plan_.splits)));
+  MLA_RETURN_IF_ERROR(Keep(buffers_, args_.merges, Upload(device_, plan_.merges)));
+  MLA_RETURN_IF_ERROR(Keep(buffers_, args_.query, Upload(device_, query_.data)));
+  MLA_RETURN_IF_ERROR(Keep(buffers_, args_.visible, Upload(device_, visible)));
+  MLA_RETURN_IF_ERROR(poisoned(args_.output, queries * kLatentValues));
+  MLA_RETURN_IF_ERROR(poisoned(args_.lse, queries));
+  MLA_RETURN_IF_ERROR(poisoned(args_.partial_output, plan_.partial_count * kLatentValues));
+  return poisoned(args_.partial_lse, plan_.partial_count);
+}
+
+CacheView Workload::Copy(int32_t copy) const { return CacheFrom(args_.cache, copy * copy_slots_); }
+
+absl::Status Workload::FillCopy(int32_t copy) {
+  fill_.cache = Copy(copy);
+  return device_.WriteRows(device_.stream(), fill_);
+}
+
+absl::Status Workload::Attend(int32_t copy) {
+  AttendArgs args = args_;
+  args.cache = Copy(copy);
+  return device_.Attend(device_.stream(), args);
+}
+
+absl::Status Workload::StreamRead(int32_t copy) {
+  return device_.StreamRead(device_.stream(), Copy(copy).rows,
+                            shape_.rows() * DataBytes(bank_.format));
+}
+
+void Workload::Replan() { PlanSplits(items_, model_, plan_); }
+
+absl::StatusOr<Accuracy> Workload::Check(int32_t stride) {
+  const size_t heads = shape_.heads;
+  const size_t queries = static_cast<size_t>(shape_.batch()) * shape_.item_queries();
+  MLA_ASSIGN_OR_RETURN(const std::vector<uint8_t> output,
+                       Download<uint8_t>(device_, args_.output, queries * kLatentValues * 2));
+  MLA_ASSIGN_OR_RETURN(const std::vector<float> lse, Download<float>(device_, args_.lse, queries));
+
+  std::vector<size_t> items;
+  for (int32_t item = 0; item < shape_.batch(); ++item) {
+    if (item % stride == 0 || item == shape_.batch() - 1) items.push_back(item);
+  }
+  const size_t token_values = heads * kLatentValues;
+  std::vector<double> actual(items.size() * shape_.query_tokens * token_values);
+  std::vector<double> expected(actual.size());
+  std::atomic<bool> lse_matches = true;
+  InParallel(items.size() * shape_.query_tokens, [&](size_t index) {
+    const size_t item = items[index / shape_.query_tokens];
+    const size_t token = index % shape_.query_tokens;
+    const size_t first = (item * shape_.query_tokens + token) * heads;
+    const size_t visible = shape_.lengths[item] - (shape_.query_tokens - 1 - token);
+    const reference::Answer answer = reference::Attend(
+        reference::Decode(
+            DType::kBf16,
+            std::span(query_.data).subspan(first * kRowValues * 2, heads * kRowValues * 2)),
+        visible, [&](size_t row) { return &bank_.values[Pick(item, row) * kRowValues]; },
+        kSoftmaxScale);
+    std::ranges::copy(answer.output, &expected[index * token_values]);
+    std::ranges::copy(
+        reference::Decode(DType::kBf16,
+                          std::span(output).subspan(first * kLatentValues * 2, token_values * 2)),
+        &actual[index * token_values]);
+    for (size_t head = 0; head < heads; ++head) {
+      if (!reference::LseMatches(lse[first + head], answer.lse[head])) lse_matches = false;
+    }
+  });
+  return Accuracy{reference::RelativeError(actual, expected),
+                  reference::WorstQueryError(actual, expected), lse_matches};
+}
+
+}  // namespace mla::bench

@@ -1,0 +1,82 @@
+// One benchmark case in a device's memory, with what is needed to check its answer.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "kernels/bench/shape.h"
+#include "kernels/device.h"
+#include "kernels/host_rows.h"
+
+namespace mla::bench {
+
+// N(0,1) rows in a cache's format. Caches are filled with random picks from it, which is far
+// quicker than drawing gigabytes and makes no difference to a kernel.
+struct RowBank {
+  static constexpr int32_t kRows = 4096;
+
+  explicit RowBank(KvFormat format);
+
+  KvFormat format;
+  EncodedRows stored;
+  std::vector<double> values;  // Of the rows as stored.
+};
+
+struct WorkloadOptions {
+  Precision precision = Precision::kDefault;
+  int32_t page_tokens = 64;
+  int64_t rotate_bytes = int64_t{512} << 20;  // The least that the copies of the cache add up to.
+};
+
+struct Accuracy {
+  double tensor_error;
+  double worst_query_error;
+  bool lse_matches;
+};
+
+// Holds several copies of the cache, as the layers of a pool, each on the same shuffled pages.
+class Workload {
+ public:
+  // The first copy is filled.
+  static absl::StatusOr<std::unique_ptr<Workload>> Create(Device& device, const RowBank& bank,
+                                                          const Shape& shape,
+                                                          const WorkloadOptions& options);
+
+  int32_t copies() const { return copies_; }
+  int64_t cache_bytes() const { return shape_.rows() * RowBytes(bank_.format); }
+  const Plan& plan() const { return plan_; }
+
+  absl::Status FillCopy(int32_t copy);
+  // Queues one step.
+  absl::Status Attend(int32_t copy);
+  // Queues a kernel that only reads as many bytes.
+  absl::Status StreamRead(int32_t copy);
+  // Plans again, on the host alone.
+  void Replan();
+  // Compares the last step's answer with the reference, for every `stride`th item and the last.
+  absl::StatusOr<Accuracy> Check(int32_t stride);
+
+ private:
+  Workload(Device& device, const RowBank& bank, Shape shape)
+      : device_(device), bank_(bank), shape_(std::move(shape)) {}
+
+  absl::Status PlaceCache(const WorkloadOptions& options);
+  absl::Status PlaceStep(Precision precision);
+  CacheView Copy(int32_t copy) const;
+
+  Device& device_;
+  const RowBank& bank_;
+  const Shape shape_;
+  int32_t copies_ = 0;
+  int64_t copy_slots_ = 0;
+  KernelModel model_{};
+  std::vector<PlanItem> items_;
+  Plan plan_;
+  EncodedRows query_;
+  std::vector<Buffer> buffers_;  // All that the two argument structs point at.
+  TransferArgs fill_{};
+  AttendArgs args_{};
+};
+
+}  // namespace mla::bench

@@ -1,0 +1,252 @@
+#include "tests/kernels/problem.h"
+
+#include <algorithm>
+#include <bit>
+#include <numeric>
+#include <random>
+
+#include "kernels/device_memory.h"
+
+namespace mla::test {
+namespace {
+
+constexpr size_t kGuardBytes = 1024;
+constexpr uint8_t kPoison = 0xff;
+constexpr int32_t kWildPage = 0x7ffffff0;
+
+// The cache as the host lays it out.
+struct CacheImage {
+  std::vector<uint8_t> rows;
+  std::vector<uint8_t> scales;
+  std::vector<int32_t> page_table = {kWildPage};
+  std::vector<RowMap> maps;
+  int32_t scale_stride = 0;
+};
+
+int32_t LengthOf(const Item& item) { return item.rows.data.size() / DataBytes(item.rows.dtype); }
+
+CacheImage LayOut(const Problem& problem) {
+  const bool paged = problem.page_tokens > 0;
+  const int32_t page_tokens = std::max(problem.page_tokens, 1);
+  const size_t data_bytes = DataBytes(problem.format);
+  const size_t scale_bytes = ScaleBytes(problem.format);
+  int32_t pages = 3;
+  for (const Item& item : problem.items) pages += LengthOf(item) / page_tokens + 1;
+  std::vector<int32_t> free_pages(pages - 1);
+  std::iota(free_pages.rbegin(), free_pages.rend(), 1);
+  if (paged) std::shuffle(free_pages.begin(), free_pages.end(), std::mt19937(pages));
+
+  CacheImage image;
+  image.scale_stride = problem.one_scale ? 0 : scale_bytes + problem.scale_padding;
+  const size_t slots = static_cast<size_t>(pages) * page_tokens;
+  image.rows.assign(slots * data_bytes, kPoison);
+  image.scales.assign((slots - 1) * image.scale_stride + scale_bytes, kPoison);
+  for (const Item& item : problem.items) {
+    image.maps.push_back(paged ? RowMap{static_cast<int32_t>(image.page_table.size()), 0}
+                               : RowMap{0, free_pages.back()});
+    for (int32_t row = 0; row < LengthOf(item); ++row) {
+      if (row % page_tokens == 0) {
+        image.page_table.push_back(free_pages.back());
+        free_pages.pop_back();
+      }
+      const size_t slot = image.page_table.back() * page_tokens + row % page_tokens;
+      std::copy_n(&item.rows.data[row * data_bytes], data_bytes, &image.rows[slot * data_bytes]);
+      std::copy_n(item.rows.scales.data() + (problem.one_scale ? 0 : row * scale_bytes),
+                  scale_bytes, image.scales.data() + slot * image.scale_stride);
+    }
+    image.page_table.push_back(kWildPage);
+  }
+  return image;
+}
+
+// Poisoned device memory between two guards.
+class Guarded {
+ public:
+  absl::Status Allocate(Device& device, size_t bytes) {
+    bytes_ = bytes;
+    MLA_ASSIGN_OR_RETURN(buffer_, AllocatePoisoned(device, bytes + 2 * kGuardBytes));
+    return absl::OkStatus();
+  }
+
+  template <typename T>
+  T* data() const {
+    return reinterpret_cast<T*>(buffer_.get() + kGuardBytes);
+  }
+
+  absl::StatusOr<std::vector<uint8_t>> Read(Device& device) const {
+    MLA_ASSIGN_OR_RETURN(const std::vector<uint8_t> all,
+                         Download<uint8_t>(device, buffer_.get(), bytes_ + 2 * kGuardBytes));
+    for (size_t i = 0; i < kGuardBytes; ++i) {
+      if (all[i] != kPoison || all[all.size() - 1 - i] != kPoison) {
+        return absl::DataLossError("a kernel wrote outside its buffer");
+      }
+    }
+    return std::vector<uint8_t>(all.begin() + kGuardBytes, all.end() - kGuardBytes);
+  }
+
+ private:
+  Buffer buffer_;
+  size_t bytes_ = 0;
+};
+
+template <typename T>
+void Extend(std::vector<T>& to, const std::vector<T>& more) {
+  to.insert(to.end(), more.begin(), more.end());
+}
+
+}  // namespace
+
+std::vector<float> Normal(int64_t rows, uint32_t seed, float deviation) {
+  // Drawing from a table is many times quicker, and as good for these tests.
+  static const std::vector<float> table = [] {
+    std::mt19937 random(0);
+    std::normal_distribution<float> normal;
+    std::vector<float> values(1 << 16);
+    for (float& value : values) value = normal(random);
+    return values;
+  }();
+  std::mt19937_64 random(seed);
+  std::vector<float> values(rows * kRowValues);
+  for (size_t i = 0; i < values.size(); i += 4) {
+    const uint64_t bits = random();
+    for (int j = 0; j < 4; ++j) values[i + j] = deviation * table[(bits >> 16 * j) & 0xffff];
+  }
+  return values;
+}
+
+std::vector<float> ConstantRows(const std::vector<float>& values) {
+  std::vector<float> rows(values.size() * kRowValues);
+  for (size_t i = 0; i < values.size(); ++i) {
+    std::fill_n(&rows[i * kRowValues], kLatentValues, values[i]);
+  }
+  return rows;
+}
+
+Item NormalItem(KvFormat format, int32_t length, int32_t heads, int32_t tokens, uint32_t seed) {
+  Item item{EncodeRows(format, Normal(length, seed)), Normal(tokens * heads, ~seed)};
+  for (int32_t later = tokens - 1; later >= 0; --later) {
+    item.visible.push_back(std::max(length - later, 0));
+  }
+  return item;
+}
+
+absl::StatusOr<reference::Answer> Solve(Device& device, const Problem& problem) {
+  const CacheImage image = LayOut(problem);
+  std::vector<PlanItem> items;
+  std::vector<float> query;
+  std::vector<int32_t> visible;
+  int32_t max_queries = 0;
+  for (const Item& item : problem.items) {
+    const int32_t queries = item.visible.size() * problem.heads;
+    items.push_back({image.maps[items.size()], std::ranges::max(item.visible), queries});
+    max_queries = std::max(max_queries, queries);
+    Extend(query, item.query);
+    Extend(visible, item.visible);
+  }
+  const KernelModel model = device.Model(problem.format, problem.precision, max_queries);
+  Plan plan;
+  if (problem.fixed_splits > 0) {
+    PlanFixedSplits(items, model, problem.fixed_splits, plan);
+  } else {
+    PlanSplits(items, model, plan);
+  }
+
+  MLA_ASSIGN_OR_RETURN(const Buffer rows, Upload(device, image.rows));
+  MLA_ASSIGN_OR_RETURN(const Buffer scales, Upload(device, image.scales));
+  MLA_ASSIGN_OR_RETURN(const Buffer page_table, Upload(device, image.page_table));
+  MLA_ASSIGN_OR_RETURN(const Buffer splits, Upload(device, plan.splits));
+  MLA_ASSIGN_OR_RETURN(const Buffer merges, Upload(device, plan.merges));
+  MLA_ASSIGN_OR_RETURN(const Buffer queries,
+                       Upload(device, EncodeRows(KvFormat::kBf16, query).data));
+  MLA_ASSIGN_OR_RETURN(const Buffer query_scales, Upload(device, problem.query_scales));
+  MLA_ASSIGN_OR_RETURN(const Buffer visible_rows, Upload(device, visible));
+  const size_t count = query.size() / kRowValues;
+  Guarded output, lse, partial_output, partial_lse;
+  MLA_RETURN_IF_ERROR(output.Allocate(device, count * kLatentValues * sizeof(uint16_t)));
+  MLA_RETURN_IF_ERROR(lse.Allocate(device, count * sizeof(float)));
+  MLA_RETURN_IF_ERROR(
+      partial_output.Allocate(device, plan.partial_count * sizeof(float) * kLatentValues));
+  MLA_RETURN_IF_ERROR(partial_lse.Allocate(device, plan.partial_count * sizeof(float)));
+
+  const bool paged = problem.page_tokens > 0;
+  MLA_RETURN_IF_ERROR(device.Attend(
+      device.stream(),
+      {.cache = {rows.get(), scales.get(), paged ? As<int32_t>(page_table) : nullptr,
+                 image.scale_stride,
+                 paged ? std::countr_zero(static_cast<uint32_t>(problem.page_tokens)) : 0,
+                 problem.format},
+       .splits = As<Split>(splits),
+       .merges = As<Merge>(merges),
+       .query = As<uint16_t>(queries),
+       .query_scales = problem.query_scales.empty() ? nullptr : As<float>(query_scales),
+       .visible = As<int32_t>(visible_rows),
+       .output = output.data<uint16_t>(),
+       .lse = lse.data<float>(),
+       .partial_output = partial_output.data<float>(),
+       .partial_lse = partial_lse.data<float>(),
+       .worker_count = plan.worker_count,
+       .merge_count = static_cast<int32_t>(plan.merges.size()),
+       .max_split_count = plan.max_split_count,
+       .group_queries = model.group_queries,
+       .max_queries = max_queries,
+       .heads = problem.heads,
+       .softmax_scale = problem.softmax_scale,
+       .precision = problem.precision}));
+  MLA_RETURN_IF_ERROR(partial_output.Read(device).status());
+  MLA_RETURN_IF_ERROR(partial_lse.Read(device).status());
+  MLA_ASSIGN_OR_RETURN(const std::vector<uint8_t> output_bytes, output.Read(device));
+  MLA_ASSIGN_OR_RETURN(const std::vector<uint8_t> lse_bytes, lse.Read(device));
+  return reference::Answer{reference::Decode(DType::kBf16, output_bytes),
+                           reference::Decode(DType::kF32, lse_bytes)};
+}
+
+reference::Answer Expected(const Problem& problem) {
+  reference::Answer all;
+  for (const Item& item : problem.items) {
+    const std::span<const uint8_t> scales = item.rows.scales;
+    const std::vector<double> rows = reference::Decode(
+        item.rows.dtype, item.rows.data, problem.one_scale ? scales.first(4) : scales);
+    std::vector<double> query =
+        reference::Decode(DType::kBf16, EncodeRows(KvFormat::kBf16, item.query).data);
+    for (size_t i = 0; i < query.size() && !problem.query_scales.empty(); ++i) {
+      query[i] *= problem.query_scales[all.lse.size() + i / kRowValues];
+    }
+    const size_t token_values = static_cast<size_t>(problem.heads) * kRowValues;
+    for (size_t token = 0; token < item.visible.size(); ++token) {
+      const reference::Answer answer = reference::Attend(
+          std::span(query).subspan(token * token_values, token_values),
+          std::span(rows).first(static_cast<size_t>(item.visible[token]) * kRowValues),
+          problem.softmax_scale);
+      Extend(all.output, answer.output);
+      Extend(all.lse, answer.lse);
+    }
+  }
+  return all;
+}
+
+::testing::AssertionResult IsAccurate(const reference::Answer& actual,
+                                      const reference::Answer& expected) {
+  if (actual.lse.size() != expected.lse.size() || actual.output.size() != expected.output.size()) {
+    return ::testing::AssertionFailure() << "the sizes differ";
+  }
+  for (size_t query = 0; query < expected.lse.size(); ++query) {
+    const double error = reference::RelativeError(
+        std::span(actual.output).subspan(query * kLatentValues, kLatentValues),
+        std::span(expected.output).subspan(query * kLatentValues, kLatentValues));
+    if (error > reference::kDefaultBound ||
+        !reference::LseMatches(actual.lse[query], expected.lse[query])) {
+      return ::testing::AssertionFailure()
+             << "query " << query << " has error " << error << " and log-sum-exp "
+             << actual.lse[query] << ", expected " << expected.lse[query];
+    }
+  }
+  return ::testing::AssertionSuccess();
+}
+
+::testing::AssertionResult SolvesAccurately(Device& device, const Problem& problem) {
+  const absl::StatusOr<reference::Answer> actual = Solve(device, problem);
+  if (!actual.ok()) return ::testing::AssertionFailure() << actual.status();
+  return IsAccurate(*actual, Expected(problem));
+}
+
+}  // namespace mla::test

@@ -1,0 +1,55 @@
+// Runs one attention launch in hostile surroundings, and judges it against the reference.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <cstdint>
+#include <vector>
+
+#include "kernels/device.h"
+#include "kernels/host_rows.h"
+#include "kernels/reference/reference.h"
+
+namespace mla::test {
+
+// [rows, 576] of N(0, deviation^2). The same for the same seed.
+std::vector<float> Normal(int64_t rows, uint32_t seed, float deviation = 1);
+
+// For each value c, a row of 512 times c and then 64 zeros.
+std::vector<float> ConstantRows(const std::vector<float>& values);
+
+struct Item {
+  EncodedRows rows;
+  std::vector<float> query;      // [tokens, heads, 576], to be rounded to bf16.
+  std::vector<int32_t> visible;  // [tokens]
+};
+
+// N(0,1) rows and queries under the causal rule.
+Item NormalItem(KvFormat format, int32_t length, int32_t heads, int32_t tokens, uint32_t seed);
+
+struct Problem {
+  KvFormat format;
+  int32_t heads = 16;
+  std::vector<Item> items;
+  float softmax_scale = 0.135234f;
+  Precision precision = Precision::kDefault;
+  std::vector<float> query_scales;
+
+  int32_t page_tokens = 64;   // 0 lays each item's rows out contiguously.
+  int32_t scale_padding = 0;  // Bytes between rows' scales.
+  bool one_scale = false;     // The first fp8 scale serves every row.
+  int32_t fixed_splits = 0;   // 0 leaves it to the planner.
+};
+
+// Pages are shuffled; unused rows, scales and scratch are NaN; the page table has wild entries
+// around each item's; and bytes around the outputs and the scratch must come back untouched.
+absl::StatusOr<reference::Answer> Solve(Device& device, const Problem& problem);
+
+reference::Answer Expected(const Problem& problem);
+
+// The default precision's promise, for every query.
+::testing::AssertionResult IsAccurate(const reference::Answer& actual,
+                                      const reference::Answer& expected);
+::testing::AssertionResult SolvesAccurately(Device& device, const Problem& problem);
+
+}  // namespace mla::test
