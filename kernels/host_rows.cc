@@ -18,10 +18,12 @@ void StoreBf16(uint8_t* data, const Row& row) {
 }
 
 void StoreFp8(uint8_t* data, uint8_t* scales, const Row& row) {
-  uint32_t largest = 0;
-  for (const float value : row) largest = std::max(largest, FiniteMagnitudeBits(value));
+  int32_t largest = 0;  // Signed, which SSE2 can compare.
+  for (const float value : row) largest = std::max<int32_t>(largest, FiniteMagnitudeBits(value));
   const float scale = Fp8Scale(largest);
-  for (int i = 0; i < kRowValues; ++i) data[i] = QuantiseFp8(row[i], scale);
+  std::array<uint8_t, kRowValues> codes;
+  for (int i = 0; i < kRowValues; ++i) codes[i] = QuantiseFp8(row[i], scale);
+  std::memcpy(data, codes.data(), sizeof(codes));
   std::memcpy(scales, &scale, sizeof(scale));
 }
 
@@ -32,9 +34,9 @@ void StoreMxfp4(uint8_t* data, uint8_t* scales, const Row& row) {
     for (int i = 0; i < kMxGroupValues; ++i) largest = std::max(largest, MagnitudeBits(values[i]));
     const uint8_t scale = MxScale(largest);
     scales[group] = scale;
-    for (int i = 0; i < kMxGroupValues; i += 2) {
-      *data++ = QuantiseFp4(values[i], scale) | QuantiseFp4(values[i + 1], scale) << 4;
-    }
+    std::array<uint8_t, kMxGroupValues> codes;
+    for (int i = 0; i < kMxGroupValues; ++i) codes[i] = QuantiseFp4(values[i], scale);
+    for (int i = 0; i < kMxGroupValues; i += 2) *data++ = codes[i] | codes[i + 1] << 4;
   }
 }
 
@@ -50,6 +52,10 @@ void StoreRow(KvFormat format, uint8_t* to_data, uint8_t* to_scales, DType dtype
   Row row;
   if (dtype == DType::kF32) {
     std::memcpy(row.data(), data, sizeof(row));
+  } else if (dtype == DType::kBf16) {
+    std::array<uint16_t, kRowValues> codes;
+    std::memcpy(codes.data(), data, sizeof(codes));
+    std::ranges::transform(codes, row.begin(), [](uint16_t code) { return Bf16ToFloat(code); });
   } else {
     for (int i = 0; i < kRowValues; ++i) row[i] = RowValue(dtype, data, scales, i);
   }

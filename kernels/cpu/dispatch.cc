@@ -2,6 +2,7 @@
 #include <initializer_list>
 #include <utility>
 
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "kernels/cpu/cpu_device.h"
@@ -89,7 +90,7 @@ absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const DeviceOptions& options)
     }
   }
   return absl::InvalidArgumentError(absl::StrCat(
-      "kernels is \"", options.kernels, "\", expected one of ", absl::StrJoin(KernelSets(), ", ")));
+      "kernels is \"", absl::CHexEscape(options.kernels), "\", expected one of ", absl::StrJoin(KernelSets(), ", ")));
 }
 
 }  // namespace mla::cpu

@@ -1,0 +1,136 @@
+"""Times PyTorch's CPU attention and mla-bench on the same shapes and threads, and prints the ratios.
+
+PyTorch gets a contiguous bf16 cache, and the best of several formulations for each shape. Its time
+with a float32 cache is shown too, since on processors without bf16 instructions that is faster.
+"""
+
+import argparse
+import csv
+import itertools
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+HEADS, ROW, LATENT = 16, 576, 512
+SCALE = 1 / 24
+FORMATS = ("bf16", "fp8", "mxfp4")
+ROTATION_BYTES = 512 << 20  # As in mla-bench: each call finds its rows out of cache.
+
+Shape = tuple[int, int]  # Batch and length.
+Method = Callable[[Tensor, Tensor], Tensor]  # Of query [batch, heads, 576], kv [batch, length, 576]
+
+
+def bmm(query: Tensor, kv: Tensor) -> Tensor:
+    return torch.bmm(torch.bmm(query * SCALE, kv.mT).softmax(-1), kv[..., :LATENT])
+
+
+def bmm_rows_first(query: Tensor, kv: Tensor) -> Tensor:
+    """Spares the first product a transposed or repacked copy of the cache."""
+    return torch.bmm(torch.bmm(kv, (query * SCALE).mT).mT.softmax(-1), kv)[..., :LATENT]
+
+
+def sdpa(query: Tensor, kv: Tensor) -> Tensor:
+    """The heads are passed as query tokens, so that they share one pass over the rows."""
+    keys = kv[:, None]
+    return scaled_dot_product_attention(query[:, None], keys, keys[..., :LATENT], scale=SCALE)[:, 0]
+
+
+def sdpa_fused(query: Tensor, kv: Tensor) -> Tensor:
+    """The fused kernel runs only if the values are as wide as the keys."""
+    keys = kv[:, None]
+    return scaled_dot_product_attention(query[:, None], keys, keys, scale=SCALE)[:, 0, :, :LATENT]
+
+
+def median_us(method: Method, query: Tensor, caches: Tensor, seconds: float) -> float:
+    expected = bmm(query[:1].double(), caches[-1, :1].double())
+    error = (method(query, caches[-1])[:1] - expected).norm() / expected.norm()
+    if not error < 0.05:
+        sys.exit(f"PyTorch's {method.__name__} has a relative error of {error:.3f}")
+    times: list[float] = []
+    for kv in itertools.cycle(caches):
+        start = time.perf_counter()
+        method(query, kv)
+        times.append(time.perf_counter() - start)
+        if len(times) >= 3 and sum(times) >= seconds:
+            break
+    return statistics.median(times) * 1e6
+
+
+def time_torch(shape: Shape, dtype: torch.dtype, seconds: float) -> tuple[float, str]:
+    batch, length = shape
+    query = torch.randn(batch, HEADS, ROW).to(dtype)
+    rows = torch.randn(length, ROW).to(dtype)
+    caches = rows.repeat(-(-ROTATION_BYTES // (batch * rows.nbytes)), batch, 1, 1)
+    methods = (bmm, bmm_rows_first, sdpa, sdpa_fused)
+    return min((median_us(method, query, caches, seconds), method.__name__) for method in methods)
+
+
+def time_ours(options: argparse.Namespace, kv_format: str) -> dict[Shape, float]:
+    with tempfile.TemporaryDirectory() as folder:
+        table = Path(folder, "times.csv")
+        command = [
+            options.bench,
+            "--backend=cpu",
+            f"--cpu-threads={options.threads}",
+            f"--kv-format={kv_format}",
+            "--shapes=" + ",".join(f"{batch}x{length}" for batch, length in options.shapes),
+            f"--csv={table}",
+            *([f"--kernels={options.kernels}"] if options.kernels else []),
+        ]
+        if subprocess.run(command, stdout=sys.stderr, check=False).returncode != 0:
+            sys.exit(f"{options.bench} failed")
+        return {
+            (int(row["batch"]), int(row["kv_len"])): float(row["median_us"])
+            for row in csv.DictReader(table.read_text().splitlines())
+            if row["peer"] == "mla-serve"
+        }
+
+
+def parse_shapes(text: str) -> list[Shape]:
+    sizes = [shape.partition("x") for shape in text.split(",")]
+    if not all(b.isdecimal() and n.isdecimal() and int(b) * int(n) > 0 for b, _, n in sizes):
+        raise argparse.ArgumentTypeError(f"is {text!r}, expected a list such as 4x1024,32x8192")
+    return [(int(batch), int(length)) for batch, _, length in sizes]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--bench", default="build/bin/mla-bench", help="default: %(default)s")
+    parser.add_argument("--shapes", type=parse_shapes, default="4x1024,4x8192,32x1024")
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--kernels", help="one of our kernel sets; default: the fastest")
+    parser.add_argument("--seconds", type=float, default=0.3, help="for each PyTorch timing")
+    options = parser.parse_args()
+    if not Path(options.bench).is_file():
+        parser.error(f"--bench is {options.bench}, which does not exist")
+    if options.threads < 1:
+        parser.error(f"--threads is {options.threads}, expected at least 1")
+    torch.set_num_threads(options.threads)
+
+    ours = {kv_format: time_ours(options, kv_format) for kv_format in FORMATS}
+    print(f"PyTorch {torch.__version__}, {options.threads} threads; microseconds")
+    print(f"{'shape':>10}{'torch f32':>11}{'torch bf16':>11}  {'by':15}", end="")
+    print("".join(f"{kv_format:>10}{'ratio':>7}" for kv_format in FORMATS))
+    ratios: dict[str, list[float]] = {kv_format: [] for kv_format in FORMATS}
+    for shape in options.shapes:
+        float32_us, _ = time_torch(shape, torch.float32, options.seconds)
+        torch_us, method = time_torch(shape, torch.bfloat16, options.seconds)
+        line = f"{f'{shape[0]}x{shape[1]}':>10}{float32_us:11.0f}{torch_us:11.0f}  {method:15}"
+        for kv_format in FORMATS:
+            ratios[kv_format].append(torch_us / ours[kv_format][shape])
+            line += f"{ours[kv_format][shape]:10.0f}{ratios[kv_format][-1]:7.2f}"
+        print(line, flush=True)
+    means = "".join(f"{statistics.geometric_mean(values):17.2f}" for values in ratios.values())
+    print(f"{'geomean':>10}{'':39}{means}")
+
+
+if __name__ == "__main__":
+    main()
