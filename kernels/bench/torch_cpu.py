@@ -1,4 +1,4 @@
-"""Times PyTorch's CPU attention and mla-bench on the same shapes and threads, and prints the ratios.
+"""Times PyTorch on the CPU and mla-bench on the same shapes and threads, and prints the ratios.
 
 PyTorch gets a contiguous bf16 cache, and the best of several formulations for each shape. Its time
 with a float32 cache is shown too, since on processors without bf16 instructions that is faster.

@@ -52,7 +52,7 @@ const char* mla_last_error() { return mla::c_api::last_error.data(); }
 
 mla_status mla_device_open(const mla_device_options* options, mla_device** device) {
   return Guard([&] {
-    MLA_RETURN_IF_ERROR(CheckNotNull("device", device));
+    MLA_RETURN_IF_ERROR(CheckNotNull("device", static_cast<void*>(device)));
     *device = nullptr;
     MLA_ASSIGN_OR_RETURN(const auto parsed, mla::c_api::ParseDeviceOptions(options));
     auto shared = std::make_shared<mla::c_api::SharedDevice>();
@@ -66,7 +66,7 @@ void mla_device_close(mla_device* device) { delete device; }
 
 mla_status mla_plan_create(mla_device* device, const mla_plan_options* options, mla_plan** plan) {
   return Guard([&] {
-    MLA_RETURN_IF_ERROR(CheckNotNull("plan", plan));
+    MLA_RETURN_IF_ERROR(CheckNotNull("plan", static_cast<void*>(plan)));
     *plan = nullptr;
     MLA_RETURN_IF_ERROR(CheckNotNull("device", device));
     MLA_ASSIGN_OR_RETURN(const auto parsed, mla::c_api::ParsePlanOptions(options));

@@ -25,6 +25,14 @@ absl::StatusOr<std::unique_ptr<ResidentPlan>> ResidentPlan::Create(
   return plan;
 }
 
+ResidentPlan::ResidentPlan(Device& device, const mla_plan_options& options)
+    : device_(device),
+      options_(options),
+      launch_{.cache = {.page_shift = std::countr_zero<uint32_t>(std::max(options.page_tokens, 1)),
+                        .format = static_cast<KvFormat>(options.kv_format)},
+              .heads = options.heads,
+              .precision = static_cast<Precision>(options.precision)} {}
+
 ResidentPlan::~ResidentPlan() {
   for (Upload& upload : uploads_) {
     if (upload.queued) upload.copied->Wait().IgnoreError();
@@ -32,8 +40,7 @@ ResidentPlan::~ResidentPlan() {
 }
 
 KernelModel ResidentPlan::ModelFor(int32_t max_queries) const {
-  return device_.Model(static_cast<KvFormat>(options_.kv_format),
-                       static_cast<Precision>(options_.precision), max_queries);
+  return device_.Model(launch_.cache.format, launch_.precision, max_queries);
 }
 
 int32_t ResidentPlan::MaxGroups(const KernelModel& model, int32_t query_tokens) const {
@@ -63,16 +70,12 @@ absl::Status ResidentPlan::Allocate() {
   const size_t floats = partials * (kLatentValues + 1) + tokens * options_.heads;
   MLA_ASSIGN_OR_RETURN(workspace_, device_.Allocate(Memory::kDevice, floats * sizeof(float)));
 
-  launch_.cache.format = static_cast<KvFormat>(options_.kv_format);
-  launch_.cache.page_shift = std::countr_zero<uint32_t>(std::max(options_.page_tokens, 1));
   launch_.visible = At<int32_t>(table_, 0);
   launch_.merges = At<Merge>(table_, merges_offset_);
   launch_.splits = At<Split>(table_, splits_offset_);
   launch_.partial_output = At<float>(workspace_, 0);
   launch_.partial_lse = launch_.partial_output + partials * kLatentValues;
   launch_.lse = launch_.partial_lse + partials;  // For a caller that does not want it.
-  launch_.heads = options_.heads;
-  launch_.precision = static_cast<Precision>(options_.precision);
   return absl::OkStatus();
 }
 

@@ -33,8 +33,7 @@ class ResidentPlan {
     bool queued = false;
   };
 
-  ResidentPlan(Device& device, const mla_plan_options& options)
-      : device_(device), options_(options) {}
+  ResidentPlan(Device& device, const mla_plan_options& options);
 
   bool exact() const { return (options_.flags & MLA_PLAN_EXACT_LAUNCH) != 0; }
   KernelModel ModelFor(int32_t max_queries) const;
@@ -55,7 +54,7 @@ class ResidentPlan {
 
   Batch batch_;
   Plan plan_;
-  AttendArgs launch_ = {};          // All but the caller's tensors.
+  AttendArgs launch_;               // All but the caller's tensors.
   std::optional<Extents> extents_;  // Of the batch on the device.
   absl::Status fault_;
 };

@@ -89,8 +89,9 @@ absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const DeviceOptions& options)
           absl::StrCat("the ", kernels->name, " kernels cannot run: ", status.message()));
     }
   }
-  return absl::InvalidArgumentError(absl::StrCat(
-      "kernels is \"", absl::CHexEscape(options.kernels), "\", expected one of ", absl::StrJoin(KernelSets(), ", ")));
+  return absl::InvalidArgumentError(absl::StrCat("kernels is \"", absl::CHexEscape(options.kernels),
+                                                 "\", expected one of ",
+                                                 absl::StrJoin(KernelSets(), ", ")));
 }
 
 }  // namespace mla::cpu

@@ -1,5 +1,9 @@
 mla_test(c_api_test SOURCES arguments_test.cc run_test.cc DEPS mla_c_api mla_reference)
 
+# InstalledLibrary builds this program as a user would; this target shows it to clang-tidy.
+add_library(mla_mean OBJECT EXCLUDE_FROM_ALL installed/mean.c)
+target_include_directories(mla_mean PRIVATE "${PROJECT_SOURCE_DIR}/kernels/c_api/include")
+
 add_test(NAME InstalledLibrary COMMAND "${CMAKE_COMMAND}"
   "-DBUILD=${PROJECT_BINARY_DIR}" "-DWORK=${CMAKE_CURRENT_BINARY_DIR}/installed"
   "-DGENERATOR=${CMAKE_GENERATOR}" "-DNM=${CMAKE_NM}" "-DC_FLAGS=${CMAKE_C_FLAGS}"

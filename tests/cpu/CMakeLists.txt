@@ -5,6 +5,5 @@ target_include_directories(mla_cpu_emulated PRIVATE emulated)
 target_compile_definitions(mla_cpu_emulated PRIVATE MLA_EMULATE_INTRINSICS
   kAvx512=kEmulatedAvx512 kAvx512Bf16=kEmulatedAvx512Bf16 kAmx=kEmulatedAmx)
 target_compile_options(mla_cpu_emulated PRIVATE -Wno-psabi)
-set_target_properties(mla_cpu_emulated PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 
 mla_test(cpu_test SOURCES attend_test.cc host_test.cc DEPS mla_cpu_emulated mla_reference)
