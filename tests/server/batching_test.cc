@@ -1,0 +1,141 @@
+// The queue, the batcher and shutdown through the wire, with the backend's steps held at a gate.
+#include <unistd.h>
+
+#include <csignal>
+#include <filesystem>
+#include <fstream>
+
+#include "tests/server/wire_fixture.h"
+
+namespace mla {
+namespace {
+
+using Pending = std::future<Reply<v1::DecodeResponse>>;
+
+class Gated : public WireTest {
+ protected:
+  void TearDown() override { std::filesystem::remove(gate_); }
+
+  void SetGate(const char* state) {
+    std::ofstream(gate_ + ".new") << state;
+    std::filesystem::rename(gate_ + ".new", gate_);
+  }
+
+  void StartGated(const std::vector<std::string>& flags = {}) {
+    setenv("MLA_TEST_GATE", gate_.c_str(), 1);
+    Start(flags, "mla-gated-server");
+  }
+
+  // Returns once the call is in the queue, behind those before it.
+  Pending Enqueue(const v1::DecodeRequest& request, grpc::ClientContext* context = nullptr) {
+    const double before = Metric("mla_queue_bytes");
+    Pending pending = DecodeLater(request, context);
+    EXPECT_TRUE(Eventually([&] { return Metric("mla_queue_bytes") > before; }));
+    return pending;
+  }
+
+  // Stalls the device with a call that writes 1 to "a".
+  Pending Stall() {
+    SetGate("hold");
+    return Enqueue(MeanRequest({{"a", 1, {1}}}));
+  }
+
+  const std::string gate_ = absl::StrCat(::testing::TempDir(), "mla-", getpid(), ".gate");
+};
+
+TEST_F(Gated, SixtyFourCallersShareStepsAndABadOneHarmsNobody) {
+  StartGated();
+  for (int i = 0; i < 64; ++i) ASSERT_THAT(Create(std::to_string(i)), Succeeds());
+  Pending first = Stall();
+  std::vector<Pending> callers;
+  callers.reserve(64);
+  for (int i = 0; i < 64; ++i) {
+    const uint32_t position = i == 30 ? 1 : 0;
+    callers.push_back(
+        Enqueue(MeanRequest({{std::to_string(i), 1, {static_cast<float>(i)}, position}}, 16)));
+  }
+  SetGate("open");
+  for (int i = 0; i < 64; ++i) {
+    if (i == 30) {
+      EXPECT_THAT(callers[i].get(), Fails(Code::FAILED_PRECONDITION, "items[0].position"));
+    } else {
+      ExpectMeans(callers[i].get(), {static_cast<double>(i)}, 16);
+    }
+  }
+  EXPECT_EQ(Metric("mla_batch_calls_sum"), 64);
+  EXPECT_LE(Metric("mla_batch_calls_count"), 4);
+}
+
+TEST_F(Gated, AFullQueueRefusesAtOnceAndRecovers) {
+  StartGated({"--queue-bytes=100KiB"});
+  Pending first = Stall();
+  const v1::DecodeRequest big = MeanRequest({{"b", 1, {2}}}, 64);
+  EXPECT_THAT(Decode(big), Fails(Code::RESOURCE_EXHAUSTED, "--queue-bytes=102400"));
+  EXPECT_THAT(Info(), Succeeds());
+  SetGate("open");
+  ExpectMeans(first.get(), {1});
+  EXPECT_THAT(Get("b")->lengths(), ElementsAre(0));
+  ExpectMeans(Decode(big), {2}, 64);
+}
+
+TEST_F(Gated, ExpiredAndCancelledCallsChangeNothing) {
+  StartGated();
+  Pending first = Stall();
+  Pending second = Enqueue(MeanRequest({{"b"}}, 128));
+  Pending third = Enqueue(MeanRequest({{"b"}}, 128));  // Now two steps are running.
+  grpc::ClientContext impatient;
+  grpc::ClientContext fickle;
+  Pending cancelled = Enqueue(MeanRequest({{"b", 1, {5}}}), &fickle);
+  fickle.TryCancel();
+  impatient.set_deadline(std::chrono::system_clock::now() + std::chrono::seconds(1));
+  EXPECT_THAT(Enqueue(MeanRequest({{"b", 1, {5}}}), &impatient).get(),
+              Fails(Code::DEADLINE_EXCEEDED, ""));
+  EXPECT_THAT(cancelled.get(), Fails(Code::CANCELLED, ""));
+  // The client's deadline passes first; these two round trips follow its cancellation.
+  EXPECT_THAT(Info(), Succeeds());
+  EXPECT_THAT(Info(), Succeeds());
+  SetGate("open");
+  EXPECT_THAT(Get("b")->lengths(), ElementsAre(0));
+  EXPECT_TRUE(Eventually(
+      [&] { return Calls("Decode", "CANCELLED") + Calls("Decode", "DEADLINE_EXCEEDED") == 2; }));
+}
+
+TEST_F(Gated, SigtermAnswersTheCallsInFlight) {
+  StartGated();
+  Pending running = Stall();
+  Pending waiting = Enqueue(MeanRequest({{"b", 1, {3}}}));
+  server_->Signal(SIGTERM);
+  EXPECT_TRUE(Eventually([&] { return Metric("mla_serving") == 0; }));
+  EXPECT_EQ(Health(), "NOT_SERVING");
+  EXPECT_THAT(Create("late"), Fails(Code::UNAVAILABLE, "shutting down"));
+  SetGate("open");
+  ExpectMeans(running.get(), {1});
+  ExpectMeans(waiting.get(), {3});
+  EXPECT_EQ(server_->Wait(std::chrono::seconds(3)), 0);
+}
+
+TEST_F(Gated, SigtermExitsInTenSecondsEvenIfAStepNeverEnds) {
+  StartGated();
+  Pending stuck = Stall();
+  server_->Signal(SIGTERM);
+  EXPECT_EQ(server_->Wait(std::chrono::seconds(10)), 0);
+  server_->Signal(SIGKILL);
+  EXPECT_THAT(stuck.get(), Fails(Code::UNAVAILABLE, ""));
+}
+
+TEST_F(Gated, ADeviceFaultFailsCallsAndEndsTheProcess) {
+  StartGated();
+  Pending running = Stall();
+  Pending waiting = Enqueue(MeanRequest({{"b"}}));
+  SetGate("fail");
+  const auto lost = Fails(Code::UNAVAILABLE, "the cache is lost: injected fault");
+  EXPECT_THAT(running.get(), lost);
+  EXPECT_THAT(waiting.get(), lost);
+  EXPECT_THAT(Get("a"), lost);
+  EXPECT_TRUE(Eventually([&] { return Health("mla.v1.DecodeService") == "NOT_SERVING"; }));
+  EXPECT_EQ(server_->Wait(), 1);
+  EXPECT_THAT(server_->Log(), HasSubstr(R"("message":"device fault","error":"injected fault")"));
+}
+
+}  // namespace
+}  // namespace mla

@@ -1,0 +1,83 @@
+// The real cpu backend, wrapped so that a test can hold its steps, fail it and see what it is sent.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <memory>
+#include <set>
+#include <vector>
+
+#include "kernels/backend.h"
+#include "kernels/open_device.h"
+
+namespace mla {
+
+// Also fails the test on a step that breaks the contract, which one device might forgive.
+class HeldBackend final : public Backend {
+ public:
+  explicit HeldBackend(const BackendOptions& layout)
+      : layout_(layout),
+        table_(layout.table_entries, -1),
+        real_(CreateBackend(OpenDevice({.backend = "cpu", .cpu_threads = 1}).value(), layout)
+                  .value()) {}
+
+  const DeviceInfo& info() const override { return real_->info(); }
+
+  absl::Status Submit(const Step& step) override {
+    if (!fault.ok()) return fault;
+    CheckContract(step);
+    steps.push_back(step);
+    EXPECT_LE(++unreported, 2);
+    // Entries run in no order, so the engine may not count on theirs.
+    Step reversed = step;
+    std::ranges::reverse(reversed.table_updates);
+    std::ranges::reverse(reversed.page_copies);
+    std::ranges::reverse(reversed.writes);
+    return real_->Submit(reversed);
+  }
+
+  absl::StatusOr<std::optional<StepTimes>> Poll() override {
+    if (!fault.ok()) return fault;
+    if (allowed == 0) return std::nullopt;
+    --allowed;
+    --unreported;
+    return real_->Poll();
+  }
+
+  static constexpr int kAll = 1 << 30;
+  int allowed = kAll;  // How many more steps Poll may report.
+  absl::Status fault;
+  int unreported = 0;
+  std::vector<Step> steps;  // Their pointers dangle.
+
+ private:
+  void CheckContract(const Step& step) {
+    std::set<int32_t> entries;
+    for (const TableUpdate& update : step.table_updates) {
+      EXPECT_TRUE(entries.insert(update.entry).second) << "two updates of one entry";
+      table_.at(update.entry) = update.page;
+    }
+    std::set<int32_t> destinations;
+    for (const PageCopy& copy : step.page_copies) {
+      EXPECT_TRUE(destinations.insert(copy.to).second) << "two copies to one page";
+    }
+    for (const PageCopy& copy : step.page_copies) {
+      EXPECT_FALSE(destinations.contains(copy.from)) << "chained copies";
+    }
+    std::set<std::array<int32_t, 3>> slots;
+    for (const RowWrite& write : step.writes) {
+      for (int32_t row = write.position; row < write.position + write.count; ++row) {
+        const int32_t page = table_.at(write.where.table_begin + row / layout_.page_tokens);
+        EXPECT_TRUE(slots.insert({write.where.layer, page, row % layout_.page_tokens}).second)
+            << "two writes to one slot";
+      }
+    }
+  }
+
+  const BackendOptions layout_;
+  std::vector<int32_t> table_;
+  const std::unique_ptr<Backend> real_;
+};
+
+}  // namespace mla

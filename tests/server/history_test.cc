@@ -1,0 +1,344 @@
+// Seeded random histories, many calls at a time, against a model that takes them one by one and
+// has no pages.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <deque>
+#include <future>
+#include <map>
+#include <random>
+#include <thread>
+
+#include "kernels/codec.h"
+#include "kernels/host_rows.h"
+#include "kernels/reference/reference.h"
+#include "server/engine/engine.h"
+#include "server/engine/engine_thread.h"
+#include "tests/server/held_backend.h"
+
+namespace mla {
+namespace {
+
+using absl::StatusCode;
+
+constexpr int kHistoryLayers = 2;
+constexpr int kPoolRows = 256;
+
+struct HistoryCall {
+  Request request;
+  std::optional<StatusCode> code;
+  std::vector<uint8_t> data;
+  std::vector<uint8_t> scales;  // Or the log-sum-exps.
+  std::array<uint32_t, kHistoryLayers> lengths = {};
+  std::deque<std::vector<uint32_t>> visible_rows;
+};
+
+// One caller: it makes up calls on sequences of its own, and checks their answers.
+class History {
+ public:
+  History(KvFormat format, uint32_t seed) : format_(format), random_(seed) {
+    for (int i = 0; i < 6; ++i) ids_.push_back(absl::StrCat(seed, "/", i));
+    std::vector<float> values(kPoolRows * kRowValues);
+    for (float& value : values) value = std::normal_distribution<float>()(random_);
+    pool_ = EncodeRows(format, values);
+    pool_values_ = reference::Decode(pool_.dtype, pool_.data, pool_.scales);
+  }
+
+  const std::vector<std::string>& ids() const { return ids_; }
+  const std::map<StatusCode, int>& outcomes() const { return outcomes_; }
+
+  // The model lags behind the calls in flight, so positions are often right and sometimes not.
+  HistoryCall& MakeCall() {
+    HistoryCall& call = calls_.emplace_back();
+    call.request.operation = MakeOperation(call);
+    call.request.cancelled = Below(50) == 0;
+    return call;
+  }
+
+  // Checks the answered calls, in the order in which they were made.
+  void CheckAnswers() {
+    for (; !calls_.empty() && calls_.front().code; calls_.pop_front()) {
+      const HistoryCall& call = calls_.front();
+      ++outcomes_[*call.code];
+      if (call.request.cancelled) {
+        ASSERT_EQ(call.code, StatusCode::kCancelled);
+        continue;
+      }
+      // The model cannot tell when pages run out; the page table's own test does.
+      const bool full = call.code == StatusCode::kResourceExhausted;
+      const Model before = model_;
+      const StatusCode expected =
+          std::visit([&](const auto& op) { return Apply(op, call); }, call.request.operation);
+      if (full || expected != StatusCode::kOk) model_ = before;
+      ASSERT_EQ(full ? StatusCode::kOk : *call.code, expected);
+    }
+  }
+
+ private:
+  struct Layer {
+    std::vector<int> rows;  // Of the pool.
+    uint64_t revision = 0;
+  };
+  using Model = std::map<SequenceId, std::array<Layer, kHistoryLayers>>;
+
+  int Below(int64_t bound) { return static_cast<int>(random_() % bound); }
+
+  int64_t NearLength(SequenceId id, int layer) {
+    const int64_t length = model_.contains(id) ? std::ssize(model_[id][layer].rows) : 0;
+    return Below(3) == 0 ? Below(length + 2) : length;
+  }
+
+  uint64_t Revision() { return Below(4) == 0 ? revision_ - Below(30) : ++revision_; }
+
+  TensorView FromPool(int64_t rows) {
+    const TensorView all = {pool_.dtype, pool_.data.data(), pool_.scales.data(),
+                            ScaleBytes(format_)};
+    return all.From(Below(kPoolRows - rows));
+  }
+
+  int PoolIndex(const TensorView& view) const {
+    return static_cast<int>((view.data - pool_.data.data()) / DataBytes(format_));
+  }
+
+  NewRows MakeRows(SequenceId id, int layer, int count) {
+    return {NearLength(id, layer), count, Revision(), FromPool(count)};
+  }
+
+  Operation MakeOperation(HistoryCall& call) {
+    const SequenceId id = ids_[Below(std::ssize(ids_))];
+    const SequenceId other = ids_[Below(std::ssize(ids_))];
+    const int layer = Below(kHistoryLayers);
+    const int choice = Below(100);
+    if (choice < 3) return CreateOp{id};
+    if (choice < 7) return GetOp{id, call.lengths.data()};
+    if (choice < 22) return ForkOp{other, id};
+    if (choice < 27) return ForkOp{other, id, NearLength(other, layer)};
+    if (choice < 31) return TruncateOp{id, NearLength(id, layer), Revision()};
+    if (choice < 39) return ReleaseOp{id};
+    if (choice < 65) return WriteOp{id, layer, MakeRows(id, layer, Below(9))};
+    if (choice >= 78) return MakeDecode(call, layer);
+    const int64_t count = NearLength(id, layer);
+    call.data.resize(count * DataBytes(format_));
+    call.scales.resize(count * ScaleBytes(format_));
+    return ReadOp{id, layer, Below(4) / 3, count, call.data.data(), call.scales.data()};
+  }
+
+  DecodeOp MakeDecode(HistoryCall& call, int layer) {
+    DecodeOp op = {.layer = layer, .heads = 1 + Below(5) / 4, .softmax_scale = 0.05f};
+    int queries = 0;
+    const int first = Below(std::ssize(ids_));
+    for (int i = Below(3); i >= 0; --i) {
+      DecodeOp::Item item = {ids_[(first + i) % ids_.size()], 1 + Below(3)};
+      item.write = MakeRows(item.id, layer, Below(3));
+      if (Below(5) == 0) {
+        std::vector<uint32_t>& visible = call.visible_rows.emplace_back(item.query_tokens);
+        for (uint32_t& rows : visible) rows = NearLength(item.id, layer);
+        item.visible_rows = visible;
+      }
+      for (int copy = item.write.count == 0 ? Below(2) : 0; copy >= 0; --copy) {
+        op.items.push_back(item);
+        queries += item.query_tokens * op.heads;
+      }
+    }
+    call.data.resize(queries * 1024);
+    call.scales.resize(queries * 4);
+    op.query = FromPool(queries);
+    op.output = call.data.data();
+    op.lse = call.scales.data();
+    return op;
+  }
+
+  std::vector<double> Values(std::span<const int> rows) const {
+    std::vector<double> values;
+    for (const int row : rows) {
+      const auto begin = pool_values_.begin() + row * kRowValues;
+      values.insert(values.end(), begin, begin + kRowValues);
+    }
+    return values;
+  }
+
+  StatusCode Apply(const CreateOp& op, const HistoryCall&) {
+    return model_.try_emplace(op.id).second ? StatusCode::kOk : StatusCode::kAlreadyExists;
+  }
+
+  StatusCode Apply(const GetOp& op, const HistoryCall& call) {
+    if (!model_.contains(op.id)) return StatusCode::kNotFound;
+    for (int layer = 0; layer < kHistoryLayers; ++layer) {
+      EXPECT_EQ(call.lengths[layer], model_[op.id][layer].rows.size());
+    }
+    return StatusCode::kOk;
+  }
+
+  StatusCode Apply(const ForkOp& op, const HistoryCall&) {
+    if (!model_.contains(op.parent_id)) return StatusCode::kNotFound;
+    if (model_.contains(op.id)) return StatusCode::kAlreadyExists;
+    for (Layer& layer : model_[op.id] = model_[op.parent_id]) {
+      if (op.length > std::ssize(layer.rows)) return StatusCode::kOutOfRange;
+      layer.rows.resize(op.length.value_or(layer.rows.size()));
+      layer.revision = 0;
+    }
+    return StatusCode::kOk;
+  }
+
+  StatusCode Apply(const TruncateOp& op, const HistoryCall&) {
+    if (!model_.contains(op.id)) return StatusCode::kNotFound;
+    for (Layer& layer : model_[op.id]) {
+      if (op.revision < layer.revision) return StatusCode::kAborted;
+      layer.rows.resize(std::min(op.length, std::ssize(layer.rows)));
+      layer.revision = op.revision;
+    }
+    return StatusCode::kOk;
+  }
+
+  StatusCode Apply(const ReleaseOp& op, const HistoryCall&) {
+    model_.erase(op.id);
+    return StatusCode::kOk;
+  }
+
+  StatusCode Apply(const WriteOp& op, const HistoryCall&) {
+    if (!model_.contains(op.id)) return StatusCode::kNotFound;
+    Layer& layer = model_[op.id][op.layer];
+    if (op.write.revision < layer.revision) return StatusCode::kAborted;
+    if (op.write.position > std::ssize(layer.rows)) return StatusCode::kFailedPrecondition;
+    layer.revision = op.write.revision;
+    layer.rows.resize(op.write.position);
+    for (int i = 0; i < op.write.count; ++i) layer.rows.push_back(PoolIndex(op.write.rows) + i);
+    return StatusCode::kOk;
+  }
+
+  StatusCode Apply(const ReadOp& op, const HistoryCall& call) {
+    if (!model_.contains(op.id)) return StatusCode::kNotFound;
+    const std::span<const int> rows = model_[op.id][op.layer].rows;
+    if (op.position + op.count > std::ssize(rows)) return StatusCode::kOutOfRange;
+    EXPECT_TRUE(reference::Decode(pool_.dtype, call.data, call.scales) ==
+                Values(rows.subspan(op.position, op.count)));
+    return StatusCode::kOk;
+  }
+
+  StatusCode Apply(const DecodeOp& op, const HistoryCall& call) {
+    for (const DecodeOp::Item& item : op.items) {
+      if (!model_.contains(item.id)) return StatusCode::kNotFound;
+      if (item.write.count > 0) {
+        const StatusCode code = Apply(WriteOp{item.id, op.layer, item.write}, call);
+        if (code != StatusCode::kOk) return code;
+      }
+      for (const uint32_t visible : item.visible_rows) {
+        if (visible > model_[item.id][op.layer].rows.size()) return StatusCode::kOutOfRange;
+      }
+    }
+    if (call.code == StatusCode::kOk) CheckAttention(op, call);
+    return StatusCode::kOk;
+  }
+
+  void CheckAttention(const DecodeOp& op, const HistoryCall& call) {
+    int query = 0;
+    for (const DecodeOp::Item& item : op.items) {
+      const std::span<const int> rows = model_[item.id][op.layer].rows;
+      for (int token = 0; token < item.query_tokens; ++token, query += op.heads) {
+        const int64_t causal = std::ssize(rows) - (item.query_tokens - 1 - token);
+        const int64_t visible =
+            item.visible_rows.empty() ? std::max<int64_t>(0, causal) : item.visible_rows[token];
+        const reference::Answer expected = reference::Attend(
+            std::span(pool_values_)
+                .subspan((PoolIndex(op.query) + query) * kRowValues, op.heads * kRowValues),
+            Values(rows.first(visible)), op.softmax_scale);
+        const std::vector<double> actual = reference::Decode(
+            DType::kBf16, std::span(call.data).subspan(query * 1024, op.heads * 1024));
+        EXPECT_LE(reference::WorstQueryError(actual, expected.output), reference::kDefaultBound);
+        EXPECT_TRUE(reference::LseMatches(LoadF32(&call.scales[query * 4]), expected.lse[0]));
+      }
+    }
+  }
+
+  const KvFormat format_;
+  std::mt19937 random_;
+  std::vector<std::string> ids_;
+  EncodedRows pool_;  // Rows and queries are runs of these.
+  std::vector<double> pool_values_;
+  uint64_t revision_ = 30;
+  Model model_;
+  std::deque<HistoryCall> calls_;
+  std::map<StatusCode, int> outcomes_;
+};
+
+void ExpectEverythingComesBack(Engine& engine, const BackendOptions& layout,
+                               const std::vector<std::string>& ids) {
+  for (const std::string& id : ids) {
+    Request release = {.operation = ReleaseOp{id}, .on_done = [](const absl::Status&) {}};
+    engine.Submit(release, {});
+    ASSERT_FALSE(engine.Poll({}));
+  }
+  EXPECT_EQ(engine.stats(), (CacheStats{layout.pages, layout.pages, 0, layout.table_entries, 0}));
+}
+
+class RandomHistory : public ::testing::TestWithParam<BackendOptions> {};
+
+TEST_P(RandomHistory, MatchesTheModel) {
+  const BackendOptions& layout = GetParam();
+  HeldBackend backend(layout);
+  Engine engine(backend, layout);
+  History history(layout.format, layout.page_tokens);
+  std::mt19937 random(layout.pages);
+  for (int round = 0; round < 4000 && !HasFailure(); ++round) {
+    for (int calls = static_cast<int>(random() % 12); calls > 0; --calls) {
+      HistoryCall& call = history.MakeCall();
+      call.request.on_done = [&call](const absl::Status& status) { call.code = status.code(); };
+      engine.Submit(call.request, {});
+    }
+    for (int polls = static_cast<int>(random() % 8); polls > 0; --polls) {
+      backend.allowed = static_cast<int>(random() % 3);
+      engine.Poll({});
+    }
+    history.CheckAnswers();
+  }
+  backend.allowed = HeldBackend::kAll;
+  while (engine.Poll({})) history.CheckAnswers();
+  history.CheckAnswers();
+
+  EXPECT_EQ(history.outcomes().size(), 8) << "the history did not reach every status";
+  EXPECT_GT(history.outcomes().at(StatusCode::kOk), 5000);
+  EXPECT_GT(std::ranges::count_if(backend.steps,
+                                  [](const Step& step) { return !step.page_copies.empty(); }),
+            50);
+  ExpectEverythingComesBack(engine, layout, history.ids());
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    Layouts, RandomHistory,
+    ::testing::Values(BackendOptions{KvFormat::kBf16, kHistoryLayers, 1, 70, 256, 2 << 20},
+                      BackendOptions{KvFormat::kFp8, kHistoryLayers, 2, 30, 1024, 2 << 20},
+                      BackendOptions{KvFormat::kMxfp4, kHistoryLayers, 4, 16, 32, 2 << 20},
+                      BackendOptions{KvFormat::kFp8, kHistoryLayers, 16, 6, 1024, 2 << 20}),
+    [](const auto& info) { return absl::StrCat("PagesOf", info.param.page_tokens); });
+
+TEST(EngineThread, ConcurrentCallersEachSeeTheirOwnHistory) {
+  const BackendOptions layout = {KvFormat::kFp8, kHistoryLayers, 4, 64, 1024, 2 << 20};
+  HeldBackend backend(layout);
+  Engine engine(backend, layout);
+  const EngineThread engine_thread(engine);
+  std::vector<std::jthread> callers;
+  callers.reserve(4);
+  for (uint32_t seed = 0; seed < 4; ++seed) {
+    callers.emplace_back([&, seed] {
+      History history(layout.format, seed);
+      for (int round = 0; round < 200; ++round) {
+        std::vector<std::pair<HistoryCall*, std::future<StatusCode>>> answers;
+        for (int i = 0; i < 5; ++i) {
+          HistoryCall& call = history.MakeCall();
+          const auto answer = std::make_shared<std::promise<StatusCode>>();
+          answers.emplace_back(&call, answer->get_future());
+          call.request.on_done = [answer](const absl::Status& status) {
+            answer->set_value(status.code());
+          };
+          engine.Submit(call.request, Clock::now());
+        }
+        for (auto& [call, answer] : answers) call->code = answer.get();
+        history.CheckAnswers();
+      }
+      EXPECT_GT(history.outcomes().at(StatusCode::kOk), 100);
+    });
+  }
+}
+
+}  // namespace
+}  // namespace mla
