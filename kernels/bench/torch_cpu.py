@@ -82,6 +82,7 @@ def time_ours(options: argparse.Namespace, kv_format: str) -> dict[Shape, float]
             f"--cpu-threads={options.threads}",
             f"--kv-format={kv_format}",
             "--shapes=" + ",".join(f"{batch}x{length}" for batch, length in options.shapes),
+            "--max-seconds=2",
             f"--csv={table}",
             *([f"--kernels={options.kernels}"] if options.kernels else []),
         ]

@@ -87,12 +87,12 @@ class AmxProducts {
   }
 
   // The weights of both halves of the tile stay in registers 4 and 5.
-  void Accumulate(Panel<Isa>& panel, const Tile<Isa>& tile, Prefetcher& prefetcher) {
+  void Accumulate(Panel<Isa>& panel, int term, const Tile<Isa>& tile, Prefetcher& prefetcher) {
     constexpr int kOutputStride = sizeof(panel.output[0]);
     const bool both_halves = tile.count > Isa::kDepthRows;
     for (int pair = 0; pair < RoundUp(tile.count, Isa::kDepthRows) / 2; ++pair) {
       MLA_UNROLL
-      for (int q = 0; q < kPanelQueries; ++q) weights_[q][pair] = panel.weights[pair][q];
+      for (int q = 0; q < kPanelQueries; ++q) weights_[q][pair] = panel.weights[term][pair][q];
     }
     CommitStores();
     Prefetcher ahead = prefetcher;

@@ -132,9 +132,30 @@ class SplitPass {
       products_.BeginStrip(tile_, strip, prefetcher);
       for (int p = 0; p < panel_count; ++p) products_.Score(panels_[p], tile_, strip, prefetcher);
     }
+    if constexpr (kWordElements<Isa> == 2) {
+      if (NeedsTwoTerms()) return AddValues<2>(panel_count, prefetcher);
+    }
+    AddValues<1>(panel_count, prefetcher);
+  }
+
+  // A bf16 weight errs by up to 2^-8 of its row. Over 512 similar columns that averages out, but an
+  // outlier column can cancel between rows and leave only its error. So once a row shows outliers,
+  // the split's weights get a second term. Such columns run through all rows: a sample finds them.
+  bool NeedsTwoTerms() {
+    for (int row = 0; row < std::min(tile_.count, sample_rows_) && !outliers_; ++row) {
+      outliers_ = Isa::HasOutliers(tile_.rows[row]);
+    }
+    sample_rows_ = 2;
+    return outliers_;
+  }
+
+  template <int kTerms>
+  void AddValues(int panel_count, Prefetcher& prefetcher) {
     for (int p = 0; p < panel_count; ++p) {
-      UpdateSoftmax(panels_[p], tile_);
-      products_.Accumulate(panels_[p], tile_, prefetcher);
+      UpdateSoftmax<kTerms>(panels_[p], tile_);
+      for (int term = 0; term < kTerms; ++term) {
+        products_.Accumulate(panels_[p], term, tile_, prefetcher);
+      }
     }
   }
 
@@ -169,6 +190,8 @@ class SplitPass {
   Products products_;
   const AttendArgs& args_;
   const Split& split_;
+  int sample_rows_ = 8;  // Of the next tile.
+  bool outliers_ = false;
   int row_ends_[Isa::kGroupQueries];
   int64_t slots_[2][Isa::kTileRows];  // Of this tile and the next.
   const uint8_t* lines_[Isa::kTileRows * DataBytes(KvFormat::kBf16) / kLineBytes + 1];

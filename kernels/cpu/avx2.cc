@@ -19,7 +19,7 @@ struct Avx2 {
 
   static constexpr int kTileRows = 48;
   static constexpr int kStripRows = 6;
-  static constexpr int kDepthRows = 4;
+  static constexpr int kDepthRows = 8;
   static constexpr int kGroupQueries = 32;
   static constexpr int kStepWords = 1;
   static constexpr int kValueQueries = 4;
@@ -58,7 +58,7 @@ using Isa = FloatIsa<Avx2>;
 }  // namespace
 
 constinit const KernelSet kAvx2 =
-    SplitPass<Isa, VectorProducts<Isa>>::Describe("avx2", /*row_ns=*/420);
+    SplitPass<Isa, VectorProducts<Isa>>::Describe("avx2", /*row_ns=*/480);
 
 }  // namespace mla::cpu
 

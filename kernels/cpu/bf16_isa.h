@@ -67,6 +67,28 @@ struct Bf16Isa : Avx512Base {
     }
   }
 
+  // Compares the mean magnitude with the root mean square, over the 512 values. The squared ratio
+  // is 0.64 +- 0.02 for normal data; one value of 12 deviations takes it to about 0.52, and 16 to
+  // 0.45.
+  static bool HasOutliers(const uint16_t* row) {
+    Floats magnitudes = {};
+    Floats squares = {};
+    for (int c = 0; c < kLatentValues; c += 32) {
+      const Words pairs = Load<Words>(row + c) & 0x7fff7fff;
+      const auto even = Floats(pairs << 16);
+      const auto odd = Floats(pairs & 0xffff0000);
+      magnitudes += even + odd;
+      squares += even * even + odd * odd;
+    }
+    float magnitude = 0;
+    float square = 0;
+    for (int lane = 0; lane < kLanes<Bf16Isa>; ++lane) {
+      magnitude += magnitudes[lane];
+      square += squares[lane];
+    }
+    return magnitude * magnitude < 0.48f * kLatentValues * square;
+  }
+
   // Pairs 32 columns of two rows. Of every 8 columns, the first vector gets the first 4.
   static void LoadValues(Floats* vectors, const uint16_t* const* rows, int64_t column) {
     const auto even = Load<__m512i>(rows[0] + column);

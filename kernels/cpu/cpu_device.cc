@@ -94,7 +94,7 @@ class CpuDevice final : public Device {
   const DeviceInfo& info() const override { return info_; }
   Stream stream() const override { return {}; }
 
-  // Apart from row_ns, the times are guesses.
+  // The portable and AVX2 row_ns were measured on Zen 3; all other times are guesses.
   KernelModel Model(KvFormat format, Precision /*precision*/, int32_t max_queries) const override {
     constexpr int kTileRows = 32;
     constexpr float kMemoryBytesPerNs = 100;

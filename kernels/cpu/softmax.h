@@ -47,7 +47,7 @@ Floats RaiseLargest(Panel<Isa>& panel, const Tile<Isa>& tile, int first) {
 }
 
 // Fills the panel's weights, each with its row's factor folded in, from its dot products.
-template <typename Isa>
+template <int kTerms, typename Isa>
 void UpdateSoftmax(Panel<Isa>& panel, const Tile<Isa>& tile) {
   using Floats = typename Isa::Floats;
   using Words = typename Isa::Words;
@@ -57,7 +57,7 @@ void UpdateSoftmax(Panel<Isa>& panel, const Tile<Isa>& tile) {
     const Floats largest = RaiseLargest(panel, tile, first);
     Floats total = {};
     for (int row = 0; row < padded_rows; row += kWordElements<Isa>) {
-      Words word = {};
+      Words words[kTerms] = {};
       MLA_UNROLL
       for (int i = 0; i < kWordElements<Isa>; ++i) {
         if (row + i >= tile.count) break;
@@ -65,18 +65,26 @@ void UpdateSoftmax(Panel<Isa>& panel, const Tile<Isa>& tile) {
         const Floats weight = Exp2<Isa>(Load<Floats>(&panel.scores[row + i][first]) - largest);
         const Floats folded = weight * factor;
         if constexpr (kWordElements<Isa> == 1) {
-          word = Words(folded);
+          words[0] = Words(folded);
           total += weight;
         } else {
-          const Words rounded = (Words(folded) + 0x8000) & 0xffff0000;
-          word |= i == 0 ? rounded >> 16 : rounded;
+          Floats rounded = {};
+          MLA_UNROLL
+          for (int term = 0; term < kTerms; ++term) {
+            const Words bits = (Words(term == 0 ? folded : folded - rounded) + 0x8000) & 0xffff0000;
+            words[term] |= i == 0 ? bits >> 16 : bits;
+            rounded = term == 0 ? Floats(bits) : rounded + Floats(bits);
+          }
           // Summing the weights as rounded makes equal rows come back exactly. A row whose factor
           // is too small for that, as a row of zeros has, must still count.
-          const Floats magnitude = Floats(Words(folded) & 0x7fffffff);
-          total += magnitude > 0x1p-120f ? Floats(rounded) * (1 / factor) : weight;
+          const auto magnitude = Floats(Words(folded) & 0x7fffffff);
+          total += magnitude > 0x1p-120f ? rounded * (1 / factor) : weight;
         }
       }
-      Store(&panel.weights[row / kWordElements<Isa>][first], word);
+      MLA_UNROLL
+      for (int term = 0; term < kTerms; ++term) {
+        Store(&panel.weights[term][row / kWordElements<Isa>][first], words[term]);
+      }
     }
     Store(&panel.total[first], Load<Floats>(&panel.total[first]) + total);
   }

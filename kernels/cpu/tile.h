@@ -10,6 +10,7 @@
 //   kStepWords      words of a row that one step of the score product takes
 //   Widen           converts a row to Elements
 //   OutputPosition  where a column, a multiple of 4, lies in a Panel's output
+//   HasOutliers     for bf16 only: whether a few columns make up much of a row
 // A *word* is 32 bits of Elements: one float or two bf16.
 #pragma once
 
@@ -63,7 +64,8 @@ struct alignas(64) Panel {
   uint32_t queries[kRowWords<Isa> / Isa::kStepWords][kPanelQueries][Isa::kStepWords];
   float output[kPanelQueries][kOutputStride];  // Not yet divided by `total`.
   float scores[Isa::kTileRows][kPanelQueries];
-  uint32_t weights[Isa::kTileRows / kWordElements<Isa>][kPanelQueries];
+  // Each weight is the sum of its terms. Only bf16 needs two: see NeedsTwoTerms in attend.h.
+  uint32_t weights[kWordElements<Isa>][Isa::kTileRows / kWordElements<Isa>][kPanelQueries];
   float to_log2[kPanelQueries];  // Turns a dot product into a base-2 score.
   float largest[kPanelQueries];
   float total[kPanelQueries];

@@ -27,11 +27,11 @@ class VectorProducts {
   }
 
   // The queries are the inner loop, so that a block of columns comes from L2 only once.
-  void Accumulate(Panel<Isa>& panel, const Tile<Isa>& tile, Prefetcher& prefetcher) {
+  void Accumulate(Panel<Isa>& panel, int term, const Tile<Isa>& tile, Prefetcher& prefetcher) {
     static_assert(RoundUp(kLatentValues, kBlockColumns) <= Panel<Isa>::kOutputStride);
     for (int column = 0; column < kLatentValues; column += kBlockColumns) {
       for (int first = 0; first < panel.count; first += Isa::kValueQueries) {
-        AccumulateBlock(panel, tile, first, column, prefetcher);
+        AccumulateBlock(panel, term, tile, first, column, prefetcher);
       }
     }
   }
@@ -88,8 +88,8 @@ class VectorProducts {
     }
   }
 
-  [[gnu::noinline]] static void AccumulateBlock(Panel<Isa>& panel, const Tile<Isa>& tile, int first,
-                                                int64_t column, Prefetcher& prefetcher) {
+  [[gnu::noinline]] static void AccumulateBlock(Panel<Isa>& panel, int term, const Tile<Isa>& tile,
+                                                int first, int64_t column, Prefetcher& prefetcher) {
     Prefetcher ahead = prefetcher;
     Floats sums[Isa::kValueQueries][Isa::kValueVectors];
     float* output = &panel.output[first][column];
@@ -100,7 +100,7 @@ class VectorProducts {
         sums[q][v] = Load<Floats>(output + q * Panel<Isa>::kOutputStride + v * kLanes<Isa>);
       }
     }
-    const uint32_t* weights = &panel.weights[0][first];
+    const uint32_t* weights = &panel.weights[term][0][first];
     const auto* rows = tile.rows;
     do {
       ahead.Step();

@@ -167,6 +167,21 @@ TEST_P(CpuAttendTest, ScaledAndPeakedInputs) {
   }
 }
 
+// Of 128 heads, some get weights under which the outliers all but cancel.
+TEST_P(CpuAttendTest, OutlierColumnThatCancelsBetweenRows) {
+  for (const float outlier : {10.0f, 30.0f, 1000.0f}) {
+    for (const int length : {2, 100}) {
+      std::vector<float> rows = Normal(length);
+      for (int row = 0; row < length; ++row) {
+        rows[row * kRowValues + 77] = row % 2 == 0 ? outlier : -outlier;
+      }
+      Item item = {EncodeRows(format_, rows), Normal(128, 0.1f), {length}, 128};
+      for (int head = 0; head < 128; ++head) item.query[head * kRowValues + 77] = 0;
+      Check(item);
+    }
+  }
+}
+
 TEST_P(CpuAttendTest, EveryFiniteCodeComesBackExactly) {
   Item item = RandomItem(1, {1});
   for (size_t i = 0; i < item.rows.data.size(); ++i) {
