@@ -13,9 +13,22 @@ build_packages=(
   libabsl-dev libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
   prometheus-cpp-dev libcivetweb-dev libcurl4-openssl-dev zlib1g-dev
   libcli11-dev libspdlog-dev nlohmann-json3-dev libboost-context-dev
-  libamdhip64-dev hipcc libgtest-dev libgmock-dev
+  libgtest-dev libgmock-dev
 )
-gfx950_packages=(clang-22 lld-22 llvm-22)
+cmake_options=()
+
+is_release() { grep -qsx "VERSION_CODENAME=$1" /etc/os-release; }
+
+# The gfx950 kernels need HIP's headers and LLVM 20 or later. ROCm 7 has both.
+if [[ $(cat /opt/rocm/.info/version 2>/dev/null) =~ ^([7-9]|[1-9][0-9])\. &&
+  -x /opt/rocm/llvm/bin/amdclang++ && -d /opt/rocm/include/hip ]]; then
+  cmake_options+=(-DMLA_GFX950_CLANG=/opt/rocm/llvm/bin/amdclang++)
+elif is_release noble && [[ ! -x /usr/bin/clang++-22 ]]; then # Ubuntu 24.04 has no LLVM 22.
+  build_packages+=(libamdhip64-dev hipcc clang-20 lld-20 llvm-20)
+  cmake_options+=(-DMLA_GFX950_CLANG=/usr/bin/clang++-20)
+else
+  build_packages+=(libamdhip64-dev hipcc clang-22 lld-22 llvm-22)
+fi
 
 say() { printf '==> %s\n' "$*" >&2; }
 
@@ -41,8 +54,6 @@ apt_get() {
 is_installed() { [[ $(dpkg-query -W -f '${db:Status-Status}' "$1" 2>/dev/null) == installed* ]]; }
 
 is_offered() { [[ $(LC_ALL=C apt-cache "${apt_options[@]}" policy "$1") =~ Candidate:\ [0-9] ]]; }
-
-is_debian_12() { grep -qx 'VERSION_CODENAME=bookworm' /etc/os-release; }
 
 # Debian 12 has LLVM 22 only in its security archive, which a minimal system does not list. This
 # adds it for our own apt-get calls, and leaves /etc/apt as it is.
@@ -72,7 +83,7 @@ install_packages() {
     die "packages are missing and there is no sudo. As root, run: apt-get install ${missing[*]}"
   say "Installing with apt-get: ${missing[*]}"
   apt_get update || say "apt-get update failed. Going on with the package lists at hand."
-  if [[ ${missing[*]} == *-22* ]] && is_debian_12 && ! is_offered clang-22; then
+  if [[ ${missing[*]} == *-22* ]] && is_release bookworm && ! is_offered clang-22; then
     use_security_archive
   fi
   for package in "${missing[@]}"; do is_offered "$package" || unknown+=("$package"); done
@@ -82,7 +93,7 @@ install_packages() {
 
 # Installs what the build needs, and the named packages.
 install_build_packages() {
-  install_packages "${build_packages[@]}" "${gfx950_packages[@]}" "$@"
+  install_packages "${build_packages[@]}" "$@"
 }
 
 # One job a core, but no more than one for each 2 GiB: files that include gRPC need over 1 GiB.
@@ -96,10 +107,10 @@ job_count() {
 # Arguments go to cmake.
 # shellcheck disable=SC2120
 configure() {
-  local generator=(-G Ninja)
-  [[ ! -f $build_dir/CMakeCache.txt ]] || generator=()
+  local first_time=(-G Ninja "${cmake_options[@]}")
+  [[ ! -f $build_dir/CMakeCache.txt ]] || first_time=()
   say "Configuring $build_dir"
-  cmake -S "$root" -B "$build_dir" "${generator[@]}" "$@" >&2
+  cmake -S "$root" -B "$build_dir" "${first_time[@]}" "$@" >&2
 }
 
 # Builds the named targets, or all.
