@@ -1,0 +1,273 @@
+// The primitives of wave.h as gfx950 instructions. Needs no HIP header and no device library.
+#pragma once
+
+namespace mla::gfx950 {
+namespace hardware {
+
+// Beware: __builtin_bit_cast of one element of these types silently reads element 0.
+template <typename T, int kCount>
+using Vector = T __attribute__((ext_vector_type(kCount)));
+
+template <typename To, typename From>
+MLA_DEVICE To As(From from) {
+  return __builtin_bit_cast(To, from);
+}
+
+// The type that moves kBytes in the fewest instructions.
+template <int kBytes>
+struct Raw {
+  using Type = Vector<uint32_t, kBytes / 4>;
+};
+template <>
+struct Raw<1> {
+  using Type = uint8_t;
+};
+template <>
+struct Raw<2> {
+  using Type = uint16_t;
+};
+template <>
+struct Raw<4> {
+  using Type = uint32_t;
+};
+
+template <typename T>
+using RawOf = typename Raw<sizeof(T)>::Type;
+template <typename T>
+using GlobalPointer = __attribute__((address_space(1))) T*;
+template <typename T>
+using LdsPointer = __attribute__((address_space(3))) T*;
+template <typename T>
+using ConstantPointer = const __attribute__((address_space(4))) T*;
+
+// A kernel's only LDS variable is at address 0, so LDS addresses are plain numbers.
+template <int kBytes>
+MLA_DEVICE void ReserveLds() {
+  if constexpr (kBytes > 0) {
+    __attribute__((shared, aligned(16))) static uint8_t lds[kBytes];
+    asm volatile("" ::"s"((LdsPointer<uint8_t>)lds) : "memory");
+  }
+}
+
+template <typename T>
+MLA_DEVICE LdsPointer<T> Lds(LdsAddress address) {
+  const auto base = (LdsPointer<uint8_t>)uintptr_t{static_cast<uint32_t>(address.base)};
+  return (LdsPointer<T>)(base + address.offset);
+}
+
+}  // namespace hardware
+
+MLA_DEVICE int ThreadIndex() { return __builtin_amdgcn_workitem_id_x(); }
+MLA_DEVICE int WorkgroupIndex() { return __builtin_amdgcn_workgroup_id_x(); }
+MLA_DEVICE int Uniform(int value, Site) { return __builtin_amdgcn_readfirstlane(value); }
+
+MLA_DEVICE int Opaque(int value) {
+  asm volatile("" : "+v"(value));
+  return value;
+}
+
+MLA_DEVICE void KeepOrder() { __builtin_amdgcn_sched_barrier(0); }
+
+template <typename T>
+MLA_DEVICE T Load(const void* address) {
+  using namespace hardware;
+  return As<T>(*(GlobalPointer<const RawOf<T>>)address);
+}
+
+template <typename T>
+MLA_DEVICE void Store(void* address, T value) {
+  using namespace hardware;
+  *(GlobalPointer<RawOf<T>>)address = As<RawOf<T>>(value);
+}
+
+template <typename T>
+MLA_DEVICE T LoadUniform(const T* address) {
+  using namespace hardware;
+  Regs<sizeof(T) / 4> words;
+  MLA_UNROLL
+  for (unsigned i = 0; i < sizeof(T) / 4; ++i) words[i] = ((ConstantPointer<uint32_t>)address)[i];
+  return As<T>(words);
+}
+
+template <typename T>
+MLA_DEVICE T LdsLoad(LdsAddress address, Site) {
+  using namespace hardware;
+  return As<T>(*Lds<RawOf<T>>(address));
+}
+
+template <typename T>
+MLA_DEVICE void LdsStore(LdsAddress address, T value, bool active, Site) {
+  using namespace hardware;
+  if (active) *Lds<RawOf<T>>(address) = As<RawOf<T>>(value);
+}
+
+template <int kBits>
+MLA_DEVICE Regs<2> LdsLoadTransposed(LdsAddress address, Site) {
+  using namespace hardware;
+  if constexpr (kBits == 16) {
+    return As<Regs<2>>(__builtin_amdgcn_ds_read_tr16_b64_v4i16(Lds<Vector<short, 4>>(address)));
+  } else if constexpr (kBits == 8) {
+    return As<Regs<2>>(__builtin_amdgcn_ds_read_tr8_b64_v2i32(Lds<Vector<int, 2>>(address)));
+  } else {
+    return As<Regs<2>>(__builtin_amdgcn_ds_read_tr4_b64_v2i32(Lds<Vector<int, 2>>(address)));
+  }
+}
+
+// In assembly, because with the builtin the compiler waits for all loads before each transposing
+// read. The first instruction is also the idle cycle that must follow a write of m0.
+#define MLA_LOAD_TO_LDS(width, policy)                                                        \
+  if constexpr (kActive == kLanes) {                                                          \
+    asm volatile("s_nop 0\n global_load_lds_" width " %0, off offset:%2" policy               \
+                 :                                                                            \
+                 : "v"(source), "{m0}"(lds), "n"(kOffset)                                     \
+                 : "memory");                                                                 \
+  } else {                                                                                    \
+    asm volatile("s_bfm_b64 exec, %3, 0\n global_load_lds_" width " %0, off offset:%2" policy \
+                 "\n s_mov_b64 exec, -1"                                                      \
+                 :                                                                            \
+                 : "v"(source), "{m0}"(lds), "n"(kOffset), "n"(kActive)                       \
+                 : "memory");                                                                 \
+  }
+
+template <int kBytes, int kActive, Reuse kReuse, int kOffset>
+MLA_DEVICE void LoadToLds(int lds, const void* source, Site) {
+  if constexpr (kBytes == 1) {
+    MLA_LOAD_TO_LDS("ubyte", "")
+  } else if constexpr (kBytes == 4) {
+    MLA_LOAD_TO_LDS("dword", "")
+  } else if constexpr (kReuse == Reuse::kLikely) {
+    MLA_LOAD_TO_LDS("dwordx4", "")
+  } else {
+    MLA_LOAD_TO_LDS("dwordx4", " nt")
+  }
+}
+
+#undef MLA_LOAD_TO_LDS
+
+template <int kOffset>
+MLA_DEVICE void BufferLoadToLds(int lds, const void* buffer, int bytes, int offset, Site) {
+  __builtin_amdgcn_raw_ptr_buffer_load_lds(
+      __builtin_amdgcn_make_buffer_rsrc(const_cast<void*>(buffer), 0, bytes, 0x00020000),
+      hardware::Lds<void>(lds), 16, offset, 0, kOffset, 0);
+}
+
+template <int kInFlight>
+MLA_DEVICE void WaitForLoads(Site) {
+  static_assert(kInFlight < 63);
+  asm volatile("s_waitcnt vmcnt(%0)" ::"n"(kInFlight) : "memory");
+}
+
+// The builtin, unlike assembly, tells the compiler that the loads have finished.
+MLA_DEVICE void SettleOrdinaryLoads() {
+  constexpr int kOnlyVmcntZero = 0x0f70;
+  asm volatile("" ::: "memory");
+  __builtin_amdgcn_s_waitcnt(kOnlyVmcntZero);
+}
+
+// Not __syncthreads, whose fence would wait for the loads into LDS.
+MLA_DEVICE void Barrier(Site) { asm volatile("s_waitcnt lgkmcnt(0)\n s_barrier" ::: "memory"); }
+
+MLA_DEVICE uint32_t Shuffle(uint32_t value, int byte_index, Site) {
+  return __builtin_amdgcn_ds_bpermute(byte_index, value);
+}
+
+template <int kDistance>
+MLA_DEVICE Regs<2> Swap(uint32_t a, uint32_t b, Site) {
+  if constexpr (kDistance == 16) {
+    return hardware::As<Regs<2>>(__builtin_amdgcn_permlane16_swap(a, b, false, false));
+  } else {
+    return hardware::As<Regs<2>>(__builtin_amdgcn_permlane32_swap(a, b, false, false));
+  }
+}
+
+template <int kControl>
+MLA_DEVICE uint32_t Dpp(uint32_t old, uint32_t value, Site) {
+  return __builtin_amdgcn_update_dpp(old, value, kControl, 15, 15, false);
+}
+
+MLA_DEVICE Floats<4> MfmaBf16(Regs<4> a, Regs<4> b, Floats<4> c, Site) {
+  using namespace hardware;
+  return As<Floats<4>>(__builtin_amdgcn_mfma_f32_16x16x32_bf16(
+      As<Vector<__bf16, 8>>(a), As<Vector<__bf16, 8>>(b), As<Vector<float, 4>>(c), 0, 0, 0));
+}
+
+MLA_DEVICE Floats<4> MfmaFp8(Regs<2> a, Regs<2> b, Floats<4> c, Site) {
+  using namespace hardware;
+  return As<Floats<4>>(__builtin_amdgcn_mfma_f32_16x16x32_fp8_fp8(
+      As<long>(a), As<long>(b), As<Vector<float, 4>>(c), 0, 0, 0));
+}
+
+MLA_DEVICE Floats<16> MfmaBf16Large(Regs<4> a, Regs<4> b, Floats<16> c, Site) {
+  using namespace hardware;
+  return As<Floats<16>>(__builtin_amdgcn_mfma_f32_32x32x16_bf16(
+      As<Vector<__bf16, 8>>(a), As<Vector<__bf16, 8>>(b), As<Vector<float, 16>>(c), 0, 0, 0));
+}
+
+template <int kFormatA, int kFormatB, int kByteA, int kByteB>
+MLA_DEVICE Floats<4> MfmaScaled(Regs<8> a, uint32_t scale_a, Regs<8> b, uint32_t scale_b,
+                                Floats<4> c, Site) {
+  using namespace hardware;
+  return As<Floats<4>>(__builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(
+      As<Vector<int, 8>>(a), As<Vector<int, 8>>(b), As<Vector<float, 4>>(c), kFormatA, kFormatB,
+      kByteA, scale_a, kByteB, scale_b));
+}
+
+// Two literal zero scales are how the compiler is asked for the unscaled instruction.
+template <int kFormatA, int kFormatB>
+MLA_DEVICE Floats<4> MfmaLong(Regs<8> a, Regs<8> b, Floats<4> c, Site) {
+  return MfmaScaled<kFormatA, kFormatB>(a, 0, b, 0, c);
+}
+
+MLA_DEVICE Floats<8> Fp4ToFloats(uint32_t codes, float scale) {
+  using namespace hardware;
+  return As<Floats<8>>(
+      Array<Vector<float, 2>, 4>{__builtin_amdgcn_cvt_scalef32_pk_f32_fp4(codes, scale, 0),
+                                 __builtin_amdgcn_cvt_scalef32_pk_f32_fp4(codes, scale, 1),
+                                 __builtin_amdgcn_cvt_scalef32_pk_f32_fp4(codes, scale, 2),
+                                 __builtin_amdgcn_cvt_scalef32_pk_f32_fp4(codes, scale, 3)});
+}
+
+MLA_DEVICE Regs<4> Fp4ToBf16(uint32_t codes, float scale) {
+  using namespace hardware;
+  return {As<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp4(codes, scale, 0)),
+          As<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp4(codes, scale, 1)),
+          As<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp4(codes, scale, 2)),
+          As<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp4(codes, scale, 3))};
+}
+
+MLA_DEVICE Floats<4> Fp8ToFloats(uint32_t codes, float scale) {
+  using namespace hardware;
+  return As<Floats<4>>(
+      Array<Vector<float, 2>, 2>{__builtin_amdgcn_cvt_scalef32_pk_f32_fp8(codes, scale, false),
+                                 __builtin_amdgcn_cvt_scalef32_pk_f32_fp8(codes, scale, true)});
+}
+
+MLA_DEVICE Regs<2> Fp8ToBf16(uint32_t codes, float scale) {
+  using namespace hardware;
+  return {As<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(codes, scale, false)),
+          As<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(codes, scale, true))};
+}
+
+template <bool kHigh>
+MLA_DEVICE uint32_t PackFp8(float first, float second, uint32_t old) {
+  return __builtin_amdgcn_cvt_pk_fp8_f32(first, second, old, kHigh);
+}
+
+MLA_DEVICE uint32_t PackBf16(float first, float second) {
+  using namespace hardware;
+  return As<uint32_t>(
+      __builtin_convertvector((Vector<float, 2>{first, second}), Vector<__bf16, 2>));
+}
+
+MLA_DEVICE uint32_t SubtractHalves(uint32_t a, uint32_t b) {
+  using namespace hardware;
+  return As<uint32_t>(
+      __builtin_elementwise_sub_sat(As<Vector<uint16_t, 2>>(a), As<Vector<uint16_t, 2>>(b)));
+}
+
+MLA_DEVICE float Exp2(float value) { return __builtin_amdgcn_exp2f(value); }
+MLA_DEVICE float Log2(float value) { return __builtin_amdgcn_logf(value); }
+MLA_DEVICE float Reciprocal(float value) { return __builtin_amdgcn_rcpf(value); }
+MLA_DEVICE float Max(float a, float b) { return __builtin_fmaxf(a, b); }
+
+}  // namespace mla::gfx950
