@@ -6,10 +6,11 @@ mla_library(mla_core SOURCES host_rows.cc plan.cc DEPS absl::status absl::status
 set_source_files_properties(host_rows.cc PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 
 add_subdirectory(cpu)
+add_subdirectory(gfx950)
 add_subdirectory(sm90)
 
 mla_library(mla_kernels SOURCES backend.cc open_device.cc staging.cc
-            DEPS mla_core mla_cpu mla_sm90)
+            DEPS mla_core mla_cpu mla_gfx950 mla_sm90)
 
 add_subdirectory(c_api)
 add_subdirectory(bench)

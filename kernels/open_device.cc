@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "kernels/cpu/cpu_device.h"
+#include "kernels/gfx950/open.h"
 #include "kernels/sm90/cuda_device.h"
 
 namespace mla {
@@ -21,8 +22,10 @@ struct Entry {
 
 // In the order that "auto" tries them.
 constexpr std::array kBackends = {
+    Entry{"hip", gfx950::OpenDevice, true},
     Entry{"cuda", sm90::OpenDevice, true},
     Entry{"cpu", cpu::OpenDevice, true},
+    Entry{"gfx950-sim", gfx950::OpenSimulator, false},
 };
 
 }  // namespace

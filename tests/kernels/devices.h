@@ -31,6 +31,8 @@ inline std::vector<Target> AllTargets() {
   std::vector<Target> targets;
   for (const auto& [name, format] : KvFormatsByName()) {
     targets.push_back({"cuda", "", format});
+    targets.push_back({"hip", "", format});
+    targets.push_back({"gfx950-sim", "", format});
     for (const std::string& kernels : cpu::KernelSets())
       targets.push_back({"cpu", kernels, format});
   }

@@ -1,0 +1,40 @@
+# The MI355X backend: the code object, the host code that loads it, and the model.
+
+find_program(MLA_GFX950_CLANG NAMES clang++-22 amdclang++ clang++
+             PATHS /opt/rocm/llvm/bin /opt/rocm/bin
+             DOC "A clang that targets gfx950: version 20 or later, or ROCm 7's")
+find_path(MLA_HIP_INCLUDE_DIR hip/hip_runtime_api.h PATHS /opt/rocm/include)
+if(NOT MLA_GFX950_CLANG OR NOT MLA_HIP_INCLUDE_DIR)
+  message(FATAL_ERROR "The hip backend needs HIP's headers and a clang for gfx950: either ROCm 7, "
+                      "or the packages libamdhip64-dev, hipcc, clang-22, lld-22 and llvm-22.")
+endif()
+set(Boost_USE_STATIC_LIBS ON)  # Only its two context switches, which are position-independent.
+find_package(Boost REQUIRED COMPONENTS context)
+
+set(code_object "${PROJECT_BINARY_DIR}/mla_gfx950.hsaco")
+# clang writes no dependency file for a device-only build.
+file(GLOB device_sources CONFIGURE_DEPENDS device/* catalog.h probes.h shape.h
+     ../args.h ../codec.h ../format.h)
+# No contraction: a fused score * factor - maximum is not 0 at the maximum, and can overflow.
+add_custom_command(
+  OUTPUT "${code_object}"
+  COMMAND "${MLA_GFX950_CLANG}" -x hip -std=c++20 -O3 -Wall -ffp-contract=off
+          --offload-arch=gfx950 --offload-device-only --no-gpu-bundle-output -nogpuinc -nogpulib
+          -I "${PROJECT_SOURCE_DIR}"
+          "${CMAKE_CURRENT_SOURCE_DIR}/device/kernels.hip" -o "${code_object}"
+  DEPENDS ${device_sources}
+  COMMENT "Compiling the gfx950 kernels"
+  VERBATIM)
+
+mla_library(mla_gfx950
+  SOURCES open.cc host/code_object.cc host/hip_api.cc host/hip_device.cc model/instructions.cc
+          model/kernels.cc model/lds.cc model/machine.cc model/memory.cc model/runtime.cc
+          "${code_object}"
+  DEPS mla_core absl::str_format ${CMAKE_DL_LIBS})
+target_link_libraries(mla_gfx950 PRIVATE Boost::context)
+target_include_directories(mla_gfx950 SYSTEM PUBLIC "${MLA_HIP_INCLUDE_DIR}")
+target_compile_definitions(mla_gfx950 PUBLIC __HIP_PLATFORM_AMD__ __HIP_DISABLE_CPP_FUNCTIONS__)
+target_compile_options(mla_gfx950 PRIVATE -ffp-contract=off)
+set_source_files_properties(host/code_object.cc PROPERTIES
+  OBJECT_DEPENDS "${code_object}"
+  COMPILE_DEFINITIONS "MLA_GFX950_CODE_OBJECT=\"${code_object}\"")

@@ -1,0 +1,71 @@
+// The part of the HIP runtime that the backend uses, as a table that either the real library or
+// the model fills. The types are those of HIP's own header.
+#pragma once
+
+#include <hip/hip_runtime_api.h>
+
+#include <functional>
+#include <span>
+#include <string>
+
+#include "absl/status/statusor.h"
+
+// Each has the same name and signature from HIP 5.2 to ROCm 7.
+#define MLA_HIP_FUNCTIONS(X)  \
+  X(hipGetErrorString)        \
+  X(hipGetLastError)          \
+  X(hipGetDeviceCount)        \
+  X(hipDeviceGetAttribute)    \
+  X(hipMalloc)                \
+  X(hipFree)                  \
+  X(hipHostMalloc)            \
+  X(hipHostFree)              \
+  X(hipMemcpyAsync)           \
+  X(hipMemsetAsync)           \
+  X(hipStreamCreateWithFlags) \
+  X(hipStreamDestroy)         \
+  X(hipStreamSynchronize)     \
+  X(hipEventCreate)           \
+  X(hipEventDestroy)          \
+  X(hipEventRecord)           \
+  X(hipEventQuery)            \
+  X(hipEventSynchronize)      \
+  X(hipEventElapsedTime)      \
+  X(hipStreamBeginCapture)    \
+  X(hipStreamEndCapture)      \
+  X(hipGraphInstantiate)      \
+  X(hipGraphLaunch)           \
+  X(hipGraphDestroy)          \
+  X(hipGraphExecDestroy)      \
+  X(hipModuleLoadData)        \
+  X(hipModuleUnload)          \
+  X(hipModuleGetFunction)     \
+  X(hipModuleLaunchKernel)
+
+namespace mla::gfx950 {
+
+struct GpuIdentity {
+  std::string name;
+  std::string architecture;  // With its features, as in "gfx950:sramecc+:xnack-".
+};
+
+struct HipApi {
+// NOLINTNEXTLINE(bugprone-macro-parentheses): `name` is being declared.
+#define MLA_MEMBER(name) std::function<decltype(::name)> name;
+  MLA_HIP_FUNCTIONS(MLA_MEMBER)
+#undef MLA_MEMBER
+
+  // Stands for hipGetDeviceProperties, whose name and struct differ between versions.
+  std::function<hipError_t(GpuIdentity* identity, int device)> get_identity;
+};
+
+inline constexpr const char* kHipLibraries[] = {
+    "libamdhip64.so.7", "/opt/rocm/lib/libamdhip64.so", "libamdhip64.so.6", "libamdhip64.so",
+    "libamdhip64.so.5",
+};
+
+// Binds the first of `libraries` that loads, and leaves it loaded. UNAVAILABLE if none does, or if
+// that one lacks a function.
+absl::StatusOr<HipApi> LoadHip(std::span<const char* const> libraries = kHipLibraries);
+
+}  // namespace mla::gfx950

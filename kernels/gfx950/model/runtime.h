@@ -1,0 +1,13 @@
+// The HIP runtime's calls, answered by the model.
+#pragma once
+
+#include "kernels/gfx950/host/hip_api.h"
+#include "kernels/gfx950/model/options.h"
+
+namespace mla::gfx950::model {
+
+// One simulated card, which lives as long as any of the functions. Work runs as it is queued, but
+// as on hardware a kernel's fault is reported by the calls that come after it.
+HipApi SimulateHip(const Options& options);
+
+}  // namespace mla::gfx950::model
