@@ -1,7 +1,8 @@
-// The C interface's answers, on every backend that opens.
+// The C interface's answers, on every backend that opens. The one that MLA_TEST_BACKEND names must.
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <numeric>
 #include <random>
@@ -31,7 +32,11 @@ class LibraryTest : public testing::TestWithParam<const char*> {
   void SetUp() override {
     // More threads than a small batch can use, so that the CPU too has idle workers.
     handle_ = Open(GetParam(), /*cpu_threads=*/5);
-    if (!handle_ && GetParam() != std::string("cpu")) GTEST_SKIP() << mla_last_error();
+    const std::string_view backend = GetParam();
+    const char* required = std::getenv("MLA_TEST_BACKEND");
+    if (!handle_ && backend != "cpu" && (required == nullptr || backend != required)) {
+      GTEST_SKIP() << mla_last_error();
+    }
     ASSERT_TRUE(handle_) << mla_last_error();
     device_ = handle_->shared->device.get();
   }
