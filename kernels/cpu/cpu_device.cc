@@ -200,6 +200,19 @@ class CpuDevice final : public Device {
     return absl::OkStatus();
   }
 
+  // One load brings in a whole cache line.
+  absl::Status StreamRead(Stream /*stream*/, const void* from, size_t bytes) override {
+    constexpr size_t kLineBytes = 64;
+    const int threads = pool_->threads();
+    pool_->Run(threads, [&](int part, int /*thread*/) {
+      const size_t end = bytes * (part + 1) / threads;
+      for (size_t at = bytes * part / threads; at < end; at += kLineBytes) {
+        static_cast<const volatile uint8_t*>(from)[at];
+      }
+    });
+    return absl::OkStatus();
+  }
+
  private:
   // Calls `visit` with each of [0, count), giving a thread `grain` of them at a time.
   template <typename Visit>
