@@ -1,12 +1,15 @@
 """Times PyTorch on the CPU and mla-bench on the same shapes and threads, and prints the ratios.
 
-PyTorch gets a contiguous bf16 cache, and the best of several formulations for each shape. Its time
-with a float32 cache is shown too, since on processors without bf16 instructions that is faster.
+PyTorch gets a contiguous bf16 cache in huge pages, an allocator that keeps its temporaries, and the
+best of several formulations for each shape. --float32 also shows its time with a float32 cache,
+which is faster on processors without bf16 instructions.
 """
 
 import argparse
 import csv
+import ctypes
 import itertools
+import mmap
 import statistics
 import subprocess
 import sys
@@ -22,6 +25,7 @@ from torch.nn.functional import scaled_dot_product_attention
 HEADS, ROW, LATENT = 16, 576, 512
 SCALE = 1 / 24
 FORMATS = ("bf16", "fp8", "mxfp4")
+STANDARD_SHAPES = "4x1024,4x8192,32x1024,32x8192,64x1024,64x8192,256x1024,256x8192"
 ROTATION_BYTES = 512 << 20  # As in mla-bench: each call finds its rows out of cache.
 
 Shape = tuple[int, int]  # Batch and length.
@@ -30,6 +34,11 @@ Method = Callable[[Tensor, Tensor], Tensor]  # Of query [batch, heads, 576], kv 
 
 def bmm(query: Tensor, kv: Tensor) -> Tensor:
     return torch.bmm(torch.bmm(query * SCALE, kv.mT).softmax(-1), kv[..., :LATENT])
+
+
+def bmm_whole_rows(query: Tensor, kv: Tensor) -> Tensor:
+    """Spares the second product a contiguous copy of the values."""
+    return torch.bmm(torch.bmm(query * SCALE, kv.mT).softmax(-1), kv)[..., :LATENT]
 
 
 def bmm_rows_first(query: Tensor, kv: Tensor) -> Tensor:
@@ -49,7 +58,26 @@ def sdpa_fused(query: Tensor, kv: Tensor) -> Tensor:
     return scaled_dot_product_attention(query[:, None], keys, keys, scale=SCALE)[:, 0, :, :LATENT]
 
 
-def median_us(method: Method, query: Tensor, caches: Tensor, seconds: float) -> float:
+def keep_freed_memory() -> None:
+    """Stops glibc from unmapping each temporary, for the next call to fault in again."""
+    m_trim_threshold, m_mmap_max = -1, -4
+    libc = ctypes.CDLL(None)
+    libc.mallopt(m_trim_threshold, -1)
+    libc.mallopt(m_mmap_max, 0)
+
+
+def make_caches(shape: Shape, dtype: torch.dtype) -> Tensor:
+    """[copies, batch, length, 576], in huge pages as the cpu backend's pool is."""
+    batch, length = shape
+    rows = torch.randn(length, ROW).to(dtype)
+    copies = -(-ROTATION_BYTES // (batch * rows.nbytes))
+    memory = mmap.mmap(-1, copies * batch * rows.nbytes, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype).view(copies, batch, length, ROW).copy_(rows)
+
+
+def median_us(method: Method, query: Tensor, caches: Tensor, seconds: float, best: float) -> float:
+    """Checks, which also warms up, and times. Gives up early on a method far slower than `best`."""
     expected = bmm(query[:1].double(), caches[-1, :1].double())
     error = (method(query, caches[-1])[:1] - expected).norm() / expected.norm()
     if not error < 0.05:
@@ -59,18 +87,18 @@ def median_us(method: Method, query: Tensor, caches: Tensor, seconds: float) -> 
         start = time.perf_counter()
         method(query, kv)
         times.append(time.perf_counter() - start)
-        if len(times) >= 3 and sum(times) >= seconds:
+        if sum(times) >= seconds and (len(times) >= 3 or min(times) * 1e6 > 3 * best):
             break
     return statistics.median(times) * 1e6
 
 
 def time_torch(shape: Shape, dtype: torch.dtype, seconds: float) -> tuple[float, str]:
-    batch, length = shape
-    query = torch.randn(batch, HEADS, ROW).to(dtype)
-    rows = torch.randn(length, ROW).to(dtype)
-    caches = rows.repeat(-(-ROTATION_BYTES // (batch * rows.nbytes)), batch, 1, 1)
-    methods = (bmm, bmm_rows_first, sdpa, sdpa_fused)
-    return min((median_us(method, query, caches, seconds), method.__name__) for method in methods)
+    query = torch.randn(shape[0], HEADS, ROW).to(dtype)
+    caches = make_caches(shape, dtype)
+    best = (float("inf"), "")
+    for method in (sdpa_fused, bmm_rows_first, bmm_whole_rows, bmm, sdpa):
+        best = min(best, (median_us(method, query, caches, seconds, best[0]), method.__name__))
+    return best
 
 
 def time_ours(options: argparse.Namespace, kv_format: str) -> dict[Shape, float]:
@@ -82,7 +110,8 @@ def time_ours(options: argparse.Namespace, kv_format: str) -> dict[Shape, float]
             f"--cpu-threads={options.threads}",
             f"--kv-format={kv_format}",
             "--shapes=" + ",".join(f"{batch}x{length}" for batch, length in options.shapes),
-            "--max-seconds=2",
+            f"--max-seconds={options.seconds}",
+            "--check-every=32",
             f"--csv={table}",
             *([f"--kernels={options.kernels}"] if options.kernels else []),
         ]
@@ -105,16 +134,18 @@ def parse_shapes(text: str) -> list[Shape]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bench", default="build/bin/mla-bench", help="default: %(default)s")
-    parser.add_argument("--shapes", type=parse_shapes, default="4x1024,4x8192,32x1024")
+    parser.add_argument("--shapes", type=parse_shapes, default=STANDARD_SHAPES)
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--kernels", help="one of our kernel sets; default: the fastest")
-    parser.add_argument("--seconds", type=float, default=0.3, help="for each PyTorch timing")
+    parser.add_argument("--seconds", type=float, default=0.5, help="for each timing")
+    parser.add_argument("--float32", action="store_true", help="also time a float32 cache")
     options = parser.parse_args()
     if not Path(options.bench).is_file():
         parser.error(f"--bench is {options.bench}, which does not exist")
     if options.threads < 1:
         parser.error(f"--threads is {options.threads}, expected at least 1")
     torch.set_num_threads(options.threads)
+    keep_freed_memory()
 
     ours = {kv_format: time_ours(options, kv_format) for kv_format in FORMATS}
     print(f"PyTorch {torch.__version__}, {options.threads} threads; microseconds")
@@ -122,9 +153,11 @@ def main() -> None:
     print("".join(f"{kv_format:>10}{'ratio':>7}" for kv_format in FORMATS))
     ratios: dict[str, list[float]] = {kv_format: [] for kv_format in FORMATS}
     for shape in options.shapes:
-        float32_us, _ = time_torch(shape, torch.float32, options.seconds)
+        float32 = "-"
+        if options.float32:
+            float32 = f"{time_torch(shape, torch.float32, options.seconds)[0]:.0f}"
         torch_us, method = time_torch(shape, torch.bfloat16, options.seconds)
-        line = f"{f'{shape[0]}x{shape[1]}':>10}{float32_us:11.0f}{torch_us:11.0f}  {method:15}"
+        line = f"{f'{shape[0]}x{shape[1]}':>10}{float32:>11}{torch_us:11.0f}  {method:15}"
         for kv_format in FORMATS:
             ratios[kv_format].append(torch_us / ours[kv_format][shape])
             line += f"{ours[kv_format][shape]:10.0f}{ratios[kv_format][-1]:7.2f}"
@@ -134,4 +167,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with torch.inference_mode():
+        main()
