@@ -144,11 +144,17 @@ MLA_DEVICE void LoadToLds(int lds, const void* source, Site) {
 
 #undef MLA_LOAD_TO_LDS
 
+// In assembly, because LLVM 20 has no builtin for it. The idle cycles follow a write of m0 or of
+// the descriptor.
 template <int kOffset>
 MLA_DEVICE void BufferLoadToLds(int lds, const void* buffer, int bytes, int offset, Site) {
-  __builtin_amdgcn_raw_ptr_buffer_load_lds(
-      __builtin_amdgcn_make_buffer_rsrc(const_cast<void*>(buffer), 0, bytes, 0x00020000),
-      hardware::Lds<void>(lds), 16, offset, 0, kOffset, 0);
+  const auto address = reinterpret_cast<uintptr_t>(buffer);
+  const hardware::Vector<int, 4> descriptor = {Uniform(address), Uniform(address >> 32 & 0xffff),
+                                               bytes, 0x00020000};
+  asm volatile("s_nop 4\n buffer_load_dwordx4 %0, %1, 0 offen offset:%3 lds"
+               :
+               : "v"(offset), "s"(descriptor), "{m0}"(lds), "n"(kOffset)
+               : "memory");
 }
 
 template <int kInFlight>
