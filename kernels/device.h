@@ -19,6 +19,8 @@ struct DeviceInfo {
   std::string backend;      // "hip", "gfx950-sim", "cuda" or "cpu".
   std::string device_name;  // As the hardware calls itself.
   std::string kernels;      // Which of the backend's kernel sets runs, such as "avx2".
+  // Why those are not the fastest kernels, if these failed the self-test. Otherwise empty.
+  std::string fallback_reason;
 };
 
 enum class Memory {
@@ -62,6 +64,10 @@ class Device {
   // The kernel that Attend uses when the largest item has `max_queries` queries. Neither
   // `workers * group_queries` nor `group_queries` falls as `max_queries` grows.
   virtual KernelModel Model(KvFormat format, Precision precision, int32_t max_queries) const = 0;
+
+  // Switches for good to slow kernels that use no special instruction; plans made before are void.
+  // False if the device has none, or runs them already.
+  virtual bool FallBack(const std::string& /*reason*/) { return false; }
 
   // RESOURCE_EXHAUSTED if it does not fit.
   virtual absl::StatusOr<Buffer> Allocate(Memory memory, size_t bytes) = 0;

@@ -92,6 +92,9 @@ void AddFlags(CLI::App& app, Flags& flags) {
           "[auto]");
   AddFlag(app, "--kernels", "NAME", flags.device.kernels, text,
           "One of the backend's kernel sets, such as avx2 [the fastest]");
+  AddFlag(app, "--on-self-test-failure", "ACTION", flags.self_test_fallback,
+          OneOf<bool>({{"fallback", true}, {"exit", false}}),
+          "If a GPU's kernels fail at start: fallback to slow ones, or exit [fallback]");
   AddFlag(app, "--cpu-threads", "N", flags.device.cpu_threads, Integer(0, 1024),
           "Threads of the cpu backend; 0 is one for each core [0]");
   AddFlag(app, "--kv-format", "FORMAT", flags.kv_format, OneOf(KvFormatsByName()),

@@ -14,6 +14,7 @@ namespace mla {
 
 struct Flags {
   DeviceOptions device;
+  bool self_test_fallback = true;  // Whether kernels that fail the self-test may be replaced.
   KvFormat kv_format = KvFormat::kFp8;
   int32_t layers = 1;
   int32_t page_tokens = 64;

@@ -15,6 +15,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/names.h"
 #include "kernels/open_device.h"
+#include "kernels/self_test.h"
 #include "kernels/status_macros.h"
 #include "server/engine/cache_layout.h"
 #include "server/engine/engine_thread.h"
@@ -108,6 +109,19 @@ void LogReady(const RpcServer& rpc, const MetricsEndpoint& endpoint, const Devic
        {"tokens", int64_t{layout.pages} * layout.page_tokens}});
 }
 
+absl::Status TestDevice(Device& device, const Flags& flags) {
+  if (device.info().backend == "cpu") return absl::OkStatus();
+  // Like a backend, a kernel set that was asked for by name is never replaced.
+  const bool fallback = flags.self_test_fallback && flags.device.kernels.empty();
+  MLA_RETURN_IF_ERROR(
+      (fallback ? SelfTestOrFallBack : SelfTest)(device, flags.kv_format, flags.page_tokens));
+  if (const DeviceInfo& info = device.info(); !info.fallback_reason.empty()) {
+    Log(LogLevel::kWarning, "fell back to slow kernels",
+        {{"kernels", info.kernels}, {"reason", info.fallback_reason}});
+  }
+  return absl::OkStatus();
+}
+
 // Waits for a signal, then answers what is owed.
 void RunUntilStopped(RpcServer& rpc, Engine& engine) {
   const EngineThread engine_thread(engine);
@@ -168,6 +182,7 @@ absl::StatusOr<std::unique_ptr<Backend>> StartBackend(const Flags& flags,
         {{"backend", backend}, {"reason", std::string(reason.message())}});
   };
   MLA_ASSIGN_OR_RETURN(std::unique_ptr<Device> device, OpenDevice(options));
+  MLA_RETURN_IF_ERROR(TestDevice(*device, flags));
   absl::StatusOr<std::unique_ptr<Backend>> backend = CreateBackend(std::move(device), layout);
   if (absl::IsResourceExhausted(backend.status())) {
     return absl::ResourceExhaustedError(

@@ -306,6 +306,7 @@ v1::GetInfoResponse DescribeServer(const DeviceInfo& device, const BackendOption
   info.set_backend(device.backend);
   info.set_device_name(device.device_name);
   info.set_kernels(device.kernels);
+  info.set_fallback_reason(device.fallback_reason);
   info.set_kv_format(static_cast<v1::DType>(layout.format));
   info.set_layers(layout.layers);
   info.set_page_tokens(layout.page_tokens);

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <random>
 
+#include "kernels/self_test.h"
 #include "tests/kernels/devices.h"
 #include "tests/kernels/problem.h"
 
@@ -107,6 +108,10 @@ TEST_P(Shapes, ManyRaggedItems) {
     for (int& length : lengths) length = std::exp2(random() % 1000 * 0.001 * Sized(7, 9, 10)) - 1;
     EXPECT_TRUE(SolvesAccurately(*device_, WithLengths(lengths, heads))) << heads << " heads";
   }
+}
+
+TEST_P(Shapes, TheSelfTestPasses) {
+  EXPECT_EQ(SelfTest(*device_, format(), 64), absl::OkStatus());
 }
 
 MLA_ON_EVERY_TARGET(Shapes);

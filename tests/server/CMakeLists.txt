@@ -8,3 +8,7 @@ mla_test(server_test
   SOURCES answers_test.cc batching_test.cc contract_test.cc limits_test.cc process_test.cc
   DEPS mla_core mla_proto mla_reference mla_server_process)
 add_dependencies(server_test mla-server mla-gated-server)
+
+# The same tests through the gfx950 kernels, but for those that the model would take minutes over.
+add_test(NAME ServerOnGfx950Sim COMMAND server_test "--gtest_filter=-Large.*:SelfTested.*")
+set_tests_properties(ServerOnGfx950Sim PROPERTIES ENVIRONMENT MLA_TEST_BACKEND=gfx950-sim)

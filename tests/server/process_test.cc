@@ -62,6 +62,7 @@ TEST_F(Process, ABadValueStopsTheStartWithOneLine) {
       {"--metrics-listen=unix:x", "HOST:PORT"},
       {"--backend=tpu", "tpu"},
       {"--kernels=none", "none"},
+      {"--on-self-test-failure=ignore", "one of exit, fallback"},
       {"--unknown=1", "--unknown"}};
   for (const auto& [flag, text] : cases) ExpectNoStart({flag}, 2, text);
 }
@@ -81,6 +82,38 @@ TEST_F(Process, TakesAKernelSetAndAThreadCount) {
   EXPECT_EQ(Info()->kernels(), "portable");
   EXPECT_THAT(server_->Log(), HasSubstr(R"("kernels":"portable")"));
   EXPECT_THAT(*server_->Scrape(), HasSubstr(R"(kernels="portable",kv_format="fp8"} 1)"));
+}
+
+class SelfTested : public Process {
+ protected:
+  void TearDown() override { unsetenv("MLA_SIM_DEFECT"); }
+  static void Break(const char* primitive) { setenv("MLA_SIM_DEFECT", primitive, 1); }
+};
+
+TEST_F(SelfTested, RightKernelsAreKept) {
+  Start({"--backend=gfx950-sim"});
+  EXPECT_EQ(Info()->kernels(), "mfma");
+  EXPECT_EQ(Info()->fallback_reason(), "");
+  EXPECT_EQ(Metric("mla_kernel_fallback"), 0);
+}
+
+TEST_F(SelfTested, WrongKernelsGiveWayToPlainOnes) {
+  Break("transposed-read");
+  Start({"--backend=gfx950-sim"});
+  EXPECT_EQ(Info()->kernels(), "plain");
+  EXPECT_THAT(Info()->fallback_reason(), HasSubstr("the mfma kernels failed the self-test"));
+  EXPECT_THAT(server_->Log(), HasSubstr(R"("warning","message":"fell back to slow kernels")"));
+  EXPECT_EQ(Metric("mla_kernel_fallback"), 1);
+  ExpectMeans(Decode(MeanRequest({{"a", 2, {2, 6}}})), {2, 4});
+}
+
+TEST_F(SelfTested, AFailureIsFatalOnRequestOrIfThePlainKernelsFailToo) {
+  Break("transposed-read");
+  for (const char* flag : {"--on-self-test-failure=exit", "--kernels=mfma"}) {
+    ExpectNoStart({flag, "--backend=gfx950-sim"}, 1, "the mfma kernels failed the self-test");
+  }
+  Break("shuffle");
+  ExpectNoStart({"--backend=gfx950-sim"}, 1, "then the plain kernels failed the self-test");
 }
 
 TEST_F(Process, ABusyPortStopsTheStart) {

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <utility>
 
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/gfx950/host/code_object.h"
 #include "kernels/gfx950/host/costs.h"
@@ -60,13 +61,13 @@ class HipEvent final : public Event {
 absl::StatusOr<std::unique_ptr<HipDevice>> HipDevice::Create(HipApi api, const std::string& backend,
                                                              const std::string& kernels) {
   if (!kernels.empty() && kernels != kTunedKernels && kernels != kPlainKernels) {
-    return absl::InvalidArgumentError(absl::StrCat("kernels is \"", kernels, "\", but ", backend,
-                                                   " has ", kTunedKernels, " and ", kPlainKernels));
+    return absl::InvalidArgumentError(absl::StrCat("kernels is \"", absl::CHexEscape(kernels),
+                                                   "\", but ", backend, " has ", kTunedKernels,
+                                                   " and ", kPlainKernels));
   }
   std::unique_ptr<HipDevice> device(new HipDevice(std::move(api)));
-  device->plain_ = kernels == kPlainKernels;
   device->info_.backend = backend;
-  device->info_.kernels = device->plain_ ? kPlainKernels : kTunedKernels;
+  device->info_.kernels = kernels.empty() ? kTunedKernels : kernels;
   MLA_RETURN_IF_ERROR(device->Identify());
   MLA_RETURN_IF_ERROR(device->LoadKernels());
   return device;
@@ -108,9 +109,18 @@ HipDevice::~HipDevice() {
   if (module_ != nullptr) MLA_HIP(hipModuleUnload, module_).IgnoreError();
 }
 
+bool HipDevice::plain() const { return info_.kernels == kPlainKernels; }
+
+bool HipDevice::FallBack(const std::string& reason) {
+  if (plain()) return false;
+  info_.kernels = kPlainKernels;
+  info_.fallback_reason = reason;
+  return true;
+}
+
 KernelModel HipDevice::Model(KvFormat format, Precision precision, int32_t max_queries) const {
-  return plain_ ? PlainModel(format, compute_units_)
-                : TunedModel(ShapeFor(format, precision, max_queries), compute_units_);
+  return plain() ? PlainModel(format, compute_units_)
+                 : TunedModel(ShapeFor(format, precision, max_queries), compute_units_);
 }
 
 absl::StatusOr<Buffer> HipDevice::Allocate(Memory memory, size_t bytes) {
@@ -186,8 +196,8 @@ absl::Status HipDevice::ReadRows(Stream stream, const TransferArgs& args) {
 
 absl::Status HipDevice::Attend(Stream stream, const AttendArgs& args) {
   const Kernel kernel =
-      plain_ ? Kernel::mla_attend_plain
-             : KernelFor(ShapeFor(args.cache.format, args.precision, args.group_queries));
+      plain() ? Kernel::mla_attend_plain
+              : KernelFor(ShapeFor(args.cache.format, args.precision, args.group_queries));
   MLA_RETURN_IF_ERROR(Launch(stream, kernel, args.worker_count, &args));
   if (args.merge_count == 0) return absl::OkStatus();
   // A workgroup for each query that a group could have, and no more than an item has.

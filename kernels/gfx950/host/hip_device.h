@@ -11,8 +11,7 @@
 
 namespace mla::gfx950 {
 
-// Uses HIP's device 0, which is every thread's default; HIP_VISIBLE_DEVICES says which card that
-// is.
+// Uses HIP's device 0, which is every thread's default. HIP_VISIBLE_DEVICES chooses the card.
 class HipDevice final : public Device {
  public:
   // `kernels` is kTunedKernels, kPlainKernels, or empty for the former. UNAVAILABLE unless the
@@ -24,6 +23,7 @@ class HipDevice final : public Device {
   const DeviceInfo& info() const override { return info_; }
   Stream stream() const override { return {stream_}; }
   KernelModel Model(KvFormat format, Precision precision, int32_t max_queries) const override;
+  bool FallBack(const std::string& reason) override;
 
   absl::StatusOr<Buffer> Allocate(Memory memory, size_t bytes) override;
   absl::StatusOr<std::unique_ptr<Event>> CreateEvent() override;
@@ -48,13 +48,13 @@ class HipDevice final : public Device {
  private:
   explicit HipDevice(HipApi api) : api_(std::move(api)) {}
 
+  bool plain() const;
   absl::Status Identify();
   absl::Status LoadKernels();
   absl::Status Launch(Stream stream, Kernel kernel, int64_t workgroups, const void* args);
 
   HipApi api_;
   DeviceInfo info_;
-  bool plain_ = false;
   int compute_units_ = 0;
   hipStream_t stream_ = nullptr;
   hipModule_t module_ = nullptr;

@@ -1,0 +1,296 @@
+#include "kernels/self_test.h"
+
+#include <algorithm>
+#include <bit>
+#include <optional>
+#include <random>
+#include <span>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+#include "kernels/device_memory.h"
+#include "kernels/host_rows.h"
+#include "kernels/names.h"
+#include "kernels/reference/reference.h"
+
+namespace mla {
+namespace {
+
+constexpr int32_t kRows = 768;
+constexpr int32_t kTokens = 2;
+constexpr int32_t kMaxQueries = 128;
+
+struct Case {
+  Precision precision;
+  int32_t queries;
+  int32_t rows;
+  int32_t splits;
+  int32_t items;  // All alike, so that one reference serves.
+};
+
+std::vector<float> NormalRows(int32_t rows) {
+  std::mt19937 random(rows);
+  std::normal_distribution<float> normal;
+  std::vector<float> values(static_cast<size_t>(rows) * kRowValues);
+  for (float& value : values) value = normal(random);
+  return values;
+}
+
+template <typename T>
+std::vector<T> Repeated(std::span<const T> values, int32_t times) {
+  std::vector<T> all;
+  for (int32_t i = 0; i < times; ++i) all.insert(all.end(), values.begin(), values.end());
+  return all;
+}
+
+// The coarser precisions' bounds are stated for the standard shapes' scale.
+float SoftmaxScale(Precision precision) {
+  return precision == Precision::kDefault ? 0.135234f : 1.0f / 24;
+}
+
+absl::Status Judge(const reference::Answer& actual, const reference::Answer& expected,
+                   Precision precision) {
+  const bool exact = precision == Precision::kDefault;
+  const double error = exact ? reference::WorstQueryError(actual.output, expected.output)
+                             : reference::RelativeError(actual.output, expected.output);
+  const double bound = exact                          ? reference::kDefaultBound
+                       : precision == Precision::kFp8 ? reference::kFp8Bound
+                                                      : reference::kMxfp4Bound;
+  if (error > bound) {
+    return absl::InternalError(absl::StrFormat("the error is %.3g, above %g", error, bound));
+  }
+  if (exact && !std::ranges::equal(actual.lse, expected.lse, reference::LseMatches)) {
+    return absl::InternalError("a log-sum-exp is wrong");
+  }
+  return absl::OkStatus();
+}
+
+// One sequence in a small cache of its own, on pages in reverse order.
+class Trial {
+ public:
+  Trial(Device& device, KvFormat format, int32_t page_tokens)
+      : device_(device),
+        pages_(kRows / page_tokens),
+        cache_{.scale_stride = ScaleBytes(format),
+               .page_shift = std::countr_zero<uint32_t>(page_tokens),
+               .format = format},
+        values_(NormalRows(kRows)),
+        stored_(EncodeRows(format, values_)),
+        rows_(reference::Decode(stored_.dtype, stored_.data, stored_.scales)),
+        query_(EncodeRows(KvFormat::kBf16, NormalRows(kMaxQueries)).data) {}
+
+  absl::Status FillCache() {
+    const size_t slots = static_cast<size_t>(pages_ + 1) << cache_.page_shift;
+    MLA_ASSIGN_OR_RETURN(data_, AllocatePoisoned(device_, slots * DataBytes(cache_.format)));
+    MLA_ASSIGN_OR_RETURN(scales_, AllocatePoisoned(device_, slots * cache_.scale_stride));
+    MLA_ASSIGN_OR_RETURN(table_, AllocatePoisoned(device_, pages_ * sizeof(int32_t)));
+    cache_.rows = data_.get();
+    cache_.scales = scales_.get();
+    cache_.page_table = As<int32_t>(table_);
+
+    std::vector<TableUpdate> updates(pages_);
+    for (int32_t entry = 0; entry < pages_; ++entry) updates[entry] = {entry, pages_ - entry};
+    MLA_RETURN_IF_ERROR(UpdateTable(updates));
+    MLA_RETURN_IF_ERROR(WriteRows());
+    // The first page moves to page 0.
+    MLA_ASSIGN_OR_RETURN(const Buffer copy, Upload<PageCopy>(device_, {{pages_, 0}}));
+    MLA_RETURN_IF_ERROR(device_.CopyPages(
+        device_.stream(), {cache_, As<PageCopy>(copy), 1, 1, static_cast<int32_t>(slots)}));
+    MLA_RETURN_IF_ERROR(UpdateTable({{0, 0}}));
+    return CheckRows();
+  }
+
+  absl::Status Attend(const Case& test) {
+    const int32_t heads = test.queries / kTokens;
+    const std::vector<int32_t> visible = {test.rows - 37, test.rows};
+    MLA_ASSIGN_OR_RETURN(const Results results, Launch(test, visible));
+
+    reference::Answer expected;
+    for (int32_t token = 0; token < kTokens; ++token) {
+      const size_t token_bytes = static_cast<size_t>(heads) * DataBytes(DType::kBf16);
+      const reference::Answer answer = reference::Attend(
+          reference::Decode(DType::kBf16,
+                            std::span(query_).subspan(token * token_bytes, token_bytes)),
+          std::span(rows_).first(static_cast<size_t>(visible[token]) * kRowValues),
+          SoftmaxScale(test.precision));
+      expected.output.insert(expected.output.end(), answer.output.begin(), answer.output.end());
+      expected.lse.insert(expected.lse.end(), answer.lse.begin(), answer.lse.end());
+    }
+    const auto share = [&](const std::vector<uint8_t>& all, int32_t item) {
+      return std::span(all).subspan(all.size() / test.items * item, all.size() / test.items);
+    };
+    for (int32_t item = 0; item < test.items; ++item) {
+      const auto output = share(results.output, item);
+      const auto lse = share(results.lse, item);
+      if (item > 0 && std::ranges::equal(output, share(results.output, 0)) &&
+          std::ranges::equal(lse, share(results.lse, 0))) {
+        continue;
+      }
+      MLA_RETURN_IF_ERROR(
+          Judge({reference::Decode(DType::kBf16, output), reference::Decode(DType::kF32, lse)},
+                expected, test.precision));
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  struct Results {
+    std::vector<uint8_t> output;
+    std::vector<uint8_t> lse;
+  };
+
+  absl::Status UpdateTable(const std::vector<TableUpdate>& updates) {
+    MLA_ASSIGN_OR_RETURN(const Buffer buffer, Upload(device_, updates));
+    MLA_RETURN_IF_ERROR(device_.UpdateTable(
+        device_.stream(),
+        {cache_.page_table, As<TableUpdate>(buffer), static_cast<int32_t>(updates.size())}));
+    return device_.Synchronize(device_.stream());
+  }
+
+  // All the rows, in a buffer that has their scales after their data.
+  absl::StatusOr<Buffer> UploadTransfers(DType dtype) {
+    std::vector<RowTransfer> transfers(kRows);
+    for (int32_t row = 0; row < kRows; ++row) {
+      transfers[row] = {{},
+                        row,
+                        dtype,
+                        static_cast<uint32_t>(row * DataBytes(dtype)),
+                        static_cast<uint32_t>(kRows * DataBytes(dtype) + row * ScaleBytes(dtype))};
+    }
+    return Upload(device_, transfers);
+  }
+
+  absl::Status WriteRows() {
+    MLA_ASSIGN_OR_RETURN(const Buffer transfers, UploadTransfers(DType::kF32));
+    MLA_ASSIGN_OR_RETURN(const Buffer values, Upload(device_, values_));
+    MLA_RETURN_IF_ERROR(device_.WriteRows(
+        device_.stream(), {cache_, As<RowTransfer>(transfers), values.get(), kRows}));
+    return device_.Synchronize(device_.stream());
+  }
+
+  absl::Status CheckRows() {
+    std::vector<uint8_t> expected = stored_.data;
+    expected.insert(expected.end(), stored_.scales.begin(), stored_.scales.end());
+    MLA_ASSIGN_OR_RETURN(const Buffer transfers, UploadTransfers(stored_.dtype));
+    MLA_ASSIGN_OR_RETURN(const Buffer buffer, AllocatePoisoned(device_, expected.size()));
+    MLA_RETURN_IF_ERROR(device_.ReadRows(
+        device_.stream(), {cache_, As<RowTransfer>(transfers), buffer.get(), kRows}));
+    MLA_ASSIGN_OR_RETURN(const auto actual,
+                         Download<uint8_t>(device_, buffer.get(), expected.size()));
+    return actual == expected ? absl::OkStatus()
+                              : absl::InternalError("other bytes came back than the host stores");
+  }
+
+  absl::StatusOr<Results> Launch(const Case& test, std::span<const int32_t> visible) {
+    const KernelModel model = device_.Model(cache_.format, test.precision, test.queries);
+    Plan plan;
+    PlanFixedSplits(std::vector<PlanItem>(test.items, {{}, test.rows, test.queries}), model,
+                    test.splits, plan);
+    const size_t queries = static_cast<size_t>(test.items) * test.queries;
+    const size_t output_bytes = queries * kLatentValues * sizeof(uint16_t);
+    const size_t lse_bytes = queries * sizeof(float);
+    const size_t partial_bytes = plan.partial_count * sizeof(float);
+    const auto own_query =
+        std::span<const uint8_t>(query_).first(test.queries * DataBytes(DType::kBf16));
+    MLA_ASSIGN_OR_RETURN(const Buffer splits, Upload(device_, plan.splits));
+    MLA_ASSIGN_OR_RETURN(const Buffer merges, Upload(device_, plan.merges));
+    MLA_ASSIGN_OR_RETURN(const Buffer query, Upload(device_, Repeated(own_query, test.items)));
+    MLA_ASSIGN_OR_RETURN(const Buffer seen, Upload(device_, Repeated(visible, test.items)));
+    MLA_ASSIGN_OR_RETURN(const Buffer output, AllocatePoisoned(device_, output_bytes));
+    MLA_ASSIGN_OR_RETURN(const Buffer lse, AllocatePoisoned(device_, lse_bytes));
+    MLA_ASSIGN_OR_RETURN(const Buffer partial_output,
+                         AllocatePoisoned(device_, partial_bytes * kLatentValues));
+    MLA_ASSIGN_OR_RETURN(const Buffer partial_lse, AllocatePoisoned(device_, partial_bytes));
+    MLA_RETURN_IF_ERROR(
+        device_.Attend(device_.stream(), {.cache = cache_,
+                                          .splits = As<Split>(splits),
+                                          .merges = As<Merge>(merges),
+                                          .query = As<uint16_t>(query),
+                                          .visible = As<int32_t>(seen),
+                                          .output = As<uint16_t>(output),
+                                          .lse = As<float>(lse),
+                                          .partial_output = As<float>(partial_output),
+                                          .partial_lse = As<float>(partial_lse),
+                                          .worker_count = plan.worker_count,
+                                          .merge_count = static_cast<int32_t>(plan.merges.size()),
+                                          .max_split_count = plan.max_split_count,
+                                          .group_queries = model.group_queries,
+                                          .max_queries = test.queries,
+                                          .heads = test.queries / kTokens,
+                                          .softmax_scale = SoftmaxScale(test.precision),
+                                          .precision = test.precision}));
+    Results results;
+    MLA_ASSIGN_OR_RETURN(results.output, Download<uint8_t>(device_, output.get(), output_bytes));
+    MLA_ASSIGN_OR_RETURN(results.lse, Download<uint8_t>(device_, lse.get(), lse_bytes));
+    return results;
+  }
+
+  Device& device_;
+  const int32_t pages_;
+  CacheView cache_;
+  const std::vector<float> values_;
+  const EncodedRows stored_;
+  const std::vector<double> rows_;  // As stored.
+  const std::vector<uint8_t> query_;
+  Buffer data_;
+  Buffer scales_;
+  Buffer table_;
+};
+
+// One pass of each kernel, long enough to wrap its ring of tiles, and one split run of each at the
+// default precision.
+std::vector<Case> CasesFor(const Device& device, KvFormat format, Precision precision) {
+  std::vector<Case> cases;
+  std::optional<KernelModel> last;
+  for (int32_t queries = 8; queries <= kMaxQueries; queries *= 2) {
+    const KernelModel model = device.Model(format, precision, queries);
+    // A kernel is tested with the most queries that select it, up to one group's worth.
+    const bool grows = queries < std::min(model.group_queries, kMaxQueries) &&
+                       device.Model(format, precision, 2 * queries) == model;
+    if (grows || model == last) continue;
+    last = model;
+    const int32_t rows = std::clamp(5 * model.tile_rows - 3, 125, kRows);
+    // Races show only when the whole GPU is busy. The model finds them by other means, and slowly.
+    const int32_t items = device.info().backend == "gfx950-sim" ? 1 : model.workers + 1;
+    cases.push_back({precision, queries, rows, 1, items});
+    if (precision == Precision::kDefault) cases.push_back({precision, queries, rows / 2, 3, 1});
+  }
+  return cases;
+}
+
+absl::Status Explain(const absl::Status& status, const std::string& kernels,
+                     const std::string& what) {
+  if (status.ok()) return status;
+  return {absl::IsResourceExhausted(status) ? status.code() : absl::StatusCode::kInternal,
+          absl::StrFormat("the %s kernels failed the self-test, %s: %s", kernels, what,
+                          status.message())};
+}
+
+}  // namespace
+
+absl::Status SelfTest(Device& device, KvFormat format, int32_t page_tokens) {
+  const std::string& kernels = device.info().kernels;
+  Trial trial(device, format, page_tokens);
+  MLA_RETURN_IF_ERROR(
+      Explain(trial.FillCache(), kernels, absl::StrFormat("storing %s rows", NameOf(format))));
+  for (const auto& [name, precision] : PrecisionsByName()) {
+    for (const Case& test : CasesFor(device, format, precision)) {
+      MLA_RETURN_IF_ERROR(Explain(
+          trial.Attend(test), kernels,
+          absl::StrFormat("with %d queries over %d %s rows%s at %s precision", test.queries,
+                          test.rows, NameOf(format), test.splits > 1 ? " in splits" : "", name)));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status SelfTestOrFallBack(Device& device, KvFormat format, int32_t page_tokens) {
+  absl::Status first = SelfTest(device, format, page_tokens);
+  // Lack of memory says nothing against the kernels.
+  if (!absl::IsInternal(first) || !device.FallBack(std::string(first.message()))) return first;
+  absl::Status second = SelfTest(device, format, page_tokens);
+  if (second.ok()) return second;
+  return {second.code(), absl::StrFormat("%s; then %s", first.message(), second.message())};
+}
+
+}  // namespace mla
