@@ -92,6 +92,7 @@ install_packages() {
 }
 
 # Installs what the build needs, and the named packages.
+# shellcheck disable=SC2120
 install_build_packages() {
   install_packages "${build_packages[@]}" "$@"
 }

@@ -7,3 +7,7 @@ target_compile_definitions(mla_cpu_emulated PRIVATE MLA_EMULATE_INTRINSICS
 target_compile_options(mla_cpu_emulated PRIVATE -Wno-psabi)
 
 mla_test(cpu_test SOURCES attend_test.cc host_test.cc DEPS mla_cpu_emulated mla_reference)
+
+add_test(NAME Scripts.Bench
+         COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/bench_script_test.sh" "${PROJECT_BINARY_DIR}")
+set_tests_properties(Scripts.Bench PROPERTIES TIMEOUT 600 SKIP_RETURN_CODE 77)
