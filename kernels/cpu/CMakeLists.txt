@@ -10,4 +10,4 @@ mla_library(mla_cpu
 set_source_files_properties(${kernel_sets} PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 # GCC 12 warns about the deliberately undefined operands inside its own AVX-512 intrinsics.
 set_property(SOURCE avx512.cc avx512_bf16.cc amx.cc APPEND PROPERTY COMPILE_OPTIONS
-  "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>")
+  "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized;-Wno-uninitialized>")

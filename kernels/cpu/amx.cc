@@ -42,14 +42,9 @@ class AmxProducts {
   // A thread that holds tiles has 8 KB more to save at every switch.
   ~AmxProducts() { _tile_release(); }
 
-  // A register is loaded from evenly spaced rows, so scattered ones are first gathered into the
-  // buffer. The values are paired here, once for all panels.
-  void BeginStrip(Tile<Isa>& tile, int strip, Prefetcher& prefetcher) {
+  // The values are paired here, once for all panels.
+  void BeginStrip(const Tile<Isa>& tile, int strip, Prefetcher& prefetcher) {
     Prefetcher ahead = prefetcher;
-    keys_ = tile.rows[strip];
-    for (int r = 1; r < Isa::kStripRows; ++r) {
-      if (tile.rows[strip + r] != tile.rows[strip + r - 1] + kRowValues) keys_ = tile.buffer[strip];
-    }
     for (int row = strip; row < strip + Isa::kStripRows; row += 2) {
       for (int c = 0; c < kLatentValues; c += 32) {
         ahead.Step();
@@ -59,18 +54,14 @@ class AmxProducts {
         Store(values_[c / 16 + 1][row / 2], pairs[1]);
       }
     }
-    for (int row = strip; keys_ == tile.buffer[strip] && row < strip + Isa::kStripRows; ++row) {
-      if (tile.rows[row] == tile.buffer[row]) continue;
-      std::memcpy(tile.buffer[row], tile.rows[row], sizeof(tile.buffer[row]));
-    }
     prefetcher = ahead;
   }
 
-  void Score(Panel<Isa>& panel, const Tile<Isa>& /*tile*/, int strip, Prefetcher& prefetcher) {
+  void Score(Panel<Isa>& panel, const Tile<Isa>& tile, int strip, Prefetcher& prefetcher) {
     constexpr int kKeyStride = DataBytes(KvFormat::kBf16);
     CommitStores();
     Prefetcher ahead = prefetcher;
-    const uint16_t* keys = keys_;
+    const uint16_t* keys = tile.rows[strip];
     _tile_zero(0);
     _tile_zero(1);
     for (int c = 0; c < kRowValues; c += 32) {
@@ -134,7 +125,6 @@ class AmxProducts {
 
   alignas(64) uint32_t values_[kLatentValues / 16][Isa::kTileRows / 2][16];
   alignas(64) uint32_t weights_[kPanelQueries][Isa::kTileRows / 2];
-  const uint16_t* keys_;  // The current strip's rows, one after another.
 };
 
 }  // namespace

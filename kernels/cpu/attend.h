@@ -9,6 +9,7 @@
 // is written there and then, so that no later row can touch it, not even as NaN times zero.
 #pragma once
 
+#include "kernels/cpu/chores.h"
 #include "kernels/cpu/softmax.h"
 #include "kernels/cpu/tile.h"
 
@@ -25,7 +26,8 @@ class SplitPass {
 
  private:
   using Element = typename Isa::Element;
-  static constexpr int kLineBytes = 64;
+  static constexpr int kListBatch =
+      8;  // Lines listed at a time, as vectors. The last may overhang.
 
   // Leaves the arrays uninitialised.
   SplitPass(const AttendArgs& args, const Split& split) : args_(args), split_(split) {}
@@ -41,11 +43,12 @@ class SplitPass {
     int begin = split_.row_begin;
     int end = TileEnd(begin);
     FinishQueries(begin);
-    Locate(begin, end, slots_[0]);
+    Locate(split_.map, begin, end, slots_[0]);
     for (int turn = 0; begin < end; turn ^= 1) {
       const int next_end = TileEnd(end);
-      Locate(end, next_end, slots_[turn ^ 1]);
-      Prefetcher prefetcher = ListLines(slots_[turn ^ 1], next_end - end);
+      Locate(split_.map, end, next_end, slots_[turn ^ 1]);
+      Prefetcher prefetcher = ListLines(
+          slots_[turn ^ 1], end < next_end ? next_end - end : LocateNextSplit(slots_[turn ^ 1]));
       AttendTile(slots_[turn], end - begin, prefetcher);
       while (prefetcher.next != prefetcher.last) prefetcher.Step();
       FinishQueries(end);
@@ -63,7 +66,7 @@ class SplitPass {
     const Element* query = elements;
     if (q < split_.query_count) {
       const auto* data = reinterpret_cast<const uint8_t*>(args_.query + index * kRowValues);
-      query = Isa::Widen(elements, KvFormat::kBf16, data, nullptr).elements;
+      Isa::Widen(elements, KvFormat::kBf16, data, nullptr);
       panel.to_log2[lane] = args_.softmax_scale * std::numbers::log2e_v<float> *
                             (args_.query_scales == nullptr ? 1 : args_.query_scales[index]);
       panel.count = lane + 1;
@@ -92,19 +95,36 @@ class SplitPass {
     return begin + rows;
   }
 
-  void Locate(int begin, int end, int64_t* slots) const {
+  void Locate(RowMap map, int begin, int end, int64_t* slots) const {
     const CacheView cache = args_.cache;
-    const RowMap map = split_.map;
-    for (int row = begin; row < end; ++row) *slots++ = SlotOf(cache, map, row);
+    const int page_tokens = 1 << cache.page_shift;
+    for (int row = begin; row < end;) {
+      const int run_end =
+          cache.page_table == nullptr ? end : std::min(end, (row | (page_tokens - 1)) + 1);
+      for (int64_t slot = SlotOf(cache, map, row); row < run_end; ++row) *slots++ = slot++;
+    }
+  }
+
+  // Finds the first tile of this thread's next split, and returns how many rows it has.
+  int LocateNextSplit(int64_t* slots) const {
+    if (split_.next == kNoSplit) return 0;
+    const Split& next = args_.splits[split_.next];
+    const int count = std::min(next.row_end - next.row_begin, int{Isa::kTileRows});
+    Locate(next.map, next.row_begin, next.row_begin + count, slots);
+    return count;
   }
 
   Prefetcher ListLines(const int64_t* slots, int count) {
     const CacheView cache = args_.cache;
     const int row_bytes = DataBytes(cache.format);
+    const int row_lines = RoundUp(row_bytes, kLineBytes) / kLineBytes;
     const uint8_t** line = lines_;
     for (int i = 0; i < count; ++i) {
       const uint8_t* row = cache.rows + slots[i] * row_bytes;
-      for (int offset = 0; offset < row_bytes; offset += kLineBytes) *line++ = row + offset;
+      for (int64_t at = 0; at < row_lines; at += kListBatch) {
+        for (int64_t j = 0; j < kListBatch; ++j) line[at + j] = row + (at + j) * kLineBytes;
+      }
+      line += row_lines;
       if (cache.format != KvFormat::kBf16) *line++ = cache.scales + slots[i] * cache.scale_stride;
     }
     *line = reinterpret_cast<const uint8_t*>(line);  // Where the prefetcher idles.
@@ -112,7 +132,6 @@ class SplitPass {
   }
 
   void AttendTile(const int64_t* slots, int count, Prefetcher& prefetcher) {
-    const CacheView cache = args_.cache;
     const int panel_count = RoundUp(split_.query_count, kPanelQueries) / kPanelQueries;
     tile_.count = count;
     const int strips_end = RoundUp(count, Isa::kStripRows);
@@ -120,22 +139,77 @@ class SplitPass {
       std::memset(tile_.buffer[row], 0, sizeof(tile_.buffer[row]));
       tile_.rows[row] = tile_.buffer[row];
     }
+    bool ready = false;
     for (int strip = 0; strip < count; strip += Isa::kStripRows) {
-      for (int row = strip; row < std::min(count, strip + Isa::kStripRows); ++row) {
-        const WideRow<Element> wide = Isa::Widen(
-            tile_.buffer[row], cache.format, cache.rows + slots[row] * DataBytes(cache.format),
-            cache.format == KvFormat::kBf16 ? nullptr
-                                            : cache.scales + slots[row] * cache.scale_stride);
-        tile_.rows[row] = wide.elements;
-        tile_.factors[row] = wide.factor;
-      }
+      if (!ready && !PointAtCache(slots, strip)) WidenStrip(slots, strip);
       products_.BeginStrip(tile_, strip, prefetcher);
-      for (int p = 0; p < panel_count; ++p) products_.Score(panels_[p], tile_, strip, prefetcher);
+      ready = ScoreAndFetchNext(slots, strip, prefetcher);
+      for (int p = ready ? 1 : 0; p < panel_count; ++p) {
+        products_.Score(panels_[p], tile_, strip, prefetcher);
+      }
     }
     if constexpr (kWordElements<Isa> == 2) {
       if (NeedsTwoTerms()) return AddValues<2>(panel_count, prefetcher);
     }
     AddValues<1>(panel_count, prefetcher);
+  }
+
+  // Leaves a strip in the cache, if it can be multiplied there.
+  bool PointAtCache(const int64_t* slots, int strip) {
+    const int end = strip + Isa::kStripRows;
+    if (kWordElements<Isa> == 1 || args_.cache.format != KvFormat::kBf16 || end > tile_.count) {
+      return false;
+    }
+    for (int row = strip + 1; row < end; ++row) {
+      if (slots[row] != slots[row - 1] + 1) return false;
+    }
+    const auto* first =
+        reinterpret_cast<const Element*>(args_.cache.rows) + slots[strip] * kRowValues;
+    for (int r = 0; r < Isa::kStripRows; ++r) {
+      tile_.rows[strip + r] = first + r * kRowValues;
+      tile_.factors[strip + r] = 1;
+    }
+    return true;
+  }
+
+  void WidenStrip(const int64_t* slots, int strip) {
+    const CacheView cache = args_.cache;
+    for (int row = strip; row < std::min(tile_.count, strip + Isa::kStripRows); ++row) {
+      tile_.rows[row] = tile_.buffer[row];
+      tile_.factors[row] = Isa::Widen(
+          tile_.buffer[row], cache.format, cache.rows + slots[row] * DataBytes(cache.format),
+          cache.format == KvFormat::kBf16 ? nullptr
+                                          : cache.scales + slots[row] * cache.scale_stride);
+    }
+  }
+
+  // Scores the first panel and meanwhile readies the next strip, or returns false and does neither.
+  bool ScoreAndFetchNext(const int64_t* slots, int strip, Prefetcher& prefetcher) {
+    if constexpr (requires { Isa::kFetchesWhileScoring; }) {
+      const int next = strip + Isa::kStripRows;
+      if (next + Isa::kStripRows > tile_.count) return false;
+      const KvFormat format = args_.cache.format;
+      if (PointAtCache(slots, next)) {
+        products_.Score(panels_[0], tile_, strip, prefetcher, TouchChore{tile_.rows[next]});
+      } else if (format == KvFormat::kBf16) {
+        ScoreAndWiden<KvFormat::kBf16>(slots, strip, prefetcher);
+      } else if (format == KvFormat::kFp8) {
+        ScoreAndWiden<KvFormat::kFp8>(slots, strip, prefetcher);
+      } else {
+        ScoreAndWiden<KvFormat::kMxfp4>(slots, strip, prefetcher);
+      }
+      return true;
+    }
+    return false;
+  }
+
+  template <KvFormat kFormat>
+  void ScoreAndWiden(const int64_t* slots, int strip, Prefetcher& prefetcher) {
+    const int next = strip + Isa::kStripRows;
+    for (int row = next; row < next + Isa::kStripRows; ++row) tile_.rows[row] = tile_.buffer[row];
+    products_.Score(panels_[0], tile_, strip, prefetcher,
+                    WidenChore<Isa, kFormat>{args_.cache, slots + next, tile_.factors + next,
+                                             tile_.buffer[next]});
   }
 
   // A bf16 weight errs by up to 2^-8 of its row. Over 512 similar columns that averages out, but an
@@ -152,7 +226,7 @@ class SplitPass {
   template <int kTerms>
   void AddValues(int panel_count, Prefetcher& prefetcher) {
     for (int p = 0; p < panel_count; ++p) {
-      UpdateSoftmax<kTerms>(panels_[p], tile_);
+      UpdateSoftmax<kTerms>(panels_[p], tile_, prefetcher);
       for (int term = 0; term < kTerms; ++term) {
         products_.Accumulate(panels_[p], term, tile_, prefetcher);
       }
@@ -168,9 +242,12 @@ class SplitPass {
       const float inverse = row_end == split_.row_begin ? 0 : 1 / panel.total[lane];
       const float lse = panel.largest[lane] + std::log2(panel.total[lane]);
       float values[kLatentValues];
-      for (int c = 0; c < kLatentValues; c += 4) {
-        const float* sums = &panel.output[lane][Isa::OutputPosition(c)];
-        for (int i = 0; i < 4; ++i) values[c + i] = sums[i] * inverse;
+      for (int block = 0; block < kLatentValues; block += 32) {
+        MLA_UNROLL
+        for (int c = 0; c < 32; c += 4) {
+          const float* sums = &panel.output[lane][block + Isa::OutputPosition(c)];
+          for (int i = 0; i < 4; ++i) values[block + c + i] = sums[i] * inverse;
+        }
       }
       if (split_.partial == kUnsplit) {
         const int64_t index = int64_t{split_.query_begin} + q;
@@ -194,7 +271,7 @@ class SplitPass {
   bool outliers_ = false;
   int row_ends_[Isa::kGroupQueries];
   int64_t slots_[2][Isa::kTileRows];  // Of this tile and the next.
-  const uint8_t* lines_[Isa::kTileRows * DataBytes(KvFormat::kBf16) / kLineBytes + 1];
+  const uint8_t* lines_[Isa::kTileRows * DataBytes(KvFormat::kBf16) / kLineBytes + kListBatch];
 };
 
 }  // namespace mla::cpu

@@ -18,6 +18,7 @@ struct Isa : Bf16Isa {
   static constexpr int kGroupQueries = 64;
   static constexpr int kValueQueries = 8;
   static constexpr int kValueVectors = 2;
+  static constexpr bool kFetchesWhileScoring = true;
 
   static Floats Broadcast(const uint32_t* word) { return Floats(Words{} + *word); }
 
@@ -29,7 +30,7 @@ struct Isa : Bf16Isa {
 }  // namespace
 
 constinit const KernelSet kAvx512Bf16 =
-    SplitPass<Isa, VectorProducts<Isa>>::Describe("avx512-bf16", /*row_ns=*/120);
+    SplitPass<Isa, VectorProducts<Isa>>::Describe("avx512-bf16", /*row_ns=*/100);
 
 }  // namespace mla::cpu
 

@@ -30,41 +30,34 @@ alignas(64) constexpr auto kMxBf16 = [] {
 struct Bf16Isa : Avx512Base {
   using Element = uint16_t;
 
-  static WideRow<uint16_t> Widen(uint16_t* to, KvFormat format, const uint8_t* data,
-                                 const uint8_t* scales) {
-    if (format == KvFormat::kBf16) return {reinterpret_cast<const uint16_t*>(data)};
-    if (format == KvFormat::kFp8) {
+  static constexpr int kPieceValues = 64;
+
+  static float Widen(uint16_t* to, KvFormat format, const uint8_t* data, const uint8_t* scales) {
+    if (format == KvFormat::kBf16) return WidenRow<KvFormat::kBf16>(to, data, scales);
+    if (format == KvFormat::kFp8) return WidenRow<KvFormat::kFp8>(to, data, scales);
+    return WidenRow<KvFormat::kMxfp4>(to, data, scales);
+  }
+
+  template <KvFormat kFormat>
+  static float Factor(const uint8_t* scales) {
+    return kFormat == KvFormat::kFp8 ? Load<float>(scales) : 1;
+  }
+
+  // Widens kPieceValues of a row, and moves the pointers past them.
+  template <KvFormat kFormat>
+  [[gnu::always_inline]] static void WidenPiece(uint16_t*& to, const uint8_t*& data,
+                                                const uint8_t*& scales) {
+    if constexpr (kFormat == KvFormat::kBf16) {
+      Store(to, Load<__m512i>(data));
+      Store(to + 32, Load<__m512i>(data + 64));
+    } else if constexpr (kFormat == KvFormat::kFp8) {
       WidenFp8(to, data);
-      return {to, Load<float>(scales)};
+    } else {
+      WidenFp4(to, data, *scales++);
+      WidenFp4(to + kMxGroupValues, data + kMxGroupValues / 2, *scales++);
     }
-    WidenFp4(to, data, scales);
-    return {to};
-  }
-
-  static void WidenFp8(uint16_t* to, const uint8_t* data) {
-    // The unpacks work within 128-bit lanes; this order of 8-byte runs makes up for that.
-    constexpr __m512i kOrder = {0, 4, 1, 5, 2, 6, 3, 7};
-    const auto tables = Load<Fp8Tables>(&kFp8Bytes);
-    MLA_UNROLL
-    for (int c = 0; c < kRowValues; c += 64) {
-      const __m512i codes = _mm512_permutexvar_epi64(kOrder, Load<__m512i>(data + c));
-      const __m512i low = _mm512_permutex2var_epi8(tables.low[0], codes, tables.low[1]);
-      const __m512i high = _mm512_permutex2var_epi8(tables.high[0], codes, tables.high[1]) |
-                           __m512i(Words(codes) & 0x80808080);
-      Store(to + c, _mm512_unpacklo_epi8(low, high));
-      Store(to + c + 32, _mm512_unpackhi_epi8(low, high));
-    }
-  }
-
-  // Each byte spreads over two 16-bit lanes, of which the permute reads the low five bits.
-  static void WidenFp4(uint16_t* to, const uint8_t* data, const uint8_t* scales) {
-    MLA_UNROLL
-    for (int group = 0; group < kMxGroups; ++group) {
-      const auto bytes = Words(_mm512_cvtepu8_epi32(Load<__m128i>(data + group * 16)));
-      Store(to + group * kMxGroupValues,
-            _mm512_permutexvar_epi16(__m512i(bytes | bytes << 12),
-                                     Load<__m512i>(&kMxBf16[scales[group]])));
-    }
+    to += kPieceValues;
+    data += DataBytes(kFormat) * kPieceValues / kRowValues;
   }
 
   // Compares the mean magnitude with the root mean square, over the 512 values. The squared ratio
@@ -97,15 +90,39 @@ struct Bf16Isa : Avx512Base {
     vectors[1] = Floats(_mm512_unpackhi_epi16(even, odd));
   }
 
-  static constexpr int OutputPosition(int column) {
-    return column / 32 * 32 + column % 8 * 4 + column % 32 / 8 * 4;
-  }
+  static constexpr int OutputPosition(int column) { return column % 8 * 4 + column / 8 * 4; }
 
  private:
-  struct Fp8Tables {
-    __m512i low[2];
-    __m512i high[2];
-  };
+  template <KvFormat kFormat>
+  static float WidenRow(uint16_t* to, const uint8_t* data, const uint8_t* scales) {
+    const float factor = Factor<kFormat>(scales);
+    MLA_UNROLL
+    for (int c = 0; c < kRowValues; c += kPieceValues) WidenPiece<kFormat>(to, data, scales);
+    return factor;
+  }
+
+  static __m512i LookUp(const std::array<uint8_t, 128>& table, __m512i codes) {
+    return _mm512_permutex2var_epi8(Load<__m512i>(&table[0]), codes, Load<__m512i>(&table[64]));
+  }
+
+  static void WidenFp8(uint16_t* to, const uint8_t* data) {
+    // The unpacks work within 128-bit lanes; this order of 8-byte runs makes up for that.
+    constexpr __m512i kOrder = {0, 4, 1, 5, 2, 6, 3, 7};
+    const __m512i codes = _mm512_permutexvar_epi64(kOrder, Load<__m512i>(data));
+    const __m512i low = LookUp(kFp8Bytes[0], codes);
+    const __m512i high = LookUp(kFp8Bytes[1], codes) | (codes & kFp8Signs);
+    Store(to, _mm512_unpacklo_epi8(low, high));
+    Store(to + 32, _mm512_unpackhi_epi8(low, high));
+  }
+
+  // Each byte spreads over two 16-bit lanes, of which the permute reads the low five bits.
+  static void WidenFp4(uint16_t* to, const uint8_t* data, uint8_t scale) {
+    const auto bytes = Words(_mm512_cvtepu8_epi32(Load<__m128i>(data)));
+    Store(to,
+          _mm512_permutexvar_epi16(__m512i(bytes | bytes << 12), Load<__m512i>(&kMxBf16[scale])));
+  }
+
+  static constexpr auto kFp8Signs = static_cast<long long>(0x8080808080808080);
 };
 
 }  // namespace

@@ -4,11 +4,13 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <chrono>
 #include <cmath>
 #include <cstring>
 #include <limits>
 #include <numbers>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "kernels/codec.h"
@@ -83,7 +85,8 @@ class CpuDevice final : public Device {
       : kernels_(kernels),
         info_{"cpu", ProcessorName(), kernels.name},
         pool_(std::move(pool)),
-        free_bytes_(memory_bytes) {}
+        free_bytes_(memory_bytes),
+        unclaimed_(pool_->threads()) {}
 
   absl::Status AllocateScratch() {
     MLA_ASSIGN_OR_RETURN(scratch_,
@@ -185,11 +188,13 @@ class CpuDevice final : public Device {
   }
 
   absl::Status Attend(Stream /*stream*/, const AttendArgs& args) override {
-    pool_->Run(args.worker_count, [&](int worker, int thread) {
-      [[maybe_unused]] const FlushSubnormals flush;
-      for (int split = worker; split != kNoSplit; split = args.splits[split].next) {
-        kernels_.attend(args, args.splits[split], scratch_.get() + thread * kernels_.scratch_bytes);
-      }
+    const int workers = args.worker_count;
+    if (std::ssize(unclaimed_) < workers) unclaimed_ = std::vector<std::atomic<int32_t>>(workers);
+    for (int worker = 0; worker < workers; ++worker) unclaimed_[worker] = worker;
+    // Cores differ in speed, by design or by their neighbours' load. So a thread that has finished
+    // its worker's splits goes on to those that others have not begun.
+    pool_->Run(workers, [&](int first, int thread) {
+      for (int i = 0; i < workers; ++i) AttendSplits(args, (first + i) % workers, thread);
     });
     ForEach(args.merge_count * args.group_queries, /*grain=*/8, [&](int i) {
       [[maybe_unused]] const FlushSubnormals flush;
@@ -214,6 +219,15 @@ class CpuDevice final : public Device {
   }
 
  private:
+  void AttendSplits(const AttendArgs& args, int worker, int thread) {
+    std::atomic<int32_t>& unclaimed = unclaimed_[worker];
+    for (int32_t split = unclaimed; split != kNoSplit; split = unclaimed) {
+      if (!unclaimed.compare_exchange_weak(split, args.splits[split].next)) continue;
+      [[maybe_unused]] const FlushSubnormals flush;
+      kernels_.attend(args, args.splits[split], scratch_.get() + thread * kernels_.scratch_bytes);
+    }
+  }
+
   // Calls `visit` with each of [0, count), giving a thread `grain` of them at a time.
   template <typename Visit>
   void ForEach(int count, int grain, const Visit& visit) {
@@ -239,7 +253,8 @@ class CpuDevice final : public Device {
   const DeviceInfo info_;
   const std::unique_ptr<ThreadPool> pool_;
   size_t free_bytes_;
-  Buffer scratch_;  // [threads, scratch_bytes]
+  Buffer scratch_;                               // [threads, scratch_bytes]
+  std::vector<std::atomic<int32_t>> unclaimed_;  // [workers]: the first split not yet begun.
 };
 
 }  // namespace

@@ -15,24 +15,23 @@ struct FloatIsa : Base {
   using Element = float;
   using Floats = typename Base::Floats;
 
-  static WideRow<float> Widen(float* to, KvFormat format, const uint8_t* data,
-                              const uint8_t* scales) {
+  static float Widen(float* to, KvFormat format, const uint8_t* data, const uint8_t* scales) {
     if (format == KvFormat::kBf16) {
       MLA_UNROLL
       for (int c = 0; c < kRowValues; c += kLanes<Base>) Base::WidenBf16(to + c, data + 2 * c);
-      return {to};
+      return 1;
     }
     if (format == KvFormat::kFp8) {
       MLA_UNROLL
       for (int c = 0; c < kRowValues; c += 16) Base::WidenFp8(to + c, data + c);
       // One NaN in a row makes its score NaN, and so every output: the factor can stand for it.
-      return {to, HasFp8Nan(data) ? FloatOf(kNanBits) : Load<float>(scales) * Base::kFp8Factor};
+      return HasFp8Nan(data) ? FloatOf(kNanBits) : Load<float>(scales) * Base::kFp8Factor;
     }
     for (int group = 0; group < kMxGroups; ++group) {
       Base::WidenFp4(to + group * kMxGroupValues, data + group * kMxGroupValues / 2,
                      kMxValues[scales[group]].data());
     }
-    return {to};
+    return 1;
   }
 
   static bool HasFp8Nan(const uint8_t* data) {

@@ -48,10 +48,11 @@ Floats RaiseLargest(Panel<Isa>& panel, const Tile<Isa>& tile, int first) {
 
 // Fills the panel's weights, each with its row's factor folded in, from its dot products.
 template <int kTerms, typename Isa>
-void UpdateSoftmax(Panel<Isa>& panel, const Tile<Isa>& tile) {
+void UpdateSoftmax(Panel<Isa>& panel, const Tile<Isa>& tile, Prefetcher& prefetcher) {
   using Floats = typename Isa::Floats;
   using Words = typename Isa::Words;
   const int padded_rows = RoundUp(tile.count, Isa::kDepthRows);
+  Prefetcher ahead = prefetcher;
 
   for (int first = 0; first < panel.count; first += kLanes<Isa>) {
     const Floats largest = RaiseLargest(panel, tile, first);
@@ -61,6 +62,7 @@ void UpdateSoftmax(Panel<Isa>& panel, const Tile<Isa>& tile) {
       MLA_UNROLL
       for (int i = 0; i < kWordElements<Isa>; ++i) {
         if (row + i >= tile.count) break;
+        ahead.Step();
         const float factor = tile.factors[row + i];
         const Floats weight = Exp2<Isa>(Load<Floats>(&panel.scores[row + i][first]) - largest);
         const Floats folded = weight * factor;
@@ -88,6 +90,7 @@ void UpdateSoftmax(Panel<Isa>& panel, const Tile<Isa>& tile) {
     }
     Store(&panel.total[first], Load<Floats>(&panel.total[first]) + total);
   }
+  prefetcher = ahead;
 }
 
 }  // namespace mla::cpu

@@ -15,6 +15,7 @@
 #include <limits>
 #include <new>
 #include <numbers>
+#include <type_traits>
 
 #include "kernels/args.h"
 #include "kernels/codec.h"

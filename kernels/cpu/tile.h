@@ -8,9 +8,10 @@
 //   kDepthRows      rows accumulated at a time; divides kTileRows
 //   kGroupQueries   queries that share one pass over the rows
 //   kStepWords      words of a row that one step of the score product takes
-//   Widen           converts a row to Elements
-//   OutputPosition  where a column, a multiple of 4, lies in a Panel's output
+//   Widen           converts a row to Elements, and returns the factor that they lack
+//   OutputPosition  where a column, a multiple of 4, lies in its 32 of a Panel's output
 //   HasOutliers     for bf16 only: whether a few columns make up much of a row
+//   kFetchesWhileScoring   optional: the next strip is readied by a chore (chores.h)
 // A *word* is 32 bits of Elements: one float or two bf16.
 #pragma once
 
@@ -38,14 +39,10 @@ constexpr int kWordElements = sizeof(uint32_t) / sizeof(typename Isa::Element);
 template <typename Isa>
 constexpr int kRowWords = kRowValues / kWordElements<Isa>;
 
-// A row's values are `elements` times `factor`.
-template <typename Element>
-struct WideRow {
-  const Element* elements;
-  float factor = 1;
-};
+constexpr int kLineBytes = 64;
 
-// Rows ready to be multiplied. Those that pad the last strip and the last depth are zero.
+// Rows ready to be multiplied. A strip's rows lie one after another. Those that pad the last strip
+// and the last depth are zero.
 template <typename Isa>
 struct alignas(64) Tile {
   typename Isa::Element buffer[Isa::kTileRows][kRowValues];

@@ -7,6 +7,7 @@
 //   kValueQueries, kValueVectors            the block of the output that stays in registers
 #pragma once
 
+#include "kernels/cpu/chores.h"
 #include "kernels/cpu/tile.h"
 
 namespace mla::cpu {
@@ -16,12 +17,16 @@ class VectorProducts {
  public:
   void BeginStrip(const Tile<Isa>& /*tile*/, int /*strip*/, Prefetcher& /*prefetcher*/) {}
 
-  void Score(Panel<Isa>& panel, const Tile<Isa>& tile, int strip, Prefetcher& prefetcher) {
+  template <typename Chore = NoChore>
+  void Score(Panel<Isa>& panel, const Tile<Isa>& tile, int strip, Prefetcher& prefetcher,
+             const Chore& chore = {}) {
+    static_assert(std::is_same_v<Chore, NoChore> ||
+                  (kPanelQueries == 2 * kVectorQueries && kPieces == 9));
     for (int first = 0; first < panel.count; first += 2 * kVectorQueries) {
       if (panel.count - first > kVectorQueries) {
-        ScoreBlock<2>(panel, tile, strip, first, prefetcher);
+        ScoreBlock<2>(panel, tile, strip, first, prefetcher, chore);
       } else {
-        ScoreBlock<1>(panel, tile, strip, first, prefetcher);
+        ScoreBlock<1>(panel, tile, strip, first, prefetcher, chore);
       }
     }
   }
@@ -42,28 +47,36 @@ class VectorProducts {
   static constexpr int kBlockColumns = Isa::kValueVectors * kLanes<Isa>;
   // Both products take this many steps for each cache line that they prefetch.
   static constexpr int kSteps = Isa::kDepthRows / kWordElements<Isa>;
+  static constexpr int kStepElements = Isa::kStepWords * kWordElements<Isa>;
+  // Of each row of a chore.
+  static constexpr int kPieces = kRowValues / (kSteps * kStepElements) / Isa::kStripRows;
+  static_assert(kPieces * Isa::kStripRows * kSteps * kStepElements == kRowValues);
 
-  template <int kVectors>
+  template <int kVectors, typename Chore>
   [[gnu::noinline]] static void ScoreBlock(Panel<Isa>& panel, const Tile<Isa>& tile, int strip,
-                                           int first, Prefetcher& prefetcher) {
+                                           int first, Prefetcher& prefetcher, Chore chore) {
     Prefetcher ahead = prefetcher;
     Floats sums[Isa::kStripRows][kVectors] = {};
     const uint32_t* query = panel.queries[0][first];
-    constexpr int kStepElements = Isa::kStepWords * kWordElements<Isa>;
-    for (int64_t column = 0; column < kRowValues; column += kSteps * kStepElements) {
-      ahead.Step();
-      MLA_UNROLL
-      for (int step = 0; step < kSteps; ++step) {
-        Floats queries[kVectors];
+    const auto* keys = tile.rows[strip];
+    for (int chore_row = 0; chore_row < Isa::kStripRows; ++chore_row) {
+      chore.BeginRow(chore_row);
+      for (int piece = 0; piece < kPieces; ++piece) {
+        ahead.Step();
+        chore.Step();
         MLA_UNROLL
-        for (int v = 0; v < kVectors; ++v) queries[v] = Load<Floats>(query + v * kLanes<Isa>);
-        query += kPanelQueries * Isa::kStepWords;
-        MLA_UNROLL
-        for (int r = 0; r < Isa::kStripRows; ++r) {
-          const Floats key =
-              Isa::BroadcastStep(tile.rows[strip + r] + column + step * kStepElements);
+        for (int step = 0; step < kSteps; ++step) {
+          Floats queries[kVectors];
           MLA_UNROLL
-          for (int v = 0; v < kVectors; ++v) sums[r][v] = Isa::Dot(sums[r][v], key, queries[v]);
+          for (int v = 0; v < kVectors; ++v) queries[v] = Load<Floats>(query + v * kLanes<Isa>);
+          MLA_UNROLL
+          for (int r = 0; r < Isa::kStripRows; ++r) {
+            const Floats key = Isa::BroadcastStep(keys + r * kRowValues);
+            MLA_UNROLL
+            for (int v = 0; v < kVectors; ++v) sums[r][v] = Isa::Dot(sums[r][v], key, queries[v]);
+          }
+          query += kPanelQueries * Isa::kStepWords;
+          keys += kStepElements;
         }
       }
     }
