@@ -2,7 +2,8 @@
 
 PyTorch gets a contiguous bf16 cache in huge pages, an allocator that keeps its temporaries, and the
 best of several formulations for each shape. --float32 also shows its time with a float32 cache,
-which is faster on processors without bf16 instructions.
+which is faster on processors without bf16 instructions. The two take turns on each shape, and each
+keeps the best median of its rounds, so that a busy neighbour slows neither alone.
 """
 
 import argparse
@@ -101,27 +102,24 @@ def time_torch(shape: Shape, dtype: torch.dtype, seconds: float) -> tuple[float,
     return best
 
 
-def time_ours(options: argparse.Namespace, kv_format: str) -> dict[Shape, float]:
+def time_ours(options: argparse.Namespace, shape: Shape) -> list[float]:
+    """In each of FORMATS."""
     with tempfile.TemporaryDirectory() as folder:
         table = Path(folder, "times.csv")
         command = [
             options.bench,
             "--backend=cpu",
             f"--cpu-threads={options.threads}",
-            f"--kv-format={kv_format}",
-            "--shapes=" + ",".join(f"{batch}x{length}" for batch, length in options.shapes),
+            "--kv-format=" + ",".join(FORMATS),
+            f"--shapes={shape[0]}x{shape[1]}",
             f"--max-seconds={options.seconds}",
             "--check-every=32",
             f"--csv={table}",
             *([f"--kernels={options.kernels}"] if options.kernels else []),
         ]
-        if subprocess.run(command, stdout=sys.stderr, check=False).returncode != 0:
+        if subprocess.run(command, stdout=subprocess.DEVNULL, check=False).returncode != 0:
             sys.exit(f"{options.bench} failed")
-        return {
-            (int(row["batch"]), int(row["kv_len"])): float(row["median_us"])
-            for row in csv.DictReader(table.read_text().splitlines())
-            if row["peer"] == "mla-serve"
-        }
+        return [float(row["median_us"]) for row in csv.DictReader(table.read_text().splitlines())]
 
 
 def parse_shapes(text: str) -> list[Shape]:
@@ -138,16 +136,17 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--kernels", help="one of our kernel sets; default: the fastest")
     parser.add_argument("--seconds", type=float, default=0.5, help="for each timing")
+    parser.add_argument("--rounds", type=int, default=3, help="default: %(default)s")
     parser.add_argument("--float32", action="store_true", help="also time a float32 cache")
     options = parser.parse_args()
     if not Path(options.bench).is_file():
         parser.error(f"--bench is {options.bench}, which does not exist")
-    if options.threads < 1:
-        parser.error(f"--threads is {options.threads}, expected at least 1")
+    for name in ("threads", "rounds"):
+        if vars(options)[name] < 1:
+            parser.error(f"--{name} is {vars(options)[name]}, expected at least 1")
     torch.set_num_threads(options.threads)
     keep_freed_memory()
 
-    ours = {kv_format: time_ours(options, kv_format) for kv_format in FORMATS}
     print(f"PyTorch {torch.__version__}, {options.threads} threads; microseconds")
     print(f"{'shape':>10}{'torch f32':>11}{'torch bf16':>11}  {'by':15}", end="")
     print("".join(f"{kv_format:>10}{'ratio':>7}" for kv_format in FORMATS))
@@ -156,11 +155,16 @@ def main() -> None:
         float32 = "-"
         if options.float32:
             float32 = f"{time_torch(shape, torch.float32, options.seconds)[0]:.0f}"
-        torch_us, method = time_torch(shape, torch.bfloat16, options.seconds)
+        rounds = [
+            (time_torch(shape, torch.bfloat16, options.seconds), time_ours(options, shape))
+            for _ in range(options.rounds)
+        ]
+        torch_us, method = min(theirs for theirs, _ in rounds)
         line = f"{f'{shape[0]}x{shape[1]}':>10}{float32:>11}{torch_us:11.0f}  {method:15}"
-        for kv_format in FORMATS:
-            ratios[kv_format].append(torch_us / ours[kv_format][shape])
-            line += f"{ours[kv_format][shape]:10.0f}{ratios[kv_format][-1]:7.2f}"
+        for index, kv_format in enumerate(FORMATS):
+            our_us = min(ours[index] for _, ours in rounds)
+            ratios[kv_format].append(torch_us / our_us)
+            line += f"{our_us:10.0f}{torch_us / our_us:7.2f}"
         print(line, flush=True)
     means = "".join(f"{statistics.geometric_mean(values):17.2f}" for values in ratios.values())
     print(f"{'geomean':>10}{'':39}{means}")
