@@ -1,17 +1,19 @@
 // Split-KV attention for sm90: one persistent block an SM, whose warps form a pipeline.
 //
-//   4 load warps    tile of 64 rows: memory -> ring in shared memory, by bulk copy
-//   4 score warps   scores[64 rows, N queries] = K * Q^T, then base-2 softmax weights in bf16
+//   4 load warps    tile of 64 rows: memory -> ring in shared memory
+//   4 key warps     the first columns' share of the scores (narrow fp8 and MXFP4 kernels only)
+//   4 score warps   scores[64 rows, N queries] = K * Q^T, then base-2 softmax weights
 //   8 value warps   output[512, N queries] += V^T * weights
 //
 // Rows lie on the long side of wgmma and queries on the short one, so N can be 16, 32 or 64 with
-// nothing padded. Rows are its A operand: they pass through registers, where they are widened.
+// nothing padded. Rows are its A operand, which may come from registers, where they are widened.
 // The roles meet only at the rings, so the next split's rows and queries arrive while the last
 // one's output is stored.
 //
-// A row comes from memory once and from shared memory twice. At N = 16 it needs 8.5 cycles of an
+// A row comes from memory once and from shared memory twice. At N = 16 it needs 12.5 cycles of an
 // SM's tensor cores, while memory delivers one in 84 (bf16), 42 (fp8) or 22 (MXFP4): memory is the
 // limit, except that MXFP4 is bound by the 3.75 instructions that widen each pair of values.
+#include "kernels/sm90/key_warps.cuh"
 #include "kernels/sm90/launch.h"
 #include "kernels/sm90/load_warps.cuh"
 #include "kernels/sm90/score_warps.cuh"
@@ -20,80 +22,91 @@
 namespace mla::sm90 {
 namespace {
 
-constexpr int kThreads = (kLoadWarps + kScoreWarps + kValueWarps) * kWarpThreads;
 constexpr size_t kMaxSharedBytes = 227 * 1024;
 
-// The narrow kernel leaves registers free, so that the reduce's blocks can already be resident.
-constexpr int Registers(int queries) { return queries == 16 ? 96 : 128; }
-
-template <KvFormat kFormat, int kQueries>
-__global__ __maxnreg__(Registers(kQueries)) void Attention(
+template <typename V>
+__global__ __maxnreg__(V::kLaunchRegisters) void Attention(
     const __grid_constant__ AttendArgs args) {
-  using Shared = SharedState<kFormat, kQueries>;
-  static_assert(sizeof(Shared) <= kMaxSharedBytes);
+  static_assert(sizeof(SharedState<V>) <= kMaxSharedBytes);
   extern __shared__ __align__(kSlabAlignment) uint8_t memory[];
-  Shared& shared = *reinterpret_cast<Shared*>(memory);
+  auto& shared = *reinterpret_cast<SharedState<V>*>(memory);
 
   const Split first = args.splits[blockIdx.x];
-  if (threadIdx.x == 0) {
-    shared.tile_ring.Init(1, kValueWarps);
-    shared.note_ring.Init(kScoreWarps, kValueWarps);
-    FenceAsyncProxy();
+  // The shuffle tells the compiler that the whole warp takes the same branch.
+  const uint32_t warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpThreads, 0);
+  const Lane lane = {warp % kGroupWarps, threadIdx.x % kWarpThreads};
+  if (lane.index == 0) {
+    shared.tile_ring.Init(warp, LoadWarp<V>::kFillArrivals, kValueWarps);
+    shared.share_ring.Init(warp - 2 * kGroupWarps, kGroupWarps, kGroupWarps);
+    shared.note_ring.Init(warp - 3 * kGroupWarps, kGroupWarps, kValueWarps);
   }
   __syncthreads();
   StartDependents();
 
-  // The shuffle tells the compiler that the whole warp takes the same branch.
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpThreads, 0);
-  const int index = threadIdx.x % kWarpThreads;
-  // At N = 64 the output alone fills 128 registers of each value thread.
-  constexpr bool kRebalance = kQueries == 64;
-  if (warp < kLoadWarps) {
-    if constexpr (kRebalance) ShrinkRegisters<40>();
-    LoadWarp<kFormat, kQueries>(args, shared, {warp, index}).Run(first);
-  } else if (warp < kLoadWarps + kScoreWarps) {
-    if constexpr (kRebalance) ShrinkRegisters<120>();
-    ScoreWarp<kFormat, kQueries>(args, shared, {warp - kLoadWarps, index}).Run(first);
-  } else {
-    if constexpr (kRebalance) GrowRegisters<176>();
-    ValueWarp<kFormat, kQueries>(args, shared, {warp - kLoadWarps - kScoreWarps, index}).Run(first);
+  const uint32_t warpgroup = warp / kGroupWarps;
+  if (warpgroup == 0) {
+    ChangeRegisters<V::kLaunchRegisters, V::kLoadRegisters>();
+    LoadWarp<V>(args, shared, lane).Run(first);
+  } else if (warpgroup == 1) {
+    ChangeRegisters<V::kLaunchRegisters, V::kScoreRegisters>();
+    ScoreWarp<V>(args, shared, lane).Run(first);
+  } else if (warpgroup < 4) {
+    ChangeRegisters<V::kLaunchRegisters, V::kValueRegisters>();
+    ValueWarp<V>(args, shared, {warp % kValueWarps, lane.index}).Run(first);
+  } else if constexpr (V::kHasKeyWarps) {
+    ChangeRegisters<V::kLaunchRegisters, V::kKeyRegisters>();
+    KeyWarp<V>(args, shared, lane).Run(first);
   }
 }
 
-struct Variant {
+struct Kernel {
   KvFormat format;
   int queries;
-  void (*kernel)(AttendArgs);
-  int shared_bytes;
+  int terms;
+  void (*entry)(AttendArgs);
+  int threads;
+  size_t shared_bytes;
 };
 
-template <KvFormat kFormat, int kQueries>
-constexpr Variant kVariant = {kFormat, kQueries, Attention<kFormat, kQueries>,
-                              sizeof(SharedState<kFormat, kQueries>)};
+template <KvFormat kFormat, int kQueries, int kTerms = 2>
+constexpr Kernel KernelOf() {
+  using V = Variant<kFormat, kQueries, kTerms>;
+  return {kFormat,
+          kQueries,
+          kTerms,
+          Attention<V>,
+          V::kWarpgroups * kWarpgroupThreads,
+          sizeof(SharedState<V>)};
+}
 
-const Variant kVariants[] = {
-    kVariant<KvFormat::kBf16, 16>,  kVariant<KvFormat::kBf16, 32>,  kVariant<KvFormat::kBf16, 64>,
-    kVariant<KvFormat::kFp8, 16>,   kVariant<KvFormat::kFp8, 32>,   kVariant<KvFormat::kFp8, 64>,
-    kVariant<KvFormat::kMxfp4, 16>, kVariant<KvFormat::kMxfp4, 32>, kVariant<KvFormat::kMxfp4, 64>,
+using enum KvFormat;
+const Kernel kKernels[] = {
+    KernelOf<kBf16, 16>(),  KernelOf<kFp8, 16>(),      KernelOf<kMxfp4, 16>(),
+    KernelOf<kBf16, 32>(),  KernelOf<kFp8, 32>(),      KernelOf<kMxfp4, 32>(),
+    KernelOf<kMxfp4, 64>(), KernelOf<kMxfp4, 64, 1>(), KernelOf<kBf16, 64>(),
+    KernelOf<kFp8, 64>(),   KernelOf<kBf16, 64, 1>(),  KernelOf<kFp8, 64, 1>(),
 };
 
 }  // namespace
 
 cudaError_t PrepareAttention() {
-  for (const Variant& variant : kVariants) {
+  for (const Kernel& kernel : kKernels) {
     const cudaError_t error = cudaFuncSetAttribute(
-        variant.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, variant.shared_bytes);
+        kernel.entry, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.shared_bytes);
     if (error != cudaSuccess) return error;
   }
   return cudaSuccess;
 }
 
 cudaError_t LaunchAttention(cudaStream_t stream, const AttendArgs& args) {
-  for (const Variant& variant : kVariants) {
-    if (variant.format != args.cache.format || variant.queries != args.group_queries) continue;
-    const cudaLaunchConfig_t config = {dim3(args.worker_count), dim3(kThreads),
-                                       static_cast<size_t>(variant.shared_bytes), stream};
-    return cudaLaunchKernelEx(&config, variant.kernel, args);
+  const int terms = WeightTerms(args.group_queries, args.precision);
+  for (const Kernel& kernel : kKernels) {
+    if (kernel.format == args.cache.format && kernel.queries == args.group_queries &&
+        kernel.terms == terms) {
+      const cudaLaunchConfig_t config = {dim3(args.worker_count), dim3(kernel.threads),
+                                         kernel.shared_bytes, stream};
+      return cudaLaunchKernelEx(&config, kernel.entry, args);
+    }
   }
   return cudaErrorInvalidValue;
 }

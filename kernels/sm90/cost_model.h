@@ -11,9 +11,9 @@ inline KernelModel CostModel(KvFormat format, int max_queries, int multiprocesso
                              float bytes_per_ns) {
   const int queries = GroupQueries(max_queries);
   // With 16, 32 and 64 queries.
-  constexpr int kBf16TileNs[] = {1300, 1500, 2000};
-  constexpr int kFp8TileNs[] = {900, 1100, 1700};
-  constexpr int kMxfp4TileNs[] = {1050, 1300, 1900};
+  constexpr int kBf16TileNs[] = {2700, 2700, 2700};
+  constexpr int kFp8TileNs[] = {1350, 1500, 2100};
+  constexpr int kMxfp4TileNs[] = {1150, 1600, 2400};
   const int* tile_ns = format == KvFormat::kBf16  ? kBf16TileNs
                        : format == KvFormat::kFp8 ? kFp8TileNs
                                                   : kMxfp4TileNs;
@@ -22,9 +22,9 @@ inline KernelModel CostModel(KvFormat format, int max_queries, int multiprocesso
           .group_queries = queries,
           .tile_ns = tile_ns[queries / 32],
           .memory_tile_ns = static_cast<float>(kTileRows * RowBytes(format)) / bytes_per_ns,
-          .split_ns = 60 * queries,
-          .merge_ns = 2000,
-          .partial_ns = 0.8f * static_cast<float>(queries)};
+          .split_ns = 40 * queries,
+          .merge_ns = 1800,
+          .partial_ns = 0.4f * static_cast<float>(queries)};
 }
 
 }  // namespace mla::sm90

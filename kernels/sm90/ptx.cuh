@@ -13,7 +13,7 @@ __device__ inline uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// A barrier in shared memory that counts arrivals and bytes, in phases of alternating parity.
+// A barrier in shared memory that counts arrivals, in phases of alternating parity.
 class Mbarrier {
  public:
   __device__ void Init(int arrivals) {
@@ -28,9 +28,9 @@ class Mbarrier {
     }
   }
 
-  // Holds the phase open until this many more bytes of bulk copies have landed.
-  __device__ void ExpectBytes(uint32_t bytes) {
-    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes)
+  // One arrival for this thread, once the copies that it has started have landed.
+  __device__ void ArriveAfterCopies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
                  : "memory");
   }
 
@@ -78,7 +78,7 @@ __device__ inline bool BarrierAny(int id, int threads, bool vote) {
   return any != 0;
 }
 
-// Orders this thread's ordinary shared-memory accesses before wgmma's and the copy engine's.
+// Orders this thread's ordinary shared-memory accesses before wgmma's.
 __device__ inline void FenceAsyncProxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
@@ -94,15 +94,18 @@ __device__ inline uint64_t CachePolicy(bool read_once) {
   return policy;
 }
 
-// Addresses and sizes are multiples of 16.
-__device__ inline void BulkCopy(uint32_t to, const void* from, uint32_t bytes, Mbarrier& landed,
-                                uint64_t policy) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1], %2, [%3], %4;" ::"r"(to),
-      "l"(from), "r"(bytes), "r"(landed.address()), "l"(policy)
-      : "memory");
+// Asynchronous copies into shared memory, of 16 bytes and of 4.
+__device__ inline void CopyChunk(uint32_t to, const void* from, uint64_t policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+               "l"(policy)
+               : "memory");
 }
+
+__device__ inline void CopyWord(uint32_t to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
+__device__ inline void WaitForCopies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 __device__ inline void PrefetchToL2(const void* from, uint32_t bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
@@ -162,6 +165,18 @@ __device__ inline uint32_t PackF16(float low, float high) {
 __device__ inline float LowBf16(uint32_t pair) { return __uint_as_float(pair << 16); }
 __device__ inline float HighBf16(uint32_t pair) { return __uint_as_float(pair & 0xffff0000); }
 
+__device__ inline float LowF16(uint32_t pair) {
+  float value;
+  asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; cvt.f32.f16 %0, l;}" : "=f"(value) : "r"(pair));
+  return value;
+}
+
+__device__ inline float HighF16(uint32_t pair) {
+  float value;
+  asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; cvt.f32.f16 %0, h;}" : "=f"(value) : "r"(pair));
+  return value;
+}
+
 // Keeps subnormals.
 __device__ inline uint32_t MultiplyBf16(uint32_t a, uint32_t b) {
   uint32_t pair;
@@ -198,6 +213,12 @@ __device__ inline float Exp2(float x) {
   return result;
 }
 
+__device__ inline float Log2(float x) {
+  float result;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 __device__ inline float Reciprocal(float x) {
   float result;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
@@ -205,14 +226,10 @@ __device__ inline float Reciprocal(float x) {
 }
 
 // Moves registers between the block's warpgroups.
-template <int kRegisters>
-__device__ inline void ShrinkRegisters() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
-}
-
-template <int kRegisters>
-__device__ inline void GrowRegisters() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+template <int kFrom, int kTo>
+__device__ inline void ChangeRegisters() {
+  if constexpr (kTo < kFrom) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kTo));
+  if constexpr (kTo > kFrom) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kTo));
 }
 
 // Lets the next kernel of the stream start, if it was launched as a dependent.

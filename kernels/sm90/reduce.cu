@@ -12,106 +12,124 @@ namespace mla::sm90 {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kQuads = kLatentValues / 4;  // A thread takes four of a partial's values.
-constexpr int kBatch = 9;                  // Splits that a thread loads at once.
-constexpr int kMaxSharers = kThreads / kSpanLanes;
+constexpr int kRegisters = 72;  // What the attention kernels for 16 queries leave free.
 
 // A weighted sum of partials, with weights relative to 2^reference.
 struct Blend {
   float reference = kLowestScore;
   float total = 0;
-  float4 values = {};
+  Octet sum = {};
 
   __device__ void Raise(float to) {
     to = fmaxf(to, reference);
     const float factor = Exp2(reference - to);
     reference = to;
     total *= factor;
-    values = {values.x * factor, values.y * factor, values.z * factor, values.w * factor};
+#pragma unroll
+    for (float& value : sum.values) value *= factor;
   }
 
-  // `lse` must not be above the reference.
-  __device__ void Add(float lse, float weight, float4 more) {
-    const float factor = Exp2(lse - reference);
-    total += factor * weight;
-    values = {values.x + factor * more.x, values.y + factor * more.y, values.z + factor * more.z,
-              values.w + factor * more.w};
+  // Its log-sum-exp must not be above the reference.
+  __device__ void Add(const PackedOctet& partial) {
+    const float weight = Exp2(partial.lse_and_scale.x - reference);
+    const float factor = weight * partial.lse_and_scale.y;
+    const Octet fractions = Fractions(partial);
+    total += weight;
+#pragma unroll
+    for (int i = 0; i < kOctetValues; ++i) sum.values[i] += factor * fractions.values[i];
   }
 };
 
-// Block (merge, query, slice of the columns). `kSharers` threads share each quad's splits.
-template <KvFormat kFormat, int kSharers>
-__global__ __launch_bounds__(kThreads) void Reduce(const __grid_constant__ AttendArgs args) {
-  constexpr int kBlockQuads = kThreads / kSharers;
-  const Merge merge = args.merges[blockIdx.x];
-  const int query = blockIdx.y;
-  const int quad = blockIdx.z * kBlockQuads + threadIdx.x % kBlockQuads;
-  const int sharer = threadIdx.x / kBlockQuads;
-  // Some block must wait even if every merge is empty, or later work could overtake attention.
-  if (query >= merge.query_count && blockIdx.x > 0) return;
-  WaitForPrimary();
-  if (query >= merge.query_count) return;
-
+// Blends `count` partials that lie `stride` apart: the first `kBatch` at once, then any more.
+template <int kBatch>
+__device__ Blend Gather(const Partial* next, int stride, int count, uint32_t octet) {
+  PackedOctet batch[kBatch];
+#pragma unroll
+  for (int i = 0; i < kBatch; ++i, next += stride) {
+    batch[i] = i < count ? next->Load(octet) : PackedOctet{{}, {-INFINITY, 0}};
+  }
   Blend blend;
-  for (int first = sharer; first < merge.split_count; first += kBatch * kSharers) {
-    float lse[kBatch];
-    float4 values[kBatch];
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) {
-      const int split = first + i * kSharers;
-      const int64_t partial = merge.partial_begin + split * merge.query_count + query;
-      const auto* from = reinterpret_cast<const float4*>(args.partial_output);
-      const bool present = split < merge.split_count;
-      lse[i] = present ? __ldcg(args.partial_lse + partial) : -INFINITY;
-      values[i] = present ? __ldcg(from + partial * kQuads + quad) : float4{};
-    }
-    float largest = kLowestScore;
+  for (const PackedOctet& one : batch)
+    blend.reference = fmaxf(blend.reference, one.lse_and_scale.x);
 #pragma unroll
-    for (const float one : lse) largest = fmaxf(largest, one);
-    blend.Raise(largest);
-#pragma unroll
-    for (int i = 0; i < kBatch; ++i) blend.Add(lse[i], 1, values[i]);
+  for (const PackedOctet& one : batch) blend.Add(one);
+#pragma unroll 1
+  for (int i = kBatch; i < count; ++i, next += stride) {
+    const PackedOctet one = next->Load(octet);
+    blend.Raise(one.lse_and_scale.x);
+    blend.Add(one);
   }
-
-  if constexpr (kSharers > 1) {
-    __shared__ float2 weights[kThreads];
-    __shared__ float4 values[kThreads];
-    weights[threadIdx.x] = {blend.reference, blend.total};
-    values[threadIdx.x] = blend.values;
-    __syncthreads();
-    if (sharer > 0) return;
-    float largest = kLowestScore;
-#pragma unroll
-    for (int i = 1; i < kSharers; ++i) largest = fmaxf(largest, weights[i * kBlockQuads].x);
-    blend.Raise(largest);
-#pragma unroll
-    for (int i = 1; i < kSharers; ++i) {
-      const int other = i * kBlockQuads + threadIdx.x;
-      blend.Add(weights[other].x, weights[other].y, values[other]);
-    }
-  }
-
-  const int64_t to = merge.query_begin + query;
-  const float factor = blend.total == 0 ? 0 : Reciprocal(blend.total);
-  StoreOutput<kFormat>(args.output + to * kLatentValues + quad / kSpanLanes * kSpanColumns,
-                       quad % kSpanLanes,
-                       {blend.values.x * factor, blend.values.y * factor, blend.values.z * factor,
-                        blend.values.w * factor});
-  if (quad == 0) args.lse[to] = (blend.reference + __log2f(blend.total)) * kLn2;
+  return blend;
 }
 
-template <KvFormat kFormat, int kSharers = 1>
-cudaError_t Launch(cudaStream_t stream, const AttendArgs& args) {
-  if constexpr (kSharers < kMaxSharers) {
-    if (args.max_split_count > kBatch * kSharers)
-      return Launch<kFormat, 4 * kSharers>(stream, args);
+// Gives all `kSharers` lanes that share an octet the sum of their blends.
+template <int kSharers>
+__device__ void Pool(Blend& blend) {
+  constexpr int kFirstStep = kWarpThreads / kSharers;
+  float largest = blend.reference;
+#pragma unroll
+  for (int step = kFirstStep; step < kWarpThreads; step *= 2) {
+    largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, step));
   }
+  if (kSharers > 1) blend.Raise(largest);
+#pragma unroll
+  for (int step = kFirstStep; step < kWarpThreads; step *= 2) {
+    blend.total += __shfl_xor_sync(kAllLanes, blend.total, step);
+#pragma unroll
+    for (float& value : blend.sum.values) value += __shfl_xor_sync(kAllLanes, value, step);
+  }
+}
+
+// Block (merge, run of its queries' octets). `kSharers` lanes share each octet's splits.
+template <KvFormat kFormat, int kSharers, int kBatch>
+__global__ __maxnreg__(kRegisters) void Reduce(const __grid_constant__ AttendArgs args) {
+  constexpr uint32_t kWarpShare = kWarpThreads / kSharers;
+  const Merge merge = args.merges[blockIdx.x];
+  const uint32_t warp = (blockIdx.y * kThreads + threadIdx.x) / kWarpThreads;
+  const int query = warp * kWarpShare / kOctets;
+  const uint32_t octet = warp * kWarpShare % kOctets + threadIdx.x % kWarpShare;
+  const int sharer = threadIdx.x % kWarpThreads / kWarpShare;
+  // Some block must wait even if every merge is empty, or later work could overtake attention.
+  const bool idle = query >= merge.query_count;
+  if (idle && blockIdx.x > 0) return;
+  const Partial* first =
+      PartialsOf(args) + merge.partial_begin + sharer * merge.query_count + query;
+  const int count = (merge.split_count - sharer + kSharers - 1) / kSharers;
+
+  // The first round touches no memory. It fetches the instructions while attention still runs.
+#pragma unroll 1
+  for (int round = 0; round < 2; ++round) {
+    if (round == 1) WaitForPrimary();
+    const bool live = round == 1 && !idle;
+    asm volatile("" : "+l"(first));  // Or every address is worked out before the loop, and spills.
+    Blend blend = Gather<kBatch>(first, kSharers * merge.query_count, live ? count : 0, octet);
+    Pool<kSharers>(blend);
+    if (live && sharer == 0) {
+      StoreOutput<kFormat>(args, merge.query_begin + query, octet,
+                           {blend.sum, blend.total == 0 ? 0 : Reciprocal(blend.total),
+                            blend.reference + Log2(blend.total)});
+    }
+  }
+}
+
+template <KvFormat kFormat, int kSharers, int kBatch>
+cudaError_t Launch(cudaStream_t stream, const AttendArgs& args) {
   cudaLaunchAttribute dependent = {cudaLaunchAttributeProgrammaticStreamSerialization};
   dependent.val.programmaticStreamSerializationAllowed = 1;
-  const dim3 grid(args.merge_count, std::min(args.group_queries, args.max_queries),
-                  kQuads * kSharers / kThreads);
+  const int threads = std::min(args.group_queries, args.max_queries) * kOctets * kSharers;
+  const dim3 grid(args.merge_count, (threads + kThreads - 1) / kThreads);
   const cudaLaunchConfig_t config = {grid, dim3(kThreads), 0, stream, &dependent, 1};
-  return cudaLaunchKernelEx(&config, Reduce<kFormat, kSharers>, args);
+  return cudaLaunchKernelEx(&config, Reduce<kFormat, kSharers, kBatch>, args);
+}
+
+template <KvFormat kFormat>
+cudaError_t Launch(cudaStream_t stream, const AttendArgs& args) {
+  const int splits = args.max_split_count;
+  if (splits <= 3) return Launch<kFormat, 1, 3>(stream, args);
+  if (splits <= 9) return Launch<kFormat, 1, 9>(stream, args);
+  if (splits <= 36) return Launch<kFormat, 4, 9>(stream, args);
+  return Launch<kFormat, 16, 9>(stream, args);
 }
 
 }  // namespace

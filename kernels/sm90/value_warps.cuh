@@ -1,19 +1,23 @@
 // The value warps accumulate the output as V^T * P, and store it when a split ends.
 #pragma once
 
-#include "kernels/sm90/output.cuh"
-#include "kernels/sm90/widen.cuh"
+#include "kernels/sm90/key_product.cuh"
 
 namespace mla::sm90 {
 
 // A warp holds 64 columns of every query's output, as four matrix instructions' results.
-template <KvFormat kFormat, int kQueries>
+template <typename V>
 class ValueWarp {
  public:
-  using Shared = SharedState<kFormat, kQueries>;
-
-  __device__ ValueWarp(const AttendArgs& args, Shared& shared, Lane lane)
-      : args_(args), shared_(shared), lane_(lane) {}
+  __device__ ValueWarp(const AttendArgs& args, SharedState<V>& shared, Lane lane)
+      : args_(args), shared_(shared), lane_(lane) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      offsets_[i] = Layout::MatrixOffset(i / kLoads * Layout::kBundles,
+                                         2 * (lane.warp * kLoads + i % kLoads), lane.index);
+    }
+    Pin(offsets_);
+  }
 
   __device__ void Run(Split split) {
     for (;; split = args_.splits[split.next]) {
@@ -26,34 +30,23 @@ class ValueWarp {
   }
 
  private:
-  using Codec = Widen<kFormat>;
-  static constexpr int kSums = kQueries / 2;
+  using Codec = Widen<V::kFormat>;
+  using Layout = Tile<V::kFormat>;
+  static constexpr int kLoads = Codec::kLoads;
+  static constexpr int kTermSums = V::kQueries / 2;
+  static constexpr int kSums = kTermSums * (V::kTermsSideBySide ? V::kTerms : 1);
+  static constexpr int kPasses = V::kTermsSideBySide ? 1 : V::kTerms;
 
-  __device__ int QueryOf(int sum) const { return sum / 4 * 8 + 2 * lane_.c() + sum % 2; }
-
-  // Widens 16 rows while the tensor cores multiply the 16 before.
+  // Widens 16 rows while the tensor cores multiply the 16 before. The wide kernels lack the
+  // registers for that; there the two warpgroups fill each other's gaps.
   __device__ void AddTile() {
-    const uint32_t values = SharedAddress(shared_.tiles[stage_.slot].rows) +
-                            Tile<kFormat>::MatrixOffset(0, lane_.index) +
-                            lane_.warp * Codec::kLoads * 32;
-    const uint32_t weights = SharedAddress(shared_.weights[note_.slot]);
     shared_.tile_ring.WaitFilled(stage_);
-    // Steps loaded before their turn, where registers allow.
-    constexpr int kAhead = kFormat == KvFormat::kBf16 || kQueries == 64 ? 0 : 1;
-    uint32_t raw[kSlabSteps][Codec::kLoads][4];
+    constexpr int kAhead = V::kBf16 || V::kWide ? 0 : 1;  // Steps loaded before their turn.
+    uint32_t raw[kSlabSteps][kLoads][4];
     uint4 scales[kSlabSteps] = {};
 #pragma unroll
     for (int step = -kAhead; step < kSlabSteps; ++step) {
-      if (const int next = step + kAhead; next < kSlabSteps) {
-#pragma unroll
-        for (int i = 0; i < Codec::kLoads; ++i) {
-          LoadMatricesTransposed(raw[next][i],
-                                 values + Tile<kFormat>::MatrixOffset(16 * next, 0) + i * 32);
-        }
-        if constexpr (kFormat == KvFormat::kMxfp4) {
-          scales[next] = shared_.scales[stage_.slot].values[lane_.warp][next][lane_.c()];
-        }
-      }
+      if (const int next = step + kAhead; next < kSlabSteps) Load(raw[next], scales[next], next);
       if (step < 0) continue;
       Operands a;
       Codec::Values(a, raw[step], scales[step]);
@@ -61,28 +54,45 @@ class ValueWarp {
       if (step == 0) AwaitWeights();
       MmaFence();
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        Mma<Operand::kBf16>(sums_[i], a[i], SlabDescriptor(weights, step), true);
+      for (int i = 0; i < 4 * kPasses; ++i) {
+        const uint32_t weights = shared_.WeightSlab(note_.slot, stage_.slot, i / 4);
+        Mma<Operand::kBf16>(sums_[i % 4], a[i % 4], SlabDescriptor(weights, step), true);
       }
       MmaCommit();
-      // The tile is all in registers, and the weights prove that the score warps are done with it.
-      if (step == kSlabSteps - 1) shared_.tile_ring.MarkDrained(stage_);
-      MmaWait<1>();
+      // The tile is all in registers, and the weights prove that the other warps are done with it.
+      if (step == kSlabSteps - 1 && !SharedState<V>::kTermInTile) {
+        shared_.tile_ring.MarkDrained(stage_);
+      }
+      MmaWait<V::kWide ? 0 : 1>();
     }
     MmaWait<0>();
     Pin(sums_);
+    if (SharedState<V>::kTermInTile) shared_.tile_ring.MarkDrained(stage_);
     shared_.note_ring.MarkDrained(note_);
     stage_.Advance();
     note_.Advance();
   }
 
+  __device__ void Load(uint32_t (&raw)[kLoads][4], uint4& scales, int step) const {
+    const int position = 16 * step;
+    const uint32_t lines = SharedAddress(shared_.tiles[stage_.slot].slabs) +
+                           position % Layout::kBundles * kSlabLineBytes;
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      LoadMatricesTransposed(raw[i], lines + offsets_[position / Layout::kBundles * kLoads + i]);
+    }
+    if constexpr (V::kFormat == KvFormat::kMxfp4) {
+      scales = shared_.scales[stage_.slot].values[lane_.warp][step][lane_.c()];
+    }
+  }
+
   __device__ void AwaitWeights() {
     shared_.note_ring.WaitFilled(note_);
-    const Note<kQueries>& note = shared_.notes[note_.slot];
+    const Note<V::kQueries>& note = shared_.notes[note_.slot];
     if (note.rescaled != 0) {
 #pragma unroll
       for (int sum = 0; sum < kSums; ++sum) {
-        const float rescale = note.rescale[QueryOf(sum)];
+        const float rescale = note.rescale[QueryOf(lane_, OwnQuery(sum % kTermSums))];
 #pragma unroll
         for (int i = 0; i < 4; ++i) sums_[i][sum] *= rescale;
       }
@@ -90,58 +100,62 @@ class ValueWarp {
     Pin(sums_);
   }
 
-  __device__ void StoreResult(const Split& split) {
-    shared_.note_ring.WaitFilled(note_);
-    const Note<kQueries>& note = shared_.notes[note_.slot];
-    const auto total_of = [&](int query) {
-      return note.totals[0][query] + note.totals[1][query] + note.totals[2][query] +
-             note.totals[3][query];
-    };
+  __device__ Result ResultOf(int own) const {
+    const Note<V::kQueries>& note = shared_.notes[note_.slot];
+    const int query = QueryOf(lane_, own);
+    const float total = (note.totals[0][query] + note.totals[1][query]) +
+                        (note.totals[2][query] + note.totals[3][query]);
+    Result result = {.factor = total == 0 ? 0 : Codec::kOutputFactor * Reciprocal(total),
+                     .lse = note.reference[query] + Log2(total)};
 #pragma unroll
-    for (int own = 0; own < kQueries / 4; ++own) {
-      const int sum = own / 2 * 4 + own % 2;
-      const int query = QueryOf(sum);
-      const float total = total_of(query);
-      const float factor = Codec::kOutputFactor * Reciprocal(total);
-      const auto result = [&](int i, int h) {
-        return total == 0 ? 0.0f : sums_[i][sum + 2 * h] * factor;
-      };
-      if (query >= split.query_count) continue;
-#pragma unroll
-      for (int span = 0; span < kWarpColumns / kSpanColumns; ++span) {
-        StoreSpan(split, query, lane_.warp * kWarpColumns + span * kSpanColumns,
-                  {result(2 * span, 0), result(2 * span, 1), result(2 * span + 1, 0),
-                   result(2 * span + 1, 1)});
-      }
+    for (int i = 0; i < kOctetValues; ++i) {
+      const int sum = own / 2 * 4 + own % 2 + i % 2 * 2;
+      result.octet.values[i] = sums_[i / 2][sum];
+      if constexpr (kSums > kTermSums) result.octet.values[i] += sums_[i / 2][kTermSums + sum];
     }
-    if (const int query = lane_.warp * kWarpThreads + lane_.index; query < split.query_count) {
-      const float lse = note.reference[query] + __log2f(total_of(query));
+    return result;
+  }
+
+  __device__ void StoreResult(const Split& split) {
+    lane_.Forget();
+    shared_.note_ring.WaitFilled(note_);
+    const uint32_t octet = lane_.warp * kWarpOctets + lane_.g();
+    // Four queries at a time, in steps with no branch between them, so that their latencies
+    // overlap.
+#pragma unroll
+    for (int first = 0; first < V::kQueries / 4; first += 4) {
+      Result results[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) results[i] = ResultOf(first + i);
       if (split.partial == kUnsplit) {
-        args_.lse[split.query_begin + query] = lse * kLn2;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          if (const int query = QueryOf(lane_, first + i); query < split.query_count) {
+            StoreOutput<V::kFormat>(args_, split.query_begin + query, octet, results[i]);
+          }
+        }
       } else {
-        args_.partial_lse[split.partial + query] = lse;
+        PackedOctet packed[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) packed[i] = Pack(results[i]);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          if (const int query = QueryOf(lane_, first + i); query < split.query_count) {
+            (PartialsOf(args_) + split.partial)[query].Store(octet, packed[i]);
+          }
+        }
       }
     }
     shared_.note_ring.MarkDrained(note_);
     note_.Advance();
   }
 
-  __device__ void StoreSpan(const Split& split, int query, int column, float4 values) const {
-    if (split.partial == kUnsplit) {
-      StoreOutput<kFormat>(
-          args_.output + int64_t{split.query_begin + query} * kLatentValues + column, lane_.g(),
-          values);
-    } else {
-      float* span = args_.partial_output + int64_t{split.partial + query} * kLatentValues + column;
-      reinterpret_cast<float4*>(span)[lane_.g()] = values;
-    }
-  }
-
   const AttendArgs& args_;
-  Shared& shared_;
-  const Lane lane_;
-  RingCursor<Shared::kStages> stage_;
-  RingCursor<Shared::kNotes> note_;
+  SharedState<V>& shared_;
+  Lane lane_;
+  RingCursor<V::kStages> stage_;
+  RingCursor<V::kNotes> note_;
+  uint32_t offsets_[4];  // Of this lane's loads from each row of the first 16 bundles.
   float sums_[4][kSums];
 };
 

@@ -1,4 +1,4 @@
-// The warpgroup matrix instruction: D[64, N] += A[64, 16] * B[16, N], with A in registers.
+// The warpgroup matrix instruction: D[64, N] += A[64, 16] * B[16, N].
 //
 // With g = lane / 4 and c = lane % 4, warp w holds rows 16w + g and 16w + g + 8:
 //   a[h + 2i]      row g + 8h, k = 8i + 2c and the next
@@ -13,21 +13,21 @@ namespace mla::sm90 {
 
 enum class Operand { kBf16, kF16 };
 
-// B operands lie in shared memory as slabs of N lines, each with 64 values of k in 128 bytes.
+// Operands in shared memory are slabs of 64 or N lines, each with 64 values of k in 128 bytes.
 inline constexpr int kSlabLineBytes = 128;
 inline constexpr int kSlabAlignment = 1024;
 inline constexpr int kSlabSteps = 4;  // Instructions that one slab feeds.
 
 // Where 16-byte chunk `chunk` of line `line` lies in its slab, under the 128-byte swizzle.
-__device__ inline uint32_t SlabOffset(int line, int chunk) {
+__device__ inline uint32_t SlabOffset(uint32_t line, uint32_t chunk) {
   return line * kSlabLineBytes + (chunk ^ (line % 8)) * 16;
 }
 
-// Describes step `step` of the slab at shared address `slab`.
-__device__ inline uint64_t SlabDescriptor(uint32_t slab, int step) {
+// Describes step `step` of the slab at shared address `base + offset`.
+__device__ inline uint64_t SlabDescriptor(uint32_t base, int step, int offset = 0) {
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
   constexpr uint64_t kEightLineStride = uint64_t{8 * kSlabLineBytes / 16} << 32;
-  return kSwizzle128 | kEightLineStride | (slab / 16 + 2 * step);
+  return kSwizzle128 | kEightLineStride | (base / 16 + offset / 16 + 2 * step);
 }
 
 // Needed between writing an operand's registers and the instruction that reads them.
@@ -65,44 +65,60 @@ __device__ inline void Pin(T (&registers)[kOuter][kInner]) {
   "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3]), "+f"(d[(i) + 4]), \
       "+f"(d[(i) + 5]), "+f"(d[(i) + 6]), "+f"(d[(i) + 7])
 
-#define MLA_WGMMA(shape, type, operands, accumulate_operand, ...)                       \
-  asm volatile("{\n.reg .pred keep;\nsetp.ne.u32 keep, " accumulate_operand             \
-               ", 0;\n"                                                                 \
-               "wgmma.mma_async.sync.aligned." shape ".f32." type "." type " " operands \
-               ", keep, 1, 1, 0;\n}"                                                    \
-               : __VA_ARGS__                                                            \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),                    \
-                 "r"(static_cast<uint32_t>(accumulate)))
+// `inputs` and `immediates` follow the sums in the instruction; `keep` is its last operand.
+#define MLA_WGMMA(shape, type, sums, inputs, keep, immediates)                               \
+  "{\n.reg .pred keep;\nsetp.ne.u32 keep, " keep ", 0;\nwgmma.mma_async.sync.aligned." shape \
+  ".f32." type "." type " {" sums "}, " inputs ", keep, " immediates ";\n}"
 
-#define MLA_WGMMA_ANY_WIDTH(type)                                                           \
-  if constexpr (kCount == 8) {                                                              \
-    MLA_WGMMA("m64n16k16", type, "{%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, %12", "%13",  \
-              MLA_D8(0));                                                                   \
-  } else if constexpr (kCount == 16) {                                                      \
-    MLA_WGMMA("m64n32k16", type,                                                            \
-              "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, "                   \
-              "{%16,%17,%18,%19}, %20",                                                     \
-              "%21", MLA_D8(0), MLA_D8(8));                                                 \
-  } else {                                                                                  \
-    MLA_WGMMA("m64n64k16", type,                                                            \
-              "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20," \
-              "%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36",       \
-              "%37", MLA_D8(0), MLA_D8(8), MLA_D8(16), MLA_D8(24));                         \
+#define MLA_SUMS8 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define MLA_SUMS16 MLA_SUMS8 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define MLA_SUMS32 MLA_SUMS16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+
+#define MLA_WGMMA_ANY_WIDTH(type, immediates, inputs8, keep8, inputs16, keep16, inputs32, keep32, \
+                            ...)                                                                  \
+  if constexpr (kCount == 8) {                                                                    \
+    asm volatile(MLA_WGMMA("m64n16k16", type, MLA_SUMS8, inputs8, keep8, immediates)              \
+                 : MLA_D8(0)                                                                      \
+                 : __VA_ARGS__);                                                                  \
+  } else if constexpr (kCount == 16) {                                                            \
+    asm volatile(MLA_WGMMA("m64n32k16", type, MLA_SUMS16, inputs16, keep16, immediates)           \
+                 : MLA_D8(0), MLA_D8(8)                                                           \
+                 : __VA_ARGS__);                                                                  \
+  } else {                                                                                        \
+    static_assert(kCount == 32);                                                                  \
+    asm volatile(MLA_WGMMA("m64n64k16", type, MLA_SUMS32, inputs32, keep32, immediates)           \
+                 : MLA_D8(0), MLA_D8(8), MLA_D8(16), MLA_D8(24)                                   \
+                 : __VA_ARGS__);                                                                  \
   }
+
+#define MLA_WGMMA_FROM_REGISTERS(type)                                                          \
+  MLA_WGMMA_ANY_WIDTH(type, "1, 1, 0", "{%8,%9,%10,%11}, %12", "%13", "{%16,%17,%18,%19}, %20", \
+                      "%21", "{%32,%33,%34,%35}, %36", "%37", "r"(a[0]), "r"(a[1]), "r"(a[2]),  \
+                      "r"(a[3]), "l"(b), "r"(static_cast<uint32_t>(accumulate)))
 
 // Asynchronous: `d` and `a` belong to the instruction until an MmaWait covers it.
 template <Operand kOperand, int kCount>
 __device__ inline void Mma(float (&d)[kCount], const uint32_t (&a)[4], uint64_t b,
                            bool accumulate) {
-  static_assert(kCount == 8 || kCount == 16 || kCount == 32);
   if constexpr (kOperand == Operand::kBf16) {
-    MLA_WGMMA_ANY_WIDTH("bf16")
+    MLA_WGMMA_FROM_REGISTERS("bf16")
   } else {
-    MLA_WGMMA_ANY_WIDTH("f16")
+    MLA_WGMMA_FROM_REGISTERS("f16")
   }
 }
 
+// The same in bf16, with A in shared memory.
+template <int kCount>
+__device__ inline void MmaShared(float (&d)[kCount], uint64_t a, uint64_t b, bool accumulate) {
+  MLA_WGMMA_ANY_WIDTH("bf16", "1, 1, 0, 0", "%8, %9", "%10", "%16, %17", "%18", "%32, %33", "%34",
+                      "l"(a), "l"(b), "r"(static_cast<uint32_t>(accumulate)))
+}
+
+#undef MLA_WGMMA_FROM_REGISTERS
 #undef MLA_WGMMA_ANY_WIDTH
+#undef MLA_SUMS32
+#undef MLA_SUMS16
+#undef MLA_SUMS8
 #undef MLA_WGMMA
 #undef MLA_D8
 

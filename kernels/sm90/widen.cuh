@@ -24,11 +24,6 @@ struct Widen<KvFormat::kBf16> {
   static constexpr float kOutputFactor = 1;
   static constexpr int kLoads = 4;  // Of four matrices, for 64 columns of 16 rows.
 
-  __device__ static void Keys(Operands& a, const uint32_t (&raw)[kLoads][4], uint2 /*scales*/) {
-#pragma unroll
-    for (int i = 0; i < 16; ++i) a[i / 4][i % 4] = raw[i / 4][i % 4];
-  }
-
   __device__ static void Values(Operands& a, const uint32_t (&raw)[kLoads][4], uint4 /*scales*/) {
 #pragma unroll
     for (int i = 0; i < kLoads; ++i) {
@@ -92,9 +87,9 @@ struct Widen<KvFormat::kMxfp4> {
   static constexpr float kOutputFactor = 0x1p46f;
   static constexpr int kLoads = 1;
 
-  // Two E8M0 bytes to two bf16 factors. From 2^48 on they are not finite.
+  // Two E8M0 codes, one in each half, to two bf16 factors. From 2^48 on they are not finite.
   __device__ static uint32_t Scales(uint32_t codes) {
-    return __vminu2((Permute(codes, 0, 0x4140) + 0x00500050) << 7, 0x7fc07fc0);
+    return __vminu2((codes + 0x00500050) << 7, 0x7fc07fc0);
   }
 
   // pairs[i] holds nibbles i and i + 4.

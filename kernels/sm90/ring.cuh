@@ -1,0 +1,47 @@
+// A ring of buffers in shared memory that some warps fill and others drain.
+#pragma once
+
+#include <stdint.h>
+
+#include "kernels/sm90/ptx.cuh"
+
+namespace mla::sm90 {
+
+template <int kSlots>
+struct RingCursor {
+  int slot = 0;
+  uint32_t parity = 0;
+
+  __device__ void Advance() {
+    if (++slot == kSlots) {
+      slot = 0;
+      parity ^= 1;
+    }
+  }
+};
+
+// Holds only the barriers. Each Mark call is one arrival for its whole warp.
+template <int kSlots>
+class Ring {
+ public:
+  using Cursor = RingCursor<kSlots>;
+
+  // Barriers are slow to set up, so each slot is one warp's job. Does nothing past the last slot.
+  __device__ void Init(uint32_t slot, int fill_arrivals, int drain_arrivals) {
+    if (slot >= kSlots) return;
+    filled_[slot].Init(fill_arrivals);
+    drained_[slot].Init(drain_arrivals);
+  }
+
+  __device__ void WaitDrained(Cursor at) { drained_[at.slot].Wait(at.parity ^ 1); }
+  __device__ void MarkFilled(Cursor at) { filled_[at.slot].ArriveAsWarp(); }
+  __device__ void WaitFilled(Cursor at) { filled_[at.slot].Wait(at.parity); }
+  __device__ void MarkDrained(Cursor at) { drained_[at.slot].ArriveAsWarp(); }
+  __device__ Mbarrier& filled(Cursor at) { return filled_[at.slot]; }
+
+ private:
+  Mbarrier filled_[kSlots];
+  Mbarrier drained_[kSlots];
+};
+
+}  // namespace mla::sm90
