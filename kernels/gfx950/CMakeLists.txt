@@ -29,7 +29,7 @@ add_custom_command(
 mla_library(mla_gfx950
   SOURCES open.cc host/code_object.cc host/hip_api.cc host/hip_device.cc model/instructions.cc
           model/kernels.cc model/lds.cc model/machine.cc model/memory.cc model/runtime.cc
-          "${code_object}"
+          model/workgroup.cc "${code_object}"
   DEPS mla_core absl::str_format ${CMAKE_DL_LIBS})
 target_link_libraries(mla_gfx950 PRIVATE Boost::context)
 target_include_directories(mla_gfx950 SYSTEM PUBLIC "${MLA_HIP_INCLUDE_DIR}")

@@ -24,6 +24,11 @@ struct Site {
   const char* file;
   int line;
 
+  // As a default argument, the caller's place.
+  static constexpr Site Here(const char* file = __builtin_FILE(), int line = __builtin_LINE()) {
+    return {file, line};
+  }
+
   constexpr bool operator==(const Site&) const = default;
 };
 

@@ -24,8 +24,7 @@
 
 namespace mla::gfx950 {
 
-#define MLA_SITE \
-  Site site = Site { __builtin_FILE(), __builtin_LINE() }
+#define MLA_SITE Site site = Site::Here()
 
 MLA_DEVICE int ThreadIndex();
 MLA_DEVICE int WorkgroupIndex();

@@ -66,6 +66,7 @@ inline absl::Status Lds::Touch(Access access, int index, int address, int bytes)
 
 absl::Status Lds::Read(Wave wave, int index, int bytes) {
   for (LaneState& lane : wave) {
+    if (!lane.active) continue;
     MLA_RETURN_IF_ERROR(Touch(Access::kRead, index, lane.lds, bytes));
     std::memcpy(&lane.c, &bytes_[lane.lds], bytes);
   }

@@ -1,17 +1,13 @@
 #include "kernels/gfx950/model/machine.h"
 
 #include <boost/context/fiber.hpp>
-#include <cstring>
-#include <set>
-#include <string>
 #include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "kernels/gfx950/model/instructions.h"
 #include "kernels/gfx950/model/lane.h"
-#include "kernels/gfx950/model/lds.h"
+#include "kernels/gfx950/model/workgroup.h"
 #include "kernels/status_macros.h"
 
 namespace mla::gfx950::model {
@@ -22,7 +18,6 @@ namespace context = boost::context;
 constexpr int kMaxThreads = 512;
 // Not a multiple of the page size, so that the lanes' stacks fall in different cache sets.
 constexpr size_t kStackBytes = (size_t{128} << 10) + 1280;
-constexpr int kShuffleLdsCycles = 4;  // A guess: a 32-bit write and a 32-bit read.
 
 // Lends a fiber a stack that the scheduler owns.
 struct LentStack {
@@ -36,12 +31,6 @@ struct LentStack {
 
   uint8_t* base;
 };
-
-std::string NameOf(Site site) {
-  if (site.file == nullptr) return "the kernel's end";
-  const char* slash = std::strrchr(site.file, '/');
-  return absl::StrCat(slash != nullptr ? slash + 1 : site.file, ":", site.line);
-}
 
 thread_local Machine::Scheduler* current_scheduler = nullptr;
 
@@ -57,9 +46,9 @@ class Machine::Scheduler {
 
   absl::Status RunWorkgroup(const KernelInfo& info, KernelBody body, int workgroup,
                             const void* args) {
+    if (options_.run_workgroup) return options_.run_workgroup(memory_, info, workgroup, args);
     current_scheduler = this;
     fault_ = absl::OkStatus();
-    lds_.Reset(info.lds_bytes, info.threads / kLanes);
     for (int thread = 0; thread < info.threads; ++thread) {
       lanes_[thread].thread = thread;
       lanes_[thread].workgroup = workgroup;
@@ -71,7 +60,7 @@ class Machine::Scheduler {
                              return std::move(caller_);
                            });
     }
-    absl::Status status = RunWaves(info.threads / kLanes);
+    absl::Status status = workgroup_.Run(info, [this](int index) { return RunToBarrier(index); });
     fibers_.clear();  // Unwinds the lanes that a fault left suspended.
     return status;
   }
@@ -93,26 +82,9 @@ class Machine::Scheduler {
   }
 
  private:
-  Wave WaveAt(int index) { return Wave(&lanes_[index * kLanes], kLanes); }
-
-  absl::Status RunWaves(int waves) {
-    for (;; lds_.NextEpoch()) {
-      for (int index = 0; index < waves; ++index) {
-        MLA_RETURN_IF_ERROR(RunToBarrier(index));
-        const Instruction& reached = WaveAt(index)[0].instruction;
-        if (reached != lanes_[0].instruction) {
-          return absl::InternalError(absl::StrCat("divergent barrier: wave 0 is at ",
-                                                  NameOf(lanes_[0].instruction.site), " and wave ",
-                                                  index, " at ", NameOf(reached.site)));
-        }
-      }
-      if (lanes_[0].instruction.op == Op::kExit) return absl::OkStatus();
-    }
-  }
-
   // Or to the kernel's end.
-  absl::Status RunToBarrier(int index) {
-    const Wave wave = WaveAt(index);
+  absl::StatusOr<Instruction> RunToBarrier(int index) {
+    const Wave wave(&lanes_[index * kLanes], kLanes);
     const Instruction& instruction = wave[0].instruction;
     for (;;) {
       for (LaneState& lane : wave) {
@@ -126,86 +98,9 @@ class Machine::Scheduler {
               " and thread ", lane.thread, " at ", NameOf(lane.instruction.site)));
         }
       }
-      if (IsRemoved(instruction)) continue;
-      if (options_.counters != nullptr) Count(wave, *options_.counters);
-      if (const absl::Status status = Execute(wave, index); !status.ok()) {
-        return absl::InternalError(
-            absl::StrCat("wave ", index, " at ", NameOf(instruction.site), ": ", status.message()));
-      }
-      if (instruction.op == Op::kBarrier || instruction.op == Op::kExit) return absl::OkStatus();
+      MLA_ASSIGN_OR_RETURN(const bool stops, workgroup_.Execute(wave, index));
+      if (stops) return instruction;
     }
-  }
-
-  bool IsRemoved(const Instruction& instruction) const {
-    return (instruction.op == Op::kBarrier || instruction.op == Op::kWaitForLoads) &&
-           !options_.defects.removed_site.empty() &&
-           NameOf(instruction.site) == options_.defects.removed_site;
-  }
-
-  absl::Status Execute(Wave wave, int index) {
-    const Defects& defects = options_.defects;
-    const int parameter = wave[0].instruction.parameters[0];
-    switch (wave[0].instruction.op) {
-      case Op::kUniform:
-        for (const LaneState& lane : wave) {
-          if (lane.a[0] != wave[0].a[0]) return absl::InternalError("a uniform value differs");
-        }
-        break;
-      case Op::kLdsLoad:
-        return lds_.Read(wave, index, parameter);
-      case Op::kLdsStore:
-        return lds_.Write(wave, index, parameter);
-      case Op::kLdsLoadTransposed:
-        MLA_RETURN_IF_ERROR(lds_.Read(wave, index, 8));
-        Transpose(wave, defects);
-        break;
-      case Op::kLoadToLds:
-        return lds_.StartLoad(wave, index, parameter);
-      case Op::kWaitForLoads:
-        lds_.LandLoads(index, parameter + defects.loose_waits);
-        break;
-      case Op::kShuffle:
-        ShuffleLanes(wave, defects);
-        break;
-      case Op::kSwap:
-        SwapLanes(wave);
-        break;
-      case Op::kDpp:
-        MoveWithinQuarters(wave);
-        break;
-      case Op::kMfma:
-        MultiplyMatrices(wave, defects);
-        break;
-      case Op::kExit:
-        if (lds_.HasLoadsInFlight(index)) return absl::InternalError("loads are still in flight");
-        break;
-      case Op::kBarrier:
-        break;
-    }
-    return absl::OkStatus();
-  }
-
-  static void Count(Wave wave, Counters& counters) {
-    const Instruction& instruction = wave[0].instruction;
-    const Op op = instruction.op;
-    const bool lds = op == Op::kLdsLoad || op == Op::kLdsStore || op == Op::kLdsLoadTransposed;
-    counters.lds_instructions += lds;
-    counters.mfma_instructions += op == Op::kMfma;
-    if (lds || op == Op::kLoadToLds) {
-      const LdsCycles cycles = CountLdsCycles(wave);
-      counters.lds_cycles += cycles.total;
-      counters.lds_conflict_cycles += cycles.conflicts;
-    }
-    if (op == Op::kLoadToLds) {
-      std::set<const uint8_t*> sources;
-      for (const LaneState& lane : wave) {
-        if (lane.active) sources.insert(lane.source);
-      }
-      counters.bytes_read += sources.size() * instruction.parameters[0];
-    }
-    if (op == Op::kShuffle) counters.lds_cycles += kShuffleLdsCycles;
-    if (op == Op::kWaitForLoads) counters.waits.insert(NameOf(instruction.site));
-    if (op == Op::kBarrier) counters.barriers.insert(NameOf(instruction.site));
   }
 
   const GlobalMemory& memory_;
@@ -214,7 +109,7 @@ class Machine::Scheduler {
   std::vector<LaneState> lanes_;
   std::vector<context::fiber> fibers_;
   context::fiber caller_;  // The scheduler, while a lane runs.
-  Lds lds_;
+  Workgroup workgroup_{options_};
   absl::Status fault_;
 };
 

@@ -1,0 +1,162 @@
+// What the compiler made of the kernels: their resources, their instructions, and their answers.
+#include <fstream>
+#include <iterator>
+
+#include "kernels/codec.h"
+#include "kernels/device_memory.h"
+#include "kernels/gfx950/open.h"
+#include "kernels/names.h"
+#include "kernels/self_test.h"
+#include "tests/gfx950/fixtures.h"
+
+namespace mla::gfx950 {
+namespace {
+
+std::set<std::string> OpcodesOf(const compiled::Listing& listing, const std::string& kernel) {
+  const compiled::KernelCode& code = listing.kernels.at(kernel);
+  std::set<std::string> opcodes;
+  for (size_t i = code.begin; i < code.end; ++i) opcodes.insert(listing.lines[i].opcode);
+  return opcodes;
+}
+
+TEST(CodeObjectFile, IsTheOneThatIsEmbedded) {
+  std::ifstream file(MLA_CODE_OBJECT_STEM ".hsaco", std::ios::binary);
+  const std::vector<uint8_t> bytes(std::istreambuf_iterator<char>(file), {});
+  EXPECT_TRUE(std::ranges::equal(bytes, CodeObject()));
+}
+
+TEST(CodeObjectFile, EachKernelFitsItsLaunchWithoutScratchOrSpills) {
+  const compiled::Listing listing = ReadCodeObject();
+  ASSERT_EQ(listing.kernels.size(), kKernelCount);
+  for (const KernelInfo& info : kKernels) {
+    SCOPED_TRACE(info.name);
+    const std::map<std::string, int>& notes = listing.kernels.at(info.name).notes;
+    EXPECT_EQ(notes.at("private_segment_fixed_size"), 0);
+    EXPECT_EQ(notes.at("vgpr_spill_count"), 0);
+    EXPECT_EQ(notes.at("sgpr_spill_count"), 0);
+    EXPECT_EQ(notes.at("wavefront_size"), kLanes);
+    EXPECT_EQ(notes.at("max_flat_workgroup_size"), info.threads);
+    EXPECT_EQ(notes.at("kernarg_segment_size"), info.argument_bytes);
+    // Any more would be a second variable, and might move ours from address 0.
+    EXPECT_EQ(notes.at("group_segment_fixed_size"), info.lds_bytes);
+    EXPECT_LE(info.lds_bytes, kLdsBytes);
+    // An attention workgroup has a CU to itself. The other kernels hide latency with four waves on
+    // each SIMD. A SIMD has 512 registers, allotted in eights.
+    const int simd_waves = info.lds_bytes > kLdsBytes / 2 ? (info.threads / kLanes + 3) / 4 : 4;
+    EXPECT_LE((notes.at("vgpr_count") + 7) / 8 * 8 * simd_waves, 512);
+  }
+}
+
+TEST(CodeObjectFile, AttentionUsesTheIntendedInstructions) {
+  const compiled::Listing listing = ReadCodeObject();
+  for (const Shape shape : kShapes) {
+    const char* scores = shape.mxfp4()         ? "v_mfma_scale_f32_16x16x128_f8f6f4"
+                         : shape.fp8_weights() ? "v_mfma_f32_16x16x128_f8f6f4"
+                                               : "v_mfma_f32_16x16x32_bf16";
+    const char* values =
+        shape.fp8_weights() ? "v_mfma_f32_16x16x32_fp8_fp8" : "v_mfma_f32_16x16x32_bf16";
+    const char* transpose = shape.bf16() ? "ds_read_b64_tr_b16" : "ds_read_b64_tr_b8";
+    EXPECT_THAT(OpcodesOf(listing, NameOf(shape)),
+                ::testing::IsSupersetOf(
+                    std::set<std::string>{scores, values, transpose, "global_load_lds_dwordx4"}))
+        << NameOf(shape);
+
+    const compiled::KernelCode& code = listing.kernels.at(NameOf(shape));
+    for (size_t i = code.begin; i < code.end; ++i) {
+      const compiled::Line& line = listing.lines[i];
+      if (!line.opcode.starts_with("v_mfma_scale")) continue;
+      EXPECT_EQ(line.Modifier("cbsz"), kE2m1) << "line " << line.number;
+      EXPECT_EQ(line.Modifier("blgp"), shape.precision == Precision::kMxfp4 ? kE2m1 : kE4m3);
+    }
+  }
+}
+
+TEST(CodeObjectFile, TheFallbackUsesNoSpecialInstruction) {
+  const compiled::Listing listing = ReadCodeObject();
+  for (const char* kernel : {"mla_attend_plain", "mla_reduce", "mla_write_rows", "mla_read_rows",
+                             "mla_copy_pages", "mla_update_table"}) {
+    EXPECT_THAT(OpcodesOf(listing, kernel),
+                ::testing::Each(::testing::Not(::testing::ContainsRegex(
+                    "mfma|_lds|ds_read|ds_write|permlane|scalef32|fp8|fp4|bf16|barrier"))))
+        << kernel;
+  }
+}
+
+TEST_F(Compiled, EachKernelIsRightUnderItsOwnWaits) {
+  for (const Shape shape : kShapes) {
+    EXPECT_EQ(Attempt(*Open(), RingProblem(shape)), absl::OkStatus()) << NameOf(shape);
+  }
+}
+
+TEST_F(Compiled, ShortSplitsAndOddLayoutsAreRightToo) {
+  for (const Shape shape : kShapes) {
+    if (shape.precision != Precision::kDefault) continue;
+    test::Problem problem = {.format = shape.format,
+                             .heads = shape.panels == 1 ? 3 : 11,
+                             .scale_padding = shape.mxfp4() ? 1 : 4};
+    for (const int tiles : {0, 1, 2, 3}) {
+      const int rows = std::max(tiles * shape.tile_rows() - 7, 0);
+      problem.items.push_back(test::NormalItem(shape.format, rows, problem.heads, 2, tiles));
+    }
+    for (int i = 0; i < 8 * problem.heads; ++i)
+      problem.query_scales.push_back(0.3f * (i % 5) - 0.5f);
+    for (const int page_tokens : {0, 1}) {
+      problem.page_tokens = page_tokens;
+      problem.fixed_splits = page_tokens + 1;
+      EXPECT_EQ(Attempt(*Open(), problem), absl::OkStatus())
+          << NameOf(shape) << ", pages of " << page_tokens;
+    }
+  }
+}
+
+// This also runs the row writer, the reader, the page copy and the reduce.
+TEST_F(Compiled, BothKernelSetsPassTheSelfTest) {
+  for (const char* kernels : {kTunedKernels, kPlainKernels}) {
+    for (const auto& [name, format] : KvFormatsByName()) {
+      EXPECT_EQ(SelfTest(*Open({}, kernels), format, 16), absl::OkStatus());
+    }
+  }
+}
+
+TEST_F(Compiled, RowsMayLieBeyondFourAndEightGibibytes) {
+  const std::unique_ptr<HipDevice> device = Open();
+  for (const Shape shape : kShapes) {
+    if (shape.precision != Precision::kDefault) continue;
+    // The model maps only the pages that are touched.
+    const int32_t slot = (int64_t{9} << 30) / DataBytes(shape.format);
+    const EncodedRows row = EncodeRows(shape.format, test::ConstantRows({6}));
+    const auto place = [&](const std::vector<uint8_t>& bytes) {
+      Buffer pool =
+          device->Allocate(Memory::kDevice, (slot + size_t{1}) * bytes.size() + 1).value();
+      EXPECT_EQ(
+          device->CopyToDevice({}, pool.get() + slot * bytes.size(), bytes.data(), bytes.size()),
+          absl::OkStatus());
+      return pool;
+    };
+    const Buffer rows = place(row.data);
+    const Buffer scales = place(row.scales);
+    const Buffer table = Upload<int32_t>(*device, {slot}).value();
+    const Buffer splits = Upload<Split>(*device, {{{}, 0, 1, 0, 1, kUnsplit, kNoSplit}}).value();
+    const Buffer query = Upload(*device, std::vector<uint16_t>(kRowValues)).value();
+    const Buffer visible = Upload<int32_t>(*device, {1}).value();
+    const Buffer output = AllocatePoisoned(*device, 2 * kLatentValues).value();
+    const Buffer lse = AllocatePoisoned(*device, 4).value();
+    ASSERT_EQ(device->Attend({}, {.cache = {rows.get(), scales.get(), As<int32_t>(table),
+                                            ScaleBytes(shape.format), 0, shape.format},
+                                  .splits = As<Split>(splits),
+                                  .query = As<uint16_t>(query),
+                                  .visible = As<int32_t>(visible),
+                                  .output = As<uint16_t>(output),
+                                  .lse = As<float>(lse),
+                                  .worker_count = 1,
+                                  .group_queries = shape.group_queries(),
+                                  .heads = 1}),
+              absl::OkStatus());
+    const auto result = Download<uint16_t>(*device, output.get(), kLatentValues);
+    ASSERT_TRUE(result.ok()) << result.status();
+    EXPECT_THAT(*result, ::testing::Each(FloatToBf16(6))) << NameOf(shape);
+  }
+}
+
+}  // namespace
+}  // namespace mla::gfx950

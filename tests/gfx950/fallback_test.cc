@@ -1,0 +1,78 @@
+// The self-test, on a model with a wrong primitive. tests/server has what the server then does.
+#include "kernels/gfx950/open.h"
+#include "kernels/names.h"
+#include "kernels/self_test.h"
+#include "tests/gfx950/fixtures.h"
+
+namespace mla::gfx950 {
+namespace {
+
+TEST(Fallback, AWrongTransposeLeadsToPlainKernelsThatAnswerRightly) {
+  for (const auto& [name, format] : KvFormatsByName()) {
+    SCOPED_TRACE(name);
+    const std::unique_ptr<HipDevice> device = OpenModel({{.transposed_read = true}});
+    EXPECT_THAT(MessageOf(SelfTest(*device, format, 64)), HasSubstr("the error is"));
+    EXPECT_EQ(device->info().kernels, kTunedKernels);
+
+    ASSERT_EQ(SelfTestOrFallBack(*device, format, 64), absl::OkStatus());
+    EXPECT_EQ(device->info().kernels, kPlainKernels);
+    EXPECT_THAT(device->info().fallback_reason, HasSubstr(name + " rows"));
+    test::Problem problem = {.format = format, .heads = 5};
+    for (const int rows : {0, 1, 70})
+      problem.items.push_back(test::NormalItem(format, rows, 5, 3, 1));
+    for (const int page_tokens : {0, 1, 64}) {
+      problem.page_tokens = page_tokens;
+      problem.fixed_splits = page_tokens % 3 + 1;
+      EXPECT_TRUE(test::SolvesAccurately(*device, problem)) << "pages of " << page_tokens;
+    }
+  }
+}
+
+TEST(Fallback, OnlyTheKernelsThatTheFormatUsesAreJudged) {
+  const model::Options wrong = {{.fp8_k_order = true}};
+  for (const KvFormat format : {KvFormat::kBf16, KvFormat::kMxfp4}) {
+    const std::unique_ptr<HipDevice> device = OpenModel(wrong);
+    ASSERT_EQ(SelfTestOrFallBack(*device, format, 1), absl::OkStatus());
+    EXPECT_EQ(device->info().kernels, format == KvFormat::kBf16 ? kTunedKernels : kPlainKernels);
+  }
+}
+
+// Each kernel that a request could select is spoilt in turn, by not running at all.
+TEST_F(Compiled, TheSelfTestNoticesAnyOneKernelFailing) {
+  const auto without = [&](Kernel kernel, KvFormat format) {
+    model::Options options = interpreter_.Drive({});
+    options.run_workgroup = [kernel, run = options.run_workgroup](
+                                auto& memory, const KernelInfo& info, int index, const void* args) {
+      const bool spoilt = info.name == std::string(InfoOf(kernel).name);
+      return spoilt ? absl::OkStatus() : run(memory, info, index, args);
+    };
+    return MessageOf(SelfTest(*OpenModel(options), format, 256));
+  };
+  for (const Shape shape : kShapes) {
+    EXPECT_THAT(without(KernelFor(shape), shape.format), HasSubstr("the error is"))
+        << NameOf(shape);
+  }
+  for (const Kernel kernel : {Kernel::mla_reduce, Kernel::mla_write_rows, Kernel::mla_read_rows,
+                              Kernel::mla_copy_pages, Kernel::mla_update_table}) {
+    EXPECT_THAT(without(kernel, KvFormat::kBf16), HasSubstr("failed the self-test"))
+        << InfoOf(kernel).name;
+  }
+}
+
+TEST(Fallback, APrimitiveThatBothSetsUseIsFatal) {
+  const absl::Status status =
+      SelfTestOrFallBack(*OpenModel({{.shuffle = true}}), KvFormat::kBf16, 64);
+  EXPECT_THAT(MessageOf(status), ::testing::AllOf(HasSubstr("the mfma kernels failed"),
+                                                  HasSubstr("then the plain kernels failed")));
+}
+
+TEST(Fallback, LackOfMemoryIsNotHeldAgainstTheKernels) {
+  HipApi api = model::SimulateHip({});
+  api.hipMalloc = [](void**, size_t) { return hipErrorOutOfMemory; };
+  const std::unique_ptr<HipDevice> device = HipDevice::Create(api, "hip", "").value();
+  EXPECT_TRUE(absl::IsResourceExhausted(SelfTestOrFallBack(*device, KvFormat::kFp8, 64)));
+  EXPECT_EQ(device->info().kernels, kTunedKernels);
+}
+
+}  // namespace
+}  // namespace mla::gfx950

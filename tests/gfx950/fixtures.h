@@ -1,0 +1,90 @@
+// What the gfx950 tests share: devices on the model and on the interpreter, and problems for them.
+#pragma once
+
+#include <gmock/gmock.h>
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "kernels/gfx950/host/code_object.h"
+#include "kernels/gfx950/host/hip_device.h"
+#include "kernels/gfx950/model/runtime.h"
+#include "tests/gfx950/interpreter/interpreter.h"
+#include "tests/kernels/problem.h"
+
+namespace mla::gfx950 {
+
+using ::testing::HasSubstr;
+
+inline std::string MessageOf(const absl::Status& status) { return std::string(status.message()); }
+
+// With one CU, so that one worker goes through all of a problem's splits.
+inline std::unique_ptr<HipDevice> OpenModel(model::Options options = {},
+                                            const std::string& kernels = "") {
+  options.compute_units = 1;
+  return HipDevice::Create(model::SimulateHip(options), "gfx950-sim", kernels).value();
+}
+
+inline const char* NameOf(Shape shape) { return InfoOf(KernelFor(shape)).name; }
+
+// Items of these lengths, unsplit, with the most queries that select the kernel.
+inline test::Problem ProblemFor(Shape shape, const std::vector<int>& lengths) {
+  test::Problem problem = {.format = shape.format,
+                           .heads = shape.group_queries(),
+                           .softmax_scale = 1.0f / 24,
+                           .precision = shape.precision,
+                           .fixed_splits = 1};
+  for (const int length : lengths) {
+    problem.items.push_back(test::NormalItem(shape.format, length, problem.heads, 1, length));
+  }
+  return problem;
+}
+
+// Reaches every wait and barrier: the ring wraps and drains, and a second split reuses it.
+inline test::Problem RingProblem(Shape shape) {
+  return ProblemFor(shape, {(shape.stages() + 2) * shape.tile_rows() - 5, shape.tile_rows() + 1});
+}
+
+// The device's fault, or DATA_LOSS for an answer beyond its precision's bound.
+inline absl::Status Attempt(Device& device, const test::Problem& problem) {
+  const absl::StatusOr<reference::Answer> actual = test::Solve(device, problem);
+  if (!actual.ok()) return actual.status();
+  const reference::Answer expected = test::Expected(problem);
+  const double error = reference::RelativeError(actual->output, expected.output);
+  const bool right = problem.precision == Precision::kDefault
+                         ? static_cast<bool>(test::IsAccurate(*actual, expected))
+                     : problem.precision == Precision::kFp8 ? error <= reference::kFp8Bound
+                                                            : error <= reference::kMxfp4Bound;
+  return right ? absl::OkStatus() : absl::DataLossError("the error is " + std::to_string(error));
+}
+
+inline compiled::Listing ReadCodeObject() {
+  return compiled::ReadListing(MLA_CODE_OBJECT_STEM ".s", MLA_CODE_OBJECT_STEM ".notes");
+}
+
+// Runs the code object. The interpreter must know all that clang 22 emits for the kernels that
+// serve; another compiler's instruction that it lacks is a skip.
+class Compiled : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    const std::string_view image(reinterpret_cast<const char*>(CodeObject().data()),
+                                 CodeObject().size());
+    for (const KernelInfo& info : kKernels) {
+      const std::set<std::string> unknown = interpreter_.UnknownOpcodes(info.name);
+      if (unknown.empty() || info.name == std::string("mla_probe")) continue;
+      const std::string problem = "the interpreter lacks " + ::testing::PrintToString(unknown);
+      ASSERT_EQ(image.find("clang version 22."), image.npos) << problem;
+      GTEST_SKIP() << problem;
+    }
+  }
+
+  std::unique_ptr<HipDevice> Open(const model::Options& options = {},
+                                  const std::string& kernels = "") {
+    return OpenModel(interpreter_.Drive(options), kernels);
+  }
+
+  compiled::Interpreter interpreter_{ReadCodeObject()};
+};
+
+}  // namespace mla::gfx950

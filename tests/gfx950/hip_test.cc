@@ -1,0 +1,117 @@
+// The host code, against the installed HIP runtime and against runtimes that fail.
+#include <filesystem>
+
+#include "kernels/device_memory.h"
+#include "kernels/gfx950/open.h"
+#include "tests/gfx950/fixtures.h"
+
+namespace mla::gfx950 {
+namespace {
+
+// The build needs HIP's headers, and their package brings the library.
+TEST(Hip, EverySymbolResolvesInTheInstalledRuntime) {
+  const absl::StatusOr<HipApi> api = LoadHip();
+  ASSERT_TRUE(api.ok()) << api.status();
+#define MLA_EXPECT_BOUND(name) EXPECT_TRUE(api->name) << #name;
+  MLA_HIP_FUNCTIONS(MLA_EXPECT_BOUND)
+  MLA_EXPECT_BOUND(get_identity)
+#undef MLA_EXPECT_BOUND
+  EXPECT_THAT(api->hipGetErrorString(hipErrorOutOfMemory), ::testing::ContainsRegex("[Mm]emory"));
+}
+
+TEST(Hip, AMachineWithNoAmdGpuIsToldSo) {
+  if (std::filesystem::exists("/dev/kfd")) GTEST_SKIP() << "this machine has an AMD GPU driver";
+  const absl::Status status = OpenDevice({}).status();
+  EXPECT_TRUE(absl::IsUnavailable(status));
+  EXPECT_THAT(MessageOf(status), HasSubstr("finds no AMD GPU; it needs access to /dev/kfd"));
+}
+
+TEST(Hip, AMissingOrIncompleteRuntimeIsNamed) {
+  const absl::Status missing = LoadHip(std::array{"libamdhip64.so.0"}).status();
+  EXPECT_TRUE(absl::IsUnavailable(missing));
+  EXPECT_THAT(MessageOf(missing), HasSubstr("no HIP runtime (libamdhip64.so.0"));
+  EXPECT_EQ(LoadHip(std::array{"libm.so.6"}).status(),
+            absl::UnavailableError("libm.so.6 has no hipGetErrorString"));
+}
+
+TEST(Hip, AnotherArchitectureIsRefusedByName) {
+  for (const std::string name : {"gfx942", "gfx90a", "gfx1100", "gfx9500"}) {
+    const absl::Status status =
+        HipDevice::Create(model::SimulateHip({.architecture = name + ":xnack-"}), "hip", "")
+            .status();
+    EXPECT_TRUE(absl::IsUnavailable(status));
+    EXPECT_THAT(MessageOf(status), HasSubstr("is a " + name + ", but the kernels are for gfx950"));
+  }
+}
+
+// Makes every call that can fail, apart from those that release something.
+absl::Status UseEverything(const HipApi& api) {
+  MLA_ASSIGN_OR_RETURN(const auto device, HipDevice::Create(api, "hip", ""));
+  const Stream stream = device->stream();
+  MLA_RETURN_IF_ERROR(device->Allocate(Memory::kPinned, 64).status());
+  MLA_ASSIGN_OR_RETURN(const Buffer buffer, AllocatePoisoned(*device, 64));
+  MLA_RETURN_IF_ERROR(Download<uint8_t>(*device, buffer.get(), 64).status());
+  MLA_ASSIGN_OR_RETURN(const auto event, device->CreateEvent());
+  MLA_RETURN_IF_ERROR(event->Record(stream));
+  MLA_RETURN_IF_ERROR(event->Wait());
+  MLA_RETURN_IF_ERROR(event->Done().status());
+  MLA_RETURN_IF_ERROR(event->SecondsSince(*event).status());
+  MLA_ASSIGN_OR_RETURN(const Device::Work replay, device->Capture(stream, [&] {
+    return device->StreamRead(stream, buffer.get(), 64);
+  }));
+  return replay();
+}
+
+template <typename Result, typename... Arguments>
+bool Spoil(std::function<Result(Arguments...)>& function) {
+  if constexpr (std::is_same_v<Result, hipError_t>) {
+    function = [](Arguments...) { return hipErrorUnknown; };
+  }
+  return std::is_same_v<Result, hipError_t>;
+}
+
+TEST(Hip, EveryErrorBecomesAStatus) {
+  ASSERT_EQ(UseEverything(model::SimulateHip({})), absl::OkStatus());
+  const auto check = [](const std::string& name, auto member) {
+    HipApi api = model::SimulateHip({});
+    if (::testing::Value(name,
+                         ::testing::ContainsRegex("Free|Destroy|Unload|Unregister|LastError")) ||
+        !Spoil(api.*member)) {
+      return;
+    }
+    EXPECT_THAT(MessageOf(UseEverything(api)),
+                HasSubstr((name == "hipModuleLaunchKernel" ? "mla_stream_read" : name) +
+                          ": refused by the model (HIP error 999)"));
+  };
+#define MLA_CHECK(name) check(#name, &HipApi::name);
+  MLA_HIP_FUNCTIONS(MLA_CHECK)
+  MLA_CHECK(get_identity)
+#undef MLA_CHECK
+}
+
+TEST(Hip, AKernelsFaultIsReportedByTheCallsAfterIt) {
+  const std::unique_ptr<HipDevice> device = OpenModel();
+  const Buffer buffer = device->Allocate(Memory::kDevice, 64).value();
+  EXPECT_EQ(device->StreamRead(device->stream(), buffer.get(), 80), absl::OkStatus());
+  const absl::Status status = device->Synchronize(device->stream());
+  EXPECT_TRUE(absl::IsInternal(status));
+  EXPECT_THAT(MessageOf(status), HasSubstr("mla_stream_read, workgroup 0, thread 4: out-of-range"));
+}
+
+TEST(Hip, TheReduceIsLaunchedOnlyForSplitItems) {
+  for (const int splits : {1, 3}) {
+    HipApi api = model::SimulateHip({});
+    int launches = 0;
+    api.hipModuleLaunchKernel = [&launches, launch = api.hipModuleLaunchKernel](auto... arguments) {
+      ++launches;
+      return launch(arguments...);
+    };
+    test::Problem problem = ProblemFor(ShapeOf(Kernel::mla_attend_fp8_16), {200});
+    problem.fixed_splits = splits;
+    EXPECT_EQ(Attempt(*HipDevice::Create(api, "hip", "").value(), problem), absl::OkStatus());
+    EXPECT_EQ(launches, splits == 1 ? 1 : 2);
+  }
+}
+
+}  // namespace
+}  // namespace mla::gfx950
