@@ -94,6 +94,8 @@ class Device {
   // Returns work that queues again what `work` queues on `stream`: as a graph, on a device that has
   // them. The result must not outlive the device.
   virtual absl::StatusOr<Work> Capture(Stream /*stream*/, Work work) { return work; }
+  // Whether work queued on `stream` now goes into a graph, whoever began that.
+  virtual absl::StatusOr<bool> Capturing(Stream /*stream*/) { return false; }
 };
 
 }  // namespace mla

@@ -3,6 +3,8 @@
 
 #include <memory>
 #include <mutex>
+#include <set>
+#include <unordered_map>
 
 #include "kernels/c_api/resident_plan.h"
 #include "kernels/device.h"
@@ -13,6 +15,8 @@ namespace mla::c_api {
 struct SharedDevice {
   std::mutex mutex;  // Guards the device and its plans.
   std::unique_ptr<Device> device;
+  std::unordered_map<void*, Buffer> allocations;  // The caller's, by address.
+  std::set<KvFormat> tested_formats;              // Those that have passed the self-test.
 };
 
 }  // namespace mla::c_api

@@ -1,11 +1,13 @@
 // The exported functions: they lock, delegate, and turn statuses and exceptions into C's terms.
 #include "kernels/c_api/include/mla_kernels.h"
 
+#include <algorithm>
 #include <array>
 #include <exception>
 #include <new>
 
 #include "kernels/c_api/handles.h"
+#include "kernels/self_test.h"
 #include "kernels/status_macros.h"
 
 namespace mla::c_api {
@@ -40,6 +42,17 @@ mla_status Guard(const Call& call) {
   }
 }
 
+// There is no fallback to slower kernels, as in the server: it would void the device's other plans.
+absl::Status TestOnce(SharedDevice& shared, const mla_plan_options& options) {
+  const auto format = static_cast<KvFormat>(options.kv_format);
+  if (shared.device->info().backend == "cpu" || shared.tested_formats.contains(format)) {
+    return absl::OkStatus();
+  }
+  MLA_RETURN_IF_ERROR(SelfTest(*shared.device, format, std::max(options.page_tokens, 1)));
+  shared.tested_formats.insert(format);
+  return absl::OkStatus();
+}
+
 }  // namespace
 }  // namespace mla::c_api
 
@@ -64,6 +77,33 @@ mla_status mla_device_open(const mla_device_options* options, mla_device** devic
 
 void mla_device_close(mla_device* device) { delete device; }
 
+mla_status mla_device_allocate(mla_device* device, size_t bytes, void** address) {
+  return Guard([&] {
+    MLA_RETURN_IF_ERROR(CheckNotNull("address", static_cast<void*>(address)));
+    *address = nullptr;
+    MLA_RETURN_IF_ERROR(CheckNotNull("device", device));
+    if (bytes == 0) return absl::OkStatus();
+    mla::c_api::SharedDevice& shared = *device->shared;
+    const std::lock_guard lock(shared.mutex);
+    MLA_ASSIGN_OR_RETURN(mla::Buffer buffer, shared.device->Allocate(mla::Memory::kDevice, bytes));
+    void* const allocated = buffer.get();
+    shared.allocations.emplace(allocated, std::move(buffer));
+    *address = allocated;
+    return absl::OkStatus();
+  });
+}
+
+mla_status mla_device_free(mla_device* device, void* address) {
+  return Guard([&] {
+    MLA_RETURN_IF_ERROR(CheckNotNull("device", device));
+    const std::lock_guard lock(device->shared->mutex);
+    if (address == nullptr || device->shared->allocations.erase(address) == 1) {
+      return absl::OkStatus();
+    }
+    return absl::InvalidArgumentError("address is not allocated by this device, or is freed");
+  });
+}
+
 mla_status mla_plan_create(mla_device* device, const mla_plan_options* options, mla_plan** plan) {
   return Guard([&] {
     MLA_RETURN_IF_ERROR(CheckNotNull("plan", static_cast<void*>(plan)));
@@ -71,6 +111,7 @@ mla_status mla_plan_create(mla_device* device, const mla_plan_options* options, 
     MLA_RETURN_IF_ERROR(CheckNotNull("device", device));
     MLA_ASSIGN_OR_RETURN(const auto parsed, mla::c_api::ParsePlanOptions(options));
     const std::lock_guard lock(device->shared->mutex);
+    MLA_RETURN_IF_ERROR(mla::c_api::TestOnce(*device->shared, parsed));
     MLA_ASSIGN_OR_RETURN(auto created,
                          mla::c_api::ResidentPlan::Create(*device->shared->device, parsed));
     *plan = new mla_plan{device->shared, std::move(created)};

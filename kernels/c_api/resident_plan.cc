@@ -81,6 +81,12 @@ absl::Status ResidentPlan::Allocate() {
 
 absl::Status ResidentPlan::Update(const mla_batch* batch, Stream stream) {
   MLA_RETURN_IF_ERROR(fault_);
+  // A captured upload would put its own batch back at every replay.
+  MLA_ASSIGN_OR_RETURN(const bool capturing, device_.Capturing(stream));
+  if (capturing) {
+    return absl::InvalidArgumentError(
+        "stream is being captured, expected mla_plan_update outside the graph");
+  }
   MLA_RETURN_IF_ERROR(ParseBatch(batch, options_, batch_));
   const int32_t max_queries =
       exact() ? std::max(batch_.max_queries, 1) : options_.max_query_tokens * options_.heads;

@@ -131,6 +131,12 @@ class CudaDevice final : public Device {
     return Check(LaunchStreamRead(Native(stream), from, bytes), "launch the stream read");
   }
 
+  absl::StatusOr<bool> Capturing(Stream stream) override {
+    cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+    MLA_RETURN_IF_ERROR(Check(cudaStreamIsCapturing(Native(stream), &status), "query a stream"));
+    return status != cudaStreamCaptureStatusNone;
+  }
+
   absl::StatusOr<Work> Capture(Stream stream, Work work) override {
     MLA_RETURN_IF_ERROR(Check(
         cudaStreamBeginCapture(Native(stream), cudaStreamCaptureModeThreadLocal), "begin a graph"));

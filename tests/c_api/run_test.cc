@@ -34,7 +34,8 @@ class LibraryTest : public testing::TestWithParam<const char*> {
     handle_ = Open(GetParam(), /*cpu_threads=*/5);
     const std::string_view backend = GetParam();
     const char* required = std::getenv("MLA_TEST_BACKEND");
-    if (!handle_ && backend != "cpu" && (required == nullptr || backend != required)) {
+    const bool gpu = backend == "hip" || backend == "cuda";
+    if (!handle_ && gpu && (required == nullptr || backend != required)) {
       GTEST_SKIP() << mla_last_error();
     }
     ASSERT_TRUE(handle_) << mla_last_error();
@@ -154,13 +155,14 @@ class LibraryTest : public testing::TestWithParam<const char*> {
 
   template <typename T>
   T* Allocate(size_t count) {
-    if (count == 0) return nullptr;
-    buffers_.push_back(device_->Allocate(Memory::kDevice, count * sizeof(T)).value());
-    return reinterpret_cast<T*>(buffers_.back().get());
+    void* address = nullptr;
+    EXPECT_EQ(mla_device_allocate(handle_.get(), count * sizeof(T), &address), MLA_OK);
+    return static_cast<T*>(address);
   }
 
   OwnedDevice handle_;
   Device* device_ = nullptr;
+  OwnedPlan plan_;
   mla_run_args args_ = {};
 
  private:
@@ -229,8 +231,6 @@ class LibraryTest : public testing::TestWithParam<const char*> {
     return values;
   }
 
-  std::vector<Buffer> buffers_;
-  OwnedPlan plan_;
   mla_plan_options options_ = {};
   std::vector<int64_t> slots_;  // Of the items' rows, in order.
   std::vector<Token> tokens_;
@@ -320,6 +320,48 @@ TEST_P(LibraryTest, CapturedRunFollowsLaterUpdates) {
     Update({{1, 1}, {1, 2000}});
     Update(items);
     CheckLayer(*replay);
+  }
+}
+
+TEST_P(LibraryTest, UpdateRefusesToBeCapturedAndKeepsItsBatch) {
+  if (device_->info().backend == "cpu") GTEST_SKIP() << "the cpu backend has no graphs";
+  Prepare({.kv_format = MLA_KV_BF16, .heads = 2, .max_items = 1, .max_query_tokens = 1}, 0, 64);
+  Update({{1, 40}});
+  const auto replay = device_->Capture(device_->stream(), [this] {
+    const mla_batch empty = {sizeof(empty)};
+    EXPECT_EQ(mla_plan_update(plan_.get(), &empty, device_->stream().native), MLA_INVALID_ARGUMENT);
+    EXPECT_TRUE(std::string_view(mla_last_error()).starts_with("stream is being captured"));
+    return RunPlan();
+  });
+  ASSERT_TRUE(replay.ok()) << replay.status();
+  CheckLayer(*replay);
+}
+
+TEST_P(LibraryTest, MemoryIsFreedOnceAndTooMuchIsRefused) {
+  void* address = Allocate<uint8_t>(100);
+  EXPECT_EQ(reinterpret_cast<uintptr_t>(address) % 256, 0);
+  EXPECT_EQ(mla_device_free(handle_.get(), address), MLA_OK);
+  EXPECT_EQ(mla_device_free(handle_.get(), address), MLA_INVALID_ARGUMENT);
+  EXPECT_EQ(mla_device_free(handle_.get(), nullptr), MLA_OK);
+  EXPECT_EQ(mla_device_allocate(handle_.get(), size_t{1} << 50, &address), MLA_RESOURCE_EXHAUSTED);
+  EXPECT_EQ(address, nullptr);
+
+  Prepare({.kv_format = MLA_KV_BF16, .heads = 2, .max_items = 1, .max_query_tokens = 1}, 0, 64);
+  Update({{1, 40}});
+  CheckLayer();
+}
+
+TEST(LibrarySelfTest, WrongKernelsGetNoPlan) {
+  setenv("MLA_SIM_DEFECT", "transposed-read", /*overwrite=*/1);
+  const OwnedDevice device = Open("gfx950-sim", /*cpu_threads=*/0);
+  unsetenv("MLA_SIM_DEFECT");
+  ASSERT_TRUE(device) << mla_last_error();
+  const mla_plan_options options = {sizeof(options), MLA_KV_BF16, 64, 16, 1, 1};
+  for (int attempt = 0; attempt < 2; ++attempt) {
+    mla_plan* plan = nullptr;
+    EXPECT_EQ(mla_plan_create(device.get(), &options, &plan), MLA_INTERNAL);
+    EXPECT_NE(std::strstr(mla_last_error(), "failed the self-test"), nullptr) << mla_last_error();
+    EXPECT_EQ(plan, nullptr);
   }
 }
 

@@ -111,7 +111,16 @@ mla_status mla_device_open(const mla_device_options* options, mla_device** devic
 // Accepts NULL. The device's plans stay usable.
 void mla_device_close(mla_device* device);
 
-// Allocates all the device memory that the plan will ever use.
+// Uninitialised device memory, 256-byte aligned, for a caller with no allocator of its own. The
+// gfx950-sim backend takes tensors in no other memory. There and on cpu, the host may use it too.
+// It is freed by mla_device_free, or else once the device is closed and its plans are destroyed.
+mla_status mla_device_allocate(mla_device* device, size_t bytes, void** address);
+
+// Accepts a NULL address. Work that uses the memory must have finished.
+mla_status mla_device_free(mla_device* device, void* address);
+
+// Allocates all the device memory that the plan will ever use. A GPU's first plan of each
+// format also checks the kernels against a reference, and gives MLA_INTERNAL if they are wrong.
 mla_status mla_plan_create(mla_device* device, const mla_plan_options* options, mla_plan** plan);
 
 // Accepts NULL. The plan's runs must have finished, and its graphs may not be replayed.
@@ -122,7 +131,7 @@ void mla_plan_destroy(mla_plan* plan);
 // on one stream, or by events.
 
 // Plans `batch` and queues the plan's upload. Later runs follow it, and so do later replays of
-// runs captured earlier, whose tensors must be large enough for it. Must not itself be captured.
+// runs captured earlier, whose tensors must be large enough for it. Refuses to be captured.
 // Blocks only while the update before the last one is still queued.
 mla_status mla_plan_update(mla_plan* plan, const mla_batch* batch, void* stream);
 

@@ -33,6 +33,7 @@
   X(hipEventElapsedTime)      \
   X(hipStreamBeginCapture)    \
   X(hipStreamEndCapture)      \
+  X(hipStreamIsCapturing)     \
   X(hipGraphInstantiate)      \
   X(hipGraphLaunch)           \
   X(hipGraphDestroy)          \

@@ -215,6 +215,12 @@ absl::Status HipDevice::StreamRead(Stream stream, const void* from, size_t bytes
   return Launch(stream, Kernel::mla_stream_read, (args.bytes - 1) / kStreamBytes + 1, &args);
 }
 
+absl::StatusOr<bool> HipDevice::Capturing(Stream stream) {
+  hipStreamCaptureStatus status = hipStreamCaptureStatusNone;
+  MLA_RETURN_IF_ERROR(MLA_HIP(hipStreamIsCapturing, Native(stream), &status));
+  return status != hipStreamCaptureStatusNone;
+}
+
 absl::StatusOr<Device::Work> HipDevice::Capture(Stream stream, Work work) {
   MLA_RETURN_IF_ERROR(
       MLA_HIP(hipStreamBeginCapture, Native(stream), hipStreamCaptureModeThreadLocal));

@@ -41,6 +41,7 @@ class HipDevice final : public Device {
   absl::Status StreamRead(Stream stream, const void* from, size_t bytes) override;
 
   absl::StatusOr<Work> Capture(Stream stream, Work work) override;
+  absl::StatusOr<bool> Capturing(Stream stream) override;
 
   // Runs kProbes[probe] on `data`, which is in host memory, and waits for its results.
   absl::Status Probe(int probe, ProbeData& data);

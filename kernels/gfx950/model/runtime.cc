@@ -141,6 +141,10 @@ void AddGraphCalls(HipApi& api, const CardPointer& card) {
     card->capture.emplace();
     return hipSuccess;
   };
+  api.hipStreamIsCapturing = [card](hipStream_t, hipStreamCaptureStatus* status) {
+    *status = card->capture.has_value() ? hipStreamCaptureStatusActive : hipStreamCaptureStatusNone;
+    return hipSuccess;
+  };
   api.hipStreamEndCapture = [card](hipStream_t, hipGraph_t* graph) {
     if (!card->capture.has_value()) return hipErrorIllegalState;
     *graph = HandleOf<hipGraph_t>(new Graph(*std::exchange(card->capture, std::nullopt)));
