@@ -1,4 +1,6 @@
 // The kernels that change or read the cache: page table updates, page copies and row transfers.
+#include <algorithm>
+
 #include "kernels/codec.h"
 #include "kernels/sm90/launch.h"
 #include "kernels/sm90/ptx.cuh"
@@ -102,7 +104,7 @@ cudaError_t LaunchUpdateTable(cudaStream_t stream, const UpdateTableArgs& args) 
 
 cudaError_t LaunchCopyPages(cudaStream_t stream, const CopyPagesArgs& args) {
   constexpr int kMaxGridY = 65535;
-  return Launch(CopyPages, dim3(args.count, min(args.layers, kMaxGridY)), stream, args);
+  return Launch(CopyPages, dim3(args.count, std::min(args.layers, kMaxGridY)), stream, args);
 }
 
 cudaError_t LaunchWriteRows(cudaStream_t stream, const TransferArgs& args) {
