@@ -47,6 +47,8 @@ std::string InfoReport(const v1::GetInfoResponse& info, ReportStyle style) {
                  {"instance_id", info.instance_id()},
                  {"backend", info.backend()},
                  {"device_name", info.device_name()},
+                 {"kernels", info.kernels()},
+                 {"fallback_reason", info.fallback_reason()},
                  {"kv_format", FormatName(info.kv_format())},
                  {"layers", info.layers()},
                  {"page_tokens", info.page_tokens()},

@@ -23,3 +23,5 @@ mla_test(gfx950_test
 target_compile_options(gfx950_test PRIVATE -ffp-contract=off)
 target_compile_definitions(gfx950_test PRIVATE MLA_CODE_OBJECT_STEM="${stem}"
                            MLA_VECTORS_DIR="${CMAKE_CURRENT_SOURCE_DIR}/vectors")
+
+add_test(NAME FirstDayScript COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/first_day_test.sh")

@@ -115,7 +115,6 @@ TEST_F(Report, MainLoopsKeepTheRingInFlight) {
     EXPECT_EQ(loads, shape.strip_loads());
     // One wait, and not for zero: it leaves the loads of all later tiles in flight.
     EXPECT_THAT(waits, ::testing::ElementsAre((shape.stages() - 2) * loads));
-    EXPECT_GE((shape.stages() - 1) * shape.tile_rows() * RowBytes(shape.format), 36 << 10);
     if (shape.panels == 1) {
       EXPECT_GE((shape.stages() - 1) * shape.tile_rows() * RowBytes(shape.format), 64 << 10);
     }

@@ -121,8 +121,10 @@ class Fp8Scorer {
                            scores = MfmaBf16(low, Half(query_[i], 0), scores);
                            scores = MfmaBf16(high, Half(query_[i], 1), scores);
                          } else if (i == kRuns - 1) {
-                           scores = MfmaFp8(Half(row, 0), Half(codes_[i], 0), scores);
-                           scores = MfmaFp8(Half(row, 1), Half(codes_[i], 1), scores);
+                           // Half empty, and as quick as two short instructions. A sum that
+                           // stays with one opcode relies on no forwarding between two kinds.
+                           scores = MfmaLong<kE4m3, kE4m3>(Join(row, Regs<4>{}),
+                                                           Join(codes_[i], Regs<4>{}), scores);
                          } else if (i % 2 == 1) {
                            scores = MfmaLong<kE4m3, kE4m3>(Join(last, row),
                                                            Join(codes_[i - 1], codes_[i]), scores);

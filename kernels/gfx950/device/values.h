@@ -20,14 +20,17 @@ inline constexpr float kMxOutputGain = 4;
 // Turns a strip's scales into its entries of the table of exponents, [group][step][quarter][8].
 template <Shape kShape>
 MLA_DEVICE void TabulateExponents(int stage, int strip) {
+  // With four panels there is no register to keep these addresses in.
+  const int lane = kShape.panels > 1 ? Opaque(Lane()) & (kLanes - 1) : Lane();
   const auto from =
-      LdsAddress(stage + strip * kShape.strip_bytes() + 4 * Lane()) + kShape.scales_offset();
-  const int quarter = (LaneRow() >> 3) * 2 + (strip & 1);
-  const auto to = LdsAddress(kShape.exponents_offset() + Quarter() * kShape.exponent_group_bytes() +
-                             2 * ((strip >> 1) * kStepRows + 8 * quarter + (LaneRow() & 7)));
+      LdsAddress(stage + strip * kShape.strip_bytes() + 4 * lane) + kShape.scales_offset();
+  const int quarter = (lane >> 3 & 1) * 2 + (strip & 1);
+  const auto to =
+      LdsAddress(kShape.exponents_offset() + (lane >> 4) * kShape.exponent_group_bytes() +
+                 2 * ((strip >> 1) * kStepRows + 8 * quarter + (lane & 7)));
   Regs<4> scales;
   MLA_UNROLL
-  for (int i = 0; i < 4; ++i) scales[i] = LdsLoad<uint32_t>(from + i * 4 * kLanes);
+  for (int i = 0; i < 4; ++i) scales[i] = LdsLoad<uint8_t>(from + i * 4 * kLanes);
   MLA_UNROLL
   for (int i = 0; i < 4; ++i) {
     LdsStore(to + 4 * i * kShape.exponent_group_bytes(),

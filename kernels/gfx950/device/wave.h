@@ -45,7 +45,7 @@ MLA_DEVICE void Store(void* address, T value);
 template <typename T>
 MLA_DEVICE T LoadUniform(const T* address);
 
-// LDS. T has 2, 4, 8 or 16 bytes and is aligned to its size.
+// LDS. T has 1, 2, 4, 8 or 16 bytes and is aligned to its size.
 template <typename T>
 MLA_DEVICE T LdsLoad(LdsAddress address, MLA_SITE);
 template <typename T>

@@ -179,11 +179,13 @@ MLA_DEVICE uint32_t Shuffle(uint32_t value, int byte_index, Site) {
 
 template <int kDistance>
 MLA_DEVICE Regs<2> Swap(uint32_t a, uint32_t b, Site) {
-  if constexpr (kDistance == 16) {
-    return hardware::As<Regs<2>>(__builtin_amdgcn_permlane16_swap(a, b, false, false));
-  } else {
-    return hardware::As<Regs<2>>(__builtin_amdgcn_permlane32_swap(a, b, false, false));
-  }
+  auto pair =
+      hardware::As<Regs<2>>(kDistance == 16 ? __builtin_amdgcn_permlane16_swap(a, b, false, false)
+                                            : __builtin_amdgcn_permlane32_swap(a, b, false, false));
+  // If only some lanes use the result, LLVM 20 moves the swap into their branch, where the others
+  // take no part. This use by all lanes holds it in place.
+  asm volatile("" ::"v"(pair[0]), "v"(pair[1]));
+  return pair;
 }
 
 template <int kControl>
@@ -224,22 +226,31 @@ MLA_DEVICE Floats<4> MfmaLong(Regs<8> a, Regs<8> b, Floats<4> c, Site) {
   return MfmaScaled<kFormatA, kFormatB>(a, 0, b, 0, c);
 }
 
+// LLVM 20 exchanges the encodings of bytes 1 and 2. So with an older compiler, whether or not its
+// vendor has mended that, they are reached as bytes 3 and 0 of the rotated register.
+#if __clang_major__ >= 22
+#define MLA_EACH_BYTE(convert)                                                  \
+  convert(codes, scale, 0), convert(codes, scale, 1), convert(codes, scale, 2), \
+      convert(codes, scale, 3)
+#else
+#define MLA_EACH_BYTE(convert)                                                    \
+  convert(codes, scale, 0), convert(__builtin_rotateleft32(codes, 16), scale, 3), \
+      convert(__builtin_rotateleft32(codes, 16), scale, 0), convert(codes, scale, 3)
+#endif
+
 MLA_DEVICE Floats<8> Fp4ToFloats(uint32_t codes, float scale) {
   using namespace hardware;
   return As<Floats<8>>(
-      Array<Vector<float, 2>, 4>{__builtin_amdgcn_cvt_scalef32_pk_f32_fp4(codes, scale, 0),
-                                 __builtin_amdgcn_cvt_scalef32_pk_f32_fp4(codes, scale, 1),
-                                 __builtin_amdgcn_cvt_scalef32_pk_f32_fp4(codes, scale, 2),
-                                 __builtin_amdgcn_cvt_scalef32_pk_f32_fp4(codes, scale, 3)});
+      Array<Vector<float, 2>, 4>{MLA_EACH_BYTE(__builtin_amdgcn_cvt_scalef32_pk_f32_fp4)});
 }
 
 MLA_DEVICE Regs<4> Fp4ToBf16(uint32_t codes, float scale) {
   using namespace hardware;
-  return {As<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp4(codes, scale, 0)),
-          As<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp4(codes, scale, 1)),
-          As<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp4(codes, scale, 2)),
-          As<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp4(codes, scale, 3))};
+  return As<Regs<4>>(
+      Array<Vector<__bf16, 2>, 4>{MLA_EACH_BYTE(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp4)});
 }
+
+#undef MLA_EACH_BYTE
 
 MLA_DEVICE Floats<4> Fp8ToFloats(uint32_t codes, float scale) {
   using namespace hardware;

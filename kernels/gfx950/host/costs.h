@@ -16,7 +16,7 @@ inline constexpr double kCuBytesPerNs = 72;
 
 inline KernelModel TunedModel(Shape shape, int compute_units) {
   // The report's matrix and vector cycles for a row and a panel, as if they never overlapped.
-  const double row_cycles = shape.mxfp4() ? 105 : shape.fp8_weights() ? 80 : 110;
+  const double row_cycles = shape.precision == Precision::kDefault ? 130 : 90;
   const int simds = std::min(shape.threads() / kLanes, 4);
   const double compute_ns = row_cycles * shape.tile_rows() * shape.panels / simds / kCyclesPerNs;
   const int tile_bytes = shape.tile_rows() * RowBytes(shape.format);

@@ -116,7 +116,8 @@ void AddLogic(Table& table) {
     MLA_OP("orn2" + width, U64, (U64 a, U64 b), a | ~b, kNonZero);
     MLA_OP("s_cselect" + width, U64, (U64 a, U64 b, U32 scc), scc ? a : b);
   }
-  for (const char* name : {"s_mov_i32", "v_accvgpr_read_b32", "v_accvgpr_write_b32", "v_accvgpr_mov_b32"}) {
+  for (const char* name :
+       {"s_mov_i32", "v_accvgpr_read_b32", "v_accvgpr_write_b32", "v_accvgpr_mov_b32"}) {
     MLA_OP(name, U32, (U32 a), a);
   }
   MLA_OP("v_cndmask_b32", U32, (U32 a, U32 b, LaneBit c), c.value ? b : a);
@@ -154,6 +155,7 @@ void AddShifts(Table& table) {
   MLA_OP("v_ashrrev_i64", I64, (U32 a, I64 b), b >> (a & 63));
   MLA_OP("v_bfe_u32", U32, (U32 a, U32 b, U32 c), Bits(a, b, c & 31));
   MLA_OP("v_bfe_i32", I32, (U32 a, U32 b, U32 c), SignedBits(a, b, c & 31));
+  MLA_OP("v_alignbit_b32", U32, (U32 a, U32 b, U32 c), (U64{a} << 32 | b) >> (c & 31));
   MLA_OP("v_lshl_or_b32", U32, (U32 a, U32 b, U32 c), a << (b & 31) | c);
   MLA_OP("v_lshl_add_u32", U32, (U32 a, U32 b, U32 c), (a << (b & 31)) + c);
   MLA_OP("v_lshl_add_u64", U64, (U64 a, U32 b, U64 c), (a << (b & 7)) + c);
