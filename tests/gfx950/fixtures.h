@@ -63,8 +63,8 @@ inline compiled::Listing ReadCodeObject() {
   return compiled::ReadListing(MLA_CODE_OBJECT_STEM ".s", MLA_CODE_OBJECT_STEM ".notes");
 }
 
-// Runs the code object. The interpreter must know all that clang 22 emits for the kernels that
-// serve; another compiler's instruction that it lacks is a skip.
+// Runs the code object. The interpreter must know all that Debian's clang 22 emits for the kernels
+// that serve; another compiler's instruction that it lacks is a skip.
 class Compiled : public ::testing::Test {
  protected:
   void SetUp() override {
@@ -74,7 +74,7 @@ class Compiled : public ::testing::Test {
       const std::set<std::string> unknown = interpreter_.UnknownOpcodes(info.name);
       if (unknown.empty() || info.name == std::string("mla_probe")) continue;
       const std::string problem = "the interpreter lacks " + ::testing::PrintToString(unknown);
-      ASSERT_EQ(image.find("clang version 22."), image.npos) << problem;
+      ASSERT_EQ(image.find("Debian clang version 22."), image.npos) << problem;
       GTEST_SKIP() << problem;
     }
   }

@@ -23,7 +23,8 @@ TEST(Hip, AMachineWithNoAmdGpuIsToldSo) {
   if (std::filesystem::exists("/dev/kfd")) GTEST_SKIP() << "this machine has an AMD GPU driver";
   const absl::Status status = OpenDevice({}).status();
   EXPECT_TRUE(absl::IsUnavailable(status));
-  EXPECT_THAT(MessageOf(status), HasSubstr("finds no AMD GPU; it needs access to /dev/kfd"));
+  EXPECT_THAT(MessageOf(status),
+              HasSubstr("finds no AMD GPU; it needs ROCm 7 and access to /dev/kfd"));
 }
 
 TEST(Hip, AMissingOrIncompleteRuntimeIsNamed) {
@@ -56,37 +57,43 @@ absl::Status UseEverything(const HipApi& api) {
   MLA_RETURN_IF_ERROR(event->Wait());
   MLA_RETURN_IF_ERROR(event->Done().status());
   MLA_RETURN_IF_ERROR(event->SecondsSince(*event).status());
+  MLA_RETURN_IF_ERROR(device->Capturing(stream).status());
   MLA_ASSIGN_OR_RETURN(const Device::Work replay, device->Capture(stream, [&] {
     return device->StreamRead(stream, buffer.get(), 64);
   }));
   return replay();
 }
 
-template <typename Result, typename... Arguments>
-bool Spoil(std::function<Result(Arguments...)>& function) {
-  if constexpr (std::is_same_v<Result, hipError_t>) {
-    function = [](Arguments...) { return hipErrorUnknown; };
-  }
-  return std::is_same_v<Result, hipError_t>;
+// Makes a call fail, and counts its uses.
+template <typename... Arguments>
+void Spoil(std::function<hipError_t(Arguments...)>& function, int& calls) {
+  function = [&calls](Arguments...) {
+    ++calls;
+    return hipErrorUnknown;
+  };
 }
+
+void Spoil(std::function<const char*(hipError_t)>& /*cannot_fail*/, int& /*calls*/) {}
 
 TEST(Hip, EveryErrorBecomesAStatus) {
   ASSERT_EQ(UseEverything(model::SimulateHip({})), absl::OkStatus());
-  const auto check = [](const std::string& name, auto member) {
+  int checked = 0;
+  const auto check = [&](const std::string& name, auto member) {
     HipApi api = model::SimulateHip({});
-    if (::testing::Value(name,
-                         ::testing::ContainsRegex("Free|Destroy|Unload|Unregister|LastError")) ||
-        !Spoil(api.*member)) {
-      return;
-    }
-    EXPECT_THAT(MessageOf(UseEverything(api)),
-                HasSubstr((name == "hipModuleLaunchKernel" ? "mla_stream_read" : name) +
-                          ": refused by the model (HIP error 999)"));
+    int calls = 0;
+    Spoil(api.*member, calls);
+    const std::string message = MessageOf(UseEverything(api));
+    // A destructor has nobody to tell.
+    if (calls == 0 || ::testing::Value(name, ::testing::ContainsRegex("Free|Destroy|Un"))) return;
+    ++checked;
+    EXPECT_THAT(message, HasSubstr((name == "hipModuleLaunchKernel" ? "mla_stream_read" : name) +
+                                   ": refused by the model (HIP error 999)"));
   };
 #define MLA_CHECK(name) check(#name, &HipApi::name);
   MLA_HIP_FUNCTIONS(MLA_CHECK)
   MLA_CHECK(get_identity)
 #undef MLA_CHECK
+  EXPECT_GE(checked, 22);
 }
 
 TEST(Hip, AKernelsFaultIsReportedByTheCallsAfterIt) {

@@ -76,9 +76,9 @@ absl::StatusOr<std::unique_ptr<HipDevice>> HipDevice::Create(HipApi api, const s
 absl::Status HipDevice::Identify() {
   int count = 0;
   if (const absl::Status status = MLA_HIP(hipGetDeviceCount, &count); !status.ok() || count == 0) {
-    return absl::UnavailableError(
-        absl::StrCat("the HIP runtime finds no AMD GPU; it needs access to /dev/kfd and /dev/dri",
-                     status.ok() ? "" : ". ", status.message()));
+    return absl::UnavailableError(absl::StrCat(
+        "the HIP runtime finds no AMD GPU; it needs ROCm 7 and access to /dev/kfd and /dev/dri",
+        status.ok() ? "" : ". ", status.message()));
   }
   GpuIdentity identity;
   MLA_RETURN_IF_ERROR(MLA_HIP(get_identity, &identity, 0));
