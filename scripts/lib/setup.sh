@@ -55,8 +55,14 @@ is_installed() { [[ $(dpkg-query -W -f '${db:Status-Status}' "$1" 2>/dev/null) =
 
 is_offered() { [[ $(LC_ALL=C apt-cache "${apt_options[@]}" policy "$1") =~ Candidate:\ [0-9] ]]; }
 
-# Debian 12 has LLVM 22 only in its security archive, which a minimal system does not list. This
-# adds it for our own apt-get calls, and leaves /etc/apt as it is.
+# Debian 12 has LLVM 22 only in its security archive, which a minimal system does not list. Once
+# some packages came from there, later ones must too, since they pin each other's versions.
+lacks_security_archive() {
+  is_release bookworm && { [[ $* == *-22* ]] || is_installed clang-22; } &&
+    [[ -z $(apt-cache madison clang-22) ]]
+}
+
+# Adds the archive for our own apt-get calls, and leaves /etc/apt as it is.
 use_security_archive() {
   local list=$build_dir/apt-sources.list
   say "LLVM 22 is in Debian's security archive. Using that for this installation only."
@@ -83,9 +89,7 @@ install_packages() {
     die "packages are missing and there is no sudo. As root, run: apt-get install ${missing[*]}"
   say "Installing with apt-get: ${missing[*]}"
   apt_get update || say "apt-get update failed. Going on with the package lists at hand."
-  if [[ ${missing[*]} == *-22* ]] && is_release bookworm && ! is_offered clang-22; then
-    use_security_archive
-  fi
+  ! lacks_security_archive "${missing[@]}" || use_security_archive
   for package in "${missing[@]}"; do is_offered "$package" || unknown+=("$package"); done
   ((${#unknown[@]} == 0)) || die "apt's sources do not offer: ${unknown[*]}"
   apt_get install -y --no-install-recommends "${missing[@]}"

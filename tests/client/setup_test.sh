@@ -32,3 +32,10 @@ grep -q 'install -y --no-install-recommends absent removed$' calls
 if install absent unheard-of; then exit 1; fi
 grep -q 'do not offer: unheard-of$' said
 [[ $(<calls) != *install* ]]
+
+# On a Debian 12 that lists no security archive, an installed LLVM 22 does not stand in for it.
+stand_in dpkg-query 'case "$*" in *clang-22) echo installed ;; esac'
+stand_in apt-cache 'case "$*" in *SourceList* | *policy\ clang-22) echo "  Candidate: 1.0" ;; esac'
+stand_in grep 'case "$*" in *=bookworm*) ;; *) exit 1 ;; esac'
+MLA_BUILD_DIR=$scratch install clang-tidy-22
+grep -q 'SourceList=.* install -y --no-install-recommends clang-tidy-22$' calls
