@@ -131,4 +131,11 @@ struct CopyPagesArgs {
   int32_t layer_slots;  // Layer l starts at slot l * layer_slots.
 };
 
+// Between device memory and pinned host memory. All three are multiples of 16.
+struct PinnedCopy {
+  uint8_t* to;
+  const uint8_t* from;
+  uint64_t bytes;
+};
+
 }  // namespace mla

@@ -4,6 +4,7 @@
 #include <bit>
 #include <deque>
 #include <limits>
+#include <type_traits>
 
 #include "absl/strings/str_cat.h"
 #include "kernels/staging.h"
@@ -37,21 +38,52 @@ absl::Status CheckOptions(const BackendOptions& options) {
   return CheckRange("staging_bytes", options.staging_bytes, kMinStagingBytes, kMaxStagingBytes);
 }
 
-// Runs steps on one stream. Each chunk is one copy in, its kernels, and one copy out; the stream's
-// order lets all chunks share the device's side of the staging.
+// Lists the copies that move a device buffer's first `bytes`: the direct ranges, and through
+// `staging` all that lies between them.
+template <typename Byte>
+void ListCopies(uint8_t* device, Byte* staging, size_t bytes,
+                const std::vector<DirectRange<Byte>>& direct, std::vector<PinnedCopy>& copies) {
+  copies.clear();
+  size_t end = 0;
+  const auto add = [&](Byte* host, size_t count) {
+    if (count == 0) return;
+    if constexpr (std::is_const_v<Byte>) {
+      copies.push_back({device + end, host, count});
+    } else {
+      copies.push_back({host, device + end, count});
+    }
+    end += count;
+  };
+  for (const DirectRange<Byte>& range : direct) {
+    add(staging + end, range.offset - end);
+    add(range.host, range.bytes);
+  }
+  add(staging + end, bytes - end);
+}
+
+// Each chunk is its copies in, its kernels, and its copies out. All kernels run on one stream. So
+// do the copies of a chunk that has the device to itself, since a change of streams costs time; the
+// copies of any other run on streams of their own, beside its neighbours' kernels.
 class StreamBackend final : public Backend {
  public:
   StreamBackend(std::unique_ptr<Device> device, const BackendOptions& options)
-      : device_(std::move(device)), options_(options), stager_(*device_, options) {}
+      : device_(std::move(device)),
+        copy_streams_(device_->copy_streams()),
+        options_(options),
+        stager_(*device_, options) {}
 
   ~StreamBackend() override {
     // Queued work still uses the buffers. After a fault it may never finish.
-    if (fault_.ok()) device_->Synchronize(device_->stream()).IgnoreError();
+    for (; fault_.ok() && retired_ < launched_; ++retired_) {
+      fault_ = oldest().events[kCopiedOut]->Wait();
+    }
   }
 
   absl::Status Allocate();
 
   const DeviceInfo& info() const override { return device_->info(); }
+
+  absl::StatusOr<Buffer> Pin(std::span<uint8_t> memory) override { return device_->Pin(memory); }
 
   absl::Status Submit(const Step& step) override {
     if (fault_.ok()) fault_ = Enqueue(step);
@@ -68,18 +100,31 @@ class StreamBackend final : public Backend {
   }
 
  private:
-  enum Mark { kStarted, kCopiedIn, kComputed, kCopiedOut, kMarks };
+  // kKernelsStarted and kCopyOutStarted follow a change of streams, and are otherwise not recorded.
+  enum Mark {
+    kStarted,
+    kCopiedIn,
+    kKernelsStarted,
+    kComputed,
+    kCopyOutStarted,
+    kCopiedOut,
+    kMarks
+  };
 
   struct Slot {
     Buffer input;
     Buffer output;
+    uint8_t* device_input = nullptr;
+    uint8_t* device_output = nullptr;
     std::array<std::unique_ptr<Event>, kMarks> events;
     Chunk chunk;
     bool ends_step = false;
+    bool overlaps = false;  // Whether its copies have their own streams.
   };
 
   absl::Status Enqueue(const Step& step);
-  absl::Status LaunchKernels(const Step& step, const Chunk& chunk);
+  absl::Status Launch(const Step& step, const Slot& slot);
+  absl::Status LaunchKernels(const Step& step, const Slot& slot);
   absl::Status RetireFinished();
   absl::Status RetireOldest();
 
@@ -87,12 +132,13 @@ class StreamBackend final : public Backend {
   int32_t layer_slots() const { return options_.pages * options_.page_tokens; }
 
   template <typename Record>
-  const Record* InInput(Section section) const {
+  static const Record* InInput(const Slot& slot, Section section) {
     if (section.count == 0) return nullptr;
-    return reinterpret_cast<const Record*>(input_.get() + section.offset);
+    return reinterpret_cast<const Record*>(slot.device_input + section.offset);
   }
 
   const std::unique_ptr<Device> device_;
+  const std::optional<CopyStreams> copy_streams_;
   const BackendOptions options_;
   Stager stager_;
 
@@ -101,11 +147,11 @@ class StreamBackend final : public Backend {
   Buffer page_table_;
   Buffer partial_output_;
   Buffer partial_lse_;
-  Buffer input_;
-  Buffer output_;
+  Buffer device_staging_;
   CacheView cache_{};
 
   std::array<Slot, kSlots> slots_;
+  std::vector<PinnedCopy> copies_;
   uint64_t launched_ = 0;  // Counts of chunks.
   uint64_t retired_ = 0;
   StepTimes times_;  // Of the retired chunks of the oldest unfinished step.
@@ -139,9 +185,14 @@ absl::Status StreamBackend::Allocate() {
   MLA_RETURN_IF_ERROR(
       allocate(partial_output_, "scratch", kDevice, partials * kLatentValues * sizeof(float)));
   MLA_RETURN_IF_ERROR(allocate(partial_lse_, "scratch", kDevice, partials * sizeof(float)));
-  MLA_RETURN_IF_ERROR(allocate(input_, "staging", kDevice, staging));
-  MLA_RETURN_IF_ERROR(allocate(output_, "staging", kDevice, staging));
-  for (Slot& slot : slots_) {
+  // On one stream, chunks can share the device's side of the staging.
+  const size_t pairs = copy_streams_ ? kSlots : 1;
+  const size_t stride = (staging + 255) / 256 * 256;
+  MLA_RETURN_IF_ERROR(allocate(device_staging_, "staging", kDevice, 2 * pairs * stride));
+  for (size_t i = 0; i < kSlots; ++i) {
+    Slot& slot = slots_[i];
+    slot.device_input = device_staging_.get() + i % pairs * 2 * stride;
+    slot.device_output = slot.device_input + stride;
     MLA_RETURN_IF_ERROR(allocate(slot.input, "staging", Memory::kPinned, staging));
     MLA_RETURN_IF_ERROR(allocate(slot.output, "staging", Memory::kPinned, staging));
     for (std::unique_ptr<Event>& event : slot.events) {
@@ -158,7 +209,6 @@ absl::Status StreamBackend::Allocate() {
 }
 
 absl::Status StreamBackend::Enqueue(const Step& step) {
-  const Stream stream = device_->stream();
   stager_.Begin(step);
   do {
     if (launched_ - retired_ == kSlots) {
@@ -166,59 +216,71 @@ absl::Status StreamBackend::Enqueue(const Step& step) {
       MLA_RETURN_IF_ERROR(RetireOldest());
     }
     Slot& slot = slots_[launched_ % kSlots];
-    const Chunk& chunk = slot.chunk;
     stager_.StageNext(slot.input.get(), slot.chunk);
     slot.ends_step = stager_.done();
-    if (!slot.ends_step && chunk.input_bytes == 0) {
+    if (!slot.ends_step && slot.chunk.input_bytes == 0) {
       return absl::InternalError("staging_bytes is too small for one item on this device");
     }
-
-    MLA_RETURN_IF_ERROR(slot.events[kStarted]->Record(stream));
-    if (chunk.input_bytes > 0) {
-      MLA_RETURN_IF_ERROR(
-          device_->CopyToDevice(stream, input_.get(), slot.input.get(), chunk.input_bytes));
-    }
-    MLA_RETURN_IF_ERROR(slot.events[kCopiedIn]->Record(stream));
-    MLA_RETURN_IF_ERROR(LaunchKernels(step, chunk));
-    MLA_RETURN_IF_ERROR(slot.events[kComputed]->Record(stream));
-    if (chunk.output_bytes > 0) {
-      MLA_RETURN_IF_ERROR(
-          device_->CopyToHost(stream, slot.output.get(), output_.get(), chunk.output_bytes));
-    }
-    MLA_RETURN_IF_ERROR(slot.events[kCopiedOut]->Record(stream));
+    slot.overlaps = copy_streams_ && (launched_ > retired_ || !slot.ends_step);
+    MLA_RETURN_IF_ERROR(Launch(step, slot));
     ++launched_;
   } while (!stager_.done());
   return absl::OkStatus();
 }
 
-absl::Status StreamBackend::LaunchKernels(const Step& step, const Chunk& chunk) {
+absl::Status StreamBackend::Launch(const Step& step, const Slot& slot) {
+  const Chunk& chunk = slot.chunk;
+  const Stream own = device_->stream();
+  const auto [in, out] = slot.overlaps ? *copy_streams_ : CopyStreams{own, own};
+  const auto hand_over = [&](Mark ended, Stream from, Mark started, Stream to) -> absl::Status {
+    MLA_RETURN_IF_ERROR(slot.events[ended]->Record(from));
+    if (!slot.overlaps) return absl::OkStatus();
+    MLA_RETURN_IF_ERROR(slot.events[ended]->Precede(to));
+    return slot.events[started]->Record(to);
+  };
+
+  MLA_RETURN_IF_ERROR(slot.events[kStarted]->Record(in));
+  ListCopies<const uint8_t>(slot.device_input, slot.input.get(), chunk.input_bytes,
+                            chunk.direct_inputs, copies_);
+  MLA_RETURN_IF_ERROR(device_->CopyPinned(in, Direction::kToDevice, copies_));
+  MLA_RETURN_IF_ERROR(hand_over(kCopiedIn, in, kKernelsStarted, own));
+  MLA_RETURN_IF_ERROR(LaunchKernels(step, slot));
+  MLA_RETURN_IF_ERROR(hand_over(kComputed, own, kCopyOutStarted, out));
+  ListCopies(slot.device_output, slot.output.get(), chunk.output_bytes, chunk.direct_outputs,
+             copies_);
+  MLA_RETURN_IF_ERROR(device_->CopyPinned(out, Direction::kToHost, copies_));
+  return slot.events[kCopiedOut]->Record(out);
+}
+
+absl::Status StreamBackend::LaunchKernels(const Step& step, const Slot& slot) {
+  const Chunk& chunk = slot.chunk;
   const Stream stream = device_->stream();
   if (const Section updates = chunk.table_updates; updates.count > 0) {
     MLA_RETURN_IF_ERROR(device_->UpdateTable(
-        stream, {cache_.page_table, InInput<TableUpdate>(updates), updates.count}));
+        stream, {cache_.page_table, InInput<TableUpdate>(slot, updates), updates.count}));
   }
   if (const Section copies = chunk.page_copies; copies.count > 0) {
-    MLA_RETURN_IF_ERROR(device_->CopyPages(
-        stream, {cache_, InInput<PageCopy>(copies), copies.count, options_.layers, layer_slots()}));
+    MLA_RETURN_IF_ERROR(device_->CopyPages(stream, {cache_, InInput<PageCopy>(slot, copies),
+                                                    copies.count, options_.layers, layer_slots()}));
   }
   if (const Section writes = chunk.writes; writes.count > 0) {
     MLA_RETURN_IF_ERROR(device_->WriteRows(
-        stream, {cache_, InInput<RowTransfer>(writes), input_.get(), writes.count}));
+        stream, {cache_, InInput<RowTransfer>(slot, writes), slot.device_input, writes.count}));
   }
   if (const Section reads = chunk.reads; reads.count > 0) {
     MLA_RETURN_IF_ERROR(device_->ReadRows(
-        stream, {cache_, InInput<RowTransfer>(reads), output_.get(), reads.count}));
+        stream, {cache_, InInput<RowTransfer>(slot, reads), slot.device_output, reads.count}));
   }
   if (chunk.splits.count == 0) return absl::OkStatus();
   return device_->Attend(
       stream, {.cache = CacheFrom(cache_, int64_t{chunk.base_layer} * layer_slots()),
-               .splits = InInput<Split>(chunk.splits),
-               .merges = InInput<Merge>(chunk.merges),
-               .query = InInput<uint16_t>(chunk.query),
-               .query_scales = InInput<float>(chunk.query_scales),
-               .visible = InInput<int32_t>(chunk.visible),
-               .output = reinterpret_cast<uint16_t*>(output_.get() + chunk.output_offset),
-               .lse = reinterpret_cast<float*>(output_.get() + chunk.lse_offset),
+               .splits = InInput<Split>(slot, chunk.splits),
+               .merges = InInput<Merge>(slot, chunk.merges),
+               .query = InInput<uint16_t>(slot, chunk.query),
+               .query_scales = InInput<float>(slot, chunk.query_scales),
+               .visible = InInput<int32_t>(slot, chunk.visible),
+               .output = reinterpret_cast<uint16_t*>(slot.device_output + chunk.output_offset),
+               .lse = reinterpret_cast<float*>(slot.device_output + chunk.lse_offset),
                .partial_output = reinterpret_cast<float*>(partial_output_.get()),
                .partial_lse = reinterpret_cast<float*>(partial_lse_.get()),
                .worker_count = chunk.worker_count,
@@ -248,8 +310,10 @@ absl::Status StreamBackend::RetireOldest() {
     return absl::OkStatus();
   };
   MLA_RETURN_IF_ERROR(add_time(times_.copy_in_seconds, kStarted, kCopiedIn));
-  MLA_RETURN_IF_ERROR(add_time(times_.kernel_seconds, kCopiedIn, kComputed));
-  MLA_RETURN_IF_ERROR(add_time(times_.copy_out_seconds, kComputed, kCopiedOut));
+  MLA_RETURN_IF_ERROR(
+      add_time(times_.kernel_seconds, slot.overlaps ? kKernelsStarted : kCopiedIn, kComputed));
+  MLA_RETURN_IF_ERROR(
+      add_time(times_.copy_out_seconds, slot.overlaps ? kCopyOutStarted : kComputed, kCopiedOut));
   for (const Delivery& delivery : slot.chunk.deliveries) {
     std::copy_n(slot.output.get() + delivery.offset, delivery.bytes, delivery.to);
   }

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -16,15 +17,20 @@
 namespace mla {
 
 // Rows or queries of 576 values in host memory, with no alignment requirement.
+//
+// Here and below, *pinned* data is 16-byte aligned and lies in memory from Backend::Pin. The device
+// moves it with no copy by the host. Scales and log-sum-exps, which are small, are always staged.
 struct TensorView {
   DType dtype = DType::kBf16;
   const uint8_t* data = nullptr;
   const uint8_t* scales = nullptr;
   int32_t scale_stride = 0;  // ScaleBytes(dtype), or 0 when one fp8 scale serves every row.
+  bool pinned = false;       // Of `data`.
 
   // The same tensor from row `row` on.
   TensorView From(int64_t row) const {
-    return {dtype, data + row * DataBytes(dtype), scales + row * scale_stride, scale_stride};
+    return {dtype, data + row * DataBytes(dtype), scales + row * scale_stride, scale_stride,
+            pinned};
   }
 };
 
@@ -45,8 +51,9 @@ struct RowRead {
   SequenceLayer where;
   int32_t position;
   int32_t count;
-  uint8_t* data;    // [count, DataBytes(format)]
-  uint8_t* scales;  // [count, ScaleBytes(format)]
+  uint8_t* data;        // [count, DataBytes(format)]
+  uint8_t* scales;      // [count, ScaleBytes(format)]
+  bool pinned = false;  // Of `data`.
 };
 
 struct AttendItem {
@@ -56,6 +63,7 @@ struct AttendItem {
   TensorView query;                              // [query_tokens, heads, 576]
   uint8_t* output;                               // bf16 [query_tokens, heads, 512]
   uint8_t* lse;                                  // float32 [query_tokens, heads], or null.
+  bool output_pinned = false;
 };
 
 // The lists run in the order in which they are declared. The entries of one list run in no order,
@@ -73,7 +81,7 @@ struct Step {
   Precision precision = Precision::kDefault;
 };
 
-// Times on the device's clock.
+// Times on the device's clock. Those of a step that passes in pieces overlap one another.
 struct StepTimes {
   double copy_in_seconds = 0;
   double kernel_seconds = 0;
@@ -100,12 +108,18 @@ class Backend {
 
   virtual const DeviceInfo& info() const = 0;
 
-  // Has read `step` and its input tensors when it returns; the outputs must stay valid until Poll
-  // reports the step. Blocks while staging is full, and for the whole step on a host device.
+  // As Device::Pin, and like it open to any thread. The result must outlive the steps that use it.
+  virtual absl::StatusOr<Buffer> Pin(std::span<uint8_t> /*memory*/) {
+    return absl::UnimplementedError("this backend cannot pin memory");
+  }
+
+  // Has read `step` and its unpinned inputs when it returns; all other tensors must stay valid
+  // until Poll reports the step. Blocks while staging is full, and for the whole step on a host
+  // device.
   virtual absl::Status Submit(const Step& step) = 0;
 
   // If the oldest unreported step has finished, completes its outputs and returns its times.
-  // Does not block. Once it has returned an error, no output is written any more.
+  // Does not block. Once it has returned an error, no unpinned output is written any more.
   virtual absl::StatusOr<std::optional<StepTimes>> Poll() = 0;
 };
 

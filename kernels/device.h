@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
+#include <span>
 #include <string>
 
 #include "absl/status/status.h"
@@ -36,6 +38,14 @@ struct Stream {
   void* native = nullptr;
 };
 
+// Streams whose copies run beside the kernels of the device's own.
+struct CopyStreams {
+  Stream in;
+  Stream out;
+};
+
+enum class Direction { kToDevice, kToHost };
+
 // A point in a stream. Must not outlive its device.
 class Event {
  public:
@@ -45,6 +55,8 @@ class Event {
   // Whether all that was queued before Record has finished. Reports a fault in that work.
   virtual absl::StatusOr<bool> Done() = 0;
   virtual absl::Status Wait() = 0;
+  // What is queued on `stream` from now on starts only once this event is done.
+  virtual absl::Status Precede(Stream /*stream*/) { return Wait(); }
   // Both events are done, and belong to the same device.
   virtual absl::StatusOr<double> SecondsSince(const Event& earlier) = 0;
 };
@@ -78,6 +90,27 @@ class Device {
   virtual absl::Status CopyToHost(Stream stream, void* to, const void* from, size_t bytes) = 0;
   virtual absl::Status Fill(Stream stream, void* to, uint8_t value, size_t bytes) = 0;
   virtual absl::Status Synchronize(Stream stream) = 0;
+
+  // Makes mapped host memory like Memory::kPinned for as long as the result lives. Slow both ways.
+  // Any thread may call this or destroy its result, and an error leaves the device sound.
+  virtual absl::StatusOr<Buffer> Pin(std::span<uint8_t> /*memory*/) {
+    return absl::UnimplementedError("the " + info().backend + " backend cannot pin memory");
+  }
+  // Queues copies that may run in any order.
+  virtual absl::Status CopyPinned(Stream stream, Direction direction,
+                                  std::span<const PinnedCopy> copies) {
+    for (const PinnedCopy& copy : copies) {
+      absl::Status status = direction == Direction::kToDevice
+                                ? CopyToDevice(stream, copy.to, copy.from, copy.bytes)
+                                : CopyToHost(stream, copy.to, copy.from, copy.bytes);
+      if (!status.ok()) return status;
+    }
+    return absl::OkStatus();
+  }
+  // Below this, the host copies a range into another sooner than CopyPinned takes one more. The
+  // default is a guess, for a runtime that needs a call for each.
+  virtual size_t min_pinned_copy_bytes() const { return 64 << 10; }
+  virtual std::optional<CopyStreams> copy_streams() const { return std::nullopt; }
 
   virtual absl::Status UpdateTable(Stream stream, const UpdateTableArgs& args) = 0;
   virtual absl::Status CopyPages(Stream stream, const CopyPagesArgs& args) = 0;

@@ -18,6 +18,10 @@ constexpr size_t kPaddingBytes = 16 * kAlignment;
 // The most that one split adds to a plan.
 constexpr size_t kPlanBytes = sizeof(Split) + sizeof(Merge);
 
+// The least queries that are worth a piece of their own: their copies must take longer than the
+// host needs to launch them.
+constexpr size_t kPieceQueries = 2048;
+
 // Takes `bytes` from a buffer of which `used` are in use, and returns their offset.
 size_t Take(size_t& used, size_t bytes) {
   const size_t offset = used;
@@ -34,21 +38,73 @@ void StageQuery(uint8_t* to, float* scale, const TensorView& query) {
   if (scale != nullptr) *scale = fp8 ? LoadF32(query.scales) : 1.0f;
 }
 
+template <typename Byte>
+void AddRange(std::vector<DirectRange<Byte>>& ranges, DirectRange<Byte> range) {
+  if (range.bytes == 0) return;
+  if (!ranges.empty()) {
+    DirectRange<Byte>& last = ranges.back();
+    if (last.host + last.bytes == range.host && last.offset + last.bytes == range.offset) {
+      last.bytes += range.bytes;
+      return;
+    }
+  }
+  ranges.push_back(range);
+}
+
 }  // namespace
 
 void Stager::Begin(const Step& step) {
   step_ = &step;
   cursor_ = {};
+  size_t queries = 0;
+  for (const AttendItem& item : step.items) queries += item.query_tokens * step.heads;
+  const size_t pieces =
+      device_.copy_streams() ? std::clamp<size_t>(queries / kPieceQueries, 1, kMaxPieces) : 1;
+  piece_queries_ = (queries + pieces - 1) / pieces;
 }
 
 void Stager::StageNext(uint8_t* input, Chunk& chunk) {
+  chunk.direct_inputs.clear();
   chunk.deliveries.clear();
-  chunk = Chunk{.deliveries = std::move(chunk.deliveries)};
+  chunk.direct_outputs.clear();
+  chunk = Chunk{.direct_inputs = std::move(chunk.direct_inputs),
+                .deliveries = std::move(chunk.deliveries),
+                .direct_outputs = std::move(chunk.direct_outputs)};
   input_ = input;
   chunk_ = &chunk;
   cursor_.done = StageRecords(step_->table_updates, cursor_.table_update, chunk.table_updates) &&
                  StageRecords(step_->page_copies, cursor_.page_copy, chunk.page_copies) &&
                  StageWrites() && StageReads() && StageItems();
+  StageShortRanges();
+}
+
+void Stager::PutInput(const uint8_t* from, bool pinned, size_t offset, size_t bytes) {
+  if (pinned) {
+    AddRange(chunk_->direct_inputs, {from, offset, bytes});
+  } else {
+    std::copy_n(from, bytes, input_ + offset);
+  }
+}
+
+void Stager::GetOutput(uint8_t* to, bool pinned, size_t offset, size_t bytes) {
+  if (pinned) {
+    AddRange(chunk_->direct_outputs, {to, offset, bytes});
+  } else {
+    chunk_->deliveries.push_back({to, offset, bytes});
+  }
+}
+
+// Only now is it known how long a range is, since neighbours have been joined.
+void Stager::StageShortRanges() {
+  const size_t least = device_.min_pinned_copy_bytes();
+  std::erase_if(chunk_->direct_inputs, [&](const DirectRange<const uint8_t>& range) {
+    if (range.bytes < least) PutInput(range.host, /*pinned=*/false, range.offset, range.bytes);
+    return range.bytes < least;
+  });
+  std::erase_if(chunk_->direct_outputs, [&](const DirectRange<uint8_t>& range) {
+    if (range.bytes < least) GetOutput(range.host, /*pinned=*/false, range.offset, range.bytes);
+    return range.bytes < least;
+  });
 }
 
 template <typename Record>
@@ -80,19 +136,25 @@ bool Stager::StageRecords(const std::vector<Record>& records, size_t& next, Sect
   return next == records.size();
 }
 
+// The scales follow all the rows, so that neighbouring writes' rows stay neighbours.
 bool Stager::StageWrites() {
   transfers_.clear();
+  scales_.clear();
   for (; cursor_.write < step_->writes.size(); ++cursor_.write, cursor_.row = 0) {
     const RowWrite& write = step_->writes[cursor_.write];
     const TensorView rows = write.rows.From(cursor_.row);
     const size_t data_bytes = DataBytes(rows.dtype);
-    const size_t room = InputRoom(transfers_.size() * sizeof(RowTransfer));
+    const size_t room = InputRoom(transfers_.size() * sizeof(RowTransfer) + scales_.size());
     const size_t count = std::min<size_t>(
         write.count - cursor_.row, room / (data_bytes + rows.scale_stride + sizeof(RowTransfer)));
     if (count > 0) {
       const size_t scale_bytes = (count - 1) * rows.scale_stride + ScaleBytes(rows.dtype);
-      const size_t data = Append(std::span(rows.data, count * data_bytes)).offset;
-      const size_t scales = Append(std::span(rows.scales, scale_bytes)).offset;
+      const size_t data = Take(chunk_->input_bytes, count * data_bytes);
+      PutInput(rows.data, rows.pinned, data, count * data_bytes);
+      size_t scales_end = scales_.size();
+      const size_t scales = Take(scales_end, scale_bytes);
+      scales_.resize(scales_end);
+      std::copy_n(rows.scales, scale_bytes, scales_.data() + scales);
       for (size_t i = 0; i < count; ++i) {
         transfers_.push_back({MapOf(write.where), write.position + cursor_.row++, rows.dtype,
                               static_cast<uint32_t>(data + i * data_bytes),
@@ -101,6 +163,8 @@ bool Stager::StageWrites() {
     }
     if (cursor_.row < write.count) break;
   }
+  const size_t scales = Append<uint8_t>(scales_).offset;
+  for (RowTransfer& transfer : transfers_) transfer.scale_offset += scales;
   chunk_->writes = Append<RowTransfer>(transfers_);
   return cursor_.write == step_->writes.size();
 }
@@ -117,7 +181,7 @@ bool Stager::StageReads() {
                   OutputRoom() / (data_bytes + scale_bytes)});
     const size_t data = Take(chunk_->output_bytes, count * data_bytes);
     const size_t scales = Take(chunk_->output_bytes, count * scale_bytes);
-    chunk_->deliveries.push_back({read.data + cursor_.row * data_bytes, data, count * data_bytes});
+    GetOutput(read.data + cursor_.row * data_bytes, read.pinned, data, count * data_bytes);
     chunk_->deliveries.push_back(
         {read.scales + cursor_.row * scale_bytes, scales, count * scale_bytes});
     for (size_t i = 0; i < count; ++i) {
@@ -143,7 +207,7 @@ bool Stager::StageItems() {
   size_t queries = 0;
   for (; cursor_.item < step_->items.size(); ++cursor_.item) {
     const size_t more = static_cast<size_t>(step_->items[cursor_.item].query_tokens) * step_->heads;
-    if (queries + more > room) break;
+    if (queries + more > room || queries >= piece_queries_) break;
     queries += more;
   }
   if (queries > 0) {
@@ -172,13 +236,19 @@ void Stager::StageQueries(std::span<const AttendItem> items, int32_t queries) {
   size_t first = 0;
   for (const AttendItem& item : items) {
     const size_t count = static_cast<size_t>(item.query_tokens) * step_->heads;
-    for (size_t i = 0; i < count; ++i) {
-      StageQuery(input_ + chunk.query.offset + (first + i) * kQueryBytes,
-                 scales == nullptr ? nullptr : scales + first + i, item.query.From(i));
+    const size_t offset = chunk.query.offset + first * kQueryBytes;
+    if (item.query.dtype == DType::kBf16) {
+      PutInput(item.query.data, item.query.pinned, offset, count * kQueryBytes);
+      if (scales != nullptr) std::fill_n(scales + first, count, 1.0f);
+    } else {
+      for (size_t i = 0; i < count; ++i) {
+        StageQuery(input_ + offset + i * kQueryBytes,
+                   scales == nullptr ? nullptr : scales + first + i, item.query.From(i));
+      }
     }
     visible = std::copy_n(item.visible.begin(), item.query_tokens, visible);
-    chunk.deliveries.push_back(
-        {item.output, chunk.output_offset + first * kOutputBytes, count * kOutputBytes});
+    GetOutput(item.output, item.output_pinned, chunk.output_offset + first * kOutputBytes,
+              count * kOutputBytes);
     if (item.lse != nullptr) {
       chunk.deliveries.push_back(
           {item.lse, chunk.lse_offset + first * sizeof(float), count * sizeof(float)});
@@ -201,15 +271,16 @@ void Stager::StagePlan(std::span<const AttendItem> items) {
     chunk.max_queries = std::max(chunk.max_queries, queries);
   }
   const KernelModel model = device_.Model(options_.format, step_->precision, chunk.max_queries);
-  if (model != planned_model_ || plan_items_ != planned_items_) {
-    PlanSplits(plan_items_, model, plan_);
-    planned_model_ = model;
-    planned_items_.swap(plan_items_);
+  KeptPlan& kept = plans_[cursor_.piece++ % kMaxPieces];
+  if (model != kept.model || plan_items_ != kept.items) {
+    PlanSplits(plan_items_, model, kept.plan);
+    kept.model = model;
+    kept.items.swap(plan_items_);
   }
-  chunk.splits = Append<Split>(plan_.splits);
-  chunk.merges = Append<Merge>(plan_.merges);
-  chunk.worker_count = plan_.worker_count;
-  chunk.max_split_count = plan_.max_split_count;
+  chunk.splits = Append<Split>(kept.plan.splits);
+  chunk.merges = Append<Merge>(kept.plan.merges);
+  chunk.worker_count = kept.plan.worker_count;
+  chunk.max_split_count = kept.plan.max_split_count;
   chunk.group_queries = model.group_queries;
 }
 

@@ -1,6 +1,7 @@
 // Lays a step out in staging buffers, in as many chunks as it needs. Pure host code.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -24,6 +25,14 @@ struct Delivery {
   size_t bytes;
 };
 
+// Bytes of a device buffer that travel straight from or to the caller's pinned memory.
+template <typename Byte>
+struct DirectRange {
+  Byte* host;
+  size_t offset;
+  size_t bytes;
+};
+
 // As much of a step as fits one input and one output buffer.
 struct Chunk {
   size_t input_bytes = 0;
@@ -39,11 +48,13 @@ struct Chunk {
   Section query;
   Section query_scales;  // Empty unless some query is fp8.
   Section visible;
+  std::vector<DirectRange<const uint8_t>> direct_inputs;  // By offset. Not filled in staging.
 
   // In the output buffer.
   size_t output_offset = 0;
   size_t lse_offset = 0;
   std::vector<Delivery> deliveries;
+  std::vector<DirectRange<uint8_t>> direct_outputs;  // By offset.
 
   int32_t base_layer = 0;  // The splits' slots count from the start of this layer.
   int32_t worker_count = 0;
@@ -64,6 +75,17 @@ class Stager {
   bool done() const { return cursor_.done; }
 
  private:
+  // A large step's items are cut into at most this many pieces, so that one's copies overlap the
+  // next one's kernels.
+  static constexpr int kMaxPieces = 4;
+
+  // A plan and what it was made for: the layers of one token all have the same.
+  struct KeptPlan {
+    Plan plan;
+    KernelModel model{};
+    std::vector<PlanItem> items;
+  };
+
   // How far the step has been staged.
   struct Cursor {
     size_t table_update = 0;
@@ -71,6 +93,7 @@ class Stager {
     size_t write = 0;
     size_t read = 0;
     size_t item = 0;
+    int32_t piece = 0;
     int32_t row = 0;  // Within the current write or read.
     bool done = false;
   };
@@ -85,6 +108,10 @@ class Stager {
   void StageQueries(std::span<const AttendItem> items, int32_t queries);
   void StagePlan(std::span<const AttendItem> items);
 
+  void PutInput(const uint8_t* from, bool pinned, size_t offset, size_t bytes);
+  void GetOutput(uint8_t* to, bool pinned, size_t offset, size_t bytes);
+  void StageShortRanges();
+
   template <typename Record>
   Section Append(std::span<const Record> records);
   size_t InputRoom(size_t promised) const;
@@ -96,15 +123,14 @@ class Stager {
 
   const Step* step_ = nullptr;
   Cursor cursor_;
+  size_t piece_queries_ = 0;
   uint8_t* input_ = nullptr;
   Chunk* chunk_ = nullptr;
 
   std::vector<RowTransfer> transfers_;
+  std::vector<uint8_t> scales_;  // Of the chunk's writes.
   std::vector<PlanItem> plan_items_;
-  // The last plan and what it was made for: the layers of one token all have the same.
-  Plan plan_;
-  KernelModel planned_model_{};
-  std::vector<PlanItem> planned_items_;
+  std::array<KeptPlan, kMaxPieces> plans_;
 };
 
 }  // namespace mla

@@ -148,6 +148,11 @@ class CpuDevice final : public Device {
   }
   absl::Status Synchronize(Stream /*stream*/) override { return absl::OkStatus(); }
 
+  absl::StatusOr<Buffer> Pin(std::span<uint8_t> memory) override {
+    return Buffer(memory.data(), [](uint8_t* /*data*/) {});
+  }
+  size_t min_pinned_copy_bytes() const override { return 0; }
+
   absl::Status UpdateTable(Stream /*stream*/, const UpdateTableArgs& args) override {
     for (int i = 0; i < args.count; ++i) {
       args.page_table[args.updates[i].entry] = args.updates[i].page;

@@ -24,7 +24,8 @@ set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 
 # The static runtime loads the driver on first use, so the binaries start without one.
 find_package(CUDAToolkit REQUIRED)
-mla_library(mla_sm90 SOURCES attention.cu cache_kernels.cu cuda_device.cc reduce.cu stream_read.cu
+mla_library(mla_sm90 SOURCES attention.cu cache_kernels.cu cuda_device.cc pinned_copy.cu reduce.cu
+                             stream_read.cu
             DEPS mla_core)
 target_link_libraries(mla_sm90 PRIVATE CUDA::cudart_static)
 set_target_properties(mla_sm90 PROPERTIES CUDA_ARCHITECTURES OFF CUDA_STANDARD 20)

@@ -43,6 +43,10 @@ class CudaEvent final : public Event {
 
   absl::Status Wait() override { return Check(cudaEventSynchronize(event_.get()), "run a step"); }
 
+  absl::Status Precede(Stream stream) override {
+    return Check(cudaStreamWaitEvent(Native(stream), event_.get()), "order two streams");
+  }
+
   absl::StatusOr<double> SecondsSince(const Event& earlier) override {
     float milliseconds = 0;
     MLA_RETURN_IF_ERROR(
@@ -63,6 +67,16 @@ class CudaDevice final : public Device {
         multiprocessors_(properties.multiProcessorCount),
         bytes_per_ns_(bytes_per_ns),
         stream_(stream, cudaStreamDestroy) {}
+
+  absl::Status CreateCopyStreams() {
+    for (Owned<cudaStream_t>* owner : {&in_stream_, &out_stream_}) {
+      cudaStream_t stream = nullptr;
+      MLA_RETURN_IF_ERROR(
+          Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream"));
+      owner->reset(stream);
+    }
+    return absl::OkStatus();
+  }
 
   const DeviceInfo& info() const override { return info_; }
   Stream stream() const override { return {stream_.get()}; }
@@ -103,6 +117,39 @@ class CudaDevice final : public Device {
 
   absl::Status Synchronize(Stream stream) override {
     return Check(cudaStreamSynchronize(Native(stream)), "run a stream");
+  }
+
+  // The copy kernel uses host addresses, so they must be the device's too.
+  absl::StatusOr<Buffer> Pin(std::span<uint8_t> memory) override {
+    MLA_RETURN_IF_ERROR(Check(
+        cudaHostRegister(memory.data(), memory.size(), cudaHostRegisterMapped), "pin memory"));
+    Buffer pinned(memory.data(), cudaHostUnregister);
+    void* address = nullptr;
+    MLA_RETURN_IF_ERROR(Check(cudaHostGetDevicePointer(&address, memory.data(), 0), "map memory"));
+    if (address == memory.data()) return pinned;
+    return absl::UnimplementedError("this GPU sees pinned memory at addresses of its own");
+  }
+
+  // Beside other kernels, long copies go to the copy engines, which take no SM from them.
+  absl::Status CopyPinned(Stream stream, Direction direction,
+                          std::span<const PinnedCopy> copies) override {
+    constexpr size_t kEngineBytes = 512 << 10;
+    kernel_copies_.clear();
+    for (const PinnedCopy& copy : copies) {
+      if (Native(stream) != stream_.get() && copy.bytes >= kEngineBytes) {
+        MLA_RETURN_IF_ERROR(Device::CopyPinned(stream, direction, {&copy, 1}));
+      } else {
+        kernel_copies_.push_back(copy);
+      }
+    }
+    if (kernel_copies_.empty()) return absl::OkStatus();
+    return Check(LaunchPinnedCopies(Native(stream), kernel_copies_.data(), kernel_copies_.size()),
+                 "launch a copy");
+  }
+
+  size_t min_pinned_copy_bytes() const override { return 2 << 10; }
+  std::optional<CopyStreams> copy_streams() const override {
+    return CopyStreams{{in_stream_.get()}, {out_stream_.get()}};
   }
 
   absl::Status UpdateTable(Stream stream, const UpdateTableArgs& args) override {
@@ -159,6 +206,9 @@ class CudaDevice final : public Device {
   const int multiprocessors_;
   const float bytes_per_ns_;
   const Owned<cudaStream_t> stream_;
+  Owned<cudaStream_t> in_stream_{nullptr, cudaStreamDestroy};
+  Owned<cudaStream_t> out_stream_{nullptr, cudaStreamDestroy};
+  std::vector<PinnedCopy> kernel_copies_;
 };
 
 absl::StatusOr<float> SustainedBytesPerNs(int device) {
@@ -198,7 +248,9 @@ absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const DeviceOptions& options)
   cudaStream_t stream = nullptr;
   MLA_RETURN_IF_ERROR(
       Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream"));
-  return std::make_unique<CudaDevice>(properties, bytes_per_ns, stream);
+  auto opened = std::make_unique<CudaDevice>(properties, bytes_per_ns, stream);
+  MLA_RETURN_IF_ERROR(opened->CreateCopyStreams());
+  return opened;
 }
 
 }  // namespace mla::sm90

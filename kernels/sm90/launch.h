@@ -29,6 +29,8 @@ cudaError_t LaunchCopyPages(cudaStream_t stream, const CopyPagesArgs& args);
 cudaError_t LaunchWriteRows(cudaStream_t stream, const TransferArgs& args);
 cudaError_t LaunchReadRows(cudaStream_t stream, const TransferArgs& args);
 
+cudaError_t LaunchPinnedCopies(cudaStream_t stream, const PinnedCopy* copies, int count);
+
 cudaError_t LaunchStreamRead(cudaStream_t stream, const void* from, size_t bytes);
 
 }  // namespace mla::sm90

@@ -50,10 +50,13 @@ absl::Status UseEverything(const HipApi& api) {
   MLA_ASSIGN_OR_RETURN(const auto device, HipDevice::Create(api, "hip", ""));
   const Stream stream = device->stream();
   MLA_RETURN_IF_ERROR(device->Allocate(Memory::kPinned, 64).status());
+  std::array<uint8_t, 64> host = {};
+  MLA_RETURN_IF_ERROR(device->Pin(host).status());
   MLA_ASSIGN_OR_RETURN(const Buffer buffer, AllocatePoisoned(*device, 64));
   MLA_RETURN_IF_ERROR(Download<uint8_t>(*device, buffer.get(), 64).status());
   MLA_ASSIGN_OR_RETURN(const auto event, device->CreateEvent());
   MLA_RETURN_IF_ERROR(event->Record(stream));
+  MLA_RETURN_IF_ERROR(event->Precede(device->copy_streams()->out));
   MLA_RETURN_IF_ERROR(event->Wait());
   MLA_RETURN_IF_ERROR(event->Done().status());
   MLA_RETURN_IF_ERROR(event->SecondsSince(*event).status());

@@ -20,11 +20,14 @@
   X(hipFree)                  \
   X(hipHostMalloc)            \
   X(hipHostFree)              \
+  X(hipHostRegister)          \
+  X(hipHostUnregister)        \
   X(hipMemcpyAsync)           \
   X(hipMemsetAsync)           \
   X(hipStreamCreateWithFlags) \
   X(hipStreamDestroy)         \
   X(hipStreamSynchronize)     \
+  X(hipStreamWaitEvent)       \
   X(hipEventCreate)           \
   X(hipEventDestroy)          \
   X(hipEventRecord)           \

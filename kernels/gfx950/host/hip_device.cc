@@ -44,6 +44,10 @@ class HipEvent final : public Event {
 
   absl::Status Wait() override { return MLA_HIP(hipEventSynchronize, event_); }
 
+  absl::Status Precede(Stream stream) override {
+    return MLA_HIP(hipStreamWaitEvent, Native(stream), event_, 0);
+  }
+
   absl::StatusOr<double> SecondsSince(const Event& earlier) override {
     float milliseconds = 0;
     MLA_RETURN_IF_ERROR(MLA_HIP(hipEventElapsedTime, &milliseconds,
@@ -93,7 +97,9 @@ absl::Status HipDevice::Identify() {
 }
 
 absl::Status HipDevice::LoadKernels() {
-  MLA_RETURN_IF_ERROR(MLA_HIP(hipStreamCreateWithFlags, &stream_, hipStreamNonBlocking));
+  for (hipStream_t* stream : {&stream_, &in_stream_, &out_stream_}) {
+    MLA_RETURN_IF_ERROR(MLA_HIP(hipStreamCreateWithFlags, stream, hipStreamNonBlocking));
+  }
   MLA_RETURN_IF_ERROR(MLA_HIP(hipModuleLoadData, &module_, CodeObject().data()));
   for (int i = 0; i < kKernelCount; ++i) {
     MLA_RETURN_IF_ERROR(MLA_HIP(hipModuleGetFunction, &functions_[i], module_, kKernels[i].name));
@@ -102,9 +108,10 @@ absl::Status HipDevice::LoadKernels() {
 }
 
 HipDevice::~HipDevice() {
-  if (stream_ != nullptr) {
-    MLA_HIP(hipStreamSynchronize, stream_).IgnoreError();
-    MLA_HIP(hipStreamDestroy, stream_).IgnoreError();
+  for (hipStream_t stream : {stream_, in_stream_, out_stream_}) {
+    if (stream == nullptr) continue;
+    MLA_HIP(hipStreamSynchronize, stream).IgnoreError();
+    MLA_HIP(hipStreamDestroy, stream).IgnoreError();
   }
   if (module_ != nullptr) MLA_HIP(hipModuleUnload, module_).IgnoreError();
 }
@@ -162,6 +169,13 @@ absl::Status HipDevice::Fill(Stream stream, void* to, uint8_t value, size_t byte
 
 absl::Status HipDevice::Synchronize(Stream stream) {
   return MLA_HIP(hipStreamSynchronize, Native(stream));
+}
+
+absl::StatusOr<Buffer> HipDevice::Pin(std::span<uint8_t> memory) {
+  MLA_RETURN_IF_ERROR(
+      MLA_HIP(hipHostRegister, memory.data(), memory.size(), hipHostRegisterDefault));
+  return Buffer(memory.data(),
+                [this](uint8_t* pinned) { MLA_HIP(hipHostUnregister, pinned).IgnoreError(); });
 }
 
 absl::Status HipDevice::Launch(Stream stream, Kernel kernel, int64_t workgroups, const void* args) {

@@ -33,6 +33,11 @@ class HipDevice final : public Device {
   absl::Status Fill(Stream stream, void* to, uint8_t value, size_t bytes) override;
   absl::Status Synchronize(Stream stream) override;
 
+  absl::StatusOr<Buffer> Pin(std::span<uint8_t> memory) override;
+  std::optional<CopyStreams> copy_streams() const override {
+    return CopyStreams{{in_stream_}, {out_stream_}};
+  }
+
   absl::Status UpdateTable(Stream stream, const UpdateTableArgs& args) override;
   absl::Status CopyPages(Stream stream, const CopyPagesArgs& args) override;
   absl::Status WriteRows(Stream stream, const TransferArgs& args) override;
@@ -58,6 +63,8 @@ class HipDevice final : public Device {
   DeviceInfo info_;
   int compute_units_ = 0;
   hipStream_t stream_ = nullptr;
+  hipStream_t in_stream_ = nullptr;
+  hipStream_t out_stream_ = nullptr;
   hipModule_t module_ = nullptr;
   std::array<hipFunction_t, kKernelCount> functions_ = {};
 };

@@ -96,6 +96,11 @@ void AddMemoryCalls(HipApi& api, const CardPointer& card) {
   api.hipHostFree = [card](void* address) {
     return card->pinned.Free(address) ? hipSuccess : hipErrorInvalidValue;
   };
+  // Copies take any host memory. These leave the card alone, as they come from other threads.
+  api.hipHostRegister = [](void* /*address*/, size_t bytes, unsigned /*flags*/) {
+    return bytes > 0 ? hipSuccess : hipErrorInvalidValue;
+  };
+  api.hipHostUnregister = [](void* /*address*/) { return hipSuccess; };
   api.hipMemcpyAsync = [card](void* to, const void* from, size_t bytes, hipMemcpyKind kind,
                               hipStream_t) {
     if (!card->memory.Holds(kind == hipMemcpyHostToDevice ? to : from, bytes)) {
@@ -118,6 +123,8 @@ void AddStreamCalls(HipApi& api, const CardPointer& card) {
   api.hipStreamSynchronize = [card](hipStream_t) {
     return card->capture.has_value() ? hipErrorStreamCaptureUnsupported : card->State();
   };
+  // Work runs as it is queued, so every event has passed.
+  api.hipStreamWaitEvent = [](hipStream_t, hipEvent_t, unsigned /*flags*/) { return hipSuccess; };
   api.hipEventCreate = [](hipEvent_t* event) {
     *event = HandleOf<hipEvent_t>(new Clock::time_point);
     return hipSuccess;
