@@ -112,6 +112,13 @@ void AddFlags(CLI::App& app, Flags& flags) {
           "HOST:PORT for /metrics; port 0 takes a free one [127.0.0.1:9464]");
   AddFlag(app, "--rpc-threads", "N", flags.rpc_threads, Integer(0, 256),
           "Threads that receive and answer calls; 0 is half the cores, from 2 to 8 [0]");
+  AddFlag(app, "--spin-us", "N", flags.spin_us, Integer(0, 1'000'000),
+          "How long two threads poll for the next call before they sleep [5000 with a GPU and at "
+          "least 4 cores, or else 0]");
+  app.add_flag("--allow-shared-memory", flags.allow_shared_memory,
+               "Let callers on this host register regions of memory and name tensors in them");
+  AddFlag(app, "--shared-memory-bytes", "SIZE", flags.shared_memory_bytes, Size,
+          "Bound on all registered regions together [4GiB]");
   AddFlag(app, "--log-level", "LEVEL", flags.log_level, OneOf(log_levels),
           "debug, info, warning or error [info]");
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -22,7 +23,10 @@ struct Flags {
   int64_t queue_bytes = int64_t{1} << 30;
   Address listen = {"127.0.0.1", 50051};
   Address metrics_listen = {"127.0.0.1", 9464};
-  int32_t rpc_threads = 0;  // 0: chosen from the number of cores.
+  int32_t rpc_threads = 0;         // 0: chosen from the number of cores.
+  std::optional<int32_t> spin_us;  // Unset: chosen from the backend and the number of cores.
+  bool allow_shared_memory = false;
+  int64_t shared_memory_bytes = int64_t{4} << 30;
   LogLevel log_level = LogLevel::kInfo;
 
   // What --help or --version asks for. If there is any, the server prints it and exits.

@@ -22,6 +22,8 @@
 #include "server/log.h"
 #include "server/metrics/endpoint.h"
 #include "server/metrics/metrics.h"
+#include "server/service/convert.h"
+#include "server/service/region_socket.h"
 #include "server/service/rpc_server.h"
 
 namespace mla {
@@ -60,11 +62,20 @@ void ConfigureProcess() {
   ConfigureRpcLibraries();
 }
 
-int RpcThreads(const Flags& flags) {
-  if (flags.rpc_threads > 0) return flags.rpc_threads;
+int Cores() {
   cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof cores, &cores) != 0) return 8;  // More than the set can hold.
-  return std::clamp(CPU_COUNT(&cores) / 2, 2, 8);
+  // It fails if there are more than the set can hold.
+  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : CPU_SETSIZE;
+}
+
+int RpcThreads(const Flags& flags) {
+  return flags.rpc_threads > 0 ? flags.rpc_threads : std::clamp(Cores() / 2, 2, 8);
+}
+
+// By default, long enough to bridge the rest of a model's layer, unless others need the cores.
+Clock::duration SpinTime(const Flags& flags, const DeviceInfo& device) {
+  const bool gpu = device.backend == "hip" || device.backend == "cuda";
+  return std::chrono::microseconds(flags.spin_us.value_or(gpu && Cores() >= 4 ? 5000 : 0));
 }
 
 absl::Status AboutFlag(const char* flag, const absl::Status& status) {
@@ -93,12 +104,12 @@ void ExitAtTheLatest(TimePoint deadline) {
 }
 
 void LogReady(const RpcServer& rpc, const MetricsEndpoint& endpoint, const DeviceInfo& device,
-              const BackendOptions& layout) {
+              const BackendOptions& layout, const std::string& instance_id) {
   Log(LogLevel::kInfo, "ready",
       {{"listen", rpc.address().ToString()},
        {"metrics_listen", endpoint.address().ToString()},
        {"version", MLA_VERSION},
-       {"instance_id", rpc.instance_id()},
+       {"instance_id", instance_id},
        {"backend", device.backend},
        {"device", device.device_name},
        {"kernels", device.kernels},
@@ -122,9 +133,25 @@ absl::Status TestDevice(Device& device, const Flags& flags) {
   return absl::OkStatus();
 }
 
+// Nothing, unless the flags allow shared memory. Adds its limits to `info`.
+absl::StatusOr<std::unique_ptr<RegionSocket>> StartRegionSocket(const Flags& flags,
+                                                                Backend& backend, Metrics& metrics,
+                                                                v1::GetInfoResponse& info) {
+  if (!flags.allow_shared_memory) return nullptr;
+  info.mutable_limits()->set_max_shared_bytes(flags.shared_memory_bytes);
+  info.mutable_limits()->set_max_regions(Regions::kMaxRegions);
+  const auto on_usage = [&metrics](Regions::Usage usage) {
+    metrics.SetSharedMemory(usage.regions, usage.bytes);
+  };
+  absl::StatusOr<std::unique_ptr<RegionSocket>> socket = RegionSocket::Start(
+      backend, {flags.listen, info.instance_id(), flags.shared_memory_bytes, on_usage});
+  MLA_RETURN_IF_ERROR(AboutFlag("--allow-shared-memory", socket.status()));
+  return socket;
+}
+
 // Waits for a signal, then answers what is owed.
-void RunUntilStopped(RpcServer& rpc, Engine& engine) {
-  const EngineThread engine_thread(engine);
+void RunUntilStopped(RpcServer& rpc, Engine& engine, Clock::duration spin_time) {
+  const EngineThread engine_thread(engine, spin_time);
   const sigset_t signals = StopSignals();
   int signal = 0;
   sigwait(&signals, &signal);
@@ -152,6 +179,9 @@ absl::Status Serve(const Flags& flags, const BackendFactory& start_backend) {
 
   Metrics metrics(device, layout);
   QueueBudget queue(flags.queue_bytes);
+  MLA_ASSIGN_OR_RETURN(std::unique_ptr<Mapping> pool_memory,
+                       Mapping::Create(*backend, /*file=*/-1, BufferPool::kBytes));
+  BufferPool buffers(std::move(pool_memory));
   Engine engine(
       *backend, layout,
       {.on_step = [&](const StepReport& step) { metrics.RecordStep(step); }, .on_fault = OnFault});
@@ -159,13 +189,19 @@ absl::Status Serve(const Flags& flags, const BackendFactory& start_backend) {
       MetricsEndpoint::Start(flags.metrics_listen, [&] { return metrics.Render(engine, queue); });
   MLA_RETURN_IF_ERROR(AboutFlag("--metrics-listen", endpoint.status()));
   MLA_RETURN_IF_ERROR(AboutFlag("--listen", CheckCanListen(flags.listen)));  // Time has passed.
-  MLA_ASSIGN_OR_RETURN(
-      std::unique_ptr<RpcServer> rpc,
-      RpcServer::Start(flags.listen, RpcThreads(flags), {device, layout, engine, queue, metrics}));
-  LogReady(*rpc, **endpoint, device, layout);
+  v1::GetInfoResponse info = DescribeServer(device, layout);
+  MLA_ASSIGN_OR_RETURN(std::unique_ptr<RegionSocket> region_socket,
+                       StartRegionSocket(flags, *backend, metrics, info));
+  const Clock::duration spin_time = SpinTime(flags, device);
+  MLA_ASSIGN_OR_RETURN(std::unique_ptr<RpcServer> rpc,
+                       RpcServer::Start({flags.listen, RpcThreads(flags), spin_time},
+                                        {info, layout, engine, queue, metrics, buffers,
+                                         region_socket ? &region_socket->regions() : nullptr}));
+  LogReady(*rpc, **endpoint, device, layout, info.instance_id());
 
-  RunUntilStopped(*rpc, engine);
+  RunUntilStopped(*rpc, engine, spin_time);
   rpc.reset();
+  region_socket.reset();
   Log(LogLevel::kInfo, "stopped");
   // The rest is left to the system: civetweb takes two seconds to stop, and a failed device may
   // never give its memory back.

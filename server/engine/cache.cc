@@ -43,6 +43,7 @@ Cache::Cache(const BackendOptions& layout)
     : layout_(layout), table_(layout.pages, layout.table_entries) {}
 
 bool Cache::CanJoin(const Operation& operation) const {
+  if (!step_has_operations_) return true;  // Spares a lone call the look-ups.
   if (const auto* op = std::get_if<DecodeOp>(&operation)) {
     const bool same_kernel =
         step_.items.empty() || (op->heads == step_.heads && op->precision == step_.precision &&
@@ -73,8 +74,24 @@ bool Cache::CanChange(SequenceId id, int64_t length) const {
   return true;
 }
 
-absl::Status Cache::Apply(const Operation& operation) {
-  return std::visit([this](const auto& op) { return Run(op); }, operation);
+absl::Status Cache::Apply(const Operation& operation, int64_t max_rows) {
+  MLA_RETURN_IF_ERROR(std::visit([this](const auto& op) { return Run(op); }, operation));
+  Continue(operation, 0, max_rows);
+  return absl::OkStatus();
+}
+
+void Cache::Continue(const Operation& operation, int64_t first, int64_t max_rows) {
+  step_has_operations_ = true;
+  if (const auto* write = std::get_if<WriteOp>(&operation)) {
+    AddRows(sequences_.at(write->id), write->layer, write->write, first, max_rows);
+  } else if (const auto* read = std::get_if<ReadOp>(&operation); read && read->count > first) {
+    step_.reads.push_back({.where = Name(sequences_.at(read->id), read->layer),
+                           .position = static_cast<int32_t>(read->position + first),
+                           .count = static_cast<int32_t>(std::min(read->count - first, max_rows)),
+                           .data = read->data + first * DataBytes(layout_.format),
+                           .scales = read->scales + first * ScaleBytes(layout_.format),
+                           .pinned = read->pinned});
+  }
 }
 
 void Cache::BeginStep() {
@@ -84,6 +101,7 @@ void Cache::BeginStep() {
   step_.reads.clear();
   step_.items.clear();
   copy_sources_.clear();
+  step_has_operations_ = false;
   ++step_number_;
 }
 
@@ -152,7 +170,7 @@ absl::Status Cache::Run(const WriteOp& op) {
   MLA_RETURN_IF_ERROR(sequence->CheckWrite(op.id, op.layer, op.write));
   const PageEdit edit = EditFor(*sequence, op.layer, op.write);
   MLA_RETURN_IF_ERROR(EditPages({&edit, 1}));
-  AddWrite(*sequence, op.layer, op.write);
+  sequence->Accept(op.layer, op.write);
   return absl::OkStatus();
 }
 
@@ -167,16 +185,13 @@ absl::Status Cache::Run(const ReadOp& op) {
         absl::StrCat("count is ", op.count, ", above the ", MaxReadRows(layout_.format),
                      " rows that fit in max_message_bytes, ", kMaxMessageBytes));
   }
-  if (op.count > 0) {
-    step_.reads.push_back({Name(*sequence, op.layer), static_cast<int32_t>(op.position),
-                           static_cast<int32_t>(op.count), op.data, op.scales});
-  }
   return absl::OkStatus();
 }
 
 absl::Status Cache::Run(const DecodeOp& op) {
   std::vector<Sequence*> sequences(op.items.size());
   std::vector<PageEdit> edits;
+  edits.reserve(op.items.size());
   for (int32_t i = 0; i < std::ssize(op.items); ++i) {
     const DecodeOp::Item& item = op.items[i];
     MLA_ASSIGN_OR_RETURN(sequences[i], Find(item.id, {i}));
@@ -192,13 +207,17 @@ absl::Status Cache::Run(const DecodeOp& op) {
   for (size_t i = 0; i < op.items.size(); ++i) {
     const DecodeOp::Item& item = op.items[i];
     Sequence& sequence = *sequences[i];
-    if (item.write.count > 0) AddWrite(sequence, op.layer, item.write);
+    if (item.write.count > 0) {
+      sequence.Accept(op.layer, item.write);
+      AddRows(sequence, op.layer, item.write, 0, kAllRows);
+    }
     step_.items.push_back({.where = Name(sequence, op.layer),
                            .query_tokens = item.query_tokens,
                            .visible = VisibleRows(item, sequence.lengths[op.layer]),
                            .query = op.query.From(query),
                            .output = op.output + query * kLatentValues * sizeof(uint16_t),
-                           .lse = op.lse == nullptr ? nullptr : op.lse + query * sizeof(float)});
+                           .lse = op.lse == nullptr ? nullptr : op.lse + query * sizeof(float),
+                           .output_pinned = op.output_pinned});
     query += item.query_tokens * op.heads;
   }
   return absl::OkStatus();
@@ -246,12 +265,12 @@ absl::Status Cache::EditPages(std::span<const PageEdit> edits) {
   return absl::OkStatus();
 }
 
-void Cache::AddWrite(Sequence& sequence, int32_t layer, const NewRows& write) {
-  sequence.lengths[layer] = static_cast<int32_t>(write.position + write.count);
-  sequence.revisions[layer] = write.revision;
-  if (write.count == 0) return;
-  step_.writes.push_back({Name(sequence, layer), static_cast<int32_t>(write.position),
-                          static_cast<int32_t>(write.count), write.rows});
+void Cache::AddRows(Sequence& sequence, int32_t layer, const NewRows& write, int64_t first,
+                    int64_t max_rows) {
+  if (write.count == first) return;
+  step_.writes.push_back({Name(sequence, layer), static_cast<int32_t>(write.position + first),
+                          static_cast<int32_t>(std::min(write.count - first, max_rows)),
+                          write.rows.From(first)});
 }
 
 SequenceLayer Cache::Name(Sequence& sequence, int32_t layer) const {

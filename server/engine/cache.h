@@ -39,12 +39,18 @@ struct CacheStats {
 // Engine thread only.
 class Cache {
  public:
+  static constexpr int64_t kAllRows = INT64_MAX;
+
   explicit Cache(const BackendOptions& layout);
 
   // Whether `operation` can join the step. Any can join a step that was just begun.
   bool CanJoin(const Operation& operation) const;
   // Adds an operation that can join, or refuses it and changes nothing.
-  absl::Status Apply(const Operation& operation);
+  // Of a WriteOp or a ReadOp, only the first `max_rows` join the step. The rest are left to
+  // Continue, and until they are done no other operation may name the sequence.
+  absl::Status Apply(const Operation& operation, int64_t max_rows = kAllRows);
+  // Adds up to `max_rows` more rows of such an operation, from row `first` on.
+  void Continue(const Operation& operation, int64_t first, int64_t max_rows);
 
   const Step& step() const { return step_; }
   // Begins an empty step. The last one must have been submitted.
@@ -71,7 +77,8 @@ class Cache {
   PageEdit EditFor(Sequence& sequence, int32_t layer, const NewRows& write) const;
   absl::Status EditPages(std::span<const PageEdit> edits);
   // These add to the step, once nothing can fail.
-  void AddWrite(Sequence& sequence, int32_t layer, const NewRows& write);
+  void AddRows(Sequence& sequence, int32_t layer, const NewRows& write, int64_t first,
+               int64_t max_rows);
   SequenceLayer Name(Sequence& sequence, int32_t layer) const;
 
   const BackendOptions layout_;
@@ -79,6 +86,7 @@ class Cache {
   absl::flat_hash_map<std::string, Sequence> sequences_;
   Step step_;
   uint64_t step_number_ = 1;
+  bool step_has_operations_ = false;
   absl::flat_hash_set<int32_t> copy_sources_;  // Of the step.
 };
 

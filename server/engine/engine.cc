@@ -15,6 +15,30 @@ constexpr int64_t kEarlyLaunchBytes = int64_t{1} << 20;
 // How many requests that cannot join a step may be overtaken. Without a bound, a long run of calls
 // on one sequence would cost the square of its length.
 constexpr size_t kMaxOvertaken = 256;
+// A write or a read up to this size joins a step however much that already moves.
+constexpr int64_t kSmallTransferBytes = 64 << 10;
+
+// What a write or a read has still to move. Other operations have no rows.
+struct Transfer {
+  int64_t rows = 0;
+  int64_t row_bytes = 1;
+};
+
+Transfer TransferLeft(const Request& request, KvFormat format) {
+  if (const auto* op = std::get_if<WriteOp>(&request.operation)) {
+    return {op->write.count - request.rows_moved, DataBytes(op->write.rows.dtype)};
+  }
+  if (const auto* op = std::get_if<ReadOp>(&request.operation)) {
+    return {op->count - request.rows_moved, DataBytes(format)};
+  }
+  return {};
+}
+
+void AddTimes(StepTimes& total, const StepTimes& more) {
+  total.copy_in_seconds += more.copy_in_seconds;
+  total.kernel_seconds += more.kernel_seconds;
+  total.copy_out_seconds += more.copy_out_seconds;
+}
 
 void Answer(Request& request, absl::Status status) {
   const auto on_done = std::move(request.on_done);  // It may destroy the request.
@@ -49,7 +73,7 @@ StepReport Describe(const Step& step, int32_t decode_calls) {
 }  // namespace
 
 Engine::Engine(Backend& backend, const BackendOptions& layout, EngineObserver observer)
-    : backend_(backend), observer_(std::move(observer)), cache_(layout) {
+    : backend_(backend), observer_(std::move(observer)), format_(layout.format), cache_(layout) {
   stats_ = cache_.stats();
 }
 
@@ -58,6 +82,7 @@ void Engine::Submit(Request& request, TimePoint now) {
   std::unique_lock lock(mutex_);
   absl::Status refusal = serving_;
   if (refusal.ok()) arrivals_.push_back(&request);
+  has_arrivals_ = !arrivals_.empty();
   lock.unlock();
   if (refusal.ok()) {
     arrived_.notify_one();
@@ -69,7 +94,7 @@ void Engine::Submit(Request& request, TimePoint now) {
 void Engine::Close(TimePoint deadline) {
   const std::lock_guard lock(mutex_);
   serving_.Update(absl::UnavailableError("the server is shutting down"));
-  close_deadline_ = std::min(deadline, close_deadline_.value_or(deadline));
+  close_deadline_ = std::min(deadline, close_deadline_.load());
   arrived_.notify_one();
 }
 
@@ -100,15 +125,16 @@ bool Engine::Poll(TimePoint now) {
 }
 
 void Engine::TakeArrivals(TimePoint now) {
-  std::unique_lock lock(mutex_);
-  for (Request* request : arrivals_) {
-    waiting_.push_back(request);
-    waiting_bytes_ += request->bytes;
+  if (has_arrivals_) {
+    const std::lock_guard lock(mutex_);
+    for (Request* request : arrivals_) {
+      waiting_.push_back(request);
+      waiting_bytes_ += request->bytes;
+    }
+    arrivals_.clear();
+    has_arrivals_ = false;
   }
-  arrivals_.clear();
-  const bool overdue = close_deadline_ && now >= *close_deadline_;
-  lock.unlock();
-  if (overdue) RefuseWaiting(serving(), now);
+  if (now >= close_deadline_.load()) RefuseWaiting(serving(), now, /*spare_begun=*/true);
 }
 
 void Engine::FinishSteps(TimePoint now) {
@@ -120,6 +146,8 @@ void Engine::FinishSteps(TimePoint now) {
       if (!times->has_value()) return;
       last_progress_ = now;
       batch.report->times = **times;
+      for (const auto& answer : batch.answers) AddTimes(answer.first->times, **times);
+      for (Request* request : batch.unfinished) AddTimes(request->times, **times);
       if (observer_.on_step) observer_.on_step(*batch.report);
     }
     {
@@ -139,8 +167,8 @@ bool Engine::ShouldLaunch() const {
          waiting_bytes_ >= kEarlyLaunchBytes;
 }
 
-// The oldest request always joins, so none starves. A later one overtakes those that cannot join,
-// unless it shares a sequence with one of them.
+// The oldest request always joins, so none starves. A later one overtakes those that cannot join or
+// cannot finish, unless it shares a sequence with one of them.
 Engine::Batch Engine::Gather(TimePoint now) {
   Batch batch;
   int32_t decode_calls = 0;
@@ -154,24 +182,48 @@ Engine::Batch Engine::Gather(TimePoint now) {
     return behind || !cache_.CanJoin(operation);
   };
 
+  const auto hold_back = [&](Request& request) {
+    ForEachSequence(request.operation, [&](SequenceId id) { held_back.insert(id); });
+    overtaken.push_back(&request);
+  };
+
   cache_.BeginStep();
+  int64_t room = kStepTransferBytes;
   for (; !waiting_.empty() && overtaken.size() < kMaxOvertaken; waiting_.pop_front()) {
     Request& request = *waiting_.front();
-    absl::Status wanted = CheckWanted(request, now);
-    if (wanted.ok() && must_wait(request.operation)) {
-      ForEachSequence(request.operation, [&](SequenceId id) { held_back.insert(id); });
-      overtaken.push_back(&request);
-      continue;
-    }
-    waiting_bytes_ -= request.bytes;
-    LeaveQueue(request, now);
-    if (!wanted.ok()) {
+    const bool begun = request.rows_moved > 0;
+    if (absl::Status wanted = CheckWanted(request, now); !begun && !wanted.ok()) {
+      waiting_bytes_ -= request.bytes;
+      LeaveQueue(request, now);
       Answer(request, std::move(wanted));
       continue;
     }
-    absl::Status status = cache_.Apply(request.operation);
-    if (status.ok() && std::holds_alternative<DecodeOp>(request.operation)) ++decode_calls;
-    batch.answers.emplace_back(&request, std::move(status));
+    const Transfer left = TransferLeft(request, format_);
+    const bool small = left.rows * left.row_bytes <= kSmallTransferBytes;
+    const int64_t rows = small ? left.rows : std::min(left.rows, room / left.row_bytes);
+    if ((!small && rows <= 0) || (!begun && must_wait(request.operation))) {
+      hold_back(request);
+      continue;
+    }
+    absl::Status status;
+    if (begun) {
+      cache_.Continue(request.operation, request.rows_moved, rows);
+    } else {
+      LeaveQueue(request, now);
+      status = cache_.Apply(request.operation, rows);
+    }
+    if (status.ok()) {
+      room -= rows * left.row_bytes;
+      request.rows_moved += rows;
+      if (std::holds_alternative<DecodeOp>(request.operation)) ++decode_calls;
+    }
+    if (status.ok() && rows < left.rows) {
+      hold_back(request);
+      batch.unfinished.push_back(&request);
+    } else {
+      waiting_bytes_ -= request.bytes;
+      batch.answers.emplace_back(&request, std::move(status));
+    }
   }
   waiting_.insert(waiting_.begin(), overtaken.begin(), overtaken.end());
   if (!IsEmpty(cache_.step())) batch.report = Describe(cache_.step(), decode_calls);
@@ -182,7 +234,7 @@ Engine::Batch Engine::Gather(TimePoint now) {
 void Engine::Launch(TimePoint now) {
   last_progress_ = now;
   Batch batch = Gather(now);
-  if (batch.answers.empty()) return;
+  if (batch.answers.empty() && batch.unfinished.empty()) return;
   running_.push_back(std::move(batch));
   if (!running_.back().report) return;
   if (const absl::Status status = backend_.Submit(cache_.step()); !status.ok()) {
@@ -204,15 +256,20 @@ void Engine::Fail(const absl::Status& error, TimePoint now) {
     for (const auto& answer : batch.answers) Answer(*answer.first, lost);
   }
   TakeArrivals(now);
-  RefuseWaiting(lost, now);
+  RefuseWaiting(lost, now, /*spare_begun=*/false);
 }
 
-void Engine::RefuseWaiting(const absl::Status& status, TimePoint now) {
-  for (; !waiting_.empty(); waiting_.pop_front()) {
-    LeaveQueue(*waiting_.front(), now);
-    Answer(*waiting_.front(), status);
+void Engine::RefuseWaiting(const absl::Status& status, TimePoint now, bool spare_begun) {
+  for (Request* request : std::exchange(waiting_, {})) {
+    const bool begun = request->rows_moved > 0;
+    if (begun && spare_begun) {
+      waiting_.push_back(request);
+      continue;
+    }
+    waiting_bytes_ -= request->bytes;
+    if (!begun) LeaveQueue(*request, now);
+    Answer(*request, status);
   }
-  waiting_bytes_ = 0;
 }
 
 }  // namespace mla

@@ -35,6 +35,8 @@ struct Request {
   // Set by the engine.
   TimePoint arrival;
   std::optional<Clock::duration> queue_wait;  // Unset if it never joined the queue.
+  StepTimes times;                            // Of the steps that it was in.
+  int64_t rows_moved = 0;                     // So far, by a write or a read.
 };
 
 // A step that has finished.
@@ -55,8 +57,14 @@ struct EngineObserver {
 // Requests on one sequence take effect in the order of Submit. No answer, not even a refusal that
 // depends on the cache, is given before every step that it could tell of has succeeded. After a
 // backend error all requests fail with UNAVAILABLE.
+//
+// A large write or read is spread over several steps, so that other sequences' calls pass it.
 class Engine {
  public:
+  // What writes and reads may move in one step. PCIe 5 takes about as long for it as the host does
+  // to launch the next, so a smaller one would cost throughput.
+  static constexpr int64_t kStepTransferBytes = int64_t{2} << 20;
+
   // `backend` was created with `layout`, and outlives the engine.
   Engine(Backend& backend, const BackendOptions& layout, EngineObserver observer = {});
 
@@ -72,12 +80,15 @@ class Engine {
   bool Poll(TimePoint now);
   // When Poll last launched or finished a step.
   TimePoint last_progress() const { return last_progress_; }
+  // Whether a request has come since Poll last looked. Cheap enough to spin on.
+  bool has_arrivals() const { return has_arrivals_; }
   // Blocks until there is something new to Poll. False if there never will be.
   bool WaitForRequests();
 
  private:
   struct Batch {
     std::vector<std::pair<Request*, absl::Status>> answers;
+    std::vector<Request*> unfinished;  // Writes and reads that later steps go on with.
     std::optional<StepReport> report;  // Unset if it needed nothing of the device.
     CacheStats stats;                  // Once it has run.
   };
@@ -88,18 +99,21 @@ class Engine {
   Batch Gather(TimePoint now);
   void Launch(TimePoint now);
   void Fail(const absl::Status& error, TimePoint now);
-  void RefuseWaiting(const absl::Status& status, TimePoint now);
+  void RefuseWaiting(const absl::Status& status, TimePoint now, bool spare_begun);
 
   mutable std::mutex mutex_;
   std::condition_variable arrived_;
-  std::vector<Request*> arrivals_;           // Guarded by mutex_.
-  absl::Status serving_;                     // Guarded by mutex_.
-  std::optional<TimePoint> close_deadline_;  // Guarded by mutex_.
-  CacheStats stats_;                         // Guarded by mutex_.
+  std::vector<Request*> arrivals_;  // Guarded by mutex_.
+  absl::Status serving_;            // Guarded by mutex_.
+  CacheStats stats_;                // Guarded by mutex_.
+  // Written under mutex_, and read without it so that a polling thread does not hold up Submit.
+  std::atomic<bool> has_arrivals_ = false;
+  std::atomic<TimePoint> close_deadline_ = TimePoint::max();
 
   // The engine's thread only.
   Backend& backend_;
   const EngineObserver observer_;
+  const KvFormat format_;
   Cache cache_;
   std::deque<Request*> waiting_;
   int64_t waiting_bytes_ = 0;

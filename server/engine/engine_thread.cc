@@ -10,9 +10,16 @@ namespace {
 constexpr std::chrono::milliseconds kSpinTime(5);
 constexpr std::chrono::microseconds kSleepTime(50);
 
-void Run(Engine& engine) {
+bool ArrivesWithin(const Engine& engine, Clock::duration time) {
+  for (const TimePoint end = Clock::now() + time; Clock::now() < end; std::this_thread::yield()) {
+    if (engine.has_arrivals()) return true;
+  }
+  return false;
+}
+
+void Run(Engine& engine, Clock::duration idle_spin) {
   pthread_setname_np(pthread_self(), "mla-engine");
-  while (engine.WaitForRequests()) {
+  while (ArrivesWithin(engine, idle_spin) || engine.WaitForRequests()) {
     for (TimePoint now = Clock::now(); engine.Poll(now); now = Clock::now()) {
       if (now - engine.last_progress() < kSpinTime) {
         std::this_thread::yield();
@@ -25,7 +32,8 @@ void Run(Engine& engine) {
 
 }  // namespace
 
-EngineThread::EngineThread(Engine& engine) : engine_(engine), thread_(Run, std::ref(engine)) {}
+EngineThread::EngineThread(Engine& engine, Clock::duration idle_spin)
+    : engine_(engine), thread_(Run, std::ref(engine), idle_spin) {}
 
 EngineThread::~EngineThread() {
   engine_.Close(TimePoint::max());

@@ -7,10 +7,10 @@
 
 namespace mla {
 
-// Polls while a request is unanswered, and sleeps otherwise.
+// Polls while a request is unanswered and for `idle_spin` after, and sleeps otherwise.
 class EngineThread {
  public:
-  explicit EngineThread(Engine& engine);
+  explicit EngineThread(Engine& engine, Clock::duration idle_spin = {});
   // Closes the engine, if need be, and waits for the last answer.
   ~EngineThread();
 

@@ -68,6 +68,7 @@ struct ReadOp {
   int64_t count = 0;
   uint8_t* data = nullptr;  // As in RowRead. Unused if `count` is above MaxReadRows.
   uint8_t* scales = nullptr;
+  bool pinned = false;
 };
 
 struct DecodeOp {
@@ -86,6 +87,7 @@ struct DecodeOp {
   TensorView query;           // [tokens, heads, 576]
   uint8_t* output = nullptr;  // bf16 [tokens, heads, 512]
   uint8_t* lse = nullptr;     // float32 [tokens, heads], or null.
+  bool output_pinned = false;
 };
 
 using Operation =

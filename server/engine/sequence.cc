@@ -1,6 +1,7 @@
 #include "server/engine/sequence.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "absl/strings/str_cat.h"
 #include "kernels/status_macros.h"
@@ -15,11 +16,12 @@ std::string FieldPrefix::operator+(absl::string_view field) const {
 int32_t Sequence::LongestLayer() const { return std::ranges::max(lengths); }
 
 int32_t Sequence::LongestLayerBut(int32_t layer) const {
-  int32_t longest = 0;
-  for (int32_t other = 0; other < std::ssize(lengths); ++other) {
-    if (other != layer) longest = std::max(longest, lengths[other]);
-  }
-  return longest;
+  // This runs for each item of each call. Unlike a running maximum, a reduction is unrolled.
+  const auto longest = [](auto begin, auto end) {
+    return std::reduce(begin, end, 0, [](int32_t a, int32_t b) { return std::max(a, b); });
+  };
+  return std::max(longest(lengths.begin(), lengths.begin() + layer),
+                  longest(lengths.begin() + layer + 1, lengths.end()));
 }
 
 absl::Status Sequence::CheckRevision(SequenceId id, int32_t layer, uint64_t revision,
@@ -44,6 +46,11 @@ absl::Status Sequence::CheckWrite(SequenceId id, int32_t layer, const NewRows& w
         write.position + write.count, ", above max_sequence_tokens, ", kMaxSequenceTokens));
   }
   return absl::OkStatus();
+}
+
+void Sequence::Accept(int32_t layer, const NewRows& write) {
+  lengths[layer] = static_cast<int32_t>(write.position + write.count);
+  revisions[layer] = write.revision;
 }
 
 absl::Status PastLengthError(absl::StatusCode code, absl::string_view field, int64_t value,

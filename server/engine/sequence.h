@@ -29,6 +29,8 @@ struct Sequence {
                              FieldPrefix prefix = {}) const;
   absl::Status CheckWrite(SequenceId id, int32_t layer, const NewRows& write,
                           FieldPrefix prefix = {}) const;
+  // Takes the length and revision of a write that has passed CheckWrite.
+  void Accept(int32_t layer, const NewRows& write);
 
   PageList list;  // Just enough pages for the longest layer.
   std::vector<int32_t> lengths;

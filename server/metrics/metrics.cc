@@ -65,6 +65,9 @@ struct Metrics::Series {
       Counters("mla_rows_read_total", "Cache rows that attention read, once for each item.")
           .Add({});
   Counter& rows_written = Counters("mla_rows_written_total", "Cache rows written.").Add({});
+  Gauge& streams = AddGauge("mla_streams", "Open DecodeStream calls.");
+  Gauge& shared_regions = AddGauge("mla_shared_regions", "Regions of shared memory in use.");
+  Gauge& shared_bytes = AddGauge("mla_shared_bytes", "The size of those regions.");
 
   std::mutex render_mutex;  // Keeps one scrape's gauges consistent with one another.
   Gauge& pages_free = AddGauge("mla_pages_free", "Pages that no sequence holds.");
@@ -131,6 +134,13 @@ void Metrics::RecordStep(const StepReport& step) {
   }
   series_->rows_read.Increment(static_cast<double>(step.rows_read));
   series_->rows_written.Increment(static_cast<double>(step.rows_written));
+}
+
+void Metrics::CountStreams(int change) { series_->streams.Increment(change); }
+
+void Metrics::SetSharedMemory(int64_t regions, int64_t bytes) {
+  series_->shared_regions.Set(static_cast<double>(regions));
+  series_->shared_bytes.Set(static_cast<double>(bytes));
 }
 
 std::string Metrics::Render(const Engine& engine, const QueueBudget& queue) {

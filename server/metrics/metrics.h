@@ -41,6 +41,8 @@ class Metrics {
   MethodMetrics AddMethod(const std::string& name);
 
   void RecordStep(const StepReport& step);
+  void CountStreams(int change);
+  void SetSharedMemory(int64_t regions, int64_t bytes);
 
   // The page that Prometheus scrapes.
   std::string Render(const Engine& engine, const QueueBudget& queue);

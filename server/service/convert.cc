@@ -1,7 +1,5 @@
 #include "server/service/convert.h"
 
-#include <google/protobuf/wire_format_lite.h>
-
 #include <cmath>
 #include <random>
 #include <string>
@@ -27,10 +25,6 @@ absl::Status CheckCount(absl::string_view field, int64_t value, absl::string_vie
   return Invalid(field, " is ", value, ", expected 1 to ", limit, " (", limit_name, ")");
 }
 
-absl::Status CheckItemCount(int64_t items) {
-  return CheckCount("the number of items", items, "max_items", kMaxItems);
-}
-
 absl::Status CheckId(absl::string_view field, const std::string& id) {
   if (!id.empty() && id.size() <= kMaxSequenceIdBytes) return absl::OkStatus();
   return Invalid(field, " has ", id.size(), " bytes, expected 1 to ", kMaxSequenceIdBytes);
@@ -45,19 +39,19 @@ absl::Status CheckLayer(int64_t layer, const BackendOptions& layout) {
 bool IsKnown(v1::DType dtype) { return dtype >= v1::DTYPE_BF16 && dtype <= v1::DTYPE_MXFP4; }
 
 // A tensor of no rows may be left out altogether.
-absl::Status CheckTensor(absl::string_view field, const v1::Tensor& tensor, int64_t rows) {
-  const int64_t data = std::ssize(tensor.data());
-  const int64_t scales = std::ssize(tensor.scales());
-  if (tensor.dtype() == v1::DTYPE_UNSPECIFIED && rows == 0 && data == 0 && scales == 0) {
+absl::Status CheckTensor(absl::string_view field, const InputTensor& tensor, int64_t rows) {
+  const int64_t data = std::ssize(tensor.data);
+  const int64_t scales = std::ssize(tensor.scales);
+  if (tensor.dtype == v1::DTYPE_UNSPECIFIED && rows == 0 && data == 0 && scales == 0) {
     return absl::OkStatus();
   }
-  if (!IsKnown(tensor.dtype())) {
-    return Invalid(field, ".dtype is ", tensor.dtype(),
+  if (!IsKnown(tensor.dtype)) {
+    return Invalid(field, ".dtype is ", tensor.dtype,
                    ", expected 1 (DTYPE_BF16) to 5 (DTYPE_MXFP4)");
   }
-  const auto dtype = static_cast<DType>(tensor.dtype());
+  const auto dtype = static_cast<DType>(tensor.dtype);
   const auto shape = [&] {
-    return absl::StrCat(" for [", rows, ", 576] of ", v1::DType_Name(tensor.dtype()));
+    return absl::StrCat(" for [", rows, ", 576] of ", v1::DType_Name(tensor.dtype));
   };
   if (data != rows * DataBytes(dtype)) {
     return Invalid(field, ".data has ", data, " bytes, expected ", rows * DataBytes(dtype),
@@ -88,7 +82,8 @@ absl::Status CheckItem(const v1::DecodeItem& item) {
 
 absl::Status CheckWrittenOnce(const v1::DecodeRequest& request) {
   if (request.items_size() == 1) return absl::OkStatus();
-  absl::flat_hash_map<SequenceId, int> first_item(request.items_size());
+  absl::flat_hash_map<SequenceId, int> first_item;
+  first_item.reserve(request.items_size());
   for (int i = 0; i < request.items_size(); ++i) {
     const v1::DecodeItem& item = request.items(i);
     const int first = first_item.try_emplace(item.sequence_id(), i).first->second;
@@ -107,24 +102,28 @@ absl::StatusOr<int64_t> ValidateId(const Message& request) {
   return 0;
 }
 
-int64_t WholeRows(const v1::Tensor& tensor) {
-  if (!IsKnown(tensor.dtype())) return 0;
-  return std::ssize(tensor.data()) / DataBytes(static_cast<DType>(tensor.dtype()));
+int64_t WholeRows(const InputTensor& tensor) {
+  if (!IsKnown(tensor.dtype)) return 0;
+  return std::ssize(tensor.data) / DataBytes(static_cast<DType>(tensor.dtype));
 }
 
-TensorView ViewOf(const v1::Tensor& tensor) {
-  if (tensor.data().empty()) return {};
-  const auto dtype = static_cast<DType>(tensor.dtype());
-  const bool one_scale = dtype == DType::kFp8 && tensor.scales().size() == sizeof(float);
+TensorView ViewOf(const InputTensor& tensor) {
+  if (tensor.data.empty()) return {};
+  const auto dtype = static_cast<DType>(tensor.dtype);
+  const bool one_scale = dtype == DType::kFp8 && tensor.scales.size() == sizeof(float);
   return {.dtype = dtype,
-          .data = reinterpret_cast<const uint8_t*>(tensor.data().data()),
-          .scales = reinterpret_cast<const uint8_t*>(tensor.scales().data()),
-          .scale_stride = one_scale ? 0 : ScaleBytes(dtype)};
+          .data = tensor.data.data(),
+          .scales = tensor.scales.data(),
+          .scale_stride = one_scale ? 0 : ScaleBytes(dtype),
+          .pinned = tensor.pinned};
 }
 
-uint8_t* Resize(std::string* bytes, int64_t size) {
-  bytes->resize(size);
-  return reinterpret_cast<uint8_t*>(bytes->data());
+// Returns how many of a result's `bytes` the reply will carry: all, unless they go to `span`.
+absl::StatusOr<int64_t> CheckOutput(const char* field, bool is_set, const v1::RegionSpan& span,
+                                    int64_t bytes, CallTensors& tensors) {
+  if (!is_set) return bytes;
+  MLA_RETURN_IF_ERROR(tensors.AddOutput(field, span, bytes));
+  return 0;
 }
 
 // Nothing for a read that is too large: the engine refuses it, after any OUT_OF_RANGE.
@@ -134,51 +133,59 @@ int64_t ReplyRows(const v1::ReadKvRequest& request, const BackendOptions& layout
 
 }  // namespace
 
-absl::StatusOr<int64_t> Validate(const v1::CreateSequenceRequest& request, const BackendOptions&) {
+absl::StatusOr<int64_t> Validate(const v1::CreateSequenceRequest& request, const Conversion&) {
   return ValidateId(request);
 }
 
-absl::StatusOr<int64_t> Validate(const v1::GetSequenceRequest& request, const BackendOptions&) {
+absl::StatusOr<int64_t> Validate(const v1::GetSequenceRequest& request, const Conversion&) {
   return ValidateId(request);
 }
 
-absl::StatusOr<int64_t> Validate(const v1::ForkSequenceRequest& request, const BackendOptions&) {
+absl::StatusOr<int64_t> Validate(const v1::ForkSequenceRequest& request, const Conversion&) {
   MLA_RETURN_IF_ERROR(CheckId("parent_id", request.parent_id()));
   return ValidateId(request);
 }
 
-absl::StatusOr<int64_t> Validate(const v1::TruncateSequenceRequest& request,
-                                 const BackendOptions&) {
+absl::StatusOr<int64_t> Validate(const v1::TruncateSequenceRequest& request, const Conversion&) {
   return ValidateId(request);
 }
 
-absl::StatusOr<int64_t> Validate(const v1::ReleaseSequenceRequest& request, const BackendOptions&) {
+absl::StatusOr<int64_t> Validate(const v1::ReleaseSequenceRequest& request, const Conversion&) {
   return ValidateId(request);
 }
 
-absl::StatusOr<int64_t> Validate(const v1::WriteKvRequest& request, const BackendOptions& layout) {
+absl::StatusOr<int64_t> Validate(const v1::WriteKvRequest& request, const Conversion& call) {
   MLA_RETURN_IF_ERROR(CheckId("sequence_id", request.sequence_id()));
-  MLA_RETURN_IF_ERROR(CheckLayer(request.layer(), layout));
-  const v1::Tensor& rows = request.rows();
-  if (IsKnown(rows.dtype())) {
-    const int row_bytes = DataBytes(static_cast<DType>(rows.dtype()));
-    if (rows.data().size() % row_bytes != 0) {
-      return Invalid("rows.data has ", rows.data().size(), " bytes, expected a multiple of ",
-                     row_bytes, " for [n, 576] of ", v1::DType_Name(rows.dtype()));
+  MLA_RETURN_IF_ERROR(CheckLayer(request.layer(), call.layout));
+  MLA_ASSIGN_OR_RETURN(const InputTensor rows, call.tensors.AddInput("rows", request.rows()));
+  if (IsKnown(rows.dtype)) {
+    const int row_bytes = DataBytes(static_cast<DType>(rows.dtype));
+    if (rows.data.size() % row_bytes != 0) {
+      return Invalid("rows.data has ", rows.data.size(), " bytes, expected a multiple of ",
+                     row_bytes, " for [n, 576] of ", v1::DType_Name(rows.dtype));
     }
   }
   MLA_RETURN_IF_ERROR(CheckTensor("rows", rows, WholeRows(rows)));
   return 0;
 }
 
-absl::StatusOr<int64_t> Validate(const v1::ReadKvRequest& request, const BackendOptions& layout) {
+absl::StatusOr<int64_t> Validate(const v1::ReadKvRequest& request, const Conversion& call) {
   MLA_RETURN_IF_ERROR(CheckId("sequence_id", request.sequence_id()));
-  MLA_RETURN_IF_ERROR(CheckLayer(request.layer(), layout));
-  return ReplyRows(request, layout) * RowBytes(layout.format);
+  MLA_RETURN_IF_ERROR(CheckLayer(request.layer(), call.layout));
+  const KvFormat format = call.layout.format;
+  const int64_t rows = ReplyRows(request, call.layout);
+  if (rows != request.count()) return 0;
+  MLA_ASSIGN_OR_RETURN(const int64_t data_bytes,
+                       CheckOutput("data_to", request.has_data_to(), request.data_to(),
+                                   rows * DataBytes(format), call.tensors));
+  MLA_ASSIGN_OR_RETURN(const int64_t scale_bytes,
+                       CheckOutput("scales_to", request.has_scales_to(), request.scales_to(),
+                                   rows * ScaleBytes(format), call.tensors));
+  return data_bytes + scale_bytes;
 }
 
-absl::StatusOr<int64_t> Validate(const v1::DecodeRequest& request, const BackendOptions& layout) {
-  MLA_RETURN_IF_ERROR(CheckLayer(request.layer(), layout));
+absl::StatusOr<int64_t> Validate(const v1::DecodeRequest& request, const Conversion& call) {
+  MLA_RETURN_IF_ERROR(CheckLayer(request.layer(), call.layout));
   MLA_RETURN_IF_ERROR(CheckCount("heads", request.heads(), "max_heads", kMaxHeads));
   if (!std::isfinite(request.softmax_scale()) || request.softmax_scale() <= 0) {
     return Invalid("softmax_scale is ", request.softmax_scale(), ", expected finite and above 0");
@@ -204,69 +211,86 @@ absl::StatusOr<int64_t> Validate(const v1::DecodeRequest& request, const Backend
                    reply_bytes, " bytes and their framing do not fit in max_message_bytes, ",
                    kMaxMessageBytes);
   }
-  MLA_RETURN_IF_ERROR(CheckTensor("query", request.query(), queries));
-  MLA_RETURN_IF_ERROR(CheckTensor("new_rows", request.new_rows(), new_rows));
-  return reply_bytes;
+  MLA_ASSIGN_OR_RETURN(const InputTensor query, call.tensors.AddInput("query", request.query()));
+  MLA_RETURN_IF_ERROR(CheckTensor("query", query, queries));
+  MLA_ASSIGN_OR_RETURN(const InputTensor rows,
+                       call.tensors.AddInput("new_rows", request.new_rows()));
+  MLA_RETURN_IF_ERROR(CheckTensor("new_rows", rows, new_rows));
+  if (request.has_lse_to() && !request.return_lse()) {
+    return Invalid("lse_to is set, but return_lse is false");
+  }
+  MLA_ASSIGN_OR_RETURN(const int64_t output_bytes,
+                       CheckOutput("output_to", request.has_output_to(), request.output_to(),
+                                   queries * kOutputBytes, call.tensors));
+  MLA_ASSIGN_OR_RETURN(const int64_t lse_bytes,
+                       CheckOutput("lse_to", request.has_lse_to(), request.lse_to(),
+                                   request.return_lse() ? queries * 4 : 0, call.tensors));
+  return output_bytes + lse_bytes;
 }
 
-Operation ToOperation(const v1::CreateSequenceRequest& request, const BackendOptions&,
+Operation ToOperation(const v1::CreateSequenceRequest& request, const Conversion&,
                       v1::CreateSequenceResponse&) {
   return CreateOp{request.sequence_id()};
 }
 
-Operation ToOperation(const v1::GetSequenceRequest& request, const BackendOptions& layout,
+Operation ToOperation(const v1::GetSequenceRequest& request, const Conversion& call,
                       v1::GetSequenceResponse& response) {
-  response.mutable_lengths()->Resize(layout.layers, 0);
+  response.mutable_lengths()->Resize(call.layout.layers, 0);
   return GetOp{request.sequence_id(), response.mutable_lengths()->mutable_data()};
 }
 
-Operation ToOperation(const v1::ForkSequenceRequest& request, const BackendOptions&,
+Operation ToOperation(const v1::ForkSequenceRequest& request, const Conversion&,
                       v1::ForkSequenceResponse&) {
   ForkOp op = {.parent_id = request.parent_id(), .id = request.sequence_id()};
   if (request.has_length()) op.length = request.length();
   return op;
 }
 
-Operation ToOperation(const v1::TruncateSequenceRequest& request, const BackendOptions&,
+Operation ToOperation(const v1::TruncateSequenceRequest& request, const Conversion&,
                       v1::TruncateSequenceResponse&) {
   return TruncateOp{request.sequence_id(), request.length(), request.revision()};
 }
 
-Operation ToOperation(const v1::ReleaseSequenceRequest& request, const BackendOptions&,
+Operation ToOperation(const v1::ReleaseSequenceRequest& request, const Conversion&,
                       v1::ReleaseSequenceResponse&) {
   return ReleaseOp{request.sequence_id()};
 }
 
-Operation ToOperation(const v1::WriteKvRequest& request, const BackendOptions&,
+Operation ToOperation(const v1::WriteKvRequest& request, const Conversion& call,
                       v1::WriteKvResponse& response) {
-  const NewRows write = {request.position(), WholeRows(request.rows()), request.revision(),
-                         ViewOf(request.rows())};
+  const InputTensor rows = call.tensors.Input(request.rows());
+  const NewRows write = {request.position(), WholeRows(rows), request.revision(), ViewOf(rows)};
   response.set_length(write.position + write.count);
   return WriteOp{request.sequence_id(), static_cast<int32_t>(request.layer()), write};
 }
 
-Operation ToOperation(const v1::ReadKvRequest& request, const BackendOptions& layout,
+Operation ToOperation(const v1::ReadKvRequest& request, const Conversion& call,
                       v1::ReadKvResponse& response) {
   v1::Tensor& tensor = *response.mutable_rows();
-  tensor.set_dtype(static_cast<v1::DType>(layout.format));
-  const int64_t rows = ReplyRows(request, layout);
-  return ReadOp{.id = request.sequence_id(),
-                .layer = static_cast<int32_t>(request.layer()),
-                .position = request.position(),
-                .count = request.count(),
-                .data = Resize(tensor.mutable_data(), rows * DataBytes(layout.format)),
-                .scales = Resize(tensor.mutable_scales(), rows * ScaleBytes(layout.format))};
+  const KvFormat format = call.layout.format;
+  tensor.set_dtype(static_cast<v1::DType>(format));
+  const int64_t rows = ReplyRows(request, call.layout);
+  const HostBytes data =
+      call.tensors.OutputData(request.data_to(), rows * DataBytes(format), tensor);
+  return ReadOp{
+      .id = request.sequence_id(),
+      .layer = static_cast<int32_t>(request.layer()),
+      .position = request.position(),
+      .count = request.count(),
+      .data = data.bytes.data(),
+      .scales = call.tensors.OutputScales(request.scales_to(), rows * ScaleBytes(format), tensor),
+      .pinned = data.pinned};
 }
 
-Operation ToOperation(const v1::DecodeRequest& request, const BackendOptions&,
+Operation ToOperation(const v1::DecodeRequest& request, const Conversion& call,
                       v1::DecodeResponse& response) {
   DecodeOp op = {.layer = static_cast<int32_t>(request.layer()),
                  .heads = static_cast<int32_t>(request.heads()),
                  .softmax_scale = request.softmax_scale(),
                  .precision = static_cast<Precision>(request.precision()),
-                 .query = ViewOf(request.query())};
+                 .query = ViewOf(call.tensors.Input(request.query()))};
   op.items.reserve(request.items_size());
-  TensorView rows = ViewOf(request.new_rows());
+  TensorView rows = ViewOf(call.tensors.Input(request.new_rows()));
   int64_t queries = 0;
   for (const v1::DecodeItem& item : request.items()) {
     op.items.push_back({.id = item.sequence_id(),
@@ -278,22 +302,28 @@ Operation ToOperation(const v1::DecodeRequest& request, const BackendOptions&,
     queries += item.query_tokens() * request.heads();
   }
   response.mutable_output()->set_dtype(v1::DTYPE_BF16);
-  op.output = Resize(response.mutable_output()->mutable_data(), queries * kOutputBytes);
+  const HostBytes output = call.tensors.OutputData(request.output_to(), queries * kOutputBytes,
+                                                   *response.mutable_output());
+  op.output = output.bytes.data();
+  op.output_pinned = output.pinned;
   if (request.return_lse()) {
     response.mutable_lse()->set_dtype(v1::DTYPE_F32);
-    op.lse = Resize(response.mutable_lse()->mutable_data(), queries * 4);
+    op.lse = call.tensors.OutputInMessage(request.lse_to(), queries * 4, *response.mutable_lse());
   }
   return op;
 }
 
-absl::Status CheckItemCount(google::protobuf::io::ZeroCopyInputStream& serialised) {
-  using Wire = google::protobuf::internal::WireFormatLite;
-  google::protobuf::io::CodedInputStream input(&serialised);
-  int64_t items = 0;
-  for (uint32_t tag; (tag = input.ReadTag()) != 0 && Wire::SkipField(&input, tag);) {
-    if (Wire::GetTagFieldNumber(tag) == v1::DecodeRequest::kItemsFieldNumber) ++items;
-  }
-  return items > kMaxItems ? CheckItemCount(items) : absl::OkStatus();
+absl::Status CheckItemCount(int64_t items) {
+  return CheckCount("the number of items", items, "max_items", kMaxItems);
+}
+
+void DescribeTimes(const Request& work, Clock::duration since_arrival, v1::CallTimes& times) {
+  using Seconds = std::chrono::duration<double>;
+  times.set_queue_seconds(Seconds(work.queue_wait.value_or(Clock::duration::zero())).count());
+  times.set_copy_in_seconds(work.times.copy_in_seconds);
+  times.set_kernel_seconds(work.times.kernel_seconds);
+  times.set_copy_out_seconds(work.times.copy_out_seconds);
+  times.set_server_seconds(Seconds(since_arrival).count());
 }
 
 v1::GetInfoResponse DescribeServer(const DeviceInfo& device, const BackendOptions& layout) {

@@ -6,43 +6,50 @@
 #include "absl/status/statusor.h"
 #include "kernels/backend.h"
 #include "mla/v1/decode.pb.h"
-#include "server/engine/operation.h"
+#include "server/engine/engine.h"
+#include "server/service/call_tensors.h"
 
 namespace mla {
 
-// Checks all that does not depend on the cache's contents, and returns the bytes of the reply's
-// tensors. Errors are INVALID_ARGUMENT and name the field, its value and the bound.
-absl::StatusOr<int64_t> Validate(const v1::CreateSequenceRequest& request, const BackendOptions&);
-absl::StatusOr<int64_t> Validate(const v1::GetSequenceRequest& request, const BackendOptions&);
-absl::StatusOr<int64_t> Validate(const v1::ForkSequenceRequest& request, const BackendOptions&);
-absl::StatusOr<int64_t> Validate(const v1::TruncateSequenceRequest& request, const BackendOptions&);
-absl::StatusOr<int64_t> Validate(const v1::ReleaseSequenceRequest& request, const BackendOptions&);
-absl::StatusOr<int64_t> Validate(const v1::WriteKvRequest& request, const BackendOptions& layout);
-absl::StatusOr<int64_t> Validate(const v1::ReadKvRequest& request, const BackendOptions& layout);
-absl::StatusOr<int64_t> Validate(const v1::DecodeRequest& request, const BackendOptions& layout);
+// What a request is converted for, and with.
+struct Conversion {
+  const BackendOptions& layout;
+  CallTensors& tensors;
+};
 
-// The operation for a valid request. It borrows from both messages: once it has succeeded,
-// `response` is complete.
-Operation ToOperation(const v1::CreateSequenceRequest& request, const BackendOptions&,
+// Checks all that does not depend on the cache's contents, and returns the bytes of the tensors
+// that the reply will carry. Errors name the field, its value and the bound.
+absl::StatusOr<int64_t> Validate(const v1::CreateSequenceRequest& request, const Conversion&);
+absl::StatusOr<int64_t> Validate(const v1::GetSequenceRequest& request, const Conversion&);
+absl::StatusOr<int64_t> Validate(const v1::ForkSequenceRequest& request, const Conversion&);
+absl::StatusOr<int64_t> Validate(const v1::TruncateSequenceRequest& request, const Conversion&);
+absl::StatusOr<int64_t> Validate(const v1::ReleaseSequenceRequest& request, const Conversion&);
+absl::StatusOr<int64_t> Validate(const v1::WriteKvRequest& request, const Conversion& call);
+absl::StatusOr<int64_t> Validate(const v1::ReadKvRequest& request, const Conversion& call);
+absl::StatusOr<int64_t> Validate(const v1::DecodeRequest& request, const Conversion& call);
+
+// The operation for a valid request. It borrows from both messages and the call's tensors: once it
+// has succeeded, `response` lacks only their reply_data.
+Operation ToOperation(const v1::CreateSequenceRequest& request, const Conversion&,
                       v1::CreateSequenceResponse&);
-Operation ToOperation(const v1::GetSequenceRequest& request, const BackendOptions& layout,
+Operation ToOperation(const v1::GetSequenceRequest& request, const Conversion& call,
                       v1::GetSequenceResponse& response);
-Operation ToOperation(const v1::ForkSequenceRequest& request, const BackendOptions&,
+Operation ToOperation(const v1::ForkSequenceRequest& request, const Conversion&,
                       v1::ForkSequenceResponse&);
-Operation ToOperation(const v1::TruncateSequenceRequest& request, const BackendOptions&,
+Operation ToOperation(const v1::TruncateSequenceRequest& request, const Conversion&,
                       v1::TruncateSequenceResponse&);
-Operation ToOperation(const v1::ReleaseSequenceRequest& request, const BackendOptions&,
+Operation ToOperation(const v1::ReleaseSequenceRequest& request, const Conversion&,
                       v1::ReleaseSequenceResponse&);
-Operation ToOperation(const v1::WriteKvRequest& request, const BackendOptions&,
+Operation ToOperation(const v1::WriteKvRequest& request, const Conversion& call,
                       v1::WriteKvResponse& response);
-Operation ToOperation(const v1::ReadKvRequest& request, const BackendOptions& layout,
+Operation ToOperation(const v1::ReadKvRequest& request, const Conversion& call,
                       v1::ReadKvResponse& response);
-Operation ToOperation(const v1::DecodeRequest& request, const BackendOptions&,
+Operation ToOperation(const v1::DecodeRequest& request, const Conversion& call,
                       v1::DecodeResponse& response);
 
-// Refuses a serialised DecodeRequest that has too many items. An item of two bytes takes forty
-// times that once parsed, so they are counted first. Leaves other faults for the parser to find.
-absl::Status CheckItemCount(google::protobuf::io::ZeroCopyInputStream& serialised);
+absl::Status CheckItemCount(int64_t items);
+
+void DescribeTimes(const Request& work, Clock::duration since_arrival, v1::CallTimes& times);
 
 // All of GetInfo's answer but free_pages. Each call makes a new instance_id.
 v1::GetInfoResponse DescribeServer(const DeviceInfo& device, const BackendOptions& layout);

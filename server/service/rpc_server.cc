@@ -2,15 +2,14 @@
 
 #include <google/protobuf/stubs/logging.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
-#include <grpcpp/health_check_service_interface.h>
-#include <pthread.h>
 
 #include <deque>
 #include <thread>
-#include <vector>
 
 #include "absl/synchronization/mutex.h"
 #include "server/engine/cache_layout.h"
+#include "server/service/health.h"
+#include "server/service/stream_call.h"
 #include "server/service/unary_call.h"
 
 namespace mla {
@@ -18,6 +17,9 @@ namespace {
 
 // How long shutdown waits for clients to close their connections and health watches.
 constexpr std::chrono::milliseconds kGoodbyeTime(250);
+// What a caller may send ahead of the server's reading, on each call: a large batch, whole.
+constexpr int kReceiveWindowBytes = 8 << 20;
+constexpr int kMaxFrameBytes = (1 << 24) - 1;  // The most that HTTP/2 allows.
 
 void WaitForZero(const std::atomic<int64_t>& count, TimePoint deadline) {
   while (count > 0 && Clock::now() < deadline) {
@@ -28,36 +30,39 @@ void WaitForZero(const std::atomic<int64_t>& count, TimePoint deadline) {
 class CompletionQueueServer final : public RpcServer {
  public:
   CompletionQueueServer(Address address, const ServiceParts& parts)
-      : address_(std::move(address)),
-        environment_{.parts = parts, .info = DescribeServer(parts.device, parts.layout)} {}
+      : address_(std::move(address)), environment_{.parts = parts} {}
 
   ~CompletionQueueServer() override {
     if (server_ != nullptr) server_->Shutdown(std::chrono::system_clock::now() + kGoodbyeTime);
     WaitForZero(environment_.calls, TimePoint::max());
-    environment_.completions->Shutdown();
-    for (std::thread& thread : threads_) thread.join();
+    environment_.loop->Stop();
   }
 
-  absl::Status Start(int threads) {
+  absl::Status Start(int threads, Clock::duration spin_time) {
     for (int i = 0; i < RawService::descriptor().method_count(); ++i) {
       environment_.service.MarkMethodRaw(i);
     }
     grpc::ServerBuilder builder;
     // Otherwise a second server would share the port, and get some of the first one's calls.
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+    // Fixed sizes, in place of those that gRPC would find by pinging.
+    builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+    builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, kReceiveWindowBytes);
+    builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, kMaxFrameBytes);
     builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
     builder.SetMaxSendMessageSize(kMaxMessageBytes);
     int port = 0;
     builder.AddListeningPort(address_.ToString(), grpc::InsecureServerCredentials(), &port);
     builder.RegisterService(&environment_.service);
-    environment_.completions = builder.AddCompletionQueue();
+    builder.RegisterService(&health_);
+    environment_.loop.emplace(builder.AddCompletionQueue(), spin_time);
     server_ = builder.BuildAndStart();
     if (server_ == nullptr) {
       return absl::UnavailableError("cannot listen on " + address_.ToString());
     }
     address_.port = port;
-    server_->GetHealthCheckService()->SetServingStatus(RawService::descriptor().full_name(), true);
 
+    health_.Start();
     Serve<v1::GetInfoRequest, v1::GetInfoResponse>("GetInfo", threads);
     Serve<v1::CreateSequenceRequest, v1::CreateSequenceResponse>("CreateSequence", threads);
     Serve<v1::GetSequenceRequest, v1::GetSequenceResponse>("GetSequence", threads);
@@ -67,52 +72,47 @@ class CompletionQueueServer final : public RpcServer {
     Serve<v1::WriteKvRequest, v1::WriteKvResponse>("WriteKv", threads);
     Serve<v1::ReadKvRequest, v1::ReadKvResponse>("ReadKv", threads);
     Serve<v1::DecodeRequest, v1::DecodeResponse>("Decode", threads);
-    for (int i = 0; i < threads; ++i) threads_.emplace_back([this] { RunCompletions(); });
+    ExpectStream(environment_, AddMethod("DecodeStream"));
+    environment_.loop->Start(threads);
     return absl::OkStatus();
   }
 
   const Address& address() const override { return address_; }
-  const std::string& instance_id() const override { return environment_.info.instance_id(); }
 
-  void StopServing() override { server_->GetHealthCheckService()->Shutdown(); }
+  void StopServing() override { health_.StopServing(); }
 
   void WaitForReplies(TimePoint deadline) const override {
     WaitForZero(environment_.owed_replies, deadline);
   }
 
  private:
+  const Method& AddMethod(const std::string& name) {
+    return methods_.emplace_back(Method{RawService::descriptor().FindMethodByName(name)->index(),
+                                        name, environment_.parts.metrics.AddMethod(name)});
+  }
+
   // With one expected call for each thread, all of them can be taking in the same method.
   template <typename RequestMessage, typename ResponseMessage>
   void Serve(const std::string& name, int threads) {
-    methods_.push_back({RawService::descriptor().FindMethodByName(name)->index(), name,
-                        environment_.parts.metrics.AddMethod(name)});
+    const Method& method = AddMethod(name);
     for (int i = 0; i < threads; ++i) {
-      UnaryCall<RequestMessage, ResponseMessage>::Expect(environment_, methods_.back());
-    }
-  }
-
-  void RunCompletions() const {
-    pthread_setname_np(pthread_self(), "mla-rpc");
-    void* tag = nullptr;
-    for (bool ok = false; environment_.completions->Next(&tag, &ok);) {
-      const Completion completion = *static_cast<Completion*>(tag);  // It may destroy its owner.
-      completion(ok);
+      UnaryCall<RequestMessage, ResponseMessage>::Expect(environment_, method);
     }
   }
 
   Address address_;
   CallEnvironment environment_;
+  HealthService health_{environment_};
   std::deque<Method> methods_;
   std::unique_ptr<grpc::Server> server_;
-  std::vector<std::thread> threads_;
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const Address& address, int threads,
+absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const RpcOptions& options,
                                                             const ServiceParts& parts) {
-  auto server = std::make_unique<CompletionQueueServer>(address, parts);
-  MLA_RETURN_IF_ERROR(server->Start(threads));
+  auto server = std::make_unique<CompletionQueueServer>(options.address, parts);
+  MLA_RETURN_IF_ERROR(server->Start(options.threads, options.spin_time));
   return server;
 }
 
@@ -130,7 +130,6 @@ void ConfigureRpcLibraries() {
         Log(level == google::protobuf::LOGLEVEL_FATAL ? LogLevel::kError : LogLevel::kDebug,
             "protobuf", {{"detail", message}});
       });
-  grpc::EnableDefaultHealthCheckService(true);
   // This call also keeps the linker from dropping the reflection library.
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   // Never matched by grpc_shutdown, which can take ten seconds.

@@ -2,38 +2,47 @@
 #pragma once
 
 #include <memory>
-#include <string>
 
 #include "absl/status/statusor.h"
 #include "kernels/backend.h"
+#include "mla/v1/decode.pb.h"
 #include "server/address.h"
 #include "server/engine/engine.h"
 #include "server/engine/queue_budget.h"
+#include "server/memory/buffer_pool.h"
+#include "server/memory/regions.h"
 #include "server/metrics/metrics.h"
 
 namespace mla {
 
 // What calls are served from. All of it outlives the server.
 struct ServiceParts {
-  const DeviceInfo& device;
+  const v1::GetInfoResponse& info;  // All but free_pages.
   const BackendOptions& layout;
   Engine& engine;
   QueueBudget& queue;
   Metrics& metrics;
+  BufferPool& buffers;
+  const Regions* regions;  // Null unless shared memory is allowed.
+};
+
+struct RpcOptions {
+  Address address;
+  int threads = 1;
+  Clock::duration spin_time{};  // How long a thread goes on polling after the last event.
 };
 
 // A few threads share one completion queue. They parse, validate and submit, and later send the
 // answer; none of them waits for the engine.
 class RpcServer {
  public:
-  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const Address& address, int threads,
+  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const RpcOptions& options,
                                                           const ServiceParts& parts);
 
   // Closes all connections. The engine must have answered every request.
   virtual ~RpcServer() = default;
 
   virtual const Address& address() const = 0;  // With the port that was bound.
-  virtual const std::string& instance_id() const = 0;
 
   // Health says NOT_SERVING from now on.
   virtual void StopServing() = 0;

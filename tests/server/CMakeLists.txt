@@ -1,4 +1,4 @@
-mla_test(engine_test SOURCES engine_test.cc history_test.cc page_table_test.cc
+mla_test(engine_test SOURCES engine_test.cc history_test.cc page_table_test.cc transfer_test.cc
          DEPS mla_engine mla_kernels mla_reference)
 
 add_executable(mla-gated-server gated_server.cc)
@@ -6,6 +6,7 @@ target_link_libraries(mla-gated-server PRIVATE mla_server)
 
 mla_test(server_test
   SOURCES answers_test.cc batching_test.cc contract_test.cc limits_test.cc process_test.cc
+          shared_memory_test.cc stream_test.cc
   DEPS mla_core mla_proto mla_reference mla_server_process)
 add_dependencies(server_test mla-server mla-gated-server)
 

@@ -1,47 +1,10 @@
 // The queue, the batcher and shutdown through the wire, with the backend's steps held at a gate.
-#include <unistd.h>
-
 #include <csignal>
-#include <filesystem>
-#include <fstream>
 
-#include "tests/server/wire_fixture.h"
+#include "tests/server/gated_fixture.h"
 
 namespace mla {
 namespace {
-
-using Pending = std::future<Reply<v1::DecodeResponse>>;
-
-class Gated : public WireTest {
- protected:
-  void TearDown() override { std::filesystem::remove(gate_); }
-
-  void SetGate(const char* state) {
-    std::ofstream(gate_ + ".new") << state;
-    std::filesystem::rename(gate_ + ".new", gate_);
-  }
-
-  void StartGated(const std::vector<std::string>& flags = {}) {
-    setenv("MLA_TEST_GATE", gate_.c_str(), 1);
-    Start(flags, "mla-gated-server");
-  }
-
-  // Returns once the call is in the queue, behind those before it.
-  Pending Enqueue(const v1::DecodeRequest& request, grpc::ClientContext* context = nullptr) {
-    const double before = Metric("mla_queue_bytes");
-    Pending pending = DecodeLater(request, context);
-    EXPECT_TRUE(Eventually([&] { return Metric("mla_queue_bytes") > before; }));
-    return pending;
-  }
-
-  // Stalls the device with a call that writes 1 to "a".
-  Pending Stall() {
-    SetGate("hold");
-    return Enqueue(MeanRequest({{"a", 1, {1}}}));
-  }
-
-  const std::string gate_ = absl::StrCat(::testing::TempDir(), "mla-", getpid(), ".gate");
-};
 
 TEST_F(Gated, SixtyFourCallersShareStepsAndABadOneHarmsNobody) {
   StartGated();

@@ -237,7 +237,65 @@ TEST_F(Contract, BytesThatAreNoMessageAreRefused) {
   EXPECT_THAT(RawCall("/mla.v1.DecodeService/Unknown", ""), Fails(Code::UNIMPLEMENTED, ""));
 }
 
+// The server takes tensors out of a request itself, and must read it as protobuf would.
+TEST_F(Contract, RepeatedAndUnknownFieldsMergeAsInProtobuf) {
+  const v1::DecodeRequest first = MeanRequest({{"a", 1, {3}}});
+  v1::DecodeRequest later;
+  later.mutable_new_rows()->set_data(FlatRows({5}).data());  // Replaces the data, not the dtype.
+  // Field 99 as a varint, 8 bytes, 2 bytes with a length, a group and 4 bytes; then heads as bytes.
+  const std::string unknown =
+      "\x98\x06\x01"
+      "\x99\x06"
+      "12345678"
+      "\x9a\x06\x02xy"
+      "\x9b\x06\x08\x01\x9c\x06"
+      "\x9d\x06"
+      "1234"
+      "\x12\x01x";
+  const Reply<std::string> raw =
+      RawCall("/mla.v1.DecodeService/Decode",
+              first.SerializeAsString() + unknown + later.SerializeAsString());
+  Reply<v1::DecodeResponse> reply = {raw.status};
+  ASSERT_TRUE(reply.message.ParseFromString(raw.message));
+  ExpectMeans(reply, {5});
+}
+
+TEST_F(Contract, ARequestIsRefusedAsCorruptExactlyWhenProtobufWouldRefuseIt) {
+  v1::DecodeRequest request = MeanRequest({{"a", 1}, {"b", 2}});
+  *request.mutable_query() = MakeTensor(v1::DTYPE_FP8_E4M3, "data", "scales");
+  request.mutable_new_rows()->mutable_shared_data()->set_offset(300);
+  const std::string whole = request.SerializeAsString();
+  const google::protobuf::LogSilencer quiet;
+  std::mt19937 random(1);
+  for (size_t i = 0; i < 8 * whole.size(); ++i) {
+    std::string bytes = i < whole.size() ? whole.substr(0, i) : whole;
+    if (i >= whole.size()) bytes[i % whole.size()] = static_cast<char>(random());
+    const std::string error = RawCall("/mla.v1.DecodeService/Decode", bytes).status.error_message();
+    EXPECT_EQ(error.find("is not a valid") == std::string::npos, request.ParseFromString(bytes))
+        << ::testing::PrintToString(bytes) << ": " << error;
+  }
+}
+
+TEST_F(Contract, RepliesCarryTheirTimesOnRequest) {
+  v1::DecodeRequest request = MeanRequest({{"a", 1, {1}}});
+  EXPECT_FALSE(Decode(request)->has_times());
+  request.set_return_times(true);
+  const char* const kernels = "mla_kernel_duration_seconds_sum";
+  const double before = Metric(kernels);
+  const auto begin = std::chrono::steady_clock::now();
+  const v1::CallTimes times = Decode(request)->times();
+  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - begin;
+  EXPECT_NEAR(times.kernel_seconds(), Metric(kernels) - before, 1e-9);
+  for (const double part : {times.queue_seconds(), times.copy_in_seconds(), times.kernel_seconds(),
+                            times.copy_out_seconds()}) {
+    EXPECT_GT(part, 0);
+    EXPECT_LT(part, times.server_seconds());
+  }
+  EXPECT_LT(times.server_seconds(), elapsed.count());
+}
+
 TEST_F(Contract, HealthAndReflectionAnswer) {
+  EXPECT_THAT(RawCall("/grpc.health.v1.Health/Check", "\x0a\x01x"), Fails(Code::NOT_FOUND, ""));
   EXPECT_EQ(Health(), "SERVING");
   EXPECT_EQ(Health("mla.v1.DecodeService"), "SERVING");
   // Field 7 of the request lists the services; field 4 asks for the file that holds a symbol.

@@ -16,6 +16,7 @@ class GatedBackend final : public Backend {
       : real_(std::move(real)), gate_(std::move(gate)) {}
 
   const DeviceInfo& info() const override { return real_->info(); }
+  absl::StatusOr<Buffer> Pin(std::span<uint8_t> memory) override { return real_->Pin(memory); }
   absl::Status Submit(const Step& step) override { return real_->Submit(step); }
 
   absl::StatusOr<std::optional<StepTimes>> Poll() override {

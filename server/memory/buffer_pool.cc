@@ -1,0 +1,35 @@
+#include "server/memory/buffer_pool.h"
+
+#include <optional>
+
+namespace mla {
+namespace {
+
+constexpr size_t kUnitBytes = 16 << 10;
+
+}  // namespace
+
+BufferPool::BufferPool(std::unique_ptr<Mapping> memory)
+    : memory_(std::move(memory)),
+      units_(static_cast<int32_t>(memory_->bytes().size() / kUnitBytes)) {}
+
+HostBytes BufferPool::Allocate(size_t bytes) {
+  if (bytes == 0) return {};
+  std::optional<Extent> extent;
+  if (bytes <= memory_->bytes().size() / 4) {  // A larger one would push the other callers out.
+    const std::lock_guard lock(mutex_);
+    extent = units_.Allocate(static_cast<int32_t>((bytes - 1) / kUnitBytes + 1));
+  }
+  if (!extent) {
+    std::shared_ptr<uint8_t[]> heap(new uint8_t[bytes]);
+    return {{heap.get(), bytes}, /*pinned=*/false, std::move(heap)};
+  }
+  const std::span<uint8_t> taken = memory_->bytes().subspan(extent->begin * kUnitBytes, bytes);
+  const auto give_back = [this, units = *extent](void* /*data*/) {
+    const std::lock_guard lock(mutex_);
+    units_.Free(units);
+  };
+  return {taken, memory_->pinned(), std::shared_ptr<void>(taken.data(), give_back)};
+}
+
+}  // namespace mla

@@ -1,0 +1,38 @@
+#include "server/memory/mapping.h"
+
+#include <sys/mman.h>
+
+#include <cerrno>
+#include <cstring>
+
+#include "absl/strings/str_cat.h"
+#include "server/log.h"
+
+namespace mla {
+
+absl::StatusOr<std::unique_ptr<Mapping>> Mapping::Create(Backend& backend, int file, size_t bytes) {
+  const int flags = file < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED | MAP_POPULATE;
+  void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, file, 0);
+  if (address == MAP_FAILED) {
+    const int error = errno;
+    return absl::Status(
+        error == ENOMEM ? absl::StatusCode::kResourceExhausted : absl::StatusCode::kInvalidArgument,
+        absl::StrCat("cannot map ", bytes, " bytes to read and write: ", std::strerror(error)));
+  }
+  madvise(address, bytes, MADV_HUGEPAGE);  // Only a hint.
+  std::unique_ptr<Mapping> mapping(new Mapping({static_cast<uint8_t*>(address), bytes}));
+  if (absl::StatusOr<Buffer> pin = backend.Pin(mapping->bytes_); pin.ok()) {
+    mapping->pin_ = *std::move(pin);
+  } else {
+    Log(LogLevel::kWarning, "cannot pin memory",
+        {{"bytes", static_cast<int64_t>(bytes)}, {"error", std::string(pin.status().message())}});
+  }
+  return mapping;
+}
+
+Mapping::~Mapping() {
+  pin_.reset();
+  munmap(bytes_.data(), bytes_.size());
+}
+
+}  // namespace mla

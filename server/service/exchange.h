@@ -1,0 +1,187 @@
+// One request and its reply, on a unary call or a stream. For the files that use gRPC only.
+#pragma once
+
+#include <grpcpp/grpcpp.h>
+
+#include <atomic>
+#include <memory>
+#include <new>
+#include <optional>
+#include <type_traits>
+
+#include "kernels/status_macros.h"
+#include "mla/v1/decode.grpc.pb.h"
+#include "server/log.h"
+#include "server/service/completion_loop.h"
+#include "server/service/convert.h"
+#include "server/service/rpc_server.h"
+#include "server/service/wire.h"
+
+namespace mla {
+
+// Hands over each request as bytes. Left to itself, gRPC would copy the tensors, and answer a
+// request that does not parse with INTERNAL without our ever hearing of it.
+class RawService final : public v1::DecodeService::Service {
+ public:
+  static const google::protobuf::ServiceDescriptor& descriptor() {
+    return *v1::DecodeRequest::descriptor()->file()->FindServiceByName("DecodeService");
+  }
+
+  using Service::MarkMethodRaw;
+  using Service::RequestAsyncBidiStreaming;
+  using Service::RequestAsyncUnary;
+};
+
+// Counts itself while it lives.
+class Counted {
+ public:
+  explicit Counted(std::atomic<int64_t>& count) : count_(count) { ++count_; }
+  Counted(const Counted&) = delete;
+  Counted& operator=(const Counted&) = delete;
+  ~Counted() { --count_; }
+
+ private:
+  std::atomic<int64_t>& count_;
+};
+
+// What all calls share.
+struct CallEnvironment {
+  ServiceParts parts;
+  RawService service;
+  std::optional<CompletionLoop> loop;
+  // Requests that were given to the engine and whose answers are not yet sent.
+  std::atomic<int64_t> owed_replies = 0;
+  // Calls that exist, whether or not they have arrived. None starts work on the completion queue
+  // once this is 0.
+  std::atomic<int64_t> calls = 0;
+};
+
+struct Method {
+  int index;  // In the service.
+  std::string name;
+  MethodMetrics metrics;
+};
+
+inline TimePoint DeadlineOf(const grpc::ServerContext& context) {
+  const auto deadline = context.deadline();
+  if (deadline == decltype(deadline)::max()) return TimePoint::max();
+  // Clamped so that the sum cannot overflow.
+  const Clock::duration left = deadline - std::chrono::system_clock::now();
+  return Clock::now() + std::min<Clock::duration>(left, std::chrono::years(1));
+}
+
+// Parse, then Prepare, then Submit; and Finish after the engine's answer or the first error.
+template <typename RequestMessage, typename ResponseMessage>
+class Exchange {
+ public:
+  Exchange(CallEnvironment& environment, const Method& method)
+      : environment_(environment),
+        method_(method),
+        tensors_(std::in_place, environment.parts.buffers, environment.parts.regions) {}
+
+  // `message` is the request, or holds it. It must stay as it is until Finish.
+  absl::Status Parse(grpc::ByteBuffer& serialised, google::protobuf::Message& message) {
+    arrival_ = Clock::now();
+    request_bytes_ = static_cast<int64_t>(serialised.Length());
+    if (request_bytes_ >= kSlowBytes) environment_.loop->ExpectDelay();
+    return UnlessOutOfMemory([&] { return ParseRequest(serialised, message, *tensors_); });
+  }
+
+  absl::Status Prepare(const RequestMessage& request) {
+    const ServiceParts& parts = environment_.parts;
+    if constexpr (std::is_same_v<RequestMessage, v1::GetInfoRequest>) {
+      response_ = parts.info;
+      response_.set_free_pages(parts.engine.stats().free_pages);
+      return parts.engine.serving();
+    } else {
+      return UnlessOutOfMemory([&]() -> absl::Status {
+        const Conversion conversion = {parts.layout, *tensors_};
+        MLA_ASSIGN_OR_RETURN(reply_bytes_, Validate(request, conversion));
+        MLA_ASSIGN_OR_RETURN(reservation_, parts.queue.Reserve(charged_bytes()));
+        work_.bytes = request_bytes_ + reply_bytes_ + tensors_->shared_bytes();
+        work_.operation = ToOperation(request, conversion, response_);
+        if constexpr (kHasTimes) return_times_ = request.return_times();
+        return absl::OkStatus();
+      });
+    }
+  }
+
+  // `on_done` is as in Request.
+  void Submit(TimePoint deadline, std::function<void(absl::Status)> on_done) {
+    work_.deadline = deadline;
+    work_.on_done = std::move(on_done);
+    owed_.emplace(environment_.owed_replies);
+    environment_.parts.engine.Submit(work_, Clock::now());
+  }
+
+  void Cancel() { work_.cancelled = true; }  // Any thread may call.
+
+  // Records the outcome, and returns the response if that is OK.
+  WireReply Finish(const absl::Status& status, const grpc::ServerContext& context) {
+    WireReply reply = status.ok() ? Serialise() : WireReply();
+    tensors_.reset();
+    method_.metrics.Record(status.code(), Clock::now() - arrival_, work_.queue_wait);
+    if (!status.ok() && IsLogged(LogLevel::kDebug)) {
+      Log(LogLevel::kDebug, "refused a call",
+          {{"method", method_.name},
+           {"status", absl::StatusCodeToString(status.code())},
+           {"error", std::string(status.message())},
+           {"peer", context.peer()}});
+    }
+    return reply;
+  }
+
+  // What the queue's budget holds for it, from Prepare until Refund or its destruction.
+  int64_t charged_bytes() const { return request_bytes_ + reply_bytes_ + kOverheadBytes; }
+  void Refund() { reservation_.reset(); }
+
+ private:
+  // gRPC's and our own state for a call, charged to the queue beside its tensors. An estimate.
+  static constexpr int64_t kOverheadBytes = 16 << 10;
+  // Copying this much takes longer than waking another thread.
+  static constexpr int64_t kSlowBytes = 512 << 10;
+  static constexpr bool kHasTimes = requires(ResponseMessage response) { response.times(); };
+
+  template <typename Work>
+  static absl::Status UnlessOutOfMemory(Work work) {
+    try {
+      return work();
+    } catch (const std::bad_alloc&) {
+      return absl::ResourceExhaustedError("the server has no memory for this call");
+    }
+  }
+
+  WireReply Serialise() {
+    WireReply reply(tensors_->reply_data());
+    const auto add_tensor = [&](int field_number, v1::Tensor* released) {
+      const std::unique_ptr<v1::Tensor> tensor(released);
+      if (!tensors_->reply_data().bytes.empty()) reply.Enclose(v1::Tensor::kDataFieldNumber);
+      reply.AddFields(*tensor);
+      reply.Enclose(field_number);
+    };
+    if constexpr (std::is_same_v<ResponseMessage, v1::DecodeResponse>) {
+      add_tensor(ResponseMessage::kOutputFieldNumber, response_.release_output());
+    } else if constexpr (std::is_same_v<ResponseMessage, v1::ReadKvResponse>) {
+      add_tensor(ResponseMessage::kRowsFieldNumber, response_.release_rows());
+    }
+    if constexpr (kHasTimes) {
+      if (return_times_) DescribeTimes(work_, Clock::now() - arrival_, *response_.mutable_times());
+    }
+    reply.AddFields(response_);
+    return reply;
+  }
+
+  std::optional<Counted> owed_;
+  CallEnvironment& environment_;
+  const Method& method_;
+  TimePoint arrival_;
+  std::optional<CallTensors> tensors_;
+  ResponseMessage response_;
+  QueueBudget::Reservation reservation_;
+  Request work_;
+  int64_t request_bytes_ = 0;
+  int64_t reply_bytes_ = 0;
+  bool return_times_ = false;
+};
+
+}  // namespace mla

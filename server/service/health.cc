@@ -1,0 +1,125 @@
+#include "server/service/health.h"
+
+#include <google/protobuf/unknown_field_set.h>
+
+namespace mla {
+namespace {
+
+// The service is field 1 of a HealthCheckRequest.
+bool NamesOurService(const grpc::ByteBuffer& request) {
+  using google::protobuf::UnknownField;
+  grpc::Slice whole;
+  google::protobuf::UnknownFieldSet fields;
+  if (request.Length() > 4096 || !request.DumpToSingleSlice(&whole).ok() ||
+      !fields.ParseFromArray(whole.begin(), static_cast<int>(whole.size()))) {
+    return false;
+  }
+  std::string service;
+  for (int i = 0; i < fields.field_count(); ++i) {
+    const UnknownField& field = fields.field(i);
+    if (field.number() == 1 && field.type() == UnknownField::TYPE_LENGTH_DELIMITED) {
+      service = field.length_delimited();
+    }
+  }
+  return service.empty() || service == RawService::descriptor().full_name();
+}
+
+}  // namespace
+
+// A Check is, on the wire, a Watch that finishes after its first answer. Owns itself.
+class HealthService::Call {
+ public:
+  static void Expect(HealthService& service, HealthMethod method) {
+    auto* call = new Call(service, method);
+    grpc::ServerCompletionQueue* queue = service.environment_.loop->queue();
+    call->context_.AsyncNotifyWhenDone(&call->on_end_);
+    service.RequestAsyncServerStreaming(method, &call->context_, &call->request_, &call->writer_,
+                                        queue, queue, &call->on_arrival_);
+  }
+
+  // Sends what its caller has not heard yet. The service's mutex is held.
+  void Update() {
+    Health health = service_.serving_ ? Health::kServing : Health::kNotServing;
+    if (!known_) health = Health::kServiceUnknown;
+    if (busy_ || ended_ || health == sent_ || (method_ == kCheck && sent_ != Health::kUnsent)) {
+      return;
+    }
+    busy_ = true;
+    sent_ = health;
+    const grpc::Slice slice(std::string{'\x08', static_cast<char>(health)});
+    const grpc::ByteBuffer response(&slice, 1);
+    if (method_ == kWatch) {
+      writer_.Write(response, &on_sent_);
+    } else if (known_) {
+      writer_.WriteAndFinish(response, {}, grpc::Status::OK, &on_sent_);
+    } else {
+      writer_.Finish({grpc::StatusCode::NOT_FOUND, "the service is unknown"}, &on_sent_);
+    }
+  }
+
+ private:
+  // HealthCheckResponse.ServingStatus, which is that message's field 1.
+  enum class Health : char { kUnsent = 0, kServing = 1, kNotServing = 2, kServiceUnknown = 3 };
+
+  Call(HealthService& service, HealthMethod method)
+      : counted_(service.environment_.calls), service_(service), method_(method) {}
+
+  void OnArrival(bool ok) {
+    if (!ok) {  // The server is shutting down. A call that never began has no end.
+      delete this;
+      return;
+    }
+    Expect(service_, method_);
+    Change([&] {
+      known_ = NamesOurService(request_);
+      service_.calls_.insert(this);
+      busy_ = false;
+    });
+  }
+
+  template <typename Changer>
+  void Change(Changer change) {
+    std::unique_lock lock(service_.mutex_);
+    change();
+    Update();
+    if (busy_ || !ended_) return;
+    service_.calls_.erase(this);
+    lock.unlock();
+    delete this;
+  }
+
+  const Counted counted_;  // First, so that it is destroyed last.
+  HealthService& service_;
+  const HealthMethod method_;
+  grpc::ServerContext context_;
+  grpc::ServerAsyncWriter<grpc::ByteBuffer> writer_{&context_};
+  grpc::ByteBuffer request_;
+  bool known_ = false;
+  Health sent_ = Health::kUnsent;
+  bool busy_ = true;  // Its arrival or a write has still to come out of the completion queue.
+  bool ended_ = false;
+
+  Completion on_arrival_ = [this](bool ok) { OnArrival(ok); };
+  Completion on_sent_ = [this](bool) { Change([&] { busy_ = false; }); };
+  Completion on_end_ = [this](bool) { Change([&] { ended_ = true; }); };
+};
+
+HealthService::HealthService(CallEnvironment& environment) : environment_(environment) {
+  using grpc::internal::RpcServiceMethod;
+  for (const char* name : {"/grpc.health.v1.Health/Check", "/grpc.health.v1.Health/Watch"}) {
+    AddMethod(new RpcServiceMethod(name, RpcServiceMethod::SERVER_STREAMING, nullptr));
+  }
+  for (const HealthMethod method : {kCheck, kWatch}) MarkMethodAsync(method);
+}
+
+void HealthService::Start() {
+  for (const HealthMethod method : {kCheck, kWatch}) Call::Expect(*this, method);
+}
+
+void HealthService::StopServing() {
+  const std::lock_guard lock(mutex_);
+  serving_ = false;
+  for (Call* call : calls_) call->Update();
+}
+
+}  // namespace mla

@@ -1,0 +1,77 @@
+// The Unix socket on which callers hand over regions: see RegisterRegionRequest in decode.proto.
+// The server opens nothing on a caller's behalf, so it reaches only what it was handed.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <functional>
+#include <list>
+#include <memory>
+#include <optional>
+#include <string>
+#include <thread>
+
+#include "absl/status/statusor.h"
+#include "server/address.h"
+#include "server/memory/regions.h"
+
+namespace mla {
+
+// Has one thread, which sleeps until a caller comes or goes. Must outlive the calls that it serves.
+class RegionSocket {
+ public:
+  struct Options {
+    Address listen;  // Of the gRPC service.
+    std::string instance_id;
+    int64_t limit_bytes = 0;
+    std::function<void(Regions::Usage)> on_usage;  // Before the caller concerned is answered.
+  };
+
+  static absl::StatusOr<std::unique_ptr<RegionSocket>> Start(Backend& backend, Options options);
+  ~RegionSocket();
+
+  const Regions& regions() const { return regions_; }
+
+ private:
+  // Closes its descriptor, unless that is negative.
+  class File {
+   public:
+    explicit File(int descriptor) : descriptor_(descriptor) {}
+    File(const File&) = delete;
+    File& operator=(const File&) = delete;
+    ~File();
+    int get() const { return descriptor_; }
+
+   private:
+    const int descriptor_;
+  };
+
+  struct Connection {
+    explicit Connection(int descriptor) : socket(descriptor) {}
+
+    File socket;
+    std::chrono::steady_clock::time_point accepted = std::chrono::steady_clock::now();
+    std::optional<uint64_t> region;
+  };
+
+  RegionSocket(Backend& backend, Options options);
+
+  absl::Status Listen();
+  void Run();
+  void Accept();
+  // Returns whether the connection stays open.
+  bool OnReadable(Connection& connection);
+  absl::StatusOr<uint64_t> ReceiveRegion(int socket);
+  void FreeUnused();
+
+  const Options options_;
+  const File listener_;
+  const File wake_;   // An eventfd.
+  std::string path_;  // Of the socket's file, once there is one.
+  Regions regions_;
+  std::list<Connection> connections_;
+  std::atomic<bool> stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace mla

@@ -1,0 +1,212 @@
+#include "server/service/stream_call.h"
+
+#include <algorithm>
+#include <deque>
+#include <mutex>
+
+namespace mla {
+namespace {
+
+// A stream is not read while its unsent replies and their requests come to this many, to this many
+// bytes, or to this share of the queue.
+constexpr size_t kWindowRequests = 256;
+constexpr int64_t kWindowBytes = int64_t{64} << 20;
+constexpr int64_t kWindowsInQueue = 16;
+// A stream keeps a request up to this size, to parse the next one into without allocating.
+constexpr size_t kKeptRequestBytes = 64 << 10;
+
+// Requests are submitted one at a time, and replied to in the same order. Owns itself, until it has
+// finished and its end has come out of the completion queue.
+class StreamCall {
+ public:
+  StreamCall(CallEnvironment& environment, const Method& method)
+      : counted_(environment.calls),
+        environment_(environment),
+        method_(method),
+        window_bytes_(std::clamp<int64_t>(environment.parts.queue.limit_bytes() / kWindowsInQueue,
+                                          1, kWindowBytes)) {}
+
+  void Offer() {
+    grpc::ServerCompletionQueue* queue = environment_.loop->queue();
+    context_.AsyncNotifyWhenDone(&on_end_);
+    environment_.service.RequestAsyncBidiStreaming(method_.index, &context_, &stream_, queue, queue,
+                                                   &on_arrival_);
+  }
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+  using Message = std::unique_ptr<v1::DecodeStreamRequest>;
+
+  struct Entry {
+    Entry(CallEnvironment& environment, const Method& method) : exchange(environment, method) {}
+
+    Message message;
+    bool keep_message = false;
+    Exchange<v1::DecodeRequest, v1::DecodeResponse> exchange;
+    std::optional<absl::Status> answer;  // Guarded by the stream's mutex until it is set.
+  };
+
+  void OnArrival(bool ok) {
+    if (!ok) {  // The server is shutting down. A call that never began has no end.
+      delete this;
+      return;
+    }
+    ExpectStream(environment_, method_);
+    environment_.parts.metrics.CountStreams(+1);
+    deadline_ = DeadlineOf(context_);
+    stream_.Read(&serialised_, &on_read_);
+  }
+
+  void OnRead(bool ok) {
+    if (ok) Accept();
+    Lock lock(mutex_);
+    reading_ = false;
+    if (!ok) reads_over_ = true;
+    Advance(std::move(lock));
+  }
+
+  void Accept() {
+    auto owned = std::make_unique<Entry>(environment_, method_);
+    Entry& entry = *owned;
+    entry.keep_message = serialised_.Length() <= kKeptRequestBytes;
+    {
+      const Lock lock(mutex_);
+      entry.message = std::move(kept_message_);
+    }
+    if (entry.message == nullptr) entry.message = std::make_unique<v1::DecodeStreamRequest>();
+    absl::Status status = entry.exchange.Parse(serialised_, *entry.message);
+    if (status.ok()) status = entry.exchange.Prepare(entry.message->request());
+    {
+      const Lock lock(mutex_);
+      if (!status.ok()) entry.answer = status;
+      if (broken_) entry.exchange.Cancel();
+      unsent_bytes_ += entry.exchange.charged_bytes();
+      unsent_.push_back(std::move(owned));
+    }
+    if (!status.ok()) return;
+    entry.exchange.Submit(deadline_, [this, &entry](absl::Status answer) {
+      Lock lock(mutex_);
+      entry.answer = std::move(answer);
+      const bool write = TakeTurnToWrite();
+      lock.unlock();
+      if (write) environment_.loop->Post(on_answer_);  // Too slow for the engine's thread.
+    });
+  }
+
+  bool TakeTurnToWrite() {
+    if (writing_ || unsent_.empty() || !unsent_.front()->answer) return false;
+    writing_ = true;
+    return true;
+  }
+
+  // On a broken stream too: the write fails at once, and the reply is counted and dropped.
+  void WriteOldest() {
+    Lock lock(mutex_);
+    Entry& entry = *unsent_.front();
+    lock.unlock();
+    const absl::Status& status = *entry.answer;
+    WireReply reply = entry.exchange.Finish(status, context_);
+    v1::DecodeStreamResponse envelope;
+    envelope.set_tag(entry.message->tag());
+    if (status.ok()) {
+      reply.Enclose(v1::DecodeStreamResponse::kResponseFieldNumber);
+    } else {
+      envelope.set_code(static_cast<uint32_t>(status.code()));
+      envelope.set_message(std::string(status.message()));
+    }
+    reply.AddFields(envelope);
+    stream_.Write(std::move(reply).ToBuffer(), &on_written_);
+  }
+
+  void OnWritten(bool ok) {
+    Lock lock(mutex_);
+    std::unique_ptr<Entry> entry = std::move(unsent_.front());
+    unsent_.pop_front();
+    unsent_bytes_ -= entry->exchange.charged_bytes();
+    if (!ok) Break();
+    lock.unlock();
+
+    Message kept;
+    if (entry->keep_message) {
+      kept = std::move(entry->message);
+      // Clearing the envelope would free the request's items.
+      v1::DecodeRequest* request = kept->release_request();
+      kept->Clear();
+      if (request != nullptr) request->Clear();
+      kept->set_allocated_request(request);
+    }
+    entry.reset();
+
+    lock.lock();
+    if (kept_message_ == nullptr) kept_message_ = std::move(kept);
+    writing_ = false;
+    Advance(std::move(lock));
+  }
+
+  void OnEnd() {
+    if (context_.IsCancelled()) {
+      const Lock lock(mutex_);
+      Break();
+    }
+    Release();
+  }
+
+  void Break() {
+    broken_ = true;
+    for (const std::unique_ptr<Entry>& entry : unsent_) entry->exchange.Cancel();
+  }
+
+  // Starts whatever can start. Each flag that it sets keeps the call alive until that is over.
+  void Advance(Lock lock) {
+    const bool write = TakeTurnToWrite();
+    const bool wants_more = !reads_over_ && !broken_;
+    const bool read = wants_more && !reading_ && unsent_.size() < kWindowRequests &&
+                      unsent_bytes_ < window_bytes_;
+    if (read) reading_ = true;
+    const bool finish = !wants_more && !reading_ && !writing_ && unsent_.empty();
+    lock.unlock();
+    if (write) WriteOldest();
+    if (read) stream_.Read(&serialised_, &on_read_);
+    if (finish) stream_.Finish(grpc::Status::OK, &on_finished_);
+  }
+
+  void Release() {
+    if (--events_left_ > 0) return;
+    environment_.parts.metrics.CountStreams(-1);
+    delete this;
+  }
+
+  const Counted counted_;  // First, so that it is destroyed last.
+  CallEnvironment& environment_;
+  const Method& method_;
+  const int64_t window_bytes_;
+  grpc::ServerContext context_;
+  grpc::ServerAsyncReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer> stream_{&context_};
+  grpc::ByteBuffer serialised_;
+  TimePoint deadline_;
+  std::atomic<int> events_left_ = 2;  // on_finished_ and on_end_, in either order.
+
+  std::mutex mutex_;  // Guards the rest.
+  std::deque<std::unique_ptr<Entry>> unsent_;
+  int64_t unsent_bytes_ = 0;
+  Message kept_message_;
+  bool reading_ = true;  // Until the request that was read has been submitted.
+  bool writing_ = false;
+  bool reads_over_ = false;
+  bool broken_ = false;  // Cancelled, expired or disconnected.
+
+  Completion on_arrival_ = [this](bool ok) { OnArrival(ok); };
+  Completion on_read_ = [this](bool ok) { OnRead(ok); };
+  Completion on_answer_ = [this](bool) { WriteOldest(); };
+  Completion on_written_ = [this](bool ok) { OnWritten(ok); };
+  Completion on_finished_ = [this](bool) { Release(); };
+  Completion on_end_ = [this](bool) { OnEnd(); };
+};
+
+}  // namespace
+
+void ExpectStream(CallEnvironment& environment, const Method& method) {
+  (new StreamCall(environment, method))->Offer();
+}
+
+}  // namespace mla

@@ -1,0 +1,133 @@
+#include "server/service/wire.h"
+
+#include <google/protobuf/wire_format_lite.h>
+#include <grpcpp/support/proto_buffer_reader.h>
+
+#include <array>
+
+#include "kernels/status_macros.h"
+#include "server/engine/cache_layout.h"
+#include "server/service/convert.h"
+
+namespace mla {
+namespace {
+
+using google::protobuf::FieldDescriptor;
+using google::protobuf::Message;
+using google::protobuf::io::CodedInputStream;
+using google::protobuf::io::CodedOutputStream;
+using Wire = google::protobuf::internal::WireFormatLite;
+
+// Appends the key and length of a bytes or message field.
+void AppendHeader(std::string& out, int field_number, size_t bytes) {
+  std::array<uint8_t, 16> header;
+  uint8_t* end =
+      Wire::WriteTagToArray(field_number, Wire::WIRETYPE_LENGTH_DELIMITED, header.data());
+  end = CodedOutputStream::WriteVarint64ToArray(bytes, end);
+  out.append(reinterpret_cast<const char*>(header.data()), end - header.data());
+}
+
+// Walks down to the tensors, diverts their data, and leaves all other fields to protobuf. It also
+// counts the items, since one of two bytes takes forty times that once it is parsed.
+class Splitter {
+ public:
+  Splitter(CodedInputStream& input, CallTensors& tensors) : input_(input), tensors_(tensors) {}
+
+  // Reads the next `bytes` of the input, whether or not they are a valid message.
+  void Read(Message& message, int bytes) {
+    const CodedInputStream::Limit outer = input_.PushLimit(bytes);
+    std::string others;
+    while (input_.BytesUntilLimit() > 0) {
+      const size_t whole_fields = others.size();
+      if (ReadField(message, others)) continue;
+      valid_ = false;
+      others.resize(whole_fields);
+      input_.Skip(input_.BytesUntilLimit());
+      break;
+    }
+    input_.PopLimit(outer);
+    if (!message.MergeFromString(others)) valid_ = false;
+  }
+
+  bool valid() const { return valid_; }
+  int64_t items() const { return items_; }
+
+ private:
+  bool ReadField(Message& message, std::string& others) {
+    const uint32_t tag = input_.ReadTag();
+    if (Wire::GetTagWireType(tag) != Wire::WIRETYPE_LENGTH_DELIMITED) {
+      std::string copy;  // A stream onto `others` would fill all its spare room, for each field.
+      google::protobuf::io::StringOutputStream stream(&copy);
+      if (CodedOutputStream output(&stream); !Wire::SkipField(&input_, tag, &output)) return false;
+      others += copy;
+      return true;
+    }
+    int bytes = 0;
+    if (!input_.ReadVarintSizeAsInt(&bytes) || bytes > input_.BytesUntilLimit()) return false;
+
+    const int number = Wire::GetTagFieldNumber(tag);
+    const FieldDescriptor* field = message.GetDescriptor()->FindFieldByNumber(number);
+    if (field == data_field_) {
+      return input_.ReadRaw(tensors_.Divert(static_cast<v1::Tensor&>(message), bytes).data(),
+                            bytes);
+    }
+    if (field == items_field_) {
+      if (++items_ > kMaxItems) return input_.Skip(bytes);
+    } else if (field != nullptr && (field->message_type() == data_field_->containing_type() ||
+                                    field->message_type() == items_field_->containing_type())) {
+      Read(*message.GetReflection()->MutableMessage(&message, field), bytes);
+      return true;
+    }
+    AppendHeader(others, number, bytes);
+    others.resize(others.size() + bytes);
+    return input_.ReadRaw(others.data() + others.size() - bytes, bytes);
+  }
+
+  const FieldDescriptor* const data_field_ =
+      v1::Tensor::descriptor()->FindFieldByNumber(v1::Tensor::kDataFieldNumber);
+  const FieldDescriptor* const items_field_ =
+      v1::DecodeRequest::descriptor()->FindFieldByNumber(v1::DecodeRequest::kItemsFieldNumber);
+  CodedInputStream& input_;
+  CallTensors& tensors_;
+  bool valid_ = true;
+  int64_t items_ = 0;
+};
+
+}  // namespace
+
+absl::Status ParseRequest(grpc::ByteBuffer& serialised, Message& request, CallTensors& tensors) {
+  bool valid = false;
+  int64_t items = 0;
+  if (grpc::ProtoBufferReader reader(&serialised); reader.status().ok()) {
+    CodedInputStream input(&reader);
+    Splitter splitter(input, tensors);
+    splitter.Read(request, static_cast<int>(serialised.Length()));
+    valid = splitter.valid();
+    items = splitter.items();
+  }
+  serialised.Clear();
+  if (items > kMaxItems) return CheckItemCount(items);
+  if (valid) return absl::OkStatus();
+  return absl::InvalidArgumentError("the request is not a valid " + request.GetTypeName() +
+                                    ": it is cut short, corrupt, or has an id that is not UTF-8");
+}
+
+void WireReply::Enclose(int field_number) {
+  std::string header;
+  AppendHeader(header, field_number, head_.size() + data_.bytes.size());
+  head_.insert(0, header);
+}
+
+void WireReply::AddFields(const Message& message) { head_.insert(0, message.SerializeAsString()); }
+
+grpc::ByteBuffer WireReply::ToBuffer() && {
+  std::array<grpc::Slice, 2> slices = {grpc::Slice(head_)};
+  if (data_.bytes.empty()) return {slices.data(), 1};
+  using Owner = std::shared_ptr<void>;
+  slices[1] = grpc::Slice(
+      data_.bytes.data(), data_.bytes.size(),
+      [](void* owner) { delete static_cast<Owner*>(owner); }, new Owner(std::move(data_.owner)));
+  return {slices.data(), 2};
+}
+
+}  // namespace mla

@@ -1,0 +1,381 @@
+// Shared memory, registered by hand as decode.proto describes it.
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <sys/wait.h>
+
+#include <csignal>
+#include <cstring>
+
+#include "tests/server/gated_fixture.h"
+#include "tests/server/stream_fixture.h"
+
+namespace mla {
+namespace {
+
+constexpr char kAllow[] = "--allow-shared-memory=true";
+
+int MakeMemfd(int64_t bytes, int seals = F_SEAL_SHRINK) {
+  const int file = memfd_create("test", MFD_ALLOW_SEALING | MFD_CLOEXEC);
+  EXPECT_EQ(ftruncate(file, bytes), 0);
+  EXPECT_EQ(fcntl(file, F_ADD_SEALS, seals), 0);
+  return file;
+}
+
+struct TestRegion {
+  TestRegion() = default;
+  TestRegion(const TestRegion&) = delete;
+  ~TestRegion() { Close(); }
+
+  void Close() {
+    for (const int descriptor : std::exchange(files, {})) close(descriptor);
+    if (connection >= 0) close(std::exchange(connection, -1));
+  }
+
+  void Unregister() const {
+    shutdown(connection, SHUT_WR);
+    char unused = 0;
+    EXPECT_EQ(recv(connection, &unused, 1, 0), 0);
+  }
+
+  v1::RegionSpan Span(uint64_t offset, uint64_t bytes) const {
+    v1::RegionSpan span;
+    span.set_region_id(id);
+    span.set_offset(offset);
+    span.set_bytes(bytes);
+    return span;
+  }
+
+  v1::RegionSpan Take(uint64_t bytes) { return Span(std::exchange(used, used + bytes), bytes); }
+
+  v1::RegionSpan Put(const std::string& bytes) {
+    EXPECT_EQ(pwrite(files[0], bytes.data(), bytes.size(), static_cast<off_t>(used)), bytes.size());
+    return Take(bytes.size());
+  }
+
+  std::string Get(const v1::RegionSpan& span) const {
+    std::string bytes(span.bytes(), '\0');
+    EXPECT_EQ(pread(files[0], bytes.data(), bytes.size(), static_cast<off_t>(span.offset())),
+              bytes.size());
+    return bytes;
+  }
+
+  void Share(v1::Tensor& tensor) {
+    *tensor.mutable_shared_data() = Put(std::exchange(*tensor.mutable_data(), {}));
+    *tensor.mutable_shared_scales() = Put(std::exchange(*tensor.mutable_scales(), {}));
+  }
+
+  // The same request with all its tensors here.
+  v1::DecodeRequest Share(v1::DecodeRequest request) {
+    const int64_t queries =
+        std::ssize(request.query().data()) / DataBytes(static_cast<DType>(request.query().dtype()));
+    *request.mutable_output_to() = Take(queries * 1024);
+    Share(*request.mutable_query());
+    Share(*request.mutable_new_rows());
+    *request.mutable_lse_to() = Take(queries * 4);
+    used += 12 * queries;  // So that the next starts as well aligned as this one did.
+    return request;
+  }
+
+  // The reply as it would have been without shared memory.
+  Reply<v1::DecodeResponse> Unshare(Reply<v1::DecodeResponse> reply) const {
+    for (v1::Tensor* tensor : {reply.message.mutable_output(), reply.message.mutable_lse()}) {
+      EXPECT_EQ(tensor->data(), "");
+      tensor->set_data(Get(tensor->shared_data()));
+      tensor->clear_shared_data();
+    }
+    return reply;
+  }
+
+  std::vector<int> files;
+  int connection = -1;
+  grpc::Status status;
+  uint64_t id = 0;
+  uint64_t used = 0;
+};
+
+class SharedMemory : public Gated {
+ protected:
+  // Sends `files`, which the result then owns.
+  std::unique_ptr<TestRegion> Offer(const std::vector<int>& files, std::string instance_id = "") {
+    auto region = std::make_unique<TestRegion>();
+    region->files = files;
+    region->connection = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
+    const std::string real_id = Info()->instance_id();
+    const std::string name = server_->address().starts_with("unix:")
+                                 ? server_->address().substr(5) + ".shm"
+                                 : std::string(1, '\0') + "mla-" + real_id;
+    sockaddr_un address = {.sun_family = AF_UNIX};
+    name.copy(address.sun_path, name.size());
+    if (connect(region->connection, reinterpret_cast<sockaddr*>(&address),
+                offsetof(sockaddr_un, sun_path) + name.size()) != 0) {
+      region->status = {Code::UNAVAILABLE, std::strerror(errno)};
+      return region;
+    }
+
+    v1::RegisterRegionRequest request;
+    request.set_instance_id(instance_id.empty() ? real_id : instance_id);
+    std::string text = request.SerializeAsString();
+    iovec buffer = {text.data(), text.size()};
+    const size_t file_bytes = files.size() * sizeof(int);
+    std::vector<cmsghdr> control(4, {CMSG_LEN(file_bytes), SOL_SOCKET, SCM_RIGHTS});
+    std::ranges::copy(files, reinterpret_cast<int*>(CMSG_DATA(control.data())));
+    const msghdr message = {.msg_iov = &buffer,
+                            .msg_iovlen = 1,
+                            .msg_control = control.data(),
+                            .msg_controllen = CMSG_SPACE(file_bytes)};
+    EXPECT_EQ(sendmsg(region->connection, &message, 0), text.size());
+    std::array<char, 1024> reply;
+    v1::RegisterRegionResponse response;
+    const ssize_t size = recv(region->connection, reply.data(), reply.size(), 0);
+    EXPECT_TRUE(size > 0 && response.ParseFromArray(reply.data(), static_cast<int>(size)));
+    region->status = {static_cast<Code>(response.code()), response.message()};
+    region->id = response.region_id();
+    return region;
+  }
+
+  std::unique_ptr<TestRegion> Register(int64_t bytes = 1 << 20) {
+    std::unique_ptr<TestRegion> region = Offer({MakeMemfd(bytes)});
+    EXPECT_TRUE(region->status.ok()) << region->status.error_message();
+    return region;
+  }
+
+  Reply<std::string> Outcome(const std::vector<int>& files, const std::string& instance_id = "") {
+    return {Offer(files, instance_id)->status};
+  }
+
+  int64_t OpenFiles() const {
+    return std::distance(
+        std::filesystem::directory_iterator(absl::StrCat("/proc/", server_->pid(), "/fd")), {});
+  }
+};
+
+v1::Tensor RandomTensor(KvFormat format, int rows, unsigned seed) {
+  std::mt19937 random(seed);
+  std::vector<float> values(rows * kRowValues);
+  for (float& value : values) value = std::normal_distribution<float>()(random);
+  return Encode(format, values);
+}
+
+TEST_F(SharedMemory, IsOffUnlessAllowed) {
+  Start();
+  EXPECT_EQ(Info()->limits().max_shared_bytes(), 0);
+  const std::unique_ptr<TestRegion> region = Offer({MakeMemfd(1 << 20)});
+  EXPECT_EQ(region->status.error_code(), Code::UNAVAILABLE);
+  EXPECT_THAT(Decode(region->Share(MeanRequest({{"a", 1, {1}}}))),
+              Fails(Code::FAILED_PRECONDITION, "without --allow-shared-memory"));
+}
+
+TEST_F(SharedMemory, GivesTheSameBytesAsInlineInEveryTypeAndAlignment) {
+  Start({kAllow});
+  const std::unique_ptr<TestRegion> region = Register(4 << 20);
+  for (const KvFormat type : {KvFormat::kBf16, KvFormat::kFp8, KvFormat::kMxfp4}) {
+    for (const int misalignment : {0, 1}) {
+      const auto align = [&] { region->used = (region->used + 15) / 16 * 16 + misalignment; };
+      v1::Tensor rows = RandomTensor(type, 40, misalignment);
+      ASSERT_THAT(Write("a", 0, rows), Succeeds());
+      align();
+      region->Share(rows);
+      EXPECT_EQ(Write("b", 0, rows)->length(), 40);
+
+      const v1::Tensor stored = Read("a", 1, 39)->rows();
+      auto read = About<v1::ReadKvRequest>("b");
+      read.set_position(1);
+      read.set_count(39);
+      align();
+      *read.mutable_data_to() = region->Take(stored.data().size());
+      *read.mutable_scales_to() = region->Take(stored.scales().size());
+      const v1::Tensor shared = Call(&Stub::ReadKv, read)->rows();
+      EXPECT_TRUE(region->Get(shared.shared_data()) == stored.data());
+      EXPECT_TRUE(region->Get(shared.shared_scales()) == stored.scales());
+
+      v1::DecodeRequest request = MeanRequest({{"a", 2, {0, 0}, 40}, {"b", 1, {0}, 40}}, 4);
+      *request.mutable_query() = RandomTensor(type, 12, 2);
+      *request.mutable_new_rows() = RandomTensor(type, 3, 3);
+      const Reply<v1::DecodeResponse> expected = Decode(request);
+      ASSERT_THAT(expected, Succeeds());
+      align();
+      EXPECT_TRUE(region->Unshare(Decode(region->Share(request)))->SerializeAsString() ==
+                  expected->SerializeAsString());
+    }
+  }
+}
+
+// On a GPU these are cut into pieces, whose copies overlap one another's kernels.
+TEST_F(SharedMemory, LargeBatchesInFlightTogetherEachGetTheirOwnAnswers) {
+  Start({kAllow, "--kv-format=bf16", "--page-tokens=1"});
+  const std::unique_ptr<TestRegion> region = Register(64 << 20);
+  const int items = TestBackend() == "gfx950-sim" ? 33 : 100;
+  for (int i = 0; i < items; ++i) ASSERT_THAT(Create(std::to_string(i)), Succeeds());
+  // Each sequence has two rows, and each head's query picks one of them.
+  const auto level = [](int call, int item, int row) { return (1 + call + item) * (1 - 2 * row); };
+  const auto picked = [](int call, int item, int head) { return (call + item + head) % 3 % 2; };
+  constexpr int kCalls = 4;
+  constexpr int kHeads = 128;
+  std::vector<v1::DecodeRequest> requests;
+  for (int call = 0; call < kCalls; ++call) {
+    std::vector<ItemSpec> specs;
+    std::vector<float> query;
+    for (int item = 0; item < items; ++item) {
+      specs.push_back(
+          {std::to_string(item), 1, {1.0f * level(call, item, 0), 1.0f * level(call, item, 1)}});
+      for (int head = 0; head < kHeads; ++head) query.push_back(1 - 2 * picked(call, item, head));
+    }
+    v1::DecodeRequest request = MeanRequest(specs, kHeads);
+    *request.mutable_query() = FlatRows(query);
+    requests.push_back(call % 2 == 0 ? region->Share(request) : request);
+  }
+  BareStream stream(*stub_);
+  for (int call = 0; call < kCalls; ++call) stream.Send(call, requests[call]);
+  for (int call = 0; call < kCalls; ++call) {
+    std::vector<double> means;
+    means.reserve(items * kHeads);
+    for (int i = 0; i < items * kHeads; ++i) {
+      means.push_back(level(call, i / kHeads, picked(call, i / kHeads, i % kHeads)));
+    }
+    const Reply<v1::DecodeResponse> reply = stream.Receive(call);
+    ExpectMeans(call % 2 == 0 ? region->Unshare(reply) : reply, means);
+  }
+}
+
+TEST_F(SharedMemory, EverySpanIsCheckedAndARefusalWritesNothing) {
+  Start({kAllow});
+  constexpr uint64_t kBytes = 8192;
+  const std::unique_ptr<TestRegion> region = Register(kBytes);
+  v1::DecodeRequest good = MeanRequest({{"a", 1, {2}}}, 1, DType::kFp8);
+  *good.mutable_new_rows() = Encode(KvFormat::kFp8, std::vector<float>(kRowValues, 2));
+  good = region->Share(good);
+  const std::string before = region->Get(region->Span(0, kBytes));
+
+  using Request = v1::DecodeRequest;
+  const std::pair<std::string, v1::RegionSpan* (*)(Request&)> spans[] = {
+      {"query.shared_data", [](Request& r) { return r.mutable_query()->mutable_shared_data(); }},
+      {"query.shared_scales",
+       [](Request& r) { return r.mutable_query()->mutable_shared_scales(); }},
+      {"new_rows.shared_data",
+       [](Request& r) { return r.mutable_new_rows()->mutable_shared_data(); }},
+      {"new_rows.shared_scales",
+       [](Request& r) { return r.mutable_new_rows()->mutable_shared_scales(); }},
+      {"output_to", [](Request& r) { return r.mutable_output_to(); }},
+      {"lse_to", [](Request& r) { return r.mutable_lse_to(); }}};
+  const auto spoiled = [&](const auto& spoil) {
+    Request request = good;
+    spoil(request);
+    return Decode(request);
+  };
+  for (const auto& field : spans) {
+    const std::string& name = field.first;
+    const auto span = field.second;
+    const uint64_t bytes = span(good)->bytes();
+    for (const uint64_t offset : {kBytes - bytes + 1, uint64_t{1} << 32, -bytes, ~uint64_t{0}}) {
+      EXPECT_THAT(spoiled([&](Request& r) { span(r)->set_offset(offset); }),
+                  Fails(Code::OUT_OF_RANGE, absl::StrCat(name, ".offset ", offset)));
+    }
+    EXPECT_THAT(spoiled([&](Request& r) { span(r)->set_region_id(region->id + 1); }),
+                Fails(Code::NOT_FOUND, name + ".region_id"));
+    EXPECT_THAT(spoiled([&](Request& r) { span(r)->set_bytes(bytes - 1); }),
+                Fails(Code::INVALID_ARGUMENT, absl::StrCat("expected ", bytes)));
+    EXPECT_FALSE(spoiled([&](Request& r) { span(r)->set_bytes(~uint64_t{0}); }).status.ok());
+  }
+  const auto invalid = [](const char* text) { return Fails(Code::INVALID_ARGUMENT, text); };
+  EXPECT_THAT(spoiled([](Request& r) { r.mutable_output_to()->set_offset(1); }),
+              invalid("output_to overlaps query"));
+  EXPECT_THAT(spoiled([](Request& r) { r.mutable_lse_to()->set_offset(1020); }),
+              invalid("lse_to overlaps output_to"));
+  EXPECT_THAT(spoiled([](Request& r) { r.mutable_query()->set_data("x"); }),
+              invalid("query has both data and shared_data"));
+  EXPECT_THAT(spoiled([](Request& r) { r.mutable_query()->set_scales("x"); }),
+              invalid("query has both scales and shared_scales"));
+  EXPECT_THAT(spoiled([](Request& r) { r.clear_return_lse(); }), invalid("return_lse is false"));
+  EXPECT_THAT(spoiled([](Request& r) { r.mutable_items(0)->set_position(1); }),
+              Fails(Code::FAILED_PRECONDITION, "position"));
+  auto read = About<v1::ReadKvRequest>("a");
+  read.set_count(1);
+  *read.mutable_data_to() = region->Span(kBytes - 575, 576);
+  EXPECT_THAT(Call(&Stub::ReadKv, read), Fails(Code::OUT_OF_RANGE, "data_to.offset"));
+  EXPECT_TRUE(region->Get(region->Span(0, kBytes)) == before);
+  EXPECT_THAT(Get("a")->lengths(), ElementsAre(0));
+
+  good.mutable_output_to()->set_offset(kBytes - 1024);
+  ExpectMeans(region->Unshare(Decode(good)), {2});
+}
+
+TEST_F(SharedMemory, TakesOnlySealedMemfdsWithinItsLimitAndKeepsNoDescriptor) {
+  Start({kAllow, "--shared-memory-bytes=1MiB"});
+  const std::unique_ptr<TestRegion> half = Register(1 << 19);
+  const int64_t open_files = OpenFiles();
+  const auto invalid = [](const char* text) { return Fails(Code::INVALID_ARGUMENT, text); };
+  const int ordinary = open(gate_.c_str(), O_CREAT | O_RDWR | O_CLOEXEC, 0600);
+  ASSERT_EQ(ftruncate(ordinary, 4096), 0);
+  EXPECT_THAT(Outcome({ordinary}), invalid("expected a memfd"));
+  EXPECT_THAT(Outcome({MakeMemfd(4096, F_SEAL_GROW)}), invalid("sealed with F_SEAL_SHRINK"));
+  EXPECT_THAT(Outcome({MakeMemfd(4096, F_SEAL_SHRINK | F_SEAL_WRITE)}), invalid("cannot map"));
+  EXPECT_THAT(Outcome({MakeMemfd(0)}), invalid("has 0 bytes"));
+  EXPECT_THAT(Outcome({}), invalid("with one descriptor"));
+  EXPECT_THAT(Outcome({MakeMemfd(4096), MakeMemfd(4096)}), invalid("with one descriptor"));
+  EXPECT_THAT(Outcome({MakeMemfd(4096)}, "other"), Fails(Code::FAILED_PRECONDITION, "\"other\""));
+  EXPECT_THAT(Outcome({MakeMemfd((1 << 19) + 1)}),
+              Fails(Code::RESOURCE_EXHAUSTED, "524288 of --shared-memory-bytes=1048576"));
+  EXPECT_THAT(Outcome({MakeMemfd(1 << 19)}), Succeeds());
+  EXPECT_TRUE(Eventually([&] { return OpenFiles() <= open_files; }));
+  half->Unregister();
+  EXPECT_THAT(Outcome({MakeMemfd(1 << 20)}), Succeeds());
+}
+
+TEST_F(SharedMemory, ACallOutlivesWhateverHappensToItsRegion) {
+  StartGated({kAllow, "--kv-format=bf16"});
+  const std::unique_ptr<TestRegion> neighbour = Register();
+  const v1::DecodeRequest neighbours_call = neighbour->Share(MeanRequest({{"a"}}, 4));
+  for (const std::string fate : {"unregistered", "emptied", "orphaned"}) {
+    SCOPED_TRACE(fate);
+    const std::unique_ptr<TestRegion> region = Register();
+    const v1::DecodeRequest request = region->Share(MeanRequest({{"b", 1, {7}}}, 4));
+    Pending first = Stall();
+    Pending waiting = Enqueue(request);  // The device has not yet read or written any of it.
+    if (fate == "orphaned") {
+      const pid_t owner = fork();
+      while (owner == 0) pause();
+      region->Close();
+      kill(owner, SIGKILL);
+      waitpid(owner, nullptr, 0);
+    } else if (fate == "emptied") {
+      EXPECT_NE(ftruncate(region->files[0], 0), 0);
+      EXPECT_EQ(fallocate(region->files[0], FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, 1 << 20),
+                0);
+      region->Close();
+    } else {
+      region->Unregister();
+    }
+    v1::DecodeRequest probe = request;  // Refused either way, so that it never joins the queue.
+    probe.clear_return_lse();
+    EXPECT_TRUE(Eventually([&] { return Decode(probe).status.error_code() == Code::NOT_FOUND; }));
+    EXPECT_EQ(Metric("mla_shared_regions"), 2);
+
+    SetGate("open");
+    const Reply<v1::DecodeResponse> reply = waiting.get();
+    EXPECT_THAT(reply, Succeeds());
+    if (fate == "unregistered") ExpectMeans(region->Unshare(reply), {7}, 4);
+    EXPECT_TRUE(Eventually([&] { return Metric("mla_shared_bytes") == 1 << 20; }));
+    ExpectMeans(neighbour->Unshare(Decode(neighbours_call)), {1}, 4);
+  }
+}
+
+TEST_F(SharedMemory, AUnixListenerHasItsSocketBesideItAndLeavesOtherFilesAlone) {
+  const std::string path = absl::StrCat("/tmp/mla-", getpid(), ".socket");
+  const std::vector<std::string> flags = {kAllow, "--listen=unix:" + path};
+  std::ofstream(path + ".shm") << "precious";
+  EXPECT_THAT(ServerProcess::Start(flags).status().ToString(), HasSubstr("is not a socket"));
+  EXPECT_TRUE(std::filesystem::remove(path + ".shm"));
+
+  Start(flags);
+  Start(flags);  // The first was killed, and left its sockets.
+  const std::unique_ptr<TestRegion> region = Register();
+  ExpectMeans(region->Unshare(Decode(region->Share(MeanRequest({{"a", 1, {2}}})))), {2});
+  server_->Signal(SIGTERM);
+  EXPECT_EQ(server_->Wait(), 0);
+  EXPECT_FALSE(std::filesystem::exists(path + ".shm"));
+}
+
+}  // namespace
+}  // namespace mla

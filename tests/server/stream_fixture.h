@@ -1,0 +1,39 @@
+// A DecodeStream through the bare stub.
+#pragma once
+
+#include "tests/server/wire_fixture.h"
+
+namespace mla {
+
+class BareStream {
+ public:
+  explicit BareStream(Stub& stub) : stream_(stub.DecodeStream(&context_)) {}
+
+  bool Send(uint64_t tag, const v1::DecodeRequest& request) {
+    v1::DecodeStreamRequest message;
+    message.set_tag(tag);
+    *message.mutable_request() = request;
+    return Send(message);
+  }
+  bool Send(const v1::DecodeStreamRequest& message) { return stream_->Write(message); }
+
+  // Expects the next reply to have `tag`. If the stream ends instead, gives its status.
+  Reply<v1::DecodeResponse> Receive(uint64_t tag) {
+    v1::DecodeStreamResponse reply;
+    if (!stream_->Read(&reply)) return {stream_->Finish()};
+    EXPECT_EQ(reply.tag(), tag);
+    EXPECT_EQ(reply.has_response(), reply.code() == 0);
+    return {{static_cast<Code>(reply.code()), reply.message()}, reply.response()};
+  }
+
+  void CloseSending() { stream_->WritesDone(); }
+  grpc::Status Finish() { return stream_->Finish(); }
+  void Cancel() { context_.TryCancel(); }
+
+ private:
+  grpc::ClientContext context_;
+  const std::unique_ptr<grpc::ClientReaderWriter<v1::DecodeStreamRequest, v1::DecodeStreamResponse>>
+      stream_;
+};
+
+}  // namespace mla
