@@ -1,25 +1,30 @@
 #include "mla/client.h"
 
 #include <grpcpp/create_channel.h>
+#include <grpcpp/generic/generic_stub.h>
+#include <grpcpp/impl/codegen/proto_utils.h>
 #include <grpcpp/security/credentials.h>
+#include <sched.h>
 
-#include <algorithm>
 #include <bit>
 #include <cstring>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "mla/v1/decode.grpc.pb.h"
+#include "connection.h"
+#include "poller.h"
 
 namespace mla {
 namespace {
 
 static_assert(std::endian::native == std::endian::little, "Tensors are copied without swapping");
 
-using Stub = v1::DecodeService::Stub;
-
-// Longer timeouts, such as milliseconds::max(), would overflow the clock.
-constexpr std::chrono::milliseconds kLongestTimeout = std::chrono::years(100);
+// Polling costs a core, which a small machine cannot spare.
+std::chrono::microseconds DefaultSpinTime() {
+  cpu_set_t cores;
+  const bool few = sched_getaffinity(0, sizeof cores, &cores) == 0 && CPU_COUNT(&cores) < 4;
+  return std::chrono::microseconds(few ? 0 : 5000);
+}
 
 std::shared_ptr<grpc::Channel> OpenChannel(const std::string& target) {
   grpc::ChannelArguments arguments;
@@ -31,39 +36,44 @@ std::shared_ptr<grpc::Channel> OpenChannel(const std::string& target) {
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   // By default a server that comes back may go unnoticed for two minutes.
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 2'000);
+  // Room for a large batch's reply in one go. gRPC would otherwise find its sizes by pinging.
+  arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  arguments.SetInt(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 8 << 20);
+  arguments.SetInt(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, (1 << 24) - 1);
   return grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(), arguments);
 }
 
 }  // namespace
 
-struct Client::Connection {
-  template <typename Request, typename Response>
-  absl::StatusOr<Response> Call(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&,
-                                                             Response*),
-                                const Request& request, const CallOptions& options) const {
-    const size_t bytes = request.ByteSizeLong();
-    if (limits.max_message_bytes() > 0 && bytes > limits.max_message_bytes()) {
-      return absl::ResourceExhaustedError(absl::StrCat(
-          request.GetTypeName(), " has ", bytes, " bytes, above the server's max_message_bytes of ",
-          limits.max_message_bytes()));
-    }
-    if (options.stop.stop_requested()) return absl::CancelledError("the call was stopped");
+absl::Status Client::Connection::Call(const std::string& method,
+                                      const google::protobuf::Message& request,
+                                      google::protobuf::Message& response,
+                                      const CallOptions& options) const {
+  const size_t bytes = request.ByteSizeLong();
+  if (absl::Status fits = CheckSize(request, bytes); !fits.ok()) return fits;
+  if (options.stop.stop_requested()) return absl::CancelledError("the call was stopped");
+  const grpc::Slice serialised(bytes);
+  request.SerializeWithCachedSizesToArray(const_cast<uint8_t*>(serialised.begin()));
 
-    grpc::ClientContext context;
-    context.set_deadline(std::chrono::system_clock::now() +
-                         std::min(options.timeout.value_or(call_timeout), kLongestTimeout));
-    const std::stop_callback cancel(options.stop, [&context] { context.TryCancel(); });
-    Response response;
-    const grpc::Status status = (stub.get()->*method)(&context, request, &response);
-    if (status.ok()) return response;
-    // gRPC and Abseil number their codes alike.
-    return absl::Status(static_cast<absl::StatusCode>(status.error_code()), status.error_message());
+  grpc::ClientContext context;
+  context.set_deadline(std::chrono::system_clock::now() + Timeout(options));
+  const std::stop_callback cancel(options.stop, [&context] { context.TryCancel(); });
+  Poller& poller = Poller::Get();
+  Poller::Operation finish;
+  grpc::ByteBuffer reply;
+  grpc::Status status;
+  const std::string path = MethodPath(method);
+  const auto call = grpc::GenericStub(channel).PrepareUnaryCall(
+      &context, path, grpc::ByteBuffer(&serialised, 1), poller.queue());
+  call->StartCall();
+  call->Finish(&reply, &status, finish.Begin());
+  poller.Wait(finish, Poller::Clock::time_point::max(), spin_time);  // gRPC keeps the deadline.
+  if (!status.ok()) return StatusFromCode(status.error_code(), status.error_message());
+  if (grpc::SerializationTraits<google::protobuf::Message>::Deserialize(&reply, &response).ok()) {
+    return absl::OkStatus();
   }
-
-  std::unique_ptr<Stub> stub;
-  std::chrono::milliseconds call_timeout;
-  v1::Limits limits;
-};
+  return absl::InternalError("the reply is not a valid " + response.GetTypeName());
+}
 
 Client::Client(std::shared_ptr<const Connection> connection) : connection_(std::move(connection)) {}
 
@@ -72,7 +82,9 @@ absl::StatusOr<Client> Client::Connect(const std::string& target, const ClientOp
     return absl::InvalidArgumentError("target is empty, expected HOST:PORT or unix:PATH");
   }
   const auto connection = std::make_shared<Connection>();
-  connection->stub = v1::DecodeService::NewStub(OpenChannel(target));
+  connection->target = target;
+  connection->channel = OpenChannel(target);
+  connection->spin_time = options.spin_time.value_or(DefaultSpinTime());
   connection->call_timeout = options.call_timeout;
   Client client(connection);
   const auto info = client.GetInfo({.timeout = options.connect_timeout});
@@ -92,21 +104,21 @@ absl::StatusOr<Client> Client::Connect(const std::string& target, const ClientOp
 const v1::Limits& Client::limits() const { return connection_->limits; }
 
 absl::StatusOr<v1::GetInfoResponse> Client::GetInfo(const CallOptions& options) const {
-  return connection_->Call(&Stub::GetInfo, v1::GetInfoRequest(), options);
+  return connection_->Call<v1::GetInfoResponse>("GetInfo", v1::GetInfoRequest(), options);
 }
 
 absl::Status Client::CreateSequence(const std::string& sequence_id,
                                     const CallOptions& options) const {
   v1::CreateSequenceRequest request;
   request.set_sequence_id(sequence_id);
-  return connection_->Call(&Stub::CreateSequence, request, options).status();
+  return connection_->Call<v1::CreateSequenceResponse>("CreateSequence", request, options).status();
 }
 
 absl::StatusOr<v1::GetSequenceResponse> Client::GetSequence(const std::string& sequence_id,
                                                             const CallOptions& options) const {
   v1::GetSequenceRequest request;
   request.set_sequence_id(sequence_id);
-  return connection_->Call(&Stub::GetSequence, request, options);
+  return connection_->Call<v1::GetSequenceResponse>("GetSequence", request, options);
 }
 
 absl::Status Client::ForkSequence(const std::string& parent_id, const std::string& sequence_id,
@@ -116,7 +128,7 @@ absl::Status Client::ForkSequence(const std::string& parent_id, const std::strin
   request.set_parent_id(parent_id);
   request.set_sequence_id(sequence_id);
   if (length) request.set_length(*length);
-  return connection_->Call(&Stub::ForkSequence, request, options).status();
+  return connection_->Call<v1::ForkSequenceResponse>("ForkSequence", request, options).status();
 }
 
 absl::Status Client::TruncateSequence(const std::string& sequence_id, uint32_t length,
@@ -125,29 +137,31 @@ absl::Status Client::TruncateSequence(const std::string& sequence_id, uint32_t l
   request.set_sequence_id(sequence_id);
   request.set_length(length);
   request.set_revision(revision);
-  return connection_->Call(&Stub::TruncateSequence, request, options).status();
+  return connection_->Call<v1::TruncateSequenceResponse>("TruncateSequence", request, options)
+      .status();
 }
 
 absl::Status Client::ReleaseSequence(const std::string& sequence_id,
                                      const CallOptions& options) const {
   v1::ReleaseSequenceRequest request;
   request.set_sequence_id(sequence_id);
-  return connection_->Call(&Stub::ReleaseSequence, request, options).status();
+  return connection_->Call<v1::ReleaseSequenceResponse>("ReleaseSequence", request, options)
+      .status();
 }
 
 absl::StatusOr<v1::WriteKvResponse> Client::WriteKv(const v1::WriteKvRequest& request,
                                                     const CallOptions& options) const {
-  return connection_->Call(&Stub::WriteKv, request, options);
+  return connection_->Call<v1::WriteKvResponse>("WriteKv", request, options);
 }
 
 absl::StatusOr<v1::ReadKvResponse> Client::ReadKv(const v1::ReadKvRequest& request,
                                                   const CallOptions& options) const {
-  return connection_->Call(&Stub::ReadKv, request, options);
+  return connection_->Call<v1::ReadKvResponse>("ReadKv", request, options);
 }
 
 absl::StatusOr<v1::DecodeResponse> Client::Decode(const v1::DecodeRequest& request,
                                                   const CallOptions& options) const {
-  return connection_->Call(&Stub::Decode, request, options);
+  return connection_->Call<v1::DecodeResponse>("Decode", request, options);
 }
 
 v1::Tensor MakeTensor(std::span<const float> values) {
@@ -161,6 +175,9 @@ absl::StatusOr<std::vector<float>> ToFloats(const v1::Tensor& tensor) {
   if (tensor.dtype() != v1::DTYPE_BF16 && tensor.dtype() != v1::DTYPE_F32) {
     return absl::InvalidArgumentError(absl::StrCat("dtype is ", v1::DType_Name(tensor.dtype()),
                                                    ", expected DTYPE_BF16 or DTYPE_F32"));
+  }
+  if (tensor.has_shared_data()) {
+    return absl::InvalidArgumentError("the data is in shared memory: read it from its buffer");
   }
   const size_t width = tensor.dtype() == v1::DTYPE_BF16 ? 2 : 4;
   const std::string& data = tensor.data();

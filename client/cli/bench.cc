@@ -11,68 +11,17 @@
 #include <future>
 #include <iostream>
 #include <latch>
-#include <random>
-#include <span>
 
 #include "absl/strings/str_cat.h"
-#include "client/cli/sequences.h"
-#include "kernels/codec.h"
-#include "kernels/reference/reference.h"
+#include "client/cli/bench_caller.h"
 #include "kernels/status_macros.h"
 
 namespace mla::cli {
 namespace {
 
-using Clock = std::chrono::steady_clock;
+using Clock = Caller::Clock;
 
-constexpr float kBenchSoftmaxScale = 1.0f / 24;
-constexpr int64_t kMaxTimedCalls = 100'000'000;  // Each one's latency is kept.
-
-// N(0,1) bf16 vectors, drawn once and handed out in a cycle.
-class RandomVectors {
- public:
-  RandomVectors() : codes_(kVectors * kRowValues) {
-    std::mt19937 generator(1);
-    std::normal_distribution<float> normal;
-    for (uint16_t& code : codes_) code = FloatToBf16(normal(generator));
-  }
-
-  v1::Tensor Take(int64_t count) {
-    v1::Tensor tensor;
-    tensor.set_dtype(v1::DTYPE_BF16);
-    tensor.mutable_data()->reserve(count * DataBytes(DType::kBf16));
-    const int64_t first = next_.fetch_add(count);
-    for (int64_t i = first; i < first + count; ++i) {
-      tensor.mutable_data()->append(
-          reinterpret_cast<const char*>(&codes_[i % kVectors * kRowValues]),
-          DataBytes(DType::kBf16));
-    }
-    return tensor;
-  }
-
- private:
-  static constexpr int64_t kVectors = 1021;  // A prime, so that no two sequences are in phase.
-  std::vector<uint16_t> codes_;
-  std::atomic<int64_t> next_ = 0;
-};
-
-// Its request is built once, so that a timed call costs only what gRPC does.
-struct Caller {
-  explicit Caller(const Client& connection) : client(connection), sequences(connection) {}
-
-  Client client;
-  TemporarySequences sequences;
-  v1::DecodeRequest request;
-  std::vector<float> latencies_us;
-  Clock::time_point begin;
-  Clock::time_point end;
-};
-
-// A caller's view of one phase of the benchmark.
-struct Phase {
-  std::stop_token stop;
-  std::atomic<int64_t>& done;  // Counts for all callers.
-};
+constexpr int64_t kMaxTimedCalls = 100'000'000;  // Each one's times are kept.
 
 // Runs `work` for all callers at once and reports `done` of `total`. The first failure stops all.
 absl::Status RunPhase(std::deque<Caller>& callers, const char* label, int64_t total,
@@ -120,89 +69,36 @@ absl::Status RunPhase(std::deque<Caller>& callers, const char* label, int64_t to
   return source.stop_requested() ? failure : absl::OkStatus();
 }
 
-absl::Status CheckFits(const BenchOptions& options, const v1::GetInfoResponse& server) {
+// Each sequence grows by `appended` rows.
+absl::Status CheckFits(const BenchOptions& options, int64_t appended,
+                       const v1::GetInfoResponse& server) {
   const v1::Limits& limits = server.limits();
   const int64_t sequences = int64_t{options.callers} * options.batch;
   MLA_RETURN_IF_ERROR(CheckLimit("--batch", options.batch, "max_items", limits.max_items()));
   MLA_RETURN_IF_ERROR(CheckLimit("--heads", options.heads, "max_heads", limits.max_heads()));
   MLA_RETURN_IF_ERROR(CheckLimit("--query-tokens", options.query_tokens, "max_query_tokens",
                                  limits.max_query_tokens()));
-  MLA_RETURN_IF_ERROR(
-      CheckLimit("--kv-len", options.kv_len, "max_sequence_tokens", limits.max_sequence_tokens()));
+  const int64_t length = options.kv_len + appended;
+  MLA_RETURN_IF_ERROR(CheckLimit(appended > 0 ? "--kv-len plus the appended tokens" : "--kv-len",
+                                 length, "max_sequence_tokens", limits.max_sequence_tokens()));
   MLA_RETURN_IF_ERROR(
       CheckLimit("--callers times --batch", sequences, "max_sequences", limits.max_sequences()));
-  const int64_t pages = (options.kv_len - 1) / std::max(1u, server.page_tokens()) + 1;
+  const int64_t pages = (length - 1) / std::max(1u, server.page_tokens()) + 1;
   return CheckLimit("the number of pages for --callers times --batch times --kv-len",
                     sequences * pages, "free_pages", static_cast<int64_t>(server.free_pages()));
 }
 
-absl::Status Prefill(Caller& caller, Phase& phase, RandomVectors& vectors,
-                     const BenchOptions& options) {
-  const auto rows = [&](int64_t /*first*/, int64_t count) {
-    phase.done += count;
-    return vectors.Take(count);
-  };
-  v1::DecodeRequest& request = caller.request;
-  for (int i = 0; i < options.batch; ++i) {
-    v1::DecodeItem& item = *request.add_items();
-    MLA_ASSIGN_OR_RETURN(*item.mutable_sequence_id(),
-                         caller.sequences.Add(options.kv_len, rows, phase.stop));
-    item.set_query_tokens(options.query_tokens);
-    item.set_new_rows(options.query_tokens);
-    item.set_position(options.kv_len - options.query_tokens);
+Samples MergeSamples(const std::deque<Caller>& callers) {
+  Samples all;
+  for (const auto list :
+       {&Samples::call_us, &Samples::server_us, &Samples::queue_us, &Samples::copy_in_us,
+        &Samples::kernel_us, &Samples::copy_out_us, &Samples::token_us}) {
+    for (const Caller& caller : callers) {
+      std::ranges::copy(caller.samples().*list, std::back_inserter(all.*list));
+    }
+    std::ranges::sort(all.*list);
   }
-  const int64_t tokens = int64_t{options.batch} * options.query_tokens;
-  request.set_heads(options.heads);
-  request.set_softmax_scale(kBenchSoftmaxScale);
-  *request.mutable_query() = vectors.Take(tokens * options.heads);
-  *request.mutable_new_rows() = vectors.Take(tokens);
-  return absl::OkStatus();
-}
-
-std::vector<double> ValuesOf(const v1::Tensor& tensor, size_t max_bytes = std::string::npos) {
-  const auto bytes = [](const std::string& text, size_t count) {
-    return std::span(reinterpret_cast<const uint8_t*>(text.data()), std::min(text.size(), count));
-  };
-  return reference::Decode(static_cast<DType>(tensor.dtype()), bytes(tensor.data(), max_bytes),
-                           bytes(tensor.scales(), std::string::npos));
-}
-
-// Makes the caller's call once, and returns the error of its first query token against float64
-// attention over the rows as stored. To bound the work, that token sees at most 8,192 rows.
-absl::StatusOr<double> CheckAnswer(const Caller& caller, const BenchOptions& options,
-                                   const std::stop_token& stop) {
-  v1::DecodeRequest request = caller.request;
-  v1::ReadKvRequest read;
-  read.set_sequence_id(request.items(0).sequence_id());
-  read.set_count(std::min(options.kv_len, 8192));
-  request.mutable_items(0)->mutable_visible_rows()->Resize(options.query_tokens, read.count());
-  MLA_ASSIGN_OR_RETURN(const auto answer, caller.client.Decode(request, {.stop = stop}));
-  MLA_ASSIGN_OR_RETURN(const auto stored, caller.client.ReadKv(read, {.stop = stop}));
-
-  const size_t token_bytes = options.heads * sizeof(uint16_t);
-  const reference::Answer expected =
-      reference::Attend(ValuesOf(request.query(), token_bytes * kRowValues),
-                        ValuesOf(stored.rows()), kBenchSoftmaxScale);
-  const double error = reference::WorstQueryError(
-      ValuesOf(answer.output(), token_bytes * kLatentValues), expected.output);
-  if (error <= reference::kDefaultBound) return error;
-  return absl::DataLossError(absl::StrCat("the server's answer is wrong: its error is ", error,
-                                          ", above the bound of ", reference::kDefaultBound));
-}
-
-absl::Status MakeCalls(Caller& caller, Phase& phase, int calls) {
-  caller.latencies_us.clear();
-  caller.latencies_us.reserve(calls);
-  caller.begin = caller.end = Clock::now();
-  for (int call = 0; call < calls; ++call) {
-    const Clock::time_point begin = caller.end;
-    MLA_RETURN_IF_ERROR(caller.client.Decode(caller.request, {.stop = phase.stop}).status());
-    caller.end = Clock::now();
-    caller.latencies_us.push_back(
-        std::chrono::duration<float, std::micro>(caller.end - begin).count());
-    phase.done.fetch_add(1, std::memory_order_relaxed);
-  }
-  return absl::OkStatus();
+  return all;
 }
 
 }  // namespace
@@ -213,47 +109,53 @@ absl::StatusOr<BenchResult> RunBench(const std::string& target, const ClientOpti
     return absl::InvalidArgumentError(absl::StrCat("--query-tokens is ", options.query_tokens,
                                                    ", above --kv-len of ", options.kv_len));
   }
-  const int64_t most_calls =
-      int64_t{options.callers} * std::max(options.calls, options.warmup_calls);
-  if (most_calls > kMaxTimedCalls) {
-    return absl::InvalidArgumentError(absl::StrCat("the callers would make ", most_calls,
-                                                   " calls, expected at most ", kMaxTimedCalls));
-  }
 
   BenchResult result;
+  MLA_ASSIGN_OR_RETURN(const Client first, Client::Connect(target, client_options));
+  MLA_ASSIGN_OR_RETURN(result.server, first.GetInfo({.stop = stop}));
+  const int layers = options.tokens > 0 ? std::max(1, static_cast<int>(result.server.layers())) : 1;
+  const int rounds = options.tokens > 0 ? options.tokens : options.calls;
+  const auto warmup_rounds =
+      static_cast<int>((int64_t{options.warmup_calls} + layers - 1) / layers);
+  const int64_t appended =
+      options.tokens > 0 ? (int64_t{warmup_rounds} + rounds - 1) * options.query_tokens : 0;
+  MLA_RETURN_IF_ERROR(CheckFits(options, appended, result.server));
+  const int64_t round_calls = int64_t{options.callers} * layers;
+  if (const int64_t most = round_calls * std::max(rounds, warmup_rounds); most > kMaxTimedCalls) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the callers would make ", most, " calls, expected at most ", kMaxTimedCalls));
+  }
+
   std::deque<Caller> callers;
+  callers.emplace_back(first, options, layers);
   while (std::ssize(callers) < options.callers) {
     MLA_ASSIGN_OR_RETURN(const Client client, Client::Connect(target, client_options));
-    if (callers.empty()) {
-      MLA_ASSIGN_OR_RETURN(result.server, client.GetInfo({.stop = stop}));
-      MLA_RETURN_IF_ERROR(CheckFits(options, result.server));
-    }
-    callers.emplace_back(client);
+    callers.emplace_back(client, options, layers);
   }
 
   RandomVectors vectors;
-  MLA_RETURN_IF_ERROR(RunPhase(
-      callers, "rows written", int64_t{options.callers} * options.batch * options.kv_len, stop,
-      [&](Caller& caller, Phase& phase) { return Prefill(caller, phase, vectors, options); }));
-  MLA_ASSIGN_OR_RETURN(result.error, CheckAnswer(callers.front(), options, stop));
+  MLA_RETURN_IF_ERROR(
+      RunPhase(callers, "rows written", round_calls * options.batch * options.kv_len, stop,
+               [&](Caller& caller, Phase& phase) { return caller.Prepare(vectors, phase); }));
+  MLA_ASSIGN_OR_RETURN(result.error, callers.front().CheckAnswer(stop));
 
-  const auto make_calls = [&](const char* label, int calls) {
-    return RunPhase(callers, label, int64_t{options.callers} * calls, stop,
-                    [&](Caller& caller, Phase& phase) { return MakeCalls(caller, phase, calls); });
+  const auto make_rounds = [&](const char* label, int count, int pause_ms) {
+    return RunPhase(callers, label, round_calls * count, stop, [&](Caller& caller, Phase& phase) {
+      return caller.MakeRounds(count, std::chrono::milliseconds(pause_ms), phase);
+    });
   };
-  MLA_RETURN_IF_ERROR(make_calls("warm-up calls", options.warmup_calls));
+  MLA_RETURN_IF_ERROR(make_rounds("warm-up calls", warmup_rounds, 0));
   const std::clock_t cpu_begin = std::clock();
-  MLA_RETURN_IF_ERROR(make_calls("timed calls", options.calls));
+  MLA_RETURN_IF_ERROR(make_rounds("timed calls", rounds, options.pause_ms));
   result.cpu_seconds = static_cast<double>(std::clock() - cpu_begin) / CLOCKS_PER_SEC;
 
-  const auto begin = std::ranges::min_element(callers, {}, &Caller::begin)->begin;
-  const auto end = std::ranges::max_element(callers, {}, &Caller::end)->end;
+  const auto begin = std::ranges::min_element(callers, {}, &Caller::begin)->begin();
+  const auto end = std::ranges::max_element(callers, {}, &Caller::end)->end();
   result.seconds = std::chrono::duration<double>(end - begin).count();
+  result.samples = MergeSamples(callers);
   for (const Caller& caller : callers) {
-    result.latencies_us.insert(result.latencies_us.end(), caller.latencies_us.begin(),
-                               caller.latencies_us.end());
+    result.prefill_bytes_per_second += caller.prefill_bytes_per_second();
   }
-  std::ranges::sort(result.latencies_us);
   return result;
 }
 

@@ -26,6 +26,7 @@ struct Flags {
   int connect_timeout_ms = static_cast<int>(ClientOptions().connect_timeout.count());
   bool json = false;
   std::string precision = "default";
+  std::string transport = "unary";
   DecodeOptions decode;
   BenchOptions bench;
 };
@@ -75,12 +76,22 @@ void DeclareFlags(CLI::App& app, Flags& flags) {
       ->check(CLI::IsMember(PrecisionsByName()));
 
   CLI::App& bench = AddCommand(app, flags, "bench", "Measure latency and throughput under load");
+  bench
+      .add_option("--transport", flags.transport,
+                  "A call for each decode, a stream, or a stream with shared memory")
+      ->capture_default_str()
+      ->check(CLI::IsMember(TransportsByName()));
   AddCount(bench, "--callers", flags.bench.callers, "Concurrent callers, each with a connection");
   AddCount(bench, "--batch", flags.bench.batch, "Sequences in each call");
   AddCount(bench, "--kv-len", flags.bench.kv_len, "Rows of each sequence");
   AddCount(bench, "--heads", flags.bench.heads, "Query heads");
   AddCount(bench, "--query-tokens", flags.bench.query_tokens, "Tokens of each sequence in a call");
   AddCount(bench, "--calls", flags.bench.calls, "Timed calls by each caller");
+  AddCount(bench, "--tokens", flags.bench.tokens,
+           "In place of --calls, time whole tokens: a call for each of the server's layers", 0);
+  bench.get_option("--tokens")->excludes("--calls");
+  AddCount(bench, "--pause-ms", flags.bench.pause_ms, "Idle time before each timed call or token",
+           0);
   AddCount(bench, "--warmup-calls", flags.bench.warmup_calls, "Untimed calls by each caller", 0);
   bench.add_flag("--json", flags.json, "Print one JSON object");
 }
@@ -95,6 +106,7 @@ absl::Status RunCommand(const std::string& command, Flags& flags, const std::sto
     return DecodeFiles(flags.target, options, flags.decode, stop);
   }
   if (command == "bench") {
+    flags.bench.transport = TransportsByName().at(flags.transport);
     MLA_ASSIGN_OR_RETURN(const auto result, RunBench(flags.target, options, flags.bench, stop));
     std::cout << BenchReport(flags.bench, result, style);
   } else {

@@ -29,6 +29,13 @@ std::string FormatName(v1::DType format) {
   return std::to_string(format);
 }
 
+std::string TransportName(Transport transport) {
+  for (const auto& [name, known] : TransportsByName()) {
+    if (known == transport) return name;
+  }
+  return "";
+}
+
 double Rounded(double value, int decimals) {
   const double factor = std::pow(10, decimals);
   return std::round(value * factor) / factor;
@@ -59,31 +66,46 @@ std::string InfoReport(const v1::GetInfoResponse& info, ReportStyle style) {
                  {"max_items", limits.max_items()},
                  {"max_sequence_tokens", limits.max_sequence_tokens()},
                  {"max_sequences", limits.max_sequences()},
-                 {"max_message_bytes", limits.max_message_bytes()}},
+                 {"max_message_bytes", limits.max_message_bytes()},
+                 {"max_shared_bytes", limits.max_shared_bytes()},
+                 {"max_regions", limits.max_regions()}},
                 style);
 }
 
 std::string BenchReport(const BenchOptions& options, const BenchResult& result, ReportStyle style) {
-  const auto calls = static_cast<double>(result.latencies_us.size());
+  const Samples& samples = result.samples;
+  const auto calls = static_cast<double>(samples.call_us.size());
   const double tokens = calls * options.batch * options.query_tokens;
-  return Render({{"backend", result.server.backend()},
-                 {"device_name", result.server.device_name()},
-                 {"kv_format", FormatName(result.server.kv_format())},
-                 {"callers", options.callers},
-                 {"batch", options.batch},
-                 {"kv_len", options.kv_len},
-                 {"heads", options.heads},
-                 {"query_tokens", options.query_tokens},
-                 {"total_calls", result.latencies_us.size()},
-                 {"seconds", Rounded(result.seconds, 6)},
-                 {"checked_error", Rounded(result.error, 5)},
-                 {"client_cpu_us_per_call", Rounded(result.cpu_seconds * 1e6 / calls, 1)},
-                 {"p50_us", Percentile(result.latencies_us, 50)},
-                 {"p99_us", Percentile(result.latencies_us, 99)},
-                 {"max_us", Percentile(result.latencies_us, 100)},
-                 {"calls_per_second", Rounded(calls / result.seconds, 1)},
-                 {"tokens_per_second", Rounded(tokens / result.seconds, 1)}},
-                style);
+  Fields fields = {{"backend", result.server.backend()},
+                   {"device_name", result.server.device_name()},
+                   {"kv_format", FormatName(result.server.kv_format())},
+                   {"transport", TransportName(options.transport)},
+                   {"callers", options.callers},
+                   {"batch", options.batch},
+                   {"kv_len", options.kv_len},
+                   {"heads", options.heads},
+                   {"query_tokens", options.query_tokens},
+                   {"total_calls", samples.call_us.size()},
+                   {"seconds", Rounded(result.seconds, 6)},
+                   {"checked_error", Rounded(result.error, 5)},
+                   {"prefill_gb_per_second", Rounded(result.prefill_bytes_per_second / 1e9, 2)},
+                   {"client_cpu_us_per_call", Rounded(result.cpu_seconds * 1e6 / calls, 1)},
+                   {"server_p50_us", Percentile(samples.server_us, 50)},
+                   {"queue_p50_us", Percentile(samples.queue_us, 50)},
+                   {"copy_in_p50_us", Percentile(samples.copy_in_us, 50)},
+                   {"kernel_p50_us", Percentile(samples.kernel_us, 50)},
+                   {"copy_out_p50_us", Percentile(samples.copy_out_us, 50)},
+                   {"p50_us", Percentile(samples.call_us, 50)},
+                   {"p99_us", Percentile(samples.call_us, 99)},
+                   {"max_us", Percentile(samples.call_us, 100)},
+                   {"calls_per_second", Rounded(calls / result.seconds, 1)},
+                   {"tokens_per_second", Rounded(tokens / result.seconds, 1)}};
+  if (options.tokens > 0) {
+    fields["layers"] = result.server.layers();
+    fields["token_p50_us"] = Percentile(samples.token_us, 50);
+    fields["token_p99_us"] = Percentile(samples.token_us, 99);
+  }
+  return Render(fields, style);
 }
 
 }  // namespace mla::cli

@@ -42,14 +42,18 @@ TemporarySequences::~TemporarySequences() {
   }
 }
 
-absl::StatusOr<std::string> TemporarySequences::Add(int64_t length, const RowSource& rows,
-                                                    const std::stop_token& stop) {
+absl::StatusOr<std::string> TemporarySequences::Create(const std::stop_token& stop) {
   if (stop.stop_requested()) return absl::CancelledError("interrupted");
   // Recorded first, since a call that fails on its way back has still created the sequence. It is
   // not stoppable, since the release could then overtake it.
   std::string id = ids_.emplace_back(absl::StrCat(prefix_, ids_.size()));
   MLA_RETURN_IF_ERROR(client_.CreateSequence(id));
+  return id;
+}
 
+absl::StatusOr<std::string> TemporarySequences::Add(int64_t length, const RowSource& rows,
+                                                    const std::stop_token& stop) {
+  MLA_ASSIGN_OR_RETURN(std::string id, Create(stop));
   const int64_t chunk = VectorsPerMessage(client_.limits());
   v1::WriteKvRequest request;
   request.set_sequence_id(id);

@@ -22,6 +22,8 @@ class TemporarySequences {
   TemporarySequences& operator=(const TemporarySequences&) = delete;
   ~TemporarySequences();
 
+  // Creates an empty sequence, and returns its id.
+  absl::StatusOr<std::string> Create(const std::stop_token& stop);
   // Creates a sequence, writes `length` rows to its layer 0 a chunk at a time, and returns its id.
   absl::StatusOr<std::string> Add(int64_t length, const RowSource& rows,
                                   const std::stop_token& stop);

@@ -11,7 +11,8 @@ if(NOT python)
   set(python python3)
 endif()
 
-mla_test(client_test SOURCES command_test.cc files_test.cc library_test.cc workspace.cc
+mla_test(client_test
+         SOURCES command_test.cc files_test.cc library_test.cc transport_test.cc workspace.cc
          DEPS mla_client mla_client_files mla_server_process)
 target_compile_definitions(client_test PRIVATE MLA_PYTHON="${python}")
 add_dependencies(client_test mla-client mla-server)
@@ -20,9 +21,12 @@ set(here "${CMAKE_CURRENT_SOURCE_DIR}")
 add_test(NAME Examples.Python
          COMMAND "${python}" -B "${here}/examples_test.py" "${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
 add_test(NAME Scripts.InstallOnlyWhatIsMissing COMMAND "${here}/setup_test.sh")
+add_test(NAME Scripts.BenchTransport
+         COMMAND "${PROJECT_SOURCE_DIR}/scripts/bench-transport" --quick --backend=cpu
+                 "--bin=${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
 add_test(NAME Packaging.Install
          COMMAND "${here}/install_test.sh" install "${PROJECT_BINARY_DIR}" "${python}")
 add_test(NAME Packaging.Bundle
          COMMAND "${here}/install_test.sh" bundle "${PROJECT_BINARY_DIR}" "${python}")
-set_tests_properties(Examples.Python Packaging.Install Packaging.Bundle
+set_tests_properties(Examples.Python Scripts.BenchTransport Packaging.Install Packaging.Bundle
                      PROPERTIES TIMEOUT 600 SKIP_RETURN_CODE 77)

@@ -87,9 +87,13 @@ class Relay final : public v1::DecodeService::Service {
 // Every test must leave all of the server's pages free.
 class Served : public Workspace {
  protected:
+  virtual std::vector<std::string> ServerFlags() const { return {}; }
+
   void SetUp() override {
     Workspace::SetUp();
-    auto server = ServerProcess::Start({"--kv-format=bf16", "--cache-bytes=16MiB"});
+    std::vector<std::string> flags = ServerFlags();
+    flags.insert(flags.end(), {"--kv-format=bf16", "--cache-bytes=16MiB"});
+    auto server = ServerProcess::Start(flags);
     ASSERT_TRUE(server.ok()) << server.status();
     server_ = *std::move(server);
     client_ = Client::Connect(server_->address()).value();

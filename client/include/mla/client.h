@@ -1,33 +1,22 @@
 // The C++ client of mla-serve. mla/v1/decode.proto defines each call and its status codes.
 #pragma once
 
-#include <chrono>
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <span>
-#include <stop_token>
 #include <string>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "mla/decode_stream.h"
+#include "mla/options.h"
+#include "mla/shared_region.h"
 #include "mla/v1/decode.pb.h"
 
 namespace mla {
-
-struct ClientOptions {
-  // How long Connect waits for a server that neither answers nor refuses.
-  std::chrono::milliseconds connect_timeout{3'000};
-  // The deadline of a call that sets none of its own.
-  std::chrono::milliseconds call_timeout{60'000};
-};
-
-// A call that times out (DEADLINE_EXCEEDED) or is stopped (CANCELLED) may still take effect.
-struct CallOptions {
-  std::optional<std::chrono::milliseconds> timeout;
-  std::stop_token stop;
-};
 
 // A connection to one server. Calls block, are never retried, and may be made from any number of
 // threads at once. Copies share the connection.
@@ -62,7 +51,15 @@ class Client {
   absl::StatusOr<v1::DecodeResponse> Decode(const v1::DecodeRequest& request,
                                             const CallOptions& options = {}) const;
 
+  // Does not wait: if the stream cannot be opened, its first call says so.
+  DecodeStream OpenStream() const;
+  // Makes a region of shared memory, which any call to this server may then name. It takes
+  // milliseconds or more, so do it once. FAILED_PRECONDITION unless the server allows shared memory
+  // and is on this host.
+  absl::StatusOr<SharedRegion> RegisterRegion(size_t bytes, const CallOptions& options = {}) const;
+
  private:
+  friend class DecodeStream;
   struct Connection;
   explicit Client(std::shared_ptr<const Connection> connection);
 
@@ -72,7 +69,7 @@ class Client {
 // An F32 tensor that holds a copy of `values`.
 v1::Tensor MakeTensor(std::span<const float> values);
 
-// The values of a BF16 or F32 tensor, such as a Decode's output or log-sum-exp.
+// The values of a BF16 or F32 tensor whose data is in the message, such as a Decode's output.
 absl::StatusOr<std::vector<float>> ToFloats(const v1::Tensor& tensor);
 
 }  // namespace mla

@@ -1,0 +1,205 @@
+#include "client/cli/bench_caller.h"
+
+#include <algorithm>
+#include <condition_variable>
+#include <mutex>
+#include <random>
+#include <span>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/codec.h"
+#include "kernels/reference/reference.h"
+#include "kernels/status_macros.h"
+
+namespace mla::cli {
+namespace {
+
+constexpr float kBenchSoftmaxScale = 1.0f / 24;
+constexpr int64_t kVectorBytes = DataBytes(DType::kBf16);
+constexpr int64_t kHeadOutputBytes = kLatentValues * sizeof(uint16_t);
+constexpr int64_t kSharedRowsPerCall = 16384;
+
+std::span<const uint8_t> BytesOf(const std::string& text) {
+  return {reinterpret_cast<const uint8_t*>(text.data()), text.size()};
+}
+
+std::vector<double> FirstValues(std::span<const uint8_t> bf16, size_t bytes) {
+  return reference::Decode(DType::kBf16, bf16.first(std::min(bytes, bf16.size())), {});
+}
+
+float Microseconds(Caller::Clock::duration duration) {
+  return std::chrono::duration<float, std::micro>(duration).count();
+}
+
+void Pause(std::chrono::milliseconds time, const std::stop_token& stop) {
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  std::condition_variable_any().wait_for(lock, stop, time, [] { return false; });
+}
+
+}  // namespace
+
+RandomVectors::RandomVectors() : codes_(kVectors * kRowValues) {
+  std::mt19937 generator(1);
+  std::normal_distribution<float> normal;
+  for (uint16_t& code : codes_) code = FloatToBf16(normal(generator));
+}
+
+v1::Tensor RandomVectors::Get(int64_t first, int64_t count) const {
+  v1::Tensor tensor;
+  tensor.set_dtype(v1::DTYPE_BF16);
+  tensor.mutable_data()->reserve(count * kVectorBytes);
+  for (int64_t i = first; i < first + count; ++i) {
+    tensor.mutable_data()->append(reinterpret_cast<const char*>(&codes_[i % kVectors * kRowValues]),
+                                  kVectorBytes);
+  }
+  return tensor;
+}
+
+int64_t Caller::PrefillRowsPerCall() const {
+  const int64_t inline_rows = VectorsPerMessage(client_.limits()) * 2;  // Those are float32.
+  return std::min<int64_t>(
+      options_.kv_len, options_.transport == Transport::kShared ? kSharedRowsPerCall : inline_rows);
+}
+
+absl::Status Caller::Prepare(RandomVectors& vectors, Phase& phase) {
+  const int64_t tokens = int64_t{options_.batch} * options_.query_tokens;
+  const int64_t queries = tokens * options_.heads;
+  if (options_.transport == Transport::kShared) {
+    const int64_t vector_count = RandomVectors::kVectors + PrefillRowsPerCall() + tokens + queries;
+    constexpr int64_t kPaddingBytes = 4 * 256;
+    MLA_ASSIGN_OR_RETURN(
+        region_, client_.RegisterRegion(
+                     vector_count * kVectorBytes + queries * kHeadOutputBytes + kPaddingBytes,
+                     {.stop = phase.stop}));
+  }
+  MLA_RETURN_IF_ERROR(Prefill(vectors, phase));
+
+  request_->set_heads(options_.heads);
+  request_->set_softmax_scale(kBenchSoftmaxScale);
+  request_->set_return_times(true);
+  *request_->mutable_query() = vectors.Take(queries);
+  *request_->mutable_new_rows() = vectors.Take(tokens);
+  first_query_ = FirstValues(BytesOf(request_->query().data()), options_.heads * kVectorBytes);
+  if (region_) {
+    MLA_RETURN_IF_ERROR(MoveToRegion(*request_->mutable_new_rows()));
+    MLA_RETURN_IF_ERROR(MoveToRegion(*request_->mutable_query()));
+    MLA_ASSIGN_OR_RETURN(output_, region_->Allocate(queries * kHeadOutputBytes));
+    *request_->mutable_output_to() = output_->span();
+  }
+  if (options_.transport != Transport::kUnary) stream_ = client_.OpenStream();
+  return absl::OkStatus();
+}
+
+absl::Status Caller::MoveToRegion(v1::Tensor& tensor) {
+  MLA_ASSIGN_OR_RETURN(const SharedBuffer buffer, region_->Allocate(tensor.data().size()));
+  std::ranges::copy(BytesOf(tensor.data()), buffer.bytes().begin());
+  tensor = MakeTensor(tensor.dtype(), buffer);
+  return absl::OkStatus();
+}
+
+absl::Status Caller::Prefill(RandomVectors& vectors, Phase& phase) {
+  const int64_t chunk = PrefillRowsPerCall();
+  v1::Tensor cycle;  // In the region: enough vectors for a chunk to start anywhere in the cycle.
+  if (region_) {
+    cycle = vectors.Get(0, RandomVectors::kVectors + chunk);
+    MLA_RETURN_IF_ERROR(MoveToRegion(cycle));
+  }
+  const auto next_rows = [&](int64_t count) {
+    if (!region_) return vectors.Take(count);
+    v1::Tensor rows = cycle;
+    v1::RegionSpan& span = *rows.mutable_shared_data();
+    span.set_offset(span.offset() + vectors.Advance(count) * kVectorBytes);
+    span.set_bytes(count * kVectorBytes);
+    return rows;
+  };
+
+  std::chrono::duration<double> in_calls{};
+  for (int i = 0; i < options_.batch; ++i) {
+    v1::WriteKvRequest write;
+    MLA_ASSIGN_OR_RETURN(*write.mutable_sequence_id(), sequences_.Create(phase.stop));
+    for (int layer = 0; layer < layers_; ++layer) {
+      write.set_layer(layer);
+      for (int64_t first = 0; first < options_.kv_len; first += chunk) {
+        const int64_t count = std::min(chunk, options_.kv_len - first);
+        write.set_position(first);
+        *write.mutable_rows() = next_rows(count);
+        const Clock::time_point begin = Clock::now();
+        MLA_RETURN_IF_ERROR(client_.WriteKv(write, {.stop = phase.stop}).status());
+        in_calls += Clock::now() - begin;
+        phase.done += count;
+      }
+    }
+    v1::DecodeItem& item = *request_->add_items();
+    item.set_sequence_id(write.sequence_id());
+    item.set_query_tokens(options_.query_tokens);
+    item.set_new_rows(options_.query_tokens);
+    item.set_position(options_.kv_len - options_.query_tokens);
+  }
+  const int64_t rows = int64_t{options_.batch} * layers_ * options_.kv_len;
+  prefill_bytes_per_second_ = static_cast<double>(rows * kVectorBytes) / in_calls.count();
+  return absl::OkStatus();
+}
+
+absl::StatusOr<v1::DecodeResponse> Caller::Decode(const std::shared_ptr<v1::DecodeRequest>& request,
+                                                  const std::stop_token& stop) {
+  return stream_ ? stream_->Decode(request, {.stop = stop})
+                 : client_.Decode(*request, {.stop = stop});
+}
+
+absl::StatusOr<double> Caller::CheckAnswer(const std::stop_token& stop) {
+  const auto request = std::make_shared<v1::DecodeRequest>(*request_);
+  request->set_layer(layers_ - 1);
+  v1::ReadKvRequest read;
+  read.set_sequence_id(request->items(0).sequence_id());
+  read.set_layer(request->layer());
+  read.set_count(std::min(options_.kv_len, 8192));
+  request->mutable_items(0)->mutable_visible_rows()->Resize(options_.query_tokens, read.count());
+  MLA_ASSIGN_OR_RETURN(const auto answer, Decode(request, stop));
+  MLA_ASSIGN_OR_RETURN(const auto stored, client_.ReadKv(read, {.stop = stop}));
+
+  const v1::Tensor& rows = stored.rows();
+  const reference::Answer expected =
+      reference::Attend(first_query_,
+                        reference::Decode(static_cast<DType>(rows.dtype()), BytesOf(rows.data()),
+                                          BytesOf(rows.scales())),
+                        kBenchSoftmaxScale);
+  const std::span<const uint8_t> output =
+      output_ ? output_->bytes() : BytesOf(answer.output().data());
+  const double error = reference::WorstQueryError(
+      FirstValues(output, options_.heads * kHeadOutputBytes), expected.output);
+  if (error <= reference::kDefaultBound) return error;
+  return absl::DataLossError(absl::StrCat("the server's answer is wrong: its error is ", error,
+                                          ", above the bound of ", reference::kDefaultBound));
+}
+
+absl::Status Caller::MakeRounds(int rounds, std::chrono::milliseconds pause, Phase& phase) {
+  samples_ = {};
+  begin_ = end_ = Clock::now();
+  for (int round = 0; round < rounds; ++round) {
+    if (pause.count() > 0) Pause(pause, phase.stop);
+    const Clock::time_point round_begin = Clock::now();
+    for (int layer = 0; layer < layers_; ++layer) {
+      request_->set_layer(layer);
+      const Clock::time_point call_begin = Clock::now();
+      MLA_ASSIGN_OR_RETURN(const v1::DecodeResponse response, Decode(request_, phase.stop));
+      end_ = Clock::now();
+      samples_.call_us.push_back(Microseconds(end_ - call_begin));
+      const v1::CallTimes& times = response.times();
+      samples_.server_us.push_back(static_cast<float>(times.server_seconds() * 1e6));
+      samples_.queue_us.push_back(static_cast<float>(times.queue_seconds() * 1e6));
+      samples_.copy_in_us.push_back(static_cast<float>(times.copy_in_seconds() * 1e6));
+      samples_.kernel_us.push_back(static_cast<float>(times.kernel_seconds() * 1e6));
+      samples_.copy_out_us.push_back(static_cast<float>(times.copy_out_seconds() * 1e6));
+    }
+    phase.done.fetch_add(layers_, std::memory_order_relaxed);
+    if (options_.tokens == 0) continue;
+    samples_.token_us.push_back(Microseconds(end_ - round_begin));
+    for (v1::DecodeItem& item : *request_->mutable_items()) {
+      item.set_position(item.position() + item.new_rows());
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace mla::cli

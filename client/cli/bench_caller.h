@@ -1,0 +1,84 @@
+// One caller of mla-client bench: its connection, its sequences and its calls.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <memory>
+#include <optional>
+#include <stop_token>
+#include <vector>
+
+#include "client/cli/bench.h"
+#include "client/cli/sequences.h"
+
+namespace mla::cli {
+
+// N(0,1) bf16 vectors, drawn once and handed out in a cycle. Any thread may call.
+class RandomVectors {
+ public:
+  static constexpr int64_t kVectors = 1021;  // A prime, so that no two sequences are in phase.
+
+  RandomVectors();
+
+  // Where in the cycle the next `count` start.
+  int64_t Advance(int64_t count) { return next_.fetch_add(count) % kVectors; }
+  v1::Tensor Get(int64_t first, int64_t count) const;
+  v1::Tensor Take(int64_t count) { return Get(Advance(count), count); }
+
+ private:
+  std::vector<uint16_t> codes_;
+  std::atomic<int64_t> next_ = 0;
+};
+
+// A caller's view of one phase of the benchmark.
+struct Phase {
+  std::stop_token stop;
+  std::atomic<int64_t>& done;  // Counts for all callers.
+};
+
+// Its request is built once, so that a timed call costs only what the transport does.
+class Caller {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  // A *round* is a call for each of the first `layers` layers.
+  Caller(const Client& client, const BenchOptions& options, int layers)
+      : client_(client), options_(options), layers_(layers), sequences_(client) {}
+
+  // Fills its sequences and builds its request.
+  absl::Status Prepare(RandomVectors& vectors, Phase& phase);
+  // Makes its call once, and returns the error of its first query token against float64 attention
+  // over the rows as stored. To bound the work, that token sees at most 8,192 rows.
+  absl::StatusOr<double> CheckAnswer(const std::stop_token& stop);
+  // Replaces the samples.
+  absl::Status MakeRounds(int rounds, std::chrono::milliseconds pause, Phase& phase);
+
+  const Samples& samples() const { return samples_; }
+  Clock::time_point begin() const { return begin_; }
+  Clock::time_point end() const { return end_; }
+  double prefill_bytes_per_second() const { return prefill_bytes_per_second_; }
+
+ private:
+  absl::Status Prefill(RandomVectors& vectors, Phase& phase);
+  absl::Status MoveToRegion(v1::Tensor& tensor);
+  absl::StatusOr<v1::DecodeResponse> Decode(const std::shared_ptr<v1::DecodeRequest>& request,
+                                            const std::stop_token& stop);
+  int64_t PrefillRowsPerCall() const;
+
+  Client client_;
+  const BenchOptions& options_;
+  const int layers_;
+  TemporarySequences sequences_;
+  std::optional<DecodeStream> stream_;
+  std::optional<SharedRegion> region_;
+  std::optional<SharedBuffer> output_;
+  const std::shared_ptr<v1::DecodeRequest> request_ = std::make_shared<v1::DecodeRequest>();
+  std::vector<double> first_query_;  // Of the first token's heads.
+
+  Samples samples_;
+  Clock::time_point begin_;
+  Clock::time_point end_;
+  double prefill_bytes_per_second_ = 0;
+};
+
+}  // namespace mla::cli

@@ -1,0 +1,57 @@
+// What a Client and its copies share. For the library's own files only.
+#pragma once
+
+#include <grpcpp/channel.h>
+
+#include <algorithm>
+#include <chrono>
+#include <memory>
+#include <string>
+
+#include "absl/strings/str_cat.h"
+#include "mla/client.h"
+
+namespace mla {
+
+inline std::string MethodPath(const std::string& name) { return "/mla.v1.DecodeService/" + name; }
+
+// gRPC and Abseil number their codes alike.
+inline absl::Status StatusFromCode(uint32_t code, const std::string& message) {
+  return {static_cast<absl::StatusCode>(code), message};
+}
+
+struct Client::Connection {
+  absl::Status Call(const std::string& method, const google::protobuf::Message& request,
+                    google::protobuf::Message& response, const CallOptions& options) const;
+
+  template <typename Response>
+  absl::StatusOr<Response> Call(const std::string& method, const google::protobuf::Message& request,
+                                const CallOptions& options) const {
+    Response response;
+    if (absl::Status status = Call(method, request, response, options); !status.ok()) return status;
+    return response;
+  }
+
+  absl::Status CheckSize(const google::protobuf::Message& request, size_t bytes) const {
+    if (limits.max_message_bytes() == 0 || bytes <= limits.max_message_bytes()) {
+      return absl::OkStatus();
+    }
+    return absl::ResourceExhaustedError(absl::StrCat(
+        request.GetTypeName(), " has ", bytes, " bytes, above the server's max_message_bytes of ",
+        limits.max_message_bytes()));
+  }
+
+  std::chrono::milliseconds Timeout(const CallOptions& options) const {
+    // Longer ones, such as milliseconds::max(), would overflow the clock.
+    return std::min<std::chrono::milliseconds>(options.timeout.value_or(call_timeout),
+                                               std::chrono::years(100));
+  }
+
+  std::string target;
+  std::shared_ptr<grpc::Channel> channel;
+  std::chrono::milliseconds call_timeout;
+  std::chrono::microseconds spin_time;
+  v1::Limits limits;
+};
+
+}  // namespace mla

@@ -1,0 +1,186 @@
+// The C++ client's streams and shared memory, and mla-client bench over them.
+#include <sys/wait.h>
+
+#include <csignal>
+#include <map>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/format.h"
+#include "mla/client.h"
+#include "tests/client/served.h"
+
+namespace mla {
+namespace {
+
+class TransportTest : public Served {
+ protected:
+  std::vector<std::string> ServerFlags() const override {
+    return {"--allow-shared-memory=true", "--shared-memory-bytes=32MiB", "--layers=3"};
+  }
+
+  // Makes `level` the only row of `id`, which is then every output too.
+  static v1::DecodeRequest Echo(const std::string& id, float level, int heads = 1) {
+    v1::DecodeRequest request;
+    request.set_heads(heads);
+    request.set_softmax_scale(1);
+    v1::DecodeItem& item = *request.add_items();
+    item.set_sequence_id(id);
+    item.set_query_tokens(1);
+    item.set_new_rows(1);
+    item.set_position(0);
+    *request.mutable_query() = MakeTensor(std::vector<float>(heads * kRowValues));
+    *request.mutable_new_rows() = MakeTensor(std::vector<float>(kRowValues, level));
+    return request;
+  }
+
+  static void ExpectEcho(const absl::StatusOr<v1::DecodeResponse>& response, float level,
+                         int heads = 1) {
+    ASSERT_TRUE(response.ok()) << response.status();
+    EXPECT_TRUE(ToFloats(response->output()).value() ==
+                std::vector<float>(heads * kLatentValues, level));
+  }
+
+  void StopServer() {
+    server_->Signal(SIGSTOP);
+    siginfo_t stopped;
+    ASSERT_EQ(waitid(P_PID, server_->pid(), &stopped, WSTOPPED), 0);
+  }
+};
+
+TEST_F(TransportTest, AStreamCarriesSeveralRequestsAndSurvivesABadOne) {
+  ASSERT_TRUE(client_->CreateSequence("a").ok());
+  DecodeStream stream = client_->OpenStream();
+  ASSERT_TRUE(stream.Send(10, Echo("a", 1)).ok());
+  ASSERT_TRUE(stream.Send(20, Echo("nobody", 2)).ok());
+  ASSERT_TRUE(
+      stream.Send(~uint64_t{0}, std::make_shared<v1::DecodeRequest>(Echo("a", 3, 128))).ok());
+  EXPECT_THAT(stream.Decode(Echo("a", 4)).status(),
+              FailsWith(absl::StatusCode::kFailedPrecondition, "3 requests in flight"));
+  std::map<uint64_t, absl::StatusOr<v1::DecodeResponse>> replies;
+  for (int i = 0; i < 3; ++i) {
+    DecodeStream::Reply reply = stream.Receive().value();
+    replies[reply.tag] = std::move(reply.response);
+  }
+  ExpectEcho(replies[10], 1);
+  EXPECT_THAT(replies[20].status(), FailsWith(absl::StatusCode::kNotFound, "nobody"));
+  ExpectEcho(replies[~uint64_t{0}], 3, 128);
+  ExpectEcho(stream.Decode(Echo("a", 5)), 5);
+  EXPECT_TRUE(client_->ReleaseSequence("a").ok());
+}
+
+TEST_F(TransportTest, ThreadsThatSendAndReceiveAtOnceEachGetTheirOwnReplies) {
+  for (const int spin_us : {0, 200}) {
+    const Client client =
+        Client::Connect(server_->address(), {.spin_time = std::chrono::microseconds(spin_us)})
+            .value();
+    std::vector<std::jthread> callers;
+    callers.reserve(6);
+    for (int caller = 0; caller < 6; ++caller) {
+      callers.emplace_back([&client, caller] {
+        const std::string id = std::to_string(caller);
+        ASSERT_TRUE(client.CreateSequence(id).ok());
+        DecodeStream stream = client.OpenStream();
+        const auto level = [&](uint64_t tag) { return static_cast<float>(caller * 40 + tag); };
+        const std::jthread sender([&] {
+          for (int i = 0; i < 40; ++i) EXPECT_TRUE(stream.Send(i, Echo(id, level(i))).ok());
+        });
+        for (uint64_t i = 0; i < 40; ++i) {
+          const DecodeStream::Reply reply = stream.Receive().value();
+          EXPECT_EQ(reply.tag, i);
+          ExpectEcho(reply.response, level(i));
+        }
+        EXPECT_TRUE(client.ReleaseSequence(id).ok());
+      });
+    }
+  }
+}
+
+TEST_F(TransportTest, AStreamEndsForGoodAtATimeoutAStopOrALostServer) {
+  using absl::StatusCode;
+  const CallOptions brief = {.timeout = std::chrono::milliseconds(30)};
+  DecodeStream late = client_->OpenStream();
+  EXPECT_EQ(late.Decode(Echo("a", 1)).status().code(), StatusCode::kNotFound);
+  StopServer();
+  EXPECT_EQ(late.Decode(Echo("a", 1), brief).status().code(), StatusCode::kDeadlineExceeded);
+  {
+    // Its destructor must not wait for a write that the socket has no room for.
+    DecodeStream stuck = client_->OpenStream();
+    const auto large = std::make_shared<v1::DecodeRequest>(Echo("a", 1, 1000));
+    EXPECT_EQ(stuck.Decode(large, brief).status().code(), StatusCode::kDeadlineExceeded);
+  }
+  server_->Signal(SIGCONT);
+  // The late reply is not taken for this one's.
+  EXPECT_EQ(late.Decode(Echo("a", 1)).status().code(), StatusCode::kDeadlineExceeded);
+
+  DecodeStream stopped = client_->OpenStream();
+  std::stop_source source;
+  const std::jthread stopper([&] { source.request_stop(); });
+  EXPECT_EQ(stopped.Receive({.stop = source.get_token()}).status().code(), StatusCode::kCancelled);
+
+  DecodeStream lost = client_->OpenStream();
+  EXPECT_EQ(lost.Decode(Echo("a", 1)).status().code(), StatusCode::kNotFound);
+  server_.reset();
+  client_.reset();
+  EXPECT_EQ(lost.Decode(Echo("a", 1)).status().code(), StatusCode::kUnavailable);
+}
+
+TEST_F(TransportTest, ARegionHandsOutBuffersThatCallsReadAndWrite) {
+  using absl::StatusCode;
+  ASSERT_TRUE(client_->CreateSequence("a").ok());
+  SharedRegion region = client_->RegisterRegion(8192).value();
+  EXPECT_EQ(region.Allocate(1)->span().offset(), 0);
+  const SharedBuffer row = region.Allocate(kRowValues * sizeof(float)).value();
+  const SharedBuffer output = region.Allocate(2048)->Part(1024, 1024).value();
+  EXPECT_EQ(row.span().offset(), 256);
+  EXPECT_THAT(region.Allocate(4096).status(), FailsWith(StatusCode::kResourceExhausted, "3584 of"));
+  EXPECT_EQ(output.Part(1, 1024).status().code(), StatusCode::kOutOfRange);
+
+  std::ranges::fill(row.as<float>(), 1.5f);
+  v1::DecodeRequest request = Echo("a", 0);
+  *request.mutable_new_rows() = MakeTensor(v1::DTYPE_F32, row);
+  *request.mutable_output_to() = output.span();
+  const v1::DecodeResponse response = client_->OpenStream().Decode(request).value();
+  EXPECT_THAT(ToFloats(response.output()).status(),
+              FailsWith(StatusCode::kInvalidArgument, "shared"));
+
+  ASSERT_TRUE(region.Unregister().ok());
+  EXPECT_THAT(client_->Decode(request).status(), FailsWith(StatusCode::kNotFound, "no region"));
+  region = client_->RegisterRegion(32 << 20).value();  // The first one's buffers outlive it.
+  EXPECT_EQ(std::ranges::count(output.as<uint16_t>(), 0x3fc0), kLatentValues);
+  EXPECT_THAT(client_->RegisterRegion(1).status(),
+              FailsWith(StatusCode::kResourceExhausted, "--shared-memory-bytes"));
+  EXPECT_THAT(client_->RegisterRegion(size_t{1} << 60).status(),
+              FailsWith(StatusCode::kInvalidArgument, "max_shared_bytes of 33554432"));
+  EXPECT_TRUE(client_->ReleaseSequence("a").ok());
+}
+
+TEST_F(TransportTest, BenchTimesWholeTokensOverEachTransport) {
+  const std::string program =
+      std::filesystem::read_symlink("/proc/self/exe").replace_filename("mla-client");
+  const auto metric = [&](const std::string& name) { return server_->Metric(name).value(); };
+  for (const std::string transport : {"unary", "stream", "shm"}) {
+    const std::string calls =
+        absl::StrCat("mla_calls_total{method=\"", transport == "unary" ? "Decode" : "DecodeStream",
+                     "\",status=\"OK\"}");
+    const double calls_before = metric(calls);
+    const double rows_before = metric("mla_rows_read_total");
+    const Outcome outcome = Finish(
+        Spawn({program, "bench", "--target=" + server_->address(), "--transport=" + transport,
+               "--batch=2", "--kv-len=63", "--tokens=4", "--warmup-calls=0", "--json"}));
+    ASSERT_EQ(outcome.exit_code, 0) << outcome.err;
+    // One call is checked. Then each token is a row longer than the last, in each of three layers.
+    EXPECT_EQ(metric(calls) - calls_before, 1 + 4 * 3);
+    EXPECT_EQ(metric("mla_rows_read_total") - rows_before, 2 * (63 + 3 * (63 + 64 + 65 + 66)));
+    WriteFile("bench.json", outcome.out);
+    EXPECT_TRUE(Python("transport = '" + transport + R"('
+import json
+r = json.load(open("bench.json"))
+assert (r["transport"], r["layers"], r["total_calls"]) == (transport, 3, 12), r
+assert 0 < r["kernel_p50_us"] < r["server_p50_us"] < r["p50_us"] < r["token_p99_us"], r
+assert 0 < r["checked_error"] <= 0.006, r
+)"));
+  }
+}
+
+}  // namespace
+}  // namespace mla
