@@ -148,7 +148,7 @@ class StreamBackend final : public Backend {
   Buffer partial_output_;
   Buffer partial_lse_;
   Buffer device_staging_;
-  CacheView cache_{};
+  CacheView cache_{.format = KvFormat::kBf16};
 
   std::array<Slot, kSlots> slots_;
   std::vector<PinnedCopy> copies_;

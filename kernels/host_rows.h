@@ -15,7 +15,7 @@ void StoreRow(KvFormat format, uint8_t* to_data, uint8_t* to_scales, DType dtype
 
 // Rows as they travel on the wire, with scales for each.
 struct EncodedRows {
-  DType dtype;
+  DType dtype = DType::kBf16;
   std::vector<uint8_t> data;
   std::vector<uint8_t> scales;
 };

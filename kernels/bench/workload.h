@@ -75,8 +75,8 @@ class Workload {
   Plan plan_;
   EncodedRows query_;
   std::vector<Buffer> buffers_;  // All that the two argument structs point at.
-  TransferArgs fill_{};
-  AttendArgs args_{};
+  TransferArgs fill_{.cache = {.format = KvFormat::kBf16}};
+  AttendArgs args_{.cache = {.format = KvFormat::kBf16}};
 };
 
 }  // namespace mla::bench

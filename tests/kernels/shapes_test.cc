@@ -110,9 +110,7 @@ TEST_P(Shapes, ManyRaggedItems) {
   }
 }
 
-TEST_P(Shapes, TheSelfTestPasses) {
-  EXPECT_EQ(SelfTest(*device_, format(), 64), absl::OkStatus());
-}
+TEST_P(Shapes, TheSelfTestPasses) { EXPECT_EQ(SelfTest(*device_, format(), 64), absl::OkStatus()); }
 
 MLA_ON_EVERY_TARGET(Shapes);
 
