@@ -128,9 +128,9 @@ TEST_F(Compiled, RowsMayLieBeyondFourAndEightGibibytes) {
     const auto place = [&](const std::vector<uint8_t>& bytes) {
       Buffer pool =
           device->Allocate(Memory::kDevice, (slot + size_t{1}) * bytes.size() + 1).value();
-      EXPECT_EQ(
-          device->CopyToDevice({}, pool.get() + slot * bytes.size(), bytes.data(), bytes.size()),
-          absl::OkStatus());
+      EXPECT_EQ(device->CopyToDevice(device->stream(), pool.get() + slot * bytes.size(),
+                                     bytes.data(), bytes.size()),
+                absl::OkStatus());
       return pool;
     };
     const Buffer rows = place(row.data);
@@ -141,17 +141,18 @@ TEST_F(Compiled, RowsMayLieBeyondFourAndEightGibibytes) {
     const Buffer visible = Upload<int32_t>(*device, {1}).value();
     const Buffer output = AllocatePoisoned(*device, 2 * kLatentValues).value();
     const Buffer lse = AllocatePoisoned(*device, 4).value();
-    ASSERT_EQ(device->Attend({}, {.cache = {rows.get(), scales.get(), As<int32_t>(table),
-                                            ScaleBytes(shape.format), 0, shape.format},
-                                  .splits = As<Split>(splits),
-                                  .query = As<uint16_t>(query),
-                                  .visible = As<int32_t>(visible),
-                                  .output = As<uint16_t>(output),
-                                  .lse = As<float>(lse),
-                                  .worker_count = 1,
-                                  .group_queries = shape.group_queries(),
-                                  .heads = 1}),
-              absl::OkStatus());
+    ASSERT_EQ(
+        device->Attend(device->stream(), {.cache = {rows.get(), scales.get(), As<int32_t>(table),
+                                                    ScaleBytes(shape.format), 0, shape.format},
+                                          .splits = As<Split>(splits),
+                                          .query = As<uint16_t>(query),
+                                          .visible = As<int32_t>(visible),
+                                          .output = As<uint16_t>(output),
+                                          .lse = As<float>(lse),
+                                          .worker_count = 1,
+                                          .group_queries = shape.group_queries(),
+                                          .heads = 1}),
+        absl::OkStatus());
     const auto result = Download<uint16_t>(*device, output.get(), kLatentValues);
     ASSERT_TRUE(result.ok()) << result.status();
     EXPECT_THAT(*result, ::testing::Each(FloatToBf16(6))) << NameOf(shape);

@@ -47,13 +47,14 @@ TEST(Hip, AnotherArchitectureIsRefusedByName) {
 
 // Makes every call that can fail, apart from those that release something.
 absl::Status UseEverything(const HipApi& api) {
+  std::array<uint8_t, 64> host = {};  // Outlives a copy whose wait fails.
   MLA_ASSIGN_OR_RETURN(const auto device, HipDevice::Create(api, "hip", ""));
   const Stream stream = device->stream();
   MLA_RETURN_IF_ERROR(device->Allocate(Memory::kPinned, 64).status());
-  std::array<uint8_t, 64> host = {};
   MLA_RETURN_IF_ERROR(device->Pin(host).status());
   MLA_ASSIGN_OR_RETURN(const Buffer buffer, AllocatePoisoned(*device, 64));
-  MLA_RETURN_IF_ERROR(Download<uint8_t>(*device, buffer.get(), 64).status());
+  MLA_RETURN_IF_ERROR(device->CopyToHost(stream, host.data(), buffer.get(), 64));
+  MLA_RETURN_IF_ERROR(device->Synchronize(stream));
   MLA_ASSIGN_OR_RETURN(const auto event, device->CreateEvent());
   MLA_RETURN_IF_ERROR(event->Record(stream));
   MLA_RETURN_IF_ERROR(event->Precede(device->copy_streams()->out));
@@ -96,7 +97,7 @@ TEST(Hip, EveryErrorBecomesAStatus) {
   MLA_HIP_FUNCTIONS(MLA_CHECK)
   MLA_CHECK(get_identity)
 #undef MLA_CHECK
-  EXPECT_GE(checked, 22);
+  EXPECT_GE(checked, 24);
 }
 
 TEST(Hip, AKernelsFaultIsReportedByTheCallsAfterIt) {
@@ -106,6 +107,24 @@ TEST(Hip, AKernelsFaultIsReportedByTheCallsAfterIt) {
   const absl::Status status = device->Synchronize(device->stream());
   EXPECT_TRUE(absl::IsInternal(status));
   EXPECT_THAT(MessageOf(status), HasSubstr("mla_stream_read, workgroup 0, thread 4: out-of-range"));
+}
+
+TEST(Hip, OnTheModelAStreamSeesAnothersWorkOnlyIfItWaits) {
+  for (const bool waits : {true, false}) {
+    const std::unique_ptr<HipDevice> device = OpenModel();
+    const Stream in = device->copy_streams()->in;
+    const Buffer buffer = device->Allocate(Memory::kDevice, 1).value();
+    const std::unique_ptr<Event> copied = device->CreateEvent().value();
+    const uint8_t seven = 7;
+    ASSERT_EQ(device->CopyToDevice(in, buffer.get(), &seven, 1), absl::OkStatus());
+    ASSERT_EQ(copied->Record(in), absl::OkStatus());
+    ASSERT_EQ(waits ? copied->Precede(device->stream()) : absl::OkStatus(), absl::OkStatus());
+    // What is queued after the event is not waited for.
+    ASSERT_EQ(device->Fill(in, buffer.get(), 8, 1), absl::OkStatus());
+    EXPECT_EQ(Download<uint8_t>(*device, buffer.get(), 1).value()[0], waits ? 7 : 0xff);
+    ASSERT_EQ(device->Synchronize(in), absl::OkStatus());
+    EXPECT_EQ(Download<uint8_t>(*device, buffer.get(), 1).value()[0], 8);
+  }
 }
 
 TEST(Hip, TheReduceIsLaunchedOnlyForSplitItems) {

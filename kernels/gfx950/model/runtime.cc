@@ -11,6 +11,7 @@
 
 #include "kernels/gfx950/model/machine.h"
 #include "kernels/gfx950/model/memory.h"
+#include "kernels/gfx950/model/streams.h"
 
 namespace mla::gfx950::model {
 namespace {
@@ -18,25 +19,51 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using Graph = std::vector<std::function<void()>>;
 
+struct Recording {
+  WorkQueue::Point point;
+  // Shared with the work that sets it, which may outlive the event.
+  std::shared_ptr<Clock::time_point> time = std::make_shared<Clock::time_point>();
+};
+
+WorkQueue::Point EndOf(hipStream_t stream) {
+  return stream != nullptr ? reinterpret_cast<WorkQueue*>(stream)->End() : WorkQueue::Point{};
+}
+
 struct Card {
   explicit Card(const Options& options) : options(options), machine(memory, options) {}
 
   hipError_t State() const { return fault.empty() ? hipSuccess : hipErrorLaunchFailure; }
 
-  hipError_t Queue(std::function<void()> work) {
+  // Work on the null stream runs at once, for callers of the library that have no way to wait.
+  hipError_t Queue(hipStream_t stream, std::function<void()> work) {
     if (!fault.empty()) return State();
     if (capture.has_value()) {
       capture->push_back(std::move(work));
-    } else {
+    } else if (stream == nullptr) {
       work();
+    } else {
+      reinterpret_cast<WorkQueue*>(stream)->Add([this, work = std::move(work)] {
+        if (fault.empty()) work();
+      });
     }
     return hipSuccess;
+  }
+
+  hipError_t Reach(WorkQueue::Point point) const {
+    point.Reach();
+    return State();
+  }
+
+  hipError_t Free(GlobalMemory& from, void* address) {
+    streams.FinishAll();
+    return from.Free(address) ? hipSuccess : hipErrorInvalidValue;
   }
 
   Options options;
   GlobalMemory memory;
   GlobalMemory pinned;
   Machine machine;
+  Streams streams;
   std::string fault;  // The first, which every later call reports.
   std::optional<Graph> capture;
 };
@@ -90,54 +117,58 @@ void AddMemoryCalls(HipApi& api, const CardPointer& card) {
   api.hipHostMalloc = [=](void** address, size_t bytes, unsigned /*flags*/) {
     return allocate(card->pinned, address, bytes);
   };
-  api.hipFree = [card](void* address) {
-    return card->memory.Free(address) ? hipSuccess : hipErrorInvalidValue;
-  };
-  api.hipHostFree = [card](void* address) {
-    return card->pinned.Free(address) ? hipSuccess : hipErrorInvalidValue;
-  };
+  api.hipFree = [card](void* address) { return card->Free(card->memory, address); };
+  api.hipHostFree = [card](void* address) { return card->Free(card->pinned, address); };
   // Copies take any host memory. These leave the card alone, as they come from other threads.
   api.hipHostRegister = [](void* /*address*/, size_t bytes, unsigned /*flags*/) {
     return bytes > 0 ? hipSuccess : hipErrorInvalidValue;
   };
   api.hipHostUnregister = [](void* /*address*/) { return hipSuccess; };
   api.hipMemcpyAsync = [card](void* to, const void* from, size_t bytes, hipMemcpyKind kind,
-                              hipStream_t) {
+                              hipStream_t stream) {
     if (!card->memory.Holds(kind == hipMemcpyHostToDevice ? to : from, bytes)) {
       return hipErrorInvalidValue;
     }
-    return card->Queue([=] { std::memcpy(to, from, bytes); });
+    return card->Queue(stream, [=] { std::memcpy(to, from, bytes); });
   };
-  api.hipMemsetAsync = [card](void* to, int value, size_t bytes, hipStream_t) {
+  api.hipMemsetAsync = [card](void* to, int value, size_t bytes, hipStream_t stream) {
     if (!card->memory.Holds(to, bytes)) return hipErrorInvalidValue;
-    return card->Queue([=] { std::memset(to, value, bytes); });
+    return card->Queue(stream, [=] { std::memset(to, value, bytes); });
   };
 }
 
 void AddStreamCalls(HipApi& api, const CardPointer& card) {
   api.hipStreamCreateWithFlags = [card](hipStream_t* stream, unsigned /*flags*/) {
-    *stream = HandleOf<hipStream_t>(card.get());
+    *stream = HandleOf<hipStream_t>(card->streams.Create());
     return hipSuccess;
   };
   api.hipStreamDestroy = [](hipStream_t) { return hipSuccess; };
-  api.hipStreamSynchronize = [card](hipStream_t) {
-    return card->capture.has_value() ? hipErrorStreamCaptureUnsupported : card->State();
+  api.hipStreamSynchronize = [card](hipStream_t stream) {
+    return card->capture.has_value() ? hipErrorStreamCaptureUnsupported
+                                     : card->Reach(EndOf(stream));
   };
-  // Work runs as it is queued, so every event has passed.
-  api.hipStreamWaitEvent = [](hipStream_t, hipEvent_t, unsigned /*flags*/) { return hipSuccess; };
+  api.hipStreamWaitEvent = [card](hipStream_t stream, hipEvent_t event, unsigned /*flags*/) {
+    return card->Queue(stream, [point = ObjectOf<Recording>(event).point] { point.Reach(); });
+  };
   api.hipEventCreate = [](hipEvent_t* event) {
-    *event = HandleOf<hipEvent_t>(new Clock::time_point);
+    *event = HandleOf<hipEvent_t>(new Recording);
     return hipSuccess;
   };
-  api.hipEventDestroy = Destroy<Clock::time_point, hipEvent_t>;
-  api.hipEventRecord = [card](hipEvent_t event, hipStream_t) {
-    return card->Queue([event] { ObjectOf<Clock::time_point>(event) = Clock::now(); });
+  api.hipEventDestroy = Destroy<Recording, hipEvent_t>;
+  api.hipEventRecord = [card](hipEvent_t event, hipStream_t stream) {
+    Recording& recording = ObjectOf<Recording>(event) = {};
+    const hipError_t error = card->Queue(stream, [time = recording.time] { *time = Clock::now(); });
+    recording.point = EndOf(stream);
+    return error;
   };
-  api.hipEventQuery = api.hipEventSynchronize = [card](hipEvent_t) { return card->State(); };
+  api.hipEventQuery = api.hipEventSynchronize = [card](hipEvent_t event) {
+    return card->Reach(ObjectOf<Recording>(event).point);
+  };
   api.hipEventElapsedTime = [](float* milliseconds, hipEvent_t start, hipEvent_t stop) {
-    *milliseconds = std::chrono::duration<float, std::milli>(ObjectOf<Clock::time_point>(stop) -
-                                                             ObjectOf<Clock::time_point>(start))
-                        .count();
+    const Clock::time_point from = *ObjectOf<Recording>(start).time;
+    const Clock::time_point to = *ObjectOf<Recording>(stop).time;
+    if (from == Clock::time_point() || to == Clock::time_point()) return hipErrorNotReady;
+    *milliseconds = std::chrono::duration<float, std::milli>(to - from).count();
     return hipSuccess;
   };
 }
@@ -162,10 +193,10 @@ void AddGraphCalls(HipApi& api, const CardPointer& card) {
     *instance = HandleOf<hipGraphExec_t>(new Graph(ObjectOf<Graph>(graph)));
     return hipSuccess;
   };
-  api.hipGraphLaunch = [card](hipGraphExec_t instance, hipStream_t) {
+  api.hipGraphLaunch = [card](hipGraphExec_t instance, hipStream_t stream) {
     if (!card->fault.empty()) return card->State();
     for (const std::function<void()>& work : ObjectOf<Graph>(instance)) {
-      if (card->Queue(work) != hipSuccess) break;
+      if (card->Queue(stream, work) != hipSuccess) break;
     }
     return hipSuccess;
   };
@@ -190,7 +221,7 @@ void AddModuleCalls(HipApi& api, const CardPointer& card) {
   };
   api.hipModuleLaunchKernel = [card](hipFunction_t function, unsigned grid_x, unsigned grid_y,
                                      unsigned grid_z, unsigned block_x, unsigned block_y,
-                                     unsigned block_z, unsigned dynamic_lds, hipStream_t,
+                                     unsigned block_z, unsigned dynamic_lds, hipStream_t stream,
                                      void** parameters, void** extra) {
     const KernelInfo& info = ObjectOf<KernelInfo>(function);
     if (grid_x == 0 || uint64_t{grid_x} * block_x > UINT32_MAX || grid_y * grid_z != 1 ||
@@ -200,8 +231,8 @@ void AddModuleCalls(HipApi& api, const CardPointer& card) {
     }
     const auto* first = static_cast<const uint8_t*>(parameters[0]);
     // A graph lives in the card, so the work must not own the card.
-    return card->Queue([&self = *card, &info, grid_x,
-                        args = std::vector<uint8_t>(first, first + info.argument_bytes)] {
+    return card->Queue(stream, [&self = *card, &info, grid_x,
+                                args = std::vector<uint8_t>(first, first + info.argument_bytes)] {
       const KernelBody body = BodyOf(static_cast<Kernel>(&info - kKernels));
       self.fault = std::string(self.machine.Launch(info, body, grid_x, args.data()).message());
     });
