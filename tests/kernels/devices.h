@@ -31,8 +31,9 @@ inline std::vector<Target> AllTargets() {
   std::vector<Target> targets;
   for (const auto& [name, format] : KvFormatsByName()) {
     targets.push_back({"cuda", "", format});
-    targets.push_back({"hip", "", format});
-    targets.push_back({"gfx950-sim", "", format});
+    for (const char* backend : {"hip", "gfx950-sim"}) {
+      for (const char* kernels : {"", "plain"}) targets.push_back({backend, kernels, format});
+    }
     for (const std::string& kernels : cpu::KernelSets())
       targets.push_back({"cpu", kernels, format});
   }
