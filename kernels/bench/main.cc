@@ -47,7 +47,7 @@ void Declare(CLI::App& app, Flags& flags) {
                  "Time a slow case with fewer steps, to take about this long")
       ->check(CLI::Range(0.0, 3600.0));
   app.add_flag("--stream-read", flags.measure.stream_read,
-               "Also time a kernel that only reads the rows (cuda, cpu)");
+               "Also time a kernel that only reads the rows");
   app.add_option("--csv", flags.csv, "Write the results to this file");
 }
 

@@ -13,6 +13,8 @@
 // A row comes from memory once and from shared memory twice. At N = 16 it needs 12.5 cycles of an
 // SM's tensor cores, while memory delivers one in 84 (bf16), 42 (fp8) or 22 (MXFP4): memory is the
 // limit, except that MXFP4 is bound by the 3.75 instructions that widen each pair of values.
+#include <algorithm>
+
 #include "kernels/sm90/key_warps.cuh"
 #include "kernels/sm90/launch.h"
 #include "kernels/sm90/load_warps.cuh"
@@ -24,24 +26,39 @@ namespace {
 
 constexpr size_t kMaxSharedBytes = 227 * 1024;
 
+// The reduce's blocks would crowd onto an idle SM, and then share its bandwidth. A spare block
+// keeps them spread by staying until they are placed, which is sooner than any worker ends.
+__device__ void HoldPlace() {
+  constexpr uint64_t kHoldNs = 3500;  // Measured on an H100.
+  StartDependents();
+  for (const uint64_t start = Nanoseconds(); Nanoseconds() - start < kHoldNs;) __nanosleep(200);
+}
+
 template <typename V>
 __global__ __maxnreg__(V::kLaunchRegisters) void Attention(
     const __grid_constant__ AttendArgs args) {
   static_assert(sizeof(SharedState<V>) <= kMaxSharedBytes);
   extern __shared__ __align__(kSlabAlignment) uint8_t memory[];
-  auto& shared = *reinterpret_cast<SharedState<V>*>(memory);
+  // Through a shuffle, or the compiler works the address out again at every use.
+  auto& shared = *static_cast<SharedState<V>*>(
+      __cvta_shared_to_generic(__shfl_sync(kAllLanes, SharedAddress(memory), 0)));
 
-  const Split first = args.splits[blockIdx.x];
+  if (blockIdx.x >= args.worker_count) return HoldPlace();
   // The shuffle tells the compiler that the whole warp takes the same branch.
   const uint32_t warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpThreads, 0);
   const Lane lane = {warp % kGroupWarps, threadIdx.x % kWarpThreads};
   if (lane.index == 0) {
     shared.tile_ring.Init(warp, LoadWarp<V>::kFillArrivals, kValueWarps);
+    if constexpr (V::kReleasesSteps) {
+      shared.step_rings[warp % kSlabSteps].Init(warp / kSlabSteps - 1, 1, kValueWarps);
+    }
     shared.share_ring.Init(warp - 2 * kGroupWarps, kGroupWarps, kGroupWarps);
     shared.note_ring.Init(warp - 3 * kGroupWarps, kGroupWarps, kValueWarps);
   }
+  const Split first = args.splits[blockIdx.x];
   __syncthreads();
   StartDependents();
+  if (warp == 4 * kGroupWarps - 1) LoadWarp<V>::Prefetch(args, first, lane.index);
 
   const uint32_t warpgroup = warp / kGroupWarps;
   if (warpgroup == 0) {
@@ -98,13 +115,14 @@ cudaError_t PrepareAttention() {
   return cudaSuccess;
 }
 
-cudaError_t LaunchAttention(cudaStream_t stream, const AttendArgs& args) {
+cudaError_t LaunchAttention(cudaStream_t stream, const AttendArgs& args, int multiprocessors) {
+  const int blocks = std::max(args.worker_count, args.merge_count > 0 ? multiprocessors : 0);
   const int terms = WeightTerms(args.group_queries, args.precision);
   for (const Kernel& kernel : kKernels) {
     if (kernel.format == args.cache.format && kernel.queries == args.group_queries &&
         kernel.terms == terms) {
-      const cudaLaunchConfig_t config = {dim3(args.worker_count), dim3(kernel.threads),
-                                         kernel.shared_bytes, stream};
+      const cudaLaunchConfig_t config = {dim3(blocks), dim3(kernel.threads), kernel.shared_bytes,
+                                         stream};
       return cudaLaunchKernelEx(&config, kernel.entry, args);
     }
   }

@@ -81,9 +81,8 @@ class CudaDevice final : public Device {
   const DeviceInfo& info() const override { return info_; }
   Stream stream() const override { return {stream_.get()}; }
 
-  // Every precision gets the default's kernels, as the contract allows.
-  KernelModel Model(KvFormat format, Precision /*precision*/, int32_t max_queries) const override {
-    return CostModel(format, max_queries, multiprocessors_, bytes_per_ns_);
+  KernelModel Model(KvFormat format, Precision precision, int32_t max_queries) const override {
+    return CostModel(format, precision, max_queries, multiprocessors_, bytes_per_ns_);
   }
 
   absl::StatusOr<Buffer> Allocate(Memory memory, size_t bytes) override {
@@ -169,7 +168,8 @@ class CudaDevice final : public Device {
   }
 
   absl::Status Attend(Stream stream, const AttendArgs& args) override {
-    MLA_RETURN_IF_ERROR(Check(LaunchAttention(Native(stream), args), "launch attention"));
+    MLA_RETURN_IF_ERROR(
+        Check(LaunchAttention(Native(stream), args, multiprocessors_), "launch attention"));
     if (args.merge_count == 0) return absl::OkStatus();
     return Check(LaunchReduce(Native(stream), args), "launch the reduce");
   }

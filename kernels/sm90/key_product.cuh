@@ -38,13 +38,16 @@ class KeyProduct {
     FenceAsyncProxy();
   }
 
-  // Gives base-2 scores, but for an fp8 row's scale.
-  __device__ void Multiply(Scores& scores, int stage) {
+  // Gives base-2 scores, but for an fp8 row's scale. Calls `queued` when the tensor cores have been
+  // given all their work.
+  template <typename Callback>
+  __device__ void Multiply(Scores& scores, int stage, Callback queued) {
     if constexpr (V::kBf16) {
       MultiplyInPlace(scores, stage);
     } else {
       WidenAndMultiply(scores, stage);
     }
+    queued();
     MmaWait<0>();
     Pin(scores);
 #pragma unroll
@@ -145,7 +148,7 @@ class KeyProduct {
         Mma<Codec::kKeyOperand>(scores, a[step], Query(slab, step), slab > kBegin || step > 0);
       }
       MmaCommit();
-      MmaWait<1>();
+      if (slab + 1 < kEnd) MmaWait<1>();
     }
   }
 

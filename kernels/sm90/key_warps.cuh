@@ -28,7 +28,7 @@ class KeyWarp {
   __device__ void SendShare() {
     shared_.tile_ring.WaitFilled(stage_);
     typename Product::Scores scores;
-    product_.Multiply(scores, stage_.slot);
+    product_.Multiply(scores, stage_.slot, [] {});
     stage_.Advance();
     shared_.share_ring.WaitDrained(share_);
 #pragma unroll

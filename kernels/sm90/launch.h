@@ -20,7 +20,7 @@ constexpr int WeightTerms(int group_queries, Precision precision) {
 // Loads the attention kernels and grants them their shared memory. Once, before any launch.
 cudaError_t PrepareAttention();
 
-cudaError_t LaunchAttention(cudaStream_t stream, const AttendArgs& args);
+cudaError_t LaunchAttention(cudaStream_t stream, const AttendArgs& args, int multiprocessors);
 // Must directly follow LaunchAttention, whose tail it overlaps.
 cudaError_t LaunchReduce(cudaStream_t stream, const AttendArgs& args);
 

@@ -47,6 +47,21 @@ class Mbarrier {
         : "memory");
   }
 
+  // Whether Wait would return at once.
+  __device__ bool IsOver(uint32_t parity) {
+    uint32_t over;
+    asm volatile(
+        "{\n"
+        ".reg .pred done;\n"
+        "mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\n"
+        "selp.u32 %0, 1, 0, done;\n"
+        "}"
+        : "=r"(over)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return over != 0;
+  }
+
   __device__ uint32_t address() const { return SharedAddress(&state_); }
 
  private:
@@ -105,10 +120,20 @@ __device__ inline void CopyWord(uint32_t to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
+// Makes a group of this thread's copies since the last one, and waits for all groups to land.
+__device__ inline void EndCopyGroup() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+__device__ inline void WaitForCopyGroup() { asm volatile("cp.async.wait_group 0;" ::: "memory"); }
+
 __device__ inline void WaitForCopies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-__device__ inline void PrefetchToL2(const void* from, uint32_t bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+// The address and the size are multiples of 16.
+__device__ inline void PrefetchToL2(const void* from, uint32_t bytes, uint64_t policy) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from),
+               "r"(bytes), "l"(policy));
+}
+
+__device__ inline void PrefetchLineToL2(const void* from) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
 }
 
 // Four 8x8 matrices of 16-bit units. Lane l points at row l % 8 of matrix l / 8, and receives from
@@ -223,6 +248,12 @@ __device__ inline float Reciprocal(float x) {
   float result;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
+}
+
+__device__ inline uint64_t Nanoseconds() {
+  uint64_t now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
 }
 
 // Moves registers between the block's warpgroups.

@@ -40,26 +40,15 @@ struct Blend {
   }
 };
 
-// Blends `count` partials that lie `stride` apart: the first `kBatch` at once, then any more.
-template <int kBatch>
-__device__ Blend Gather(const Partial* next, int stride, int count, uint32_t octet) {
-  PackedOctet batch[kBatch];
-#pragma unroll
-  for (int i = 0; i < kBatch; ++i, next += stride) {
-    batch[i] = i < count ? next->Load(octet) : PackedOctet{{}, {-INFINITY, 0}};
-  }
+template <int kCount>
+__device__ Blend BlendOf(const PackedOctet (&partials)[kCount]) {
   Blend blend;
 #pragma unroll
-  for (const PackedOctet& one : batch)
+  for (const PackedOctet& one : partials) {
     blend.reference = fmaxf(blend.reference, one.lse_and_scale.x);
-#pragma unroll
-  for (const PackedOctet& one : batch) blend.Add(one);
-#pragma unroll 1
-  for (int i = kBatch; i < count; ++i, next += stride) {
-    const PackedOctet one = next->Load(octet);
-    blend.Raise(one.lse_and_scale.x);
-    blend.Add(one);
   }
+#pragma unroll
+  for (const PackedOctet& one : partials) blend.Add(one);
   return blend;
 }
 
@@ -81,55 +70,94 @@ __device__ void Pool(Blend& blend) {
   }
 }
 
-// Block (merge, run of its queries' octets). `kSharers` lanes share each octet's splits.
-template <KvFormat kFormat, int kSharers, int kBatch>
+// Block (merge, run of its queries' octets). `kSharers` lanes share the splits of the same octet of
+// `kQueries` queries, and each loads `kBatch` splits at once.
+template <KvFormat kFormat, int kSharers, int kQueries, int kBatch>
 __global__ __maxnreg__(kRegisters) void Reduce(const __grid_constant__ AttendArgs args) {
   constexpr uint32_t kWarpShare = kWarpThreads / kSharers;
   const Merge merge = args.merges[blockIdx.x];
   const uint32_t warp = (blockIdx.y * kThreads + threadIdx.x) / kWarpThreads;
-  const int query = warp * kWarpShare / kOctets;
+  const int query = warp * kWarpShare / kOctets * kQueries;
   const uint32_t octet = warp * kWarpShare % kOctets + threadIdx.x % kWarpShare;
   const int sharer = threadIdx.x % kWarpThreads / kWarpShare;
   // Some block must wait even if every merge is empty, or later work could overtake attention.
-  const bool idle = query >= merge.query_count;
-  if (idle && blockIdx.x > 0) return;
+  if (query >= merge.query_count && blockIdx.x > 0) return;
   const Partial* first =
       PartialsOf(args) + merge.partial_begin + sharer * merge.query_count + query;
+  const int stride = kSharers * merge.query_count;
   const int count = (merge.split_count - sharer + kSharers - 1) / kSharers;
+  const int queries = min(merge.query_count - query, kQueries);
+  const auto store = [&](int i, const Blend& blend) {
+    StoreOutput<kFormat>(args, merge.query_begin + query + i, octet,
+                         {blend.sum, blend.total == 0 ? 0 : Reciprocal(blend.total),
+                          blend.reference + Log2(blend.total)});
+  };
+
+  // More splits than the launch was tuned for go one at a time.
+  if (merge.split_count > kSharers * kBatch) {
+    WaitForPrimary();
+#pragma unroll 1
+    for (int i = 0; i < queries; ++i) {
+      Blend blend;
+#pragma unroll 1
+      for (int split = 0; split < count; ++split) {
+        const PackedOctet one = first[i + split * stride].Load(octet);
+        blend.Raise(one.lse_and_scale.x);
+        blend.Add(one);
+      }
+      Pool<kSharers>(blend);
+      if (sharer == 0) store(i, blend);
+    }
+    return;
+  }
 
   // The first round touches no memory. It fetches the instructions while attention still runs.
 #pragma unroll 1
   for (int round = 0; round < 2; ++round) {
     if (round == 1) WaitForPrimary();
-    const bool live = round == 1 && !idle;
+    const int live = round * queries;
     asm volatile("" : "+l"(first));  // Or every address is worked out before the loop, and spills.
-    Blend blend = Gather<kBatch>(first, kSharers * merge.query_count, live ? count : 0, octet);
-    Pool<kSharers>(blend);
-    if (live && sharer == 0) {
-      StoreOutput<kFormat>(args, merge.query_begin + query, octet,
-                           {blend.sum, blend.total == 0 ? 0 : Reciprocal(blend.total),
-                            blend.reference + Log2(blend.total)});
+    PackedOctet partials[kQueries][kBatch];
+#pragma unroll
+    for (int i = 0; i < kQueries; ++i) {
+      const Partial* next = first + i;
+#pragma unroll
+      for (int split = 0; split < kBatch; ++split, next += stride) {
+        partials[i][split] =
+            i < live && split < count ? next->Load(octet) : PackedOctet{{}, {-INFINITY, 0}};
+      }
+    }
+    Blend blends[kQueries];
+#pragma unroll
+    for (int i = 0; i < kQueries; ++i) Pool<kSharers>(blends[i] = BlendOf(partials[i]));
+#pragma unroll
+    for (int i = 0; i < kQueries; ++i) {
+      if (i < live && sharer == 0) store(i, blends[i]);
     }
   }
 }
 
-template <KvFormat kFormat, int kSharers, int kBatch>
+template <KvFormat kFormat, int kSharers, int kQueries, int kBatch>
 cudaError_t Launch(cudaStream_t stream, const AttendArgs& args) {
   cudaLaunchAttribute dependent = {cudaLaunchAttributeProgrammaticStreamSerialization};
   dependent.val.programmaticStreamSerializationAllowed = 1;
-  const int threads = std::min(args.group_queries, args.max_queries) * kOctets * kSharers;
+  const int queries = std::min(args.group_queries, args.max_queries);
+  const int threads = (queries + kQueries - 1) / kQueries * kOctets * kSharers;
   const dim3 grid(args.merge_count, (threads + kThreads - 1) / kThreads);
   const cudaLaunchConfig_t config = {grid, dim3(kThreads), 0, stream, &dependent, 1};
-  return cudaLaunchKernelEx(&config, Reduce<kFormat, kSharers, kBatch>, args);
+  return cudaLaunchKernelEx(&config, Reduce<kFormat, kSharers, kQueries, kBatch>, args);
 }
 
+// Gives each thread up to nine loads, which fit its registers and make about one block a worker.
 template <KvFormat kFormat>
 cudaError_t Launch(cudaStream_t stream, const AttendArgs& args) {
   const int splits = args.max_split_count;
-  if (splits <= 3) return Launch<kFormat, 1, 3>(stream, args);
-  if (splits <= 9) return Launch<kFormat, 1, 9>(stream, args);
-  if (splits <= 36) return Launch<kFormat, 4, 9>(stream, args);
-  return Launch<kFormat, 16, 9>(stream, args);
+  if (splits <= 2) return Launch<kFormat, 1, 4, 2>(stream, args);
+  if (splits <= 4) return Launch<kFormat, 1, 2, 4>(stream, args);
+  if (splits <= 9) return Launch<kFormat, 1, 1, 9>(stream, args);
+  if (splits <= 16) return Launch<kFormat, 4, 1, 4>(stream, args);
+  if (splits <= 36) return Launch<kFormat, 4, 1, 9>(stream, args);
+  return Launch<kFormat, 16, 1, 9>(stream, args);
 }
 
 }  // namespace

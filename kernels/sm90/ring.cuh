@@ -36,7 +36,16 @@ class Ring {
   __device__ void WaitDrained(Cursor at) { drained_[at.slot].Wait(at.parity ^ 1); }
   __device__ void MarkFilled(Cursor at) { filled_[at.slot].ArriveAsWarp(); }
   __device__ void WaitFilled(Cursor at) { filled_[at.slot].Wait(at.parity); }
+  __device__ bool IsFilled(Cursor at) {
+    return __all_sync(kAllLanes, filled_[at.slot].IsOver(at.parity));
+  }
   __device__ void MarkDrained(Cursor at) { drained_[at.slot].ArriveAsWarp(); }
+
+  // For a wait that is long and not urgent: takes fewer issue slots from the warps that work.
+  __device__ void DozeUntilDrained(Cursor at) {
+    while (!__all_sync(kAllLanes, drained_[at.slot].IsOver(at.parity ^ 1))) __nanosleep(400);
+  }
+
   __device__ Mbarrier& filled(Cursor at) { return filled_[at.slot]; }
 
  private:

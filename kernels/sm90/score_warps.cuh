@@ -16,16 +16,16 @@ class ScoreWarp {
 
   __device__ void Run(Split split) {
     for (;; split = args_.splits[split.next]) {
-      if (split.row_begin < split.row_end) LoadQueries(split);
+      LoadQueries(split);
 #pragma unroll
       for (int i = 0; i < kOwnQueries; ++i) {
         reference_[i] = kLowestScore;
         total_[i] = 0;
       }
       for (int row = split.row_begin; row < split.row_end; row += kTileRows) {
-        WeighTile(row, row == split.row_begin);
+        WeighTile(row, row == split.row_begin, split.row_end - row <= kTileRows);
       }
-      SendTotals();
+      FinishSplit();
       if (split.next == kNoSplit) return;
     }
   }
@@ -60,10 +60,13 @@ class ScoreWarp {
     }
   }
 
-  __device__ void WeighTile(int first_row, bool first_tile) {
+  __device__ void WeighTile(int first_row, bool first_tile, bool last_tile) {
+    if (V::kHoldsWeights && held_ && !shared_.tile_ring.IsFilled(stage_)) SendWeights();
     shared_.tile_ring.WaitFilled(stage_);
     Scores scores;
-    product_.Multiply(scores, stage_.slot);
+    product_.Multiply(scores, stage_.slot, [&] {
+      if (V::kHoldsWeights && held_) SendWeights();
+    });
     lane_.Forget();
     if constexpr (V::kHasKeyWarps) AddShare(scores);
     float row_scale[2] = {1, 1};
@@ -71,16 +74,22 @@ class ScoreWarp {
     if (unmasked_end_ - first_row < kTileRows) Mask(scores, first_row);
 
     const bool raise = first_tile || BarrierAny(kScoreBarrier, kWarpgroupThreads, AnyAbove(scores));
-    if (raise) RaiseReferences(scores);
+    if (raise) RaiseReferences(scores, first_tile);
     Weights weights;
     Exponentiate(weights, scores, row_scale);
     // Until then the value warps are still reading this slot's last weights.
     shared_.note_ring.WaitDrained(note_);
     if (lane_.thread() == 0) shared_.notes[note_.slot].rescaled = raise && !first_tile;
     StoreWeights(weights);
-    shared_.note_ring.MarkFilled(note_);
+    held_ = V::kHoldsWeights && !last_tile;
+    if (!V::kHoldsWeights || !held_) SendWeights();
     stage_.Advance();
+  }
+
+  __device__ void SendWeights() {
+    shared_.note_ring.MarkFilled(note_);
     note_.Advance();
+    held_ = false;
   }
 
   __device__ void AddShare(Scores& scores) {
@@ -127,9 +136,7 @@ class ScoreWarp {
   }
 
   // Moves every reference up to its query's true maximum.
-  __device__ void RaiseReferences(const Scores& scores) {
-    shared_.note_ring.WaitDrained(note_);
-    Note<V::kQueries>& note = shared_.notes[note_.slot];
+  __device__ void RaiseReferences(const Scores& scores, bool first_tile) {
 #pragma unroll
     for (int own = 0; own < kOwnQueries; ++own) {
       float largest = OwnMax(scores, own);
@@ -137,7 +144,7 @@ class ScoreWarp {
       for (int step = 4; step < kWarpThreads; step *= 2) {
         largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, step));
       }
-      if (lane_.g() == 0) note.tile_max[lane_.warp][QueryOf(lane_, own)] = largest;
+      if (lane_.g() == 0) shared_.by_warp[lane_.warp][QueryOf(lane_, own)] = largest;
     }
     BarrierSync(kScoreBarrier, kWarpgroupThreads);
     float rescale[kOwnQueries];
@@ -146,15 +153,19 @@ class ScoreWarp {
       float largest = reference_[own];
 #pragma unroll
       for (int warp = 0; warp < kGroupWarps; ++warp) {
-        largest = fmaxf(largest, note.tile_max[warp][QueryOf(lane_, own)]);
+        largest = fmaxf(largest, shared_.by_warp[warp][QueryOf(lane_, own)]);
       }
       rescale[own] = Exp2(reference_[own] - largest);
       reference_[own] = largest;
       total_[own] *= rescale[own];
     }
+    if (first_tile) return;
+    shared_.note_ring.WaitDrained(note_);
     if (lane_.warp == 0 && lane_.g() == 0) {
 #pragma unroll
-      for (int own = 0; own < kOwnQueries; ++own) note.rescale[QueryOf(lane_, own)] = rescale[own];
+      for (int own = 0; own < kOwnQueries; ++own) {
+        shared_.notes[note_.slot].factor[QueryOf(lane_, own)] = rescale[own];
+      }
     }
   }
 
@@ -194,7 +205,7 @@ class ScoreWarp {
     FenceAsyncProxy();
   }
 
-  __device__ void SendTotals() {
+  __device__ void FinishSplit() {
     lane_.Forget();
 #pragma unroll
     for (float& total : total_) {
@@ -203,14 +214,22 @@ class ScoreWarp {
         total += __shfl_xor_sync(kAllLanes, total, step);
       }
     }
+    BarrierSync(kScoreBarrier, kWarpgroupThreads);  // Until then others may still read maxima.
     shared_.note_ring.WaitDrained(note_);
     Note<V::kQueries>& note = shared_.notes[note_.slot];
     if (lane_.g() == 0) {
 #pragma unroll
       for (int own = 0; own < kOwnQueries; ++own) {
-        note.totals[lane_.warp][QueryOf(lane_, own)] = total_[own];
-        if (lane_.warp == 0) note.reference[QueryOf(lane_, own)] = reference_[own];
+        shared_.by_warp[lane_.warp][QueryOf(lane_, own)] = total_[own];
+        if (lane_.warp == 0) note.lse[QueryOf(lane_, own)] = reference_[own];
       }
+    }
+    BarrierSync(kScoreBarrier, kWarpgroupThreads);
+    if (const uint32_t query = lane_.thread(); query < V::kQueries) {
+      const auto& totals = shared_.by_warp;
+      const float total = totals[0][query] + totals[1][query] + totals[2][query] + totals[3][query];
+      note.factor[query] = total == 0 ? 0 : Widen<V::kFormat>::kOutputFactor * Reciprocal(total);
+      note.lse[query] += Log2(total);
     }
     shared_.note_ring.MarkFilled(note_);
     note_.Advance();
@@ -223,6 +242,7 @@ class ScoreWarp {
   RingCursor<V::kStages> stage_;
   RingCursor<SharedState<V>::kShares> share_;
   RingCursor<V::kNotes> note_;
+  bool held_ = false;     // The last tile's weights are stored, but not yet sent.
   int unmasked_end_ = 0;  // All of this thread's queries see the rows before it.
   float reference_[kOwnQueries];
   float total_[kOwnQueries];  // Over this thread's rows alone.

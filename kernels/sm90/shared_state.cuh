@@ -14,6 +14,7 @@ namespace mla::sm90 {
 inline constexpr int kScoreBarrier = 1;
 inline constexpr int kKeyBarrier = 2;
 inline constexpr int kFirstLoadBarrier = 3;  // One for each team of load warps.
+inline constexpr int kPaceBarrier = 7;       // One for each load warp.
 
 // The scales of a tile's rows, in the form that their readers multiply by.
 template <KvFormat kFormat>
@@ -32,17 +33,11 @@ struct TileScales<KvFormat::kMxfp4> {
 };
 
 // What the score warps tell the value warps beside a tile's weights. After a split's last tile
-// comes one more note, with no weights, that carries its totals.
+// comes one more note, with no weights, that completes its results.
 template <int kQueries>
 struct alignas(16) Note {
-  union {
-    float rescale[kQueries];  // Multiplies the output so far, if `rescaled`.
-    float reference[kQueries];
-  };
-  union {
-    float tile_max[kGroupWarps][kQueries];  // Scratch for the score warps.
-    float totals[kGroupWarps][kQueries];    // Sums of the weights, relative to `reference`.
-  };
+  float factor[kQueries];  // Multiplies the output so far: if `rescaled`, and in the last note.
+  float lse[kQueries];     // In the last note.
   int32_t rescaled;
 };
 
@@ -70,11 +65,15 @@ struct SharedState {
 
   // From a dot product to a base-2 score: the key warps', then the score warps'.
   alignas(16) float score_factor[2][V::kQueries];
-  alignas(16) int32_t row_limit[V::kQueries];  // Private to the score warps.
+
+  // Private to the score warps.
+  alignas(16) int32_t row_limit[V::kQueries];
+  alignas(16) float by_warp[kGroupWarps][V::kQueries];  // Maxima or totals, on their way together.
 
   Ring<V::kStages> tile_ring;  // Load warps fill; value warps, the last readers, drain.
-  Ring<kShares> share_ring;    // Key warps fill; score warps drain.
-  Ring<V::kNotes> note_ring;   // Score warps fill; value warps drain.
+  Ring<V::kStages> step_rings[kSlabSteps];  // Drained as the values of 16 positions are read.
+  Ring<kShares> share_ring;                 // Key warps fill; score warps drain.
+  Ring<V::kNotes> note_ring;                // Score warps fill; value warps drain.
 };
 
 // A thread's place in its role.

@@ -11,10 +11,13 @@ class ValueWarp {
  public:
   __device__ ValueWarp(const AttendArgs& args, SharedState<V>& shared, Lane lane)
       : args_(args), shared_(shared), lane_(lane) {
+    // bf16 matrices are operands as they are, once the middle two have changed places.
+    const uint32_t as_lane =
+        V::kBf16 ? lane.index % 8 + lane.index / 16 * 8 + lane.index / 8 % 2 * 16 : lane.index;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       offsets_[i] = Layout::MatrixOffset(i / kLoads * Layout::kBundles,
-                                         2 * (lane.warp * kLoads + i % kLoads), lane.index);
+                                         2 * (lane.warp * kLoads + i % kLoads), as_lane);
     }
     Pin(offsets_);
   }
@@ -41,16 +44,17 @@ class ValueWarp {
   // registers for that; there the two warpgroups fill each other's gaps.
   __device__ void AddTile() {
     shared_.tile_ring.WaitFilled(stage_);
-    constexpr int kAhead = V::kBf16 || V::kWide ? 0 : 1;  // Steps loaded before their turn.
-    uint32_t raw[kSlabSteps][kLoads][4];
-    uint4 scales[kSlabSteps] = {};
+    uint32_t raw[kLoads][4];
+    uint4 scales = {};
+    if constexpr (!V::kBf16) Load(raw, scales, 0);
 #pragma unroll
-    for (int step = -kAhead; step < kSlabSteps; ++step) {
-      if (const int next = step + kAhead; next < kSlabSteps) Load(raw[next], scales[next], next);
-      if (step < 0) continue;
+    for (int step = 0; step < kSlabSteps; ++step) {
+      const bool last = step + 1 == kSlabSteps;
+      if constexpr (V::kBf16) Load(raw, scales, step);
       Operands a;
-      Codec::Values(a, raw[step], scales[step]);
+      Codec::Values(a, raw, scales);
       Pin(a);
+      if (!V::kBf16 && !last) Load(raw, scales, step + 1);
       if (step == 0) AwaitWeights();
       MmaFence();
 #pragma unroll
@@ -59,10 +63,9 @@ class ValueWarp {
         Mma<Operand::kBf16>(sums_[i % 4], a[i % 4], SlabDescriptor(weights, step), true);
       }
       MmaCommit();
-      // The tile is all in registers, and the weights prove that the other warps are done with it.
-      if (step == kSlabSteps - 1 && !SharedState<V>::kTermInTile) {
-        shared_.tile_ring.MarkDrained(stage_);
-      }
+      // These rows are in registers, and the weights prove that the other warps are done with them.
+      if (V::kReleasesSteps) shared_.step_rings[step].MarkDrained(stage_);
+      if (last && !SharedState<V>::kTermInTile) shared_.tile_ring.MarkDrained(stage_);
       MmaWait<V::kWide ? 0 : 1>();
     }
     MmaWait<0>();
@@ -92,7 +95,7 @@ class ValueWarp {
     if (note.rescaled != 0) {
 #pragma unroll
       for (int sum = 0; sum < kSums; ++sum) {
-        const float rescale = note.rescale[QueryOf(lane_, OwnQuery(sum % kTermSums))];
+        const float rescale = note.factor[QueryOf(lane_, OwnQuery(sum % kTermSums))];
 #pragma unroll
         for (int i = 0; i < 4; ++i) sums_[i][sum] *= rescale;
       }
@@ -103,10 +106,7 @@ class ValueWarp {
   __device__ Result ResultOf(int own) const {
     const Note<V::kQueries>& note = shared_.notes[note_.slot];
     const int query = QueryOf(lane_, own);
-    const float total = (note.totals[0][query] + note.totals[1][query]) +
-                        (note.totals[2][query] + note.totals[3][query]);
-    Result result = {.factor = total == 0 ? 0 : Codec::kOutputFactor * Reciprocal(total),
-                     .lse = note.reference[query] + Log2(total)};
+    Result result = {.factor = note.factor[query], .lse = note.lse[query]};
 #pragma unroll
     for (int i = 0; i < kOctetValues; ++i) {
       const int sum = own / 2 * 4 + own % 2 + i % 2 * 2;

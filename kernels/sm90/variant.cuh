@@ -23,7 +23,7 @@ struct Variant {
 
   // Slabs of 64 columns that the key warps take off the score warps. bf16 keys need no widening,
   // and the wide kernels have no registers left for more warps.
-  static constexpr int kKeyWarpSlabs = kBf16 || kWide ? 0 : 5;
+  static constexpr int kKeyWarpSlabs = kBf16 || kWide ? 0 : 6;
   static constexpr bool kHasKeyWarps = kKeyWarpSlabs > 0;
   static constexpr int kWarpgroups = kHasKeyWarps ? 5 : 4;
 
@@ -31,17 +31,27 @@ struct Variant {
   // second terms are 16 more columns. Otherwise they are a second instruction.
   static constexpr bool kTermsSideBySide = queries == 16;
 
+  // The wide kernels are bound by the tensor cores. A tile's weights are held back until the next
+  // one's scores are nearly done, so that the values are multiplied during the softmax.
+  static constexpr bool kHoldsWeights = kWide && !kBf16;
+
+  // Where memory is the limit, an SM keeps only about 64 KB in flight. With more, queues build up
+  // in the crossbar and serve the SMs unevenly, and the last ones finish alone.
+  static constexpr bool kPaced = !kWide && format != KvFormat::kMxfp4;
+
   // Buffers: what fits in shared memory, in the narrow kernels beside a block of the reduce.
   static constexpr int kStages = kBf16                      ? 2
                                  : format == KvFormat::kFp8 ? (queries == 16 ? 4 : 3)
                                                             : (queries == 16 ? 6 : 5);
+  // With only two stages, the next rows' values may not wait for all of a tile to be read.
+  static constexpr bool kReleasesSteps = kBf16 && kWide;
   static constexpr int kNotes = kBf16 && kWide ? 1 : 2;
 
   // Registers of each role's threads. The narrow kernels leave some for the reduce.
-  static constexpr int kLoadRegisters = kWide ? 40 : 40;
+  static constexpr int kLoadRegisters = queries == 32 ? 48 : 40;
   static constexpr int kKeyRegisters = queries == 16 ? 72 : 80;
   static constexpr int kScoreRegisters = queries == 16 ? 72 : kWide ? 120 : 96;
-  static constexpr int kValueRegisters = kWide ? 176 : queries == 16 ? 128 : 128;
+  static constexpr int kValueRegisters = kWide ? 176 : 128;
   static constexpr int kAllRegisters =
       kLoadRegisters + (kHasKeyWarps ? kKeyRegisters : 0) + kScoreRegisters + 2 * kValueRegisters;
   static constexpr int kLaunchRegisters = (kAllRegisters / 8 + kWarpgroups - 1) / kWarpgroups * 8;

@@ -26,12 +26,7 @@ struct Widen<KvFormat::kBf16> {
 
   __device__ static void Values(Operands& a, const uint32_t (&raw)[kLoads][4], uint4 /*scales*/) {
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      a[i][0] = raw[i][0];
-      a[i][1] = raw[i][2];
-      a[i][2] = raw[i][1];
-      a[i][3] = raw[i][3];
-    }
+    for (int i = 0; i < 16; ++i) a[i / 4][i % 4] = raw[i / 4][i % 4];
   }
 
   // Stores columns 8 * piece onwards of a query's slab line, in the order that Keys gives them.

@@ -50,8 +50,9 @@ class Accuracy : public DeviceTest {
     Row(row)[570] = gap / 16 / softmax_scale_;
   }
 
-  double TensorError(Precision precision) {
-    Problem problem{format(), 16, {NormalItem(format(), 1024, 16, 1, 3)}, 1.0f / 24, precision};
+  double TensorError(Precision precision, int heads) {
+    Problem problem{
+        format(), heads, {NormalItem(format(), 1024, heads, 1, 3)}, 1.0f / 24, precision};
     const absl::StatusOr<reference::Answer> actual = Solve(*device_, problem);
     EXPECT_TRUE(actual.ok()) << actual.status();
     return actual.ok() ? reference::RelativeError(actual->output, Expected(problem).output) : 1;
@@ -187,8 +188,11 @@ TEST_P(Accuracy, NanReachesItsOwnItemAndNoOther) {
 }
 
 TEST_P(Accuracy, CoarserPrecisionsKeepTheirBounds) {
-  EXPECT_LE(TensorError(Precision::kFp8), reference::kFp8Bound);
-  EXPECT_LE(TensorError(Precision::kMxfp4), reference::kMxfp4Bound);
+  for (const int heads : {16, Sized(0, 0, 100)}) {
+    if (heads == 0) continue;
+    EXPECT_LE(TensorError(Precision::kFp8, heads), reference::kFp8Bound) << heads << " heads";
+    EXPECT_LE(TensorError(Precision::kMxfp4, heads), reference::kMxfp4Bound) << heads << " heads";
+  }
 }
 
 MLA_ON_EVERY_TARGET(Accuracy);

@@ -186,7 +186,7 @@ absl::StatusOr<reference::Answer> Solve(Device& device, const Problem& problem) 
        .partial_lse = partial_lse.data<float>(),
        .worker_count = plan.worker_count,
        .merge_count = static_cast<int32_t>(plan.merges.size()),
-       .max_split_count = plan.max_split_count,
+       .max_split_count = problem.split_hint > 0 ? problem.split_hint : plan.max_split_count,
        .group_queries = model.group_queries,
        .max_queries = max_queries,
        .heads = problem.heads,

@@ -39,6 +39,7 @@ struct Problem {
   int32_t scale_padding = 0;  // Bytes between rows' scales.
   bool one_scale = false;     // The first fp8 scale serves every row.
   int32_t fixed_splits = 0;   // 0 leaves it to the planner.
+  int32_t split_hint = 0;     // Replaces max_split_count, unless 0.
 };
 
 // Pages are shuffled; unused rows, scales and scratch are NaN; the page table has wild entries

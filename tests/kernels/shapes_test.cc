@@ -96,6 +96,32 @@ TEST_P(Shapes, AnySplitCountGivesTheAnswer) {
   }
 }
 
+// A captured graph keeps the reduce that it was captured with, whatever the later plans.
+TEST_P(Shapes, TheReduceIsRightWhateverItWasTunedFor) {
+  Problem problem = WithLengths({Sized(200, 700, 3000), 70}, 7);
+  const reference::Answer expected = Expected(problem);
+  for (const int hint : {2, 4, 9, 16, 36, 144}) {
+    for (const int splits : {Sized(2, 3, hint), Sized(3, 5, hint + 1)}) {
+      problem.split_hint = hint;
+      problem.fixed_splits = splits;
+      const absl::StatusOr<reference::Answer> actual = Solve(*device_, problem);
+      ASSERT_TRUE(actual.ok()) << actual.status();
+      EXPECT_TRUE(IsAccurate(*actual, expected)) << splits << " splits, tuned for " << hint;
+    }
+  }
+}
+
+TEST_P(Shapes, LongSplitsOnSmallAndLargePages) {
+  for (const int heads : {16, Sized(1, 1, 32), Sized(2, 2, 64)}) {
+    Problem problem = WithLengths({Sized(130, 300, 1500), 200}, heads);
+    problem.fixed_splits = 1;
+    for (const int page_tokens : {2, 128}) {
+      problem.page_tokens = page_tokens;
+      EXPECT_TRUE(SolvesAccurately(*device_, problem)) << heads << " heads, " << page_tokens;
+    }
+  }
+}
+
 TEST_P(Shapes, OneLongSequenceAmongShortOnes) {
   EXPECT_TRUE(SolvesAccurately(*device_, WithLengths({5, 0, Sized(1500, 6000, 100000), 1, 90})));
 }
