@@ -1,7 +1,7 @@
 // The kernels for AMX, where one instruction multiplies 16 x 32 bf16 values by 32 x 16. A row then
-// costs 34 cycles of arithmetic for 16 queries, and a core's share of memory is the limit.
+// costs 34 cycles of arithmetic for 16 queries, and the limit is the traffic of memory and L2.
 //
-// Tile registers 0 to 3 hold sums, 4 and 5 left operands, and 6 and 7 right operands.
+// Tile registers 0 to 3 hold sums, 4 the left operand, and 5 to 7 right operands.
 #include <immintrin.h>
 
 #include "kernels/cpu/target.h"
@@ -15,8 +15,9 @@ namespace mla::cpu {
 namespace {
 
 struct Isa : Bf16Isa {
+  // The fastest of tiles of 64 to 256 rows and strips of 16 or 32, on Emerald Rapids.
   static constexpr int kTileRows = 64;
-  static constexpr int kStripRows = 32;
+  static constexpr int kStripRows = 16;
   static constexpr int kDepthRows = 32;
   static constexpr int kGroupQueries = 128;
   static constexpr int kStepWords = 1;
@@ -42,71 +43,68 @@ class AmxProducts {
   // A thread that holds tiles has 8 KB more to save at every switch.
   ~AmxProducts() { _tile_release(); }
 
-  // The values are paired here, once for all panels.
-  void BeginStrip(const Tile<Isa>& tile, int strip, Prefetcher& prefetcher) {
-    Prefetcher ahead = prefetcher;
-    for (int row = strip; row < strip + Isa::kStripRows; row += 2) {
-      for (int c = 0; c < kLatentValues; c += 32) {
-        ahead.Step();
-        Isa::Floats pairs[2];
-        Isa::LoadValues(pairs, &tile.rows[row], c);
-        Store(values_[c / 16][row / 2], pairs[0]);
-        Store(values_[c / 16 + 1][row / 2], pairs[1]);
-      }
-    }
-    prefetcher = ahead;
-  }
-
   void Score(Panel<Isa>& panel, const Tile<Isa>& tile, int strip, Prefetcher& prefetcher) {
     constexpr int kKeyStride = DataBytes(KvFormat::kBf16);
     CommitStores();
     Prefetcher ahead = prefetcher;
     const uint16_t* keys = tile.rows[strip];
     _tile_zero(0);
-    _tile_zero(1);
     for (int c = 0; c < kRowValues; c += 32) {
       _tile_loadd(6, panel.queries[c / 2], kRegisterBytes);
       _tile_loadd(4, keys + c, kKeyStride);
       _tile_dpbf16ps(0, 4, 6);
-      _tile_loadd(5, keys + 16 * kRowValues + c, kKeyStride);
-      _tile_dpbf16ps(1, 5, 6);
-      Prefetch<8>(ahead);
+      Prefetch<4>(ahead);
     }
     _tile_stored(0, panel.scores[strip], kRegisterBytes);
-    _tile_stored(1, panel.scores[strip + 16], kRegisterBytes);
     prefetcher = ahead;
   }
 
-  // The weights of both halves of the tile stay in registers 4 and 5.
-  void Accumulate(Panel<Isa>& panel, int term, const Tile<Isa>& tile, Prefetcher& prefetcher) {
+  // A *patch* is the values of 32 rows and 64 columns, paired across rows. A tile's first pass
+  // makes each patch just before it is needed. If no other pass follows, two places serve for all
+  // patches, and they stay in L1.
+  void Accumulate(Panel<Isa>& panel, int term, const Tile<Isa>& tile, Pass pass,
+                  Prefetcher& prefetcher) {
     constexpr int kOutputStride = sizeof(panel.output[0]);
-    const bool both_halves = tile.count > Isa::kDepthRows;
-    for (int pair = 0; pair < RoundUp(tile.count, Isa::kDepthRows) / 2; ++pair) {
+    const int depths = RoundUp(tile.count, Isa::kDepthRows) / Isa::kDepthRows;
+    for (int pair = 0; pair < depths * 16; ++pair) {
       MLA_UNROLL
-      for (int q = 0; q < kPanelQueries; ++q) weights_[q][pair] = panel.weights[term][pair][q];
+      for (int q = 0; q < kPanelQueries; ++q) {
+        weights_[pair / 16][q][pair % 16] = panel.weights[term][pair][q];
+      }
     }
-    CommitStores();
+    const int mask = pass.first && pass.last ? 1 : -1;
     Prefetcher ahead = prefetcher;
-    _tile_loadd(4, &weights_[0][0], sizeof(weights_[0]));
-    if (both_halves) _tile_loadd(5, &weights_[0][16], sizeof(weights_[0]));
+    if (pass.first) MakePatch(patches_[0], tile.rows, 0, ahead);
 
 // Register numbers must be literals.
-#define MLA_ACCUMULATE(sums, block)                                \
-  _tile_loadd(sums, output + (sums) * 16, kOutputStride);          \
-  _tile_loadd(6, values_[(block) + (sums)][0], kRegisterBytes);    \
-  _tile_dpbf16ps(sums, 4, 6);                                      \
-  if (both_halves) {                                               \
-    _tile_loadd(7, values_[(block) + (sums)][16], kRegisterBytes); \
-    _tile_dpbf16ps(sums, 5, 7);                                    \
-  }                                                                \
-  Prefetch<10>(ahead)
+#define MLA_ACCUMULATE(sums, values)                \
+  _tile_loadd(values, patch[sums], kRegisterBytes); \
+  _tile_dpbf16ps(sums, 4, values);                  \
+  Prefetch<5>(ahead)
 
-    for (int block = 0; block < kLatentValues / 16; block += 4) {
-      float* output = &panel.output[0][block * 16];
-      MLA_ACCUMULATE(0, block);
-      MLA_ACCUMULATE(1, block);
-      MLA_ACCUMULATE(2, block);
-      MLA_ACCUMULATE(3, block);
+    for (int column = 0, index = 0; column < kLatentValues; column += kPatchColumns) {
+      float* output = &panel.output[0][column];
+      CommitStores();
+      _tile_loadd(0, output, kOutputStride);
+      _tile_loadd(1, output + 16, kOutputStride);
+      _tile_loadd(2, output + 32, kOutputStride);
+      _tile_loadd(3, output + 48, kOutputStride);
+      for (int depth = 0; depth < depths; ++depth) {
+        const Patch& patch = patches_[index++ & mask];
+        const bool wraps = depth + 1 == depths;
+        const int next_column = wraps ? column + kPatchColumns : column;
+        if (pass.first && next_column < kLatentValues) {
+          const int next_row = wraps ? 0 : (depth + 1) * Isa::kDepthRows;
+          MakePatch(patches_[index & mask], tile.rows + next_row, next_column, ahead);
+        }
+        CommitStores();
+        _tile_loadd(4, weights_[depth], kRegisterBytes);
+        MLA_ACCUMULATE(0, 5);
+        MLA_ACCUMULATE(1, 6);
+        MLA_ACCUMULATE(2, 7);
+        MLA_ACCUMULATE(3, 5);
+        CommitStores();  // The next stores reuse this patch.
+      }
       _tile_stored(0, output, kOutputStride);
       _tile_stored(1, output + 16, kOutputStride);
       _tile_stored(2, output + 32, kOutputStride);
@@ -117,19 +115,36 @@ class AmxProducts {
   }
 
  private:
+  static constexpr int kPatchColumns = 64;
+  static constexpr int kDepths = Isa::kTileRows / Isa::kDepthRows;
+  using Register = uint32_t[16][16];
+  using Patch = Register[kPatchColumns / 16];
+
+  [[gnu::always_inline]] static void MakePatch(Patch& patch, const uint16_t* const* rows,
+                                               int column, Prefetcher& prefetcher) {
+    for (int pair = 0; pair < Isa::kDepthRows / 2; ++pair, rows += 2) {
+      Prefetch<2>(prefetcher);
+      Isa::Floats vectors[4];
+      Isa::LoadValues(vectors, rows, column);
+      Isa::LoadValues(vectors + 2, rows, column + 32);
+      MLA_UNROLL
+      for (int v = 0; v < 4; ++v) Store(patch[v][pair], vectors[v]);
+    }
+  }
+
   template <int kLines>
   static void Prefetch(Prefetcher& prefetcher) {
     MLA_UNROLL
     for (int i = 0; i < kLines; ++i) prefetcher.Step();
   }
 
-  alignas(64) uint32_t values_[kLatentValues / 16][Isa::kTileRows / 2][16];
-  alignas(64) uint32_t weights_[kPanelQueries][Isa::kTileRows / 2];
+  alignas(64) Patch patches_[kLatentValues / kPatchColumns * kDepths];
+  alignas(64) Register weights_[kDepths];
 };
 
 }  // namespace
 
-constinit const KernelSet kAmx = SplitPass<Isa, AmxProducts>::Describe("amx", /*row_ns=*/80);
+constinit const KernelSet kAmx = SplitPass<Isa, AmxProducts>::Describe("amx", /*row_ns=*/200);
 
 }  // namespace mla::cpu
 

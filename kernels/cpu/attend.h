@@ -15,8 +15,7 @@
 
 namespace mla::cpu {
 
-// `Products` has the two matrix products, Score and Accumulate. Its BeginStrip sees each strip
-// once, before they do.
+// `Products` has the two matrix products, Score and Accumulate.
 template <typename Isa, typename Products>
 class SplitPass {
  public:
@@ -142,7 +141,6 @@ class SplitPass {
     bool ready = false;
     for (int strip = 0; strip < count; strip += Isa::kStripRows) {
       if (!ready && !PointAtCache(slots, strip)) WidenStrip(slots, strip);
-      products_.BeginStrip(tile_, strip, prefetcher);
       ready = ScoreAndFetchNext(slots, strip, prefetcher);
       for (int p = ready ? 1 : 0; p < panel_count; ++p) {
         products_.Score(panels_[p], tile_, strip, prefetcher);
@@ -219,7 +217,7 @@ class SplitPass {
     for (int row = 0; row < std::min(tile_.count, sample_rows_) && !outliers_; ++row) {
       outliers_ = Isa::HasOutliers(tile_.rows[row]);
     }
-    sample_rows_ = 2;
+    sample_rows_ = Isa::kTileRows / 32;
     return outliers_;
   }
 
@@ -228,7 +226,8 @@ class SplitPass {
     for (int p = 0; p < panel_count; ++p) {
       UpdateSoftmax<kTerms>(panels_[p], tile_, prefetcher);
       for (int term = 0; term < kTerms; ++term) {
-        products_.Accumulate(panels_[p], term, tile_, prefetcher);
+        const Pass pass = {p == 0 && term == 0, p == panel_count - 1 && term == kTerms - 1};
+        products_.Accumulate(panels_[p], term, tile_, pass, prefetcher);
       }
     }
   }

@@ -14,7 +14,7 @@ namespace mla::cpu {
 namespace {
 
 struct Isa : Bf16Isa {
-  static constexpr int kTileRows = 64;
+  static constexpr int kTileRows = 128;
   static constexpr int kGroupQueries = 64;
   static constexpr int kValueQueries = 8;
   static constexpr int kValueVectors = 2;

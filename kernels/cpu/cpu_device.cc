@@ -97,7 +97,8 @@ class CpuDevice final : public Device {
   const DeviceInfo& info() const override { return info_; }
   Stream stream() const override { return {}; }
 
-  // The portable and AVX2 row_ns were measured on Zen 3; all other times are guesses.
+  // row_ns was measured on Zen 3 (portable, AVX2), Zen 5 (AVX-512 BF16) and Emerald Rapids (AMX).
+  // All other times are guesses.
   KernelModel Model(KvFormat format, Precision /*precision*/, int32_t max_queries) const override {
     constexpr int kTileRows = 32;
     constexpr float kMemoryBytesPerNs = 100;

@@ -69,6 +69,12 @@ struct alignas(64) Panel {
   int count;
 };
 
+// Where one accumulation stands among a tile's: there is one for each term of each panel.
+struct Pass {
+  bool first;
+  bool last;
+};
+
 // Asks for the next tile's cache lines one at a time from inside the products, since a burst would
 // fill the core's miss buffers and stall it.
 struct Prefetcher {

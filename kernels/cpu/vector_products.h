@@ -15,8 +15,6 @@ namespace mla::cpu {
 template <typename Isa>
 class VectorProducts {
  public:
-  void BeginStrip(const Tile<Isa>& /*tile*/, int /*strip*/, Prefetcher& /*prefetcher*/) {}
-
   template <typename Chore = NoChore>
   void Score(Panel<Isa>& panel, const Tile<Isa>& tile, int strip, Prefetcher& prefetcher,
              const Chore& chore = {}) {
@@ -32,7 +30,8 @@ class VectorProducts {
   }
 
   // The queries are the inner loop, so that a block of columns comes from L2 only once.
-  void Accumulate(Panel<Isa>& panel, int term, const Tile<Isa>& tile, Prefetcher& prefetcher) {
+  void Accumulate(Panel<Isa>& panel, int term, const Tile<Isa>& tile, Pass /*pass*/,
+                  Prefetcher& prefetcher) {
     static_assert(RoundUp(kLatentValues, kBlockColumns) <= Panel<Isa>::kOutputStride);
     for (int column = 0; column < kLatentValues; column += kBlockColumns) {
       for (int first = 0; first < panel.count; first += Isa::kValueQueries) {

@@ -140,7 +140,7 @@ class CpuAttendTest : public testing::TestWithParam<std::tuple<std::string, KvFo
 };
 
 TEST_P(CpuAttendTest, EitherSideOfEveryStripTileAndPanel) {
-  for (const int length : {1, 2, 5, 7, 9, 31, 32, 33, 47, 49, 63, 64, 65, 130}) {
+  for (const int length : {1, 2, 5, 7, 9, 31, 32, 33, 47, 49, 63, 64, 65, 127, 129, 257, 530}) {
     Item item = RandomItem(16, {length});
     item.scattered = length % 3 == 0 || length > 64;
     Check(item);
