@@ -48,13 +48,11 @@ def bmm_rows_first(query: Tensor, kv: Tensor) -> Tensor:
 
 
 def sdpa(query: Tensor, kv: Tensor) -> Tensor:
-    """The heads are passed as query tokens, so that they share one pass over the rows."""
-    keys = kv[:, None]
-    return scaled_dot_product_attention(query[:, None], keys, keys[..., :LATENT], scale=SCALE)[:, 0]
+    """The heads are passed as query tokens, so that they share one pass over the rows.
 
-
-def sdpa_fused(query: Tensor, kv: Tensor) -> Tensor:
-    """The fused kernel runs only if the values are as wide as the keys."""
+    The fused kernel runs only if the values are as wide as the keys. The unfused one is slower on
+    every standard shape, and its float32 copies of the cache can exhaust the machine's memory.
+    """
     keys = kv[:, None]
     return scaled_dot_product_attention(query[:, None], keys, keys, scale=SCALE)[:, 0, :, :LATENT]
 
@@ -97,8 +95,9 @@ def time_torch(shape: Shape, dtype: torch.dtype, seconds: float) -> tuple[float,
     query = torch.randn(shape[0], HEADS, ROW).to(dtype)
     caches = make_caches(shape, dtype)
     best = (float("inf"), "")
-    for method in (sdpa_fused, bmm_rows_first, bmm_whole_rows, bmm, sdpa):
+    for method in (sdpa, bmm_rows_first, bmm_whole_rows, bmm):
         best = min(best, (median_us(method, query, caches, seconds, best[0]), method.__name__))
+        ctypes.CDLL(None).malloc_trim(0)  # Or each method's temporaries would add to the last's.
     return best
 
 
