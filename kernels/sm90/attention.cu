@@ -48,12 +48,13 @@ __global__ __maxnreg__(V::kLaunchRegisters) void Attention(
   const uint32_t warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpThreads, 0);
   const Lane lane = {warp % kGroupWarps, threadIdx.x % kWarpThreads};
   if (lane.index == 0) {
-    shared.tile_ring.Init(warp, LoadWarp<V>::kFillArrivals, kValueWarps);
+    constexpr int kValueThreads = kValueWarps * kWarpThreads;
+    shared.tile_ring.Init(warp, LoadWarp<V>::kFillArrivals, kValueThreads);
     if constexpr (V::kReleasesSteps) {
-      shared.step_rings[warp % kSlabSteps].Init(warp / kSlabSteps - 1, 1, kValueWarps);
+      shared.step_rings[warp % kSlabSteps].Init(warp / kSlabSteps - 1, 1, kValueThreads);
     }
-    shared.share_ring.Init(warp - 2 * kGroupWarps, kGroupWarps, kGroupWarps);
-    shared.note_ring.Init(warp - 3 * kGroupWarps, kGroupWarps, kValueWarps);
+    shared.share_ring.Init(warp - 2 * kGroupWarps, kWarpgroupThreads, kWarpgroupThreads);
+    shared.note_ring.Init(warp - 3 * kGroupWarps, kWarpgroupThreads, kValueThreads);
   }
   const Split first = args.splits[blockIdx.x];
   __syncthreads();

@@ -171,7 +171,7 @@ class CudaDevice final : public Device {
     MLA_RETURN_IF_ERROR(
         Check(LaunchAttention(Native(stream), args, multiprocessors_), "launch attention"));
     if (args.merge_count == 0) return absl::OkStatus();
-    return Check(LaunchReduce(Native(stream), args), "launch the reduce");
+    return Check(LaunchReduce(Native(stream), args, multiprocessors_), "launch the reduce");
   }
 
   absl::Status StreamRead(Stream stream, const void* from, size_t bytes) override {

@@ -1,6 +1,8 @@
 // One warpgroup's share of K * Q^T.
 #pragma once
 
+#include <type_traits>
+
 #include "kernels/sm90/output.cuh"
 #include "kernels/sm90/widen.cuh"
 
@@ -58,8 +60,9 @@ class KeyProduct {
   }
 
  private:
-  using Codec = Widen<V::kFormat>;
+  using Codec = std::conditional_t<V::kRoundsQuery, Fp8Keys, Widen<V::kFormat>>;
   using Layout = Tile<V::kFormat>;
+  static constexpr int kSteps = V::kRoundsQuery ? kSlabSteps / 2 : kSlabSteps;
   static constexpr int kSlabs = kEnd - kBegin;
 
   __device__ float* factors() const { return shared_.score_factor[kEnd == kKeySlabs]; }
@@ -77,7 +80,7 @@ class KeyProduct {
     for (int i = 0; i < kSlabs; ++i) pairs[i] = __ldg(from + 8 * (kBegin + i) + piece);
     float factor = args_.softmax_scale * kLog2E * Codec::kScoreFactor;
     if (args_.query_scales != nullptr) factor *= __ldg(args_.query_scales + query);
-    if constexpr (Codec::kKeyOperand == Operand::kF16) factor *= NarrowToF16(pairs);
+    if constexpr (Codec::kKeyOperand != Operand::kBf16) factor *= Narrow(pairs);
 #pragma unroll
     for (int i = 0; i < kSlabs; ++i) {
       Codec::StoreQuery(shared_.query[kBegin + i], line, piece, pairs[i]);
@@ -85,29 +88,35 @@ class KeyProduct {
     if (piece == 0) factors()[line] = factor;
   }
 
-  // Scales a query by the power of two that puts its largest value just under 2^15, and returns the
-  // inverse. Values down to 2^-31 of the largest keep all their bits.
-  __device__ static float NarrowToF16(uint4 (&pairs)[kSlabs]) {
+  // Scales a query by the power of two that puts its largest value just under 2^15 for f16, or 2^8
+  // for fp8, and returns the inverse. In f16, values down to 2^-31 of the largest keep all their
+  // bits.
+  __device__ static float Narrow(uint4 (&pairs)[kSlabs]) {
+    constexpr uint32_t kTop = V::kRoundsQuery ? 8 : 15;
     uint32_t largest = 0;
 #pragma unroll
     for (const uint4& four : pairs) {
       largest = __vimax3_u16x2(largest, four.x & 0x7fff7fff, four.y & 0x7fff7fff);
       largest = __vimax3_u16x2(largest, four.z & 0x7fff7fff, four.w & 0x7fff7fff);
     }
-    uint32_t exponent = max(max(largest >> 23, (largest & 0xffff) >> 7), 15u);
+    uint32_t exponent = max(max(largest >> 23, (largest & 0xffff) >> 7), kTop);
 #pragma unroll
     for (int step = 1; step < 8; step *= 2) {
       exponent = max(exponent, __shfl_xor_sync(kAllLanes, exponent, step));
     }
-    const float factor = __uint_as_float((268 - exponent) << 23);
+    const float factor = __uint_as_float((253 + kTop - exponent) << 23);
     const auto narrow = [&](uint32_t pair) {
       return PackF16(LowBf16(pair) * factor, HighBf16(pair) * factor);
     };
 #pragma unroll
     for (uint4& four : pairs) {
-      four = {narrow(four.x), narrow(four.y), narrow(four.z), narrow(four.w)};
+      if constexpr (V::kRoundsQuery) {
+        four = {PackFp8(four.x, four.y, factor), PackFp8(four.z, four.w, factor)};
+      } else {
+        four = {narrow(four.x), narrow(four.y), narrow(four.z), narrow(four.w)};
+      }
     }
-    return __uint_as_float((exponent - 14) << 23);
+    return __uint_as_float((exponent + 1 - kTop) << 23);
   }
 
   __device__ void MultiplyInPlace(Scores& scores, int stage) const {
@@ -141,10 +150,11 @@ class KeyProduct {
       if (slab < kBegin) continue;
       Operands a;
       Codec::Keys(a, raw[slab], scales[slab]);
-      Pin(a);
+#pragma unroll
+      for (int step = 0; step < kSteps; ++step) Pin(a[step]);
       MmaFence();
 #pragma unroll
-      for (int step = 0; step < kSlabSteps; ++step) {
+      for (int step = 0; step < kSteps; ++step) {
         Mma<Codec::kKeyOperand>(scores, a[step], Query(slab, step), slab > kBegin || step > 0);
       }
       MmaCommit();

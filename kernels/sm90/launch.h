@@ -22,7 +22,7 @@ cudaError_t PrepareAttention();
 
 cudaError_t LaunchAttention(cudaStream_t stream, const AttendArgs& args, int multiprocessors);
 // Must directly follow LaunchAttention, whose tail it overlaps.
-cudaError_t LaunchReduce(cudaStream_t stream, const AttendArgs& args);
+cudaError_t LaunchReduce(cudaStream_t stream, const AttendArgs& args, int multiprocessors);
 
 cudaError_t LaunchUpdateTable(cudaStream_t stream, const UpdateTableArgs& args);
 cudaError_t LaunchCopyPages(cudaStream_t stream, const CopyPagesArgs& args);

@@ -56,8 +56,8 @@ class LoadWarp {
   static_assert(kTeams <= V::kStages, "A team two phases ahead would misread a barrier's parity");
 
  public:
-  // One for each thread's copies, and one for scales that pass through registers.
-  static constexpr int kFillArrivals = kTeamThreads + (kMxfp4 ? 1 : 0);
+  // A thread arrives for its copies, and again for scales that pass through registers.
+  static constexpr int kFillArrivals = kTeamThreads * (kMxfp4 ? 2 : 1);
 
   __device__ LoadWarp(const AttendArgs& args, SharedState<V>& shared, Lane lane)
       : args_(args), shared_(shared), lane_(lane) {}
@@ -208,7 +208,7 @@ class LoadWarp {
         CopyChunk(to + line * Layout::kSlabBytes, from + (i * kBundleLines + line) * kSlabLineBytes,
                   policy);
       }
-      if (V::kPaced && i + 4 == 4 * 1) EndCopyGroup();
+      if (V::kPaced && i + 4 == 4 * V::kPaceQuarters) EndCopyGroup();
     }
   }
 
@@ -238,7 +238,7 @@ class LoadWarp {
         CopyChunk(to + line * Layout::kSlabBytes, rows + start * kDataBytes + line * kSlabLineBytes,
                   policy);
       }
-      if (V::kPaced && pass + 1 == 1) EndCopyGroup();
+      if (V::kPaced && pass + 1 == V::kPaceQuarters) EndCopyGroup();
     }
   }
 

@@ -20,15 +20,11 @@ class Mbarrier {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals));
   }
 
-  // One arrival for the whole warp, after what each of its lanes did before.
-  __device__ void ArriveAsWarp() {
-    __syncwarp();
-    if (threadIdx.x % kWarpThreads == 0) {
-      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
-    }
+  __device__ void Arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  // One arrival for this thread, once the copies that it has started have landed.
+  // Arrives once the copies that this thread has started have landed.
   __device__ void ArriveAfterCopies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
                  : "memory");
@@ -230,6 +226,21 @@ __device__ inline void Fp8ToF16(uint32_t& first, uint32_t& second, uint32_t code
       "}"
       : "=r"(first), "=r"(second)
       : "r"(codes));
+}
+
+// Two bf16 pairs times `factor`, rounded to four E4M3 codes.
+__device__ inline uint32_t PackFp8(uint32_t first, uint32_t second, float factor) {
+  uint32_t codes;
+  asm("{\n"
+      ".reg .b16 l, h;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 l, %2, %1;\n"
+      "cvt.rn.satfinite.e4m3x2.f32 h, %4, %3;\n"
+      "mov.b32 %0, {l, h};\n"
+      "}"
+      : "=r"(codes)
+      : "f"(LowBf16(first) * factor), "f"(HighBf16(first) * factor), "f"(LowBf16(second) * factor),
+        "f"(HighBf16(second) * factor));
+  return codes;
 }
 
 __device__ inline float Exp2(float x) {

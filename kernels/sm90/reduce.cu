@@ -1,10 +1,7 @@
 // Merges split groups' partials into their outputs.
 //
-// The partials are in L2, so the time is latency: the launch overlaps the attention kernel, and
-// every thread issues all its loads at once. The more splits there are, the more threads share each
-// column.
-#include <algorithm>
-
+// The partials are in L2, so the time is latency. The blocks start while attention still runs, find
+// their work and fetch their instructions. Then every thread issues all its loads at once.
 #include "kernels/sm90/launch.h"
 #include "kernels/sm90/output.cuh"
 
@@ -12,7 +9,8 @@ namespace mla::sm90 {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kRegisters = 72;  // What the attention kernels for 16 queries leave free.
+constexpr int kMaxSharerBits = 4;  // With more, a warp would read half sectors.
+constexpr int kRegisters = 72;     // What the attention kernels for 16 queries leave free.
 
 // A weighted sum of partials, with weights relative to 2^reference.
 struct Blend {
@@ -52,70 +50,84 @@ __device__ Blend BlendOf(const PackedOctet (&partials)[kCount]) {
   return blend;
 }
 
-// Gives all `kSharers` lanes that share an octet the sum of their blends.
-template <int kSharers>
-__device__ void Pool(Blend& blend) {
-  constexpr int kFirstStep = kWarpThreads / kSharers;
-  float largest = blend.reference;
+// How a merge is dealt out in *tasks*, each for a warp whose lanes make up to `kLoads` loads. With
+// few splits a lane takes the same octet of several queries; with many, lanes share an octet.
+template <int kLoads>
+struct Division {
+  __device__ explicit Division(const Merge& merge) {
+    const int splits = merge.split_count;
+    queries = splits <= 2 ? kLoads / 2 : splits <= 4 ? kLoads / 4 : 1;
+    while (splits > kLoads << sharer_bits && sharer_bits < kMaxSharerBits) ++sharer_bits;
+    tasks = (merge.query_count + queries - 1) / queries * (kOctets / kWarpThreads) << sharer_bits;
+  }
+
+  int queries;
+  int sharer_bits = 0;
+  int tasks;
+};
+
+struct Task {
+  Merge merge;
+  int index;  // Among the merge's tasks.
+};
+
+// Called by a whole warp, for a task that exists.
+template <int kLoads>
+__device__ Task FindTask(const AttendArgs& args, int index, int lane) {
+  for (int first = 0;; first += kWarpThreads) {
+    const Merge own = first + lane < args.merge_count ? args.merges[first + lane] : Merge{};
+    const int tasks = Division<kLoads>(own).tasks;
+    int end = tasks;
 #pragma unroll
-  for (int step = kFirstStep; step < kWarpThreads; step *= 2) {
+    for (int step = 1; step < kWarpThreads; step *= 2) {
+      const int before = __shfl_up_sync(kAllLanes, end, step);
+      if (lane >= step) end += before;
+    }
+    if (const uint32_t later = __ballot_sync(kAllLanes, index < end); later != 0) {
+      const auto take = [&](int value) { return __shfl_sync(kAllLanes, value, __ffs(later) - 1); };
+      return {{take(own.query_begin), take(own.query_count), take(own.partial_begin),
+               take(own.split_count)},
+              index - take(end - tasks)};
+    }
+    index -= __shfl_sync(kAllLanes, end, kWarpThreads - 1);
+  }
+}
+
+// Gives all the lanes that share an octet the sum of their blends.
+__device__ void Pool(Blend& blend, int sharer_bits) {
+  const int first_step = kWarpThreads >> sharer_bits;
+  float largest = blend.reference;
+#pragma unroll 1
+  for (int step = first_step; step < kWarpThreads; step *= 2) {
     largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, step));
   }
-  if (kSharers > 1) blend.Raise(largest);
-#pragma unroll
-  for (int step = kFirstStep; step < kWarpThreads; step *= 2) {
+  blend.Raise(largest);
+#pragma unroll 1
+  for (int step = first_step; step < kWarpThreads; step *= 2) {
     blend.total += __shfl_xor_sync(kAllLanes, blend.total, step);
 #pragma unroll
     for (float& value : blend.sum.values) value += __shfl_xor_sync(kAllLanes, value, step);
   }
 }
 
-// Block (merge, run of its queries' octets). `kSharers` lanes share the splits of the same octet of
-// `kQueries` queries, and each loads `kBatch` splits at once.
-template <KvFormat kFormat, int kSharers, int kQueries, int kBatch>
-__global__ __maxnreg__(kRegisters) void Reduce(const __grid_constant__ AttendArgs args) {
-  constexpr uint32_t kWarpShare = kWarpThreads / kSharers;
-  const Merge merge = args.merges[blockIdx.x];
-  const uint32_t warp = (blockIdx.y * kThreads + threadIdx.x) / kWarpThreads;
-  const int query = warp * kWarpShare / kOctets * kQueries;
-  const uint32_t octet = warp * kWarpShare % kOctets + threadIdx.x % kWarpShare;
-  const int sharer = threadIdx.x % kWarpThreads / kWarpShare;
-  // Some block must wait even if every merge is empty, or later work could overtake attention.
-  if (query >= merge.query_count && blockIdx.x > 0) return;
+// Does the task twice if `first_task`: once touching no memory, and again when attention has ended.
+template <KvFormat kFormat, int kQueries, int kBatch>
+__device__ void DoTask(const AttendArgs& args, const Task& task, int sharer_bits, int lane,
+                       bool first_task) {
+  const Merge& merge = task.merge;
+  const int lane_bits = 5 - sharer_bits;  // Of the lanes that have an octet each.
+  const int sharer = lane >> lane_bits;
+  const uint32_t place = (task.index << lane_bits) + lane - (sharer << lane_bits);
+  const int query = place / kOctets * kQueries;
+  const uint32_t octet = place % kOctets;
   const Partial* first =
       PartialsOf(args) + merge.partial_begin + sharer * merge.query_count + query;
-  const int stride = kSharers * merge.query_count;
-  const int count = (merge.split_count - sharer + kSharers - 1) / kSharers;
-  const int queries = min(merge.query_count - query, kQueries);
-  const auto store = [&](int i, const Blend& blend) {
-    StoreOutput<kFormat>(args, merge.query_begin + query + i, octet,
-                         {blend.sum, blend.total == 0 ? 0 : Reciprocal(blend.total),
-                          blend.reference + Log2(blend.total)});
-  };
-
-  // More splits than the launch was tuned for go one at a time.
-  if (merge.split_count > kSharers * kBatch) {
-    WaitForPrimary();
+  const int stride = merge.query_count << sharer_bits;
+  const int count = (merge.split_count - sharer + (1 << sharer_bits) - 1) >> sharer_bits;
 #pragma unroll 1
-    for (int i = 0; i < queries; ++i) {
-      Blend blend;
-#pragma unroll 1
-      for (int split = 0; split < count; ++split) {
-        const PackedOctet one = first[i + split * stride].Load(octet);
-        blend.Raise(one.lse_and_scale.x);
-        blend.Add(one);
-      }
-      Pool<kSharers>(blend);
-      if (sharer == 0) store(i, blend);
-    }
-    return;
-  }
-
-  // The first round touches no memory. It fetches the instructions while attention still runs.
-#pragma unroll 1
-  for (int round = 0; round < 2; ++round) {
+  for (int round = first_task ? 0 : 1; round < 2; ++round) {
     if (round == 1) WaitForPrimary();
-    const int live = round * queries;
+    const int queries = round * (merge.query_count - query);
     asm volatile("" : "+l"(first));  // Or every address is worked out before the loop, and spills.
     PackedOctet partials[kQueries][kBatch];
 #pragma unroll
@@ -124,52 +136,77 @@ __global__ __maxnreg__(kRegisters) void Reduce(const __grid_constant__ AttendArg
 #pragma unroll
       for (int split = 0; split < kBatch; ++split, next += stride) {
         partials[i][split] =
-            i < live && split < count ? next->Load(octet) : PackedOctet{{}, {-INFINITY, 0}};
+            i < queries && split < count ? next->Load(octet) : PackedOctet{{}, {-INFINITY, 0}};
       }
     }
     Blend blends[kQueries];
 #pragma unroll
-    for (int i = 0; i < kQueries; ++i) Pool<kSharers>(blends[i] = BlendOf(partials[i]));
+    for (int i = 0; i < kQueries; ++i) blends[i] = BlendOf(partials[i]);
+    if constexpr (kQueries == 1) {
+#pragma unroll 1
+      for (int split = kBatch; split < round * count; ++split) {
+        const PackedOctet one = first[int64_t{split} * stride].Load(octet);
+        blends[0].Raise(one.lse_and_scale.x);
+        blends[0].Add(one);
+      }
+      Pool(blends[0], sharer_bits);
+    }
 #pragma unroll
     for (int i = 0; i < kQueries; ++i) {
-      if (i < live && sharer == 0) store(i, blends[i]);
+      if (i >= queries || sharer > 0) continue;
+      const Blend& blend = blends[i];
+      StoreOutput<kFormat>(args, merge.query_begin + query + i, octet,
+                           {blend.sum, blend.total == 0 ? 0 : Reciprocal(blend.total),
+                            blend.reference + Log2(blend.total)});
     }
   }
 }
 
-template <KvFormat kFormat, int kSharers, int kQueries, int kBatch>
-cudaError_t Launch(cudaStream_t stream, const AttendArgs& args) {
-  cudaLaunchAttribute dependent = {cudaLaunchAttributeProgrammaticStreamSerialization};
-  dependent.val.programmaticStreamSerializationAllowed = 1;
-  const int queries = std::min(args.group_queries, args.max_queries);
-  const int threads = (queries + kQueries - 1) / kQueries * kOctets * kSharers;
-  const dim3 grid(args.merge_count, (threads + kThreads - 1) / kThreads);
-  const cudaLaunchConfig_t config = {grid, dim3(kThreads), 0, stream, &dependent, 1};
-  return cudaLaunchKernelEx(&config, Reduce<kFormat, kSharers, kQueries, kBatch>, args);
+template <KvFormat kFormat, int kLoads>
+__global__ __maxnreg__(kRegisters) void Reduce(const __grid_constant__ AttendArgs args) {
+  const int lane = threadIdx.x % kWarpThreads;
+  // Neighbouring tasks go to different SMs.
+  const int own = __shfl_sync(kAllLanes, threadIdx.x / kWarpThreads, 0) * gridDim.x + blockIdx.x;
+  int tasks = 0;
+  for (int i = lane; i < args.merge_count; i += kWarpThreads) {
+    tasks += Division<kLoads>(args.merges[i]).tasks;
+  }
+  tasks = __reduce_add_sync(kAllLanes, tasks);
+  for (int index = own; index < tasks; index += gridDim.x * (kThreads / kWarpThreads)) {
+    const Task task = FindTask<kLoads>(args, index, lane);
+    const Division<kLoads> division(task.merge);
+    if (division.queries == 1) {
+      DoTask<kFormat, 1, kLoads>(args, task, division.sharer_bits, lane, index == own);
+    } else if (division.queries == kLoads / 2) {
+      DoTask<kFormat, kLoads / 2, 2>(args, task, 0, lane, index == own);
+    } else {
+      DoTask<kFormat, kLoads / 4, 4>(args, task, 0, lane, index == own);
+    }
+  }
+  WaitForPrimary();  // Even with no task, or later work could overtake attention.
 }
 
-// Gives each thread up to nine loads, which fit its registers and make about one block a worker.
 template <KvFormat kFormat>
-cudaError_t Launch(cudaStream_t stream, const AttendArgs& args) {
-  const int splits = args.max_split_count;
-  if (splits <= 2) return Launch<kFormat, 1, 4, 2>(stream, args);
-  if (splits <= 4) return Launch<kFormat, 1, 2, 4>(stream, args);
-  if (splits <= 9) return Launch<kFormat, 1, 1, 9>(stream, args);
-  if (splits <= 16) return Launch<kFormat, 4, 1, 4>(stream, args);
-  if (splits <= 36) return Launch<kFormat, 4, 1, 9>(stream, args);
-  return Launch<kFormat, 16, 1, 9>(stream, args);
+cudaError_t Launch(cudaStream_t stream, const AttendArgs& args, int multiprocessors) {
+  cudaLaunchAttribute dependent = {cudaLaunchAttributeProgrammaticStreamSerialization};
+  dependent.val.programmaticStreamSerializationAllowed = 1;
+  // Nine loads fill a thread's registers, and cover 16 queries of every worker in one go.
+  const cudaLaunchConfig_t config = {
+      dim3(multiprocessors * args.group_queries / 16), dim3(kThreads), 0, stream, &dependent, 1};
+  const bool few = 2 * args.worker_count <= multiprocessors;
+  return cudaLaunchKernelEx(&config, few ? Reduce<kFormat, 4> : Reduce<kFormat, 9>, args);
 }
 
 }  // namespace
 
-cudaError_t LaunchReduce(cudaStream_t stream, const AttendArgs& args) {
+cudaError_t LaunchReduce(cudaStream_t stream, const AttendArgs& args, int multiprocessors) {
   switch (args.cache.format) {
     case KvFormat::kBf16:
-      return Launch<KvFormat::kBf16>(stream, args);
+      return Launch<KvFormat::kBf16>(stream, args, multiprocessors);
     case KvFormat::kFp8:
-      return Launch<KvFormat::kFp8>(stream, args);
+      return Launch<KvFormat::kFp8>(stream, args, multiprocessors);
     default:
-      return Launch<KvFormat::kMxfp4>(stream, args);
+      return Launch<KvFormat::kMxfp4>(stream, args, multiprocessors);
   }
 }
 

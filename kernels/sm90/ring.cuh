@@ -20,7 +20,7 @@ struct RingCursor {
   }
 };
 
-// Holds only the barriers. Each Mark call is one arrival for its whole warp.
+// Holds only the barriers. Each Mark call is one thread's arrival.
 template <int kSlots>
 class Ring {
  public:
@@ -34,12 +34,12 @@ class Ring {
   }
 
   __device__ void WaitDrained(Cursor at) { drained_[at.slot].Wait(at.parity ^ 1); }
-  __device__ void MarkFilled(Cursor at) { filled_[at.slot].ArriveAsWarp(); }
+  __device__ void MarkFilled(Cursor at) { filled_[at.slot].Arrive(); }
   __device__ void WaitFilled(Cursor at) { filled_[at.slot].Wait(at.parity); }
   __device__ bool IsFilled(Cursor at) {
     return __all_sync(kAllLanes, filled_[at.slot].IsOver(at.parity));
   }
-  __device__ void MarkDrained(Cursor at) { drained_[at.slot].ArriveAsWarp(); }
+  __device__ void MarkDrained(Cursor at) { drained_[at.slot].Arrive(); }
 
   // For a wait that is long and not urgent: takes fewer issue slots from the warps that work.
   __device__ void DozeUntilDrained(Cursor at) {

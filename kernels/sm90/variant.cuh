@@ -20,6 +20,8 @@ struct Variant {
   static constexpr int kTerms = terms;
   static constexpr bool kBf16 = format == KvFormat::kBf16;
   static constexpr bool kWide = queries == 64;
+  // Only the coarser precisions get one term, and they also allow an fp8 query.
+  static constexpr bool kRoundsQuery = terms == 1 && format == KvFormat::kFp8;
 
   // Slabs of 64 columns that the key warps take off the score warps. bf16 keys need no widening,
   // and the wide kernels have no registers left for more warps.
@@ -35,14 +37,13 @@ struct Variant {
   // one's scores are nearly done, so that the values are multiplied during the softmax.
   static constexpr bool kHoldsWeights = kWide && !kBf16;
 
-  // Where memory is the limit, an SM keeps only about 64 KB in flight. With more, queues build up
+  // Where memory is the limit, an SM keeps only 54 to 64 KB in flight. With more, queues build up
   // in the crossbar and serve the SMs unevenly, and the last ones finish alone.
   static constexpr bool kPaced = !kWide && format != KvFormat::kMxfp4;
+  static constexpr int kPaceQuarters = kBf16 ? 1 : 2;  // Land before the next warp may start.
 
   // Buffers: what fits in shared memory, in the narrow kernels beside a block of the reduce.
-  static constexpr int kStages = kBf16                      ? 2
-                                 : format == KvFormat::kFp8 ? (queries == 16 ? 4 : 3)
-                                                            : (queries == 16 ? 6 : 5);
+  static constexpr int kStages = kBf16 ? 2 : format == KvFormat::kFp8 ? 3 : (queries == 16 ? 6 : 5);
   // With only two stages, the next rows' values may not wait for all of a tile to be read.
   static constexpr bool kReleasesSteps = kBf16 && kWide;
   static constexpr int kNotes = kBf16 && kWide ? 1 : 2;

@@ -1,4 +1,4 @@
-// The warpgroup matrix instruction: D[64, N] += A[64, 16] * B[16, N].
+// The warpgroup matrix instruction: D[64, N] += A[64, 16] * B[16, N]; in fp8, k is 32.
 //
 // With g = lane / 4 and c = lane % 4, warp w holds rows 16w + g and 16w + g + 8:
 //   a[h + 2i]      row g + 8h, k = 8i + 2c and the next
@@ -11,7 +11,7 @@
 
 namespace mla::sm90 {
 
-enum class Operand { kBf16, kF16 };
+enum class Operand { kBf16, kF16, kE4m3 };
 
 // Operands in shared memory are slabs of 64 or N lines, each with 64 values of k in 128 bytes.
 inline constexpr int kSlabLineBytes = 128;
@@ -74,44 +74,47 @@ __device__ inline void Pin(T (&registers)[kOuter][kInner]) {
 #define MLA_SUMS16 MLA_SUMS8 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define MLA_SUMS32 MLA_SUMS16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 
-#define MLA_WGMMA_ANY_WIDTH(type, immediates, inputs8, keep8, inputs16, keep16, inputs32, keep32, \
-                            ...)                                                                  \
-  if constexpr (kCount == 8) {                                                                    \
-    asm volatile(MLA_WGMMA("m64n16k16", type, MLA_SUMS8, inputs8, keep8, immediates)              \
-                 : MLA_D8(0)                                                                      \
-                 : __VA_ARGS__);                                                                  \
-  } else if constexpr (kCount == 16) {                                                            \
-    asm volatile(MLA_WGMMA("m64n32k16", type, MLA_SUMS16, inputs16, keep16, immediates)           \
-                 : MLA_D8(0), MLA_D8(8)                                                           \
-                 : __VA_ARGS__);                                                                  \
-  } else {                                                                                        \
-    static_assert(kCount == 32);                                                                  \
-    asm volatile(MLA_WGMMA("m64n64k16", type, MLA_SUMS32, inputs32, keep32, immediates)           \
-                 : MLA_D8(0), MLA_D8(8), MLA_D8(16), MLA_D8(24)                                   \
-                 : __VA_ARGS__);                                                                  \
+#define MLA_WGMMA_ANY_WIDTH(k, type, immediates, inputs8, keep8, inputs16, keep16, inputs32, \
+                            keep32, ...)                                                     \
+  if constexpr (kCount == 8) {                                                               \
+    asm volatile(MLA_WGMMA("m64n16" k, type, MLA_SUMS8, inputs8, keep8, immediates)          \
+                 : MLA_D8(0)                                                                 \
+                 : __VA_ARGS__);                                                             \
+  } else if constexpr (kCount == 16) {                                                       \
+    asm volatile(MLA_WGMMA("m64n32" k, type, MLA_SUMS16, inputs16, keep16, immediates)       \
+                 : MLA_D8(0), MLA_D8(8)                                                      \
+                 : __VA_ARGS__);                                                             \
+  } else {                                                                                   \
+    static_assert(kCount == 32);                                                             \
+    asm volatile(MLA_WGMMA("m64n64" k, type, MLA_SUMS32, inputs32, keep32, immediates)       \
+                 : MLA_D8(0), MLA_D8(8), MLA_D8(16), MLA_D8(24)                              \
+                 : __VA_ARGS__);                                                             \
   }
 
-#define MLA_WGMMA_FROM_REGISTERS(type)                                                          \
-  MLA_WGMMA_ANY_WIDTH(type, "1, 1, 0", "{%8,%9,%10,%11}, %12", "%13", "{%16,%17,%18,%19}, %20", \
-                      "%21", "{%32,%33,%34,%35}, %36", "%37", "r"(a[0]), "r"(a[1]), "r"(a[2]),  \
-                      "r"(a[3]), "l"(b), "r"(static_cast<uint32_t>(accumulate)))
+#define MLA_WGMMA_FROM_REGISTERS(k, type, immediates)                                              \
+  MLA_WGMMA_ANY_WIDTH(k, type, immediates, "{%8,%9,%10,%11}, %12", "%13",                          \
+                      "{%16,%17,%18,%19}, %20", "%21", "{%32,%33,%34,%35}, %36", "%37", "r"(a[0]), \
+                      "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b),                                     \
+                      "r"(static_cast<uint32_t>(accumulate)))
 
 // Asynchronous: `d` and `a` belong to the instruction until an MmaWait covers it.
 template <Operand kOperand, int kCount>
 __device__ inline void Mma(float (&d)[kCount], const uint32_t (&a)[4], uint64_t b,
                            bool accumulate) {
   if constexpr (kOperand == Operand::kBf16) {
-    MLA_WGMMA_FROM_REGISTERS("bf16")
+    MLA_WGMMA_FROM_REGISTERS("k16", "bf16", "1, 1, 0")
+  } else if constexpr (kOperand == Operand::kF16) {
+    MLA_WGMMA_FROM_REGISTERS("k16", "f16", "1, 1, 0")
   } else {
-    MLA_WGMMA_FROM_REGISTERS("f16")
+    MLA_WGMMA_FROM_REGISTERS("k32", "e4m3", "1, 1")
   }
 }
 
 // The same in bf16, with A in shared memory.
 template <int kCount>
 __device__ inline void MmaShared(float (&d)[kCount], uint64_t a, uint64_t b, bool accumulate) {
-  MLA_WGMMA_ANY_WIDTH("bf16", "1, 1, 0, 0", "%8, %9", "%10", "%16, %17", "%18", "%32, %33", "%34",
-                      "l"(a), "l"(b), "r"(static_cast<uint32_t>(accumulate)))
+  MLA_WGMMA_ANY_WIDTH("k16", "bf16", "1, 1, 0, 0", "%8, %9", "%10", "%16, %17", "%18", "%32, %33",
+                      "%34", "l"(a), "l"(b), "r"(static_cast<uint32_t>(accumulate)))
 }
 
 #undef MLA_WGMMA_FROM_REGISTERS
