@@ -114,17 +114,24 @@ class SplitPass {
   }
 
   Prefetcher ListLines(const int64_t* slots, int count) {
+    if (args_.cache.format == KvFormat::kBf16) return ListLines<KvFormat::kBf16>(slots, count);
+    if (args_.cache.format == KvFormat::kFp8) return ListLines<KvFormat::kFp8>(slots, count);
+    return ListLines<KvFormat::kMxfp4>(slots, count);
+  }
+
+  template <KvFormat kFormat>
+  Prefetcher ListLines(const int64_t* slots, int count) {
     const CacheView cache = args_.cache;
-    const int row_bytes = DataBytes(cache.format);
-    const int row_lines = RoundUp(row_bytes, kLineBytes) / kLineBytes;
+    constexpr int kLines = RoundUp(DataBytes(kFormat), kLineBytes) / kLineBytes;
     const uint8_t** line = lines_;
     for (int i = 0; i < count; ++i) {
-      const uint8_t* row = cache.rows + slots[i] * row_bytes;
-      for (int64_t at = 0; at < row_lines; at += kListBatch) {
+      const uint8_t* row = cache.rows + slots[i] * DataBytes(kFormat);
+      MLA_UNROLL
+      for (int64_t at = 0; at < kLines; at += kListBatch) {
         for (int64_t j = 0; j < kListBatch; ++j) line[at + j] = row + (at + j) * kLineBytes;
       }
-      line += row_lines;
-      if (cache.format != KvFormat::kBf16) *line++ = cache.scales + slots[i] * cache.scale_stride;
+      line += kLines;
+      if (kFormat != KvFormat::kBf16) *line++ = cache.scales + slots[i] * cache.scale_stride;
     }
     *line = reinterpret_cast<const uint8_t*>(line);  // Where the prefetcher idles.
     return {lines_, line};
@@ -224,7 +231,11 @@ class SplitPass {
   template <int kTerms>
   void AddValues(int panel_count, Prefetcher& prefetcher) {
     for (int p = 0; p < panel_count; ++p) {
-      UpdateSoftmax<kTerms>(panels_[p], tile_, prefetcher);
+      if (args_.cache.format == KvFormat::kFp8) {
+        UpdateSoftmax<kTerms, true>(panels_[p], tile_, prefetcher);
+      } else {
+        UpdateSoftmax<kTerms, false>(panels_[p], tile_, prefetcher);
+      }
       for (int term = 0; term < kTerms; ++term) {
         const Pass pass = {p == 0 && term == 0, p == panel_count - 1 && term == kTerms - 1};
         products_.Accumulate(panels_[p], term, tile_, pass, prefetcher);

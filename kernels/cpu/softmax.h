@@ -21,16 +21,24 @@ Floats Exp2(Floats x) {
 
 // Turns the dot products of one vector of queries into scores, and moves those queries' sums onto
 // their new largest scores, which it returns.
-template <typename Isa, typename Floats = typename Isa::Floats>
+template <bool kFactors, typename Isa, typename Floats = typename Isa::Floats>
 Floats RaiseLargest(Panel<Isa>& panel, const Tile<Isa>& tile, int first) {
   const auto to_log2 = Load<Floats>(&panel.to_log2[first]);
   const auto before = Load<Floats>(&panel.largest[first]);
   Floats largest = before;
-  for (int row = 0; row < tile.count; ++row) {
-    const Floats score = Load<Floats>(&panel.scores[row][first]) * tile.factors[row] * to_log2;
+  Floats other = before;  // Of every second row, to halve the chain of maxima.
+  const int count = tile.count;
+  MLA_PRAGMA(GCC unroll 2)
+  for (int row = 0; row < count; ++row) {
+    Floats score = Load<Floats>(&panel.scores[row][first]);
+    if constexpr (kFactors) score *= tile.factors[row];
+    score *= to_log2;
     Store(&panel.scores[row][first], score);
-    largest = score > largest ? score : largest;
+    const Floats raised = score > other ? score : other;
+    other = largest;
+    largest = raised;
   }
+  largest = other > largest ? other : largest;
   Store(&panel.largest[first], largest);
 
   const Floats shrink = Exp2<Isa>(before - largest);
@@ -47,23 +55,25 @@ Floats RaiseLargest(Panel<Isa>& panel, const Tile<Isa>& tile, int first) {
 }
 
 // Fills the panel's weights, each with its row's factor folded in, from its dot products.
-template <int kTerms, typename Isa>
+// Without kFactors, every factor is 1.
+template <int kTerms, bool kFactors, typename Isa>
 void UpdateSoftmax(Panel<Isa>& panel, const Tile<Isa>& tile, Prefetcher& prefetcher) {
   using Floats = typename Isa::Floats;
   using Words = typename Isa::Words;
-  const int padded_rows = RoundUp(tile.count, Isa::kDepthRows);
+  const int count = tile.count;
+  const int padded_rows = RoundUp(count, Isa::kDepthRows);
   Prefetcher ahead = prefetcher;
 
   for (int first = 0; first < panel.count; first += kLanes<Isa>) {
-    const Floats largest = RaiseLargest(panel, tile, first);
+    const Floats largest = RaiseLargest<kFactors>(panel, tile, first);
     Floats total = {};
     for (int row = 0; row < padded_rows; row += kWordElements<Isa>) {
       Words words[kTerms] = {};
       MLA_UNROLL
       for (int i = 0; i < kWordElements<Isa>; ++i) {
-        if (row + i >= tile.count) break;
+        if (row + i >= count) break;
         ahead.Step();
-        const float factor = tile.factors[row + i];
+        const float factor = kFactors ? tile.factors[row + i] : 1;
         const Floats weight = Exp2<Isa>(Load<Floats>(&panel.scores[row + i][first]) - largest);
         const Floats folded = weight * factor;
         if constexpr (kWordElements<Isa> == 1) {

@@ -81,22 +81,24 @@ class VectorProducts {
     }
     MLA_UNROLL
     for (int r = 0; r < Isa::kStripRows; ++r) {
-      MLA_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        StoreScores(&panel.scores[strip + r][first + v * kVectorQueries], sums[r][v]);
-      }
+      StoreScores<kVectors>(&panel.scores[strip + r][first], sums[r][0], sums[r][kVectors - 1]);
     }
     prefetcher = ahead;
   }
 
-  // Adds up the kStepWords lanes of each query.
-  static void StoreScores(float* to, Floats sums) {
+  // Adds up the kStepWords lanes of each query, in one vector of sums or two.
+  template <int kVectors>
+  static void StoreScores(float* to, Floats a, Floats b) {
     if constexpr (Isa::kStepWords == 1) {
-      Store(to, sums);
+      Store(to, a);
+      if (kVectors == 2) Store(to + kLanes<Isa>, b);
     } else {
-      static_assert(Isa::kStepWords == 2 && kLanes<Isa> == 16);
-      Store(to, __builtin_shufflevector(sums, sums, 0, 2, 4, 6, 8, 10, 12, 14) +
-                    __builtin_shufflevector(sums, sums, 1, 3, 5, 7, 9, 11, 13, 15));
+      // This fills a panel's row, whose queries past the count may hold anything.
+      static_assert(Isa::kStepWords == 2 && kLanes<Isa> == kPanelQueries);
+      Store(to, __builtin_shufflevector(a, b, 0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28,
+                                        30) +
+                    __builtin_shufflevector(a, b, 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27,
+                                            29, 31));
     }
   }
 
