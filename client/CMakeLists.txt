@@ -17,6 +17,7 @@ mla_program(mla-client
           cli/sequences.cc
   DEPS mla_client mla_client_files mla_reference absl::str_format absl::synchronization
        CLI11::CLI11 nlohmann_json::nlohmann_json Threads::Threads)
+mla_link_grpc_statically(mla-client)
 # One unit each, so that the protobuf and Abseil headers are parsed once.
 set_target_properties(mla_client mla_client_files mla-client PROPERTIES
                       UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)

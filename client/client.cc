@@ -13,6 +13,7 @@
 #include "absl/strings/str_cat.h"
 #include "connection.h"
 #include "poller.h"
+#include "proto/transport.h"
 
 namespace mla {
 namespace {
@@ -36,24 +37,25 @@ std::shared_ptr<grpc::Channel> OpenChannel(const std::string& target) {
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   // By default a server that comes back may go unnoticed for two minutes.
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 2'000);
-  // Room for a large batch's reply in one go. gRPC would otherwise find its sizes by pinging.
-  arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
-  arguments.SetInt(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 8 << 20);
-  arguments.SetInt(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, (1 << 24) - 1);
+  TuneTransport(arguments);
   return grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(), arguments);
 }
 
 }  // namespace
 
 absl::Status Client::Connection::Call(const std::string& method,
-                                      const google::protobuf::Message& request,
+                                      const google::protobuf::Message& request, Owner owner,
                                       google::protobuf::Message& response,
                                       const CallOptions& options) const {
   const size_t bytes = request.ByteSizeLong();
   if (absl::Status fits = CheckSize(request, bytes); !fits.ok()) return fits;
   if (options.stop.stop_requested()) return absl::CancelledError("the call was stopped");
-  const grpc::Slice serialised(bytes);
-  request.SerializeWithCachedSizesToArray(const_cast<uint8_t*>(serialised.begin()));
+  SliceWriter slices(bytes, std::move(owner));
+  {
+    google::protobuf::io::CodedOutputStream output(&slices);
+    output.EnableAliasing(true);
+    request.SerializeWithCachedSizes(&output);
+  }
 
   grpc::ClientContext context;
   context.set_deadline(std::chrono::system_clock::now() + Timeout(options));
@@ -63,8 +65,8 @@ absl::Status Client::Connection::Call(const std::string& method,
   grpc::ByteBuffer reply;
   grpc::Status status;
   const std::string path = MethodPath(method);
-  const auto call = grpc::GenericStub(channel).PrepareUnaryCall(
-      &context, path, grpc::ByteBuffer(&serialised, 1), poller.queue());
+  const auto call = grpc::GenericStub(channel).PrepareUnaryCall(&context, path, slices.ToBuffer(),
+                                                                poller.queue());
   call->StartCall();
   call->Finish(&reply, &status, finish.Begin());
   poller.Wait(finish, Poller::Clock::time_point::max(), spin_time);  // gRPC keeps the deadline.
@@ -162,6 +164,16 @@ absl::StatusOr<v1::ReadKvResponse> Client::ReadKv(const v1::ReadKvRequest& reque
 absl::StatusOr<v1::DecodeResponse> Client::Decode(const v1::DecodeRequest& request,
                                                   const CallOptions& options) const {
   return connection_->Call<v1::DecodeResponse>("Decode", request, options);
+}
+
+absl::StatusOr<v1::WriteKvResponse> Client::WriteKv(
+    const std::shared_ptr<const v1::WriteKvRequest>& request, const CallOptions& options) const {
+  return connection_->Call<v1::WriteKvResponse>("WriteKv", *request, options, request);
+}
+
+absl::StatusOr<v1::DecodeResponse> Client::Decode(
+    const std::shared_ptr<const v1::DecodeRequest>& request, const CallOptions& options) const {
+  return connection_->Call<v1::DecodeResponse>("Decode", *request, options, request);
 }
 
 v1::Tensor MakeTensor(std::span<const float> values) {

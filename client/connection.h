@@ -10,6 +10,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "mla/client.h"
+#include "slice_writer.h"
 
 namespace mla {
 
@@ -22,13 +23,15 @@ inline absl::Status StatusFromCode(uint32_t code, const std::string& message) {
 
 struct Client::Connection {
   absl::Status Call(const std::string& method, const google::protobuf::Message& request,
-                    google::protobuf::Message& response, const CallOptions& options) const;
+                    Owner owner, google::protobuf::Message& response,
+                    const CallOptions& options) const;
 
   template <typename Response>
   absl::StatusOr<Response> Call(const std::string& method, const google::protobuf::Message& request,
-                                const CallOptions& options) const {
+                                const CallOptions& options, Owner owner = nullptr) const {
     Response response;
-    if (absl::Status status = Call(method, request, response, options); !status.ok()) return status;
+    absl::Status status = Call(method, request, std::move(owner), response, options);
+    if (!status.ok()) return status;
     return response;
   }
 

@@ -6,60 +6,15 @@
 
 #include <atomic>
 #include <mutex>
-#include <vector>
 
 #include "connection.h"
 #include "poller.h"
+#include "slice_writer.h"
 
 namespace mla {
 namespace {
 
-using Owner = std::shared_ptr<const void>;
 using Wire = google::protobuf::internal::WireFormatLite;
-
-// Collects a serialised message as slices. With an owner, long strings are lent and not copied.
-class SliceWriter final : public google::protobuf::io::ZeroCopyOutputStream {
- public:
-  SliceWriter(size_t message_bytes, Owner owner)
-      : block_bytes_(owner ? std::min(message_bytes, kBlockBytes) : message_bytes),
-        owner_(std::move(owner)) {}
-
-  bool Next(void** data, int* size) override {
-    // A shorter slice would hold its bytes in itself, and they would move with it.
-    const grpc::Slice& block = slices_.emplace_back(std::max<size_t>(block_bytes_, 64));
-    *data = const_cast<uint8_t*>(block.begin());
-    *size = static_cast<int>(block.size());
-    bytes_ += *size;
-    return true;
-  }
-
-  void BackUp(int count) override {
-    if (count == 0) return;
-    slices_.back() = slices_.back().sub(0, slices_.back().size() - count);
-    bytes_ -= count;
-  }
-
-  int64_t ByteCount() const override { return bytes_; }
-  bool AllowsAliasing() const override { return owner_ != nullptr; }
-
-  bool WriteAliasedRaw(const void* data, int size) override {
-    slices_.emplace_back(
-        const_cast<void*>(data), size, [](void* owner) { delete static_cast<Owner*>(owner); },
-        new Owner(owner_));
-    bytes_ += size;
-    return true;
-  }
-
-  grpc::ByteBuffer ToBuffer() const { return {slices_.data(), slices_.size()}; }
-
- private:
-  static constexpr size_t kBlockBytes = 16 << 10;
-
-  const size_t block_bytes_;
-  const Owner owner_;
-  std::vector<grpc::Slice> slices_;
-  int64_t bytes_ = 0;
-};
 
 // A DecodeStreamRequest of `bytes`, without first copying `request` into one.
 grpc::ByteBuffer Serialise(uint64_t tag, const v1::DecodeRequest& request, size_t bytes,
@@ -136,7 +91,7 @@ class DecodeStream::Call {
                                                         " requests in flight, but Decode needs 0"));
     }
     // If the stream has ended, Receive tells why.
-    const absl::Status sent = Send(0, request, std::move(owner), options);
+    absl::Status sent = Send(0, request, std::move(owner), options);
     if (!sent.ok() && !absl::IsUnavailable(sent)) return sent;
     absl::StatusOr<Reply> reply = Receive(options);
     if (!reply.ok()) return reply.status();

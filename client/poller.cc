@@ -4,6 +4,13 @@
 #include <thread>
 
 namespace mla {
+namespace {
+
+constexpr int kMaxPollers = 4;
+// How long a thread goes on polling in vain while another is polling too.
+constexpr std::chrono::microseconds kLingerTime(20);
+
+}  // namespace
 
 Poller& Poller::Get() {
   static auto* const poller = new Poller;  // Never destroyed: streams may outlive main.
@@ -13,20 +20,24 @@ Poller& Poller::Get() {
 bool Poller::Wait(Operation& operation, Clock::time_point deadline, Clock::duration spin_time) {
   if (operation.done_) return true;
   std::unique_lock lock(mutex_);
-  if (polling_) {
-    const auto place = sleepers_.insert(sleepers_.end(), &operation);
-    operation.changed_->wait_until(lock, deadline, [&] { return operation.done_ || !polling_; });
-    sleepers_.erase(place);
-  }
-  if (!polling_ && !operation.done_) {
-    polling_ = true;
+  const auto poll = [&] {
+    ++pollers_;
     lock.unlock();
     Poll(operation, deadline, spin_time);
     lock.lock();
-    polling_ = false;
+  };
+  if (spin_time > Clock::duration::zero() && !asleep_in_queue_ && pollers_ < kMaxPollers) poll();
+  while (!operation.done_ && Clock::now() < deadline) {
+    if (pollers_ == 0) {
+      poll();
+      continue;
+    }
+    const auto place = sleepers_.insert(sleepers_.end(), &operation);
+    operation.changed_->wait_until(lock, deadline);
+    sleepers_.erase(place);
   }
   // The newest sleeper has the longest still to wait, so it will poll the longest.
-  if (!polling_ && !sleepers_.empty()) {
+  if (pollers_ == 0 && !sleepers_.empty()) {
     const std::shared_ptr<std::condition_variable> next = sleepers_.back()->changed_;
     lock.unlock();
     next->notify_one();
@@ -40,25 +51,40 @@ void Poller::Abandon(Operation& operation, std::shared_ptr<void> owner) {
 }
 
 void Poller::Poll(const Operation& awaited, Clock::time_point deadline, Clock::duration spin_time) {
-  Clock::time_point now = Clock::now();
-  Clock::time_point last_event = now;
-  do {
-    gpr_timespec until = gpr_inf_past(GPR_CLOCK_MONOTONIC);
-    if (now - last_event >= spin_time) {
-      const int64_t left =
-          std::min<std::chrono::nanoseconds>(deadline - now, std::chrono::hours(1)).count();
-      until = gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC), gpr_time_from_nanos(left, GPR_TIMESPAN));
-    }
-    void* tag = nullptr;
-    bool ok = false;
-    if (queue_.AsyncNext(&tag, &ok, until) == grpc::CompletionQueue::GOT_EVENT) {
-      Complete(*static_cast<Operation*>(tag), ok);
+  Clock::time_point last_event = Clock::now();
+  for (Clock::time_point now = last_event; !awaited.done_ && now < deadline; now = Clock::now()) {
+    if (TakeEvent(gpr_inf_past(GPR_CLOCK_MONOTONIC))) {
       last_event = Clock::now();
-    } else {
-      std::this_thread::yield();
+      continue;
     }
-    now = Clock::now();
-  } while (!awaited.done_ && now < deadline);
+    const Clock::duration idle = now - last_event;
+    if (int pollers = pollers_; pollers > 1) {
+      if (idle >= kLingerTime && pollers_.compare_exchange_strong(pollers, pollers - 1)) return;
+    } else if (idle >= spin_time) {
+      std::unique_lock lock(mutex_);
+      if (pollers_ > 1 || awaited.done_) continue;
+      asleep_in_queue_ = true;
+      lock.unlock();
+      const std::chrono::nanoseconds left =
+          std::min<Clock::duration>(deadline - now, std::chrono::hours(1));
+      TakeEvent(gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
+                             gpr_time_from_nanos(left.count(), GPR_TIMESPAN)));
+      last_event = Clock::now();
+      lock.lock();
+      asleep_in_queue_ = false;
+      continue;
+    }
+    std::this_thread::yield();
+  }
+  --pollers_;
+}
+
+bool Poller::TakeEvent(gpr_timespec deadline) {
+  void* tag = nullptr;
+  bool ok = false;
+  if (queue_.AsyncNext(&tag, &ok, deadline) != grpc::CompletionQueue::GOT_EVENT) return false;
+  Complete(*static_cast<Operation*>(tag), ok);
+  return true;
 }
 
 void Poller::Complete(Operation& operation, bool ok) {

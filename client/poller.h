@@ -12,9 +12,10 @@
 
 namespace mla {
 
-// The first thread to wait polls for all of them, and wakes each when its operation is done. A lone
-// caller is therefore never woken at all. Left to wait in gRPC, the threads would pass the sockets
-// to one another after every event, and each pass would take a wake-up.
+// Waiting threads poll for all of them, and wake each when its operation is done. One goes on for
+// as long as it waits, and a few more help while there is a backlog. A lone caller is therefore
+// never woken at all. Left to wait in gRPC, the threads would pass the sockets to one another after
+// every event, and each pass would take a wake-up.
 class Poller {
  public:
   using Clock = std::chrono::steady_clock;
@@ -52,12 +53,15 @@ class Poller {
  private:
   Poller() = default;
 
+  // Counted in pollers_ when it is called, and no longer when it returns.
   void Poll(const Operation& awaited, Clock::time_point deadline, Clock::duration spin_time);
+  bool TakeEvent(gpr_timespec deadline);
   void Complete(Operation& operation, bool ok);
 
   grpc::CompletionQueue queue_;
-  std::mutex mutex_;  // Guards the rest, and the completion of operations.
-  bool polling_ = false;
+  std::mutex mutex_;              // Guards the rest, and the completion of operations.
+  std::atomic<int> pollers_ = 0;  // Also read without the lock.
+  bool asleep_in_queue_ = false;  // The only poller is, and no other may take its event.
   std::list<Operation*> sleepers_;
 };
 

@@ -138,7 +138,7 @@ absl::StatusOr<SharedRegion> Client::RegisterRegion(size_t bytes,
   std::shared_ptr<uint8_t> data(static_cast<uint8_t*>(address),
                                 [bytes](uint8_t* mapped) { munmap(mapped, bytes); });
 
-  const absl::Status connected = ConnectTo(state->connection, name, connection_->Timeout(options));
+  absl::Status connected = ConnectTo(state->connection, name, connection_->Timeout(options));
   if (!connected.ok()) return connected;
   const absl::StatusOr<uint64_t> id = HandOver(state->connection, file, info->instance_id());
   if (!id.ok()) return id.status();

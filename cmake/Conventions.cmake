@@ -34,6 +34,15 @@ function(mla_program name)
   install(TARGETS ${name})
 endfunction()
 
+# mla_link_grpc_statically(name): saves a fifth of a small call's time, which otherwise goes on
+# calls between shared libraries and on their thread-local variables.
+function(mla_link_grpc_statically name)
+  if(MLA_STATIC_GRPC)
+    set_target_properties(${name} PROPERTIES
+                          CXX_LINKER_LAUNCHER "${PROJECT_SOURCE_DIR}/cmake/link-statically")
+  endif()
+endfunction()
+
 # mla_test(name SOURCES ... DEPS ...): a GoogleTest program whose cases CTest runs one by one.
 # Its sources compile as one unit, so that GoogleTest's headers are parsed once by the compiler
 # and once by clang-tidy; file-local names must therefore differ between them.

@@ -38,13 +38,13 @@ absl::Status CheckOptions(const BackendOptions& options) {
   return CheckRange("staging_bytes", options.staging_bytes, kMinStagingBytes, kMaxStagingBytes);
 }
 
-// Lists the copies that move a device buffer's first `bytes`: the direct ranges, and through
-// `staging` all that lies between them.
+// Lists the copies that move bytes [begin, limit) of a device buffer: the direct ranges, and
+// through `staging` all that lies between them.
 template <typename Byte>
-void ListCopies(uint8_t* device, Byte* staging, size_t bytes,
+void ListCopies(uint8_t* device, Byte* staging, size_t begin, size_t limit,
                 const std::vector<DirectRange<Byte>>& direct, std::vector<PinnedCopy>& copies) {
   copies.clear();
-  size_t end = 0;
+  size_t end = begin;
   const auto add = [&](Byte* host, size_t count) {
     if (count == 0) return;
     if constexpr (std::is_const_v<Byte>) {
@@ -58,12 +58,11 @@ void ListCopies(uint8_t* device, Byte* staging, size_t bytes,
     add(staging + end, range.offset - end);
     add(range.host, range.bytes);
   }
-  add(staging + end, bytes - end);
+  add(staging + end, limit - end);
 }
 
 // Each chunk is its copies in, its kernels, and its copies out. All kernels run on one stream. So
-// do the copies of a chunk that has the device to itself, since a change of streams costs time; the
-// copies of any other run on streams of their own, beside its neighbours' kernels.
+// do copies that have no neighbour's kernels to run beside, since a change of streams costs time.
 class StreamBackend final : public Backend {
  public:
   StreamBackend(std::unique_ptr<Device> device, const BackendOptions& options)
@@ -85,6 +84,10 @@ class StreamBackend final : public Backend {
 
   absl::StatusOr<Buffer> Pin(std::span<uint8_t> memory) override { return device_->Pin(memory); }
 
+  void Prefetch(std::span<const uint8_t> queries) override {
+    if (fault_.ok() && copy_streams_ && launched_ == retired_) fault_ = StartPrefetch(queries);
+  }
+
   absl::Status Submit(const Step& step) override {
     if (fault_.ok()) fault_ = Enqueue(step);
     return fault_;
@@ -100,9 +103,10 @@ class StreamBackend final : public Backend {
   }
 
  private:
-  // kKernelsStarted and kCopyOutStarted follow a change of streams, and are otherwise not recorded.
+  // kPrefetched, kKernelsStarted and kCopyOutStarted are recorded only at a change of streams.
   enum Mark {
     kStarted,
+    kPrefetched,
     kCopiedIn,
     kKernelsStarted,
     kComputed,
@@ -119,9 +123,11 @@ class StreamBackend final : public Backend {
     std::array<std::unique_ptr<Event>, kMarks> events;
     Chunk chunk;
     bool ends_step = false;
-    bool overlaps = false;  // Whether its copies have their own streams.
+    bool copies_in_apart = false;  // On a stream of their own, as opposed to the kernels'.
+    bool copies_out_apart = false;
   };
 
+  absl::Status StartPrefetch(std::span<const uint8_t> queries);
   absl::Status Enqueue(const Step& step);
   absl::Status Launch(const Step& step, const Slot& slot);
   absl::Status LaunchKernels(const Step& step, const Slot& slot);
@@ -152,7 +158,8 @@ class StreamBackend final : public Backend {
 
   std::array<Slot, kSlots> slots_;
   std::vector<PinnedCopy> copies_;
-  uint64_t launched_ = 0;  // Counts of chunks.
+  std::span<const uint8_t> prefetched_;  // For the next step.
+  uint64_t launched_ = 0;                // Counts of chunks.
   uint64_t retired_ = 0;
   StepTimes times_;  // Of the retired chunks of the oldest unfinished step.
   std::deque<StepTimes> finished_;
@@ -208,8 +215,17 @@ absl::Status StreamBackend::Allocate() {
   return absl::OkStatus();
 }
 
+absl::Status StreamBackend::StartPrefetch(std::span<const uint8_t> queries) {
+  const Slot& slot = slots_[launched_ % kSlots];
+  prefetched_ = queries.first(stager_.PrefetchBytes(queries.size()));
+  const PinnedCopy copy = {slot.device_input, prefetched_.data(), prefetched_.size()};
+  MLA_RETURN_IF_ERROR(slot.events[kStarted]->Record(copy_streams_->in));
+  MLA_RETURN_IF_ERROR(device_->CopyPinned(copy_streams_->in, Direction::kToDevice, {&copy, 1}));
+  return slot.events[kPrefetched]->Record(copy_streams_->in);
+}
+
 absl::Status StreamBackend::Enqueue(const Step& step) {
-  stager_.Begin(step);
+  stager_.Begin(step, std::exchange(prefetched_, {}));
   do {
     if (launched_ - retired_ == kSlots) {
       MLA_RETURN_IF_ERROR(oldest().events[kCopiedOut]->Wait());
@@ -221,7 +237,8 @@ absl::Status StreamBackend::Enqueue(const Step& step) {
     if (!slot.ends_step && slot.chunk.input_bytes == 0) {
       return absl::InternalError("staging_bytes is too small for one item on this device");
     }
-    slot.overlaps = copy_streams_ && (launched_ > retired_ || !slot.ends_step);
+    slot.copies_in_apart = copy_streams_ && launched_ > retired_;
+    slot.copies_out_apart = copy_streams_ && (launched_ > retired_ || !slot.ends_step);
     MLA_RETURN_IF_ERROR(Launch(step, slot));
     ++launched_;
   } while (!stager_.done());
@@ -231,22 +248,25 @@ absl::Status StreamBackend::Enqueue(const Step& step) {
 absl::Status StreamBackend::Launch(const Step& step, const Slot& slot) {
   const Chunk& chunk = slot.chunk;
   const Stream own = device_->stream();
-  const auto [in, out] = slot.overlaps ? *copy_streams_ : CopyStreams{own, own};
-  const auto hand_over = [&](Mark ended, Stream from, Mark started, Stream to) -> absl::Status {
-    MLA_RETURN_IF_ERROR(slot.events[ended]->Record(from));
-    if (!slot.overlaps) return absl::OkStatus();
+  const bool prefetched = chunk.prefetched_bytes > 0;
+  const Stream in = slot.copies_in_apart ? copy_streams_->in : own;
+  const Stream out = slot.copies_out_apart ? copy_streams_->out : own;
+  const auto hand_over = [&](Mark ended, Mark started, Stream to) -> absl::Status {
     MLA_RETURN_IF_ERROR(slot.events[ended]->Precede(to));
     return slot.events[started]->Record(to);
   };
 
-  MLA_RETURN_IF_ERROR(slot.events[kStarted]->Record(in));
-  ListCopies<const uint8_t>(slot.device_input, slot.input.get(), chunk.input_bytes,
-                            chunk.direct_inputs, copies_);
+  if (!prefetched) MLA_RETURN_IF_ERROR(slot.events[kStarted]->Record(in));
+  ListCopies<const uint8_t>(slot.device_input, slot.input.get(), chunk.prefetched_bytes,
+                            chunk.input_bytes, chunk.direct_inputs, copies_);
   MLA_RETURN_IF_ERROR(device_->CopyPinned(in, Direction::kToDevice, copies_));
-  MLA_RETURN_IF_ERROR(hand_over(kCopiedIn, in, kKernelsStarted, own));
+  if (prefetched) MLA_RETURN_IF_ERROR(slot.events[kPrefetched]->Precede(in));
+  MLA_RETURN_IF_ERROR(slot.events[kCopiedIn]->Record(in));
+  if (slot.copies_in_apart) MLA_RETURN_IF_ERROR(hand_over(kCopiedIn, kKernelsStarted, own));
   MLA_RETURN_IF_ERROR(LaunchKernels(step, slot));
-  MLA_RETURN_IF_ERROR(hand_over(kComputed, own, kCopyOutStarted, out));
-  ListCopies(slot.device_output, slot.output.get(), chunk.output_bytes, chunk.direct_outputs,
+  MLA_RETURN_IF_ERROR(slot.events[kComputed]->Record(own));
+  if (slot.copies_out_apart) MLA_RETURN_IF_ERROR(hand_over(kComputed, kCopyOutStarted, out));
+  ListCopies(slot.device_output, slot.output.get(), 0, chunk.output_bytes, chunk.direct_outputs,
              copies_);
   MLA_RETURN_IF_ERROR(device_->CopyPinned(out, Direction::kToHost, copies_));
   return slot.events[kCopiedOut]->Record(out);
@@ -310,10 +330,10 @@ absl::Status StreamBackend::RetireOldest() {
     return absl::OkStatus();
   };
   MLA_RETURN_IF_ERROR(add_time(times_.copy_in_seconds, kStarted, kCopiedIn));
-  MLA_RETURN_IF_ERROR(
-      add_time(times_.kernel_seconds, slot.overlaps ? kKernelsStarted : kCopiedIn, kComputed));
-  MLA_RETURN_IF_ERROR(
-      add_time(times_.copy_out_seconds, slot.overlaps ? kCopyOutStarted : kComputed, kCopiedOut));
+  MLA_RETURN_IF_ERROR(add_time(times_.kernel_seconds,
+                               slot.copies_in_apart ? kKernelsStarted : kCopiedIn, kComputed));
+  MLA_RETURN_IF_ERROR(add_time(times_.copy_out_seconds,
+                               slot.copies_out_apart ? kCopyOutStarted : kComputed, kCopiedOut));
   for (const Delivery& delivery : slot.chunk.deliveries) {
     std::copy_n(slot.output.get() + delivery.offset, delivery.bytes, delivery.to);
   }

@@ -113,6 +113,10 @@ class Backend {
     return absl::UnimplementedError("this backend cannot pin memory");
   }
 
+  // A hint that the next step's first queries are these, in pinned bf16, so that their copy can run
+  // while the step is being made. That step must then be submitted, even if it is empty.
+  virtual void Prefetch(std::span<const uint8_t> /*queries*/) {}
+
   // Has read `step` and its unpinned inputs when it returns; all other tensors must stay valid
   // until Poll reports the step. Blocks while staging is full, and for the whole step on a host
   // device.

@@ -22,10 +22,12 @@ constexpr size_t kPlanBytes = sizeof(Split) + sizeof(Merge);
 // host needs to launch them.
 constexpr size_t kPieceQueries = 2048;
 
+size_t Aligned(size_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
+
 // Takes `bytes` from a buffer of which `used` are in use, and returns their offset.
 size_t Take(size_t& used, size_t bytes) {
   const size_t offset = used;
-  used += (bytes + kAlignment - 1) / kAlignment * kAlignment;
+  used += Aligned(bytes);
   return offset;
 }
 
@@ -53,14 +55,38 @@ void AddRange(std::vector<DirectRange<Byte>>& ranges, DirectRange<Byte> range) {
 
 }  // namespace
 
-void Stager::Begin(const Step& step) {
+void Stager::Begin(const Step& step, std::span<const uint8_t> prefetched) {
   step_ = &step;
   cursor_ = {};
+  prefetched_ = prefetched;
   size_t queries = 0;
   for (const AttendItem& item : step.items) queries += item.query_tokens * step.heads;
+  piece_queries_ = PieceQueries(queries);
+}
+
+size_t Stager::PieceQueries(size_t queries) const {
   const size_t pieces =
       device_.copy_streams() ? std::clamp<size_t>(queries / kPieceQueries, 1, kMaxPieces) : 1;
-  piece_queries_ = (queries + pieces - 1) / pieces;
+  return (queries + pieces - 1) / pieces;
+}
+
+size_t Stager::PrefetchBytes(size_t query_bytes) const {
+  const size_t most = options_.staging_bytes / 4 / kQueryBytes;
+  return std::min(PieceQueries(query_bytes / kQueryBytes), most) * kQueryBytes;
+}
+
+// Of the next items, as many as are the start of what was prefetched.
+size_t Stager::PrefetchedQueries() const {
+  size_t bytes = 0;
+  for (const AttendItem& item : std::span(step_->items).subspan(cursor_.item)) {
+    const size_t end = bytes + item.query_tokens * step_->heads * kQueryBytes;
+    if (end > prefetched_.size() || item.query.dtype != DType::kBf16 ||
+        item.query.data != prefetched_.data() + bytes) {
+      break;
+    }
+    bytes = end;
+  }
+  return bytes / kQueryBytes;
 }
 
 void Stager::StageNext(uint8_t* input, Chunk& chunk) {
@@ -70,12 +96,22 @@ void Stager::StageNext(uint8_t* input, Chunk& chunk) {
   chunk = Chunk{.direct_inputs = std::move(chunk.direct_inputs),
                 .deliveries = std::move(chunk.deliveries),
                 .direct_outputs = std::move(chunk.direct_outputs)};
+  chunk.input_bytes = chunk.prefetched_bytes = prefetched_.size();
   input_ = input;
   chunk_ = &chunk;
   cursor_.done = StageRecords(step_->table_updates, cursor_.table_update, chunk.table_updates) &&
                  StageRecords(step_->page_copies, cursor_.page_copy, chunk.page_copies) &&
                  StageWrites() && StageReads() && StageItems();
+  prefetched_ = {};
   StageShortRanges();
+  // What nobody takes, such as unwanted log-sum-exps at the end, need not be copied.
+  chunk.output_bytes = 0;
+  for (const Delivery& delivery : chunk.deliveries) {
+    chunk.output_bytes = std::max(chunk.output_bytes, Aligned(delivery.offset + delivery.bytes));
+  }
+  for (const DirectRange<uint8_t>& range : chunk.direct_outputs) {
+    chunk.output_bytes = std::max(chunk.output_bytes, range.offset + range.bytes);
+  }
 }
 
 void Stager::PutInput(const uint8_t* from, bool pinned, size_t offset, size_t bytes) {
@@ -203,25 +239,27 @@ bool Stager::StageItems() {
   const size_t room = std::min(InputRoom(MaxPartials(widest) / 2 * kPlanBytes) /
                                    (kQueryBytes + sizeof(float) + sizeof(int32_t) + kPlanBytes),
                                OutputRoom() / (kOutputBytes + sizeof(float)));
+  const size_t prefetched = PrefetchedQueries();
+  const size_t most = prefetched > 0 ? prefetched : piece_queries_;
   const size_t begin = cursor_.item;
   size_t queries = 0;
   for (; cursor_.item < step_->items.size(); ++cursor_.item) {
     const size_t more = static_cast<size_t>(step_->items[cursor_.item].query_tokens) * step_->heads;
-    if (queries + more > room || queries >= piece_queries_) break;
+    if (queries + more > room || queries >= most) break;
     queries += more;
   }
   if (queries > 0) {
     const auto items = std::span(step_->items).subspan(begin, cursor_.item - begin);
-    StageQueries(items, static_cast<int32_t>(queries));
+    StageQueries(items, static_cast<int32_t>(queries), prefetched > 0);
     StagePlan(items);
   }
   return cursor_.item == step_->items.size();
 }
 
-void Stager::StageQueries(std::span<const AttendItem> items, int32_t queries) {
+void Stager::StageQueries(std::span<const AttendItem> items, int32_t queries, bool prefetched) {
   Chunk& chunk = *chunk_;
   const int32_t tokens = queries / step_->heads;
-  chunk.query = {Take(chunk.input_bytes, queries * kQueryBytes), queries};
+  chunk.query = {prefetched ? 0 : Take(chunk.input_bytes, queries * kQueryBytes), queries};
   chunk.visible = {Take(chunk.input_bytes, tokens * sizeof(int32_t)), tokens};
   float* scales = nullptr;
   if (std::ranges::any_of(items,
@@ -238,7 +276,7 @@ void Stager::StageQueries(std::span<const AttendItem> items, int32_t queries) {
     const size_t count = static_cast<size_t>(item.query_tokens) * step_->heads;
     const size_t offset = chunk.query.offset + first * kQueryBytes;
     if (item.query.dtype == DType::kBf16) {
-      PutInput(item.query.data, item.query.pinned, offset, count * kQueryBytes);
+      if (!prefetched) PutInput(item.query.data, item.query.pinned, offset, count * kQueryBytes);
       if (scales != nullptr) std::fill_n(scales + first, count, 1.0f);
     } else {
       for (size_t i = 0; i < count; ++i) {

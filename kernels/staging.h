@@ -39,6 +39,7 @@ struct Chunk {
   size_t output_bytes = 0;
 
   // In the input buffer.
+  size_t prefetched_bytes = 0;  // At its start, and not in staging.
   Section table_updates;
   Section page_copies;
   Section writes;  // Of rows in the input buffer.
@@ -69,7 +70,10 @@ class Stager {
       : device_(device), options_(options) {}
 
   // `step` must stay valid until it is done.
-  void Begin(const Step& step);
+  // The device's input buffer for the first chunk starts with `prefetched`, which may be queries.
+  void Begin(const Step& step, std::span<const uint8_t> prefetched = {});
+  // How much of a step's `query_bytes` its first chunk would take.
+  size_t PrefetchBytes(size_t query_bytes) const;
   // Fills `input` with the next part of the step and describes it in `chunk`.
   void StageNext(uint8_t* input, Chunk& chunk);
   bool done() const { return cursor_.done; }
@@ -105,7 +109,9 @@ class Stager {
   bool StageReads();
   bool StageItems();
 
-  void StageQueries(std::span<const AttendItem> items, int32_t queries);
+  void StageQueries(std::span<const AttendItem> items, int32_t queries, bool prefetched);
+  size_t PrefetchedQueries() const;
+  size_t PieceQueries(size_t queries) const;
   void StagePlan(std::span<const AttendItem> items);
 
   void PutInput(const uint8_t* from, bool pinned, size_t offset, size_t bytes);
@@ -124,6 +130,7 @@ class Stager {
   const Step* step_ = nullptr;
   Cursor cursor_;
   size_t piece_queries_ = 0;
+  std::span<const uint8_t> prefetched_;
   uint8_t* input_ = nullptr;
   Chunk* chunk_ = nullptr;
 

@@ -28,3 +28,4 @@ set_source_files_properties(${with_grpc} PROPERTIES UNITY_GROUP grpc)
 set_source_files_properties(flags.cc log.cc PROPERTIES COMPILE_OPTIONS -O0)
 
 mla_program(mla-server SOURCES main.cc DEPS mla_server)
+mla_link_grpc_statically(mla-server)

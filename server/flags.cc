@@ -67,7 +67,7 @@ absl::StatusOr<Address> TcpAddress(const std::string& text) {
 
 template <typename T, typename Parse>
 void AddFlag(CLI::App& app, const std::string& name, const std::string& placeholder, T& value,
-             Parse parse, const std::string& help) {
+             const Parse& parse, const std::string& help) {
   const auto assign = [name, &value, parse](const std::string& text) {
     const absl::StatusOr<T> parsed = parse(text);
     if (!parsed.ok()) {

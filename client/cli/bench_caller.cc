@@ -116,14 +116,14 @@ absl::Status Caller::Prefill(RandomVectors& vectors, Phase& phase) {
 
   std::chrono::duration<double> in_calls{};
   for (int i = 0; i < options_.batch; ++i) {
-    v1::WriteKvRequest write;
-    MLA_ASSIGN_OR_RETURN(*write.mutable_sequence_id(), sequences_.Create(phase.stop));
+    const auto write = std::make_shared<v1::WriteKvRequest>();
+    MLA_ASSIGN_OR_RETURN(*write->mutable_sequence_id(), sequences_.Create(phase.stop));
     for (int layer = 0; layer < layers_; ++layer) {
-      write.set_layer(layer);
+      write->set_layer(layer);
       for (int64_t first = 0; first < options_.kv_len; first += chunk) {
         const int64_t count = std::min(chunk, options_.kv_len - first);
-        write.set_position(first);
-        *write.mutable_rows() = next_rows(count);
+        write->set_position(first);
+        *write->mutable_rows() = next_rows(count);
         const Clock::time_point begin = Clock::now();
         MLA_RETURN_IF_ERROR(client_.WriteKv(write, {.stop = phase.stop}).status());
         in_calls += Clock::now() - begin;
@@ -131,7 +131,7 @@ absl::Status Caller::Prefill(RandomVectors& vectors, Phase& phase) {
       }
     }
     v1::DecodeItem& item = *request_->add_items();
-    item.set_sequence_id(write.sequence_id());
+    item.set_sequence_id(write->sequence_id());
     item.set_query_tokens(options_.query_tokens);
     item.set_new_rows(options_.query_tokens);
     item.set_position(options_.kv_len - options_.query_tokens);
@@ -144,7 +144,7 @@ absl::Status Caller::Prefill(RandomVectors& vectors, Phase& phase) {
 absl::StatusOr<v1::DecodeResponse> Caller::Decode(const std::shared_ptr<v1::DecodeRequest>& request,
                                                   const std::stop_token& stop) {
   return stream_ ? stream_->Decode(request, {.stop = stop})
-                 : client_.Decode(*request, {.stop = stop});
+                 : client_.Decode(request, {.stop = stop});
 }
 
 absl::StatusOr<double> Caller::CheckAnswer(const std::stop_token& stop) {

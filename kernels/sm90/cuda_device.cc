@@ -2,6 +2,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
+
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/sm90/cost_model.h"
@@ -129,21 +131,20 @@ class CudaDevice final : public Device {
     return absl::UnimplementedError("this GPU sees pinned memory at addresses of its own");
   }
 
-  // Beside other kernels, long copies go to the copy engines, which take no SM from them.
+  // The copy kernel starts sooner than a copy engine, and takes many ranges at once. But it cannot
+  // run while attention fills the SMs, so a few long copies beside kernels go to the engines.
   absl::Status CopyPinned(Stream stream, Direction direction,
                           std::span<const PinnedCopy> copies) override {
-    constexpr size_t kEngineBytes = 512 << 10;
-    kernel_copies_.clear();
-    for (const PinnedCopy& copy : copies) {
-      if (Native(stream) != stream_.get() && copy.bytes >= kEngineBytes) {
-        MLA_RETURN_IF_ERROR(Device::CopyPinned(stream, direction, {&copy, 1}));
-      } else {
-        kernel_copies_.push_back(copy);
-      }
+    constexpr size_t kEngineBytes = 256 << 10;
+    constexpr size_t kShortEngineCopies = 4;
+    if (copies.empty()) return absl::OkStatus();
+    const size_t short_copies =
+        std::ranges::count_if(copies, [](const auto& copy) { return copy.bytes < kEngineBytes; });
+    if (Native(stream) != stream_.get() && short_copies < copies.size() &&
+        short_copies <= kShortEngineCopies) {
+      return Device::CopyPinned(stream, direction, copies);
     }
-    if (kernel_copies_.empty()) return absl::OkStatus();
-    return Check(LaunchPinnedCopies(Native(stream), kernel_copies_.data(), kernel_copies_.size()),
-                 "launch a copy");
+    return Check(LaunchPinnedCopies(Native(stream), copies.data(), copies.size()), "launch a copy");
   }
 
   size_t min_pinned_copy_bytes() const override { return 2 << 10; }
@@ -208,7 +209,6 @@ class CudaDevice final : public Device {
   const Owned<cudaStream_t> stream_;
   Owned<cudaStream_t> in_stream_{nullptr, cudaStreamDestroy};
   Owned<cudaStream_t> out_stream_{nullptr, cudaStreamDestroy};
-  std::vector<PinnedCopy> kernel_copies_;
 };
 
 absl::StatusOr<float> SustainedBytesPerNs(int device) {

@@ -125,7 +125,9 @@ def callers(server: Server, sizes: Sizes) -> None:
             transport, callers=sizes.callers, kv_len=sizes.kv_len, calls=sizes.calls // 2
         )
         calls, steps = (server.metric(n) - b for n, b in zip(names, before, strict=True))
-        row(transport, *[result[n] for n in ("calls_per_second", "p50_us", "p99_us")], calls / steps)
+        row(
+            transport, *[result[n] for n in ("calls_per_second", "p50_us", "p99_us")], calls / steps
+        )
 
 
 def prefill(server: Server, sizes: Sizes) -> None:

@@ -1,6 +1,7 @@
 #include "server/engine/cache.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "absl/strings/str_cat.h"
 #include "kernels/status_macros.h"
@@ -40,7 +41,9 @@ std::array<int32_t, kMaxQueryTokens> VisibleRows(const DecodeOp::Item& item, int
 }  // namespace
 
 Cache::Cache(const BackendOptions& layout)
-    : layout_(layout), table_(layout.pages, layout.table_entries) {}
+    : layout_(layout),
+      page_shift_(std::countr_zero(static_cast<uint32_t>(layout.page_tokens))),
+      table_(layout.pages, layout.table_entries) {}
 
 bool Cache::CanJoin(const Operation& operation) const {
   if (!step_has_operations_) return true;  // Spares a lone call the look-ups.
@@ -189,14 +192,17 @@ absl::Status Cache::Run(const ReadOp& op) {
 }
 
 absl::Status Cache::Run(const DecodeOp& op) {
+  // Another core has just written the ids. One miss after another would cost more than all else.
+  for (const DecodeOp::Item& item : op.items) __builtin_prefetch(item.id.data());
   std::vector<Sequence*> sequences(op.items.size());
   std::vector<PageEdit> edits;
-  edits.reserve(op.items.size());
   for (int32_t i = 0; i < std::ssize(op.items); ++i) {
     const DecodeOp::Item& item = op.items[i];
     MLA_ASSIGN_OR_RETURN(sequences[i], Find(item.id, {i}));
     MLA_RETURN_IF_ERROR(CheckItem(*sequences[i], op.layer, item, {i}));
-    if (item.write.count > 0) edits.push_back(EditFor(*sequences[i], op.layer, item.write));
+    if (item.write.count > 0 && !KeepsPages(*sequences[i], op.layer, item.write)) {
+      edits.push_back(EditFor(*sequences[i], op.layer, item.write));
+    }
   }
   MLA_RETURN_IF_ERROR(EditPages(edits));
 
@@ -241,7 +247,18 @@ absl::Status Cache::CheckNewSequence(SequenceId id) const {
 }
 
 int32_t Cache::PagesFor(int64_t tokens) const {
-  return static_cast<int32_t>((tokens + layout_.page_tokens - 1) / layout_.page_tokens);
+  return static_cast<int32_t>((tokens + layout_.page_tokens - 1) >> page_shift_);
+}
+
+// Nearly every row that a decode appends does. Sharers that let go in the same call only make this
+// too cautious, and none can appear.
+bool Cache::KeepsPages(const Sequence& sequence, int32_t layer, const NewRows& write) const {
+  const int64_t end = write.position + write.count;
+  const std::vector<int32_t>& pages = sequence.list.pages;
+  if (end < sequence.lengths[layer] || PagesFor(end) > std::ssize(pages)) return false;
+  return std::none_of(pages.begin() + (write.position >> page_shift_),
+                      pages.begin() + PagesFor(end),
+                      [&](int32_t page) { return table_.IsShared(page); });
 }
 
 PageEdit Cache::EditFor(Sequence& sequence, int32_t layer, const NewRows& write) const {

@@ -74,6 +74,8 @@ class Cache {
                                  absl::string_view field = "sequence_id");
   absl::Status CheckNewSequence(SequenceId id) const;
   int32_t PagesFor(int64_t tokens) const;
+  // Whether a write of at least one row takes no page and gives none up.
+  bool KeepsPages(const Sequence& sequence, int32_t layer, const NewRows& write) const;
   PageEdit EditFor(Sequence& sequence, int32_t layer, const NewRows& write) const;
   absl::Status EditPages(std::span<const PageEdit> edits);
   // These add to the step, once nothing can fail.
@@ -82,6 +84,7 @@ class Cache {
   SequenceLayer Name(Sequence& sequence, int32_t layer) const;
 
   const BackendOptions layout_;
+  const int page_shift_;
   PageTable table_;
   absl::flat_hash_map<std::string, Sequence> sequences_;
   Step step_;

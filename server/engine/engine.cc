@@ -15,6 +15,8 @@ constexpr int64_t kEarlyLaunchBytes = int64_t{1} << 20;
 // How many requests that cannot join a step may be overtaken. Without a bound, a long run of calls
 // on one sequence would cost the square of its length.
 constexpr size_t kMaxOvertaken = 256;
+// Gathering and staging this many items takes longer than one more launch does, on an H100's host.
+constexpr size_t kPrefetchItems = 32;
 // A write or a read up to this size joins a step however much that already moves.
 constexpr int64_t kSmallTransferBytes = 64 << 10;
 
@@ -169,7 +171,7 @@ bool Engine::ShouldLaunch() const {
 
 // The oldest request always joins, so none starves. A later one overtakes those that cannot join or
 // cannot finish, unless it shares a sequence with one of them.
-Engine::Batch Engine::Gather(TimePoint now) {
+Engine::Batch Engine::Gather(TimePoint now, bool prefetched) {
   Batch batch;
   int32_t decode_calls = 0;
   std::vector<Request*> overtaken;
@@ -192,7 +194,8 @@ Engine::Batch Engine::Gather(TimePoint now) {
   for (; !waiting_.empty() && overtaken.size() < kMaxOvertaken; waiting_.pop_front()) {
     Request& request = *waiting_.front();
     const bool begun = request.rows_moved > 0;
-    if (absl::Status wanted = CheckWanted(request, now); !begun && !wanted.ok()) {
+    // It is too late to drop one whose memory the device may be reading.
+    if (absl::Status wanted = CheckWanted(request, now); !begun && !prefetched && !wanted.ok()) {
       waiting_bytes_ -= request.bytes;
       LeaveQueue(request, now);
       Answer(request, std::move(wanted));
@@ -226,14 +229,29 @@ Engine::Batch Engine::Gather(TimePoint now) {
     }
   }
   waiting_.insert(waiting_.begin(), overtaken.begin(), overtaken.end());
-  if (!IsEmpty(cache_.step())) batch.report = Describe(cache_.step(), decode_calls);
+  if (prefetched || !IsEmpty(cache_.step())) batch.report = Describe(cache_.step(), decode_calls);
   batch.stats = cache_.stats();
   return batch;
 }
 
+// Starts a lone call's queries on their way, if its items will keep the host busy for a while.
+bool Engine::Prefetch(TimePoint now) {
+  if (!running_.empty() || waiting_.size() != 1) return false;
+  const auto* op = std::get_if<DecodeOp>(&waiting_.front()->operation);
+  if (op == nullptr || op->items.size() < kPrefetchItems || !op->query.pinned ||
+      op->query.dtype != DType::kBf16 || !CheckWanted(*waiting_.front(), now).ok()) {
+    return false;
+  }
+  size_t tokens = 0;
+  for (const DecodeOp::Item& item : op->items) tokens += item.query_tokens;
+  backend_.Prefetch({op->query.data, tokens * op->heads * DataBytes(DType::kBf16)});
+  return true;
+}
+
 void Engine::Launch(TimePoint now) {
   last_progress_ = now;
-  Batch batch = Gather(now);
+  const bool prefetched = Prefetch(now);
+  Batch batch = Gather(now, prefetched);
   if (batch.answers.empty() && batch.unfinished.empty()) return;
   running_.push_back(std::move(batch));
   if (!running_.back().report) return;

@@ -96,7 +96,8 @@ class Engine {
   void TakeArrivals(TimePoint now);
   void FinishSteps(TimePoint now);
   bool ShouldLaunch() const;
-  Batch Gather(TimePoint now);
+  bool Prefetch(TimePoint now);
+  Batch Gather(TimePoint now, bool prefetched);
   void Launch(TimePoint now);
   void Fail(const absl::Status& error, TimePoint now);
   void RefuseWaiting(const absl::Status& status, TimePoint now, bool spare_begun);

@@ -42,6 +42,8 @@ class PageTable {
   // Gives up the pages of `list` from the `size`th on, if it has any.
   void Shrink(PageList& list, int32_t size);
 
+  bool IsShared(int32_t page) const { return holders_[page] > 1; }
+
   int32_t total_pages() const { return static_cast<int32_t>(holders_.size()); }
   int32_t free_pages() const { return static_cast<int32_t>(free_.size()); }
   int32_t shared_pages() const { return shared_pages_; }

@@ -1,7 +1,6 @@
 #include "server/engine/sequence.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "absl/strings/str_cat.h"
 #include "kernels/status_macros.h"
@@ -16,12 +15,11 @@ std::string FieldPrefix::operator+(absl::string_view field) const {
 int32_t Sequence::LongestLayer() const { return std::ranges::max(lengths); }
 
 int32_t Sequence::LongestLayerBut(int32_t layer) const {
-  // This runs for each item of each call. Unlike a running maximum, a reduction is unrolled.
-  const auto longest = [](auto begin, auto end) {
-    return std::reduce(begin, end, 0, [](int32_t a, int32_t b) { return std::max(a, b); });
-  };
-  return std::max(longest(lengths.begin(), lengths.begin() + layer),
-                  longest(lengths.begin() + layer + 1, lengths.end()));
+  int32_t longest = 0;
+  for (int32_t other = 0; other < std::ssize(lengths); ++other) {
+    if (other != layer) longest = std::max(longest, lengths[other]);
+  }
+  return longest;
 }
 
 absl::Status Sequence::CheckRevision(SequenceId id, int32_t layer, uint64_t revision,

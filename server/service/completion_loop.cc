@@ -7,9 +7,9 @@ namespace {
 
 // How long a thread goes on looking while another is looking too.
 constexpr std::chrono::microseconds kLingerTime(50);
-// Polling is one thread's job, unless that has been in gRPC this long: it is then moving a large
+// Polling is one thread's job, unless that has been in gRPC this long: it is then reading a
 // message, and other connections should not wait for it.
-constexpr std::chrono::microseconds kLongPoll(20);
+constexpr std::chrono::microseconds kLongPoll(3);
 // A lone caller's events come up to three at a time. This many in a row are a backlog.
 constexpr int kBacklogEvents = 6;
 

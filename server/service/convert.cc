@@ -1,10 +1,13 @@
 #include "server/service/convert.h"
 
+#include <algorithm>
+#include <array>
+#include <bit>
 #include <cmath>
 #include <random>
 #include <string>
 
-#include "absl/container/flat_hash_map.h"
+#include "absl/hash/hash.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/status_macros.h"
 #include "server/engine/cache_layout.h"
@@ -80,13 +83,21 @@ absl::Status CheckItem(const v1::DecodeItem& item) {
   return absl::OkStatus();
 }
 
+// Of a request with at most kMaxItems.
 absl::Status CheckWrittenOnce(const v1::DecodeRequest& request) {
-  if (request.items_size() == 1) return absl::OkStatus();
-  absl::flat_hash_map<SequenceId, int> first_item;
-  first_item.reserve(request.items_size());
+  // An open-addressed table of item numbers, at most a quarter full: a map would take four times as
+  // long, on every call's path.
+  std::array<int16_t, 4 * kMaxItems> table;
+  const size_t size = 4 * std::bit_ceil<size_t>(request.items_size());
+  std::fill_n(table.begin(), size, -1);
   for (int i = 0; i < request.items_size(); ++i) {
     const v1::DecodeItem& item = request.items(i);
-    const int first = first_item.try_emplace(item.sequence_id(), i).first->second;
+    size_t slot = absl::Hash<SequenceId>()(item.sequence_id()) & (size - 1);
+    while (table[slot] >= 0 && request.items(table[slot]).sequence_id() != item.sequence_id()) {
+      slot = (slot + 1) & (size - 1);
+    }
+    if (table[slot] < 0) table[slot] = static_cast<int16_t>(i);
+    const int first = table[slot];
     if (first != i && (item.new_rows() > 0 || request.items(first).new_rows() > 0)) {
       return Invalid("items[", i, "].sequence_id ", Quoted(item.sequence_id()),
                      " is also in items[", first,

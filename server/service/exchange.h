@@ -138,8 +138,8 @@ class Exchange {
  private:
   // gRPC's and our own state for a call, charged to the queue beside its tensors. An estimate.
   static constexpr int64_t kOverheadBytes = 16 << 10;
-  // Copying this much takes longer than waking another thread.
-  static constexpr int64_t kSlowBytes = 512 << 10;
+  // Copying this much holds up other calls for longer than a few steps do.
+  static constexpr int64_t kSlowBytes = 2 << 20;
   static constexpr bool kHasTimes = requires(ResponseMessage response) { response.times(); };
 
   template <typename Work>

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "absl/synchronization/mutex.h"
+#include "proto/transport.h"
 #include "server/engine/cache_layout.h"
 #include "server/service/health.h"
 #include "server/service/stream_call.h"
@@ -17,9 +18,12 @@ namespace {
 
 // How long shutdown waits for clients to close their connections and health watches.
 constexpr std::chrono::milliseconds kGoodbyeTime(250);
-// What a caller may send ahead of the server's reading, on each call: a large batch, whole.
-constexpr int kReceiveWindowBytes = 8 << 20;
-constexpr int kMaxFrameBytes = (1 << 24) - 1;  // The most that HTTP/2 allows.
+
+class TransportOption final : public grpc::ServerBuilderOption {
+ public:
+  void UpdateArguments(grpc::ChannelArguments* arguments) override { TuneTransport(*arguments); }
+  void UpdatePlugins(std::vector<std::unique_ptr<grpc::ServerBuilderPlugin>>* /*all*/) override {}
+};
 
 void WaitForZero(const std::atomic<int64_t>& count, TimePoint deadline) {
   while (count > 0 && Clock::now() < deadline) {
@@ -45,10 +49,7 @@ class CompletionQueueServer final : public RpcServer {
     grpc::ServerBuilder builder;
     // Otherwise a second server would share the port, and get some of the first one's calls.
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-    // Fixed sizes, in place of those that gRPC would find by pinging.
-    builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
-    builder.AddChannelArgument(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, kReceiveWindowBytes);
-    builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, kMaxFrameBytes);
+    builder.SetOption(std::make_unique<TransportOption>());
     builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
     builder.SetMaxSendMessageSize(kMaxMessageBytes);
     int port = 0;

@@ -3,8 +3,14 @@
 #include <google/protobuf/wire_format_lite.h>
 #include <grpcpp/support/proto_buffer_reader.h>
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
+#include <algorithm>
 #include <array>
 
+#include "absl/cleanup/cleanup.h"
 #include "kernels/status_macros.h"
 #include "server/engine/cache_layout.h"
 #include "server/service/convert.h"
@@ -18,6 +24,8 @@ using google::protobuf::io::CodedInputStream;
 using google::protobuf::io::CodedOutputStream;
 using Wire = google::protobuf::internal::WireFormatLite;
 
+constexpr size_t kShortRequestBytes = 16 << 10;
+
 // Appends the key and length of a bytes or message field.
 void AppendHeader(std::string& out, int field_number, size_t bytes) {
   std::array<uint8_t, 16> header;
@@ -25,6 +33,37 @@ void AppendHeader(std::string& out, int field_number, size_t bytes) {
       Wire::WriteTagToArray(field_number, Wire::WIRETYPE_LENGTH_DELIMITED, header.data());
   end = CodedOutputStream::WriteVarint64ToArray(bytes, end);
   out.append(reinterpret_cast<const char*>(header.data()), end - header.data());
+}
+
+// A large tensor is written past the cache: the device reads it next, and is a third slower at
+// taking lines from a core than from memory.
+bool ReadTensor(CodedInputStream& input, std::span<uint8_t> to) {
+#ifdef __SSE2__
+  constexpr size_t kLargeBytes = 256 << 10;
+  constexpr size_t kLineBytes = 64;
+  const absl::Cleanup fence = [] { _mm_sfence(); };
+  const bool large = to.size() >= kLargeBytes;
+  const void* slice = nullptr;
+  int slice_bytes = 0;
+  while (large && to.size() >= kLineBytes && input.GetDirectBufferPointer(&slice, &slice_bytes)) {
+    const size_t misalignment = reinterpret_cast<uintptr_t>(to.data()) % kLineBytes;
+    size_t bytes = std::min<size_t>(slice_bytes, to.size()) / kLineBytes * kLineBytes;
+    if (misalignment > 0 || bytes == 0) {
+      bytes = kLineBytes - misalignment;
+      if (!input.ReadRaw(to.data(), static_cast<int>(bytes))) return false;
+    } else {
+      const auto* from = static_cast<const __m128i*>(slice);
+      auto* lines = reinterpret_cast<__m128i*>(to.data());
+      for (size_t i = 0; i < bytes / sizeof(__m128i); i += 4) {
+        __builtin_prefetch(from + i + 128);
+        for (size_t j = i; j < i + 4; ++j) _mm_stream_si128(lines + j, _mm_loadu_si128(from + j));
+      }
+      input.Skip(static_cast<int>(bytes));
+    }
+    to = to.subspan(bytes);
+  }
+#endif
+  return input.ReadRaw(to.data(), static_cast<int>(to.size()));
 }
 
 // Walks down to the tensors, diverts their data, and leaves all other fields to protobuf. It also
@@ -68,8 +107,7 @@ class Splitter {
     const int number = Wire::GetTagFieldNumber(tag);
     const FieldDescriptor* field = message.GetDescriptor()->FindFieldByNumber(number);
     if (field == data_field_) {
-      return input_.ReadRaw(tensors_.Divert(static_cast<v1::Tensor&>(message), bytes).data(),
-                            bytes);
+      return ReadTensor(input_, tensors_.Divert(static_cast<v1::Tensor&>(message), bytes));
     }
     if (field == items_field_) {
       if (++items_ > kMaxItems) return input_.Skip(bytes);
@@ -93,9 +131,27 @@ class Splitter {
   int64_t items_ = 0;
 };
 
+// Its tensors and items are too few to matter, so protobuf can have all of it. Leaves `request`
+// clear if it fails, for the splitter to salvage what it can.
+bool ParseShortRequest(grpc::ByteBuffer& serialised, Message& request) {
+  if (serialised.Length() > kShortRequestBytes) return false;
+  grpc::Slice whole;
+  if (!serialised.TrySingleSlice(&whole).ok() && !serialised.DumpToSingleSlice(&whole).ok()) {
+    return false;
+  }
+  CodedInputStream input(whole.begin(), static_cast<int>(whole.size()));
+  if (request.MergeFromCodedStream(&input) && input.ConsumedEntireMessage()) return true;
+  request.Clear();
+  return false;
+}
+
 }  // namespace
 
 absl::Status ParseRequest(grpc::ByteBuffer& serialised, Message& request, CallTensors& tensors) {
+  if (ParseShortRequest(serialised, request)) {
+    serialised.Clear();
+    return absl::OkStatus();
+  }
   bool valid = false;
   int64_t items = 0;
   if (grpc::ProtoBufferReader reader(&serialised); reader.status().ok()) {

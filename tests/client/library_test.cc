@@ -44,7 +44,8 @@ TEST_F(LibraryTest, MakesEveryCall) {
   EXPECT_EQ(client.GetInfo()->backend(), TestBackend());
   ASSERT_TRUE(client.CreateSequence("a").ok());
   EXPECT_TRUE(absl::IsAlreadyExists(client.CreateSequence("a")));
-  EXPECT_EQ(client.WriteKv(WriteOf("a", 0, 3, 1))->length(), 3);
+  EXPECT_EQ(client.WriteKv(std::make_shared<v1::WriteKvRequest>(WriteOf("a", 0, 3, 1)))->length(),
+            3);
   EXPECT_EQ(client.WriteKv(WriteOf("a", 3, 1, 5))->length(), 4);
 
   ASSERT_TRUE(client.ForkSequence("a", "whole").ok());

@@ -9,7 +9,7 @@ namespace {
 TEST_F(Gated, SixtyFourCallersShareStepsAndABadOneHarmsNobody) {
   StartGated();
   for (int i = 0; i < 64; ++i) ASSERT_THAT(Create(std::to_string(i)), Succeeds());
-  Pending first = Stall();
+  [[maybe_unused]] const Pending first = Stall();
   std::vector<Pending> callers;
   callers.reserve(64);
   for (int i = 0; i < 64; ++i) {
@@ -43,9 +43,10 @@ TEST_F(Gated, AFullQueueRefusesAtOnceAndRecovers) {
 
 TEST_F(Gated, ExpiredAndCancelledCallsChangeNothing) {
   StartGated();
-  Pending first = Stall();
-  Pending second = Enqueue(MeanRequest({{"b"}}, 128));
-  Pending third = Enqueue(MeanRequest({{"b"}}, 128));  // Now two steps are running.
+  [[maybe_unused]] const Pending first = Stall();
+  [[maybe_unused]] const Pending second = Enqueue(MeanRequest({{"b"}}, 128));
+  [[maybe_unused]] const Pending third =
+      Enqueue(MeanRequest({{"b"}}, 128));  // Now two steps are running.
   grpc::ClientContext impatient;
   grpc::ClientContext fickle;
   Pending cancelled = Enqueue(MeanRequest({{"b", 1, {5}}}), &fickle);

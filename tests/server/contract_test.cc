@@ -237,7 +237,10 @@ TEST_F(Contract, BytesThatAreNoMessageAreRefused) {
   EXPECT_THAT(RawCall("/mla.v1.DecodeService/Unknown", ""), Fails(Code::UNIMPLEMENTED, ""));
 }
 
-// The server takes tensors out of a request itself, and must read it as protobuf would.
+// The server takes the tensors out of a long request itself, and must read it as protobuf would.
+// This unknown field of 32 KiB makes any request long.
+const std::string kPadding = "\x9a\x06\x80\x80\x02" + std::string(1 << 15, ' ');
+
 TEST_F(Contract, RepeatedAndUnknownFieldsMergeAsInProtobuf) {
   const v1::DecodeRequest first = MeanRequest({{"a", 1, {3}}});
   v1::DecodeRequest later;
@@ -254,7 +257,7 @@ TEST_F(Contract, RepeatedAndUnknownFieldsMergeAsInProtobuf) {
       "\x12\x01x";
   const Reply<std::string> raw =
       RawCall("/mla.v1.DecodeService/Decode",
-              first.SerializeAsString() + unknown + later.SerializeAsString());
+              kPadding + first.SerializeAsString() + unknown + later.SerializeAsString());
   Reply<v1::DecodeResponse> reply = {raw.status};
   ASSERT_TRUE(reply.message.ParseFromString(raw.message));
   ExpectMeans(reply, {5});
@@ -270,9 +273,26 @@ TEST_F(Contract, ARequestIsRefusedAsCorruptExactlyWhenProtobufWouldRefuseIt) {
   for (size_t i = 0; i < 8 * whole.size(); ++i) {
     std::string bytes = i < whole.size() ? whole.substr(0, i) : whole;
     if (i >= whole.size()) bytes[i % whole.size()] = static_cast<char>(random());
-    const std::string error = RawCall("/mla.v1.DecodeService/Decode", bytes).status.error_message();
-    EXPECT_EQ(error.find("is not a valid") == std::string::npos, request.ParseFromString(bytes))
-        << ::testing::PrintToString(bytes) << ": " << error;
+    SCOPED_TRACE(::testing::PrintToString(bytes));
+    const auto error_of = [&](const std::string& message) {
+      return RawCall("/mla.v1.DecodeService/Decode", message).status.error_message();
+    };
+    const std::string error = error_of(kPadding + bytes);
+    EXPECT_EQ(error.find("is not a valid") == std::string::npos, request.ParseFromString(bytes));
+    EXPECT_EQ(error, error_of(bytes));
+  }
+}
+
+TEST_F(Contract, ALargeTensorArrivesByteForByteWhereverItStarts) {
+  Start({"--kv-format=bf16"});
+  std::mt19937 random(1);
+  v1::Tensor rows = ZeroRows(5000);  // Three steps' worth.
+  for (const int id_bytes : {2, 15, 64}) {
+    for (char& byte : *rows.mutable_data()) byte = static_cast<char>(random());
+    const std::string id(id_bytes, 'x');
+    ASSERT_THAT(Create(id), Succeeds());
+    EXPECT_EQ(Write(id, 0, rows)->length(), 5000);
+    EXPECT_TRUE(Read(id, 0, 5000)->rows().data() == rows.data());
   }
 }
 

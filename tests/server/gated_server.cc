@@ -17,6 +17,7 @@ class GatedBackend final : public Backend {
 
   const DeviceInfo& info() const override { return real_->info(); }
   absl::StatusOr<Buffer> Pin(std::span<uint8_t> memory) override { return real_->Pin(memory); }
+  void Prefetch(std::span<const uint8_t> queries) override { real_->Prefetch(queries); }
   absl::Status Submit(const Step& step) override { return real_->Submit(step); }
 
   absl::StatusOr<std::optional<StepTimes>> Poll() override {

@@ -98,7 +98,8 @@ struct TestRegion {
 class SharedMemory : public Gated {
  protected:
   // Sends `files`, which the result then owns.
-  std::unique_ptr<TestRegion> Offer(const std::vector<int>& files, std::string instance_id = "") {
+  std::unique_ptr<TestRegion> Offer(const std::vector<int>& files,
+                                    const std::string& instance_id = "") {
     auto region = std::make_unique<TestRegion>();
     region->files = files;
     region->connection = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
@@ -202,41 +203,62 @@ TEST_F(SharedMemory, GivesTheSameBytesAsInlineInEveryTypeAndAlignment) {
   }
 }
 
-// On a GPU these are cut into pieces, whose copies overlap one another's kernels.
-TEST_F(SharedMemory, LargeBatchesInFlightTogetherEachGetTheirOwnAnswers) {
+class Batches : public SharedMemory {
+ protected:
+  // The calls are in flight together, and alternate between shared memory and inline bytes.
+  void ExpectOwnAnswers(int calls, int items, int heads) {
+    const std::unique_ptr<TestRegion> region = Register(64 << 20);
+    for (int i = 0; i < items; ++i) Create(std::to_string(i));
+    // Each sequence has two rows, and each head's query picks one of them.
+    const auto level = [](int call, int item, int row) {
+      return (1 + call + item) * (1 - 2 * row);
+    };
+    const auto picked = [](int call, int item, int head) { return (call + item + head) % 3 % 2; };
+    std::vector<v1::DecodeRequest> requests;
+    for (int call = 0; call < calls; ++call) {
+      std::vector<ItemSpec> specs;
+      std::vector<float> query;
+      for (int item = 0; item < items; ++item) {
+        specs.push_back(
+            {std::to_string(item), 1, {1.0f * level(call, item, 0), 1.0f * level(call, item, 1)}});
+        for (int head = 0; head < heads; ++head) query.push_back(1 - 2 * picked(call, item, head));
+      }
+      v1::DecodeRequest request = MeanRequest(specs, heads);
+      *request.mutable_query() = FlatRows(query);
+      requests.push_back(call % 2 == 0 ? region->Share(request) : request);
+    }
+    BareStream stream(*stub_);
+    // Its queries are already on their way to the device when it is refused.
+    v1::DecodeRequest refused = requests[0];
+    refused.mutable_items(items - 1)->set_sequence_id("nobody");
+    stream.Send(99, refused);
+    EXPECT_THAT(stream.Receive(99), Fails(Code::NOT_FOUND, "nobody"));
+    for (int call = 0; call < calls; ++call) stream.Send(call, requests[call]);
+    for (int call = 0; call < calls; ++call) {
+      std::vector<double> means;
+      means.reserve(items * heads);
+      for (int i = 0; i < items * heads; ++i) {
+        means.push_back(level(call, i / heads, picked(call, i / heads, i % heads)));
+      }
+      const Reply<v1::DecodeResponse> reply = stream.Receive(call);
+      ExpectMeans(call % 2 == 0 ? region->Unshare(reply) : reply, means);
+    }
+  }
+};
+
+// On a GPU, the first call's queries are prefetched. The larger calls are cut into pieces, whose
+// copies overlap one another's kernels.
+TEST_F(Batches, EachItemAndHeadGetsItsOwnAnswer) {
   Start({kAllow, "--kv-format=bf16", "--page-tokens=1"});
-  const std::unique_ptr<TestRegion> region = Register(64 << 20);
-  const int items = TestBackend() == "gfx950-sim" ? 33 : 100;
-  for (int i = 0; i < items; ++i) ASSERT_THAT(Create(std::to_string(i)), Succeeds());
-  // Each sequence has two rows, and each head's query picks one of them.
-  const auto level = [](int call, int item, int row) { return (1 + call + item) * (1 - 2 * row); };
-  const auto picked = [](int call, int item, int head) { return (call + item + head) % 3 % 2; };
-  constexpr int kCalls = 4;
-  constexpr int kHeads = 128;
-  std::vector<v1::DecodeRequest> requests;
-  for (int call = 0; call < kCalls; ++call) {
-    std::vector<ItemSpec> specs;
-    std::vector<float> query;
-    for (int item = 0; item < items; ++item) {
-      specs.push_back(
-          {std::to_string(item), 1, {1.0f * level(call, item, 0), 1.0f * level(call, item, 1)}});
-      for (int head = 0; head < kHeads; ++head) query.push_back(1 - 2 * picked(call, item, head));
-    }
-    v1::DecodeRequest request = MeanRequest(specs, kHeads);
-    *request.mutable_query() = FlatRows(query);
-    requests.push_back(call % 2 == 0 ? region->Share(request) : request);
-  }
-  BareStream stream(*stub_);
-  for (int call = 0; call < kCalls; ++call) stream.Send(call, requests[call]);
-  for (int call = 0; call < kCalls; ++call) {
-    std::vector<double> means;
-    means.reserve(items * kHeads);
-    for (int i = 0; i < items * kHeads; ++i) {
-      means.push_back(level(call, i / kHeads, picked(call, i / kHeads, i % kHeads)));
-    }
-    const Reply<v1::DecodeResponse> reply = stream.Receive(call);
-    ExpectMeans(call % 2 == 0 ? region->Unshare(reply) : reply, means);
-  }
+  ExpectOwnAnswers(4, 40, 16);
+  ExpectOwnAnswers(4, TestBackend() == "gfx950-sim" ? 33 : 100, 128);
+}
+
+// The simulator has a GPU's streams, so any machine can check how such steps are laid out.
+TEST_F(Batches, SoItDoesOnTheSimulator) {
+  Start({kAllow, "--kv-format=bf16", "--page-tokens=1", "--backend=gfx950-sim", "--kernels=plain"});
+  ExpectOwnAnswers(2, 40, 2);
+  ExpectOwnAnswers(1, 33, 128);
 }
 
 TEST_F(SharedMemory, EverySpanIsCheckedAndARefusalWritesNothing) {
@@ -331,11 +353,15 @@ TEST_F(SharedMemory, ACallOutlivesWhateverHappensToItsRegion) {
     SCOPED_TRACE(fate);
     const std::unique_ptr<TestRegion> region = Register();
     const v1::DecodeRequest request = region->Share(MeanRequest({{"b", 1, {7}}}, 4));
-    Pending first = Stall();
+    [[maybe_unused]] const Pending first = Stall();
     Pending waiting = Enqueue(request);  // The device has not yet read or written any of it.
     if (fate == "orphaned") {
       const pid_t owner = fork();
-      while (owner == 0) pause();
+      ASSERT_GE(owner, 0);
+      if (owner == 0) {
+        sleep(60);
+        _exit(0);
+      }
       region->Close();
       kill(owner, SIGKILL);
       waitpid(owner, nullptr, 0);

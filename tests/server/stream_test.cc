@@ -12,7 +12,7 @@ using Streams = Gated;
 
 TEST_F(Streams, RequestsInFlightShareStepsAndKeepEachSequencesOrder) {
   StartGated({"--kv-format=bf16"});
-  Pending first = Stall();
+  [[maybe_unused]] const Pending first = Stall();
   BareStream stream(*stub_);
   constexpr uint32_t kRounds = 20;
   for (uint32_t i = 0; i < kRounds; ++i) {
@@ -104,7 +104,7 @@ TEST_F(Streams, ASlowReaderIsHeldBackAndHoldsUpNobody) {
 
 TEST_F(Streams, CancellingDropsWhatIsStillQueued) {
   StartGated();
-  Pending first = Stall();
+  [[maybe_unused]] const Pending first = Stall();
   const double stalled = Metric("mla_queue_bytes");
   BareStream stream(*stub_);
   stream.Send(1, MeanRequest({{"b", 1, {5}}}));

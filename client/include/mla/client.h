@@ -51,6 +51,14 @@ class Client {
   absl::StatusOr<v1::DecodeResponse> Decode(const v1::DecodeRequest& request,
                                             const CallOptions& options = {}) const;
 
+  // The same without a copy of the tensors. After a timeout or a stop, the request may still be on
+  // its way: do not change it while the client holds a reference.
+  absl::StatusOr<v1::WriteKvResponse> WriteKv(
+      const std::shared_ptr<const v1::WriteKvRequest>& request,
+      const CallOptions& options = {}) const;
+  absl::StatusOr<v1::DecodeResponse> Decode(const std::shared_ptr<const v1::DecodeRequest>& request,
+                                            const CallOptions& options = {}) const;
+
   // Does not wait: if the stream cannot be opened, its first call says so.
   DecodeStream OpenStream() const;
   // Makes a region of shared memory, which any call to this server may then name. It takes
