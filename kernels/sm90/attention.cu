@@ -30,7 +30,6 @@ constexpr size_t kMaxSharedBytes = 227 * 1024;
 // keeps them spread by staying until they are placed, which is sooner than any worker ends.
 __device__ void HoldPlace() {
   constexpr uint64_t kHoldNs = 3500;  // Measured on an H100.
-  StartDependents();
   for (const uint64_t start = Nanoseconds(); Nanoseconds() - start < kHoldNs;) __nanosleep(200);
 }
 
@@ -43,6 +42,7 @@ __global__ __maxnreg__(V::kLaunchRegisters) void Attention(
   auto& shared = *static_cast<SharedState<V>*>(
       __cvta_shared_to_generic(__shfl_sync(kAllLanes, SharedAddress(memory), 0)));
 
+  StartDependents();
   if (blockIdx.x >= args.worker_count) return HoldPlace();
   // The shuffle tells the compiler that the whole warp takes the same branch.
   const uint32_t warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpThreads, 0);
@@ -58,7 +58,6 @@ __global__ __maxnreg__(V::kLaunchRegisters) void Attention(
   }
   const Split first = args.splits[blockIdx.x];
   __syncthreads();
-  StartDependents();
   if (warp == 4 * kGroupWarps - 1) LoadWarp<V>::Prefetch(args, first, lane.index);
 
   const uint32_t warpgroup = warp / kGroupWarps;

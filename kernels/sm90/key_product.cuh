@@ -68,7 +68,9 @@ class KeyProduct {
   __device__ float* factors() const { return shared_.score_factor[kEnd == kKeySlabs]; }
 
   __device__ uint64_t Query(int slab, int step) const {
-    return SlabDescriptor(SharedAddress(shared_.query), step, slab * SharedState<V>::kSlabBytes);
+    const int steps = slab * kSteps + step;
+    return SlabDescriptor(SharedAddress(shared_.query), steps % kSlabSteps,
+                          steps / kSlabSteps * SharedState<V>::kSlabBytes);
   }
 
   // Eight lanes share a query.
@@ -83,7 +85,9 @@ class KeyProduct {
     if constexpr (Codec::kKeyOperand != Operand::kBf16) factor *= Narrow(pairs);
 #pragma unroll
     for (int i = 0; i < kSlabs; ++i) {
-      Codec::StoreQuery(shared_.query[kBegin + i], line, piece, pairs[i]);
+      constexpr int kPacked = kSlabSteps / kSteps;  // Two slabs' fp8 columns share a line.
+      const int slab = kBegin + i;
+      Codec::StoreQuery(shared_.query[slab / kPacked], line, slab % kPacked * 8 + piece, pairs[i]);
     }
     if (piece == 0) factors()[line] = factor;
   }

@@ -184,7 +184,7 @@ class LoadWarp {
 
   // Until then the value warps are still reading the stage's last tile.
   __device__ void AwaitStage() {
-    if constexpr (kMxfp4) {
+    if constexpr (kMxfp4 || (V::kWide && !V::kBf16)) {
       shared_.tile_ring.DozeUntilDrained(stage_);
     } else {
       shared_.tile_ring.WaitDrained(stage_);

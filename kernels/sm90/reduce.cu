@@ -58,7 +58,8 @@ struct Division {
     const int splits = merge.split_count;
     queries = splits <= 2 ? kLoads / 2 : splits <= 4 ? kLoads / 4 : 1;
     while (splits > kLoads << sharer_bits && sharer_bits < kMaxSharerBits) ++sharer_bits;
-    tasks = (merge.query_count + queries - 1) / queries * (kOctets / kWarpThreads) << sharer_bits;
+    tasks = (merge.query_count + queries - 1) >> (__ffs(queries) - 1);
+    tasks *= kOctets / kWarpThreads << sharer_bits;
   }
 
   int queries;
@@ -110,25 +111,31 @@ __device__ void Pool(Blend& blend, int sharer_bits) {
   }
 }
 
-// Does the task twice if `first_task`: once touching no memory, and again when attention has ended.
+// Tasks [begin, end) of one merge.
+struct Run {
+  Merge merge;
+  int begin;
+  int end;
+  bool rehearse;  // First goes through a task without touching memory, to fetch the instructions.
+};
+
 template <KvFormat kFormat, int kQueries, int kBatch>
-__device__ void DoTask(const AttendArgs& args, const Task& task, int sharer_bits, int lane,
-                       bool first_task) {
-  const Merge& merge = task.merge;
+__device__ void DoTasks(const AttendArgs& args, const Run& run, int sharer_bits, int lane) {
+  const Merge& merge = run.merge;
   const int lane_bits = 5 - sharer_bits;  // Of the lanes that have an octet each.
   const int sharer = lane >> lane_bits;
-  const uint32_t place = (task.index << lane_bits) + lane - (sharer << lane_bits);
-  const int query = place / kOctets * kQueries;
-  const uint32_t octet = place % kOctets;
-  const Partial* first =
-      PartialsOf(args) + merge.partial_begin + sharer * merge.query_count + query;
   const int stride = merge.query_count << sharer_bits;
   const int count = (merge.split_count - sharer + (1 << sharer_bits) - 1) >> sharer_bits;
 #pragma unroll 1
-  for (int round = first_task ? 0 : 1; round < 2; ++round) {
-    if (round == 1) WaitForPrimary();
-    const int queries = round * (merge.query_count - query);
-    asm volatile("" : "+l"(first));  // Or every address is worked out before the loop, and spills.
+  for (int task = run.begin - (run.rehearse ? 1 : 0); task < run.end; ++task) {
+    const bool live = task >= run.begin;
+    const uint32_t place = (task << lane_bits) + lane - (sharer << lane_bits);
+    const int query = place / kOctets * kQueries;
+    const uint32_t octet = place % kOctets;
+    const int queries = live ? merge.query_count - query : 0;
+    const Partial* first =
+        PartialsOf(args) + merge.partial_begin + sharer * merge.query_count + query;
+    if (live) WaitForPrimary();
     PackedOctet partials[kQueries][kBatch];
 #pragma unroll
     for (int i = 0; i < kQueries; ++i) {
@@ -144,7 +151,7 @@ __device__ void DoTask(const AttendArgs& args, const Task& task, int sharer_bits
     for (int i = 0; i < kQueries; ++i) blends[i] = BlendOf(partials[i]);
     if constexpr (kQueries == 1) {
 #pragma unroll 1
-      for (int split = kBatch; split < round * count; ++split) {
+      for (int split = kBatch; live && split < count; ++split) {
         const PackedOctet one = first[int64_t{split} * stride].Load(octet);
         blends[0].Raise(one.lse_and_scale.x);
         blends[0].Add(one);
@@ -165,23 +172,29 @@ __device__ void DoTask(const AttendArgs& args, const Task& task, int sharer_bits
 template <KvFormat kFormat, int kLoads>
 __global__ __maxnreg__(kRegisters) void Reduce(const __grid_constant__ AttendArgs args) {
   const int lane = threadIdx.x % kWarpThreads;
-  // Neighbouring tasks go to different SMs.
-  const int own = __shfl_sync(kAllLanes, threadIdx.x / kWarpThreads, 0) * gridDim.x + blockIdx.x;
   int tasks = 0;
   for (int i = lane; i < args.merge_count; i += kWarpThreads) {
     tasks += Division<kLoads>(args.merges[i]).tasks;
   }
   tasks = __reduce_add_sync(kAllLanes, tasks);
-  for (int index = own; index < tasks; index += gridDim.x * (kThreads / kWarpThreads)) {
+  // Each warp takes a run of tasks, and neighbouring runs go to different SMs.
+  const int warps = gridDim.x * (kThreads / kWarpThreads);
+  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpThreads, 0) * gridDim.x + blockIdx.x;
+  const int each = (tasks + warps - 1) / warps;
+  const int end = min(tasks, (warp + 1) * each);
+  for (int index = warp * each; index < end;) {
     const Task task = FindTask<kLoads>(args, index, lane);
     const Division<kLoads> division(task.merge);
+    const Run run = {task.merge, task.index, min(division.tasks, task.index + end - index),
+                     index == warp * each};
     if (division.queries == 1) {
-      DoTask<kFormat, 1, kLoads>(args, task, division.sharer_bits, lane, index == own);
+      DoTasks<kFormat, 1, kLoads>(args, run, division.sharer_bits, lane);
     } else if (division.queries == kLoads / 2) {
-      DoTask<kFormat, kLoads / 2, 2>(args, task, 0, lane, index == own);
+      DoTasks<kFormat, kLoads / 2, 2>(args, run, 0, lane);
     } else {
-      DoTask<kFormat, kLoads / 4, 4>(args, task, 0, lane, index == own);
+      DoTasks<kFormat, kLoads / 4, 4>(args, run, 0, lane);
     }
+    index += run.end - run.begin;
   }
   WaitForPrimary();  // Even with no task, or later work could overtake attention.
 }

@@ -47,6 +47,7 @@ struct SharedState {
   // The wide bf16 kernel has no room for the weights' second terms. They take the place of their
   // tile's rotary columns, which only the scores need.
   static constexpr bool kTermInTile = V::kBf16 && V::kWide && V::kTerms == 2;
+  static constexpr int kQuerySlabs = V::kRoundsQuery ? (kKeySlabs + 1) / 2 : kKeySlabs;
   static constexpr int kShares = 2;
 
   // bf16 [query][position]
@@ -55,7 +56,7 @@ struct SharedState {
                                                   : weights[note][term]);
   }
 
-  alignas(kSlabAlignment) uint8_t query[kKeySlabs][kSlabBytes];  // 16-bit [query][column]
+  alignas(kSlabAlignment) uint8_t query[kQuerySlabs][kSlabBytes];  // [query][column]
   alignas(kSlabAlignment) uint8_t weights[V::kNotes][kTermInTile ? 1 : V::kTerms][kSlabBytes];
   Tile<V::kFormat> tiles[V::kStages];
   TileScales<V::kFormat> scales[V::kStages];

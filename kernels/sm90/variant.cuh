@@ -43,7 +43,9 @@ struct Variant {
   static constexpr int kPaceQuarters = kBf16 ? 1 : 2;  // Land before the next warp may start.
 
   // Buffers: what fits in shared memory, in the narrow kernels beside a block of the reduce.
-  static constexpr int kStages = kBf16 ? 2 : format == KvFormat::kFp8 ? 3 : (queries == 16 ? 6 : 5);
+  static constexpr int kStages = kBf16                      ? 2
+                                 : format == KvFormat::kFp8 ? (kRoundsQuery ? 4 : 3)
+                                                            : (queries == 16 ? 6 : 5);
   // With only two stages, the next rows' values may not wait for all of a tile to be read.
   static constexpr bool kReleasesSteps = kBf16 && kWide;
   static constexpr int kNotes = kBf16 && kWide ? 1 : 2;
