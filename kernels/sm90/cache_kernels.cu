@@ -22,31 +22,60 @@ __device__ void CopyRows(uint8_t* to_data, uint8_t* to_scales, const uint8_t* da
 }
 
 // Lane l takes value l of each group of 32.
-__device__ void QuantiseRow(uint8_t* to_data, uint8_t* to_scales, KvFormat format, DType dtype,
-                            const uint8_t* data, const uint8_t* scales, int lane) {
+using LaneValues = float[kMxGroups];
+
+// With the type fixed, no branch comes between the loads, and they are all in flight at once.
+template <DType kDType>
+__device__ void LoadValues(LaneValues& values, const uint8_t* data, const uint8_t* scales,
+                           int lane) {
   static_assert(kMxGroupValues == kWarpThreads);
-  float values[kMxGroups];
-  uint32_t largest = 0;
 #pragma unroll
   for (int group = 0; group < kMxGroups; ++group) {
-    values[group] = RowValue(dtype, data, scales, group * kMxGroupValues + lane);
-    largest = max(largest, FiniteMagnitudeBits(values[group]));
+    values[group] = RowValue(kDType, data, scales, group * kMxGroupValues + lane);
   }
-  const float row_scale = Fp8Scale(__reduce_max_sync(kAllLanes, largest));
-  if (format == KvFormat::kFp8 && lane == 0) *reinterpret_cast<float*>(to_scales) = row_scale;
+}
+
+__device__ void LoadValues(LaneValues& values, DType dtype, const uint8_t* data,
+                           const uint8_t* scales, int lane) {
+  switch (dtype) {
+    case DType::kBf16:
+      return LoadValues<DType::kBf16>(values, data, scales, lane);
+    case DType::kF16:
+      return LoadValues<DType::kF16>(values, data, scales, lane);
+    case DType::kF32:
+      return LoadValues<DType::kF32>(values, data, scales, lane);
+    case DType::kFp8:
+      return LoadValues<DType::kFp8>(values, data, scales, lane);
+    default:
+      return LoadValues<DType::kMxfp4>(values, data, scales, lane);
+  }
+}
+
+__device__ void StoreValues(const CacheView& row, const LaneValues& values, int lane) {
+  if (row.format == KvFormat::kBf16) {
 #pragma unroll
-  for (int group = 0; group < kMxGroups; ++group) {
-    const int column = group * kMxGroupValues + lane;
-    if (format == KvFormat::kBf16) {
-      reinterpret_cast<uint16_t*>(to_data)[column] = FloatToBf16(values[group]);
-    } else if (format == KvFormat::kFp8) {
-      to_data[column] = QuantiseFp8(values[group], row_scale);
-    } else {
+    for (int group = 0; group < kMxGroups; ++group) {
+      reinterpret_cast<uint16_t*>(row.rows)[group * kMxGroupValues + lane] =
+          FloatToBf16(values[group]);
+    }
+  } else if (row.format == KvFormat::kFp8) {
+    uint32_t largest = 0;
+#pragma unroll
+    for (const float value : values) largest = max(largest, FiniteMagnitudeBits(value));
+    const float scale = Fp8Scale(__reduce_max_sync(kAllLanes, largest));
+    if (lane == 0) *reinterpret_cast<float*>(row.scales) = scale;
+#pragma unroll
+    for (int group = 0; group < kMxGroups; ++group) {
+      row.rows[group * kMxGroupValues + lane] = QuantiseFp8(values[group], scale);
+    }
+  } else {
+#pragma unroll
+    for (int group = 0; group < kMxGroups; ++group) {
       const uint8_t scale = MxScale(__reduce_max_sync(kAllLanes, MagnitudeBits(values[group])));
       const uint32_t code = QuantiseFp4(values[group], scale);
       const uint32_t neighbour = __shfl_down_sync(kAllLanes, code, 1);
-      if (lane % 2 == 0) to_data[column / 2] = code | neighbour << 4;
-      if (lane == 0) to_scales[group] = scale;
+      if (lane % 2 == 0) row.rows[(group * kMxGroupValues + lane) / 2] = code | neighbour << 4;
+      if (lane == 0) row.scales[group] = scale;
     }
   }
 }
@@ -65,7 +94,9 @@ __global__ __launch_bounds__(kThreads) void TransferRows(const TransferArgs args
   } else if (transfer.dtype == ToDType(row.format)) {
     CopyRows(row.rows, row.scales, data, scales, row.format, 1, lane, kWarpThreads);
   } else {
-    QuantiseRow(row.rows, row.scales, row.format, transfer.dtype, data, scales, lane);
+    LaneValues values;
+    LoadValues(values, transfer.dtype, data, scales, lane);
+    StoreValues(row, values, lane);
   }
 }
 
