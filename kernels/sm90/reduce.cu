@@ -11,6 +11,8 @@ namespace {
 constexpr int kThreads = 128;
 constexpr int kMaxSharerBits = 4;  // With more, a warp would read half sectors.
 constexpr int kRegisters = 72;     // What the attention kernels for 16 queries leave free.
+// Fill a thread's registers, and cover 16 queries of every worker in one go.
+constexpr int kLoads = 9;
 
 // A weighted sum of partials, with weights relative to 2^reference.
 struct Blend {
@@ -52,7 +54,6 @@ __device__ Blend BlendOf(const PackedOctet (&partials)[kCount]) {
 
 // How a merge is dealt out in *tasks*, each for a warp whose lanes make up to `kLoads` loads. With
 // few splits a lane takes the same octet of several queries; with many, lanes share an octet.
-template <int kLoads>
 struct Division {
   __device__ explicit Division(const Merge& merge) {
     const int splits = merge.split_count;
@@ -73,11 +74,10 @@ struct Task {
 };
 
 // Called by a whole warp, for a task that exists.
-template <int kLoads>
 __device__ Task FindTask(const AttendArgs& args, int index, int lane) {
   for (int first = 0;; first += kWarpThreads) {
     const Merge own = first + lane < args.merge_count ? args.merges[first + lane] : Merge{};
-    const int tasks = Division<kLoads>(own).tasks;
+    const int tasks = Division(own).tasks;
     int end = tasks;
 #pragma unroll
     for (int step = 1; step < kWarpThreads; step *= 2) {
@@ -169,12 +169,12 @@ __device__ void DoTasks(const AttendArgs& args, const Run& run, int sharer_bits,
   }
 }
 
-template <KvFormat kFormat, int kLoads>
+template <KvFormat kFormat>
 __global__ __maxnreg__(kRegisters) void Reduce(const __grid_constant__ AttendArgs args) {
   const int lane = threadIdx.x % kWarpThreads;
   int tasks = 0;
   for (int i = lane; i < args.merge_count; i += kWarpThreads) {
-    tasks += Division<kLoads>(args.merges[i]).tasks;
+    tasks += Division(args.merges[i]).tasks;
   }
   tasks = __reduce_add_sync(kAllLanes, tasks);
   // Each warp takes a run of tasks, and neighbouring runs go to different SMs.
@@ -183,8 +183,8 @@ __global__ __maxnreg__(kRegisters) void Reduce(const __grid_constant__ AttendArg
   const int each = (tasks + warps - 1) / warps;
   const int end = min(tasks, (warp + 1) * each);
   for (int index = warp * each; index < end;) {
-    const Task task = FindTask<kLoads>(args, index, lane);
-    const Division<kLoads> division(task.merge);
+    const Task task = FindTask(args, index, lane);
+    const Division division(task.merge);
     const Run run = {task.merge, task.index, min(division.tasks, task.index + end - index),
                      index == warp * each};
     if (division.queries == 1) {
@@ -203,11 +203,9 @@ template <KvFormat kFormat>
 cudaError_t Launch(cudaStream_t stream, const AttendArgs& args, int multiprocessors) {
   cudaLaunchAttribute dependent = {cudaLaunchAttributeProgrammaticStreamSerialization};
   dependent.val.programmaticStreamSerializationAllowed = 1;
-  // Nine loads fill a thread's registers, and cover 16 queries of every worker in one go.
   const cudaLaunchConfig_t config = {
       dim3(multiprocessors * args.group_queries / 16), dim3(kThreads), 0, stream, &dependent, 1};
-  const bool few = 2 * args.worker_count <= multiprocessors;
-  return cudaLaunchKernelEx(&config, few ? Reduce<kFormat, 4> : Reduce<kFormat, 9>, args);
+  return cudaLaunchKernelEx(&config, Reduce<kFormat>, args);
 }
 
 }  // namespace
