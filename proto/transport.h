@@ -2,6 +2,7 @@
 #pragma once
 
 #include <grpc/support/sync.h>
+#include <grpcpp/grpcpp.h>
 #include <grpcpp/support/channel_arguments.h>
 #include <sys/socket.h>
 
@@ -19,8 +20,8 @@ inline void EnlargeUnixSocket(int socket) {
   }
 }
 
-// SetSocketMutator is public, but gRPC installs no definition of its argument. This is the layout
-// in its socket_mutator.h.
+// SetSocketMutator is public, but gRPC installs no definition of its argument. This is its layout
+// in gRPC 1.51. With any other version, sockets keep their default size.
 struct SocketMutator {
   struct Socket {
     int descriptor;
@@ -41,6 +42,7 @@ inline void TuneTransport(grpc::ChannelArguments& arguments) {
   // The windows are left to gRPC's probing. Without it a connection's stays at 64 KiB, whatever its
   // streams' are.
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, (1 << 24) - 1);  // The most that HTTP/2 allows.
+  if (!grpc::Version().starts_with("1.51.")) return;
 
   static constexpr SocketMutator::Methods kMethods = {
       .mutate_descriptor = [](int /*descriptor*/, SocketMutator* /*self*/) { return true; },

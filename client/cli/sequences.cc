@@ -66,8 +66,8 @@ absl::StatusOr<std::string> TemporarySequences::Add(int64_t length, const RowSou
 }
 
 int64_t VectorsPerMessage(const v1::Limits& limits) {
-  // Large enough to hide the round trip, and small enough not to hold up other callers.
-  constexpr uint64_t kChunkBytes = 4 << 20;
+  // Large enough to hide the round trip, and small enough to stay in the processors' caches.
+  constexpr uint64_t kChunkBytes = 2 << 20;
   // Half of the server's limit leaves ample room for the other fields.
   const uint64_t bytes = std::min(kChunkBytes, limits.max_message_bytes() / 2);
   return std::max<int64_t>(1, bytes / DataBytes(DType::kF32));

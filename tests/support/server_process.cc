@@ -79,7 +79,7 @@ absl::StatusOr<std::unique_ptr<ServerProcess>> ServerProcess::Spawn(
     _exit(127);
   }
   if (pid < 0) {
-    const absl::Status error = absl::ErrnoToStatus(errno, "fork");
+    absl::Status error = absl::ErrnoToStatus(errno, "fork");
     close(log_file);
     return error;
   }
