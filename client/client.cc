@@ -1,5 +1,6 @@
 #include "mla/client.h"
 
+#include <google/protobuf/wrappers.pb.h>
 #include <grpcpp/create_channel.h>
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/impl/codegen/proto_utils.h>
@@ -12,6 +13,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "connection.h"
+#include "kernels/status_macros.h"
 #include "poller.h"
 #include "proto/transport.h"
 
@@ -27,8 +29,11 @@ std::chrono::microseconds DefaultSpinTime() {
   return std::chrono::microseconds(few ? 0 : 5000);
 }
 
-std::shared_ptr<grpc::Channel> OpenChannel(const std::string& target) {
+absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(const std::string& target,
+                                                           const std::optional<TlsOptions>& tls) {
+  MLA_ASSIGN_OR_RETURN(const auto credentials, LoadCredentials(tls));
   grpc::ChannelArguments arguments;
+  if (tls && !tls->server_name.empty()) arguments.SetSslTargetNameOverride(tls->server_name);
   // The server's own limit bounds the replies; gRPC's default of 4 MiB is far below it.
   arguments.SetMaxReceiveMessageSize(-1);
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
@@ -36,14 +41,31 @@ std::shared_ptr<grpc::Channel> OpenChannel(const std::string& target) {
   // Otherwise an http_proxy variable meant for downloads would capture even loopback calls.
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   // By default a server that comes back may go unnoticed for two minutes.
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 2'000);
   TuneTransport(arguments);
-  return grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(), arguments);
+  return grpc::CreateCustomChannel(target, credentials, arguments);
 }
 
 }  // namespace
 
-absl::Status Client::Connection::Call(const std::string& method,
+absl::StatusOr<std::shared_ptr<Client::Connection>> Client::Connection::Open(
+    const std::string& target, const ClientOptions& options) {
+  if (target.empty()) {
+    return absl::InvalidArgumentError("target is empty, expected HOST:PORT or unix:PATH");
+  }
+  auto connection = std::make_shared<Connection>();
+  if (!options.token_file.empty()) {
+    MLA_ASSIGN_OR_RETURN(connection->token, TokenFile::Open(options.token_file));
+  }
+  connection->target = target;
+  MLA_ASSIGN_OR_RETURN(connection->channel, OpenChannel(target, options.tls));
+  connection->spin_time = options.spin_time.value_or(DefaultSpinTime());
+  connection->call_timeout = options.call_timeout;
+  return connection;
+}
+
+absl::Status Client::Connection::Call(const std::string& path,
                                       const google::protobuf::Message& request, Owner owner,
                                       google::protobuf::Message& response,
                                       const CallOptions& options) const {
@@ -64,9 +86,8 @@ absl::Status Client::Connection::Call(const std::string& method,
   Poller::Operation finish;
   grpc::ByteBuffer reply;
   grpc::Status status;
-  const std::string path = MethodPath(method);
-  const auto call = grpc::GenericStub(channel).PrepareUnaryCall(&context, path, slices.ToBuffer(),
-                                                                poller.queue());
+  const auto call = grpc::GenericStub(channel).PrepareUnaryCall(WithToken(context), path,
+                                                                slices.ToBuffer(), poller.queue());
   call->StartCall();
   call->Finish(&reply, &status, finish.Begin());
   poller.Wait(finish, Poller::Clock::time_point::max(), spin_time);  // gRPC keeps the deadline.
@@ -80,33 +101,55 @@ absl::Status Client::Connection::Call(const std::string& method,
 Client::Client(std::shared_ptr<const Connection> connection) : connection_(std::move(connection)) {}
 
 absl::StatusOr<Client> Client::Connect(const std::string& target, const ClientOptions& options) {
-  if (target.empty()) {
-    return absl::InvalidArgumentError("target is empty, expected HOST:PORT or unix:PATH");
-  }
-  const auto connection = std::make_shared<Connection>();
-  connection->target = target;
-  connection->channel = OpenChannel(target);
-  connection->spin_time = options.spin_time.value_or(DefaultSpinTime());
-  connection->call_timeout = options.call_timeout;
+  MLA_ASSIGN_OR_RETURN(const auto connection, Connection::Open(target, options));
   Client client(connection);
   const auto info = client.GetInfo({.timeout = options.connect_timeout});
-  if (absl::IsDeadlineExceeded(info.status())) {
-    return absl::UnavailableError(absl::StrCat("cannot reach a server at ", target,
-                                               ": no answer in ", options.connect_timeout.count(),
-                                               " ms"));
-  }
-  if (!info.ok()) {
-    return absl::Status(info.status().code(), absl::StrCat("cannot reach a server at ", target,
-                                                           ": ", info.status().message()));
-  }
+  if (!info.ok()) return ExplainFirstFailure(info.status(), target, options);
   connection->limits = info->limits();
   return client;
+}
+
+absl::StatusOr<bool> Client::CheckHealthAt(const std::string& target, const std::string& service,
+                                           const ClientOptions& options) {
+  ClientOptions anonymous = options;
+  anonymous.token_file.clear();
+  MLA_ASSIGN_OR_RETURN(const auto connection, Connection::Open(target, anonymous));
+  absl::StatusOr<bool> serving =
+      Client(connection).CheckHealth(service, {.timeout = options.connect_timeout});
+  if (serving.ok() || absl::IsNotFound(serving.status())) return serving;
+  return ExplainFirstFailure(serving.status(), target, anonymous);
 }
 
 const v1::Limits& Client::limits() const { return connection_->limits; }
 
 absl::StatusOr<v1::GetInfoResponse> Client::GetInfo(const CallOptions& options) const {
   return connection_->Call<v1::GetInfoResponse>("GetInfo", v1::GetInfoRequest(), options);
+}
+
+absl::StatusOr<bool> Client::CheckHealth(const std::string& service,
+                                         const CallOptions& options) const {
+  // On the wire these are grpc.health.v1's messages, which a caller may also link in.
+  google::protobuf::StringValue request;
+  google::protobuf::Int32Value response;
+  constexpr int kServing = 1;
+  request.set_value(service);
+  MLA_RETURN_IF_ERROR(
+      connection_->Call("/grpc.health.v1.Health/Check", request, nullptr, response, options));
+  return response.value() == kServing;
+}
+
+absl::StatusOr<uint32_t> Client::Drain(const CallOptions& options) const {
+  MLA_ASSIGN_OR_RETURN(const auto response,
+                       connection_->Call<v1::DrainResponse>("Drain", v1::DrainRequest(), options));
+  return response.sequences();
+}
+
+absl::StatusOr<uint32_t> Client::Resume(const CallOptions& options) const {
+  v1::DrainRequest request;
+  request.set_resume(true);
+  MLA_ASSIGN_OR_RETURN(const auto response,
+                       connection_->Call<v1::DrainResponse>("Drain", request, options));
+  return response.sequences();
 }
 
 absl::Status Client::CreateSequence(const std::string& sequence_id,
@@ -149,6 +192,19 @@ absl::Status Client::ReleaseSequence(const std::string& sequence_id,
   request.set_sequence_id(sequence_id);
   return connection_->Call<v1::ReleaseSequenceResponse>("ReleaseSequence", request, options)
       .status();
+}
+
+absl::Status Client::ReservePages(const std::string& sequence_id, uint32_t tokens,
+                                  const CallOptions& options) const {
+  v1::ReservePagesRequest request;
+  request.set_sequence_id(sequence_id);
+  request.set_tokens(tokens);
+  return connection_->Call<v1::ReservePagesResponse>("ReservePages", request, options).status();
+}
+
+absl::StatusOr<v1::ListSequencesResponse> Client::ListSequences(
+    const v1::ListSequencesRequest& request, const CallOptions& options) const {
+  return connection_->Call<v1::ListSequencesResponse>("ListSequences", request, options);
 }
 
 absl::StatusOr<v1::WriteKvResponse> Client::WriteKv(const v1::WriteKvRequest& request,

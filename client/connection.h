@@ -2,6 +2,7 @@
 #pragma once
 
 #include <grpcpp/channel.h>
+#include <grpcpp/client_context.h>
 
 #include <algorithm>
 #include <chrono>
@@ -9,6 +10,7 @@
 #include <string>
 
 #include "absl/strings/str_cat.h"
+#include "access.h"
 #include "mla/client.h"
 #include "slice_writer.h"
 
@@ -22,15 +24,23 @@ inline absl::Status StatusFromCode(uint32_t code, const std::string& message) {
 }
 
 struct Client::Connection {
-  absl::Status Call(const std::string& method, const google::protobuf::Message& request,
-                    Owner owner, google::protobuf::Message& response,
-                    const CallOptions& options) const;
+  // Reads the files, and sends nothing.
+  static absl::StatusOr<std::shared_ptr<Connection>> Open(const std::string& target,
+                                                          const ClientOptions& options);
+
+  grpc::ClientContext* WithToken(grpc::ClientContext& context) const {
+    if (token) context.AddMetadata("authorization", "Bearer " + token->Get());
+    return &context;
+  }
+
+  absl::Status Call(const std::string& path, const google::protobuf::Message& request, Owner owner,
+                    google::protobuf::Message& response, const CallOptions& options) const;
 
   template <typename Response>
   absl::StatusOr<Response> Call(const std::string& method, const google::protobuf::Message& request,
                                 const CallOptions& options, Owner owner = nullptr) const {
     Response response;
-    absl::Status status = Call(method, request, std::move(owner), response, options);
+    absl::Status status = Call(MethodPath(method), request, std::move(owner), response, options);
     if (!status.ok()) return status;
     return response;
   }
@@ -54,6 +64,7 @@ struct Client::Connection {
   std::shared_ptr<grpc::Channel> channel;
   std::chrono::milliseconds call_timeout;
   std::chrono::microseconds spin_time;
+  std::unique_ptr<TokenFile> token;  // Null without one.
   v1::Limits limits;
 };
 

@@ -36,7 +36,7 @@ class DecodeStream::Call {
   explicit Call(std::shared_ptr<const Client::Connection> connection)
       : connection_(std::move(connection)),
         stream_(grpc::GenericStub(connection_->channel)
-                    .PrepareCall(&context_, path_, poller_.queue())) {
+                    .PrepareCall(connection_->WithToken(context_), path_, poller_.queue())) {
     stream_->StartCall(write_.Begin());
   }
 

@@ -61,9 +61,7 @@ absl::Status ConnectTo(int socket, const std::string& name, std::chrono::millise
 }
 
 // Returns the region's id.
-absl::StatusOr<uint64_t> HandOver(int socket, int file, const std::string& instance_id) {
-  v1::RegisterRegionRequest request;
-  request.set_instance_id(instance_id);
+absl::StatusOr<uint64_t> HandOver(int socket, int file, const v1::RegisterRegionRequest& request) {
   std::string text = request.SerializeAsString();
   iovec buffer = {text.data(), text.size()};
   alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof file)> control = {};
@@ -140,7 +138,10 @@ absl::StatusOr<SharedRegion> Client::RegisterRegion(size_t bytes,
 
   absl::Status connected = ConnectTo(state->connection, name, connection_->Timeout(options));
   if (!connected.ok()) return connected;
-  const absl::StatusOr<uint64_t> id = HandOver(state->connection, file, info->instance_id());
+  v1::RegisterRegionRequest request;
+  request.set_instance_id(info->instance_id());
+  if (connection_->token) request.set_token(connection_->token->Get());
+  const absl::StatusOr<uint64_t> id = HandOver(state->connection, file, request);
   if (!id.ok()) return id.status();
   v1::RegionSpan span;
   span.set_region_id(*id);

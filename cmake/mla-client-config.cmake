@@ -1,6 +1,7 @@
 # find_package(mla-client) reads this file from the installed tree.
 include(CMakeFindDependencyMacro)
 find_dependency(absl CONFIG)
+find_dependency(OpenSSL)
 find_dependency(Protobuf MODULE)
 find_dependency(gRPC CONFIG)
 

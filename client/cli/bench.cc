@@ -78,6 +78,8 @@ absl::Status CheckFits(const BenchOptions& options, int64_t appended,
   MLA_RETURN_IF_ERROR(CheckLimit("--heads", options.heads, "max_heads", limits.max_heads()));
   MLA_RETURN_IF_ERROR(CheckLimit("--query-tokens", options.query_tokens, "max_query_tokens",
                                  limits.max_query_tokens()));
+  MLA_RETURN_IF_ERROR(CheckLimit("--listed-rows", options.listed_rows, "max_listed_rows",
+                                 limits.max_listed_rows()));
   const int64_t length = options.kv_len + appended;
   MLA_RETURN_IF_ERROR(CheckLimit(appended > 0 ? "--kv-len plus the appended tokens" : "--kv-len",
                                  length, "max_sequence_tokens", limits.max_sequence_tokens()));

@@ -24,8 +24,9 @@ struct BenchOptions {
   int kv_len = 1024;
   int heads = 16;
   int query_tokens = 1;
-  int calls = 1000;  // By each caller, as are `tokens` and `warmup_calls`.
-  int tokens = 0;    // If above 0, times this many whole tokens in place of `calls`.
+  int listed_rows = 0;  // If above 0, each query token sees only this many rows, drawn at random.
+  int calls = 1000;     // By each caller, as are `tokens` and `warmup_calls`.
+  int tokens = 0;       // If above 0, times this many whole tokens in place of `calls`.
   int warmup_calls = 10;
   int pause_ms = 0;  // Before each timed call, or token.
 };

@@ -1,12 +1,12 @@
 #include "client/cli/bench_caller.h"
 
 #include <algorithm>
-#include <condition_variable>
-#include <mutex>
+#include <numeric>
 #include <random>
 #include <span>
 
 #include "absl/strings/str_cat.h"
+#include "client/pause.h"
 #include "kernels/codec.h"
 #include "kernels/reference/reference.h"
 #include "kernels/status_macros.h"
@@ -31,10 +31,23 @@ float Microseconds(Caller::Clock::duration duration) {
   return std::chrono::duration<float, std::micro>(duration).count();
 }
 
-void Pause(std::chrono::milliseconds time, const std::stop_token& stop) {
-  std::mutex mutex;
-  std::unique_lock lock(mutex);
-  std::condition_variable_any().wait_for(lock, stop, time, [] { return false; });
+// For each query token of several calls, distinct positions in random order, and -1 where the
+// sequence has too few. Together they name far more rows than a device's caches hold.
+std::vector<int32_t> RandomLists(const BenchOptions& options) {
+  if (options.listed_rows == 0) return {};
+  const int64_t tokens = int64_t{options.batch} * options.query_tokens;
+  const int64_t calls = (1 << 20) / (tokens * options.listed_rows) + 1;
+  std::vector<int32_t> deck(std::max(options.kv_len, options.listed_rows), -1);
+  std::iota(deck.begin(), deck.begin() + options.kv_len, 0);
+  std::mt19937 generator(1);
+  std::vector<int32_t> lists;
+  for (int64_t token = 0; token < calls * tokens; ++token) {
+    for (int i = 0; i < options.listed_rows; ++i) {
+      std::swap(deck[i], deck[i + generator() % (deck.size() - i)]);
+      lists.push_back(deck[i]);
+    }
+  }
+  return lists;
 }
 
 }  // namespace
@@ -65,13 +78,18 @@ int64_t Caller::PrefillRowsPerCall() const {
 absl::Status Caller::Prepare(RandomVectors& vectors, Phase& phase) {
   const int64_t tokens = int64_t{options_.batch} * options_.query_tokens;
   const int64_t queries = tokens * options_.heads;
+  const std::vector<int32_t> lists = RandomLists(options_);
+  first_list_.assign(lists.begin(), lists.begin() + options_.listed_rows);
+  lists_.set_dtype(v1::DTYPE_I32);
+  const std::span<const std::byte> list_bytes = std::as_bytes(std::span(lists));
+  lists_.mutable_data()->assign(reinterpret_cast<const char*>(list_bytes.data()),
+                                list_bytes.size());
   if (options_.transport == Transport::kShared) {
     const int64_t vector_count = RandomVectors::kVectors + PrefillRowsPerCall() + tokens + queries;
-    constexpr int64_t kPaddingBytes = 4 * 256;
-    MLA_ASSIGN_OR_RETURN(
-        region_, client_.RegisterRegion(
-                     vector_count * kVectorBytes + queries * kHeadOutputBytes + kPaddingBytes,
-                     {.stop = phase.stop}));
+    constexpr int64_t kPaddingBytes = 5 * 256;
+    const int64_t bytes = vector_count * kVectorBytes + queries * kHeadOutputBytes +
+                          std::ssize(list_bytes) + kPaddingBytes;
+    MLA_ASSIGN_OR_RETURN(region_, client_.RegisterRegion(bytes, {.stop = phase.stop}));
   }
   MLA_RETURN_IF_ERROR(Prefill(vectors, phase));
 
@@ -84,11 +102,30 @@ absl::Status Caller::Prepare(RandomVectors& vectors, Phase& phase) {
   if (region_) {
     MLA_RETURN_IF_ERROR(MoveToRegion(*request_->mutable_new_rows()));
     MLA_RETURN_IF_ERROR(MoveToRegion(*request_->mutable_query()));
+    MLA_RETURN_IF_ERROR(MoveToRegion(lists_));
     MLA_ASSIGN_OR_RETURN(output_, region_->Allocate(queries * kHeadOutputBytes));
     *request_->mutable_output_to() = output_->span();
   }
+  ListNextRows();
   if (options_.transport != Transport::kUnary) stream_ = client_.OpenStream();
   return absl::OkStatus();
+}
+
+void Caller::ListNextRows() {
+  if (options_.listed_rows == 0) return;
+  const size_t bytes =
+      sizeof(int32_t) * options_.batch * options_.query_tokens * options_.listed_rows;
+  v1::Tensor& listed = *request_->mutable_listed_rows();
+  if (region_) {
+    listed = lists_;
+    listed.mutable_shared_data()->set_offset(lists_.shared_data().offset() + next_list_offset_);
+    listed.mutable_shared_data()->set_bytes(bytes);
+  } else {
+    listed.set_dtype(lists_.dtype());
+    listed.mutable_data()->assign(lists_.data(), next_list_offset_, bytes);
+  }
+  next_list_offset_ += bytes;
+  next_list_offset_ %= region_ ? lists_.shared_data().bytes() : lists_.data().size();
 }
 
 absl::Status Caller::MoveToRegion(v1::Tensor& tensor) {
@@ -134,6 +171,7 @@ absl::Status Caller::Prefill(RandomVectors& vectors, Phase& phase) {
     item.set_sequence_id(write->sequence_id());
     item.set_query_tokens(options_.query_tokens);
     item.set_new_rows(options_.query_tokens);
+    item.set_listed_rows(options_.listed_rows);
     item.set_position(options_.kv_len - options_.query_tokens);
   }
   const int64_t rows = int64_t{options_.batch} * layers_ * options_.kv_len;
@@ -147,23 +185,36 @@ absl::StatusOr<v1::DecodeResponse> Caller::Decode(const std::shared_ptr<v1::Deco
                  : client_.Decode(request, {.stop = stop});
 }
 
+absl::Status Caller::AppendStoredRows(std::vector<double>& values, int position, int count,
+                                      const std::stop_token& stop) const {
+  v1::ReadKvRequest read;
+  read.set_sequence_id(request_->items(0).sequence_id());
+  read.set_layer(layers_ - 1);
+  read.set_position(position);
+  read.set_count(count);
+  MLA_ASSIGN_OR_RETURN(const auto stored, client_.ReadKv(read, {.stop = stop}));
+  const v1::Tensor& rows = stored.rows();
+  const std::vector<double> more = reference::Decode(static_cast<DType>(rows.dtype()),
+                                                     BytesOf(rows.data()), BytesOf(rows.scales()));
+  values.insert(values.end(), more.begin(), more.end());
+  return absl::OkStatus();
+}
+
 absl::StatusOr<double> Caller::CheckAnswer(const std::stop_token& stop) {
   const auto request = std::make_shared<v1::DecodeRequest>(*request_);
   request->set_layer(layers_ - 1);
-  v1::ReadKvRequest read;
-  read.set_sequence_id(request->items(0).sequence_id());
-  read.set_layer(request->layer());
-  read.set_count(std::min(options_.kv_len, 8192));
-  request->mutable_items(0)->mutable_visible_rows()->Resize(options_.query_tokens, read.count());
+  const int visible = options_.listed_rows > 0 ? 0 : std::min(options_.kv_len, 8192);
+  if (visible > 0) {
+    request->mutable_items(0)->mutable_visible_rows()->Resize(options_.query_tokens, visible);
+  }
   MLA_ASSIGN_OR_RETURN(const auto answer, Decode(request, stop));
-  MLA_ASSIGN_OR_RETURN(const auto stored, client_.ReadKv(read, {.stop = stop}));
 
-  const v1::Tensor& rows = stored.rows();
-  const reference::Answer expected =
-      reference::Attend(first_query_,
-                        reference::Decode(static_cast<DType>(rows.dtype()), BytesOf(rows.data()),
-                                          BytesOf(rows.scales())),
-                        kBenchSoftmaxScale);
+  std::vector<double> rows;
+  if (visible > 0) MLA_RETURN_IF_ERROR(AppendStoredRows(rows, 0, visible, stop));
+  for (const int32_t position : first_list_) {
+    if (position >= 0) MLA_RETURN_IF_ERROR(AppendStoredRows(rows, position, 1, stop));
+  }
+  const reference::Answer expected = reference::Attend(first_query_, rows, kBenchSoftmaxScale);
   const std::span<const uint8_t> output =
       output_ ? output_->bytes() : BytesOf(answer.output().data());
   const double error = reference::WorstQueryError(
@@ -181,6 +232,7 @@ absl::Status Caller::MakeRounds(int rounds, std::chrono::milliseconds pause, Pha
     const Clock::time_point round_begin = Clock::now();
     for (int layer = 0; layer < layers_; ++layer) {
       request_->set_layer(layer);
+      ListNextRows();
       const Clock::time_point call_begin = Clock::now();
       MLA_ASSIGN_OR_RETURN(const v1::DecodeResponse response, Decode(request_, phase.stop));
       end_ = Clock::now();

@@ -48,7 +48,8 @@ class Caller {
   // Fills its sequences and builds its request.
   absl::Status Prepare(RandomVectors& vectors, Phase& phase);
   // Makes its call once, and returns the error of its first query token against float64 attention
-  // over the rows as stored. To bound the work, that token sees at most 8,192 rows.
+  // over the rows as stored. To bound the work, that token sees at most 8,192 rows, or else
+  // those that it lists.
   absl::StatusOr<double> CheckAnswer(const std::stop_token& stop);
   // Replaces the samples.
   absl::Status MakeRounds(int rounds, std::chrono::milliseconds pause, Phase& phase);
@@ -64,6 +65,11 @@ class Caller {
   absl::StatusOr<v1::DecodeResponse> Decode(const std::shared_ptr<v1::DecodeRequest>& request,
                                             const std::stop_token& stop);
   int64_t PrefillRowsPerCall() const;
+  // Gives the request the next call's share of `lists_`.
+  void ListNextRows();
+  // The values of rows [position, position + count) of the first sequence's last layer.
+  absl::Status AppendStoredRows(std::vector<double>& values, int position, int count,
+                                const std::stop_token& stop) const;
 
   Client client_;
   const BenchOptions& options_;
@@ -74,6 +80,9 @@ class Caller {
   std::optional<SharedBuffer> output_;
   const std::shared_ptr<v1::DecodeRequest> request_ = std::make_shared<v1::DecodeRequest>();
   std::vector<double> first_query_;  // Of the first token's heads.
+  v1::Tensor lists_;                 // The listed rows of several calls, which take turns.
+  size_t next_list_offset_ = 0;
+  std::vector<int32_t> first_list_;  // Of the first call's first token.
 
   Samples samples_;
   Clock::time_point begin_;

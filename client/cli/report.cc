@@ -61,6 +61,9 @@ std::string InfoReport(const v1::GetInfoResponse& info, ReportStyle style) {
                  {"page_tokens", info.page_tokens()},
                  {"total_pages", info.total_pages()},
                  {"free_pages", info.free_pages()},
+                 {"sequences", info.sequences()},
+                 {"draining", info.draining()},
+                 {"idle_lease_seconds", info.idle_lease_seconds()},
                  {"max_heads", limits.max_heads()},
                  {"max_query_tokens", limits.max_query_tokens()},
                  {"max_items", limits.max_items()},
@@ -68,8 +71,36 @@ std::string InfoReport(const v1::GetInfoResponse& info, ReportStyle style) {
                  {"max_sequences", limits.max_sequences()},
                  {"max_message_bytes", limits.max_message_bytes()},
                  {"max_shared_bytes", limits.max_shared_bytes()},
-                 {"max_regions", limits.max_regions()}},
+                 {"max_regions", limits.max_regions()},
+                 {"max_listed_rows", limits.max_listed_rows()},
+                 {"max_streams", limits.max_streams()},
+                 {"max_connections", limits.max_connections()}},
                 style);
+}
+
+std::string DrainReport(bool draining, uint32_t sequences) {
+  return Render({{"draining", draining}, {"sequences", sequences}}, ReportStyle::kText);
+}
+
+std::string ListReport(const std::vector<v1::SequenceSummary>& sequences, ReportStyle style) {
+  if (style == ReportStyle::kJson) {
+    Fields list = Fields::array();
+    for (const v1::SequenceSummary& sequence : sequences) {
+      list.push_back({{"sequence_id", sequence.sequence_id()},
+                      {"length", sequence.length()},
+                      {"pages", sequence.pages()},
+                      {"idle_seconds", Rounded(sequence.idle_seconds(), 3)}});
+    }
+    return Render({{"sequences", std::move(list)}}, style);
+  }
+  std::string text = "  length    pages  idle_seconds  sequence_id\n";
+  for (const v1::SequenceSummary& sequence : sequences) {
+    // Another caller chose the id, so nothing in it may reach the terminal as a control character.
+    const std::string id = Fields(sequence.sequence_id()).dump(-1, ' ', /*ensure_ascii=*/true);
+    absl::StrAppendFormat(&text, "%8d %8d %13.1f  %s\n", sequence.length(), sequence.pages(),
+                          sequence.idle_seconds(), id);
+  }
+  return text;
 }
 
 std::string BenchReport(const BenchOptions& options, const BenchResult& result, ReportStyle style) {
@@ -85,6 +116,7 @@ std::string BenchReport(const BenchOptions& options, const BenchResult& result, 
                    {"kv_len", options.kv_len},
                    {"heads", options.heads},
                    {"query_tokens", options.query_tokens},
+                   {"listed_rows", options.listed_rows},
                    {"total_calls", samples.call_us.size()},
                    {"seconds", Rounded(result.seconds, 6)},
                    {"checked_error", Rounded(result.error, 5)},

@@ -22,14 +22,25 @@ namespace mla {
 // threads at once. Copies share the connection.
 class Client {
  public:
-  // `target` is HOST:PORT or unix:PATH. UNAVAILABLE if no server answers there.
+  // `target` is HOST:PORT or unix:PATH. UNAVAILABLE if no server answers there or TLS fails,
+  // UNAUTHENTICATED if it wants another token, and INVALID_ARGUMENT for a file that is no use.
   static absl::StatusOr<Client> Connect(const std::string& target,
                                         const ClientOptions& options = {});
+
+  // CheckHealth on a connection of its own, which needs no token and reads none.
+  static absl::StatusOr<bool> CheckHealthAt(const std::string& target, const std::string& service,
+                                            const ClientOptions& options = {});
 
   // What the server advertised to Connect. Larger messages are refused without being sent.
   const v1::Limits& limits() const;
 
   absl::StatusOr<v1::GetInfoResponse> GetInfo(const CallOptions& options = {}) const;
+  // Whether the health service says SERVING. "accepting" also needs a server that is not draining.
+  absl::StatusOr<bool> CheckHealth(const std::string& service = "",
+                                   const CallOptions& options = {}) const;
+  // The server refuses new sequences from Drain until Resume. Each returns how many it holds.
+  absl::StatusOr<uint32_t> Drain(const CallOptions& options = {}) const;
+  absl::StatusOr<uint32_t> Resume(const CallOptions& options = {}) const;
 
   absl::Status CreateSequence(const std::string& sequence_id,
                               const CallOptions& options = {}) const;
@@ -43,6 +54,11 @@ class Client {
                                 uint64_t revision = 0, const CallOptions& options = {}) const;
   absl::Status ReleaseSequence(const std::string& sequence_id,
                                const CallOptions& options = {}) const;
+  absl::Status ReservePages(const std::string& sequence_id, uint32_t tokens,
+                            const CallOptions& options = {}) const;
+  // One page of the listing.
+  absl::StatusOr<v1::ListSequencesResponse> ListSequences(const v1::ListSequencesRequest& request,
+                                                          const CallOptions& options = {}) const;
 
   absl::StatusOr<v1::WriteKvResponse> WriteKv(const v1::WriteKvRequest& request,
                                               const CallOptions& options = {}) const;

@@ -4,8 +4,17 @@
 #include <chrono>
 #include <optional>
 #include <stop_token>
+#include <string>
 
 namespace mla {
+
+// The files are PEM, and are read when the client connects.
+struct TlsOptions {
+  std::string ca_file;           // The CAs to trust. Empty: the system's.
+  std::string client_cert_file;  // For mutual TLS, with the next.
+  std::string client_key_file;
+  std::string server_name;  // What the server's certificate must name. Empty: the target's host.
+};
 
 struct ClientOptions {
   // How long Connect waits for a server that neither answers nor refuses.
@@ -15,6 +24,10 @@ struct ClientOptions {
   // How long a thread that waits for a reply polls before it sleeps. Only one thread of a process
   // polls at a time. Unset: 5 ms with at least four cores, or else none.
   std::optional<std::chrono::microseconds> spin_time;
+  // Unset: nothing is encrypted, not even the token.
+  std::optional<TlsOptions> tls;
+  // Its first line is the bearer token. A change to it is noticed within a second.
+  std::string token_file;
 };
 
 // A call that times out (DEADLINE_EXCEEDED) or is stopped (CANCELLED) may still take effect.

@@ -1,0 +1,185 @@
+#include "client/cli/flags.h"
+
+#include <CLI/CLI.hpp>
+#include <cstdlib>
+#include <iostream>
+#include <limits>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_replace.h"
+#include "kernels/names.h"
+
+namespace mla::cli {
+namespace {
+
+constexpr int kUsageExit = 2;
+
+// With the values that Flags holds in another form.
+struct Parsed : Flags {
+  int timeout_ms = static_cast<int>(client.call_timeout.count());
+  int connect_timeout_ms = static_cast<int>(client.connect_timeout.count());
+  bool use_tls = false;
+  TlsOptions tls;
+  std::string precision = "default";
+  std::string transport = "unary";
+};
+
+// Only the chosen command reads variables, so that one meant for another cannot fail it.
+void ReadVariables(const CLI::App& app, CLI::App& command) {
+  for (CLI::Option* option : command.get_options()) {
+    const std::string& name = option->get_single_name();
+    if (name == "help" || (name == "target" && app.count("--target") > 0)) continue;
+    option->envname("MLA_" + absl::AsciiStrToUpper(absl::StrReplaceAll(name, {{"-", "_"}})));
+  }
+}
+
+void AddCount(CLI::App& app, const char* name, int& count, const char* help, int least = 1) {
+  app.add_option(name, count, help)
+      ->capture_default_str()
+      ->check(CLI::Range(least, std::numeric_limits<int>::max()).description(""));
+}
+
+CLI::App& AddCommand(CLI::App& app, Parsed& flags, const char* name, const char* help) {
+  CLI::App& command = *app.add_subcommand(name, help);
+  command.add_option("--target", flags.target, "The server: HOST:PORT or unix:PATH")
+      ->capture_default_str();
+  AddCount(command, "--timeout-ms", flags.timeout_ms, "The deadline of each call");
+  AddCount(command, "--connect-timeout-ms", flags.connect_timeout_ms,
+           "How long to wait for the server's first answer");
+  command.add_option("--token-file", flags.client.token_file, "Its first line is the bearer token");
+  command.add_flag("--tls", flags.use_tls, "Use TLS, as each of the next four flags also does");
+  command.add_option("--tls-ca", flags.tls.ca_file, "PEM file of the CAs to trust [the system's]");
+  command.add_option("--tls-client-cert", flags.tls.client_cert_file, "PEM file, for mutual TLS");
+  command.add_option("--tls-client-key", flags.tls.client_key_file, "PEM file of its key");
+  command.add_option("--tls-server-name", flags.tls.server_name,
+                     "The name in the server's certificate [the target's host]");
+  command.preparse_callback([&app, &command](size_t) { ReadVariables(app, command); });
+  return command;
+}
+
+void DeclareFlags(CLI::App& app, Parsed& flags) {
+  app.set_version_flag("--version", "mla-client " MLA_VERSION);
+  app.require_subcommand(0, 1);
+  app.add_option("--target", flags.target)->group("");  // It may also precede the command.
+
+  AddCommand(app, flags, "info", "Show a server's backend, cache and limits")
+      .add_flag("--json", flags.json, "Print one JSON object");
+
+  AddCommand(app, flags, "health", "Exit with 0 if a server's health is SERVING, or else with 1")
+      .add_option("--service", flags.service, "serving, or accepting: it takes new sequences too");
+
+  CLI::App& drain = AddCommand(app, flags, "drain", "Make a server refuse new sequences");
+  drain.add_flag("--wait", flags.wait, "Return only when it holds no sequence");
+  drain.add_flag("--resume", flags.resume, "Make it accept them again");
+
+  CLI::App& list = AddCommand(app, flags, "list", "Show a server's sequences");
+  list.add_option("--prefix", flags.prefix, "Only those whose ids start with this");
+  list.add_flag("--json", flags.json, "Print one JSON object");
+
+  CLI::App& decode = AddCommand(app, flags, "decode", "Attend from .npy files to .npy files");
+  decode
+      .add_option("--query", flags.decode.query_path,
+                  "(heads, 576), (tokens, heads, 576) or (batch, tokens, heads, 576). Tokens are "
+                  "causal: the last sees every row")
+      ->required();
+  decode
+      .add_option("--rows", flags.decode.rows_path,
+                  "(length, 576) or (length, 1, 576), after the batch axis if the query has one")
+      ->required();
+  decode
+      .add_option("--softmax-scale", flags.decode.softmax_scale,
+                  "The model's own; DeepSeek-V3's is 0.135234")
+      ->required();
+  decode.add_option("--output", flags.decode.output_path, "float32 (..., heads, 512)")->required();
+  decode.add_option("--lse", flags.decode.lse_path, "Also the log-sum-exp: float32 (..., heads)");
+  decode.add_option("--precision", flags.precision, "How coarsely the server may round")
+      ->capture_default_str()
+      ->check(CLI::IsMember(PrecisionsByName()));
+
+  CLI::App& bench = AddCommand(app, flags, "bench", "Measure latency and throughput under load");
+  bench
+      .add_option("--transport", flags.transport,
+                  "A call for each decode, a stream, or a stream with shared memory")
+      ->capture_default_str()
+      ->check(CLI::IsMember(TransportsByName()));
+  AddCount(bench, "--callers", flags.bench.callers, "Concurrent callers, each with a connection");
+  AddCount(bench, "--batch", flags.bench.batch, "Sequences in each call");
+  AddCount(bench, "--kv-len", flags.bench.kv_len, "Rows of each sequence");
+  AddCount(bench, "--heads", flags.bench.heads, "Query heads");
+  AddCount(bench, "--query-tokens", flags.bench.query_tokens, "Tokens of each sequence in a call");
+  AddCount(bench, "--listed-rows", flags.bench.listed_rows,
+           "Sparse attention: each query token lists this many rows, at random", 0);
+  AddCount(bench, "--calls", flags.bench.calls, "Timed calls by each caller");
+  AddCount(bench, "--tokens", flags.bench.tokens,
+           "In place of --calls, time whole tokens: a call for each of the server's layers", 0);
+  bench.get_option("--tokens")->excludes("--calls");
+  AddCount(bench, "--pause-ms", flags.bench.pause_ms, "Idle time before each timed call or token",
+           0);
+  AddCount(bench, "--warmup-calls", flags.bench.warmup_calls, "Untimed calls by each caller", 0);
+  bench.add_flag("--json", flags.json, "Print one JSON object");
+}
+
+// An argument that was not expected may be a secret, so only a flag's name is repeated.
+std::string Unexpected(const std::string& argument) {
+  const std::string name = argument.substr(0, argument.find('='));
+  const bool is_flag = name.starts_with("--") &&
+                       name.find_first_not_of("-abcdefghijklmnopqrstuvwxyz") == std::string::npos;
+  return is_flag ? name + " is not a flag of this command"
+                 : "An argument is neither a command nor a flag";
+}
+
+// Those that the command has read.
+std::string VariablesThatAreSet(const CLI::App& app) {
+  std::string names;
+  for (const CLI::App* command : app.get_subcommands()) {
+    for (const CLI::Option* option : command->get_options()) {
+      const std::string name = option->get_envname();
+      if (!name.empty() && std::getenv(name.c_str()) != nullptr) names += " " + name;
+    }
+  }
+  return names;
+}
+
+}  // namespace
+
+std::variant<Flags, int> ParseFlags(int argc, char** argv) {
+  CLI::App app("Calls an mla-server. Each flag also has a variable, such as MLA_TARGET.",
+               "mla-client");
+  Parsed flags;
+  DeclareFlags(app, flags);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ExtrasError&) {
+    app.exit(CLI::ValidationError(Unexpected(app.remaining(/*recurse=*/true).at(0))));
+    return kUsageExit;
+  } catch (const CLI::ParseError& error) {
+    if (app.exit(error) == 0) return EXIT_SUCCESS;
+    const std::string names = VariablesThatAreSet(app);
+    if (!names.empty()) std::cerr << "These variables also set flags:" << names << "\n";
+    return kUsageExit;
+  }
+  if (app.get_subcommands().empty()) {
+    std::cerr << app.help();
+    return kUsageExit;
+  }
+  if (flags.wait && flags.resume) {
+    app.exit(CLI::ExcludesError("--wait", "--resume"));
+    return kUsageExit;
+  }
+
+  flags.command = app.get_subcommands()[0]->get_name();
+  flags.client.call_timeout = std::chrono::milliseconds(flags.timeout_ms);
+  flags.client.connect_timeout = std::chrono::milliseconds(flags.connect_timeout_ms);
+  // Even with an empty value: a script's unset variable must not turn TLS off.
+  const auto turns_tls_on = [](const CLI::Option* option) {
+    return option->get_single_name().starts_with("tls-") && option->count() > 0;
+  };
+  if (flags.use_tls || !app.get_subcommands()[0]->get_options(turns_tls_on).empty()) {
+    flags.client.tls = flags.tls;
+  }
+  flags.decode.precision = static_cast<v1::Precision>(PrecisionsByName().at(flags.precision));
+  flags.bench.transport = TransportsByName().at(flags.transport);
+  return static_cast<const Flags&>(flags);
+}
+
+}  // namespace mla::cli
