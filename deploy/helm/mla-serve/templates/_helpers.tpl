@@ -1,0 +1,61 @@
+{{/* A StatefulSet's name must leave room in 63 characters for its revision's hash. */}}
+{{- define "mla.name" -}}
+{{- $name := ternary .Release.Name (printf "%s-mla-serve" .Release.Name) (contains "mla" .Release.Name) -}}
+{{- if gt (len $name) 52 -}}
+{{- fail (printf "the release's name makes %q, expected at most 52 characters" $name) -}}
+{{- end -}}
+{{- $name -}}
+{{- end -}}
+
+{{- define "mla.selector" -}}
+app.kubernetes.io/name: mla-serve
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end -}}
+
+{{/* The labels come last, so that a template can add to them. */}}
+{{- define "mla.metadata" -}}
+name: {{ include "mla.name" . }}
+namespace: {{ .Release.Namespace | quote }}
+labels:
+  {{- include "mla.selector" . | nindent 2 }}
+  app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+  app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end -}}
+
+{{- define "mla.image" -}}
+{{- $suffix := get (dict "hip" "rocm" "cuda" "cuda" "cpu" "cpu") .Values.backend -}}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default (printf "%s-%s" .Chart.AppVersion $suffix) }}
+{{- end -}}
+
+{{/* The resource that stands for one GPU, or nothing. */}}
+{{- define "mla.gpu" -}}
+{{- get (dict "hip" "amd.com/gpu" "cuda" "nvidia.com/gpu") .Values.backend -}}
+{{- end -}}
+
+{{- define "mla.socket" -}}
+unix:{{ .Values.mountPath }}/mla.sock
+{{- end -}}
+
+{{- define "mla.mebibytes" -}}
+{{- mul (regexFind "^[0-9]+" .) (ternary 1024 1 (hasSuffix "GiB" .)) -}}
+{{- end -}}
+
+{{/* In MiB: the bound of docs/server.md, or `memory` if that is no less. */}}
+{{- define "mla.memory" -}}
+{{- $server := .Values.server -}}
+{{- $needed := add (mul 3 (include "mla.mebibytes" $server.queueBytes)) (include "mla.mebibytes" $server.receiveBytes) 1536 -}}
+{{- if .Values.sharedMemory.enabled -}}
+  {{- $needed = add $needed (include "mla.mebibytes" .Values.sharedMemory.bytes) -}}
+{{- end -}}
+{{- if and (eq .Values.backend "cpu") (eq $server.cacheBytes "auto") -}}
+  {{- /* The cache takes half of the limit. */ -}}
+  {{- $needed = mul 2 $needed -}}
+{{- else if eq .Values.backend "cpu" -}}
+  {{- $needed = add $needed (include "mla.mebibytes" $server.cacheBytes) -}}
+{{- end -}}
+{{- $limit := include "mla.mebibytes" (.Values.memory | default (printf "%dMiB" $needed)) | int64 -}}
+{{- if lt $limit $needed -}}
+  {{- fail (printf "memory is %s, expected at least the %dMiB that the server can use with these values" .Values.memory $needed) -}}
+{{- end -}}
+{{- $limit -}}
+{{- end -}}
