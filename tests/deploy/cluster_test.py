@@ -137,7 +137,13 @@ def cluster(tmp_path_factory):
         yield cluster
 
 
-DRY_RUN = ["create", "--dry-run=server", "--validate=strict", "--warnings-as-errors", "--filename=-"]
+DRY_RUN = [
+    "create",
+    "--dry-run=server",
+    "--validate=strict",
+    "--warnings-as-errors",
+    "--filename=-",
+]
 
 
 @pytest.mark.parametrize("values", [{"backend": "cuda"}, {"backend": "cpu"}, every_value()])
@@ -180,7 +186,9 @@ def test_a_pod_that_is_evicted_stays_in_dns_and_protects_the_others(cluster):
 
     # A change that leaves the pods alone must not restart them, and lose their caches.
     revision = cluster.list("statefulsets")[0]["spec"]["template"]
-    cluster.helm("upgrade", "mla", values={"replicas": 3, "monitoring": every_value()["monitoring"]})
+    cluster.helm(
+        "upgrade", "mla", values={"replicas": 3, "monitoring": every_value()["monitoring"]}
+    )
     wait_for(lambda: len(cluster.list("pods")) == 3, pause=1)
     assert cluster.list("statefulsets")[0]["spec"]["template"] == revision
 

@@ -24,7 +24,9 @@ def published_hosts(found):
     return {port.get("host_ip") for service in found.values() for port in service["ports"]}
 
 
-@pytest.mark.parametrize(("profile", "backend"), [("rocm", "hip"), ("cuda", "cuda"), ("cpu", "cpu")])
+@pytest.mark.parametrize(
+    ("profile", "backend"), [("rocm", "hip"), ("cuda", "cuda"), ("cpu", "cpu")]
+)
 def test_a_profile_has_one_server_and_its_monitoring(profile, backend):
     found = services(profile)
     assert found.keys() == {profile, "prometheus", "grafana"}

@@ -24,7 +24,9 @@ def selectors(expression):
     """The series that an expression reads, each with its label matchers."""
     labels = r"\b(?:by|without|on|ignoring)\s*\([^)]*\)"
     other = rf'{labels}|"[^"]*"|\[[^\]]*\]|\w+\s*\(|\b(?:and|or|unless)\b|\d[\w.]*'
-    return [found for found in re.findall(rf"{other}|([\w:]+(?:\{{[^}}]*\}})?)", expression) if found]
+    return [
+        found for found in re.findall(rf"{other}|([\w:]+(?:\{{[^}}]*\}})?)", expression) if found
+    ]
 
 
 def with_variables(expression):
@@ -150,12 +152,16 @@ def test_a_wrong_expression_fails(system, expression, error):
 
 def test_every_stage_is_recorded(system):
     for statistic in ("p50", "p99", "mean"):
-        stages = {each["metric"]["stage"] for each in system.query(f"stage:mla_seconds:{statistic}")}
+        stages = {
+            each["metric"]["stage"] for each in system.query(f"stage:mla_seconds:{statistic}")
+        }
         assert stages == {"call", "queue", "copy_in", "kernel", "copy_out"}
 
 
 def test_the_bytes_read_are_those_of_the_load(system):
-    (rule,) = (rule for rule in RULES if rule.get("record") == "instance:mla_cache_read_bytes:rate1m")
+    (rule,) = (
+        rule for rule in RULES if rule.get("record") == "instance:mla_cache_read_bytes:rate1m"
+    )
     (each_item,) = system.values(f"({rule['expr']}) / rate(mla_batch_size_sum[1m])")
     assert each_item == pytest.approx(KV_LEN * ROW_BYTES, rel=0.25)
 

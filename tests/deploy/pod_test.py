@@ -1,4 +1,4 @@
-"""Runs the real server with exactly the arguments, variables, probes and hook that the chart renders.
+"""Runs the server with exactly the arguments, variables, probes and hook that the chart renders.
 
 Values put the pod's ports on loopback and its volumes in a temporary folder.
 """

@@ -92,7 +92,8 @@ def make_certificate(folder, name):
     certificate, key = folder / f"{name}.crt", folder / f"{name}.key"
     run(
         "openssl",
-        *"req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2".split(),
+        *("req", "-x509", "-nodes", "-days", "2"),
+        *("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:prime256v1"),
         *("-subj", f"/CN={name}", "-addext", f"subjectAltName=IP:{HOST}"),
         *("-out", certificate, "-keyout", key),
     )
