@@ -23,7 +23,7 @@ KV_LEN, LAYERS, ROW_BYTES = 256, 61, 580
 def selectors(expression):
     """The series that an expression reads, each with its label matchers."""
     labels = r"\b(?:by|without|on|ignoring)\s*\([^)]*\)"
-    other = rf'{labels}|"[^"]*"|\[[^\]]*\]|\w+\s*\(|\b(?:and|or|unless)\b|\d[\w.]*'
+    other = rf'{labels}|"[^"]*"|\[[^\]]*\]|\w+\s*\(|\b(?:and|or|unless|sum|avg|max)\b|\d[\w.]*'
     return [
         found for found in re.findall(rf"{other}|([\w:]+(?:\{{[^}}]*\}})?)", expression) if found
     ]
@@ -89,8 +89,8 @@ def system(tmp_path_factory):
             flags = f"--target={system.rpc}", f"--transport={transport}", f"--kv-len={KV_LEN}"
             load = running("mla-client", "bench", *flags, "--calls=100000", "--pause-ms=20")
             processes.append(stack.enter_context(load))
-        # The last rule has run on several scrapes of the load.
-        ready = 'count_over_time(status:mla_calls:rate1m{status="OK"}[1m]) >= 5'
+        # The rules have run on several scrapes of the load.
+        ready = 'count_over_time(stage:mla_seconds:mean{stage="call"}[1m]) >= 5'
         wait_for(lambda: system.query(ready), *processes)
         yield system
 
@@ -163,7 +163,7 @@ def test_the_bytes_read_are_those_of_the_load(system):
         rule for rule in RULES if rule.get("record") == "instance:mla_cache_read_bytes:rate1m"
     )
     (each_item,) = system.values(f"({rule['expr']}) / rate(mla_batch_size_sum[1m])")
-    assert each_item == pytest.approx(KV_LEN * ROW_BYTES, rel=0.25)
+    assert each_item == pytest.approx(KV_LEN * ROW_BYTES, rel=0.1)
 
 
 def test_a_restart_fires_its_alert(system):  # Last, since it ends the load.
