@@ -1,9 +1,11 @@
 mla_library(mla_reference SOURCES reference/reference.cc)
 
 # What the devices share: the interfaces, the number formats and the planner.
-mla_library(mla_core SOURCES host_rows.cc plan.cc DEPS absl::status absl::statusor absl::strings)
+mla_library(mla_core SOURCES foreign_rows.cc host_rows.cc plan.cc
+            DEPS absl::status absl::statusor absl::strings)
 # Lets the conversions vectorise. Neither flag changes a result.
-set_source_files_properties(host_rows.cc PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
+set_source_files_properties(foreign_rows.cc host_rows.cc
+                            PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math")
 
 add_subdirectory(cpu)
 add_subdirectory(gfx950)

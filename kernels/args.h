@@ -117,6 +117,22 @@ struct UpdateTableArgs {
   int32_t count;
 };
 
+// The rows that one query token sees in sparse attention.
+struct RowList {
+  int32_t table_begin;  // Of its sequence.
+  int32_t first;        // Into `rows`.
+  int32_t count;
+};
+
+// Replaces each listed position by its slot within a layer. That makes `rows` a page table with
+// pages of one token, over which the ordinary attention kernels run.
+struct LocateRowsArgs {
+  CacheView cache;
+  const RowList* lists;  // [count]
+  int32_t* rows;
+  int32_t count;
+};
+
 struct PageCopy {
   int32_t from;
   int32_t to;

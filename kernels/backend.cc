@@ -292,8 +292,15 @@ absl::Status StreamBackend::LaunchKernels(const Step& step, const Slot& slot) {
         stream, {cache_, InInput<RowTransfer>(slot, reads), slot.device_output, reads.count}));
   }
   if (chunk.splits.count == 0) return absl::OkStatus();
+  CacheView cache = CacheFrom(cache_, int64_t{chunk.base_layer} * layer_slots());
+  if (const Section lists = chunk.row_lists; lists.count > 0) {
+    cache.page_table = reinterpret_cast<int32_t*>(slot.device_input + chunk.listed_rows_offset);
+    cache.page_shift = 0;
+    MLA_RETURN_IF_ERROR(device_->LocateRows(
+        stream, {cache_, InInput<RowList>(slot, lists), cache.page_table, lists.count}));
+  }
   return device_->Attend(
-      stream, {.cache = CacheFrom(cache_, int64_t{chunk.base_layer} * layer_slots()),
+      stream, {.cache = cache,
                .splits = InInput<Split>(slot, chunk.splits),
                .merges = InInput<Merge>(slot, chunk.merges),
                .query = InInput<uint16_t>(slot, chunk.query),

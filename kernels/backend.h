@@ -64,6 +64,10 @@ struct AttendItem {
   uint8_t* output;                               // bf16 [query_tokens, heads, 512]
   uint8_t* lse;                                  // float32 [query_tokens, heads], or null.
   bool output_pinned = false;
+  // In a sparse item, which has one token: the visible[0] positions that it sees, each below the
+  // length. They are readable up to the next multiple of 16 bytes.
+  bool listed_pinned = false;
+  const int32_t* listed = nullptr;
 };
 
 // The lists run in the order in which they are declared. The entries of one list run in no order,
@@ -74,6 +78,9 @@ struct Step {
   std::vector<RowWrite> writes;
   std::vector<RowRead> reads;
   std::vector<AttendItem> items;
+  std::vector<AttendItem> sparse_items;
+
+  bool attends() const { return !items.empty() || !sparse_items.empty(); }
 
   // Common to the items, which may differ in layer, query type and query tokens.
   int32_t heads = 0;
@@ -123,7 +130,7 @@ class Backend {
   virtual absl::Status Submit(const Step& step) = 0;
 
   // If the oldest unreported step has finished, completes its outputs and returns its times.
-  // Does not block. Once it has returned an error, no unpinned output is written any more.
+  // Does not block. Unpinned outputs are written only inside this call and Submit.
   virtual absl::StatusOr<std::optional<StepTimes>> Poll() = 0;
 };
 

@@ -81,6 +81,7 @@ class Device {
   // False if the device has none, or runs them already.
   virtual bool FallBack(const std::string& /*reason*/) { return false; }
 
+  virtual absl::StatusOr<size_t> FreeBytes() const = 0;  // Of Memory::kDevice.
   // RESOURCE_EXHAUSTED if it does not fit.
   virtual absl::StatusOr<Buffer> Allocate(Memory memory, size_t bytes) = 0;
   virtual absl::StatusOr<std::unique_ptr<Event>> CreateEvent() = 0;
@@ -116,6 +117,7 @@ class Device {
   virtual absl::Status CopyPages(Stream stream, const CopyPagesArgs& args) = 0;
   virtual absl::Status WriteRows(Stream stream, const TransferArgs& args) = 0;
   virtual absl::Status ReadRows(Stream stream, const TransferArgs& args) = 0;
+  virtual absl::Status LocateRows(Stream stream, const LocateRowsArgs& args) = 0;
   // The attention kernel, then the reduce if there are merges.
   virtual absl::Status Attend(Stream stream, const AttendArgs& args) = 0;
 

@@ -13,6 +13,7 @@ inline constexpr int kMxGroups = kRowValues / kMxGroupValues;
 inline constexpr int kMaxHeads = 128;
 inline constexpr int kMaxQueryTokens = 8;
 inline constexpr int kMaxPageTokens = 256;
+inline constexpr int kMaxListedRows = 2048;  // Of one query token, in sparse attention.
 
 // Element types of incoming tensors. The numbers are the wire contract's.
 enum class DType : int32_t { kBf16 = 1, kF16 = 2, kF32 = 3, kFp8 = 4, kMxfp4 = 5 };

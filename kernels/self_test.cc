@@ -97,7 +97,8 @@ class Trial {
     MLA_RETURN_IF_ERROR(device_.CopyPages(
         device_.stream(), {cache_, As<PageCopy>(copy), 1, 1, static_cast<int32_t>(slots)}));
     MLA_RETURN_IF_ERROR(UpdateTable({{0, 0}}));
-    return CheckRows();
+    MLA_RETURN_IF_ERROR(CheckRows());
+    return CheckListedRows();
   }
 
   absl::Status Attend(const Case& test) {
@@ -179,6 +180,25 @@ class Trial {
                          Download<uint8_t>(device_, buffer.get(), expected.size()));
     return actual == expected ? absl::OkStatus()
                               : absl::InternalError("other bytes came back than the host stores");
+  }
+
+  absl::Status CheckListedRows() {
+    const int32_t page_tokens = 1 << cache_.page_shift;
+    std::vector<int32_t> rows(kRows);
+    std::vector<int32_t> expected(kRows);
+    for (int32_t i = 0; i < kRows; ++i) {
+      rows[i] = i * 5 % kRows;
+      const int32_t entry = rows[i] / page_tokens;
+      expected[i] = (entry == 0 ? 0 : pages_ - entry) * page_tokens + rows[i] % page_tokens;
+    }
+    MLA_ASSIGN_OR_RETURN(const Buffer lists,
+                         Upload<RowList>(device_, {{0, 0, 1}, {0, 1, kRows - 1}}));
+    MLA_ASSIGN_OR_RETURN(const Buffer buffer, Upload(device_, rows));
+    MLA_RETURN_IF_ERROR(
+        device_.LocateRows(device_.stream(), {cache_, As<RowList>(lists), As<int32_t>(buffer), 2}));
+    MLA_ASSIGN_OR_RETURN(const auto actual, Download<int32_t>(device_, buffer.get(), kRows));
+    return actual == expected ? absl::OkStatus()
+                              : absl::InternalError("listed rows were given the wrong slots");
   }
 
   absl::StatusOr<Results> Launch(const Case& test, std::span<const int32_t> visible) {

@@ -17,6 +17,8 @@ constexpr size_t kOutputBytes = kLatentValues * sizeof(uint16_t);
 constexpr size_t kPaddingBytes = 16 * kAlignment;
 // The most that one split adds to a plan.
 constexpr size_t kPlanBytes = sizeof(Split) + sizeof(Merge);
+// The most that one sparse item's list takes.
+constexpr size_t kListBytes = kMaxListedRows * sizeof(int32_t) + sizeof(RowList);
 
 // The least queries that are worth a piece of their own: their copies must take longer than the
 // host needs to launch them.
@@ -61,7 +63,7 @@ void Stager::Begin(const Step& step, std::span<const uint8_t> prefetched) {
   prefetched_ = prefetched;
   size_t queries = 0;
   for (const AttendItem& item : step.items) queries += item.query_tokens * step.heads;
-  piece_queries_ = PieceQueries(queries);
+  piece_queries_ = PieceQueries(queries + step.sparse_items.size() * step.heads);
 }
 
 size_t Stager::PieceQueries(size_t queries) const {
@@ -75,10 +77,10 @@ size_t Stager::PrefetchBytes(size_t query_bytes) const {
   return std::min(PieceQueries(query_bytes / kQueryBytes), most) * kQueryBytes;
 }
 
-// Of the next items, as many as are the start of what was prefetched.
-size_t Stager::PrefetchedQueries() const {
+// Of `items`, as many as are the start of what was prefetched.
+size_t Stager::PrefetchedQueries(std::span<const AttendItem> items) const {
   size_t bytes = 0;
-  for (const AttendItem& item : std::span(step_->items).subspan(cursor_.item)) {
+  for (const AttendItem& item : items) {
     const size_t end = bytes + item.query_tokens * step_->heads * kQueryBytes;
     if (end > prefetched_.size() || item.query.dtype != DType::kBf16 ||
         item.query.data != prefetched_.data() + bytes) {
@@ -101,7 +103,9 @@ void Stager::StageNext(uint8_t* input, Chunk& chunk) {
   chunk_ = &chunk;
   cursor_.done = StageRecords(step_->table_updates, cursor_.table_update, chunk.table_updates) &&
                  StageRecords(step_->page_copies, cursor_.page_copy, chunk.page_copies) &&
-                 StageWrites() && StageReads() && StageItems();
+                 StageWrites() && StageReads() &&
+                 StageItems(step_->items, cursor_.item, /*sparse=*/false) &&
+                 StageItems(step_->sparse_items, cursor_.sparse_item, /*sparse=*/true);
   prefetched_ = {};
   StageShortRanges();
   // What nobody takes, such as unwanted log-sum-exps at the end, need not be copied.
@@ -231,29 +235,45 @@ bool Stager::StageReads() {
   return cursor_.read == step_->reads.size();
 }
 
-bool Stager::StageItems() {
-  if (step_->items.empty()) return true;
+bool Stager::StageItems(const std::vector<AttendItem>& all, size_t& next, bool sparse) {
+  if (next == all.size()) return true;
+  if (chunk_->splits.count > 0) return false;  // A chunk has one launch, and one page table.
   // A plan has at most a split for each query, and one more for each worker.
   const KernelModel widest =
       device_.Model(options_.format, step_->precision, kMaxQueryTokens * kMaxHeads);
-  const size_t room = std::min(InputRoom(MaxPartials(widest) / 2 * kPlanBytes) /
-                                   (kQueryBytes + sizeof(float) + sizeof(int32_t) + kPlanBytes),
+  const size_t query_bytes = kQueryBytes + sizeof(float) + sizeof(int32_t) + kPlanBytes +
+                             (sparse ? kListBytes / step_->heads + 1 : 0);
+  const size_t room = std::min(InputRoom(MaxPartials(widest) / 2 * kPlanBytes) / query_bytes,
                                OutputRoom() / (kOutputBytes + sizeof(float)));
-  const size_t prefetched = PrefetchedQueries();
+  const size_t prefetched = PrefetchedQueries(std::span(all).subspan(next));
   const size_t most = prefetched > 0 ? prefetched : piece_queries_;
-  const size_t begin = cursor_.item;
+  const size_t begin = next;
   size_t queries = 0;
-  for (; cursor_.item < step_->items.size(); ++cursor_.item) {
-    const size_t more = static_cast<size_t>(step_->items[cursor_.item].query_tokens) * step_->heads;
+  for (; next < all.size(); ++next) {
+    const size_t more = static_cast<size_t>(all[next].query_tokens) * step_->heads;
     if (queries + more > room || queries >= most) break;
     queries += more;
   }
   if (queries > 0) {
-    const auto items = std::span(step_->items).subspan(begin, cursor_.item - begin);
+    const auto items = std::span(all).subspan(begin, next - begin);
     StageQueries(items, static_cast<int32_t>(queries), prefetched > 0);
+    lists_.clear();
+    if (sparse) StageLists(items);
     StagePlan(items);
   }
-  return cursor_.item == step_->items.size();
+  return next == all.size();
+}
+
+void Stager::StageLists(std::span<const AttendItem> items) {
+  const size_t begin = chunk_->listed_rows_offset = chunk_->input_bytes;
+  for (const AttendItem& item : items) {
+    const size_t bytes = Aligned(item.visible[0] * sizeof(int32_t));
+    const size_t offset = Take(chunk_->input_bytes, bytes);
+    PutInput(reinterpret_cast<const uint8_t*>(item.listed), item.listed_pinned, offset, bytes);
+    lists_.push_back({item.where.table_begin,
+                      static_cast<int32_t>((offset - begin) / sizeof(int32_t)), item.visible[0]});
+  }
+  chunk_->row_lists = Append<RowList>(lists_);
 }
 
 void Stager::StageQueries(std::span<const AttendItem> items, int32_t queries, bool prefetched) {
@@ -305,7 +325,9 @@ void Stager::StagePlan(std::span<const AttendItem> items) {
   for (const AttendItem& item : items) {
     const int32_t rows = std::ranges::max(std::span(item.visible).first(item.query_tokens));
     const int32_t queries = item.query_tokens * step_->heads;
-    plan_items_.push_back({MapOf(item.where, chunk.base_layer), rows, queries});
+    RowMap map = MapOf(item.where, chunk.base_layer);
+    if (!lists_.empty()) map.table_begin = lists_[plan_items_.size()].first;
+    plan_items_.push_back({map, rows, queries});
     chunk.max_queries = std::max(chunk.max_queries, queries);
   }
   const KernelModel model = device_.Model(options_.format, step_->precision, chunk.max_queries);

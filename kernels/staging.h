@@ -49,6 +49,8 @@ struct Chunk {
   Section query;
   Section query_scales;  // Empty unless some query is fp8.
   Section visible;
+  Section row_lists;  // Empty unless the items are sparse.
+  size_t listed_rows_offset = 0;
   std::vector<DirectRange<const uint8_t>> direct_inputs;  // By offset. Not filled in staging.
 
   // In the output buffer.
@@ -97,6 +99,7 @@ class Stager {
     size_t write = 0;
     size_t read = 0;
     size_t item = 0;
+    size_t sparse_item = 0;
     int32_t piece = 0;
     int32_t row = 0;  // Within the current write or read.
     bool done = false;
@@ -107,10 +110,11 @@ class Stager {
   bool StageRecords(const std::vector<Record>& records, size_t& next, Section& section);
   bool StageWrites();
   bool StageReads();
-  bool StageItems();
+  bool StageItems(const std::vector<AttendItem>& all, size_t& next, bool sparse);
 
   void StageQueries(std::span<const AttendItem> items, int32_t queries, bool prefetched);
-  size_t PrefetchedQueries() const;
+  void StageLists(std::span<const AttendItem> items);
+  size_t PrefetchedQueries(std::span<const AttendItem> items) const;
   size_t PieceQueries(size_t queries) const;
   void StagePlan(std::span<const AttendItem> items);
 
@@ -136,6 +140,7 @@ class Stager {
 
   std::vector<RowTransfer> transfers_;
   std::vector<uint8_t> scales_;  // Of the chunk's writes.
+  std::vector<RowList> lists_;  // Of the chunk's items, if they are sparse.
   std::vector<PlanItem> plan_items_;
   std::array<KeptPlan, kMaxPieces> plans_;
 };

@@ -2,28 +2,36 @@ find_package(prometheus-cpp CONFIG REQUIRED)
 find_package(civetweb CONFIG REQUIRED)
 find_package(spdlog CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
+find_package(OpenSSL REQUIRED)
+find_package(ZLIB REQUIRED)
 
 # Free of gRPC, protobuf and Prometheus, so that it can run under ThreadSanitizer.
 mla_library(mla_engine
-  SOURCES engine/cache.cc engine/cache_layout.cc engine/engine.cc engine/engine_thread.cc
+  SOURCES engine/attention_work.cc engine/backlog.cc engine/batcher.cc engine/cache.cc
+          engine/cache_layout.cc engine/engine.cc engine/engine_thread.cc
           engine/extent_allocator.cc engine/page_table.cc engine/sequence.cc
-  DEPS absl::flat_hash_map absl::flat_hash_set absl::status absl::statusor absl::strings
-       Threads::Threads)
+  DEPS absl::btree absl::flat_hash_map absl::flat_hash_set absl::status absl::statusor
+       absl::str_format absl::strings Threads::Threads)
+set_target_properties(mla_engine PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
 mla_library(mla_server
-  SOURCES address.cc flags.cc log.cc metrics/endpoint.cc metrics/metrics.cc
+  SOURCES flags.cc log.cc
   DEPS mla_engine mla_kernels mla_proto absl::cleanup absl::inlined_vector absl::synchronization
        civetweb::civetweb CLI11::CLI11 gRPC::grpc++_reflection nlohmann_json::nlohmann_json
-       prometheus-cpp::core spdlog::spdlog)
+       OpenSSL::SSL prometheus-cpp::core spdlog::spdlog ZLIB::ZLIB)
 # Each group is one unit, so that protobuf's and gRPC's headers are parsed as seldom as can be.
-set(with_protobuf memory/buffer_pool.cc memory/mapping.cc memory/regions.cc serve.cc
-                  service/call_tensors.cc service/convert.cc service/region_socket.cc)
-set(with_grpc service/completion_loop.cc service/health.cc service/rpc_server.cc
-              service/stream_call.cc service/wire.cc)
-target_sources(mla_server PRIVATE ${with_protobuf} ${with_grpc})
+set(plain metrics/endpoint.cc metrics/metrics.cc net/acceptor.cc net/access.cc net/address.cc
+          net/socket.cc start_backend.cc)
+set(with_protobuf memory/buffer_pool.cc memory/mapping.cc memory/regions.cc net/region_socket.cc
+                  serve.cc service/call_tensors.cc service/convert.cc service/input_tensors.cc
+                  supervisor.cc)
+set(with_grpc service/completion_loop.cc service/entrance.cc service/health.cc service/inflate.cc
+              service/probe_server.cc service/rpc_server.cc service/stream_call.cc service/wire.cc)
 set_target_properties(mla_server PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-set_source_files_properties(${with_protobuf} PROPERTIES UNITY_GROUP protobuf)
-set_source_files_properties(${with_grpc} PROPERTIES UNITY_GROUP grpc)
+foreach(group plain with_protobuf with_grpc)
+  target_sources(mla_server PRIVATE ${${group}})
+  set_source_files_properties(${${group}} PROPERTIES UNITY_GROUP ${group})
+endforeach()
 # Neither is on a call's path, and their headers are slow to optimise.
 set_source_files_properties(flags.cc log.cc PROPERTIES COMPILE_OPTIONS -O0)
 

@@ -2,7 +2,7 @@
 
 #include <CLI/CLI.hpp>
 #include <bit>
-#include <limits>
+#include <cstdlib>
 #include <map>
 
 #include "absl/strings/ascii.h"
@@ -10,6 +10,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_replace.h"
 #include "kernels/names.h"
 #include "server/engine/cache_layout.h"
 
@@ -45,19 +46,66 @@ absl::StatusOr<int32_t> PageTokens(const std::string& text) {
       absl::StrCat("expected a power of two from 1 to ", kMaxPageTokens));
 }
 
+// A number with one of `units`, in the smallest of them.
+std::optional<int64_t> Quantity(const std::string& text, const std::map<std::string, double>& units,
+                                double least, double most) {
+  const size_t digits = std::min(text.find_first_not_of("0123456789. "), text.size());
+  const auto unit = units.find(absl::AsciiStrToLower(text.substr(digits)));
+  double number = 0;
+  if (unit == units.end() || !absl::SimpleAtod(text.substr(0, digits), &number)) return std::nullopt;
+  number *= unit->second;
+  if (number < least || number > most) return std::nullopt;
+  return static_cast<int64_t>(number);
+}
+
 absl::StatusOr<int64_t> Size(const std::string& text) {
   const std::map<std::string, double> units = {
       {"", 1},      {"b", 1},        {"kb", 1e3},     {"mb", 1e6},     {"gb", 1e9},
       {"tb", 1e12}, {"kib", 0x1p10}, {"mib", 0x1p20}, {"gib", 0x1p30}, {"tib", 0x1p40}};
-  const size_t digits = std::min(text.find_first_not_of("0123456789. "), text.size());
-  const auto unit = units.find(absl::AsciiStrToLower(text.substr(digits)));
-  if (double number = 0; unit != units.end() && absl::SimpleAtod(text.substr(0, digits), &number)) {
-    if (const double bytes = number * unit->second; bytes >= 1 && bytes <= 0x1p50) {
-      return static_cast<int64_t>(bytes);
-    }
-  }
+  if (const std::optional<int64_t> bytes = Quantity(text, units, 1, 0x1p50)) return *bytes;
   return absl::InvalidArgumentError(
       "expected a size from 1 byte to 1024TiB, such as 1000000, 512MiB or 8GiB");
+}
+
+absl::StatusOr<std::optional<int64_t>> SizeOrAuto(const std::string& text) {
+  if (text == "auto") return std::nullopt;
+  const absl::StatusOr<int64_t> size = Size(text);
+  if (size.ok()) return *size;
+  return absl::InvalidArgumentError(absl::StrCat(size.status().message(), ", or auto"));
+}
+
+// Less would refuse a message of the largest size even if it came alone.
+absl::StatusOr<int64_t> ReceiveSize(const std::string& text) {
+  absl::StatusOr<int64_t> size = Size(text);
+  if (!size.ok() || *size >= 2 * kMaxMessageBytes) return size;
+  return absl::InvalidArgumentError("expected at least 512MiB, twice max_message_bytes");
+}
+
+absl::StatusOr<Clock::duration> Duration(const std::string& text) {
+  if (text == "0") return Clock::duration::zero();
+  const std::map<std::string, double> units = {{"ms", 1}, {"s", 1e3}, {"m", 6e4}, {"h", 3.6e6}};
+  if (const std::optional<int64_t> time = Quantity(text, units, 0, 8760 * 3.6e6);
+      time && (*time > 0 || text.find_first_of("123456789") == std::string::npos)) {
+    return std::chrono::milliseconds(*time);
+  }
+  return absl::InvalidArgumentError(
+      "expected 0, or a time from 1ms to 8760h, such as 500ms, 90s or 10m");
+}
+
+// An empty one would turn the protection off, as an unset variable in a script can.
+absl::StatusOr<std::string> Path(const std::string& text) {
+  if (!text.empty()) return text;
+  return absl::InvalidArgumentError("expected the path of a file");
+}
+
+absl::StatusOr<bool> Boolean(const std::string& text) {
+  if (bool value = false; absl::SimpleAtob(text, &value)) return value;
+  return absl::InvalidArgumentError("expected true or false");
+}
+
+absl::StatusOr<Address> UnixAddress(const std::string& text) {
+  if (!text.starts_with("unix:")) return absl::InvalidArgumentError("expected unix:PATH");
+  return ParseAddress(text);
 }
 
 absl::StatusOr<Address> TcpAddress(const std::string& text) {
@@ -65,24 +113,41 @@ absl::StatusOr<Address> TcpAddress(const std::string& text) {
   return ParseAddress(text);
 }
 
+// Without a `placeholder`, the flag needs no value.
+void AddOption(CLI::App& app, const std::string& name, const std::string& placeholder,
+               const std::function<absl::Status(const std::string&)>& assign,
+               const std::string& help) {
+  const std::string variable =
+      "MLA_" + absl::AsciiStrToUpper(absl::StrReplaceAll(name.substr(2), {{"-", "_"}}));
+  const auto take = [=](const CLI::results_t& values) {
+    const std::string& text = values.back();
+    const absl::Status status = assign(text);
+    if (status.ok()) return true;
+    const char* set = std::getenv(variable.c_str());
+    throw CLI::ValidationError(
+        absl::StrCat(name, set != nullptr && text == set ? " (" + variable + ")" : "", " is \"",
+                     absl::CEscape(text), "\", ", status.message()));
+  };
+  CLI::Option* option = app.add_option(name, take, help)
+                            ->envname(variable)
+                            ->type_name(placeholder)
+                            ->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
+  if (placeholder.empty()) option->expected(0);
+}
+
 template <typename T, typename Parse>
 void AddFlag(CLI::App& app, const std::string& name, const std::string& placeholder, T& value,
              const Parse& parse, const std::string& help) {
-  const auto assign = [name, &value, parse](const std::string& text) {
-    const absl::StatusOr<T> parsed = parse(text);
-    if (!parsed.ok()) {
-      throw CLI::ValidationError(
-          absl::StrCat(name, " is \"", absl::CEscape(text), "\", ", parsed.status().message()));
-    }
-    value = *parsed;
+  const auto assign = [&value, parse](const std::string& text) {
+    const auto parsed = parse(text);
+    if (parsed.ok()) value = *parsed;
+    return parsed.status();
   };
-  app.add_option_function<std::string>(name, assign, help)
-      ->type_name(placeholder)
-      ->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
+  AddOption(app, name, placeholder, assign, help);
 }
 
 void AddFlags(CLI::App& app, Flags& flags) {
-  const auto text = [](const std::string& value) { return value; };
+  const auto text = [](const std::string& value) { return absl::StatusOr<std::string>(value); };
   const std::map<std::string, LogLevel> log_levels = {{"debug", LogLevel::kDebug},
                                                       {"info", LogLevel::kInfo},
                                                       {"warning", LogLevel::kWarning},
@@ -100,14 +165,37 @@ void AddFlags(CLI::App& app, Flags& flags) {
   AddFlag(app, "--kv-format", "FORMAT", flags.kv_format, OneOf(KvFormatsByName()),
           "How the cache stores rows: bf16, fp8 or mxfp4 [fp8]");
   AddFlag(app, "--layers", "N", flags.layers, Integer(1, kMaxLayers), "Layers of the model [1]");
-  AddFlag(app, "--cache-bytes", "SIZE", flags.cache_bytes, Size,
-          "Size of the KV pool, in bytes or with a unit, as in 8GiB [1GiB]");
+  AddFlag(app, "--cache-bytes", "SIZE", flags.cache_bytes, SizeOrAuto,
+          "Size of the KV pool, as in 8GiB; auto is 90% of a GPU's free memory, or half of the "
+          "host's for cpu [1GiB]");
   AddFlag(app, "--page-tokens", "N", flags.page_tokens, PageTokens,
           "Tokens in a page: a power of two from 1 to 256 [64]");
   AddFlag(app, "--queue-bytes", "SIZE", flags.queue_bytes, Size,
           "Bound on the requests and replies of waiting and running calls [1GiB]");
+  AddFlag(app, "--receive-bytes", "SIZE", flags.receive_bytes, ReceiveSize,
+          "Bound on the requests that are being received [1GiB]");
+  AddFlag(app, "--max-queue-wait", "TIME", flags.max_queue_wait, Duration,
+          "Refuse a decode that would wait longer; 0 leaves it to each call's deadline [0]");
+  AddFlag(app, "--idle-lease", "TIME", flags.idle_lease, Duration,
+          "Release a sequence that no call names for this long; 0 never does [0]");
+  AddFlag(app, "--step-timeout", "TIME", flags.step_timeout, Duration,
+          "A longer step is a device fault; 0 waits for ever [10s on a GPU, 120s on cpu]");
+  AddFlag(app, "--max-streams", "N", flags.max_streams, Integer(1, 1 << 16),
+          "Open DecodeStream calls [1024]");
+  AddFlag(app, "--max-connections", "N", flags.max_connections, Integer(1, 1 << 16),
+          "Connections to each address [1024]");
   AddFlag(app, "--listen", "ADDRESS", flags.listen, ParseAddress,
           "HOST:PORT or unix:PATH for gRPC; port 0 takes a free one [127.0.0.1:50051]");
+  AddFlag(app, "--local-listen", "ADDRESS", flags.local_listen, UnixAddress,
+          "A second address, unix:PATH, that never has TLS [none]");
+  AddFlag(app, "--health-listen", "ADDRESS", flags.health_listen, TcpAddress,
+          "HOST:PORT for gRPC health alone, without TLS [none]");
+  AddFlag(app, "--tls-cert", "FILE", flags.tls.cert, Path, "PEM certificate chain: TLS on --listen");
+  AddFlag(app, "--tls-key", "FILE", flags.tls.key, Path, "Its PEM private key");
+  AddFlag(app, "--tls-client-ca", "FILE", flags.tls.client_ca, Path,
+          "Callers need a certificate from one of these PEM authorities");
+  AddFlag(app, "--token-file", "FILE", flags.token_file, Path,
+          "Calls other than health need one of these bearer tokens, one to a line");
   AddFlag(app, "--metrics-listen", "ADDRESS", flags.metrics_listen, TcpAddress,
           "HOST:PORT for /metrics; port 0 takes a free one [127.0.0.1:9464]");
   AddFlag(app, "--rpc-threads", "N", flags.rpc_threads, Integer(0, 256),
@@ -115,7 +203,7 @@ void AddFlags(CLI::App& app, Flags& flags) {
   AddFlag(app, "--spin-us", "N", flags.spin_us, Integer(0, 1'000'000),
           "How long two threads poll for the next call before they sleep [5000 with a GPU and at "
           "least 4 cores, or else 0]");
-  app.add_flag("--allow-shared-memory", flags.allow_shared_memory,
+  AddFlag(app, "--allow-shared-memory", "", flags.allow_shared_memory, Boolean,
                "Let callers on this host register regions of memory and name tensors in them");
   AddFlag(app, "--shared-memory-bytes", "SIZE", flags.shared_memory_bytes, Size,
           "Bound on all registered regions together [4GiB]");
@@ -139,6 +227,12 @@ absl::StatusOr<Flags> ParseFlags(int argc, const char* const* argv) {
     flags.output = app.help();
   } catch (const CLI::ParseError& error) {
     return absl::InvalidArgumentError(error.what());
+  }
+  if (flags.tls.cert.empty() != flags.tls.key.empty()) {
+    return absl::InvalidArgumentError("--tls-cert and --tls-key need each other");
+  }
+  if (!flags.tls.client_ca.empty() && !flags.tls.enabled()) {
+    return absl::InvalidArgumentError("--tls-client-ca needs --tls-cert and --tls-key");
   }
   return flags;
 }

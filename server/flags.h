@@ -1,4 +1,4 @@
-// The server's command line.
+// The server's command line, and the MLA_ variables that stand for its flags.
 #pragma once
 
 #include <cstdint>
@@ -8,8 +8,10 @@
 #include "absl/status/statusor.h"
 #include "kernels/format.h"
 #include "kernels/open_device.h"
-#include "server/address.h"
+#include "server/net/address.h"
+#include "server/engine/clock.h"
 #include "server/log.h"
+#include "server/net/access.h"
 
 namespace mla {
 
@@ -19,8 +21,18 @@ struct Flags {
   KvFormat kv_format = KvFormat::kFp8;
   int32_t layers = 1;
   int32_t page_tokens = 64;
-  int64_t cache_bytes = int64_t{1} << 30;
+  std::optional<int64_t> cache_bytes = int64_t{1} << 30;  // Unset: a share of the free memory.
   int64_t queue_bytes = int64_t{1} << 30;
+  int64_t receive_bytes = int64_t{1} << 30;
+  Clock::duration idle_lease{};
+  Clock::duration max_queue_wait{};
+  std::optional<Clock::duration> step_timeout;  // Unset: chosen from the backend.
+  int32_t max_streams = 1024;
+  int32_t max_connections = 1024;
+  TlsFiles tls;
+  std::string token_file;
+  std::optional<Address> local_listen;
+  std::optional<Address> health_listen;
   Address listen = {"127.0.0.1", 50051};
   Address metrics_listen = {"127.0.0.1", 9464};
   int32_t rpc_threads = 0;         // 0: chosen from the number of cores.
@@ -33,7 +45,7 @@ struct Flags {
   std::string output;
 };
 
-// An error is one line that names the flag, its value and what was expected.
+// The command line wins over the environment. An error is one line that names the flag, its value and what was expected.
 absl::StatusOr<Flags> ParseFlags(int argc, const char* const* argv);
 
 }  // namespace mla

@@ -1,3 +1,3 @@
 #include "server/serve.h"
 
-int main(int argc, char** argv) { return mla::ServerMain(argc, argv, mla::StartBackend); }
+int main(int argc, char** argv) { return mla::ServerMain(argc, argv); }

@@ -2,59 +2,34 @@
 
 #include <malloc.h>
 #include <sched.h>
-#include <unistd.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
 
 #include <algorithm>
-#include <atomic>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <new>
-#include <thread>
 
 #include "absl/strings/str_cat.h"
 #include "kernels/names.h"
-#include "kernels/open_device.h"
-#include "kernels/self_test.h"
 #include "kernels/status_macros.h"
-#include "server/engine/cache_layout.h"
-#include "server/engine/engine_thread.h"
 #include "server/log.h"
 #include "server/metrics/endpoint.h"
 #include "server/metrics/metrics.h"
+#include "server/net/acceptor.h"
+#include "server/net/region_socket.h"
 #include "server/service/convert.h"
-#include "server/service/region_socket.h"
 #include "server/service/rpc_server.h"
+#include "server/supervisor.h"
 
 namespace mla {
 namespace {
 
-constexpr int kExitFailure = 1;
 constexpr int kExitBadFlags = 2;
 
-// Times from the signal. Ten seconds are promised.
-constexpr std::chrono::seconds kLastLaunch(5);
-constexpr std::chrono::seconds kLastReply(8);
-constexpr std::chrono::seconds kLastMoment(9);
-// How long a server whose device has failed stays up, for probes and watchers to see why it goes.
-constexpr std::chrono::seconds kFaultNoticeTime(1);
-
-// Set by the engine's thread, which then raises SIGTERM.
-std::atomic<bool> device_failed = false;
-
-int ExitCode() { return device_failed ? kExitFailure : EXIT_SUCCESS; }
-
-sigset_t StopSignals() {
-  sigset_t signals;
-  sigemptyset(&signals);
-  sigaddset(&signals, SIGTERM);
-  sigaddset(&signals, SIGINT);
-  return signals;
-}
-
 void ConfigureProcess() {
-  const sigset_t signals = StopSignals();
-  pthread_sigmask(SIG_BLOCK, &signals, nullptr);  // Threads inherit this; only sigwait takes them.
+  BlockStopSignals();
   std::signal(SIGPIPE, SIG_IGN);
   // By default glibc maps and unmaps each large message, and every call pays for its page faults.
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
@@ -72,10 +47,41 @@ int RpcThreads(const Flags& flags) {
   return flags.rpc_threads > 0 ? flags.rpc_threads : std::clamp(Cores() / 2, 2, 8);
 }
 
+bool IsGpu(const DeviceInfo& device) { return device.backend == "hip" || device.backend == "cuda"; }
+
 // By default, long enough to bridge the rest of a model's layer, unless others need the cores.
 Clock::duration SpinTime(const Flags& flags, const DeviceInfo& device) {
-  const bool gpu = device.backend == "hip" || device.backend == "cuda";
-  return std::chrono::microseconds(flags.spin_us.value_or(gpu && Cores() >= 4 ? 5000 : 0));
+  return std::chrono::microseconds(flags.spin_us.value_or(IsGpu(device) && Cores() >= 4 ? 5000 : 0));
+}
+
+// The longest step is one token of 128 heads over the longest sequence: milliseconds on a GPU,
+// seconds on a CPU, and far more on the simulator.
+Clock::duration StepTimeout(const Flags& flags, const DeviceInfo& device) {
+  const int seconds = IsGpu(device) ? 10 : device.backend == "cpu" ? 120 : 0;
+  return flags.step_timeout.value_or(std::chrono::seconds(seconds));
+}
+
+// Takes all the descriptors that the process may have, and returns the connections that they allow.
+int MaxConnections(const Flags& flags) {
+  rlimit files = {};
+  getrlimit(RLIMIT_NOFILE, &files);
+  files.rlim_cur = files.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &files);
+  getrlimit(RLIMIT_NOFILE, &files);
+  // The rest are for probes, metrics, the driver and gRPC itself.
+  const int64_t others = 384 + (flags.allow_shared_memory ? RegionSocket::kMaxConnections : 0);
+  const auto fit = [&](int connections) {
+    return std::cmp_less_equal(
+        Acceptor::MostDescriptors(connections) * (flags.local_listen ? 2 : 1) + others,
+        files.rlim_cur);
+  };
+  int connections = flags.max_connections;
+  while (connections > 16 && !fit(connections)) --connections;
+  if (connections < flags.max_connections) {
+    Log(LogLevel::kWarning, "too few descriptors for --max-connections",
+        {{"descriptors", static_cast<int64_t>(files.rlim_cur)}, {"max_connections", connections}});
+  }
+  return connections;
 }
 
 absl::Status AboutFlag(const char* flag, const absl::Status& status) {
@@ -88,28 +94,121 @@ int CannotStart(const absl::Status& error) {
   return absl::IsInvalidArgument(error) ? kExitBadFlags : kExitFailure;
 }
 
-void OnFault(const absl::Status& error) {
-  Log(LogLevel::kError, "device fault", {{"error", std::string(error.message())}});
-  device_failed = true;
-  kill(getpid(), SIGTERM);
+absl::StatusOr<std::optional<ListeningSockets>> OpenAddress(const char* flag,
+                                                            const std::optional<Address>& address) {
+  if (!address) return std::nullopt;
+  absl::StatusOr<ListeningSockets> sockets = ListeningSockets::Open(*address, SOCK_STREAM);
+  MLA_RETURN_IF_ERROR(AboutFlag(flag, sockets.status()));
+  return *std::move(sockets);
 }
 
-// A step cannot be interrupted, so one that is very long or stuck is left behind.
-void ExitAtTheLatest(TimePoint deadline) {
-  std::thread([deadline] {
-    std::this_thread::sleep_until(deadline);
-    Log(LogLevel::kWarning, "stopped before all work had finished");
-    std::_Exit(ExitCode());
-  }).detach();
+absl::StatusOr<RpcOptions> OpenSockets(const Flags& flags) {
+  MLA_ASSIGN_OR_RETURN(auto listen, OpenAddress("--listen", flags.listen));
+  MLA_ASSIGN_OR_RETURN(auto local, OpenAddress("--local-listen", flags.local_listen));
+  MLA_ASSIGN_OR_RETURN(auto health, OpenAddress("--health-listen", flags.health_listen));
+  return RpcOptions{.listen = *std::move(listen),
+                    .tls = flags.tls,
+                    .local = std::move(local),
+                    .health = std::move(health),
+                    .receive_bytes = flags.receive_bytes,
+                    .threads = RpcThreads(flags)};
 }
 
-void LogReady(const RpcServer& rpc, const MetricsEndpoint& endpoint, const DeviceInfo& device,
-              const BackendOptions& layout, const std::string& instance_id) {
+// What can be found wrong before the device is opened, which is slow and takes memory that another
+// server may be using. The sockets are closed again, so that probes are refused until it is ready.
+absl::Status CheckStart(const Flags& flags) {
+  MLA_RETURN_IF_ERROR(CheckTlsFiles(flags.tls));
+  const absl::StatusOr<RpcOptions> sockets = OpenSockets(flags);
+  MLA_RETURN_IF_ERROR(sockets.status());
+  return OpenAddress("--metrics-listen", flags.metrics_listen).status();
+}
+
+void WarnOfOpenAccess(const Flags& flags, const ListeningSockets& listen) {
+  if (listen.is_local()) return;
+  const LogField address = {"listen", listen.address().ToString()};
+  if (flags.token_file.empty() && flags.tls.client_ca.empty()) {
+    Log(LogLevel::kWarning, "listening without protection",
+        {address, {"advice", "anyone who can connect can read the cache: set --token-file or --tls-client-ca"}});
+  } else if (!flags.tls.enabled()) {
+    Log(LogLevel::kWarning, "listening without encryption",
+        {address, {"advice", "the token and the cache cross the network in the clear: set --tls-cert"}});
+  }
+}
+
+// Nothing, unless the flags allow shared memory. Adds its limits to `info`.
+absl::StatusOr<std::unique_ptr<RegionSocket>> StartRegionSocket(const Flags& flags,
+                                                                Backend& backend, Metrics& metrics,
+                                                                const Tokens* tokens,
+                                                                v1::GetInfoResponse& info) {
+  if (!flags.allow_shared_memory) return nullptr;
+  info.mutable_limits()->set_max_shared_bytes(flags.shared_memory_bytes);
+  info.mutable_limits()->set_max_regions(Regions::kMaxRegions);
+  std::vector<Address> listen = {flags.listen};
+  if (flags.local_listen) listen.push_back(*flags.local_listen);
+  const auto on_usage = [&metrics](Regions::Usage usage) {
+    metrics.SetSharedMemory(usage.regions, usage.bytes);
+  };
+  absl::StatusOr<std::unique_ptr<RegionSocket>> socket = RegionSocket::Start(
+      backend, {listen, info.instance_id(), tokens, flags.shared_memory_bytes, on_usage});
+  MLA_RETURN_IF_ERROR(AboutFlag("--allow-shared-memory", socket.status()));
+  return socket;
+}
+
+EngineObserver Observe(Metrics& metrics) {
+  return {.on_step = [&metrics](const StepReport& step) { metrics.RecordStep(step); },
+          .on_fault = OnDeviceFault,
+          .on_expired =
+              [&metrics](const std::vector<std::string>& ids) {
+                metrics.CountExpired(std::ssize(ids));
+                Log(LogLevel::kWarning, "released idle sequences",
+                    {{"sequences", std::ssize(ids)}, {"first_id", ids.front()}});
+              }};
+}
+
+// Returns only if the server could not start.
+absl::Status Serve(const Flags& flags, const DeviceWrapper& wrap) {
+  std::unique_ptr<Tokens> tokens;
+  if (!flags.token_file.empty()) {
+    MLA_ASSIGN_OR_RETURN(tokens, Tokens::Load(flags.token_file));
+  }
+  MLA_RETURN_IF_ERROR(CheckStart(flags));
+  MLA_ASSIGN_OR_RETURN(const StartedBackend started, StartBackend(flags, wrap));
+  Backend& backend = *started.backend;
+  const BackendOptions& layout = started.layout;
+  const DeviceInfo device = backend.info();
+
+  Metrics metrics(device, layout);
+  QueueBudget queue(flags.queue_bytes);
+  MLA_ASSIGN_OR_RETURN(std::unique_ptr<Mapping> pool_memory,
+                       Mapping::Create(backend, /*file=*/-1, BufferPool::kBytes));
+  BufferPool buffers(std::move(pool_memory));
+  Engine engine(backend, layout, Observe(metrics), {flags.idle_lease, flags.max_queue_wait});
+  const absl::StatusOr<std::unique_ptr<MetricsEndpoint>> endpoint =
+      MetricsEndpoint::Start(flags.metrics_listen, [&] { return metrics.Render(engine, queue); });
+  MLA_RETURN_IF_ERROR(AboutFlag("--metrics-listen", endpoint.status()));
+
+  v1::GetInfoResponse info = DescribeServer(device, layout);
+  info.set_idle_lease_seconds(Seconds(flags.idle_lease));
+  info.mutable_limits()->set_max_streams(flags.max_streams);
+  info.mutable_limits()->set_max_connections(MaxConnections(flags));
+  MLA_ASSIGN_OR_RETURN(RpcOptions options, OpenSockets(flags));
+  MLA_ASSIGN_OR_RETURN(std::unique_ptr<RegionSocket> region_socket,
+                       StartRegionSocket(flags, backend, metrics, tokens.get(), info));
+  WarnOfOpenAccess(flags, options.listen);
+  const std::string listen = options.listen.address().ToString();
+  const std::string health_listen = options.health ? options.health->address().ToString() : "";
+  const Clock::duration spin_time = options.spin_time = SpinTime(flags, device);
+  MLA_ASSIGN_OR_RETURN(
+      std::unique_ptr<RpcServer> rpc,
+      RpcServer::Start(std::move(options),
+                       {info, layout, engine, queue, metrics, buffers,
+                        region_socket ? &region_socket->regions() : nullptr, tokens.get()}));
   Log(LogLevel::kInfo, "ready",
-      {{"listen", rpc.address().ToString()},
-       {"metrics_listen", endpoint.address().ToString()},
+      {{"listen", listen},
+       {"metrics_listen", (*endpoint)->address().ToString()},
+       {"health_listen", health_listen},
        {"version", MLA_VERSION},
-       {"instance_id", instance_id},
+       {"instance_id", info.instance_id()},
        {"backend", device.backend},
        {"device", device.device_name},
        {"kernels", device.kernels},
@@ -118,116 +217,20 @@ void LogReady(const RpcServer& rpc, const MetricsEndpoint& endpoint, const Devic
        {"page_tokens", layout.page_tokens},
        {"pages", layout.pages},
        {"tokens", int64_t{layout.pages} * layout.page_tokens}});
-}
 
-absl::Status TestDevice(Device& device, const Flags& flags) {
-  if (device.info().backend == "cpu") return absl::OkStatus();
-  // Like a backend, a kernel set that was asked for by name is never replaced.
-  const bool fallback = flags.self_test_fallback && flags.device.kernels.empty();
-  MLA_RETURN_IF_ERROR(
-      (fallback ? SelfTestOrFallBack : SelfTest)(device, flags.kv_format, flags.page_tokens));
-  if (const DeviceInfo& info = device.info(); !info.fallback_reason.empty()) {
-    Log(LogLevel::kWarning, "fell back to slow kernels",
-        {{"kernels", info.kernels}, {"reason", info.fallback_reason}});
-  }
-  return absl::OkStatus();
-}
-
-// Nothing, unless the flags allow shared memory. Adds its limits to `info`.
-absl::StatusOr<std::unique_ptr<RegionSocket>> StartRegionSocket(const Flags& flags,
-                                                                Backend& backend, Metrics& metrics,
-                                                                v1::GetInfoResponse& info) {
-  if (!flags.allow_shared_memory) return nullptr;
-  info.mutable_limits()->set_max_shared_bytes(flags.shared_memory_bytes);
-  info.mutable_limits()->set_max_regions(Regions::kMaxRegions);
-  const auto on_usage = [&metrics](Regions::Usage usage) {
-    metrics.SetSharedMemory(usage.regions, usage.bytes);
-  };
-  absl::StatusOr<std::unique_ptr<RegionSocket>> socket = RegionSocket::Start(
-      backend, {flags.listen, info.instance_id(), flags.shared_memory_bytes, on_usage});
-  MLA_RETURN_IF_ERROR(AboutFlag("--allow-shared-memory", socket.status()));
-  return socket;
-}
-
-// Waits for a signal, then answers what is owed.
-void RunUntilStopped(RpcServer& rpc, Engine& engine, Clock::duration spin_time) {
-  const EngineThread engine_thread(engine, spin_time);
-  const sigset_t signals = StopSignals();
-  int signal = 0;
-  sigwait(&signals, &signal);
-
-  const TimePoint stop = Clock::now();
-  ExitAtTheLatest(stop + kLastMoment);
-  rpc.StopServing();
-  engine.Close(stop + kLastLaunch);
-  const char* signal_name = signal == SIGINT ? "SIGINT" : "SIGTERM";
-  Log(LogLevel::kInfo, "stopping", {{"reason", device_failed ? "device fault" : signal_name}});
-  if (device_failed) std::this_thread::sleep_for(kFaultNoticeTime);
-  rpc.WaitForReplies(stop + kLastReply);
-}
-
-// Returns only if the server could not start.
-absl::Status Serve(const Flags& flags, const BackendFactory& start_backend) {
-  MLA_ASSIGN_OR_RETURN(
-      const BackendOptions layout,
-      LayOutCache(flags.kv_format, flags.layers, flags.page_tokens, flags.cache_bytes));
-  // Before the device is opened, which is slow and takes memory that another server may be using.
-  MLA_RETURN_IF_ERROR(AboutFlag("--listen", CheckCanListen(flags.listen)));
-  MLA_RETURN_IF_ERROR(AboutFlag("--metrics-listen", CheckCanListen(flags.metrics_listen)));
-  MLA_ASSIGN_OR_RETURN(const std::unique_ptr<Backend> backend, start_backend(flags, layout));
-  const DeviceInfo device = backend->info();
-
-  Metrics metrics(device, layout);
-  QueueBudget queue(flags.queue_bytes);
-  MLA_ASSIGN_OR_RETURN(std::unique_ptr<Mapping> pool_memory,
-                       Mapping::Create(*backend, /*file=*/-1, BufferPool::kBytes));
-  BufferPool buffers(std::move(pool_memory));
-  Engine engine(
-      *backend, layout,
-      {.on_step = [&](const StepReport& step) { metrics.RecordStep(step); }, .on_fault = OnFault});
-  const absl::StatusOr<std::unique_ptr<MetricsEndpoint>> endpoint =
-      MetricsEndpoint::Start(flags.metrics_listen, [&] { return metrics.Render(engine, queue); });
-  MLA_RETURN_IF_ERROR(AboutFlag("--metrics-listen", endpoint.status()));
-  MLA_RETURN_IF_ERROR(AboutFlag("--listen", CheckCanListen(flags.listen)));  // Time has passed.
-  v1::GetInfoResponse info = DescribeServer(device, layout);
-  MLA_ASSIGN_OR_RETURN(std::unique_ptr<RegionSocket> region_socket,
-                       StartRegionSocket(flags, *backend, metrics, info));
-  const Clock::duration spin_time = SpinTime(flags, device);
-  MLA_ASSIGN_OR_RETURN(std::unique_ptr<RpcServer> rpc,
-                       RpcServer::Start({flags.listen, RpcThreads(flags), spin_time},
-                                        {info, layout, engine, queue, metrics, buffers,
-                                         region_socket ? &region_socket->regions() : nullptr}));
-  LogReady(*rpc, **endpoint, device, layout, info.instance_id());
-
-  RunUntilStopped(*rpc, engine, spin_time);
+  const int exit_code =
+      RunUntilStopped({*rpc, engine, tokens.get(), spin_time, StepTimeout(flags, device)});
   rpc.reset();
   region_socket.reset();
   Log(LogLevel::kInfo, "stopped");
   // The rest is left to the system: civetweb takes two seconds to stop, and a failed device may
   // never give its memory back.
-  std::exit(ExitCode());
+  std::exit(exit_code);
 }
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Backend>> StartBackend(const Flags& flags,
-                                                      const BackendOptions& layout) {
-  DeviceOptions options = flags.device;
-  options.on_skip = [](const std::string& backend, const absl::Status& reason) {
-    Log(LogLevel::kInfo, "skipped a backend",
-        {{"backend", backend}, {"reason", std::string(reason.message())}});
-  };
-  MLA_ASSIGN_OR_RETURN(std::unique_ptr<Device> device, OpenDevice(options));
-  MLA_RETURN_IF_ERROR(TestDevice(*device, flags));
-  absl::StatusOr<std::unique_ptr<Backend>> backend = CreateBackend(std::move(device), layout);
-  if (absl::IsResourceExhausted(backend.status())) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("--cache-bytes is ", flags.cache_bytes, ": ", backend.status().message()));
-  }
-  return backend;
-}
-
-int ServerMain(int argc, const char* const* argv, const BackendFactory& start_backend) {
+int ServerMain(int argc, const char* const* argv, const DeviceWrapper& wrap) {
   const absl::StatusOr<Flags> flags = ParseFlags(argc, argv);
   if (!flags.ok()) return CannotStart(flags.status());
   if (!flags->output.empty()) {
@@ -238,7 +241,7 @@ int ServerMain(int argc, const char* const* argv, const BackendFactory& start_ba
   ConfigureProcess();
   absl::Status status;
   try {
-    status = Serve(*flags, start_backend);
+    status = Serve(*flags, wrap);
   } catch (const std::bad_alloc&) {
     status = absl::ResourceExhaustedError("the host has too little memory");
   }

@@ -219,12 +219,24 @@ class SplitPass {
 
   // A bf16 weight errs by up to 2^-8 of its row. Over 512 similar columns that averages out, but an
   // outlier column can cancel between rows and leave only its error. So once a row shows outliers,
-  // the split's weights get a second term. Such columns run through all rows: a sample finds them.
+  // the split's weights get a second term. A sample of the rows says what size is usual, and every
+  // value of every row is held against that.
   bool NeedsTwoTerms() {
-    for (int row = 0; row < std::min(tile_.count, sample_rows_) && !outliers_; ++row) {
-      outliers_ = Isa::HasOutliers(tile_.rows[row]);
+    if (outliers_) return true;
+    constexpr float kOutlierDeviations = 12;
+    float usual = std::numeric_limits<float>::max();
+    for (int row = 0; row < std::min(tile_.count, sample_rows_); ++row) {
+      usual = std::min(usual, Isa::EvenMagnitude(tile_.rows[row]) * std::abs(tile_.factors[row]));
     }
     sample_rows_ = Isa::kTileRows / 32;
+    typename Isa::Floats peaks = {};
+    for (int row = 0; row < tile_.count; ++row) {
+      const auto own = Isa::Peaks(tile_.rows[row]) * std::abs(tile_.factors[row]);
+      peaks = own > peaks ? own : peaks;
+    }
+    for (int lane = 0; lane < kLanes<Isa>; ++lane) {
+      outliers_ = outliers_ || peaks[lane] > kOutlierDeviations * usual;
+    }
     return outliers_;
   }
 

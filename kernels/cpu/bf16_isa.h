@@ -62,8 +62,8 @@ struct Bf16Isa : Avx512Base {
 
   // Compares the mean magnitude with the root mean square, over the 512 values. The squared ratio
   // is 0.64 +- 0.02 for normal data; one value of 12 deviations takes it to about 0.52, and 16 to
-  // 0.45.
-  static bool HasOutliers(const uint16_t* row) {
+  // 0.45. Returns the root mean square, or 0 if the row has such outliers.
+  static float EvenMagnitude(const uint16_t* row) {
     Floats magnitudes = {};
     Floats squares = {};
     for (int c = 0; c < kLatentValues; c += 32) {
@@ -79,7 +79,22 @@ struct Bf16Isa : Avx512Base {
       magnitude += magnitudes[lane];
       square += squares[lane];
     }
-    return magnitude * magnitude < 0.48f * kLatentValues * square;
+    const bool outliers = magnitude * magnitude < 0.48f * kLatentValues * square;
+    return outliers ? 0 : std::sqrt(square / kLatentValues);
+  }
+
+  // Each lane has the largest magnitude of some of the row's 512 values.
+  static Floats Peaks(const uint16_t* row) {
+    using Codes [[gnu::vector_size(sizeof(Words))]] = uint16_t;
+    Codes peaks = {};
+    MLA_UNROLL
+    for (int c = 0; c < kLatentValues; c += 32) {
+      const Codes magnitudes = Load<Codes>(row + c) & 0x7fff;
+      peaks = magnitudes > peaks ? magnitudes : peaks;
+    }
+    const auto even = Floats(Words(peaks) << 16);
+    const auto odd = Floats(peaks);
+    return even > odd ? even : odd;
   }
 
   // Pairs 32 columns of two rows. Of every 8 columns, the first vector gets the first 4.

@@ -114,6 +114,8 @@ class CpuDevice final : public Device {
             .partial_ns = 1000.0f * panels};
   }
 
+  absl::StatusOr<size_t> FreeBytes() const override { return free_bytes_; }
+
   // Pages are committed when first touched, so the system would grant far more than it can keep.
   absl::StatusOr<Buffer> Allocate(Memory /*memory*/, size_t bytes) override {
     bytes = std::max<size_t>(bytes, 1);
@@ -189,6 +191,16 @@ class CpuDevice final : public Device {
     ForEachRow(args, [&](const RowTransfer& transfer, uint8_t* data, uint8_t* scales) {
       std::copy_n(data, DataBytes(args.cache.format), args.buffer + transfer.data_offset);
       std::copy_n(scales, ScaleBytes(args.cache.format), args.buffer + transfer.scale_offset);
+    });
+    return absl::OkStatus();
+  }
+
+  absl::Status LocateRows(Stream /*stream*/, const LocateRowsArgs& args) override {
+    ForEach(args.count, /*grain=*/16, [&](int i) {
+      const RowList list = args.lists[i];
+      for (int32_t& row : std::span(args.rows + list.first, list.count)) {
+        row = static_cast<int32_t>(SlotOf(args.cache, {list.table_begin, 0}, row));
+      }
     });
     return absl::OkStatus();
   }

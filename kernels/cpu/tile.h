@@ -10,7 +10,7 @@
 //   kStepWords      words of a row that one step of the score product takes
 //   Widen           converts a row to Elements, and returns the factor that they lack
 //   OutputPosition  where a column, a multiple of 4, lies in its 32 of a Panel's output
-//   HasOutliers     for bf16 only: whether a few columns make up much of a row
+//   EvenMagnitude, Peaks   for bf16 only: how large a row's values are, and its largest
 //   kFetchesWhileScoring   optional: the next strip is readied by a chore (chores.h)
 // A *word* is 32 bits of Elements: one float or two bf16.
 #pragma once

@@ -31,6 +31,7 @@
   X(mla_read_rows, ReadRow, TransferArgs, kLanes, 0)                       \
   X(mla_copy_pages, CopyPage, CopyPagesArgs, kCopyThreads, 0)              \
   X(mla_update_table, UpdateTable, UpdateTableArgs, kLanes, 0)             \
+  X(mla_locate_rows, LocateRows, LocateRowsArgs, kCopyThreads, 0)          \
   X(mla_stream_read, StreamRead, StreamArgs, kLanes, kStreamBytes)         \
   X(mla_probe, RunProbe, ProbeArgs, kLanes, kProbeLdsBytes)
 

@@ -1,4 +1,4 @@
-// The kernels that change or read the cache: page table updates, page copies and row transfers.
+// The kernels around attention: page table updates and look-ups, page copies and row transfers.
 #include <algorithm>
 
 #include "kernels/codec.h"
@@ -105,6 +105,15 @@ __global__ __launch_bounds__(kThreads) void UpdateTable(const UpdateTableArgs ar
   if (index < args.count) args.page_table[args.updates[index].entry] = args.updates[index].page;
 }
 
+// Block (list, part of it).
+__global__ __launch_bounds__(kThreads) void LocateRows(const LocateRowsArgs args) {
+  const RowList list = args.lists[blockIdx.x];
+  const int index = blockIdx.y * kThreads + threadIdx.x;
+  if (index >= list.count) return;
+  int32_t& row = args.rows[list.first + index];
+  row = static_cast<int32_t>(SlotOf(args.cache, {list.table_begin, 0}, row));
+}
+
 // Block (copy, first layer).
 __global__ __launch_bounds__(kThreads) void CopyPages(const CopyPagesArgs args) {
   const PageCopy copy = args.copies[blockIdx.x];
@@ -131,6 +140,11 @@ dim3 BlocksFor(int count, int per_block) {
 
 cudaError_t LaunchUpdateTable(cudaStream_t stream, const UpdateTableArgs& args) {
   return Launch(UpdateTable, BlocksFor(args.count, kThreads), stream, args);
+}
+
+cudaError_t LaunchLocateRows(cudaStream_t stream, const LocateRowsArgs& args) {
+  static_assert(kMaxListedRows % kThreads == 0);
+  return Launch(LocateRows, dim3(args.count, kMaxListedRows / kThreads), stream, args);
 }
 
 cudaError_t LaunchCopyPages(cudaStream_t stream, const CopyPagesArgs& args) {

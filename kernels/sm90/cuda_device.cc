@@ -87,6 +87,13 @@ class CudaDevice final : public Device {
     return CostModel(format, precision, max_queries, multiprocessors_, bytes_per_ns_);
   }
 
+  absl::StatusOr<size_t> FreeBytes() const override {
+    size_t free = 0;
+    size_t total = 0;
+    MLA_RETURN_IF_ERROR(Check(cudaMemGetInfo(&free, &total), "measure the free memory"));
+    return free;
+  }
+
   absl::StatusOr<Buffer> Allocate(Memory memory, size_t bytes) override {
     const bool pinned = memory == Memory::kPinned;
     void* pointer = nullptr;
@@ -166,6 +173,10 @@ class CudaDevice final : public Device {
 
   absl::Status ReadRows(Stream stream, const TransferArgs& args) override {
     return Check(LaunchReadRows(Native(stream), args), "launch the row reader");
+  }
+
+  absl::Status LocateRows(Stream stream, const LocateRowsArgs& args) override {
+    return Check(LaunchLocateRows(Native(stream), args), "launch the row look-up");
   }
 
   absl::Status Attend(Stream stream, const AttendArgs& args) override {

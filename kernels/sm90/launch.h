@@ -28,6 +28,7 @@ cudaError_t LaunchUpdateTable(cudaStream_t stream, const UpdateTableArgs& args);
 cudaError_t LaunchCopyPages(cudaStream_t stream, const CopyPagesArgs& args);
 cudaError_t LaunchWriteRows(cudaStream_t stream, const TransferArgs& args);
 cudaError_t LaunchReadRows(cudaStream_t stream, const TransferArgs& args);
+cudaError_t LaunchLocateRows(cudaStream_t stream, const LocateRowsArgs& args);
 
 cudaError_t LaunchPinnedCopies(cudaStream_t stream, const PinnedCopy* copies, int count);
 

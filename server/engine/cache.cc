@@ -3,40 +3,16 @@
 #include <algorithm>
 #include <bit>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/status_macros.h"
+#include "server/engine/attention_work.h"
 #include "server/engine/cache_layout.h"
 
 namespace mla {
 namespace {
 
 constexpr absl::StatusCode kOutOfRange = absl::StatusCode::kOutOfRange;
-
-absl::Status CheckItem(const Sequence& sequence, int32_t layer, const DecodeOp::Item& item,
-                       FieldPrefix prefix) {
-  int64_t length = sequence.lengths[layer];
-  if (item.write.count > 0) {
-    MLA_RETURN_IF_ERROR(sequence.CheckWrite(item.id, layer, item.write, prefix));
-    length = item.write.position + item.write.count;
-  }
-  for (size_t token = 0; token < item.visible_rows.size(); ++token) {
-    if (item.visible_rows[token] > length) {
-      return PastLengthError(kOutOfRange, prefix + absl::StrCat("visible_rows[", token, "]"),
-                             item.visible_rows[token], item.id, layer, length);
-    }
-  }
-  return absl::OkStatus();
-}
-
-std::array<int32_t, kMaxQueryTokens> VisibleRows(const DecodeOp::Item& item, int32_t length) {
-  std::array<int32_t, kMaxQueryTokens> visible = {};
-  for (int32_t token = 0; token < item.query_tokens; ++token) {
-    visible[token] = item.visible_rows.empty()
-                         ? std::max(0, length - (item.query_tokens - 1 - token))
-                         : static_cast<int32_t>(item.visible_rows[token]);
-  }
-  return visible;
-}
 
 }  // namespace
 
@@ -48,10 +24,7 @@ Cache::Cache(const BackendOptions& layout)
 bool Cache::CanJoin(const Operation& operation) const {
   if (!step_has_operations_) return true;  // Spares a lone call the look-ups.
   if (const auto* op = std::get_if<DecodeOp>(&operation)) {
-    const bool same_kernel =
-        step_.items.empty() || (op->heads == step_.heads && op->precision == step_.precision &&
-                                op->softmax_scale == step_.softmax_scale);
-    return same_kernel && std::ranges::all_of(op->items, [&](const DecodeOp::Item& item) {
+    return SuitsKernel(*op) && std::ranges::all_of(op->items, [&](const DecodeOp::Item& item) {
              return item.write.count == 0 ||
                     CanChange(item.id, item.write.position + item.write.count);
            });
@@ -61,7 +34,13 @@ bool Cache::CanJoin(const Operation& operation) const {
   }
   if (const auto* op = std::get_if<TruncateOp>(&operation)) return CanChange(op->id, op->length);
   if (const auto* op = std::get_if<ReleaseOp>(&operation)) return CanChange(op->id, 0);
+  if (const auto* op = std::get_if<ReserveOp>(&operation)) return CanChange(op->id, 0);
   return true;
+}
+
+bool Cache::SuitsKernel(const DecodeOp& op) const {
+  return !step_.attends() || (op.heads == step_.heads && op.precision == step_.precision &&
+                              op.softmax_scale == step_.softmax_scale);
 }
 
 bool Cache::CanChange(SequenceId id, int64_t length) const {
@@ -77,24 +56,63 @@ bool Cache::CanChange(SequenceId id, int64_t length) const {
   return true;
 }
 
-absl::Status Cache::Apply(const Operation& operation, int64_t max_rows) {
+absl::Status Cache::Apply(const Operation& operation, Progress& progress, int64_t room) {
   MLA_RETURN_IF_ERROR(std::visit([this](const auto& op) { return Run(op); }, operation));
-  Continue(operation, 0, max_rows);
+  Continue(operation, progress, room);
   return absl::OkStatus();
 }
 
-void Cache::Continue(const Operation& operation, int64_t first, int64_t max_rows) {
+void Cache::Continue(const Operation& operation, Progress& progress, int64_t room) {
   step_has_operations_ = true;
-  if (const auto* write = std::get_if<WriteOp>(&operation)) {
-    AddRows(sequences_.at(write->id), write->layer, write->write, first, max_rows);
-  } else if (const auto* read = std::get_if<ReadOp>(&operation); read && read->count > first) {
+  const int64_t first = progress.rows;
+  const auto take_rows = [&](int64_t all) {
+    progress.rows = std::min(all, first + room);
+    progress.done = progress.rows == all;
+    return static_cast<int32_t>(progress.rows - first);
+  };
+  if (const auto* decode = std::get_if<DecodeOp>(&operation)) {
+    AddItems(*decode, progress, room);
+  } else if (const auto* write = std::get_if<WriteOp>(&operation)) {
+    AddRows(sequences_.at(write->id), write->layer, write->write, first,
+            take_rows(write->write.count));
+  } else if (const auto* read = std::get_if<ReadOp>(&operation); read && read->count > 0) {
     step_.reads.push_back({.where = Name(sequences_.at(read->id), read->layer),
                            .position = static_cast<int32_t>(read->position + first),
-                           .count = static_cast<int32_t>(std::min(read->count - first, max_rows)),
+                           .count = take_rows(read->count),
                            .data = read->data + first * DataBytes(layout_.format),
                            .scales = read->scales + first * ScaleBytes(layout_.format),
                            .pinned = read->pinned});
+  } else {
+    progress.done = true;
   }
+  progress.begun = true;
+}
+
+int64_t Cache::EstimateWork(const DecodeOp& op) const {
+  int64_t work = 0;
+  for (const DecodeOp::Item& item : op.items) {
+    // One that does not exist, or is too short, will be refused, unless other calls come first.
+    const auto found = sequences_.find(item.id);
+    const int64_t length = found == sequences_.end() ? 0 : found->second.lengths[op.layer];
+    work += WorkOf(item, op.heads, length + item.write.count);
+  }
+  return work;
+}
+
+void Cache::Renew(const Operation& operation) {
+  ForEachSequence(operation, [&](SequenceId id) {
+    const auto found = sequences_.find(id);
+    if (found != sequences_.end()) found->second.last_named = clock_;
+  });
+}
+
+std::vector<std::string> Cache::ReleaseIdle(Clock::duration lease) {
+  std::vector<std::string> idle;
+  for (const auto& [id, sequence] : sequences_) {
+    if (clock_ - sequence.last_named >= lease) idle.push_back(id);
+  }
+  for (const std::string& id : idle) Run(ReleaseOp{id}).IgnoreError();
+  return idle;
 }
 
 void Cache::BeginStep() {
@@ -103,6 +121,8 @@ void Cache::BeginStep() {
   step_.writes.clear();
   step_.reads.clear();
   step_.items.clear();
+  step_.sparse_items.clear();
+  step_work_ = 0;
   copy_sources_.clear();
   step_has_operations_ = false;
   ++step_number_;
@@ -113,18 +133,20 @@ CacheStats Cache::stats() const {
           .free_pages = table_.free_pages(),
           .shared_pages = table_.shared_pages(),
           .free_table_entries = table_.free_entries(),
-          .sequences = static_cast<int32_t>(sequences_.size())};
+          .sequences = static_cast<int32_t>(sequences_.size()),
+          .draining = draining_};
 }
 
 absl::Status Cache::Run(const CreateOp& op) {
   MLA_RETURN_IF_ERROR(CheckNewSequence(op.id));
-  sequences_.try_emplace(op.id, layout_.layers);
+  Add(op.id, Sequence(layout_.layers));
   return absl::OkStatus();
 }
 
 absl::Status Cache::Run(const GetOp& op) {
   MLA_ASSIGN_OR_RETURN(const Sequence* sequence, Find(op.id));
   std::ranges::copy(sequence->lengths, op.lengths);
+  if (op.on_revision) op.on_revision(std::ranges::max(sequence->revisions));
   return absl::OkStatus();
 }
 
@@ -143,7 +165,7 @@ absl::Status Cache::Run(const ForkOp& op) {
   MLA_ASSIGN_OR_RETURN(child.list,
                        table_.Share(parent->list, PagesFor(child.LongestLayer()), step_));
   child.last_step = step_number_;
-  sequences_.try_emplace(op.id, std::move(child));
+  Add(op.id, std::move(child));
   return absl::OkStatus();
 }
 
@@ -156,15 +178,53 @@ absl::Status Cache::Run(const TruncateOp& op) {
   for (int32_t& length : sequence->lengths) {
     length = static_cast<int32_t>(std::min<int64_t>(length, op.length));
   }
-  table_.Shrink(sequence->list, PagesFor(sequence->LongestLayer()));
+  table_.Shrink(sequence->list, PagesHeld(*sequence, sequence->LongestLayer()));
   return absl::OkStatus();
 }
 
 absl::Status Cache::Run(const ReleaseOp& op) {
   if (const auto found = sequences_.find(op.id); found != sequences_.end()) {
     table_.Shrink(found->second.list, 0);
+    ordered_ids_.erase(found->first);
     sequences_.erase(found);
   }
+  return absl::OkStatus();
+}
+
+absl::Status Cache::Run(const ReserveOp& op) {
+  MLA_ASSIGN_OR_RETURN(Sequence* const sequence, Find(op.id));
+  // Shared pages that some layer has still to fill are copied now.
+  const int32_t shortest = std::ranges::min(sequence->lengths);
+  const int32_t used = PagesFor(sequence->LongestLayer());
+  const int32_t write_begin = shortest >> page_shift_;
+  const PageEdit edit = {.list = &sequence->list,
+                         .size = std::max(used, PagesFor(op.tokens)),
+                         .write_begin = write_begin,
+                         .write_end = op.tokens > shortest ? PagesFor(op.tokens) : write_begin,
+                         .keep_end = used};
+  MLA_RETURN_IF_ERROR(EditPages({&edit, 1}));
+  sequence->reserved_tokens = static_cast<int32_t>(op.tokens);
+  sequence->last_step = step_number_;
+  return absl::OkStatus();
+}
+
+absl::Status Cache::Run(const ListOp& op) {
+  auto id = op.after < op.prefix ? ordered_ids_.lower_bound(op.prefix)
+                                 : ordered_ids_.upper_bound(op.after);
+  const auto listed = [&] { return id != ordered_ids_.end() && absl::StartsWith(*id, op.prefix); };
+  for (int32_t left = op.most; left > 0 && listed();) {
+    const Sequence& sequence = sequences_.at(*id);
+    const SequenceSummary summary = {*id++, sequence.LongestLayer(),
+                                     static_cast<int32_t>(sequence.list.pages.size()),
+                                     clock_ - sequence.last_named};
+    op.on_sequence(summary, --left == 0 && listed());
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Cache::Run(const DrainOp& op) {
+  draining_ = op.draining;
+  if (op.on_sequences) op.on_sequences(stats().sequences);
   return absl::OkStatus();
 }
 
@@ -194,43 +254,32 @@ absl::Status Cache::Run(const ReadOp& op) {
 absl::Status Cache::Run(const DecodeOp& op) {
   // Another core has just written the ids. One miss after another would cost more than all else.
   for (const DecodeOp::Item& item : op.items) __builtin_prefetch(item.id.data());
-  std::vector<Sequence*> sequences(op.items.size());
+  found_.resize(op.items.size());
   std::vector<PageEdit> edits;
   for (int32_t i = 0; i < std::ssize(op.items); ++i) {
     const DecodeOp::Item& item = op.items[i];
-    MLA_ASSIGN_OR_RETURN(sequences[i], Find(item.id, {i}));
-    MLA_RETURN_IF_ERROR(CheckItem(*sequences[i], op.layer, item, {i}));
-    if (item.write.count > 0 && !KeepsPages(*sequences[i], op.layer, item.write)) {
-      edits.push_back(EditFor(*sequences[i], op.layer, item.write));
+    MLA_ASSIGN_OR_RETURN(found_[i], Find(item.id, {i}));
+    MLA_RETURN_IF_ERROR(found_[i]->CheckItem(op.layer, item, {i}));
+    if (item.write.count > 0 && !KeepsPages(*found_[i], op.layer, item.write)) {
+      edits.push_back(EditFor(*found_[i], op.layer, item.write));
     }
   }
   MLA_RETURN_IF_ERROR(EditPages(edits));
 
-  step_.heads = op.heads;
-  step_.softmax_scale = op.softmax_scale;
-  step_.precision = op.precision;
-  int64_t query = 0;
   for (size_t i = 0; i < op.items.size(); ++i) {
-    const DecodeOp::Item& item = op.items[i];
-    Sequence& sequence = *sequences[i];
-    if (item.write.count > 0) {
-      sequence.Accept(op.layer, item.write);
-      AddRows(sequence, op.layer, item.write, 0, kAllRows);
-    }
-    step_.items.push_back({.where = Name(sequence, op.layer),
-                           .query_tokens = item.query_tokens,
-                           .visible = VisibleRows(item, sequence.lengths[op.layer]),
-                           .query = op.query.From(query),
-                           .output = op.output + query * kLatentValues * sizeof(uint16_t),
-                           .lse = op.lse == nullptr ? nullptr : op.lse + query * sizeof(float),
-                           .output_pinned = op.output_pinned});
-    query += item.query_tokens * op.heads;
+    const NewRows& write = op.items[i].write;
+    if (write.count == 0) continue;
+    found_[i]->Accept(op.layer, write);
+    AddRows(*found_[i], op.layer, write, 0, write.count);
   }
   return absl::OkStatus();
 }
 
 absl::StatusOr<Sequence*> Cache::Find(SequenceId id, FieldPrefix prefix, absl::string_view field) {
-  if (const auto found = sequences_.find(id); found != sequences_.end()) return &found->second;
+  if (const auto found = sequences_.find(id); found != sequences_.end()) {
+    found->second.last_named = clock_;
+    return &found->second;
+  }
   return absl::NotFoundError(absl::StrCat(prefix + field, " ", Quoted(id), " names no sequence"));
 }
 
@@ -238,12 +287,26 @@ absl::Status Cache::CheckNewSequence(SequenceId id) const {
   if (sequences_.contains(id)) {
     return absl::AlreadyExistsError(absl::StrCat("sequence_id ", Quoted(id), " is in use"));
   }
+  if (draining_) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "the server is draining, and takes no new sequence such as sequence_id ", Quoted(id)));
+  }
   if (sequences_.size() >= kMaxSequences) {
     return absl::ResourceExhaustedError(absl::StrCat("sequence_id ", Quoted(id),
                                                      " would be number ", sequences_.size() + 1,
                                                      ", above max_sequences, ", kMaxSequences));
   }
   return absl::OkStatus();
+}
+
+void Cache::Add(SequenceId id, Sequence sequence) {
+  sequence.last_named = clock_;
+  sequences_.try_emplace(id, std::move(sequence));
+  ordered_ids_.emplace(id);
+}
+
+int32_t Cache::PagesHeld(const Sequence& sequence, int64_t tokens) const {
+  return PagesFor(std::max<int64_t>(tokens, sequence.reserved_tokens));
 }
 
 int32_t Cache::PagesFor(int64_t tokens) const {
@@ -267,7 +330,7 @@ PageEdit Cache::EditFor(Sequence& sequence, int32_t layer, const NewRows& write)
   const int64_t end = write.position + write.count;
   const auto write_begin = static_cast<int32_t>(write.position / layout_.page_tokens);
   return {.list = &sequence.list,
-          .size = PagesFor(std::max(others, end)),
+          .size = PagesHeld(sequence, std::max(others, end)),
           .write_begin = write_begin,
           .write_end = write.count == 0 ? write_begin : PagesFor(end),
           .keep_end = PagesFor(std::max(others, write.position))};
@@ -283,11 +346,25 @@ absl::Status Cache::EditPages(std::span<const PageEdit> edits) {
 }
 
 void Cache::AddRows(Sequence& sequence, int32_t layer, const NewRows& write, int64_t first,
-                    int64_t max_rows) {
-  if (write.count == first) return;
+                    int64_t count) {
+  if (count == 0) return;
   step_.writes.push_back({Name(sequence, layer), static_cast<int32_t>(write.position + first),
-                          static_cast<int32_t>(std::min(write.count - first, max_rows)),
-                          write.rows.From(first)});
+                          static_cast<int32_t>(count), write.rows.From(first)});
+}
+
+void Cache::AddItems(const DecodeOp& op, Progress& progress, int64_t room) {
+  step_.heads = op.heads;
+  step_.softmax_scale = op.softmax_scale;
+  step_.precision = op.precision;
+  int64_t work = 0;
+  for (bool fits = true; fits && progress.item < std::ssize(op.items);) {
+    Sequence& sequence =
+        progress.begun ? sequences_.at(op.items[progress.item].id) : *found_[progress.item];
+    fits = AddAttention(op, Name(sequence, op.layer), sequence.lengths[op.layer], room, work,
+                        progress, step_);
+  }
+  step_work_ += work;
+  progress.done = progress.item == std::ssize(op.items);
 }
 
 SequenceLayer Cache::Name(Sequence& sequence, int32_t layer) const {

@@ -19,6 +19,11 @@ constexpr int64_t kMaxRows = std::numeric_limits<int32_t>::max();
 
 }  // namespace
 
+int64_t MaxCacheBytes(KvFormat format, int32_t layers, int32_t page_tokens) {
+  const int64_t page_rows = int64_t{layers} * page_tokens;
+  return kMaxRows / page_rows * page_rows * RowBytes(format);
+}
+
 absl::StatusOr<BackendOptions> LayOutCache(KvFormat format, int32_t layers, int32_t page_tokens,
                                            int64_t cache_bytes) {
   const int64_t page_rows = int64_t{layers} * page_tokens;
@@ -30,7 +35,7 @@ absl::StatusOr<BackendOptions> LayOutCache(KvFormat format, int32_t layers, int3
   }
   if (pages > kMaxRows / page_rows) {
     return absl::InvalidArgumentError(absl::StrCat("--cache-bytes is ", cache_bytes, ", above the ",
-                                                   kMaxRows / page_rows * page_bytes,
+                                                   MaxCacheBytes(format, layers, page_tokens),
                                                    " that 2^31 rows take"));
   }
   const uint64_t entries =

@@ -12,6 +12,7 @@ inline constexpr int32_t kMaxLayers = 256;
 inline constexpr int32_t kMaxItems = 1024;
 inline constexpr int32_t kMaxSequenceTokens = 1 << 20;
 inline constexpr int32_t kMaxSequences = 1 << 16;
+inline constexpr int32_t kMaxListedSequences = 1000;  // In one reply.
 inline constexpr int32_t kMaxSequenceIdBytes = 256;
 inline constexpr int64_t kMaxMessageBytes = int64_t{256} << 20;
 // What a reply's tensors may take: the rest is for its tags and lengths.
@@ -19,6 +20,9 @@ inline constexpr int64_t kMaxReplyTensorBytes = kMaxMessageBytes - 32;
 
 // The most rows that one reply can carry.
 constexpr int64_t MaxReadRows(KvFormat format) { return kMaxReplyTensorBytes / RowBytes(format); }
+
+// The most that a cache can hold: 2^31 rows, rounded down to whole pages.
+int64_t MaxCacheBytes(KvFormat format, int32_t layers, int32_t page_tokens);
 
 // As many pages as fit in `cache_bytes`, and a page table to suit.
 absl::StatusOr<BackendOptions> LayOutCache(KvFormat format, int32_t layers, int32_t page_tokens,

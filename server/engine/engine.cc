@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 
 namespace mla {
@@ -12,29 +11,9 @@ constexpr size_t kMaxRunningBatches = 2;
 // Staging this much takes longer than a launch, so it is worth doing while the device is busy.
 // A guess.
 constexpr int64_t kEarlyLaunchBytes = int64_t{1} << 20;
-// How many requests that cannot join a step may be overtaken. Without a bound, a long run of calls
-// on one sequence would cost the square of its length.
-constexpr size_t kMaxOvertaken = 256;
 // Gathering and staging this many items takes longer than one more launch does, on an H100's host.
 constexpr size_t kPrefetchItems = 32;
-// A write or a read up to this size joins a step however much that already moves.
-constexpr int64_t kSmallTransferBytes = 64 << 10;
-
-// What a write or a read has still to move. Other operations have no rows.
-struct Transfer {
-  int64_t rows = 0;
-  int64_t row_bytes = 1;
-};
-
-Transfer TransferLeft(const Request& request, KvFormat format) {
-  if (const auto* op = std::get_if<WriteOp>(&request.operation)) {
-    return {op->write.count - request.rows_moved, DataBytes(op->write.rows.dtype)};
-  }
-  if (const auto* op = std::get_if<ReadOp>(&request.operation)) {
-    return {op->count - request.rows_moved, DataBytes(format)};
-  }
-  return {};
-}
+constexpr int kChecksInALease = 8;
 
 void AddTimes(StepTimes& total, const StepTimes& more) {
   total.copy_in_seconds += more.copy_in_seconds;
@@ -47,35 +26,34 @@ void Answer(Request& request, absl::Status status) {
   on_done(std::move(status));
 }
 
-void LeaveQueue(Request& request, TimePoint now) {
-  request.queue_wait = std::max(now - request.arrival, Clock::duration::zero());
-}
-
-absl::Status CheckWanted(const Request& request, TimePoint now) {
-  if (now >= request.deadline) {
-    return absl::DeadlineExceededError("the deadline passed in the queue; nothing was changed");
-  }
-  if (request.cancelled) return absl::CancelledError("cancelled in the queue; nothing was changed");
-  return absl::OkStatus();
+void AnswerAll(Answers& answers) {
+  for (auto& [request, status] : answers) Answer(*request, std::move(status));
 }
 
 bool IsEmpty(const Step& step) {
   return step.table_updates.empty() && step.page_copies.empty() && step.writes.empty() &&
-         step.reads.empty() && step.items.empty();
+         step.reads.empty() && !step.attends();
 }
 
-StepReport Describe(const Step& step, int32_t decode_calls) {
-  StepReport report = {.decode_calls = decode_calls,
-                       .items = static_cast<int32_t>(step.items.size())};
-  for (const AttendItem& item : step.items) report.rows_read += std::ranges::max(item.visible);
+StepReport Describe(const Step& step, int32_t decode_calls, int64_t work) {
+  StepReport report = {.decode_calls = decode_calls, .work = work};
+  for (const std::vector<AttendItem>* items : {&step.items, &step.sparse_items}) {
+    report.items += static_cast<int32_t>(items->size());
+    for (const AttendItem& item : *items) report.rows_read += std::ranges::max(item.visible);
+  }
   for (const RowWrite& write : step.writes) report.rows_written += write.count;
   return report;
 }
 
 }  // namespace
 
-Engine::Engine(Backend& backend, const BackendOptions& layout, EngineObserver observer)
-    : backend_(backend), observer_(std::move(observer)), format_(layout.format), cache_(layout) {
+Engine::Engine(Backend& backend, const BackendOptions& layout, EngineObserver observer,
+               EngineOptions options)
+    : backend_(backend),
+      observer_(std::move(observer)),
+      idle_lease_(options.idle_lease),
+      cache_(layout),
+      batcher_(cache_, layout.format, options.max_queue_wait) {
   stats_ = cache_.stats();
 }
 
@@ -100,6 +78,18 @@ void Engine::Close(TimePoint deadline) {
   arrived_.notify_one();
 }
 
+void Engine::Abandon(const absl::Status& error) {
+  {
+    const std::lock_guard lock(mutex_);
+    if (failed_) return;
+    serving_ = absl::UnavailableError(
+        absl::StrCat("the device has failed and the cache is lost: ", error.message()));
+    failed_ = true;
+    arrived_.notify_one();
+  }
+  if (observer_.on_fault) observer_.on_fault(error);
+}
+
 absl::Status Engine::serving() const {
   const std::lock_guard lock(mutex_);
   return serving_;
@@ -110,136 +100,111 @@ CacheStats Engine::stats() const {
   return stats_;
 }
 
+void Engine::Publish(const CacheStats& stats) {
+  const std::lock_guard lock(mutex_);
+  stats_ = stats;
+}
+
 bool Engine::WaitForRequests() {
   std::unique_lock lock(mutex_);
-  arrived_.wait(lock, [&] { return !arrivals_.empty() || !serving_.ok(); });
-  return !arrivals_.empty();
+  const auto woken = [&] { return !arrivals_.empty() || !serving_.ok(); };
+  if (idle_lease_ > Clock::duration::zero() && stats_.sequences > 0) {
+    arrived_.wait_for(lock, idle_lease_ / kChecksInALease, woken);
+  } else {
+    arrived_.wait(lock, woken);
+  }
+  return !arrivals_.empty() || serving_.ok();
 }
 
 bool Engine::Poll(TimePoint now) {
   FinishSteps(now);
   TakeArrivals(now);
-  if (ShouldLaunch()) {
+  ExpireLeases(now);
+  if (!failed_ && ShouldLaunch()) {
     Launch(now);
     FinishSteps(now);
   }
-  return !waiting_.empty() || !running_.empty();
+  if (failed_) FailAll(now);
+  return batcher_.size() > 0 || !running_.empty();
 }
 
 void Engine::TakeArrivals(TimePoint now) {
   if (has_arrivals_) {
-    const std::lock_guard lock(mutex_);
-    for (Request* request : arrivals_) {
-      waiting_.push_back(request);
-      waiting_bytes_ += request->bytes;
+    {
+      const std::lock_guard lock(mutex_);
+      taken_.swap(arrivals_);
+      has_arrivals_ = false;
     }
-    arrivals_.clear();
-    has_arrivals_ = false;
+    const bool alone = taken_.size() == 1 && batcher_.size() == 0 && running_.empty();
+    for (Request* request : taken_) {
+      absl::Status added = batcher_.Add(*request, now, alone);
+      if (!added.ok()) Answer(*request, std::move(added));
+    }
+    taken_.clear();
   }
-  if (now >= close_deadline_.load()) RefuseWaiting(serving(), now, /*spare_begun=*/true);
+  if (now >= close_deadline_.load()) {
+    Answers dropped;
+    batcher_.Close(serving(), now, dropped);
+    AnswerAll(dropped);
+  }
 }
 
 void Engine::FinishSteps(TimePoint now) {
-  for (; !running_.empty(); running_.pop_front()) {
-    Batch& batch = running_.front();
-    if (batch.report) {
+  for (; !running_.empty() && !failed_; running_.pop_front()) {
+    auto& [batch, report, stats] = running_.front();
+    if (report) {
       const absl::StatusOr<std::optional<StepTimes>> times = backend_.Poll();
-      if (!times.ok()) return Fail(times.status(), now);
+      if (!times.ok()) return Abandon(times.status());
       if (!times->has_value()) return;
-      last_progress_ = now;
-      batch.report->times = **times;
+      busy_since_ = now;
+      report->times = **times;
+      batcher_.RecordStep(report->work, report->times.kernel_seconds);
       for (const auto& answer : batch.answers) AddTimes(answer.first->times, **times);
       for (Request* request : batch.unfinished) AddTimes(request->times, **times);
-      if (observer_.on_step) observer_.on_step(*batch.report);
+      if (observer_.on_step) observer_.on_step(*report);
     }
-    {
-      const std::lock_guard lock(mutex_);
-      stats_ = batch.stats;
-    }
-    for (auto& [request, status] : batch.answers) Answer(*request, std::move(status));
+    if (running_.size() == 1) busy_since_ = TimePoint::max();
+    Publish(stats);
+    AnswerAll(batch.answers);
   }
+}
+
+void Engine::ExpireLeases(TimePoint now) {
+  const Clock::duration passed = now - std::exchange(last_poll_, now).value_or(now);
+  if (idle_lease_ == Clock::duration::zero()) return cache_.PassTime(passed);
+  // While the server itself stood still, nobody could have renewed a lease.
+  cache_.PassTime(std::min(passed, 2 * idle_lease_ / kChecksInALease));
+  if (now < next_lease_check_) return;
+  next_lease_check_ = now + idle_lease_ / kChecksInALease;
+
+  batcher_.Renew();
+  for (const Launched& launched : running_) {
+    for (const auto& answer : launched.batch.answers) cache_.Renew(answer.first->operation);
+  }
+  cache_.BeginStep();
+  const std::vector<std::string> expired = cache_.ReleaseIdle(idle_lease_);
+  if (expired.empty()) return;
+  if (observer_.on_expired) observer_.on_expired(expired);
+  if (running_.empty()) return Publish(cache_.stats());
+  running_.back().stats = cache_.stats();
 }
 
 // A free device gets whatever waits, at once. Behind a running step, launching early hides the
 // host's work but closes the batch to later arrivals, so it is done only for a batch that is
 // already the larger of the two, or slow to stage.
 bool Engine::ShouldLaunch() const {
-  if (waiting_.empty() || running_.size() >= kMaxRunningBatches) return false;
-  return running_.empty() || waiting_.size() > running_.back().answers.size() ||
-         waiting_bytes_ >= kEarlyLaunchBytes;
-}
-
-// The oldest request always joins, so none starves. A later one overtakes those that cannot join or
-// cannot finish, unless it shares a sequence with one of them.
-Engine::Batch Engine::Gather(TimePoint now, bool prefetched) {
-  Batch batch;
-  int32_t decode_calls = 0;
-  std::vector<Request*> overtaken;
-  absl::flat_hash_set<SequenceId> held_back;
-  const auto must_wait = [&](const Operation& operation) {
-    bool behind = false;
-    if (!held_back.empty()) {
-      ForEachSequence(operation, [&](SequenceId id) { behind = behind || held_back.contains(id); });
-    }
-    return behind || !cache_.CanJoin(operation);
-  };
-
-  const auto hold_back = [&](Request& request) {
-    ForEachSequence(request.operation, [&](SequenceId id) { held_back.insert(id); });
-    overtaken.push_back(&request);
-  };
-
-  cache_.BeginStep();
-  int64_t room = kStepTransferBytes;
-  for (; !waiting_.empty() && overtaken.size() < kMaxOvertaken; waiting_.pop_front()) {
-    Request& request = *waiting_.front();
-    const bool begun = request.rows_moved > 0;
-    // It is too late to drop one whose memory the device may be reading.
-    if (absl::Status wanted = CheckWanted(request, now); !begun && !prefetched && !wanted.ok()) {
-      waiting_bytes_ -= request.bytes;
-      LeaveQueue(request, now);
-      Answer(request, std::move(wanted));
-      continue;
-    }
-    const Transfer left = TransferLeft(request, format_);
-    const bool small = left.rows * left.row_bytes <= kSmallTransferBytes;
-    const int64_t rows = small ? left.rows : std::min(left.rows, room / left.row_bytes);
-    if ((!small && rows <= 0) || (!begun && must_wait(request.operation))) {
-      hold_back(request);
-      continue;
-    }
-    absl::Status status;
-    if (begun) {
-      cache_.Continue(request.operation, request.rows_moved, rows);
-    } else {
-      LeaveQueue(request, now);
-      status = cache_.Apply(request.operation, rows);
-    }
-    if (status.ok()) {
-      room -= rows * left.row_bytes;
-      request.rows_moved += rows;
-      if (std::holds_alternative<DecodeOp>(request.operation)) ++decode_calls;
-    }
-    if (status.ok() && rows < left.rows) {
-      hold_back(request);
-      batch.unfinished.push_back(&request);
-    } else {
-      waiting_bytes_ -= request.bytes;
-      batch.answers.emplace_back(&request, std::move(status));
-    }
-  }
-  waiting_.insert(waiting_.begin(), overtaken.begin(), overtaken.end());
-  if (prefetched || !IsEmpty(cache_.step())) batch.report = Describe(cache_.step(), decode_calls);
-  batch.stats = cache_.stats();
-  return batch;
+  if (batcher_.size() == 0 || running_.size() >= kMaxRunningBatches) return false;
+  return running_.empty() || batcher_.size() > running_.back().batch.answers.size() ||
+         batcher_.bytes() >= kEarlyLaunchBytes;
 }
 
 // Starts a lone call's queries on their way, if its items will keep the host busy for a while.
 bool Engine::Prefetch(TimePoint now) {
-  if (!running_.empty() || waiting_.size() != 1) return false;
-  const auto* op = std::get_if<DecodeOp>(&waiting_.front()->operation);
+  const Request* request = running_.empty() ? batcher_.lone() : nullptr;
+  if (request == nullptr || request->cancelled || now >= request->deadline) return false;
+  const auto* op = std::get_if<DecodeOp>(&request->operation);
   if (op == nullptr || op->items.size() < kPrefetchItems || !op->query.pinned ||
-      op->query.dtype != DType::kBf16 || !CheckWanted(*waiting_.front(), now).ok()) {
+      op->query.dtype != DType::kBf16) {
     return false;
   }
   size_t tokens = 0;
@@ -249,45 +214,32 @@ bool Engine::Prefetch(TimePoint now) {
 }
 
 void Engine::Launch(TimePoint now) {
-  last_progress_ = now;
+  if (running_.empty()) busy_since_ = now;
+  // It is too late to drop a request whose memory the device may be reading.
   const bool prefetched = Prefetch(now);
-  Batch batch = Gather(now, prefetched);
-  if (batch.answers.empty() && batch.unfinished.empty()) return;
-  running_.push_back(std::move(batch));
-  if (!running_.back().report) return;
-  if (const absl::Status status = backend_.Submit(cache_.step()); !status.ok()) {
-    // Only an error from Poll promises that the outputs of earlier steps are left alone.
-    backend_.Poll().IgnoreError();
-    Fail(status, now);
+  Answers dropped;
+  Batch batch = batcher_.Gather(now, /*keep_all=*/prefetched, dropped);
+  AnswerAll(dropped);
+  if (batch.answers.empty() && batch.unfinished.empty()) {
+    if (running_.empty()) busy_since_ = TimePoint::max();
+    return;
   }
+  Launched& launched = running_.emplace_back(Launched{std::move(batch), {}, cache_.stats()});
+  if (!prefetched && IsEmpty(cache_.step())) return;
+  launched.report = Describe(cache_.step(), launched.batch.decode_calls, cache_.step_work());
+  if (const absl::Status status = backend_.Submit(cache_.step()); !status.ok()) Abandon(status);
 }
 
-void Engine::Fail(const absl::Status& error, TimePoint now) {
-  const absl::Status lost = absl::UnavailableError(
-      absl::StrCat("the device has failed and the cache is lost: ", error.message()));
-  {
-    const std::lock_guard lock(mutex_);
-    serving_ = lost;
-  }
-  if (observer_.on_fault) observer_.on_fault(error);
-  for (const Batch& batch : std::exchange(running_, {})) {
-    for (const auto& answer : batch.answers) Answer(*answer.first, lost);
+// The backend writes unpinned outputs only inside its calls, and none is made any more.
+void Engine::FailAll(TimePoint now) {
+  const absl::Status lost = serving();
+  for (const Launched& launched : std::exchange(running_, {})) {
+    for (const auto& answer : launched.batch.answers) Answer(*answer.first, lost);
   }
   TakeArrivals(now);
-  RefuseWaiting(lost, now, /*spare_begun=*/false);
-}
-
-void Engine::RefuseWaiting(const absl::Status& status, TimePoint now, bool spare_begun) {
-  for (Request* request : std::exchange(waiting_, {})) {
-    const bool begun = request->rows_moved > 0;
-    if (begun && spare_begun) {
-      waiting_.push_back(request);
-      continue;
-    }
-    waiting_bytes_ -= request->bytes;
-    if (!begun) LeaveQueue(*request, now);
-    Answer(*request, status);
-  }
+  Answers dropped;
+  batcher_.Abandon(lost, now, dropped);
+  AnswerAll(dropped);
 }
 
 }  // namespace mla

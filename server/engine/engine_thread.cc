@@ -7,7 +7,7 @@ namespace {
 
 // Waking from a sleep takes longer than most steps, so the thread spins. A step that has run this
 // long will not notice the delay, and a stuck device should not cost a core.
-constexpr std::chrono::milliseconds kSpinTime(5);
+constexpr std::chrono::milliseconds kSpinTime(25);
 constexpr std::chrono::microseconds kSleepTime(50);
 
 bool ArrivesWithin(const Engine& engine, Clock::duration time) {
@@ -21,7 +21,7 @@ void Run(Engine& engine, Clock::duration idle_spin) {
   pthread_setname_np(pthread_self(), "mla-engine");
   while (ArrivesWithin(engine, idle_spin) || engine.WaitForRequests()) {
     for (TimePoint now = Clock::now(); engine.Poll(now); now = Clock::now()) {
-      if (now - engine.last_progress() < kSpinTime) {
+      if (now - kSpinTime < engine.busy_since()) {
         std::this_thread::yield();
       } else {
         std::this_thread::sleep_for(kSleepTime);

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -15,6 +16,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "kernels/backend.h"
+#include "server/engine/clock.h"
 
 namespace mla {
 
@@ -30,6 +32,7 @@ struct CreateOp {
 struct GetOp {
   SequenceId id;
   uint32_t* lengths;  // [layers]
+  std::function<void(uint64_t)> on_revision;  // Optional: told the highest of any layer.
 };
 
 struct ForkOp {
@@ -46,6 +49,31 @@ struct TruncateOp {
 
 struct ReleaseOp {
   SequenceId id;
+};
+
+struct ReserveOp {
+  SequenceId id;
+  int64_t tokens = 0;  // At most kMaxSequenceTokens.
+};
+
+struct SequenceSummary {
+  SequenceId id;
+  int32_t length;
+  int32_t pages;
+  Clock::duration idle;
+};
+
+struct ListOp {
+  absl::string_view prefix;
+  absl::string_view after;
+  int32_t most = 0;
+  // Called in order. `more` is set for the last if others follow.
+  std::function<void(const SequenceSummary&, bool more)> on_sequence;
+};
+
+struct DrainOp {
+  bool draining = true;
+  std::function<void(int32_t)> on_sequences;  // Optional: told how many are left.
 };
 
 struct NewRows {
@@ -71,12 +99,20 @@ struct ReadOp {
   bool pinned = false;
 };
 
+// What one query token sees in sparse attention.
+struct ListedRows {
+  const int32_t* positions = nullptr;  // As AttendItem::listed, in memory that no caller can change.
+  int32_t count = 0;
+  uint32_t largest = 0;  // As unsigned, so that a negative one is past any length.
+};
+
 struct DecodeOp {
   struct Item {
     SequenceId id;  // In no other item, if this one writes.
     int32_t query_tokens = 1;
     NewRows write;                           // Ignored if its count is 0.
     std::span<const uint32_t> visible_rows;  // Empty, or [query_tokens].
+    std::span<const ListedRows> listed_rows;  // Likewise, but not both.
   };
 
   int32_t layer = 0;
@@ -88,10 +124,22 @@ struct DecodeOp {
   uint8_t* output = nullptr;  // bf16 [tokens, heads, 512]
   uint8_t* lse = nullptr;     // float32 [tokens, heads], or null.
   bool output_pinned = false;
+  bool listed_pinned = false;
 };
 
-using Operation =
-    std::variant<CreateOp, GetOp, ForkOp, TruncateOp, ReleaseOp, WriteOp, ReadOp, DecodeOp>;
+using Operation = std::variant<CreateOp, GetOp, ForkOp, TruncateOp, ReleaseOp, ReserveOp, ListOp,
+                               DrainOp, WriteOp, ReadOp, DecodeOp>;
+
+// How much of an operation has joined steps. Writes, reads and decodes may take several.
+struct Progress {
+  bool begun = false;
+  bool done = false;
+  int64_t rows = 0;  // Of a write or a read.
+  // Of a decode: its next item, that item's next token, and that token's first query.
+  int32_t item = 0;
+  int32_t token = 0;
+  int64_t query = 0;
+};
 
 // Calls `visit` with each sequence that `operation` names.
 template <typename Visitor>
@@ -101,7 +149,7 @@ void ForEachSequence(const Operation& operation, Visitor visit) {
         if constexpr (requires { op.parent_id; }) visit(op.parent_id);
         if constexpr (requires { op.items; }) {
           for (const auto& item : op.items) visit(item.id);
-        } else {
+        } else if constexpr (requires { op.id; }) {
           visit(op.id);
         }
       },

@@ -12,37 +12,51 @@ namespace mla {
 
 // Any thread may call. Must outlive its reservations.
 class QueueBudget {
+  using Count = std::atomic<int64_t>;
   struct Refund {
-    void operator()(QueueBudget* budget) const { budget->used_bytes_ -= bytes; }
+    void operator()(Count* used) const { *used -= bytes; }
     int64_t bytes;
   };
 
  public:
   // Holds its bytes until it is reset or destroyed.
-  using Reservation = std::unique_ptr<QueueBudget, Refund>;
+  using Reservation = std::unique_ptr<Count, Refund>;
 
   explicit QueueBudget(int64_t limit_bytes) : limit_bytes_(limit_bytes) {}
 
   // RESOURCE_EXHAUSTED if the queue is full; never waits. An empty queue takes a call of any size,
-  // so that a small limit cannot make a valid call fail for ever.
+  // so that a small limit cannot make a valid call fail for ever. Small calls have an eighth more,
+  // so that large ones cannot shut them out.
   absl::StatusOr<Reservation> Reserve(int64_t bytes) {
-    int64_t used = used_bytes_;
-    do {
-      if (used > 0 && used + bytes > limit_bytes_) {
-        return absl::ResourceExhaustedError(
-            absl::StrCat("the queue is full: the call needs ", bytes, " bytes, and ", used,
-                         " of --queue-bytes=", limit_bytes_, " are in use"));
-      }
-    } while (!used_bytes_.compare_exchange_weak(used, used + bytes));
-    return Reservation(this, Refund{bytes});
+    if (Take(used_bytes_, bytes, limit_bytes_)) return Reservation(&used_bytes_, Refund{bytes});
+    if (bytes <= limit_bytes_ / 128 && Take(spare_bytes_, bytes, limit_bytes_ / 8)) {
+      return Reservation(&spare_bytes_, Refund{bytes});
+    }
+    overflowed_ = true;
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the queue is full: the call needs ", bytes, " bytes, and ", used_bytes(),
+                     " of --queue-bytes=", limit_bytes_, " are in use"));
   }
 
-  int64_t used_bytes() const { return used_bytes_; }
+  // Whether it has refused a call since this was last asked.
+  bool TakeOverflow() { return overflowed_.exchange(false); }
+
+  int64_t used_bytes() const { return used_bytes_ + spare_bytes_; }
   int64_t limit_bytes() const { return limit_bytes_; }
 
  private:
+  static bool Take(Count& count, int64_t bytes, int64_t limit) {
+    int64_t used = count;
+    do {
+      if (used > 0 && used + bytes > limit) return false;
+    } while (!count.compare_exchange_weak(used, used + bytes));
+    return true;
+  }
+
   const int64_t limit_bytes_;
-  std::atomic<int64_t> used_bytes_ = 0;
+  Count used_bytes_ = 0;
+  Count spare_bytes_ = 0;
+  std::atomic<bool> overflowed_ = false;
 };
 
 }  // namespace mla

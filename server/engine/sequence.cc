@@ -46,6 +46,30 @@ absl::Status Sequence::CheckWrite(SequenceId id, int32_t layer, const NewRows& w
   return absl::OkStatus();
 }
 
+absl::Status Sequence::CheckItem(int32_t layer, const DecodeOp::Item& item,
+                                 FieldPrefix prefix) const {
+  int64_t length = lengths[layer];
+  if (item.write.count > 0) {
+    MLA_RETURN_IF_ERROR(CheckWrite(item.id, layer, item.write, prefix));
+    length = item.write.position + item.write.count;
+  }
+  for (size_t token = 0; token < item.visible_rows.size(); ++token) {
+    if (item.visible_rows[token] <= length) continue;
+    return PastLengthError(absl::StatusCode::kOutOfRange,
+                           prefix + absl::StrCat("visible_rows[", token, "]"),
+                           item.visible_rows[token], item.id, layer, length);
+  }
+  for (size_t token = 0; token < item.listed_rows.size(); ++token) {
+    const ListedRows& listed = item.listed_rows[token];
+    if (listed.count == 0 || listed.largest < length) continue;
+    return absl::OutOfRangeError(absl::StrCat(
+        prefix + "listed_rows", " has ", static_cast<int32_t>(listed.largest), " for token ", token,
+        ", expected -1 or a position below the length ", length, " of layer ", layer,
+        " of sequence ", Quoted(item.id)));
+  }
+  return absl::OkStatus();
+}
+
 void Sequence::Accept(int32_t layer, const NewRows& write) {
   lengths[layer] = static_cast<int32_t>(write.position + write.count);
   revisions[layer] = write.revision;

@@ -29,10 +29,14 @@ struct Sequence {
                              FieldPrefix prefix = {}) const;
   absl::Status CheckWrite(SequenceId id, int32_t layer, const NewRows& write,
                           FieldPrefix prefix = {}) const;
+  // The write, and the rows that the item asks to see.
+  absl::Status CheckItem(int32_t layer, const DecodeOp::Item& item, FieldPrefix prefix) const;
   // Takes the length and revision of a write that has passed CheckWrite.
   void Accept(int32_t layer, const NewRows& write);
 
-  PageList list;  // Just enough pages for the longest layer.
+  PageList list;  // Just enough pages for the longest layer, and for what is reserved.
+  int32_t reserved_tokens = 0;
+  Clock::duration last_named{};  // On the cache's clock.
   std::vector<int32_t> lengths;
   std::vector<uint64_t> revisions;  // The highest that each layer has accepted.
   uint64_t last_step = 0;           // The last step that names its pages or entries.

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "server/address.h"
+#include "server/net/address.h"
 
 struct mg_context;
 

@@ -27,8 +27,6 @@ Buckets SecondsBuckets() {
 
 Buckets SizeBuckets() { return {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096}; }
 
-double Seconds(Clock::duration duration) { return std::chrono::duration<double>(duration).count(); }
-
 }  // namespace
 
 struct Metrics::Series {
@@ -66,6 +64,11 @@ struct Metrics::Series {
           .Add({});
   Counter& rows_written = Counters("mla_rows_written_total", "Cache rows written.").Add({});
   Gauge& streams = AddGauge("mla_streams", "Open DecodeStream calls.");
+  Gauge& connections = AddGauge("mla_connections", "Open gRPC connections.");
+  Counter& connections_refused =
+      Counters("mla_connections_refused_total", "Connections refused for being too many.").Add({});
+  Counter& expired =
+      Counters("mla_sequences_expired_total", "Sequences released by the idle lease.").Add({});
   Gauge& shared_regions = AddGauge("mla_shared_regions", "Regions of shared memory in use.");
   Gauge& shared_bytes = AddGauge("mla_shared_bytes", "The size of those regions.");
 
@@ -78,6 +81,9 @@ struct Metrics::Series {
   Gauge& queue_bytes = AddGauge("mla_queue_bytes", "Memory charged to waiting and running calls.");
   Gauge& queue_limit = AddGauge("mla_queue_limit_bytes", "The bound on mla_queue_bytes.");
   Gauge& serving = AddGauge("mla_serving", "1, or 0 after a device fault and during shutdown.");
+  Gauge& accepting = AddGauge("mla_accepting", "1, or 0 while it drains or does not serve.");
+  Gauge& step_running = AddGauge("mla_step_running_seconds",
+                                 "How long the device has had a step and finished none.");
 };
 
 void MethodMetrics::Record(StatusCode code, Clock::duration duration,
@@ -116,7 +122,7 @@ MethodMetrics Metrics::AddMethod(const std::string& name) {
        {StatusCode::kOk, StatusCode::kCancelled, StatusCode::kInvalidArgument,
         StatusCode::kDeadlineExceeded, StatusCode::kNotFound, StatusCode::kAlreadyExists,
         StatusCode::kResourceExhausted, StatusCode::kFailedPrecondition, StatusCode::kAborted,
-        StatusCode::kOutOfRange, StatusCode::kUnavailable}) {
+        StatusCode::kOutOfRange, StatusCode::kUnavailable, StatusCode::kUnauthenticated}) {
     method.calls_by_code_[static_cast<int>(code)] = calls(code);
   }
   method.duration_ = &series_->call_duration.Add({{"method", name}}, SecondsBuckets());
@@ -138,6 +144,14 @@ void Metrics::RecordStep(const StepReport& step) {
 
 void Metrics::CountStreams(int change) { series_->streams.Increment(change); }
 
+void Metrics::CountConnections(int change) { series_->connections.Increment(change); }
+
+void Metrics::CountRefusedConnection() { series_->connections_refused.Increment(); }
+
+void Metrics::CountExpired(int64_t sequences) {
+  series_->expired.Increment(static_cast<double>(sequences));
+}
+
 void Metrics::SetSharedMemory(int64_t regions, int64_t bytes) {
   series_->shared_regions.Set(static_cast<double>(regions));
   series_->shared_bytes.Set(static_cast<double>(bytes));
@@ -153,7 +167,11 @@ std::string Metrics::Render(const Engine& engine, const QueueBudget& queue) {
   series_->sequences.Set(cache.sequences);
   series_->queue_bytes.Set(static_cast<double>(queue.used_bytes()));
   series_->queue_limit.Set(static_cast<double>(queue.limit_bytes()));
-  series_->serving.Set(engine.serving().ok() ? 1 : 0);
+  const bool serving = engine.serving().ok();
+  series_->serving.Set(serving ? 1 : 0);
+  series_->accepting.Set(serving && !cache.draining ? 1 : 0);
+  const TimePoint now = Clock::now();
+  series_->step_running.Set(Seconds(now - std::min(now, engine.busy_since())));
   return prometheus::TextSerializer().Serialize(series_->registry.Collect());
 }
 

@@ -1,4 +1,4 @@
-// The server's Prometheus metrics; docs/server.md lists them. Any thread may call.
+// The server's Prometheus metrics; docs/metrics.md lists them. Any thread may call.
 #pragma once
 
 #include <array>
@@ -42,6 +42,9 @@ class Metrics {
 
   void RecordStep(const StepReport& step);
   void CountStreams(int change);
+  void CountConnections(int change);
+  void CountRefusedConnection();
+  void CountExpired(int64_t sequences);
   void SetSharedMemory(int64_t regions, int64_t bytes);
 
   // The page that Prometheus scrapes.

@@ -38,6 +38,10 @@ std::span<uint8_t> CallTensors::Divert(const v1::Tensor& tensor, size_t bytes) {
   return held->memory.bytes;
 }
 
+HostBytes CallTensors::Allocate(size_t bytes) {
+  return held_.emplace_back(Held{.key = nullptr, .memory = pool_.Allocate(bytes)}).memory;
+}
+
 absl::Status CallTensors::AddSpan(const char* field, const char* part, const v1::RegionSpan& span) {
   if (regions_ == nullptr) {
     return absl::FailedPreconditionError(absl::StrCat(
@@ -57,8 +61,10 @@ absl::StatusOr<InputTensor> CallTensors::AddInput(const char* field, const v1::T
     return absl::InvalidArgumentError(
         absl::StrCat(field, " has both ", part, " and shared_", part, ", expected one"));
   };
+  const int64_t data_bytes = std::ssize(Input(tensor).data);
+  inline_bytes_ += data_bytes + std::ssize(tensor.scales());
   if (tensor.has_shared_data()) {
-    if (!Input(tensor).data.empty()) return both("data");
+    if (data_bytes > 0) return both("data");
     MLA_RETURN_IF_ERROR(AddSpan(field, ".shared_data", tensor.shared_data()));
   }
   if (tensor.has_shared_scales()) {

@@ -4,10 +4,12 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
 #include "mla/v1/decode.pb.h"
+#include "server/engine/operation.h"
 #include "server/memory/buffer_pool.h"
 #include "server/memory/regions.h"
 
@@ -46,11 +48,16 @@ class CallTensors {
   const HostBytes& reply_data() const { return reply_data_; }
   uint8_t* OutputInMessage(const v1::RegionSpan& span, int64_t bytes, v1::Tensor& result) const;
 
+  // Room for what the server derives from an input.
+  HostBytes Allocate(size_t bytes);
+  std::vector<ListedRows>& listed_rows() { return listed_rows_; }  // By sparse query token.
+
   int64_t shared_bytes() const { return shared_bytes_; }
+  int64_t inline_bytes() const { return inline_bytes_; }  // Of the inputs that have been added.
 
  private:
   struct Held {
-    const void* key;              // A diverted tensor, or a span.
+    const void* key;              // A diverted tensor, a span, or null.
     const char* field = nullptr;  // Of a span.
     HostBytes memory;
   };
@@ -62,7 +69,9 @@ class CallTensors {
   const Regions* const regions_;
   absl::InlinedVector<Held, 6> held_;
   HostBytes reply_data_;
+  std::vector<ListedRows> listed_rows_;
   int64_t shared_bytes_ = 0;
+  int64_t inline_bytes_ = 0;
 };
 
 }  // namespace mla

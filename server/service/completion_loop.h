@@ -13,7 +13,7 @@
 #include <thread>
 #include <vector>
 
-#include "server/engine/engine.h"
+#include "server/engine/clock.h"
 
 namespace mla {
 

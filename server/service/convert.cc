@@ -11,11 +11,13 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/status_macros.h"
 #include "server/engine/cache_layout.h"
+#include "server/service/input_tensors.h"
 
 namespace mla {
 namespace {
 
 constexpr int64_t kOutputBytes = kLatentValues * sizeof(uint16_t);  // Of one query.
+constexpr int64_t kSummaryBytes = 768;  // The most that a listed sequence takes, parsed and not.
 
 template <typename... Parts>
 absl::Status Invalid(const Parts&... parts) {
@@ -39,35 +41,6 @@ absl::Status CheckLayer(int64_t layer, const BackendOptions& layout) {
                  layout.layers, ")");
 }
 
-bool IsKnown(v1::DType dtype) { return dtype >= v1::DTYPE_BF16 && dtype <= v1::DTYPE_MXFP4; }
-
-// A tensor of no rows may be left out altogether.
-absl::Status CheckTensor(absl::string_view field, const InputTensor& tensor, int64_t rows) {
-  const int64_t data = std::ssize(tensor.data);
-  const int64_t scales = std::ssize(tensor.scales);
-  if (tensor.dtype == v1::DTYPE_UNSPECIFIED && rows == 0 && data == 0 && scales == 0) {
-    return absl::OkStatus();
-  }
-  if (!IsKnown(tensor.dtype)) {
-    return Invalid(field, ".dtype is ", tensor.dtype,
-                   ", expected 1 (DTYPE_BF16) to 5 (DTYPE_MXFP4)");
-  }
-  const auto dtype = static_cast<DType>(tensor.dtype);
-  const auto shape = [&] {
-    return absl::StrCat(" for [", rows, ", 576] of ", v1::DType_Name(tensor.dtype));
-  };
-  if (data != rows * DataBytes(dtype)) {
-    return Invalid(field, ".data has ", data, " bytes, expected ", rows * DataBytes(dtype),
-                   shape());
-  }
-  const bool fp8 = dtype == DType::kFp8;
-  if (scales != rows * ScaleBytes(dtype) && !(fp8 && scales == ScaleBytes(dtype))) {
-    return Invalid(field, ".scales has ", scales, " bytes, expected ",
-                   fp8 && rows != 1 ? "4 or " : "", rows * ScaleBytes(dtype), shape());
-  }
-  return absl::OkStatus();
-}
-
 // Its message starts with the name of one of the item's fields.
 absl::Status CheckItem(const v1::DecodeItem& item) {
   MLA_RETURN_IF_ERROR(CheckId("sequence_id", item.sequence_id()));
@@ -79,6 +52,13 @@ absl::Status CheckItem(const v1::DecodeItem& item) {
   if (const uint32_t count = item.visible_rows_size(); count > 0 && count != item.query_tokens()) {
     return Invalid("visible_rows has ", count, " entries, expected 0 or ", item.query_tokens(),
                    " (query_tokens)");
+  }
+  if (item.listed_rows() == 0) return absl::OkStatus();
+  MLA_RETURN_IF_ERROR(
+      CheckCount("listed_rows", item.listed_rows(), "max_listed_rows", kMaxListedRows));
+  if (item.visible_rows_size() > 0) {
+    return Invalid("visible_rows has ", item.visible_rows_size(),
+                   " entries, expected 0 when listed_rows is set");
   }
   return absl::OkStatus();
 }
@@ -113,22 +93,6 @@ absl::StatusOr<int64_t> ValidateId(const Message& request) {
   return 0;
 }
 
-int64_t WholeRows(const InputTensor& tensor) {
-  if (!IsKnown(tensor.dtype)) return 0;
-  return std::ssize(tensor.data) / DataBytes(static_cast<DType>(tensor.dtype));
-}
-
-TensorView ViewOf(const InputTensor& tensor) {
-  if (tensor.data.empty()) return {};
-  const auto dtype = static_cast<DType>(tensor.dtype);
-  const bool one_scale = dtype == DType::kFp8 && tensor.scales.size() == sizeof(float);
-  return {.dtype = dtype,
-          .data = tensor.data.data(),
-          .scales = tensor.scales.data(),
-          .scale_stride = one_scale ? 0 : ScaleBytes(dtype),
-          .pinned = tensor.pinned};
-}
-
 // Returns how many of a result's `bytes` the reply will carry: all, unless they go to `span`.
 absl::StatusOr<int64_t> CheckOutput(const char* field, bool is_set, const v1::RegionSpan& span,
                                     int64_t bytes, CallTensors& tensors) {
@@ -140,6 +104,10 @@ absl::StatusOr<int64_t> CheckOutput(const char* field, bool is_set, const v1::Re
 // Nothing for a read that is too large: the engine refuses it, after any OUT_OF_RANGE.
 int64_t ReplyRows(const v1::ReadKvRequest& request, const BackendOptions& layout) {
   return request.count() <= MaxReadRows(layout.format) ? request.count() : 0;
+}
+
+int32_t PageSize(const v1::ListSequencesRequest& request) {
+  return request.page_size() == 0 ? kMaxListedSequences : static_cast<int32_t>(request.page_size());
 }
 
 }  // namespace
@@ -165,19 +133,30 @@ absl::StatusOr<int64_t> Validate(const v1::ReleaseSequenceRequest& request, cons
   return ValidateId(request);
 }
 
+absl::StatusOr<int64_t> Validate(const v1::ReservePagesRequest& request, const Conversion&) {
+  if (request.tokens() > kMaxSequenceTokens) {
+    return Invalid("tokens is ", request.tokens(), ", expected 0 to ", kMaxSequenceTokens,
+                   " (max_sequence_tokens)");
+  }
+  return ValidateId(request);
+}
+
+absl::StatusOr<int64_t> Validate(const v1::ListSequencesRequest& request, const Conversion&) {
+  if (request.page_size() > kMaxListedSequences) {
+    return Invalid("page_size is ", request.page_size(), ", expected 0 to ", kMaxListedSequences);
+  }
+  if (!request.page_token().empty()) MLA_RETURN_IF_ERROR(CheckId("page_token", request.page_token()));
+  if (!request.prefix().empty()) MLA_RETURN_IF_ERROR(CheckId("prefix", request.prefix()));
+  return PageSize(request) * kSummaryBytes;
+}
+
+absl::StatusOr<int64_t> Validate(const v1::DrainRequest&, const Conversion&) { return 0; }
+
 absl::StatusOr<int64_t> Validate(const v1::WriteKvRequest& request, const Conversion& call) {
   MLA_RETURN_IF_ERROR(CheckId("sequence_id", request.sequence_id()));
   MLA_RETURN_IF_ERROR(CheckLayer(request.layer(), call.layout));
   MLA_ASSIGN_OR_RETURN(const InputTensor rows, call.tensors.AddInput("rows", request.rows()));
-  if (IsKnown(rows.dtype)) {
-    const int row_bytes = DataBytes(static_cast<DType>(rows.dtype));
-    if (rows.data.size() % row_bytes != 0) {
-      return Invalid("rows.data has ", rows.data.size(), " bytes, expected a multiple of ",
-                     row_bytes, " for [n, 576] of ", v1::DType_Name(rows.dtype));
-    }
-  }
-  MLA_RETURN_IF_ERROR(CheckTensor("rows", rows, WholeRows(rows)));
-  return 0;
+  return CheckRows("rows", rows, WholeRows(rows), call.layout.format);
 }
 
 absl::StatusOr<int64_t> Validate(const v1::ReadKvRequest& request, const Conversion& call) {
@@ -223,10 +202,14 @@ absl::StatusOr<int64_t> Validate(const v1::DecodeRequest& request, const Convers
                    kMaxMessageBytes);
   }
   MLA_ASSIGN_OR_RETURN(const InputTensor query, call.tensors.AddInput("query", request.query()));
-  MLA_RETURN_IF_ERROR(CheckTensor("query", query, queries));
+  MLA_RETURN_IF_ERROR(CheckQuery("query", query, queries));
   MLA_ASSIGN_OR_RETURN(const InputTensor rows,
                        call.tensors.AddInput("new_rows", request.new_rows()));
-  MLA_RETURN_IF_ERROR(CheckTensor("new_rows", rows, new_rows));
+  MLA_ASSIGN_OR_RETURN(const int64_t row_bytes,
+                       CheckRows("new_rows", rows, new_rows, call.layout.format));
+  MLA_ASSIGN_OR_RETURN(const InputTensor listed,
+                       call.tensors.AddInput("listed_rows", request.listed_rows()));
+  MLA_ASSIGN_OR_RETURN(const int64_t listed_bytes, CheckListedRows(request, listed));
   if (request.has_lse_to() && !request.return_lse()) {
     return Invalid("lse_to is set, but return_lse is false");
   }
@@ -236,7 +219,7 @@ absl::StatusOr<int64_t> Validate(const v1::DecodeRequest& request, const Convers
   MLA_ASSIGN_OR_RETURN(const int64_t lse_bytes,
                        CheckOutput("lse_to", request.has_lse_to(), request.lse_to(),
                                    request.return_lse() ? queries * 4 : 0, call.tensors));
-  return output_bytes + lse_bytes;
+  return output_bytes + lse_bytes + row_bytes + listed_bytes;
 }
 
 Operation ToOperation(const v1::CreateSequenceRequest& request, const Conversion&,
@@ -247,7 +230,8 @@ Operation ToOperation(const v1::CreateSequenceRequest& request, const Conversion
 Operation ToOperation(const v1::GetSequenceRequest& request, const Conversion& call,
                       v1::GetSequenceResponse& response) {
   response.mutable_lengths()->Resize(call.layout.layers, 0);
-  return GetOp{request.sequence_id(), response.mutable_lengths()->mutable_data()};
+  return GetOp{request.sequence_id(), response.mutable_lengths()->mutable_data(),
+               [&response](uint64_t revision) { response.set_revision(revision); }};
 }
 
 Operation ToOperation(const v1::ForkSequenceRequest& request, const Conversion&,
@@ -267,10 +251,35 @@ Operation ToOperation(const v1::ReleaseSequenceRequest& request, const Conversio
   return ReleaseOp{request.sequence_id()};
 }
 
+Operation ToOperation(const v1::ReservePagesRequest& request, const Conversion&,
+                      v1::ReservePagesResponse&) {
+  return ReserveOp{request.sequence_id(), request.tokens()};
+}
+
+// The token is the last id of the page.
+Operation ToOperation(const v1::ListSequencesRequest& request, const Conversion&,
+                      v1::ListSequencesResponse& response) {
+  const auto add = [&response](const SequenceSummary& sequence, bool more) {
+    v1::SequenceSummary& summary = *response.add_sequences();
+    summary.set_sequence_id(std::string(sequence.id));
+    summary.set_length(sequence.length);
+    summary.set_pages(sequence.pages);
+    summary.set_idle_seconds(Seconds(sequence.idle));
+    if (more) response.set_next_page_token(summary.sequence_id());
+  };
+  return ListOp{request.prefix(), request.page_token(), PageSize(request), add};
+}
+
+Operation ToOperation(const v1::DrainRequest& request, const Conversion&,
+                      v1::DrainResponse& response) {
+  return DrainOp{!request.resume(), [&response](int32_t left) { response.set_sequences(left); }};
+}
+
 Operation ToOperation(const v1::WriteKvRequest& request, const Conversion& call,
                       v1::WriteKvResponse& response) {
   const InputTensor rows = call.tensors.Input(request.rows());
-  const NewRows write = {request.position(), WholeRows(rows), request.revision(), ViewOf(rows)};
+  const NewRows write = {request.position(), WholeRows(rows), request.revision(),
+                         RowsFor(call.layout.format, rows, call.tensors)};
   response.set_length(write.position + write.count);
   return WriteOp{request.sequence_id(), static_cast<int32_t>(request.layer()), write};
 }
@@ -301,14 +310,18 @@ Operation ToOperation(const v1::DecodeRequest& request, const Conversion& call,
                  .precision = static_cast<Precision>(request.precision()),
                  .query = ViewOf(call.tensors.Input(request.query()))};
   op.items.reserve(request.items_size());
-  TensorView rows = ViewOf(call.tensors.Input(request.new_rows()));
+  TensorView rows = RowsFor(call.layout.format, call.tensors.Input(request.new_rows()), call.tensors);
+  if (request.has_listed_rows()) op.listed_pinned = CopyListedRows(request, call.tensors);
+  std::span<const ListedRows> listed = call.tensors.listed_rows();
   int64_t queries = 0;
   for (const v1::DecodeItem& item : request.items()) {
     op.items.push_back({.id = item.sequence_id(),
                         .query_tokens = static_cast<int32_t>(item.query_tokens()),
                         .write = {item.position(), item.new_rows(), item.revision(), rows},
                         .visible_rows = {item.visible_rows().data(),
-                                         static_cast<size_t>(item.visible_rows_size())}});
+                                         static_cast<size_t>(item.visible_rows_size())},
+                        .listed_rows = listed.first(item.listed_rows() > 0 ? item.query_tokens() : 0)});
+    listed = listed.subspan(op.items.back().listed_rows.size());
     rows = rows.From(item.new_rows());
     queries += item.query_tokens() * request.heads();
   }
@@ -329,12 +342,11 @@ absl::Status CheckItemCount(int64_t items) {
 }
 
 void DescribeTimes(const Request& work, Clock::duration since_arrival, v1::CallTimes& times) {
-  using Seconds = std::chrono::duration<double>;
-  times.set_queue_seconds(Seconds(work.queue_wait.value_or(Clock::duration::zero())).count());
+  times.set_queue_seconds(Seconds(work.queue_wait.value_or(Clock::duration::zero())));
   times.set_copy_in_seconds(work.times.copy_in_seconds);
   times.set_kernel_seconds(work.times.kernel_seconds);
   times.set_copy_out_seconds(work.times.copy_out_seconds);
-  times.set_server_seconds(Seconds(since_arrival).count());
+  times.set_server_seconds(Seconds(since_arrival));
 }
 
 v1::GetInfoResponse DescribeServer(const DeviceInfo& device, const BackendOptions& layout) {
@@ -359,6 +371,7 @@ v1::GetInfoResponse DescribeServer(const DeviceInfo& device, const BackendOption
   limits.set_max_sequence_tokens(kMaxSequenceTokens);
   limits.set_max_sequences(kMaxSequences);
   limits.set_max_message_bytes(kMaxMessageBytes);
+  limits.set_max_listed_rows(kMaxListedRows);
   return info;
 }
 

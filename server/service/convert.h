@@ -6,7 +6,7 @@
 #include "absl/status/statusor.h"
 #include "kernels/backend.h"
 #include "mla/v1/decode.pb.h"
-#include "server/engine/engine.h"
+#include "server/engine/request.h"
 #include "server/service/call_tensors.h"
 
 namespace mla {
@@ -17,13 +17,16 @@ struct Conversion {
   CallTensors& tensors;
 };
 
-// Checks all that does not depend on the cache's contents, and returns the bytes of the tensors
-// that the reply will carry. Errors name the field, its value and the bound.
+// Checks all that does not depend on the cache's contents, and returns the bytes that ToOperation
+// will allocate, for the reply and for converted inputs. Errors name the field, its value and the bound.
 absl::StatusOr<int64_t> Validate(const v1::CreateSequenceRequest& request, const Conversion&);
 absl::StatusOr<int64_t> Validate(const v1::GetSequenceRequest& request, const Conversion&);
 absl::StatusOr<int64_t> Validate(const v1::ForkSequenceRequest& request, const Conversion&);
 absl::StatusOr<int64_t> Validate(const v1::TruncateSequenceRequest& request, const Conversion&);
 absl::StatusOr<int64_t> Validate(const v1::ReleaseSequenceRequest& request, const Conversion&);
+absl::StatusOr<int64_t> Validate(const v1::ReservePagesRequest& request, const Conversion&);
+absl::StatusOr<int64_t> Validate(const v1::ListSequencesRequest& request, const Conversion&);
+absl::StatusOr<int64_t> Validate(const v1::DrainRequest& request, const Conversion&);
 absl::StatusOr<int64_t> Validate(const v1::WriteKvRequest& request, const Conversion& call);
 absl::StatusOr<int64_t> Validate(const v1::ReadKvRequest& request, const Conversion& call);
 absl::StatusOr<int64_t> Validate(const v1::DecodeRequest& request, const Conversion& call);
@@ -40,6 +43,12 @@ Operation ToOperation(const v1::TruncateSequenceRequest& request, const Conversi
                       v1::TruncateSequenceResponse&);
 Operation ToOperation(const v1::ReleaseSequenceRequest& request, const Conversion&,
                       v1::ReleaseSequenceResponse&);
+Operation ToOperation(const v1::ReservePagesRequest& request, const Conversion&,
+                      v1::ReservePagesResponse&);
+Operation ToOperation(const v1::ListSequencesRequest& request, const Conversion&,
+                      v1::ListSequencesResponse& response);
+Operation ToOperation(const v1::DrainRequest& request, const Conversion&,
+                      v1::DrainResponse& response);
 Operation ToOperation(const v1::WriteKvRequest& request, const Conversion& call,
                       v1::WriteKvResponse& response);
 Operation ToOperation(const v1::ReadKvRequest& request, const Conversion& call,
@@ -51,7 +60,7 @@ absl::Status CheckItemCount(int64_t items);
 
 void DescribeTimes(const Request& work, Clock::duration since_arrival, v1::CallTimes& times);
 
-// All of GetInfo's answer but free_pages. Each call makes a new instance_id.
+// What the device and the layout give of GetInfo's answer. Each call makes a new instance_id.
 v1::GetInfoResponse DescribeServer(const DeviceInfo& device, const BackendOptions& layout);
 
 }  // namespace mla

@@ -9,12 +9,17 @@
 #include <optional>
 #include <type_traits>
 
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/match.h"
 #include "kernels/status_macros.h"
 #include "mla/v1/decode.grpc.pb.h"
+#include "server/engine/cache_layout.h"
 #include "server/log.h"
 #include "server/service/completion_loop.h"
 #include "server/service/convert.h"
+#include "server/service/inflate.h"
 #include "server/service/rpc_server.h"
+#include "server/service/send_watch.h"
 #include "server/service/wire.h"
 
 namespace mla {
@@ -54,13 +59,46 @@ struct CallEnvironment {
   // Calls that exist, whether or not they have arrived. None starts work on the completion queue
   // once this is 0.
   std::atomic<int64_t> calls = 0;
+  std::atomic<int64_t> streams = 0;
+  SendWatch sends;
+  std::function<void()> refresh_health;
 };
 
 struct Method {
+  void Record(const absl::Status& status, const grpc::ServerContext& context,
+              Clock::duration duration = {}, std::optional<Clock::duration> queue_wait = {}) const {
+    metrics.Record(status.code(), duration, queue_wait);
+    if (status.ok() || !IsLogged(LogLevel::kDebug)) return;
+    Log(LogLevel::kDebug, "refused a call",
+        {{"method", name},
+         {"status", absl::StatusCodeToString(status.code())},
+         {"error", std::string(status.message())},
+         {"peer", context.peer()}});
+  }
+
   int index;  // In the service.
   std::string name;
   MethodMetrics metrics;
 };
+
+// The two libraries number their codes alike.
+inline grpc::Status ToGrpc(const absl::Status& status) {
+  return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())};
+}
+
+inline absl::Status Authenticate(const grpc::ServerContext& context, const Tokens* tokens) {
+  if (tokens == nullptr) return absl::OkStatus();
+  const auto found = context.client_metadata().find("authorization");
+  if (found == context.client_metadata().end()) {
+    return absl::UnauthenticatedError("the server needs a token: send authorization: Bearer TOKEN");
+  }
+  constexpr absl::string_view kScheme = "Bearer ";
+  const absl::string_view value(found->second.data(), found->second.size());
+  if (absl::StartsWithIgnoreCase(value, kScheme) && tokens->Accepts(value.substr(kScheme.size()))) {
+    return absl::OkStatus();
+  }
+  return absl::UnauthenticatedError("the bearer token is wrong");
+}
 
 inline TimePoint DeadlineOf(const grpc::ServerContext& context) {
   const auto deadline = context.deadline();
@@ -82,23 +120,34 @@ class Exchange {
   // `message` is the request, or holds it. It must stay as it is until Finish.
   absl::Status Parse(grpc::ByteBuffer& serialised, google::protobuf::Message& message) {
     arrival_ = Clock::now();
-    request_bytes_ = static_cast<int64_t>(serialised.Length());
-    if (request_bytes_ >= kSlowBytes) environment_.loop->ExpectDelay();
-    return UnlessOutOfMemory([&] { return ParseRequest(serialised, message, *tensors_); });
+    return UnlessOutOfMemory([&] {
+      const absl::Cleanup clear = [&] { serialised.Clear(); };
+      MLA_RETURN_IF_ERROR(InflateIfCompressed(serialised, kMaxMessageBytes));
+      request_bytes_ = static_cast<int64_t>(serialised.Length());
+      if (request_bytes_ >= kSlowBytes) environment_.loop->ExpectDelay();
+      return ParseRequest(serialised, message, *tensors_);
+    });
   }
 
   absl::Status Prepare(const RequestMessage& request) {
     const ServiceParts& parts = environment_.parts;
     if constexpr (std::is_same_v<RequestMessage, v1::GetInfoRequest>) {
       response_ = parts.info;
-      response_.set_free_pages(parts.engine.stats().free_pages);
+      const CacheStats stats = parts.engine.stats();
+      response_.set_free_pages(stats.free_pages);
+      response_.set_sequences(stats.sequences);
+      response_.set_draining(stats.draining);
       return parts.engine.serving();
     } else {
       return UnlessOutOfMemory([&]() -> absl::Status {
         const Conversion conversion = {parts.layout, *tensors_};
-        MLA_ASSIGN_OR_RETURN(reply_bytes_, Validate(request, conversion));
-        MLA_ASSIGN_OR_RETURN(reservation_, parts.queue.Reserve(charged_bytes()));
-        work_.bytes = request_bytes_ + reply_bytes_ + tensors_->shared_bytes();
+        MLA_ASSIGN_OR_RETURN(const int64_t more_bytes, Validate(request, conversion));
+        // Beyond 2 MiB, what is not a tensor was unknown and has been dropped.
+        const int64_t fields = std::min<int64_t>(request_bytes_ - tensors_->inline_bytes(), 2 << 20);
+        const int64_t bytes = request_bytes_ + more_bytes + kOverheadBytes + kParsedGrowth * fields;
+        MLA_ASSIGN_OR_RETURN(reservation_, parts.queue.Reserve(bytes));
+        work_.bytes = request_bytes_ + more_bytes + tensors_->shared_bytes();
+        if (more_bytes >= kSlowBytes) environment_.loop->ExpectDelay();
         work_.operation = ToOperation(request, conversion, response_);
         if constexpr (kHasTimes) return_times_ = request.return_times();
         return absl::OkStatus();
@@ -120,24 +169,25 @@ class Exchange {
   WireReply Finish(const absl::Status& status, const grpc::ServerContext& context) {
     WireReply reply = status.ok() ? Serialise() : WireReply();
     tensors_.reset();
-    method_.metrics.Record(status.code(), Clock::now() - arrival_, work_.queue_wait);
-    if (!status.ok() && IsLogged(LogLevel::kDebug)) {
-      Log(LogLevel::kDebug, "refused a call",
-          {{"method", method_.name},
-           {"status", absl::StatusCodeToString(status.code())},
-           {"error", std::string(status.message())},
-           {"peer", context.peer()}});
-    }
+    method_.Record(status, context, Clock::now() - arrival_, work_.queue_wait);
     return reply;
   }
 
+  size_t request_bytes() const { return request_bytes_; }
   // What the queue's budget holds for it, from Prepare until Refund or its destruction.
-  int64_t charged_bytes() const { return request_bytes_ + reply_bytes_ + kOverheadBytes; }
+  int64_t charged_bytes() const { return reservation_ ? reservation_.get_deleter().bytes : 0; }
+  // For one that has been refused.
+  void Drop() {
+    tensors_.reset();
+    Refund();
+  }
   void Refund() { reservation_.reset(); }
 
  private:
   // gRPC's and our own state for a call, charged to the queue beside its tensors. An estimate.
   static constexpr int64_t kOverheadBytes = 16 << 10;
+  // The most that a byte of the other fields takes once it is parsed: an empty unknown string.
+  static constexpr int64_t kParsedGrowth = 32;
   // Copying this much holds up other calls for longer than a few steps do.
   static constexpr int64_t kSlowBytes = 2 << 20;
   static constexpr bool kHasTimes = requires(ResponseMessage response) { response.times(); };
@@ -180,7 +230,6 @@ class Exchange {
   QueueBudget::Reservation reservation_;
   Request work_;
   int64_t request_bytes_ = 0;
-  int64_t reply_bytes_ = 0;
   bool return_times_ = false;
 };
 

@@ -3,16 +3,24 @@
 #include <google/protobuf/unknown_field_set.h>
 
 namespace mla {
+
+enum class Question { kUnknown, kServing, kAccepting };
+
 namespace {
 
+constexpr size_t kMaxHealthRequestBytes = 4096;
+constexpr size_t kMaxWatches = 1024;
+
 // The service is field 1 of a HealthCheckRequest.
-bool NamesOurService(const grpc::ByteBuffer& request) {
+Question QuestionOf(grpc::ByteBuffer& request) {
+  const absl::Cleanup clear = [&] { request.Clear(); };
   using google::protobuf::UnknownField;
   grpc::Slice whole;
   google::protobuf::UnknownFieldSet fields;
-  if (request.Length() > 4096 || !request.DumpToSingleSlice(&whole).ok() ||
+  if (!InflateIfCompressed(request, kMaxHealthRequestBytes).ok() ||
+ request.Length() > kMaxHealthRequestBytes || !request.DumpToSingleSlice(&whole).ok() ||
       !fields.ParseFromArray(whole.begin(), static_cast<int>(whole.size()))) {
-    return false;
+    return Question::kUnknown;
   }
   std::string service;
   for (int i = 0; i < fields.field_count(); ++i) {
@@ -21,7 +29,10 @@ bool NamesOurService(const grpc::ByteBuffer& request) {
       service = field.length_delimited();
     }
   }
-  return service.empty() || service == RawService::descriptor().full_name();
+  if (service == "accepting") return Question::kAccepting;
+  const bool ours =
+      service.empty() || service == "serving" || service == RawService::descriptor().full_name();
+  return ours ? Question::kServing : Question::kUnknown;
 }
 
 }  // namespace
@@ -31,7 +42,7 @@ class HealthService::Call {
  public:
   static void Expect(HealthService& service, HealthMethod method) {
     auto* call = new Call(service, method);
-    grpc::ServerCompletionQueue* queue = service.environment_.loop->queue();
+    grpc::ServerCompletionQueue* queue = service.queue_;
     call->context_.AsyncNotifyWhenDone(&call->on_end_);
     service.RequestAsyncServerStreaming(method, &call->context_, &call->request_, &call->writer_,
                                         queue, queue, &call->on_arrival_);
@@ -39,18 +50,25 @@ class HealthService::Call {
 
   // Sends what its caller has not heard yet. The service's mutex is held.
   void Update() {
-    Health health = service_.serving_ ? Health::kServing : Health::kNotServing;
-    if (!known_) health = Health::kServiceUnknown;
-    if (busy_ || ended_ || health == sent_ || (method_ == kCheck && sent_ != Health::kUnsent)) {
+    const Engine& engine = service_.engine_;
+    const bool yes = engine.serving().ok() &&
+                     (question_ != Question::kAccepting || !engine.stats().draining);
+    Health health = yes ? Health::kServing : Health::kNotServing;
+    if (question_ == Question::kUnknown) health = Health::kServiceUnknown;
+    if (busy_ || ended_ || health == sent_ || ((method_ == kCheck || refused_) && sent_ != Health::kUnsent)) {
       return;
     }
     busy_ = true;
     sent_ = health;
     const grpc::Slice slice(std::string{'\x08', static_cast<char>(health)});
     const grpc::ByteBuffer response(&slice, 1);
-    if (method_ == kWatch) {
+    if (refused_) {
+      writer_.Finish({grpc::StatusCode::RESOURCE_EXHAUSTED,
+                      absl::StrCat("the server has its most health watches, ", kMaxWatches)},
+                     &on_sent_);
+    } else if (method_ == kWatch) {
       writer_.Write(response, &on_sent_);
-    } else if (known_) {
+    } else if (question_ != Question::kUnknown) {
       writer_.WriteAndFinish(response, {}, grpc::Status::OK, &on_sent_);
     } else {
       writer_.Finish({grpc::StatusCode::NOT_FOUND, "the service is unknown"}, &on_sent_);
@@ -62,7 +80,7 @@ class HealthService::Call {
   enum class Health : char { kUnsent = 0, kServing = 1, kNotServing = 2, kServiceUnknown = 3 };
 
   Call(HealthService& service, HealthMethod method)
-      : counted_(service.environment_.calls), service_(service), method_(method) {}
+      : counted_(service.call_count_), service_(service), method_(method) {}
 
   void OnArrival(bool ok) {
     if (!ok) {  // The server is shutting down. A call that never began has no end.
@@ -71,7 +89,8 @@ class HealthService::Call {
     }
     Expect(service_, method_);
     Change([&] {
-      known_ = NamesOurService(request_);
+      question_ = QuestionOf(request_);
+      refused_ = method_ == kWatch && service_.calls_.size() >= kMaxWatches;
       service_.calls_.insert(this);
       busy_ = false;
     });
@@ -94,7 +113,8 @@ class HealthService::Call {
   grpc::ServerContext context_;
   grpc::ServerAsyncWriter<grpc::ByteBuffer> writer_{&context_};
   grpc::ByteBuffer request_;
-  bool known_ = false;
+  Question question_ = Question::kUnknown;
+  bool refused_ = false;
   Health sent_ = Health::kUnsent;
   bool busy_ = true;  // Its arrival or a write has still to come out of the completion queue.
   bool ended_ = false;
@@ -104,7 +124,8 @@ class HealthService::Call {
   Completion on_end_ = [this](bool) { Change([&] { ended_ = true; }); };
 };
 
-HealthService::HealthService(CallEnvironment& environment) : environment_(environment) {
+HealthService::HealthService(const Engine& engine, std::atomic<int64_t>& calls)
+    : engine_(engine), call_count_(calls) {
   using grpc::internal::RpcServiceMethod;
   for (const char* name : {"/grpc.health.v1.Health/Check", "/grpc.health.v1.Health/Watch"}) {
     AddMethod(new RpcServiceMethod(name, RpcServiceMethod::SERVER_STREAMING, nullptr));
@@ -112,13 +133,13 @@ HealthService::HealthService(CallEnvironment& environment) : environment_(enviro
   for (const HealthMethod method : {kCheck, kWatch}) MarkMethodAsync(method);
 }
 
-void HealthService::Start() {
+void HealthService::Start(grpc::ServerCompletionQueue* queue) {
+  queue_ = queue;
   for (const HealthMethod method : {kCheck, kWatch}) Call::Expect(*this, method);
 }
 
-void HealthService::StopServing() {
+void HealthService::Refresh() {
   const std::lock_guard lock(mutex_);
-  serving_ = false;
   for (Call* call : calls_) call->Update();
 }
 

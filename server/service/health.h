@@ -1,5 +1,5 @@
-// grpc.health.v1.Health, on our own completion queue. gRPC's built-in one starts threads that sleep
-// on the process's sockets, which costs every call a wake-up: see completion_loop.h.
+// grpc.health.v1.Health, on a completion queue of ours. gRPC's built-in one starts threads that
+// sleep on the process's sockets, which costs every call a wake-up: see completion_loop.h.
 #pragma once
 
 #include <grpcpp/impl/service_type.h>
@@ -11,21 +11,24 @@
 
 namespace mla {
 
-// Knows the services "" and DecodeService, which are serving or not together.
+// The services "", "serving" and DecodeService say whether `engine` serves. "accepting" also says
+// whether it takes new sequences.
 class HealthService final : public grpc::Service {
  public:
-  explicit HealthService(CallEnvironment& environment);
+  // `calls` is as in CallEnvironment.
+  HealthService(const Engine& engine, std::atomic<int64_t>& calls);
 
-  void Start();  // Once the server has.
-  void StopServing();
+  void Start(grpc::ServerCompletionQueue* queue);  // Once the server has.
+  void Refresh();                                  // Tells the watchers of any change.
 
  private:
   enum HealthMethod { kCheck, kWatch };
   class Call;
 
-  CallEnvironment& environment_;
-  std::mutex mutex_;  // Also guards the calls' own state.
-  bool serving_ = true;
+  const Engine& engine_;
+  std::atomic<int64_t>& call_count_;
+  grpc::ServerCompletionQueue* queue_ = nullptr;
+  std::mutex mutex_;       // Also guards the calls' own state.
   std::set<Call*> calls_;  // Those that have arrived.
 };
 

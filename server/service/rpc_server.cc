@@ -7,9 +7,10 @@
 #include <thread>
 
 #include "absl/synchronization/mutex.h"
-#include "proto/transport.h"
 #include "server/engine/cache_layout.h"
+#include "server/service/entrance.h"
 #include "server/service/health.h"
+#include "server/service/probe_server.h"
 #include "server/service/stream_call.h"
 #include "server/service/unary_call.h"
 
@@ -18,12 +19,8 @@ namespace {
 
 // How long shutdown waits for clients to close their connections and health watches.
 constexpr std::chrono::milliseconds kGoodbyeTime(250);
-
-class TransportOption final : public grpc::ServerBuilderOption {
- public:
-  void UpdateArguments(grpc::ChannelArguments* arguments) override { TuneTransport(*arguments); }
-  void UpdatePlugins(std::vector<std::unique_ptr<grpc::ServerBuilderPlugin>>* /*all*/) override {}
-};
+// How long a reply may go unread while the queue is refusing calls.
+constexpr std::chrono::seconds kReadTime(10);
 
 void WaitForZero(const std::atomic<int64_t>& count, TimePoint deadline) {
   while (count > 0 && Clock::now() < deadline) {
@@ -33,54 +30,78 @@ void WaitForZero(const std::atomic<int64_t>& count, TimePoint deadline) {
 
 class CompletionQueueServer final : public RpcServer {
  public:
-  CompletionQueueServer(Address address, const ServiceParts& parts)
-      : address_(std::move(address)), environment_{.parts = parts} {}
+  explicit CompletionQueueServer(const ServiceParts& parts) : environment_{.parts = parts} {
+    environment_.refresh_health = [this] { RefreshHealth(); };
+  }
 
   ~CompletionQueueServer() override {
+    entrances_.clear();
     if (server_ != nullptr) server_->Shutdown(std::chrono::system_clock::now() + kGoodbyeTime);
     WaitForZero(environment_.calls, TimePoint::max());
     environment_.loop->Stop();
   }
 
-  absl::Status Start(int threads, Clock::duration spin_time) {
+  absl::Status Start(RpcOptions options) {
+    const ServiceParts& parts = environment_.parts;
+    const int threads = options.threads;
     for (int i = 0; i < RawService::descriptor().method_count(); ++i) {
       environment_.service.MarkMethodRaw(i);
     }
     grpc::ServerBuilder builder;
-    // Otherwise a second server would share the port, and get some of the first one's calls.
-    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-    builder.SetOption(std::make_unique<TransportOption>());
-    builder.SetMaxReceiveMessageSize(kMaxMessageBytes);
-    builder.SetMaxSendMessageSize(kMaxMessageBytes);
-    int port = 0;
-    builder.AddListeningPort(address_.ToString(), grpc::InsecureServerCredentials(), &port);
+    // gRPC answers reflection itself, and would not ask for the token.
+    ConfigureBuilder(builder, {.message_bytes = kMaxMessageBytes,
+                               .memory_bytes = options.receive_bytes,
+                               .reflection = parts.tokens == nullptr});
+    entrances_.emplace_back(builder, std::move(options.listen), options.tls);
+    if (options.local) entrances_.emplace_back(builder, *std::move(options.local), TlsFiles());
     builder.RegisterService(&environment_.service);
     builder.RegisterService(&health_);
-    environment_.loop.emplace(builder.AddCompletionQueue(), spin_time);
+    environment_.loop.emplace(builder.AddCompletionQueue(), options.spin_time);
     server_ = builder.BuildAndStart();
-    if (server_ == nullptr) {
-      return absl::UnavailableError("cannot listen on " + address_.ToString());
-    }
-    address_.port = port;
+    if (server_ == nullptr) return absl::UnavailableError("cannot start gRPC");
 
-    health_.Start();
+    health_.Start(environment_.loop->queue());
     Serve<v1::GetInfoRequest, v1::GetInfoResponse>("GetInfo", threads);
     Serve<v1::CreateSequenceRequest, v1::CreateSequenceResponse>("CreateSequence", threads);
     Serve<v1::GetSequenceRequest, v1::GetSequenceResponse>("GetSequence", threads);
     Serve<v1::ForkSequenceRequest, v1::ForkSequenceResponse>("ForkSequence", threads);
     Serve<v1::TruncateSequenceRequest, v1::TruncateSequenceResponse>("TruncateSequence", threads);
     Serve<v1::ReleaseSequenceRequest, v1::ReleaseSequenceResponse>("ReleaseSequence", threads);
+    Serve<v1::ReservePagesRequest, v1::ReservePagesResponse>("ReservePages", threads);
+    Serve<v1::ListSequencesRequest, v1::ListSequencesResponse>("ListSequences", threads);
+    Serve<v1::DrainRequest, v1::DrainResponse>("Drain", threads);
     Serve<v1::WriteKvRequest, v1::WriteKvResponse>("WriteKv", threads);
     Serve<v1::ReadKvRequest, v1::ReadKvResponse>("ReadKv", threads);
     Serve<v1::DecodeRequest, v1::DecodeResponse>("Decode", threads);
     ExpectStream(environment_, AddMethod("DecodeStream"));
     environment_.loop->Start(threads);
+    if (options.health) {
+      MLA_RETURN_IF_ERROR(probes_.emplace(parts.engine).Start(*std::move(options.health), parts.metrics));
+    }
+    for (Entrance& entrance : entrances_) {
+      MLA_RETURN_IF_ERROR(entrance.Open(parts.info.limits().max_connections(), parts.metrics));
+    }
     return absl::OkStatus();
   }
 
-  const Address& address() const override { return address_; }
+  void RefreshHealth() override {
+    health_.Refresh();
+    if (probes_) probes_->health().Refresh();
+  }
 
-  void StopServing() override { health_.StopServing(); }
+  void EvictStalledReaders() override {
+    if (!environment_.parts.queue.TakeOverflow()) return;
+    const SendWatch::Stalled stalled = environment_.sends.CancelBefore(Clock::now() - kReadTime);
+    if (stalled.cancelled > 0) {
+      Log(LogLevel::kWarning, "cancelled calls whose replies went unread",
+          {{"calls", stalled.cancelled}});
+    }
+    // A write to a full socket outlasts its cancellation.
+    if (!stalled.outlasted) return;
+    for (Entrance& entrance : entrances_) {
+      entrance.acceptor().DropUnwritable(std::chrono::milliseconds(250));
+    }
+  }
 
   void WaitForReplies(TimePoint deadline) const override {
     WaitForZero(environment_.owed_replies, deadline);
@@ -101,19 +122,20 @@ class CompletionQueueServer final : public RpcServer {
     }
   }
 
-  Address address_;
   CallEnvironment environment_;
-  HealthService health_{environment_};
+  HealthService health_{environment_.parts.engine, environment_.calls};
   std::deque<Method> methods_;
   std::unique_ptr<grpc::Server> server_;
+  std::deque<Entrance> entrances_;
+  std::optional<ProbeServer> probes_;
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(const RpcOptions& options,
+absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(RpcOptions options,
                                                             const ServiceParts& parts) {
-  auto server = std::make_unique<CompletionQueueServer>(options.address, parts);
-  MLA_RETURN_IF_ERROR(server->Start(options.threads, options.spin_time));
+  auto server = std::make_unique<CompletionQueueServer>(parts);
+  MLA_RETURN_IF_ERROR(server->Start(std::move(options)));
   return server;
 }
 

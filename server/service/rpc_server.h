@@ -2,11 +2,13 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "absl/status/statusor.h"
 #include "kernels/backend.h"
 #include "mla/v1/decode.pb.h"
-#include "server/address.h"
+#include "server/net/access.h"
+#include "server/net/socket.h"
 #include "server/engine/engine.h"
 #include "server/engine/queue_budget.h"
 #include "server/memory/buffer_pool.h"
@@ -17,17 +19,22 @@ namespace mla {
 
 // What calls are served from. All of it outlives the server.
 struct ServiceParts {
-  const v1::GetInfoResponse& info;  // All but free_pages.
+  const v1::GetInfoResponse& info;  // All that never changes.
   const BackendOptions& layout;
   Engine& engine;
   QueueBudget& queue;
   Metrics& metrics;
   BufferPool& buffers;
   const Regions* regions;  // Null unless shared memory is allowed.
+  const Tokens* tokens;    // Null unless calls need one.
 };
 
 struct RpcOptions {
-  Address address;
+  ListeningSockets listen;
+  TlsFiles tls;                           // Of `listen` alone.
+  std::optional<ListeningSockets> local;  // A second way in.
+  std::optional<ListeningSockets> health;
+  int64_t receive_bytes = 0;
   int threads = 1;
   Clock::duration spin_time{};  // How long a thread goes on polling after the last event.
 };
@@ -36,16 +43,17 @@ struct RpcOptions {
 // answer; none of them waits for the engine.
 class RpcServer {
  public:
-  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(const RpcOptions& options,
+  static absl::StatusOr<std::unique_ptr<RpcServer>> Start(RpcOptions options,
                                                           const ServiceParts& parts);
 
   // Closes all connections. The engine must have answered every request.
   virtual ~RpcServer() = default;
 
-  virtual const Address& address() const = 0;  // With the port that was bound.
-
-  // Health says NOT_SERVING from now on.
-  virtual void StopServing() = 0;
+  // Tells those who watch its health that the engine has stopped serving.
+  virtual void RefreshHealth() = 0;
+  // If the queue has overflowed since the last time, ends the calls whose callers have stopped
+  // reading their replies.
+  virtual void EvictStalledReaders() = 0;
   // Waits until the answers to all that reached the engine have been sent, or for `deadline`.
   virtual void WaitForReplies(TimePoint deadline) const = 0;
 };

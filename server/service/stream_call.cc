@@ -41,10 +41,13 @@ class StreamCall {
     Entry(CallEnvironment& environment, const Method& method) : exchange(environment, method) {}
 
     Message message;
+    uint64_t tag = 0;
     bool keep_message = false;
     Exchange<v1::DecodeRequest, v1::DecodeResponse> exchange;
     std::optional<absl::Status> answer;  // Guarded by the stream's mutex until it is set.
   };
+
+  int64_t max_streams() const { return environment_.parts.info.limits().max_streams(); }
 
   void OnArrival(bool ok) {
     if (!ok) {  // The server is shutting down. A call that never began has no end.
@@ -52,7 +55,17 @@ class StreamCall {
       return;
     }
     ExpectStream(environment_, method_);
+    const bool room = ++environment_.streams <= max_streams();
     environment_.parts.metrics.CountStreams(+1);
+    absl::Status status = Authenticate(context_, environment_.parts.tokens);
+    if (status.ok() && !room) {
+      status = absl::ResourceExhaustedError(
+          absl::StrCat("the stream would be above max_streams, ", max_streams()));
+    }
+    if (!status.ok()) {
+      method_.Record(status, context_);
+      return stream_.Finish(ToGrpc(status), &on_finished_);
+    }
     deadline_ = DeadlineOf(context_);
     stream_.Read(&serialised_, &on_read_);
   }
@@ -68,7 +81,6 @@ class StreamCall {
   void Accept() {
     auto owned = std::make_unique<Entry>(environment_, method_);
     Entry& entry = *owned;
-    entry.keep_message = serialised_.Length() <= kKeptRequestBytes;
     {
       const Lock lock(mutex_);
       entry.message = std::move(kept_message_);
@@ -76,6 +88,12 @@ class StreamCall {
     if (entry.message == nullptr) entry.message = std::make_unique<v1::DecodeStreamRequest>();
     absl::Status status = entry.exchange.Parse(serialised_, *entry.message);
     if (status.ok()) status = entry.exchange.Prepare(entry.message->request());
+    entry.tag = entry.message->tag();
+    entry.keep_message = status.ok() && entry.exchange.request_bytes() <= kKeptRequestBytes;
+    if (!status.ok()) {  // The queue does not count it, and its reply may wait a long time.
+      entry.exchange.Drop();
+      entry.message.reset();
+    }
     {
       const Lock lock(mutex_);
       if (!status.ok()) entry.answer = status;
@@ -107,7 +125,7 @@ class StreamCall {
     const absl::Status& status = *entry.answer;
     WireReply reply = entry.exchange.Finish(status, context_);
     v1::DecodeStreamResponse envelope;
-    envelope.set_tag(entry.message->tag());
+    envelope.set_tag(entry.tag);
     if (status.ok()) {
       reply.Enclose(v1::DecodeStreamResponse::kResponseFieldNumber);
     } else {
@@ -115,10 +133,12 @@ class StreamCall {
       envelope.set_message(std::string(status.message()));
     }
     reply.AddFields(envelope);
+    sending_ = environment_.sends.Begin(context_);
     stream_.Write(std::move(reply).ToBuffer(), &on_written_);
   }
 
   void OnWritten(bool ok) {
+    environment_.sends.End(sending_);
     Lock lock(mutex_);
     std::unique_ptr<Entry> entry = std::move(unsent_.front());
     unsent_.pop_front();
@@ -172,6 +192,7 @@ class StreamCall {
 
   void Release() {
     if (--events_left_ > 0) return;
+    --environment_.streams;
     environment_.parts.metrics.CountStreams(-1);
     delete this;
   }
@@ -184,6 +205,7 @@ class StreamCall {
   grpc::ServerAsyncReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer> stream_{&context_};
   grpc::ByteBuffer serialised_;
   TimePoint deadline_;
+  SendWatch::Handle sending_;  // While a reply is being written.
   std::atomic<int> events_left_ = 2;  // on_finished_ and on_end_, in either order.
 
   std::mutex mutex_;  // Guards the rest.

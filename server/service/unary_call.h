@@ -20,6 +20,9 @@ class UnaryCall {
   }
 
  private:
+  // Up to this size, a request or a reply is not worth freeing or watching before the call ends.
+  static constexpr size_t kSmallBytes = 64 << 10;
+
   UnaryCall(CallEnvironment& environment, const Method& method)
       : counted_(environment.calls),
         environment_(environment),
@@ -32,24 +35,39 @@ class UnaryCall {
       return;
     }
     Expect(environment_, method_);
-    absl::Status status = exchange_.Parse(serialised_, request_);
-    if (status.ok()) status = exchange_.Prepare(request_);
+    absl::Status status = Authenticate(context_, environment_.parts.tokens);
+    if (!status.ok()) {
+      serialised_.Clear();
+      method_.Record(status, context_);
+      return responder_.FinishWithError(ToGrpc(status), &on_sent_);
+    }
+    status = exchange_.Parse(serialised_, *request_);
+    if (status.ok()) status = exchange_.Prepare(*request_);
     if (!status.ok() || std::is_same_v<RequestMessage, v1::GetInfoRequest>) return Reply(status);
 
     exchange_.Submit(DeadlineOf(context_), [this](absl::Status answer) {
       answer_ = std::move(answer);
-      exchange_.Refund();
       environment_.loop->Post(on_answer_);  // Sending is too slow for the engine's thread.
     });
   }
 
   void Reply(const absl::Status& status) {
+    if (std::is_same_v<RequestMessage, v1::DrainRequest>) environment_.refresh_health();
     const grpc::ByteBuffer reply = exchange_.Finish(status, context_).ToBuffer();
-    exchange_.Refund();
+    if (exchange_.request_bytes() > kSmallBytes) request_.reset();
+    if (reply.Length() > kSmallBytes) {
+      sending_ = environment_.sends.Begin(context_);
+    } else {
+      exchange_.Refund();  // Now, so that the caller's next call cannot find this one in its way.
+    }
     if (status.ok()) return responder_.Finish(reply, grpc::Status::OK, &on_sent_);
-    // The two libraries number their codes alike.
-    responder_.FinishWithError(
-        {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())}, &on_sent_);
+    responder_.FinishWithError(ToGrpc(status), &on_sent_);
+  }
+
+  void OnSent() {
+    if (sending_) environment_.sends.End(*sending_);
+    exchange_.Refund();
+    Release();
   }
 
   void OnEnd() {
@@ -67,14 +85,15 @@ class UnaryCall {
   grpc::ServerContext context_;
   grpc::ServerAsyncResponseWriter<grpc::ByteBuffer> responder_{&context_};
   grpc::ByteBuffer serialised_;
-  RequestMessage request_;
+  std::optional<RequestMessage> request_{std::in_place};
   Exchange<RequestMessage, ResponseMessage> exchange_;
   absl::Status answer_;
+  std::optional<SendWatch::Handle> sending_;
   std::atomic<int> events_left_ = 2;  // on_sent_ and on_end_, in either order.
 
   Completion on_arrival_ = [this](bool ok) { OnArrival(ok); };
   Completion on_answer_ = [this](bool) { Reply(answer_); };
-  Completion on_sent_ = [this](bool) { Release(); };
+  Completion on_sent_ = [this](bool) { OnSent(); };
   Completion on_end_ = [this](bool) { OnEnd(); };
 };
 

@@ -11,7 +11,7 @@
 #include <array>
 
 #include "absl/cleanup/cleanup.h"
-#include "kernels/status_macros.h"
+#include "absl/strings/str_cat.h"
 #include "server/engine/cache_layout.h"
 #include "server/service/convert.h"
 
@@ -25,6 +25,8 @@ using google::protobuf::io::CodedOutputStream;
 using Wire = google::protobuf::internal::WireFormatLite;
 
 constexpr size_t kShortRequestBytes = 16 << 10;
+// Of all that is not a tensor or unknown. The largest valid request has about a fifth of this.
+constexpr int64_t kMaxFieldBytes = 2 << 20;
 
 // Appends the key and length of a bytes or message field.
 void AppendHeader(std::string& out, int field_number, size_t bytes) {
@@ -66,8 +68,9 @@ bool ReadTensor(CodedInputStream& input, std::span<uint8_t> to) {
   return input.ReadRaw(to.data(), static_cast<int>(to.size()));
 }
 
-// Walks down to the tensors, diverts their data, and leaves all other fields to protobuf. It also
-// counts the items, since one of two bytes takes forty times that once it is parsed.
+// Walks down to the tensors, diverts their data, drops unknown fields, and leaves the others to
+// protobuf. It bounds those and counts the items, since two bytes can take forty times that once
+// they are parsed.
 class Splitter {
  public:
   Splitter(CodedInputStream& input, CallTensors& tensors) : input_(input), tensors_(tensors) {}
@@ -90,11 +93,19 @@ class Splitter {
 
   bool valid() const { return valid_; }
   int64_t items() const { return items_; }
+  bool too_large() const { return field_bytes_ > kMaxFieldBytes; }
 
  private:
   bool ReadField(Message& message, std::string& others) {
     const uint32_t tag = input_.ReadTag();
-    if (Wire::GetTagWireType(tag) != Wire::WIRETYPE_LENGTH_DELIMITED) {
+    const int number = Wire::GetTagFieldNumber(tag);
+    const Wire::WireType type = Wire::GetTagWireType(tag);
+    // Fields cost time too, whether or not they are kept.
+    if (field_bytes_ += 2; too_large()) return false;
+    const FieldDescriptor* field = message.GetDescriptor()->FindFieldByNumber(number);
+    // None of our fields is a group, so to protobuf such a one would be unknown too.
+    if (field == nullptr || type == Wire::WIRETYPE_START_GROUP) return Wire::SkipField(&input_, tag);
+    if (type != Wire::WIRETYPE_LENGTH_DELIMITED) {
       std::string copy;  // A stream onto `others` would fill all its spare room, for each field.
       google::protobuf::io::StringOutputStream stream(&copy);
       if (CodedOutputStream output(&stream); !Wire::SkipField(&input_, tag, &output)) return false;
@@ -104,18 +115,20 @@ class Splitter {
     int bytes = 0;
     if (!input_.ReadVarintSizeAsInt(&bytes) || bytes > input_.BytesUntilLimit()) return false;
 
-    const int number = Wire::GetTagFieldNumber(tag);
-    const FieldDescriptor* field = message.GetDescriptor()->FindFieldByNumber(number);
     if (field == data_field_) {
       return ReadTensor(input_, tensors_.Divert(static_cast<v1::Tensor&>(message), bytes));
     }
+    if (field == scales_field_) {
+      return input_.ReadString(static_cast<v1::Tensor&>(message).mutable_scales(), bytes);
+    }
     if (field == items_field_) {
       if (++items_ > kMaxItems) return input_.Skip(bytes);
-    } else if (field != nullptr && (field->message_type() == data_field_->containing_type() ||
-                                    field->message_type() == items_field_->containing_type())) {
+    } else if (field->message_type() == data_field_->containing_type() ||
+               field->message_type() == items_field_->containing_type()) {
       Read(*message.GetReflection()->MutableMessage(&message, field), bytes);
       return true;
     }
+    if (field_bytes_ += bytes; too_large()) return false;
     AppendHeader(others, number, bytes);
     others.resize(others.size() + bytes);
     return input_.ReadRaw(others.data() + others.size() - bytes, bytes);
@@ -123,12 +136,15 @@ class Splitter {
 
   const FieldDescriptor* const data_field_ =
       v1::Tensor::descriptor()->FindFieldByNumber(v1::Tensor::kDataFieldNumber);
+  const FieldDescriptor* const scales_field_ =
+      v1::Tensor::descriptor()->FindFieldByNumber(v1::Tensor::kScalesFieldNumber);
   const FieldDescriptor* const items_field_ =
       v1::DecodeRequest::descriptor()->FindFieldByNumber(v1::DecodeRequest::kItemsFieldNumber);
   CodedInputStream& input_;
   CallTensors& tensors_;
   bool valid_ = true;
   int64_t items_ = 0;
+  int64_t field_bytes_ = 0;
 };
 
 // Its tensors and items are too few to matter, so protobuf can have all of it. Leaves `request`
@@ -153,16 +169,22 @@ absl::Status ParseRequest(grpc::ByteBuffer& serialised, Message& request, CallTe
     return absl::OkStatus();
   }
   bool valid = false;
+  bool too_large = false;
   int64_t items = 0;
   if (grpc::ProtoBufferReader reader(&serialised); reader.status().ok()) {
     CodedInputStream input(&reader);
     Splitter splitter(input, tensors);
     splitter.Read(request, static_cast<int>(serialised.Length()));
     valid = splitter.valid();
+    too_large = splitter.too_large();
     items = splitter.items();
   }
   serialised.Clear();
   if (items > kMaxItems) return CheckItemCount(items);
+  if (too_large) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "the request has more than ", kMaxFieldBytes, " bytes of fields beside its tensors"));
+  }
   if (valid) return absl::OkStatus();
   return absl::InvalidArgumentError("the request is not a valid " + request.GetTypeName() +
                                     ": it is cut short, corrupt, or has an id that is not UTF-8");

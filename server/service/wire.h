@@ -13,8 +13,8 @@
 
 namespace mla {
 
-// Parses `serialised` into the empty `request`, as protobuf would, and clears it. After an error,
-// `request` still has the top-level fields that could be read.
+// Parses `serialised` into the empty `request`, as protobuf would, and clears it. It may drop
+// unknown fields. After an error, `request` still has the top-level fields that could be read.
 absl::Status ParseRequest(grpc::ByteBuffer& serialised, google::protobuf::Message& request,
                           CallTensors& tensors);
 

@@ -74,7 +74,7 @@ TEST(CodeObjectFile, AttentionUsesTheIntendedInstructions) {
 TEST(CodeObjectFile, TheFallbackUsesNoSpecialInstruction) {
   const compiled::Listing listing = ReadCodeObject();
   for (const char* kernel : {"mla_attend_plain", "mla_reduce", "mla_write_rows", "mla_read_rows",
-                             "mla_copy_pages", "mla_update_table"}) {
+                             "mla_copy_pages", "mla_update_table", "mla_locate_rows"}) {
     EXPECT_THAT(OpcodesOf(listing, kernel),
                 ::testing::Each(::testing::Not(::testing::ContainsRegex(
                     "mfma|_lds|ds_read|ds_write|permlane|scalef32|fp8|fp4|bf16|barrier"))))

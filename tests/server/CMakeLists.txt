@@ -1,5 +1,7 @@
-mla_test(engine_test SOURCES engine_test.cc history_test.cc page_table_test.cc transfer_test.cc
-         DEPS mla_engine mla_kernels mla_reference)
+mla_test(engine_test
+  SOURCES device_fault_test.cc engine_test.cc history_test.cc lifetime_test.cc long_decode_test.cc
+          page_table_test.cc transfer_test.cc
+  DEPS mla_engine mla_kernels mla_reference)
 
 add_executable(mla-gated-server gated_server.cc)
 target_link_libraries(mla-gated-server PRIVATE mla_server)

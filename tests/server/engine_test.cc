@@ -1,113 +1,10 @@
 // The batcher and the cache's rules, stepped by hand.
-#include "server/engine/engine.h"
-
-#include <gmock/gmock.h>
-#include <gtest/gtest.h>
-
-#include <deque>
-
-#include "kernels/codec.h"
-#include "kernels/host_rows.h"
 #include "server/engine/cache_layout.h"
 #include "server/engine/queue_budget.h"
-#include "tests/server/held_backend.h"
+#include "tests/server/engine_fixture.h"
 
 namespace mla {
 namespace {
-
-using absl::StatusCode;
-using std::chrono::seconds;
-using ::testing::ElementsAre;
-
-// Pages of four tokens in two layers. The query is 0, so an output is the mean of the visible rows.
-class EngineTest : public ::testing::Test {
- protected:
-  static constexpr int kPages = 8;
-
-  struct Call {
-    float Mean(int token = 0) const { return Bf16ToFloat(LoadU16(&output[token * 1024])); }
-
-    Request request;
-    std::optional<StatusCode> code;
-    std::vector<uint8_t> output = std::vector<uint8_t>(16 * 1024);
-    std::array<uint32_t, 2> lengths = {};
-  };
-
-  EngineTest() {
-    for (const char* id : {"a", "b", "c"}) Do(CreateOp{id});
-  }
-
-  // Rows that hold `values`, one each.
-  NewRows Rows(int64_t position, const std::vector<float>& values, uint64_t revision = 0) {
-    std::vector<float> wide;
-    for (const float value : values) wide.insert(wide.end(), kRowValues, value);
-    rows_.push_back(EncodeRows(KvFormat::kBf16, wide));
-    return {position, std::ssize(values), revision, {.data = rows_.back().data.data()}};
-  }
-
-  DecodeOp Decode(std::vector<DecodeOp::Item> items, int heads = 1, int layer = 0) const {
-    return {.layer = layer,
-            .heads = heads,
-            .softmax_scale = 1,
-            .items = std::move(items),
-            .query = {.data = zeros_.data()}};
-  }
-
-  Call& Submit(Operation operation) {
-    Call& call = calls_.emplace_back();
-    if (auto* op = std::get_if<DecodeOp>(&operation)) op->output = call.output.data();
-    if (auto* op = std::get_if<GetOp>(&operation)) op->lengths = call.lengths.data();
-    call.request.operation = std::move(operation);
-    call.request.on_done = [&call](const absl::Status& status) {
-      EXPECT_FALSE(call.code) << "answered twice";
-      call.code = status.code();
-    };
-    engine_.Submit(call.request, now_);
-    return call;
-  }
-
-  void Drain() {
-    backend_.allowed = HeldBackend::kAll;
-    for (int polls = 0; engine_.Poll(now_); ++polls) ASSERT_LT(polls, 10000);
-  }
-
-  Call& Finish(Operation operation) {
-    Call& call = Submit(std::move(operation));
-    Drain();
-    return call;
-  }
-
-  void Do(Operation operation) { EXPECT_EQ(Finish(std::move(operation)).code, StatusCode::kOk); }
-
-  // Starts a step that does not finish until the test lets it.
-  Call& Occupy(Operation operation) {
-    backend_.allowed = 0;
-    Call& call = Submit(std::move(operation));
-    engine_.Poll(now_);
-    return call;
-  }
-
-  float Mean(SequenceId id, int layer = 0) { return Finish(Decode({{id}}, 1, layer)).Mean(); }
-  std::array<uint32_t, 2> Lengths(SequenceId id) { return Finish(GetOp{id}).lengths; }
-
-  void FillCache() {
-    Do(WriteOp{"c", 0, Rows(0, std::vector<float>(4 * engine_.stats().free_pages))});
-    ASSERT_EQ(engine_.stats().free_pages, 0);
-  }
-
-  const BackendOptions layout_ = {KvFormat::kBf16, 2, 4, kPages, 256, 2 << 20};
-  const std::vector<uint8_t> zeros_ = std::vector<uint8_t>(16 * 1152);
-  HeldBackend backend_{layout_};
-  std::vector<StepReport> reports_;
-  int faults_ = 0;
-  Engine engine_{backend_,
-                 layout_,
-                 {.on_step = [this](const StepReport& step) { reports_.push_back(step); },
-                  .on_fault = [this](const absl::Status&) { ++faults_; }}};
-  TimePoint now_;
-  std::deque<Call> calls_;
-  std::deque<EncodedRows> rows_;
-};
 
 TEST_F(EngineTest, CallsThatWaitShareOneStepWhateverTheirLayer) {
   Call& a = Submit(Decode({{"a", 1, Rows(0, {1, 3})}}));
@@ -336,13 +233,17 @@ TEST_F(EngineTest, ALongRunOfCallsOnOneSequenceKeepsItsOrder) {
 
 TEST_F(EngineTest, SequencesAreLimited) {
   Cache cache(layout_);
+  const auto apply = [&](const Operation& operation) {
+    Progress progress;
+    return cache.Apply(operation, progress, 0).code();
+  };
   for (int i = 0; i < kMaxSequences; ++i) {
-    ASSERT_TRUE(cache.Apply(CreateOp{std::to_string(i)}).ok());
+    ASSERT_EQ(apply(CreateOp{std::to_string(i)}), StatusCode::kOk);
   }
-  EXPECT_EQ(cache.Apply(CreateOp{"more"}).code(), StatusCode::kResourceExhausted);
-  EXPECT_EQ(cache.Apply(ForkOp{"0", "more"}).code(), StatusCode::kResourceExhausted);
-  ASSERT_TRUE(cache.Apply(ReleaseOp{"1"}).ok());
-  EXPECT_TRUE(cache.Apply(ForkOp{"0", "more"}).ok());
+  EXPECT_EQ(apply(CreateOp{"more"}), StatusCode::kResourceExhausted);
+  EXPECT_EQ(apply(ForkOp{"0", "more"}), StatusCode::kResourceExhausted);
+  ASSERT_EQ(apply(ReleaseOp{"1"}), StatusCode::kOk);
+  EXPECT_EQ(apply(ForkOp{"0", "more"}), StatusCode::kOk);
 }
 
 TEST(QueueBudget, RefusesWhatDoesNotFitUnlessItIsAlone) {
@@ -352,6 +253,19 @@ TEST(QueueBudget, RefusesWhatDoesNotFitUnlessItIsAlone) {
   EXPECT_TRUE(budget.Reserve(40).ok());
   first->reset();
   EXPECT_TRUE(budget.Reserve(1000).ok());
+  EXPECT_EQ(budget.used_bytes(), 0);
+}
+
+TEST(QueueBudget, LargeCallsCannotShutOutSmallOnes) {
+  QueueBudget budget(1280);
+  std::vector<QueueBudget::Reservation> held;
+  held.push_back(budget.Reserve(5000).value());
+  EXPECT_FALSE(budget.TakeOverflow());
+  EXPECT_FALSE(budget.Reserve(11).ok());
+  for (int i = 0; i < 16; ++i) held.push_back(budget.Reserve(10).value());
+  EXPECT_FALSE(budget.Reserve(1).ok());
+  EXPECT_TRUE(budget.TakeOverflow());
+  held.clear();
   EXPECT_EQ(budget.used_bytes(), 0);
 }
 

@@ -1,47 +1,40 @@
-// mla-server, with a gate on the real backend's Poll so that tests can stall or fail its steps.
-// The file named by $MLA_TEST_GATE holds "hold" or "fail"; anything else lets steps through.
+// mla-server, with a gate before its real device so that tests can stall or fail its steps. The
+// file named by $MLA_TEST_GATE holds one of these; anything else lets steps through.
+//
+//   hold    no step is reported as finished
+//   block   the engine's thread stays inside the device for ever
+//   fail    every call of the device fails
+//   Attend  that call of the device fails, and likewise any other by its name
 #include <cstdlib>
 #include <fstream>
 #include <string>
 
-#include "kernels/status_macros.h"
 #include "server/serve.h"
+#include "tests/support/faulty_device.h"
 
 namespace mla {
 namespace {
 
-class GatedBackend final : public Backend {
- public:
-  GatedBackend(std::unique_ptr<Backend> real, std::string gate)
-      : real_(std::move(real)), gate_(std::move(gate)) {}
-
-  const DeviceInfo& info() const override { return real_->info(); }
-  absl::StatusOr<Buffer> Pin(std::span<uint8_t> memory) override { return real_->Pin(memory); }
-  void Prefetch(std::span<const uint8_t> queries) override { real_->Prefetch(queries); }
-  absl::Status Submit(const Step& step) override { return real_->Submit(step); }
-
-  absl::StatusOr<std::optional<StepTimes>> Poll() override {
-    std::string state;
-    std::ifstream(gate_) >> state;
-    if (state == "fail") return absl::InternalError("injected fault");
-    if (state == "hold") return std::nullopt;
-    return real_->Poll();
-  }
-
- private:
-  const std::unique_ptr<Backend> real_;
-  const std::string gate_;
-};
-
-absl::StatusOr<std::unique_ptr<Backend>> StartGatedBackend(const Flags& flags,
-                                                           const BackendOptions& layout) {
+std::string GateState() {
   const char* gate = std::getenv("MLA_TEST_GATE");
-  if (gate == nullptr) return absl::InvalidArgumentError("MLA_TEST_GATE is not set");
-  MLA_ASSIGN_OR_RETURN(std::unique_ptr<Backend> real, StartBackend(flags, layout));
-  return std::make_unique<GatedBackend>(std::move(real), gate);
+  std::string state;
+  if (gate != nullptr) std::ifstream(gate) >> state;
+  return state;
+}
+
+absl::Status PassGate(std::string_view call) {
+  const std::string state = GateState();
+  if (state == "block") std::this_thread::sleep_for(std::chrono::hours(1));
+  return state == "fail" || state == call ? absl::InternalError("injected fault")
+                                          : absl::OkStatus();
+}
+
+std::unique_ptr<Device> AddGate(std::unique_ptr<Device> real) {
+  return std::make_unique<FaultyDevice>(
+      std::move(real), DeviceFaults{PassGate, [] { return GateState() == "hold"; }});
 }
 
 }  // namespace
 }  // namespace mla
 
-int main(int argc, char** argv) { return mla::ServerMain(argc, argv, mla::StartGatedBackend); }
+int main(int argc, char** argv) { return mla::ServerMain(argc, argv, mla::AddGate); }

@@ -42,12 +42,15 @@ class HeldBackend final : public Backend {
     if (allowed == 0) return std::nullopt;
     --allowed;
     --unreported;
-    return real_->Poll();
+    absl::StatusOr<std::optional<StepTimes>> times = real_->Poll();
+    if (kernel_seconds && times.ok() && *times) (*times)->kernel_seconds = *kernel_seconds;
+    return times;
   }
 
   static constexpr int kAll = 1 << 30;
   int allowed = kAll;  // How many more steps Poll may report.
   absl::Status fault;
+  std::optional<double> kernel_seconds;  // To report in place of the real time.
   int unreported = 0;
   std::vector<Step> steps;  // Their pointers dangle.
 

@@ -31,6 +31,8 @@ struct HistoryCall {
   std::vector<uint8_t> scales;  // Or the log-sum-exps.
   std::array<uint32_t, kHistoryLayers> lengths = {};
   std::deque<std::vector<uint32_t>> visible_rows;
+  std::deque<std::vector<int32_t>> positions;
+  std::deque<std::vector<ListedRows>> listed_rows;
 };
 
 // One caller: it makes up calls on sequences of its own, and checks their answers.
@@ -115,12 +117,24 @@ class History {
     if (choice < 27) return ForkOp{other, id, NearLength(other, layer)};
     if (choice < 31) return TruncateOp{id, NearLength(id, layer), Revision()};
     if (choice < 39) return ReleaseOp{id};
+    if (choice < 43) return ReserveOp{id, Below(3) * NearLength(id, layer)};
     if (choice < 65) return WriteOp{id, layer, MakeRows(id, layer, Below(9))};
     if (choice >= 78) return MakeDecode(call, layer);
     const int64_t count = NearLength(id, layer);
     call.data.resize(count * DataBytes(format_));
     call.scales.resize(count * ScaleBytes(format_));
     return ReadOp{id, layer, Below(4) / 3, count, call.data.data(), call.scales.data()};
+  }
+
+  std::span<const ListedRows> MakeLists(HistoryCall& call, int tokens, int64_t length) {
+    std::vector<ListedRows>& lists = call.listed_rows.emplace_back(tokens);
+    for (ListedRows& list : lists) {
+      std::vector<int32_t>& positions = call.positions.emplace_back(8);
+      list = {positions.data(), length == 0 ? 0 : Below(9)};
+      for (int32_t& position : std::span(positions).first(list.count)) position = Below(length);
+      list.largest = std::ranges::max(positions);
+    }
+    return lists;
   }
 
   DecodeOp MakeDecode(HistoryCall& call, int layer) {
@@ -134,6 +148,8 @@ class History {
         std::vector<uint32_t>& visible = call.visible_rows.emplace_back(item.query_tokens);
         for (uint32_t& rows : visible) rows = NearLength(item.id, layer);
         item.visible_rows = visible;
+      } else if (Below(4) == 0) {
+        item.listed_rows = MakeLists(call, item.query_tokens, NearLength(item.id, layer));
       }
       for (int copy = item.write.count == 0 ? Below(2) : 0; copy >= 0; --copy) {
         op.items.push_back(item);
@@ -195,6 +211,14 @@ class History {
     return StatusCode::kOk;
   }
 
+  StatusCode Apply(const ReserveOp& op, const HistoryCall&) {
+    return model_.contains(op.id) ? StatusCode::kOk : StatusCode::kNotFound;
+  }
+
+  // The history has none of these, which concern other callers' sequences too.
+  static StatusCode Apply(const ListOp&, const HistoryCall&) { return StatusCode::kUnimplemented; }
+  static StatusCode Apply(const DrainOp&, const HistoryCall&) { return StatusCode::kUnimplemented; }
+
   StatusCode Apply(const WriteOp& op, const HistoryCall&) {
     if (!model_.contains(op.id)) return StatusCode::kNotFound;
     Layer& layer = model_[op.id][op.layer];
@@ -225,6 +249,11 @@ class History {
       for (const uint32_t visible : item.visible_rows) {
         if (visible > model_[item.id][op.layer].rows.size()) return StatusCode::kOutOfRange;
       }
+      for (const ListedRows& list : item.listed_rows) {
+        if (list.count > 0 && list.largest >= model_[item.id][op.layer].rows.size()) {
+          return StatusCode::kOutOfRange;
+        }
+      }
     }
     if (call.code == StatusCode::kOk) CheckAttention(op, call);
     return StatusCode::kOk;
@@ -238,10 +267,16 @@ class History {
         const int64_t causal = std::ssize(rows) - (item.query_tokens - 1 - token);
         const int64_t visible =
             item.visible_rows.empty() ? std::max<int64_t>(0, causal) : item.visible_rows[token];
+        std::vector<int> seen(rows.begin(), rows.begin() + visible);
+        if (!item.listed_rows.empty()) {
+          const ListedRows& list = item.listed_rows[token];
+          seen.clear();
+          for (int i = 0; i < list.count; ++i) seen.push_back(rows[list.positions[i]]);
+        }
         const reference::Answer expected = reference::Attend(
             std::span(pool_values_)
                 .subspan((PoolIndex(op.query) + query) * kRowValues, op.heads * kRowValues),
-            Values(rows.first(visible)), op.softmax_scale);
+            Values(seen), op.softmax_scale);
         const std::vector<double> actual = reference::Decode(
             DType::kBf16, std::span(call.data).subspan(query * 1024, op.heads * 1024));
         EXPECT_LE(reference::WorstQueryError(actual, expected.output), reference::kDefaultBound);

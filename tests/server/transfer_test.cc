@@ -12,7 +12,7 @@ namespace {
 
 class LargeTransfers : public ::testing::Test {
  protected:
-  static constexpr int64_t kStepRows = Engine::kStepTransferBytes / 1152;
+  static constexpr int64_t kStepRows = Batcher::kStepTransferBytes / 1152;
   static constexpr int64_t kRows = 5 * kStepRows + 7;
 
   struct Call {
@@ -101,7 +101,7 @@ TEST_F(LargeTransfers, OneThatHasBegunFinishesThroughCancellationAndShutdown) {
   engine_.Close(now_);
   Drain();
   EXPECT_EQ(begun.code, absl::StatusCode::kOk);
-  EXPECT_EQ(begun.request.rows_moved, kRows);
+  EXPECT_EQ(begun.request.progress.rows, kRows);
   EXPECT_EQ(behind.code, absl::StatusCode::kUnavailable);
 }
 

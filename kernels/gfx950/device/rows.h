@@ -1,5 +1,6 @@
-// The kernels that move rows: the quantising writer, the reader, the page copy and the page table
-// update. The fallback shares them, so they use no instruction that is special to gfx950.
+// The kernels that move rows: the quantising writer, the reader, the page copy, and the page
+// table's update and look-up. The fallback shares them, so they use no instruction that is special
+// to gfx950.
 #pragma once
 
 #include "kernels/args.h"
@@ -18,14 +19,18 @@ MLA_DEVICE CachedRow RowAt(const CacheView& cache, int64_t slot) {
 }
 
 // SlotOf, with its look-up made through Load so that the model checks it.
-MLA_DEVICE CachedRow FindRow(const CacheView& cache, RowMap map, int32_t row) {
+MLA_DEVICE int64_t FindSlot(const CacheView& cache, RowMap map, int32_t row) {
   int64_t slot = row;
   if (cache.page_table != nullptr) {
     const int64_t page =
         Load<int32_t>(cache.page_table + map.table_begin + (row >> cache.page_shift));
     slot = (page << cache.page_shift) + (row & ((1 << cache.page_shift) - 1));
   }
-  return RowAt(cache, map.slot_base + slot);
+  return map.slot_base + slot;
+}
+
+MLA_DEVICE CachedRow FindRow(const CacheView& cache, RowMap map, int32_t row) {
+  return RowAt(cache, FindSlot(cache, map, row));
 }
 
 // Copies `count` consecutive rows with a workgroup of `threads`.
@@ -156,6 +161,16 @@ MLA_DEVICE void UpdateTable(const UpdateTableArgs& args) {
   if (index >= args.count) return;
   const TableUpdate* update = args.updates + index;
   Store(args.page_table + Load<int32_t>(&update->entry), Load<int32_t>(&update->page));
+}
+
+// One workgroup for each list.
+MLA_DEVICE void LocateRows(const LocateRowsArgs& args) {
+  const RowList list = LoadUniform(args.lists + WorkgroupIndex());
+  for (int i = ThreadIndex(); i < list.count; i += kCopyThreads) {
+    int32_t* row = args.rows + list.first + i;
+    const int64_t slot = FindSlot(args.cache, {list.table_begin, 0}, Load<int32_t>(row));
+    Store(row, static_cast<int32_t>(slot));
+  }
 }
 
 }  // namespace mla::gfx950

@@ -16,6 +16,7 @@
   X(hipGetLastError)          \
   X(hipGetDeviceCount)        \
   X(hipDeviceGetAttribute)    \
+  X(hipMemGetInfo)            \
   X(hipMalloc)                \
   X(hipFree)                  \
   X(hipHostMalloc)            \

@@ -130,6 +130,13 @@ KernelModel HipDevice::Model(KvFormat format, Precision precision, int32_t max_q
                  : TunedModel(ShapeFor(format, precision, max_queries), compute_units_);
 }
 
+absl::StatusOr<size_t> HipDevice::FreeBytes() const {
+  size_t free = 0;
+  size_t total = 0;
+  MLA_RETURN_IF_ERROR(MLA_HIP(hipMemGetInfo, &free, &total));
+  return free;
+}
+
 absl::StatusOr<Buffer> HipDevice::Allocate(Memory memory, size_t bytes) {
   const bool pinned = memory == Memory::kPinned;
   void* address = nullptr;
@@ -206,6 +213,10 @@ absl::Status HipDevice::WriteRows(Stream stream, const TransferArgs& args) {
 
 absl::Status HipDevice::ReadRows(Stream stream, const TransferArgs& args) {
   return Launch(stream, Kernel::mla_read_rows, args.count, &args);
+}
+
+absl::Status HipDevice::LocateRows(Stream stream, const LocateRowsArgs& args) {
+  return Launch(stream, Kernel::mla_locate_rows, args.count, &args);
 }
 
 absl::Status HipDevice::Attend(Stream stream, const AttendArgs& args) {

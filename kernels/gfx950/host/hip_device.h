@@ -25,6 +25,7 @@ class HipDevice final : public Device {
   KernelModel Model(KvFormat format, Precision precision, int32_t max_queries) const override;
   bool FallBack(const std::string& reason) override;
 
+  absl::StatusOr<size_t> FreeBytes() const override;
   absl::StatusOr<Buffer> Allocate(Memory memory, size_t bytes) override;
   absl::StatusOr<std::unique_ptr<Event>> CreateEvent() override;
 
@@ -42,6 +43,7 @@ class HipDevice final : public Device {
   absl::Status CopyPages(Stream stream, const CopyPagesArgs& args) override;
   absl::Status WriteRows(Stream stream, const TransferArgs& args) override;
   absl::Status ReadRows(Stream stream, const TransferArgs& args) override;
+  absl::Status LocateRows(Stream stream, const LocateRowsArgs& args) override;
   absl::Status Attend(Stream stream, const AttendArgs& args) override;
   absl::Status StreamRead(Stream stream, const void* from, size_t bytes) override;
 

@@ -22,8 +22,10 @@ GlobalMemory::~GlobalMemory() {
   for (const auto& [begin, bytes] : allocations_) Unmap(begin, bytes);
 }
 
+size_t GlobalMemory::free_bytes() const { return kCardBytes - allocated_bytes_; }
+
 void* GlobalMemory::Allocate(size_t bytes) {
-  if (bytes > kCardBytes - allocated_bytes_) return nullptr;
+  if (bytes > free_bytes()) return nullptr;
   void* address = mmap(nullptr, bytes + kGapBytes, PROT_READ | PROT_WRITE,
                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (address == MAP_FAILED) return nullptr;

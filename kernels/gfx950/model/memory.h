@@ -20,6 +20,9 @@ class GlobalMemory {
   // False if `address` did not come from Allocate.
   bool Free(void* address);
 
+  size_t free_bytes() const;
+  size_t total_bytes() const { return free_bytes() + allocated_bytes_; }
+
   // Whether the bytes lie in one allocation.
   bool Holds(const void* address, size_t bytes) const;
 

@@ -111,6 +111,11 @@ void AddMemoryCalls(HipApi& api, const CardPointer& card) {
     *address = memory.Allocate(bytes);
     return *address != nullptr ? hipSuccess : hipErrorOutOfMemory;
   };
+  api.hipMemGetInfo = [card](size_t* free, size_t* total) {
+    *free = card->memory.free_bytes();
+    *total = card->memory.total_bytes();
+    return hipSuccess;
+  };
   api.hipMalloc = [=](void** address, size_t bytes) {
     return allocate(card->memory, address, bytes);
   };

@@ -12,7 +12,8 @@
 #include <thread>
 
 #include "absl/status/statusor.h"
-#include "server/address.h"
+#include "server/net/access.h"
+#include "server/net/socket.h"
 #include "server/memory/regions.h"
 
 namespace mla {
@@ -20,9 +21,13 @@ namespace mla {
 // Has one thread, which sleeps until a caller comes or goes. Must outlive the calls that it serves.
 class RegionSocket {
  public:
+  // Those beyond max_regions are there to be told so. Any more wait to be accepted.
+  static constexpr size_t kMaxConnections = Regions::kMaxRegions + 64;
+
   struct Options {
-    Address listen;  // Of the gRPC service.
+    std::vector<Address> listen;  // Of the gRPC service.
     std::string instance_id;
+    const Tokens* tokens = nullptr;  // Null if none is needed.
     int64_t limit_bytes = 0;
     std::function<void(Regions::Usage)> on_usage;  // Before the caller concerned is answered.
   };
@@ -33,19 +38,6 @@ class RegionSocket {
   const Regions& regions() const { return regions_; }
 
  private:
-  // Closes its descriptor, unless that is negative.
-  class File {
-   public:
-    explicit File(int descriptor) : descriptor_(descriptor) {}
-    File(const File&) = delete;
-    File& operator=(const File&) = delete;
-    ~File();
-    int get() const { return descriptor_; }
-
-   private:
-    const int descriptor_;
-  };
-
   struct Connection {
     explicit Connection(int descriptor) : socket(descriptor) {}
 
@@ -58,16 +50,14 @@ class RegionSocket {
 
   absl::Status Listen();
   void Run();
-  void Accept();
   // Returns whether the connection stays open.
   bool OnReadable(Connection& connection);
   absl::StatusOr<uint64_t> ReceiveRegion(int socket);
   void FreeUnused();
 
   const Options options_;
-  const File listener_;
+  std::vector<ListeningSockets> listeners_;
   const File wake_;   // An eventfd.
-  std::string path_;  // Of the socket's file, once there is one.
   Regions regions_;
   std::list<Connection> connections_;
   std::atomic<bool> stopping_ = false;

@@ -3,7 +3,6 @@
 
 #include <string>
 
-#include "absl/status/status.h"
 #include "absl/status/statusor.h"
 
 namespace mla {
@@ -11,7 +10,7 @@ namespace mla {
 struct Address {
   std::string host;  // An IPv6 address keeps its brackets.
   int port = 0;      // 0 takes any that is free.
-  std::string unix_path;
+  std::string unix_path;  // An abstract name starts with a zero.
 
   bool is_unix() const { return !unix_path.empty(); }
   std::string ToString() const;
@@ -19,10 +18,5 @@ struct Address {
 
 // Takes HOST:PORT, [IPV6]:PORT or unix:PATH.
 absl::StatusOr<Address> ParseAddress(const std::string& text);
-
-// Says why we could not listen on `address`, in plainer words than the libraries have. It also
-// covers what gRPC would do without complaint: take over a live Unix socket, or settle for one of a
-// name's addresses when another is busy.
-absl::Status CheckCanListen(const Address& address);
 
 }  // namespace mla

@@ -1,11 +1,9 @@
-#include "server/service/region_socket.h"
+#include "server/net/region_socket.h"
 
 #include <poll.h>
 #include <pthread.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
-#include <sys/un.h>
-#include <unistd.h>
 
 #include <array>
 #include <cerrno>
@@ -22,18 +20,11 @@ namespace {
 
 // How long a connection may hold a descriptor without having sent its request.
 constexpr std::chrono::seconds kRequestTime(5);
-// Those beyond max_regions are there to be told so. Any more wait to be accepted.
-constexpr size_t kMaxConnections = Regions::kMaxRegions + 64;
 
 }  // namespace
 
-RegionSocket::File::~File() {
-  if (descriptor_ >= 0) close(descriptor_);
-}
-
 RegionSocket::RegionSocket(Backend& backend, Options options)
     : options_(std::move(options)),
-      listener_(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC | SOCK_NONBLOCK, 0)),
       wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
       regions_(backend, options_.limit_bytes, [this] { eventfd_write(wake_.get(), 1); }) {}
 
@@ -49,36 +40,21 @@ RegionSocket::~RegionSocket() {
   stopping_ = true;
   eventfd_write(wake_.get(), 1);
   if (thread_.joinable()) thread_.join();
-  if (!path_.empty()) unlink(path_.c_str());
   for (const Connection& connection : connections_) {
     if (connection.region) regions_.Unregister(*connection.region);
   }
 }
 
 absl::Status RegionSocket::Listen() {
-  const bool is_file = options_.listen.is_unix();
-  const std::string name =
-      is_file ? options_.listen.unix_path + ".shm" : "mla-" + options_.instance_id;
-  sockaddr_un address = {.sun_family = AF_UNIX};
-  if (name.size() >= sizeof address.sun_path) {
-    return absl::InvalidArgumentError(absl::StrCat("the path ", name, " has ", name.size(),
-                                                   " bytes, expected at most ",
-                                                   sizeof address.sun_path - 1));
+  if (wake_.get() < 0) return absl::ErrnoToStatus(errno, "eventfd");
+  for (const Address& address : options_.listen) {
+    const std::string name = address.is_unix()
+                                 ? address.unix_path + ".shm"
+                                 : std::string(1, '\0') + "mla-" + options_.instance_id;
+    MLA_ASSIGN_OR_RETURN(ListeningSockets sockets,
+                         ListeningSockets::Open({.unix_path = name}, SOCK_SEQPACKET));
+    listeners_.push_back(std::move(sockets));
   }
-  if (is_file) {
-    MLA_RETURN_IF_ERROR(CheckCanListen({.unix_path = name}));
-    unlink(name.c_str());  // Left by a server that was killed, if it is there.
-  }
-  // A path ends with a zero, and an abstract name starts with one.
-  name.copy(address.sun_path + (is_file ? 0 : 1), name.size());
-  const socklen_t size = offsetof(sockaddr_un, sun_path) + name.size() + 1;
-  if (wake_.get() < 0 || listener_.get() < 0 ||
-      bind(listener_.get(), reinterpret_cast<const sockaddr*>(&address), size) != 0 ||
-      listen(listener_.get(), SOMAXCONN) != 0) {
-    return absl::UnavailableError(
-        absl::StrCat("cannot listen on ", name, ": ", std::strerror(errno)));
-  }
-  if (is_file) path_ = name;
   return absl::OkStatus();
 }
 
@@ -93,7 +69,9 @@ void RegionSocket::Run() {
       if (!connection.region) timeout_ms = 1000;
     }
     watched.push_back({wake_.get(), POLLIN});
-    watched.push_back({connections_.size() < kMaxConnections ? listener_.get() : -1, POLLIN});
+    for (const ListeningSockets& listener : listeners_) {
+      if (connections_.size() < kMaxConnections) watched.push_back({listener.files()[0].get(), POLLIN});
+    }
     if (poll(watched.data(), watched.size(), timeout_ms) < 0) continue;
 
     const auto now = std::chrono::steady_clock::now();
@@ -105,17 +83,10 @@ void RegionSocket::Run() {
       connection = stays ? std::next(connection) : connections_.erase(connection);
     }
     if (eventfd_t count = 0; eventfd_read(wake_.get(), &count) == 0) FreeUnused();
-    if (watched.back().revents != 0) Accept();
-  }
-}
-
-void RegionSocket::Accept() {
-  const int socket = accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK);
-  if (socket >= 0) {
-    connections_.emplace_back(socket);
-  } else {
-    // Out of descriptors, most likely, and the listener will be ready again at once.
-    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    while (++event != watched.end()) {
+      const int socket = event->revents != 0 ? AcceptConnection(event->fd) : -1;
+      if (socket >= 0) connections_.emplace_back(socket);
+    }
   }
 }
 
@@ -141,7 +112,7 @@ bool RegionSocket::OnReadable(Connection& connection) {
 }
 
 absl::StatusOr<uint64_t> RegionSocket::ReceiveRegion(int socket) {
-  std::array<char, 256> text = {};
+  std::array<char, Tokens::kMaxTokenBytes + 256> text = {};
   iovec buffer = {text.data(), text.size()};
   // With room for exactly one descriptor, the kernel closes any others.
   alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof(int))> control = {};
@@ -163,6 +134,9 @@ absl::StatusOr<uint64_t> RegionSocket::ReceiveRegion(int socket) {
       !request.ParseFromArray(text.data(), static_cast<int>(size))) {
     return absl::InvalidArgumentError(absl::StrCat("expected a RegisterRegionRequest of at most ",
                                                    text.size(), " bytes, with one descriptor"));
+  }
+  if (options_.tokens != nullptr && !options_.tokens->Accepts(request.token())) {
+    return absl::UnauthenticatedError("token is missing or wrong");
   }
   if (request.instance_id() != options_.instance_id) {
     return absl::FailedPreconditionError(

@@ -1,0 +1,64 @@
+// Accepts connections for gRPC. Its own listener has no limit on them, and stops for good once the
+// process has run out of descriptors.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <unordered_map>
+
+#include "absl/status/statusor.h"
+#include "server/net/socket.h"
+
+namespace mla {
+
+// Has one thread, which sleeps until a caller comes or goes.
+class Acceptor {
+ public:
+  // A connection takes two, and those that are being refused one each.
+  static int64_t MostDescriptors(int max_connections);
+
+  struct Options {
+    int max_connections = 0;
+    bool plaintext = true;  // Whether a refused caller can be told why.
+    // Takes over `socket`, and shuts it down before it closes it.
+    std::function<void(int listener, int socket)> on_connection;
+    std::function<void(int change)> on_count;
+    std::function<void()> on_refusal;
+  };
+
+  static absl::StatusOr<std::unique_ptr<Acceptor>> Start(ListeningSockets sockets, Options options);
+  ~Acceptor();
+
+  // Ends the connections that take no more bytes now, nor within `patience`.
+  void DropUnwritable(std::chrono::milliseconds patience);
+
+ private:
+  struct Refused {
+    File socket;
+    std::chrono::steady_clock::time_point until;
+  };
+
+  Acceptor(ListeningSockets sockets, Options options);
+
+  bool Watch(int descriptor, uint32_t events) const;
+  void Run();
+  void Accept(int listener);
+  void Refuse(File socket);
+
+  const ListeningSockets sockets_;
+  const Options options_;
+  const File poller_;  // An epoll set.
+  const File stop_;    // An eventfd.
+  std::mutex mutex_;
+  // A second descriptor of each, by its number, to see it end. Guarded by mutex_.
+  std::unordered_map<int, std::shared_ptr<File>> connections_;
+  std::deque<Refused> refused_;
+  std::thread thread_;
+};
+
+}  // namespace mla

@@ -1,0 +1,86 @@
+#include "server/service/entrance.h"
+
+#include <grpcpp/impl/server_builder_plugin.h>
+#include <grpcpp/resource_quota.h>
+#include <grpcpp/security/server_credentials.h>
+#include <grpcpp/security/tls_credentials_options.h>
+
+#include "kernels/status_macros.h"
+#include "proto/transport.h"
+
+namespace mla {
+namespace {
+
+// A restart would lose the cache, so renewed certificates are taken up while the server runs.
+constexpr int kTlsRereadSeconds = 1;
+
+std::shared_ptr<grpc::ServerCredentials> CredentialsFor(const TlsFiles& tls) {
+  if (!tls.enabled()) return grpc::InsecureServerCredentials();
+  grpc::experimental::TlsServerCredentialsOptions options(
+      std::make_shared<grpc::experimental::FileWatcherCertificateProvider>(
+          tls.key, tls.cert, tls.client_ca, kTlsRereadSeconds));
+  options.watch_identity_key_cert_pairs();
+  if (!tls.client_ca.empty()) {
+    options.watch_root_certs();
+    options.set_cert_request_type(GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  }
+  return grpc::experimental::TlsServerCredentials(options);
+}
+
+// Reflection is the only service with threads of gRPC's own, one for each of its calls.
+constexpr int kMaxReflectionThreads = 16;
+
+class TransportOption final : public grpc::ServerBuilderOption {
+ public:
+  explicit TransportOption(bool reflection) : reflection_(reflection) {}
+
+  void UpdateArguments(grpc::ChannelArguments* arguments) override {
+    TuneTransport(*arguments);
+    arguments->SetInt(GRPC_ARG_ENABLE_PER_MESSAGE_DECOMPRESSION, 0);  // See inflate.h.
+  }
+
+  void UpdatePlugins(std::vector<std::unique_ptr<grpc::ServerBuilderPlugin>>* plugins) override {
+    if (!reflection_) plugins->clear();
+  }
+
+ private:
+  const bool reflection_;
+};
+
+}  // namespace
+
+void ConfigureBuilder(grpc::ServerBuilder& builder, BuilderLimits limits) {
+  builder.SetOption(std::make_unique<TransportOption>(limits.reflection));
+  builder.SetMaxReceiveMessageSize(limits.message_bytes);
+  builder.SetMaxSendMessageSize(limits.message_bytes);
+  builder.SetResourceQuota(
+      grpc::ResourceQuota().Resize(limits.memory_bytes).SetMaxThreads(kMaxReflectionThreads));
+}
+
+Entrance::Entrance(grpc::ServerBuilder& builder, ListeningSockets sockets, const TlsFiles& tls)
+    : sockets_(std::move(sockets)),
+      plaintext_(!tls.enabled()),
+      grpc_(builder.experimental().AddExternalConnectionAcceptor(
+          grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
+          CredentialsFor(tls))) {}
+
+absl::Status Entrance::Open(int max_connections, Metrics& metrics) {
+  const auto hand_over = [this](int listener, int socket) {
+    EnlargeUnixSocket(socket);
+    grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
+    connection.listener_fd = listener;
+    connection.fd = socket;
+    grpc_->HandleNewConnection(&connection);
+  };
+  MLA_ASSIGN_OR_RETURN(
+      acceptor_,
+      Acceptor::Start(std::move(sockets_),
+                      {.max_connections = max_connections,
+                       .plaintext = plaintext_,
+                       .on_connection = hand_over,
+                       .on_count = [&metrics](int change) { metrics.CountConnections(change); },
+                       .on_refusal = [&metrics] { metrics.CountRefusedConnection(); }}));
+  return absl::OkStatus();
+}
+
+}  // namespace mla

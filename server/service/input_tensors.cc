@@ -1,0 +1,195 @@
+#include "server/service/input_tensors.h"
+
+#include <algorithm>
+#include <cstring>
+#include <optional>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/foreign_rows.h"
+#include "kernels/status_macros.h"
+#include "server/engine/cache_layout.h"
+
+namespace mla {
+namespace {
+
+struct RowLayout {
+  int data_bytes;
+  int scale_bytes;
+};
+
+bool IsNative(v1::DType dtype) { return dtype >= v1::DTYPE_BF16 && dtype <= v1::DTYPE_MXFP4; }
+
+bool IsForeign(v1::DType dtype) {
+  return dtype == v1::DTYPE_FP8_E4M3_FNUZ || dtype == v1::DTYPE_FLASHMLA_FP8;
+}
+
+std::optional<RowLayout> LayoutOf(v1::DType dtype) {
+  const auto of = [](auto type) { return RowLayout{DataBytes(type), ScaleBytes(type)}; };
+  if (IsNative(dtype)) return of(static_cast<DType>(dtype));
+  if (IsForeign(dtype)) return of(static_cast<ForeignFormat>(dtype));
+  return std::nullopt;
+}
+
+bool IsLeftOut(const InputTensor& tensor) {
+  return tensor.dtype == v1::DTYPE_UNSPECIFIED && tensor.data.empty() && tensor.scales.empty();
+}
+
+// 0 if one float32 serves every row.
+int32_t ScaleStride(const InputTensor& tensor) {
+  return tensor.scales.size() == sizeof(float) ? 0 : LayoutOf(tensor.dtype)->scale_bytes;
+}
+
+absl::Status CheckTensor(absl::string_view field, const InputTensor& tensor, int64_t rows,
+                         v1::DType last_dtype) {
+  if (rows == 0 && IsLeftOut(tensor)) return absl::OkStatus();
+  if (tensor.dtype < v1::DTYPE_BF16 || tensor.dtype > last_dtype) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(field, ".dtype is ", tensor.dtype, ", expected 1 (DTYPE_BF16) to ", last_dtype,
+                     " (", v1::DType_Name(last_dtype), ")"));
+  }
+  const RowLayout layout = *LayoutOf(tensor.dtype);
+  const auto wrong = [&](const char* part, size_t bytes, const char* other, int64_t expected) {
+    return absl::InvalidArgumentError(absl::StrCat(field, part, " has ", bytes, " bytes, expected ",
+                                                   other, expected, " for [", rows, ", 576] of ",
+                                                   v1::DType_Name(tensor.dtype)));
+  };
+  if (std::ssize(tensor.data) != rows * layout.data_bytes) {
+    return wrong(".data", tensor.data.size(), "", rows * layout.data_bytes);
+  }
+  const bool one_will_do = layout.scale_bytes == sizeof(float);
+  if (std::ssize(tensor.scales) != rows * layout.scale_bytes &&
+      !(one_will_do && tensor.scales.size() == sizeof(float))) {
+    return wrong(".scales", tensor.scales.size(), one_will_do && rows != 1 ? "4 or " : "",
+                 rows * layout.scale_bytes);
+  }
+  return absl::OkStatus();
+}
+
+// Each list is a whole number of these, as AttendItem asks.
+using Positions [[gnu::vector_size(16)]] = uint32_t;
+constexpr int kVectorPositions = sizeof(Positions) / sizeof(int32_t);
+
+int64_t Padded(int64_t count) {
+  return (count + kVectorPositions - 1) / kVectorPositions * kVectorPositions;
+}
+
+int64_t CopyBytes(const v1::DecodeRequest& request) {
+  int64_t positions = 0;
+  for (const v1::DecodeItem& item : request.items()) {
+    positions += item.query_tokens() * Padded(item.listed_rows());
+  }
+  return positions * int64_t{sizeof(int32_t)};
+}
+
+// Pads the list with zeros first.
+uint32_t PadAndFindLargest(int32_t* positions, int32_t count) {
+  std::fill(positions + count, positions + Padded(count), 0);
+  Positions largest = {};
+  for (int32_t i = 0; i < count; i += kVectorPositions) {
+    Positions next;
+    std::memcpy(&next, positions + i, sizeof next);
+    largest = next > largest ? next : largest;
+  }
+  return std::max({largest[0], largest[1], largest[2], largest[3]});
+}
+
+ListedRows CopyList(const uint8_t* from, int32_t count, int32_t* to) {
+  std::memcpy(to, from, count * sizeof(int32_t));
+  const uint32_t largest = PadAndFindLargest(to, count);
+  if (largest != UINT32_MAX) return {to, count, largest};
+  count = static_cast<int32_t>(std::remove(to, to + count, -1) - to);
+  return {to, count, PadAndFindLargest(to, count)};
+}
+
+}  // namespace
+
+int64_t WholeRows(const InputTensor& tensor) {
+  const std::optional<RowLayout> layout = LayoutOf(tensor.dtype);
+  return layout ? std::ssize(tensor.data) / layout->data_bytes : 0;
+}
+
+absl::Status CheckQuery(absl::string_view field, const InputTensor& tensor, int64_t queries) {
+  return CheckTensor(field, tensor, queries, v1::DTYPE_MXFP4);
+}
+
+absl::StatusOr<int64_t> CheckRows(absl::string_view field, const InputTensor& tensor, int64_t rows,
+                                  KvFormat format) {
+  if (const std::optional<RowLayout> layout = LayoutOf(tensor.dtype);
+      layout && rows == WholeRows(tensor) && tensor.data.size() % layout->data_bytes != 0) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(field, ".data has ", tensor.data.size(), " bytes, expected a multiple of ",
+                     layout->data_bytes, " for [n, 576] of ", v1::DType_Name(tensor.dtype)));
+  }
+  MLA_RETURN_IF_ERROR(CheckTensor(field, tensor, rows, v1::DTYPE_FLASHMLA_FP8));
+  if (!IsForeign(tensor.dtype)) return 0;
+  // Only a span of shared memory can hold more.
+  if (const int64_t most = kMaxMessageBytes / LayoutOf(tensor.dtype)->data_bytes; rows > most) {
+    return absl::InvalidArgumentError(
+        absl::StrCat(field, " has ", rows, " rows of ", v1::DType_Name(tensor.dtype),
+                     ", above the ", most, " that fit in max_message_bytes, ", kMaxMessageBytes));
+  }
+  return rows * RowBytes(format);
+}
+
+absl::StatusOr<int64_t> CheckListedRows(const v1::DecodeRequest& request,
+                                        const InputTensor& tensor) {
+  int64_t positions = 0;
+  for (const v1::DecodeItem& item : request.items()) {
+    positions += int64_t{item.query_tokens()} * item.listed_rows();
+  }
+  if (positions == 0 && IsLeftOut(tensor)) return 0;
+  if (tensor.dtype != v1::DTYPE_I32) {
+    return absl::InvalidArgumentError(absl::StrCat("listed_rows.dtype is ", tensor.dtype,
+                                                   ", expected ", v1::DTYPE_I32, " (DTYPE_I32)"));
+  }
+  if (!tensor.scales.empty()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("listed_rows.scales has ", tensor.scales.size(), " bytes, expected 0"));
+  }
+  if (std::ssize(tensor.data) != positions * 4) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("listed_rows.data has ", tensor.data.size(), " bytes, expected ", positions * 4,
+                     " for the items' ", positions, " positions (query_tokens times listed_rows)"));
+  }
+  return CopyBytes(request);
+}
+
+TensorView ViewOf(const InputTensor& tensor) {
+  if (tensor.data.empty()) return {};
+  return {.dtype = static_cast<DType>(tensor.dtype),
+          .data = tensor.data.data(),
+          .scales = tensor.scales.data(),
+          .scale_stride = ScaleStride(tensor),
+          .pinned = tensor.pinned};
+}
+
+TensorView RowsFor(KvFormat format, const InputTensor& tensor, CallTensors& tensors) {
+  if (!IsForeign(tensor.dtype) || tensor.data.empty()) return ViewOf(tensor);
+  const auto from = static_cast<ForeignFormat>(tensor.dtype);
+  const int64_t rows = WholeRows(tensor);
+  const HostBytes memory = tensors.Allocate(rows * RowBytes(format));
+  uint8_t* const data = memory.bytes.data();
+  uint8_t* const scales = data + rows * DataBytes(format);
+  const int32_t stride = ScaleStride(tensor);
+  for (int64_t row = 0; row < rows; ++row) {
+    StoreForeignRow(format, data + row * DataBytes(format), scales + row * ScaleBytes(format), from,
+                    tensor.data.data() + row * DataBytes(from), tensor.scales.data() + row * stride);
+  }
+  return {ToDType(format), data, scales, ScaleBytes(format), memory.pinned};
+}
+
+bool CopyListedRows(const v1::DecodeRequest& request, CallTensors& tensors) {
+  const uint8_t* from = tensors.Input(request.listed_rows()).data.data();
+  const HostBytes memory = tensors.Allocate(CopyBytes(request));
+  auto* to = reinterpret_cast<int32_t*>(memory.bytes.data());
+  for (const v1::DecodeItem& item : request.items()) {
+    const auto count = static_cast<int32_t>(item.listed_rows());
+    for (uint32_t token = 0; count > 0 && token < item.query_tokens(); ++token) {
+      to += Padded(tensors.listed_rows().emplace_back(CopyList(from, count, to)).count);
+      from += count * sizeof(int32_t);
+    }
+  }
+  return memory.pinned;
+}
+
+}  // namespace mla

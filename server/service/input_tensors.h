@@ -1,0 +1,29 @@
+// Checks a request's rows, queries and listed rows, and puts them in the form that the engine takes.
+#pragma once
+
+#include <cstdint>
+
+#include "absl/status/statusor.h"
+#include "server/service/call_tensors.h"
+
+namespace mla {
+
+// How many whole rows it has. 0 if its type is not one for rows.
+int64_t WholeRows(const InputTensor& tensor);
+
+// A tensor of nothing may be left out altogether. Errors start with `field`.
+absl::Status CheckQuery(absl::string_view field, const InputTensor& tensor, int64_t queries);
+// These two return the bytes that the matching function below will allocate.
+absl::StatusOr<int64_t> CheckRows(absl::string_view field, const InputTensor& tensor, int64_t rows,
+                                  KvFormat format);
+absl::StatusOr<int64_t> CheckListedRows(const v1::DecodeRequest& request, const InputTensor& tensor);
+
+// The rest take what has passed its check.
+TensorView ViewOf(const InputTensor& tensor);
+// Rows of another engine's format are converted to `format`.
+TensorView RowsFor(KvFormat format, const InputTensor& tensor, CallTensors& tensors);
+// Fills `tensors.listed_rows()`, without the padding. It copies them first, since a caller could
+// change a list in shared memory after it had been checked. Returns whether the copy is pinned.
+bool CopyListedRows(const v1::DecodeRequest& request, CallTensors& tensors);
+
+}  // namespace mla

@@ -1,0 +1,51 @@
+#include "server/service/probe_server.h"
+
+#include <pthread.h>
+
+namespace mla {
+namespace {
+
+// Its thread looks this often and never waits in gRPC: see completion_loop.h.
+constexpr std::chrono::milliseconds kProbeInterval(20);
+
+}  // namespace
+
+absl::Status ProbeServer::Start(ListeningSockets sockets, Metrics& metrics) {
+  grpc::ServerBuilder builder;
+  ConfigureBuilder(builder, {.message_bytes = 4096, .memory_bytes = 32 << 20});
+  builder.RegisterService(&health_);
+  entrance_.emplace(builder, std::move(sockets), TlsFiles());
+  queue_ = builder.AddCompletionQueue();
+  server_ = builder.BuildAndStart();
+  if (server_ == nullptr) return absl::UnavailableError("cannot start gRPC for --health-listen");
+  health_.Start(queue_.get());
+  thread_ = std::thread(&ProbeServer::Run, this);
+  return entrance_->Open(kMaxConnections, metrics);
+}
+
+ProbeServer::~ProbeServer() {
+  entrance_.reset();
+  if (server_ == nullptr) return;
+  server_->Shutdown(std::chrono::system_clock::now() + 2 * kProbeInterval);
+  while (calls_ > 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  queue_->Shutdown();
+  thread_.join();
+}
+
+void ProbeServer::Run() {
+  pthread_setname_np(pthread_self(), "mla-probes");
+  for (;;) {
+    void* tag = nullptr;
+    bool ok = false;
+    const auto status = queue_->AsyncNext(&tag, &ok, gpr_inf_past(GPR_CLOCK_MONOTONIC));
+    if (status == grpc::CompletionQueue::SHUTDOWN) return;
+    if (status == grpc::CompletionQueue::TIMEOUT) {
+      std::this_thread::sleep_for(kProbeInterval);
+    } else {
+      const Completion completion = *static_cast<const Completion*>(tag);
+      completion(ok);
+    }
+  }
+}
+
+}  // namespace mla

@@ -1,0 +1,62 @@
+#include "server/start_backend.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/self_test.h"
+#include "kernels/status_macros.h"
+#include "server/engine/cache_layout.h"
+
+namespace mla {
+namespace {
+
+absl::Status TestDevice(Device& device, const Flags& flags) {
+  if (device.info().backend == "cpu") return absl::OkStatus();
+  // Like a backend, a kernel set that was asked for by name is never replaced.
+  const bool fallback = flags.self_test_fallback && flags.device.kernels.empty();
+  MLA_RETURN_IF_ERROR(
+      (fallback ? SelfTestOrFallBack : SelfTest)(device, flags.kv_format, flags.page_tokens));
+  if (const DeviceInfo& info = device.info(); !info.fallback_reason.empty()) {
+    Log(LogLevel::kWarning, "fell back to slow kernels",
+        {{"kernels", info.kernels}, {"reason", info.fallback_reason}});
+  }
+  return absl::OkStatus();
+}
+
+// The rest of a GPU is for the page table, staging and the driver. The rest of the host is for calls.
+absl::StatusOr<int64_t> AutomaticCacheBytes(const Device& device, const Flags& flags) {
+  MLA_ASSIGN_OR_RETURN(const size_t free, device.FreeBytes());
+  const size_t tenths = device.info().backend == "cpu" ? 5 : 9;
+  return std::min<int64_t>(free / 10 * tenths,
+                           MaxCacheBytes(flags.kv_format, flags.layers, flags.page_tokens));
+}
+
+}  // namespace
+
+absl::StatusOr<StartedBackend> StartBackend(const Flags& flags, const DeviceWrapper& wrap) {
+  const auto lay_out = [&](int64_t bytes) {
+    return LayOutCache(flags.kv_format, flags.layers, flags.page_tokens, bytes);
+  };
+  if (flags.cache_bytes) MLA_RETURN_IF_ERROR(lay_out(*flags.cache_bytes).status());  // Quickly.
+  DeviceOptions options = flags.device;
+  options.on_skip = [](const std::string& backend, const absl::Status& reason) {
+    Log(LogLevel::kInfo, "skipped a backend",
+        {{"backend", backend}, {"reason", std::string(reason.message())}});
+  };
+  MLA_ASSIGN_OR_RETURN(std::unique_ptr<Device> device, OpenDevice(options));
+  MLA_RETURN_IF_ERROR(TestDevice(*device, flags));
+  if (wrap) device = wrap(std::move(device));
+
+  MLA_ASSIGN_OR_RETURN(const int64_t bytes, flags.cache_bytes ? *flags.cache_bytes
+                                                              : AutomaticCacheBytes(*device, flags));
+  MLA_ASSIGN_OR_RETURN(const BackendOptions layout, lay_out(bytes));
+  absl::StatusOr<std::unique_ptr<Backend>> backend = CreateBackend(std::move(device), layout);
+  if (absl::IsResourceExhausted(backend.status())) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("--cache-bytes is ", bytes, ": ", backend.status().message()));
+  }
+  MLA_RETURN_IF_ERROR(backend.status());
+  return StartedBackend{*std::move(backend), layout};
+}
+
+}  // namespace mla

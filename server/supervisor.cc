@@ -1,0 +1,121 @@
+#include "server/supervisor.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <csignal>
+#include <cstdlib>
+#include <thread>
+
+#include "absl/strings/str_cat.h"
+#include "server/engine/engine_thread.h"
+#include "server/log.h"
+
+namespace mla {
+namespace {
+
+using std::chrono_literals::operator""ms;
+using std::chrono_literals::operator""s;
+
+// Times from the signal. Ten seconds are promised.
+constexpr auto kLastLaunch = 5s;
+constexpr auto kLastReply = 8s;
+constexpr auto kLastMoment = 9s;
+// A server whose device has failed stays up a little, for probes and watchers to see why it goes.
+constexpr auto kFaultNoticeTime = 1s;
+constexpr auto kLastMomentAfterFault = 3s;
+
+constexpr auto kTick = 100ms;
+constexpr int kTicksInASecond = 1s / kTick;
+
+// Set before SIGTERM is raised for it.
+std::atomic<bool> device_failed = false;
+
+int ExitCode() { return device_failed ? kExitFailure : EXIT_SUCCESS; }
+
+sigset_t StopSignals() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  sigaddset(&signals, SIGTERM);
+  sigaddset(&signals, SIGINT);
+  return signals;
+}
+
+// A step cannot be interrupted, so one that is very long or stuck is left behind.
+void ExitAtTheLatest(TimePoint deadline) {
+  std::thread([deadline] {
+    std::this_thread::sleep_until(deadline);
+    Log(LogLevel::kWarning, "stopped before all work had finished");
+    std::_Exit(ExitCode());
+  }).detach();
+}
+
+// Counts its own ticks and not the clock's, so that a process that was frozen is not taken for stuck.
+class Watchdog {
+ public:
+  Watchdog(Engine& engine, Clock::duration timeout) : engine_(engine), timeout_(timeout) {}
+
+  void Tick() {
+    const TimePoint since = engine_.busy_since();
+    stuck_for_ = std::exchange(since_, since) == since ? stuck_for_ + kTick : 0s;
+    if (timeout_ == 0s || since == TimePoint::max() || stuck_for_ < timeout_) return;
+    engine_.Abandon(absl::DeadlineExceededError(
+        absl::StrCat("a step has not finished in --step-timeout, ", Seconds(timeout_), " s")));
+  }
+
+ private:
+  Engine& engine_;
+  const Clock::duration timeout_;
+  TimePoint since_;
+  Clock::duration stuck_for_{};
+};
+
+int WaitForSignal(const Supervised& server) {
+  const sigset_t signals = StopSignals();
+  const timespec tick = {.tv_nsec = std::chrono::nanoseconds(kTick).count()};
+  Watchdog watchdog(server.engine, server.step_timeout);
+  absl::Status tokens;
+  for (int64_t ticks = 1;; ++ticks) {
+    if (const int signal = sigtimedwait(&signals, nullptr, &tick); signal > 0) return signal;
+    watchdog.Tick();
+    if (ticks % kTicksInASecond != 0) continue;
+    server.rpc.EvictStalledReaders();
+    if (server.tokens == nullptr) continue;
+    if (const absl::Status last = std::exchange(tokens, server.tokens->Reload());
+        !tokens.ok() && tokens != last) {
+      Log(LogLevel::kWarning, "kept the last good tokens", {{"error", std::string(tokens.message())}});
+    }
+  }
+}
+
+}  // namespace
+
+void BlockStopSignals() {
+  const sigset_t signals = StopSignals();
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+}
+
+void OnDeviceFault(const absl::Status& error) {
+  Log(LogLevel::kError, "device fault", {{"error", std::string(error.message())}});
+  device_failed = true;
+  kill(getpid(), SIGTERM);
+}
+
+int RunUntilStopped(const Supervised& server) {
+  {
+    const EngineThread engine_thread(server.engine, server.spin_time);
+    const int signal = WaitForSignal(server);
+
+    const TimePoint stop = Clock::now();
+    ExitAtTheLatest(stop + (device_failed ? kLastMomentAfterFault : kLastMoment));
+    server.engine.Close(stop + kLastLaunch);
+    server.rpc.RefreshHealth();
+    const char* signal_name = signal == SIGINT ? "SIGINT" : "SIGTERM";
+    Log(LogLevel::kInfo, "stopping", {{"reason", device_failed ? "device fault" : signal_name}});
+    if (device_failed) std::this_thread::sleep_for(kFaultNoticeTime);
+    server.rpc.WaitForReplies(stop + kLastReply);
+  }
+  return ExitCode();
+}
+
+}  // namespace mla

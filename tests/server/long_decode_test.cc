@@ -1,0 +1,132 @@
+// Decodes that take several steps, and the refusal of those that would wait too long.
+#include "tests/server/engine_fixture.h"
+
+namespace mla {
+namespace {
+
+// Each step is reported to take a second, so a step's work stays at its least.
+class LongDecodes : public EngineTest {
+ protected:
+  static constexpr int kLength = 4000;  // Four items of it make a step.
+
+  explicit LongDecodes(EngineOptions options = {}) : EngineTest(options, 1100) {
+    backend_.kernel_seconds = 1;
+    Do(WriteOp{"a", 0, Rows(0, std::vector<float>(kLength, 3))});
+    Do(WriteOp{"b", 0, Rows(0, {5})});
+    reports_.clear();
+  }
+
+  DecodeOp Huge(int items, SequenceId id = "a") const {
+    return Decode(std::vector<DecodeOp::Item>(items, {id}));
+  }
+
+  void RunSteps(int steps) {
+    backend_.allowed = steps;
+    for (int i = 0; i <= steps; ++i) engine_.Poll(now_);
+  }
+};
+
+TEST_F(LongDecodes, SmallCallsPassEvenWithAnotherKernelAndBehindManyThatCannot) {
+  Call& huge = Occupy(Huge(100));
+  for (int i = 0; i < 300; ++i) Submit(GetOp{"a"});
+  Call& rollback = Submit(TruncateOp{"a", 0});
+  Call& small = Submit(Decode({{"b"}}, 3));
+  RunSteps(3);
+  EXPECT_EQ(small.code, StatusCode::kOk);
+  EXPECT_FALSE(huge.code || rollback.code);
+  Drain();
+  EXPECT_EQ(small.Mean(), 5);
+  for (int item = 0; item < 100; ++item) ASSERT_EQ(huge.Mean(item), 3) << item;
+  EXPECT_EQ(rollback.code, StatusCode::kOk);
+  for (const StepReport& step : reports_) EXPECT_LE(step.work, 2 * Backlog::kMinStepWork);
+}
+
+TEST_F(LongDecodes, OneLargeItemIsCutByToken) {
+  const Call& call = Finish(Decode({{"a", 4, Rows(0, {2, 4, 6, 8})}}, 128));
+  EXPECT_EQ(reports_.size(), 1) << "a short one is not";
+  EXPECT_EQ(call.Mean(3 * 128), 5);
+
+  Do(WriteOp{"a", 0, Rows(0, std::vector<float>(2046))});
+  reports_.clear();
+  const Call& large = Finish(Decode({{"a", 3, Rows(2046, {0, 2048, 6147})}}, 128));
+  EXPECT_EQ(reports_.size(), 3);
+  EXPECT_THAT((std::array{large.Mean(0), large.Mean(128), large.Mean(3 * 128 - 1)}),
+              ElementsAre(0, 1, 4));
+}
+
+TEST_F(LongDecodes, SeveralTakeTurns) {
+  Do(ForkOp{"a", "d"});
+  Call& longer = Occupy(Huge(200));
+  Call& shorter = Submit(Huge(12, "d"));
+  RunSteps(12);
+  EXPECT_EQ(shorter.code, StatusCode::kOk);
+  EXPECT_FALSE(longer.code);
+  Drain();
+}
+
+TEST_F(LongDecodes, OneThatNobodyWaitsForIsLeftUnfinished) {
+  Call& cancelled = Occupy(Huge(200));
+  Call& behind = Submit(Decode({{"a"}}));
+  cancelled.request.cancelled = true;
+  engine_.Poll(now_);
+  EXPECT_FALSE(cancelled.code) << "a step is still writing its output";
+  Drain();
+  EXPECT_EQ(cancelled.code, StatusCode::kCancelled);
+  EXPECT_EQ(behind.Mean(), 3);
+  EXPECT_LE(reports_.size(), 3);
+}
+
+TEST_F(LongDecodes, ClosingAndFaultsAnswerThemAndThoseBehind) {
+  Call& closed = Occupy(Huge(200));
+  Call& behind = Submit(GetOp{"a"});
+  RunSteps(1);
+  engine_.Close(now_);
+  engine_.Poll(now_);
+  EXPECT_EQ(behind.code, StatusCode::kUnavailable);
+  engine_.Abandon(absl::InternalError("stuck"));
+  EXPECT_FALSE(engine_.Poll(now_));
+  EXPECT_EQ(closed.code, StatusCode::kUnavailable);
+  EXPECT_EQ(faults_, 1);
+}
+
+TEST_F(LongDecodes, ACallThatWouldMissItsDeadlineIsRefusedAtOnce) {
+  Do(Huge(4));  // Now it knows that four items take a second.
+  Occupy(Huge(4));
+  std::vector<Call*> calls;
+  for (int i = 0; i < 10; ++i) {
+    calls.push_back(&Submit(Huge(4)));
+    calls.back()->request.deadline = now_ + seconds(9);
+  }
+  Call& patient = Submit(Huge(4));
+  Call& release = Submit(ReleaseOp{"c"});
+  release.request.deadline = now_ + seconds(1);
+  engine_.Poll(now_);
+  for (int i = 0; i < 10; ++i) {
+    EXPECT_EQ(calls[i]->code == StatusCode::kResourceExhausted, i > 5) << i;
+  }
+  Drain();
+  EXPECT_EQ(patient.code, StatusCode::kOk);
+  EXPECT_EQ(release.code, StatusCode::kOk);
+}
+
+class LimitedWait : public LongDecodes {
+ protected:
+  LimitedWait() : LongDecodes({.max_queue_wait = std::chrono::milliseconds(2500)}) {}
+};
+
+TEST_F(LimitedWait, HeavyCallsDoNotCountAgainstLightOnes) {
+  Do(Huge(4));
+  Occupy(Decode({{"c"}}));
+  Call& first = Submit(Huge(40));
+  Call& second = Submit(Huge(40));
+  Call& light = Submit(Decode({{"b"}}));
+  Drain();
+  EXPECT_EQ(first.code, StatusCode::kOk);
+  EXPECT_EQ(second.code, StatusCode::kResourceExhausted);
+  EXPECT_EQ(light.code, StatusCode::kOk);
+  Occupy(Decode({{"c"}}));
+  EXPECT_EQ(Finish(Huge(40)).code, StatusCode::kOk) << "the backlog is empty again";
+}
+
+}  // namespace
+}  // namespace mla
