@@ -2,14 +2,16 @@ find_package(nlohmann_json CONFIG REQUIRED)
 find_package(OpenSSL REQUIRED)
 
 # The library is installed, so it keeps our own flags and include root out of its interface.
-add_library(mla_client STATIC access.cc client.cc decode_stream.cc poller.cc shared_region.cc)
+add_library(mla_client STATIC
+  access.cc carrier.cc client.cc decode_stream.cc decoder.cc decoder_core.cc failures.cc merge.cc
+  poller.cc shared_region.cc tracked_sequence.cc)
 add_library(mla::client ALIAS mla_client)
 target_compile_features(mla_client PUBLIC cxx_std_20)
 target_include_directories(mla_client PUBLIC
   "$<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>")
 target_link_libraries(mla_client
   PUBLIC mla_proto absl::status absl::statusor
-  PRIVATE absl::cleanup absl::strings OpenSSL::Crypto "$<BUILD_INTERFACE:mla_options>")
+  PRIVATE absl::cleanup absl::cord absl::strings OpenSSL::Crypto "$<BUILD_INTERFACE:mla_options>")
 
 mla_library(mla_client_files SOURCES cli/npy.cc cli/output_file.cc
             DEPS absl::cleanup absl::status absl::statusor absl::strings)

@@ -104,9 +104,8 @@ absl::Status ReadIdentity(const TlsOptions& tls, grpc::SslCredentialsOptions& pe
 const char* LikelyCause(absl::string_view message, const std::optional<TlsOptions>& tls) {
   const auto says = [&](const char* words) { return absl::StrContains(message, words); };
   if (says("is not in peer certificate")) return "its certificate is for another server name";
-  if (says("Ssl handshake failed")) {
-    return "the CA did not sign its certificate, that has expired, or it does not use TLS";
-  }
+  if (says("certificate verify failed")) return "its certificate has expired or is from another CA";
+  if (says("wrong version number")) return "it does not use TLS";
   if (!says("Socket closed") && !says("reset by peer") && !says("Broken pipe") &&
       !says("Handshake read failed") && !says("unwrap failed")) {
     return nullptr;
@@ -118,7 +117,7 @@ const char* LikelyCause(absl::string_view message, const std::optional<TlsOption
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> LoadCredentials(
+absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> ClientCredentials(
     const std::optional<TlsOptions>& tls) {
   if (!tls) return grpc::InsecureChannelCredentials();
   // An error left in this thread's queue would be blamed on its next TLS connection.
@@ -133,15 +132,15 @@ absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> LoadCredentials(
   return grpc::SslCredentials(pem);
 }
 
-absl::StatusOr<std::unique_ptr<TokenFile>> TokenFile::Open(const std::string& path) {
+absl::StatusOr<std::unique_ptr<ClientToken>> ClientToken::Open(const std::string& path) {
   MLA_ASSIGN_OR_RETURN(std::string token, ReadToken(path));
-  return std::make_unique<TokenFile>(path, std::move(token));
+  return std::make_unique<ClientToken>(path, std::move(token));
 }
 
-TokenFile::TokenFile(std::string path, std::string token)
+ClientToken::ClientToken(std::string path, std::string token)
     : path_(std::move(path)), token_(std::move(token)) {}
 
-std::string TokenFile::Get() {
+std::string ClientToken::Get() {
   const std::lock_guard lock(mutex_);
   if (const Clock::time_point now = Clock::now(); now - read_at_ >= std::chrono::seconds(1)) {
     read_at_ = now;

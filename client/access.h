@@ -17,15 +17,15 @@
 
 namespace mla {
 
-absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> LoadCredentials(
+absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> ClientCredentials(
     const std::optional<TlsOptions>& tls);
 
 // Follows its file, so that a token can be replaced under a running caller. Any thread may call.
-class TokenFile {
+class ClientToken {
  public:
-  static absl::StatusOr<std::unique_ptr<TokenFile>> Open(const std::string& path);
+  static absl::StatusOr<std::unique_ptr<ClientToken>> Open(const std::string& path);
 
-  TokenFile(std::string path, std::string token);
+  ClientToken(std::string path, std::string token);
 
   // The last valid first line that the file has had, looked up at most once a second.
   std::string Get();

@@ -31,7 +31,7 @@ std::chrono::microseconds DefaultSpinTime() {
 
 absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenChannel(const std::string& target,
                                                            const std::optional<TlsOptions>& tls) {
-  MLA_ASSIGN_OR_RETURN(const auto credentials, LoadCredentials(tls));
+  MLA_ASSIGN_OR_RETURN(const auto credentials, ClientCredentials(tls));
   grpc::ChannelArguments arguments;
   if (tls && !tls->server_name.empty()) arguments.SetSslTargetNameOverride(tls->server_name);
   // The server's own limit bounds the replies; gRPC's default of 4 MiB is far below it.
@@ -56,7 +56,7 @@ absl::StatusOr<std::shared_ptr<Client::Connection>> Client::Connection::Open(
   }
   auto connection = std::make_shared<Connection>();
   if (!options.token_file.empty()) {
-    MLA_ASSIGN_OR_RETURN(connection->token, TokenFile::Open(options.token_file));
+    MLA_ASSIGN_OR_RETURN(connection->token, ClientToken::Open(options.token_file));
   }
   connection->target = target;
   MLA_ASSIGN_OR_RETURN(connection->channel, OpenChannel(target, options.tls));
@@ -219,6 +219,7 @@ absl::StatusOr<v1::ReadKvResponse> Client::ReadKv(const v1::ReadKvRequest& reque
 
 absl::StatusOr<v1::DecodeResponse> Client::Decode(const v1::DecodeRequest& request,
                                                   const CallOptions& options) const {
+  MLA_RETURN_IF_ERROR(connection_->CheckSupported(request));
   return connection_->Call<v1::DecodeResponse>("Decode", request, options);
 }
 
@@ -229,6 +230,7 @@ absl::StatusOr<v1::WriteKvResponse> Client::WriteKv(
 
 absl::StatusOr<v1::DecodeResponse> Client::Decode(
     const std::shared_ptr<const v1::DecodeRequest>& request, const CallOptions& options) const {
+  MLA_RETURN_IF_ERROR(connection_->CheckSupported(*request));
   return connection_->Call<v1::DecodeResponse>("Decode", *request, options, request);
 }
 

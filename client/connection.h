@@ -54,6 +54,12 @@ struct Client::Connection {
         limits.max_message_bytes()));
   }
 
+  // A server from before sparse attention would skip the fields, and attend over every row.
+  absl::Status CheckSupported(const v1::DecodeRequest& request) const {
+    if (limits.max_listed_rows() > 0 || !request.has_listed_rows()) return absl::OkStatus();
+    return absl::InvalidArgumentError("listed_rows is set, but the server's max_listed_rows is 0");
+  }
+
   std::chrono::milliseconds Timeout(const CallOptions& options) const {
     // Longer ones, such as milliseconds::max(), would overflow the clock.
     return std::min<std::chrono::milliseconds>(options.timeout.value_or(call_timeout),
@@ -64,7 +70,7 @@ struct Client::Connection {
   std::shared_ptr<grpc::Channel> channel;
   std::chrono::milliseconds call_timeout;
   std::chrono::microseconds spin_time;
-  std::unique_ptr<TokenFile> token;  // Null without one.
+  std::unique_ptr<ClientToken> token;  // Null without one.
   v1::Limits limits;
 };
 

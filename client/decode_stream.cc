@@ -52,6 +52,7 @@ class DecodeStream::Call {
 
   absl::Status Send(uint64_t tag, const v1::DecodeRequest& request, Owner owner,
                     const CallOptions& options) {
+    if (absl::Status known = connection_->CheckSupported(request); !known.ok()) return known;
     // Each of the two fields has a key of one byte. This also has protobuf cache the sizes.
     const size_t bytes =
         2 + Wire::UInt64Size(tag) + Wire::LengthDelimitedSize(request.ByteSizeLong());

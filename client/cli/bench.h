@@ -10,8 +10,6 @@
 
 namespace mla::cli {
 
-enum class Transport { kUnary, kStream, kShared };  // The last is a stream with shared memory.
-
 inline std::map<std::string, Transport> TransportsByName() {
   return {
       {"unary", Transport::kUnary}, {"stream", Transport::kStream}, {"shm", Transport::kShared}};

@@ -12,7 +12,8 @@ if(NOT python)
 endif()
 
 mla_test(client_test
-         SOURCES command_test.cc files_test.cc library_test.cc transport_test.cc workspace.cc
+         SOURCES access_test.cc command_test.cc decoder_test.cc faults_test.cc files_test.cc
+                 library_test.cc transport_test.cc workspace.cc
          DEPS mla_client mla_client_files mla_server_process)
 target_compile_definitions(client_test PRIVATE MLA_PYTHON="${python}")
 add_dependencies(client_test mla-client mla-server)

@@ -36,14 +36,6 @@ def check():
 
 class CommandTest : public Served {
  protected:
-  static std::vector<std::string> Command(const std::string& target,
-                                          std::vector<std::string> words) {
-    words.insert(words.begin(),
-                 std::filesystem::read_symlink("/proc/self/exe").replace_filename("mla-client"));
-    words.push_back("--target=" + target);
-    return words;
-  }
-
   static std::vector<std::string> Decode(const std::string& output = "out.npy",
                                          const std::string& scale = "0.1") {
     return {"decode",        "--query=q.npy",      "--rows=rows.npy",
@@ -84,14 +76,74 @@ TEST_F(CommandTest, InfoShowsTheServer) {
 }
 
 TEST_F(CommandTest, MistakesInFlagsAreUsageErrors) {
-  const std::vector<std::string> mistakes[] = {
-      {}, {"inf"}, {"bench", "--calls=0"}, {"decode", "--query=q", "--rows=r", "--output=o"}};
+  const std::vector<std::string> mistakes[] = {{},
+                                               {"inf"},
+                                               {"drain", "--wait", "--resume"},
+                                               {"bench", "--calls=0"},
+                                               {"decode", "--query=q", "--rows=r", "--output=o"}};
   for (const auto& words : mistakes) EXPECT_EQ(Call(words).exit_code, 2);
+}
+
+TEST_F(CommandTest, VariablesSetFlagsUnlessTheCommandLineDoes) {
+  const std::string target = server_->address();
+  const auto run = [&](std::vector<std::string> words) {
+    words.insert(words.begin(), {"env", "MLA_JSON=1", "MLA_HEADS=many", "MLA_TLS=false"});
+    return Finish(Spawn(words));
+  };
+  const std::string program = Command("", {})[0];
+  EXPECT_THAT(run({"MLA_TARGET=" + target, program, "info"}).out, testing::StartsWith("{"));
+  EXPECT_EQ(run({"MLA_TARGET=unix:absent", program, "info", "--target=" + target}).exit_code, 0);
+  EXPECT_EQ(run({"MLA_TARGET=unix:absent", program, "--target=" + target, "info"}).exit_code, 0);
+  const Outcome mistake = run(Command(target, {"bench"}));
+  EXPECT_EQ(mistake.exit_code, 2);
+  EXPECT_THAT(mistake.err, HasSubstr("MLA_HEADS"));
+}
+
+TEST_F(CommandTest, DrainWaitsForTheLastSequenceAndHealthShowsIt) {
+  const auto start_waiting = [&] {
+    const pid_t child = Spawn(Command(server_->address(), {"drain", "--wait"}));
+    EXPECT_TRUE(Eventually([&] { return ErrorsSoFar() == "sequences left: 1\n"; }));
+    return child;
+  };
+  ASSERT_TRUE(client_->CreateSequence("a").ok());
+  pid_t waiter = start_waiting();
+  EXPECT_EQ(client_->Resume().value(), 1);
+  EXPECT_THAT(Finish(waiter).err, HasSubstr("ABORTED: the server is no longer draining"));
+
+  waiter = start_waiting();
+  EXPECT_TRUE(client_->ReleaseSequence("a").ok());
+  EXPECT_EQ(Finish(waiter).exit_code, 0);
+  EXPECT_THAT(Call({"info"}).out, testing::ContainsRegex("sequences +0\ndraining +true\n"));
+  EXPECT_EQ(Call({"health"}).out, "SERVING\n");
+  const Outcome refusing = Call({"health", "--service=accepting"});
+  EXPECT_EQ(refusing.exit_code, 1);
+  EXPECT_EQ(refusing.out, "NOT_SERVING\n");
+  EXPECT_EQ(Call({"drain", "--resume"}).exit_code, 0);
+  EXPECT_EQ(Call({"health", "--service=accepting"}).exit_code, 0);
+  ExpectFailure({"health", "--service=other"}, "NOT_FOUND");
+}
+
+TEST_F(CommandTest, ListShowsEveryPageAndEscapesIds) {
+  for (int i = 0; i < 1001; ++i) ASSERT_TRUE(client_->CreateSequence(std::to_string(i)).ok());
+  const std::string odd = "odd\n\x1b[2J\u009b";
+  ASSERT_TRUE(client_->CreateSequence(odd).ok());
+  ASSERT_TRUE(client_->ReservePages(odd, 65).ok());
+  EXPECT_THAT(Call({"list", "--prefix=od"}).out,
+              testing::MatchesRegex("[a-z_ ]+\n +0 +2 +[0-9.]+  "
+                                    R"("odd\\n\\u001b\[2J\\u009b")"
+                                    "\n"));
+  WriteFile("list.json", Call({"list", "--json"}).out);
+  EXPECT_TRUE(Python(R"(
+import json
+ids = [s["sequence_id"] for s in json.load(open("list.json", "rb"))["sequences"]]
+assert ids == sorted(map(str, range(1001))) + ["odd\n\x1b[2J\x9b"], ids
+)"));
+  EXPECT_TRUE(client_->ReleaseSequence(odd).ok());
 }
 
 TEST_F(CommandTest, AnAbsentServerIsNamedAtOnce) {
   Save("(1, 576)", "(1, 576)");
-  for (std::vector<std::string> words : {Decode(), {"info"}, {"bench"}}) {
+  for (std::vector<std::string> words : {Decode(), {"info"}, {"bench"}, {"health"}}) {
     words.emplace_back("--connect-timeout-ms=3600000");  // A refusal must not wait for this.
     ExpectFailure(words, "UNAVAILABLE: cannot reach a server at unix:absent", "unix:absent");
   }
@@ -199,6 +251,7 @@ TEST_F(CommandTest, BenchGivesNoFiguresForAWrongOrFailingServer) {
     return grpc::Status::OK;
   };
   ExpectFailure({"bench", "--kv-len=20"}, "the server's answer is wrong", wrong.address());
+  ExpectFailure({"bench", "--listed-rows=20"}, "the server's answer is wrong", wrong.address());
 
   std::atomic<int> calls = 0;
   Relay failing(*client_);
@@ -212,6 +265,7 @@ TEST_F(CommandTest, BenchGivesNoFiguresForAWrongOrFailingServer) {
 TEST_F(CommandTest, BenchRefusesALoadThatCannotFit) {
   ExpectFailure({"bench", "--batch=64", "--kv-len=8192"}, "is 8192, above the server's free_pages");
   ExpectFailure({"bench", "--batch=1000000"}, "--batch is 1000000, above the server's max_items");
+  ExpectFailure({"bench", "--listed-rows=2049"}, "above the server's max_listed_rows");
   ExpectFailure({"bench", "--tokens=100000"}, "above the server's free_pages");
   ExpectFailure({"bench", "--transport=shm"}, "without --allow-shared-memory");
   ExpectFailure({"bench", "--kv-len=1", "--query-tokens=2"}, "--query-tokens is 2, above --kv-len");

@@ -86,6 +86,18 @@ TEST_F(LibraryTest, RefusesAMessageAboveTheServersLimit) {
               FailsWith(StatusCode::kResourceExhausted, "max_message_bytes of 2000"));
 }
 
+TEST_F(LibraryTest, SendsNoListedRowsToAServerThatWouldIgnoreThem) {
+  Relay relay(*client_);
+  relay.on_limits = [](v1::Limits& limits) { limits.clear_max_listed_rows(); };
+  const Client client = Client::Connect(relay.address()).value();
+  const auto request = std::make_shared<v1::DecodeRequest>(MeanOf("a"));
+  request->mutable_listed_rows()->set_dtype(v1::DTYPE_I32);
+  for (const auto& response :
+       {client.Decode(request), client.Decode(*request), client.OpenStream().Decode(request)}) {
+    EXPECT_THAT(response.status(), FailsWith(StatusCode::kInvalidArgument, "max_listed_rows is 0"));
+  }
+}
+
 TEST_F(LibraryTest, EndsACallAtItsDeadlineOrWhenStopped) {
   ASSERT_TRUE(client_->CreateSequence("a").ok());
   std::stop_source source;

@@ -155,8 +155,6 @@ TEST_F(TransportTest, ARegionHandsOutBuffersThatCallsReadAndWrite) {
 }
 
 TEST_F(TransportTest, BenchTimesWholeTokensOverEachTransport) {
-  const std::string program =
-      std::filesystem::read_symlink("/proc/self/exe").replace_filename("mla-client");
   const auto metric = [&](const std::string& name) { return server_->Metric(name).value(); };
   for (const std::string transport : {"unary", "stream", "shm"}) {
     const std::string calls =
@@ -164,9 +162,9 @@ TEST_F(TransportTest, BenchTimesWholeTokensOverEachTransport) {
                      "\",status=\"OK\"}");
     const double calls_before = metric(calls);
     const double rows_before = metric("mla_rows_read_total");
-    const Outcome outcome = Finish(
-        Spawn({program, "bench", "--target=" + server_->address(), "--transport=" + transport,
-               "--batch=2", "--kv-len=63", "--tokens=4", "--warmup-calls=0", "--json"}));
+    const Outcome outcome = Finish(Spawn(
+        Command(server_->address(), {"bench", "--transport=" + transport, "--batch=2",
+                                     "--kv-len=63", "--tokens=4", "--warmup-calls=0", "--json"})));
     ASSERT_EQ(outcome.exit_code, 0) << outcome.err;
     // One call is checked. Then each token is a row longer than the last, in each of three layers.
     EXPECT_EQ(metric(calls) - calls_before, 1 + 4 * 3);
@@ -180,6 +178,24 @@ assert 0 < r["kernel_p50_us"] < r["server_p50_us"] < r["p50_us"] < r["token_p99_
 assert 0 < r["checked_error"] <= 0.006, r
 )"));
   }
+}
+
+TEST_F(TransportTest, BenchListsRowsOverEachTransport) {
+  const auto rows_read = [&] { return server_->Metric("mla_rows_read_total").value(); };
+  for (const std::string transport : {"unary", "stream", "shm"}) {
+    const double before = rows_read();
+    const Outcome outcome = Finish(Spawn(Command(
+        server_->address(), {"bench", "--transport=" + transport, "--batch=2", "--kv-len=900",
+                             "--listed-rows=70", "--calls=4", "--warmup-calls=0"})));
+    ASSERT_EQ(outcome.exit_code, 0) << outcome.err;
+    EXPECT_EQ(rows_read() - before, (1 + 4) * 2 * 70);
+  }
+  // Mostly padding, and more calls than there are lists.
+  const Outcome padded = Finish(
+      Spawn(Command(server_->address(),
+                    {"bench", "--transport=shm", "--batch=32", "--query-tokens=8", "--heads=1",
+                     "--kv-len=9", "--listed-rows=2048", "--calls=1", "--warmup-calls=3"})));
+  EXPECT_EQ(padded.exit_code, 0) << padded.err;
 }
 
 }  // namespace

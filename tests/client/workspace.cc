@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <fstream>
 #include <iterator>
+#include <thread>
 
 namespace mla {
 
@@ -49,6 +50,14 @@ Outcome Workspace::Finish(pid_t child) const {
           ReadFile(folder_ / "err")};
 }
 
+std::vector<std::string> Workspace::Command(const std::string& target,
+                                            std::vector<std::string> words) {
+  words.insert(words.begin(),
+               std::filesystem::read_symlink("/proc/self/exe").replace_filename("mla-client"));
+  words.push_back("--target=" + target);
+  return words;
+}
+
 testing::AssertionResult Workspace::Python(const std::string& code) const {
   // MLA_PYTHON in the environment serves a host that the tests were carried to.
   const char* python = std::getenv("MLA_PYTHON");
@@ -72,6 +81,15 @@ std::vector<std::string> Workspace::FileNames() {
     names.push_back(entry.path().filename());
   }
   return names;
+}
+
+bool Eventually(const std::function<bool()>& condition) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::minutes(1);
+  while (std::chrono::steady_clock::now() < deadline) {
+    if (condition()) return true;
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  }
+  return false;
 }
 
 }  // namespace mla

@@ -6,6 +6,7 @@
 #include <sys/types.h>
 
 #include <filesystem>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -26,6 +27,11 @@ class Workspace : public testing::Test {
   // One program at a time.
   pid_t Spawn(std::vector<std::string> command) const;
   Outcome Finish(pid_t child) const;
+  std::string ErrorsSoFar() const { return ReadFile(folder_ / "err"); }
+
+  // The command line that runs mla-client against `target`.
+  static std::vector<std::string> Command(const std::string& target,
+                                          std::vector<std::string> words);
 
   // Runs `code` with numpy imported as np. Succeeds if it raises nothing.
   testing::AssertionResult Python(const std::string& code) const;
@@ -38,6 +44,9 @@ class Workspace : public testing::Test {
   std::filesystem::path previous_;
   std::filesystem::path folder_;
 };
+
+// Whether `condition` comes to hold within a minute.
+bool Eventually(const std::function<bool()>& condition);
 
 // Matches a status with this code whose message holds `text`.
 MATCHER_P2(FailsWith, code, text, "") {

@@ -8,6 +8,8 @@
 
 namespace mla {
 
+enum class Transport { kUnary, kStream, kShared };  // The last is a stream with shared memory.
+
 // The files are PEM, and are read when the client connects.
 struct TlsOptions {
   std::string ca_file;           // The CAs to trust. Empty: the system's.

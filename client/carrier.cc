@@ -1,0 +1,114 @@
+#include "carrier.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "failures.h"
+#include "kernels/format.h"
+#include "kernels/status_macros.h"
+
+namespace mla {
+namespace {
+
+constexpr size_t kPartAlignment = 256;
+constexpr size_t kMaxParts = 7;  // A query, rows, the scales of each, a list, an output and an lse.
+
+size_t SizeOf(const TensorRef& view) { return view.data.size() + view.scales.size(); }
+
+template <typename Byte>
+void CopyTo(std::string& text, std::span<Byte> bytes) {
+  text.assign(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+}
+
+void CopyOut(v1::Tensor& tensor, const SharedBuffer& buffer) {
+  tensor.clear_shared_data();
+  CopyTo(*tensor.mutable_data(), buffer.bytes());
+}
+
+}  // namespace
+
+absl::Status Carrier::MakeRoom(size_t bytes, const CallOptions& options) {
+  taken_bytes_ = 0;
+  bytes += kMaxParts * kPartAlignment;
+  if (transport_ != Transport::kShared || (memory_ && memory_->bytes().size() >= bytes)) {
+    return absl::OkStatus();
+  }
+  memory_.reset();
+  region_.reset();
+  // Doubling keeps a growing batch from registering often.
+  bytes = std::max(bytes, std::min(std::bit_ceil(bytes), client_.limits().max_shared_bytes() / 4));
+  MLA_ASSIGN_OR_RETURN(region_, client_.RegisterRegion(bytes, options));
+  MLA_ASSIGN_OR_RETURN(memory_, region_->Allocate(bytes));
+  return absl::OkStatus();
+}
+
+absl::Status Carrier::Write(v1::WriteKvRequest request, const TensorRef& rows,
+                            const CallOptions& options) {
+  MLA_RETURN_IF_ERROR(MakeRoom(SizeOf(rows), options));
+  Place(*request.mutable_rows(), rows);
+  absl::Status outcome =
+      client_.WriteKv(std::make_shared<v1::WriteKvRequest>(std::move(request)), options).status();
+  GiveUpWhatIsUnsafe(outcome);
+  return outcome;
+}
+
+absl::StatusOr<v1::DecodeResponse> Carrier::Decode(v1::DecodeRequest request,
+                                                   const Decoder::Batch& batch,
+                                                   const CallOptions& options) {
+  size_t queries = 0;
+  for (const Decoder::Item& item : batch.items) queries += size_t{item.query_tokens} * batch.heads;
+  const size_t output_bytes = queries * kLatentValues * sizeof(uint16_t);
+  const size_t lse_bytes = queries * sizeof(float);
+  const TensorRef listed = {v1::DTYPE_I32, std::as_bytes(batch.listed_rows)};
+  MLA_RETURN_IF_ERROR(MakeRoom(
+      SizeOf(batch.query) + SizeOf(batch.new_rows) + SizeOf(listed) + output_bytes + lse_bytes,
+      options));
+  Place(*request.mutable_query(), batch.query);
+  if (SizeOf(batch.new_rows) > 0) Place(*request.mutable_new_rows(), batch.new_rows);
+  if (SizeOf(listed) > 0) Place(*request.mutable_listed_rows(), listed);
+  std::optional<SharedBuffer> output;
+  std::optional<SharedBuffer> lse;
+  if (memory_) *request.mutable_output_to() = output.emplace(Take(output_bytes)).span();
+  if (memory_ && batch.return_lse) *request.mutable_lse_to() = lse.emplace(Take(lse_bytes)).span();
+
+  if (transport_ != Transport::kUnary && !stream_) stream_ = client_.OpenStream();
+  const auto sent = std::make_shared<v1::DecodeRequest>(std::move(request));
+  absl::StatusOr<v1::DecodeResponse> response =
+      stream_ ? stream_->Decode(sent, options) : client_.Decode(sent, options);
+  GiveUpWhatIsUnsafe(response.status());
+  if (response.ok() && output) CopyOut(*response->mutable_output(), *output);
+  if (response.ok() && lse) CopyOut(*response->mutable_lse(), *lse);
+  return response;
+}
+
+SharedBuffer Carrier::Take(size_t bytes) {
+  SharedBuffer part = memory_->Part(taken_bytes_, bytes).value();
+  taken_bytes_ += (bytes + kPartAlignment - 1) / kPartAlignment * kPartAlignment;
+  return part;
+}
+
+void Carrier::Place(v1::Tensor& tensor, const TensorRef& view) {
+  tensor.set_dtype(view.dtype);
+  if (!memory_) {
+    CopyTo(*tensor.mutable_data(), view.data);
+    CopyTo(*tensor.mutable_scales(), view.scales);
+    return;
+  }
+  const auto share = [&](std::span<const std::byte> bytes) {
+    const SharedBuffer part = Take(bytes.size());
+    std::ranges::copy(bytes, part.as<std::byte>().begin());
+    return part.span();
+  };
+  *tensor.mutable_shared_data() = share(view.data);
+  if (!view.scales.empty()) *tensor.mutable_shared_scales() = share(view.scales);
+}
+
+void Carrier::GiveUpWhatIsUnsafe(const absl::Status& outcome) {
+  // What was not found may be the region, which a restart forgets.
+  if (outcome.ok() || (WasRefused(outcome) && !absl::IsNotFound(outcome))) return;
+  stream_.reset();
+  memory_.reset();
+  region_.reset();
+}
+
+}  // namespace mla

@@ -1,0 +1,38 @@
+// Takes one attempt at a time to the server, over one transport. For the library's own files only.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "mla/decoder.h"
+
+namespace mla {
+
+// Each call is given its request without the tensors. Whenever one fails without being refused, the
+// stream and the region are given up: the server may still read and write those bytes, at any time.
+class Carrier {
+ public:
+  Carrier(const Client& client, Transport transport) : client_(client), transport_(transport) {}
+
+  // Under shared memory, makes sure of a region with `bytes` for the next call's tensors.
+  absl::Status MakeRoom(size_t bytes, const CallOptions& options);
+
+  absl::Status Write(v1::WriteKvRequest request, const TensorRef& rows, const CallOptions& options);
+  absl::StatusOr<v1::DecodeResponse> Decode(v1::DecodeRequest request, const Decoder::Batch& batch,
+                                            const CallOptions& options);
+
+ private:
+  // The next part of the room that was made.
+  SharedBuffer Take(size_t bytes);
+  void Place(v1::Tensor& tensor, const TensorRef& view);
+  void GiveUpWhatIsUnsafe(const absl::Status& outcome);
+
+  const Client client_;
+  const Transport transport_;
+  std::optional<DecodeStream> stream_;
+  std::optional<SharedRegion> region_;
+  std::optional<SharedBuffer> memory_;  // All of the region.
+  size_t taken_bytes_ = 0;
+};
+
+}  // namespace mla

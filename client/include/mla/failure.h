@@ -1,0 +1,29 @@
+// What an error asks its caller to do.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+
+namespace mla {
+
+enum class FailureKind {
+  kNone,
+  kSequenceLost,  // Prefill again, into new sequences. LostSequences says which are gone.
+  kCacheFull,     // Release or truncate sequences, then call again.
+  kDraining,      // Put new sequences on another server. The old ones are still served.
+  kOverloaded,    // Call again later, or send less.
+  kUnreachable,   // No answer came. Call again: that tells whether the sequences survived.
+  kAccessDenied,  // Correct the token.
+  kStopped,       // By the caller's own stop token.
+  kBadRequest,    // Correct the call.
+};
+
+// For a status from a Decoder or a TrackedSequence.
+FailureKind KindOf(const absl::Status& status);
+
+// The ids that a kSequenceLost status names. Empty for any other.
+std::vector<std::string> LostSequences(const absl::Status& status);
+
+}  // namespace mla

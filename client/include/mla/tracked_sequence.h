@@ -1,0 +1,81 @@
+// A sequence on a server, with the caller's own record of what it holds.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "mla/options.h"
+#include "mla/tensor_ref.h"
+
+namespace mla {
+
+class DecoderCore;
+
+// From Decoder::Create, which it may outlive. One thread at a time, counting decodes that name it.
+// Destroying it releases the sequence: at once if the server answers, or else after a later call
+// of its Decoder, or at that one's end.
+//
+// A row counts only once the call that wrote it has succeeded, and no answer ever uses another.
+class TrackedSequence {
+ public:
+  TrackedSequence(TrackedSequence&& other) noexcept = default;
+  TrackedSequence& operator=(TrackedSequence&& other) noexcept;
+  ~TrackedSequence();
+
+  const std::string& id() const { return record_.id; }
+  const std::vector<uint32_t>& lengths() const { return record_.lengths; }  // By layer.
+  // Once it is, every call but Release fails with FailureKind::kSequenceLost.
+  bool lost() const { return record_.lost; }
+
+  // Appends `rows` [n, 576] to a layer, a chunk at a time. A failure leaves its length as it was.
+  absl::Status Prefill(uint32_t layer, const TensorRef& rows, const CallOptions& options = {});
+  // Given the same rows as the layer's failed Prefill, sends those that had not arrived.
+  // FAILED_PRECONDITION if there was none, or a write to the layer or a Truncate has followed it.
+  absl::Status ResumePrefill(uint32_t layer, const TensorRef& rows,
+                             const CallOptions& options = {});
+
+  // Cuts every longer layer. The cut holds even if the call fails: only its pages are freed later.
+  absl::Status Truncate(uint32_t length, const CallOptions& options = {});
+  // Takes now the pages for `tokens` tokens in all.
+  absl::Status Reserve(uint32_t tokens, const CallOptions& options = {});
+  // A new sequence of the same name that shares the first `length` rows of every layer, or all.
+  absl::StatusOr<TrackedSequence> Fork(std::optional<uint32_t> length = std::nullopt,
+                                       const CallOptions& options = {});
+  // Unlike the destructor it retries, and says how it went. The object is finished either way.
+  absl::Status Release(const CallOptions& options = {});
+
+ private:
+  friend class Decoder;
+  friend class DecoderCore;
+
+  struct Unfinished {  // A failed prefill.
+    size_t rows = 0;
+    size_t arrived = 0;  // The server holds these after the layer's length.
+  };
+  struct Record {
+    std::string name;
+    std::string id;
+    std::vector<uint32_t> lengths;
+    std::vector<Unfinished> unfinished;  // By layer.
+    uint64_t revision = 0;               // The last that was sent.
+    bool lost = false;
+  };
+
+  // Its id is new, and the server does not know it yet.
+  TrackedSequence(std::shared_ptr<DecoderCore> core, const std::string& name);
+
+  absl::Status CheckOpen() const;
+  // How many `rows` there are, if they are well formed and the layer can take them.
+  absl::StatusOr<size_t> CountRows(uint32_t layer, const TensorRef& rows) const;
+  absl::Status SendChunks(uint32_t layer, const TensorRef& rows, const CallOptions& options);
+
+  std::shared_ptr<DecoderCore> core_;  // Null once it is released or moved from.
+  Record record_;
+};
+
+}  // namespace mla
