@@ -3,8 +3,10 @@ project(mla-serve VERSION 0.1.0 LANGUAGES C CXX)
 
 option(MLA_BUILD_TESTS "Build the tests" ON)
 option(MLA_CUDA "Build the cuda backend if nvcc is found" ON)
+option(MLA_HIP "Build the hip and gfx950-sim backends" ON)
 option(MLA_STATIC_GRPC "Link gRPC into mla-server and mla-client, if its archives are found" ON)
 option(MLA_WERROR "Treat compiler warnings as errors" OFF)
+set(MLA_SANITIZE "" CACHE STRING "What to give to -fsanitize: see scripts/sanitize")
 
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 include(Conventions)

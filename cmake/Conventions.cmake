@@ -12,6 +12,14 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 
+set(MLA_TEST_OPTIMISATION -O1)
+if(MLA_SANITIZE)
+  set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1 -DNDEBUG")
+  set(MLA_TEST_OPTIMISATION -O0)  # They take far longer to optimise than to run.
+  add_compile_options(-fsanitize=${MLA_SANITIZE} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${MLA_SANITIZE})
+endif()
+
 add_library(mla_options INTERFACE)
 target_include_directories(mla_options INTERFACE "${PROJECT_SOURCE_DIR}")
 target_compile_definitions(mla_options INTERFACE MLA_VERSION="${PROJECT_VERSION}")
@@ -50,7 +58,7 @@ function(mla_test name)
   cmake_parse_arguments(ARG "" "" "SOURCES;DEPS" ${ARGN})
   add_executable(${name} ${ARG_SOURCES})
   target_link_libraries(${name} PRIVATE mla_options ${ARG_DEPS} GTest::gmock GTest::gtest_main)
-  target_compile_options(${name} PRIVATE -O1)
+  target_compile_options(${name} PRIVATE ${MLA_TEST_OPTIMISATION})
   set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
                        PROPERTIES TIMEOUT 600)

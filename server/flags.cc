@@ -92,7 +92,6 @@ absl::StatusOr<Clock::duration> Duration(const std::string& text) {
       "expected 0, or a time from 1ms to 8760h, such as 500ms, 90s or 10m");
 }
 
-// An empty one would turn the protection off, as an unset variable in a script can.
 absl::StatusOr<std::string> Path(const std::string& text) {
   if (!text.empty()) return text;
   return absl::InvalidArgumentError("expected the path of a file");
@@ -133,6 +132,10 @@ void AddOption(CLI::App& app, const std::string& name, const std::string& placeh
                             ->type_name(placeholder)
                             ->multi_option_policy(CLI::MultiOptionPolicy::TakeLast);
   if (placeholder.empty()) option->expected(0);
+  // CLI11 takes an empty variable for an unset one, which for a file would turn a protection off.
+  if (const char* set = std::getenv(variable.c_str()); set && *set == 0 && placeholder == "FILE") {
+    option->add_result("");
+  }
 }
 
 template <typename T, typename Parse>

@@ -1,5 +1,10 @@
 # The MI355X backend: the code object, the host code that loads it, and the model.
 
+if(NOT MLA_HIP)
+  mla_library(mla_gfx950 SOURCES hip_absent.cc DEPS mla_core)
+  return()
+endif()
+
 find_program(MLA_GFX950_CLANG NAMES clang++-22 amdclang++ clang++
              PATHS /opt/rocm/llvm/bin /opt/rocm/bin
              DOC "A clang that targets gfx950: version 20 or later, or ROCm 7's")

@@ -182,6 +182,15 @@ TEST_P(CpuAttendTest, OutlierColumnThatCancelsBetweenRows) {
   }
 }
 
+TEST_P(CpuAttendTest, OutliersInJustTwoRowsOfALaterTile) {
+  std::vector<float> rows = Normal(200);
+  rows[150 * kRowValues + 77] = 4096;
+  rows[171 * kRowValues + 77] = -4096;
+  Item item = {EncodeRows(format_, rows), Normal(128, 0.02f), {200}, 128};
+  for (int head = 0; head < 128; ++head) item.query[head * kRowValues + 77] = 0;
+  Check(item);
+}
+
 TEST_P(CpuAttendTest, EveryFiniteCodeComesBackExactly) {
   Item item = RandomItem(1, {1});
   for (size_t i = 0; i < item.rows.data.size(); ++i) {

@@ -2,6 +2,7 @@
 #include "kernels/backend.h"
 
 #include <cmath>
+#include <deque>
 #include <numeric>
 #include <thread>
 
@@ -176,6 +177,40 @@ TEST_P(Steps, AnEmptySequenceBesideAnother) {
   RunStep();
   ExpectMeans(empty, {0});
   ExpectMeans(other, {3});
+}
+
+TEST_P(Steps, SparseItemsSeeOnlyTheirListedRowsBesideADenseOne) {
+  ASSERT_NO_FATAL_FAILURE(Start({.layers = 2, .page_tokens = 16, .pages = 16}));
+  Map(1, {9, 2, 14, 5, 7, 0, 11, 3, 12, 6});
+  std::vector<float> values = Normal(160, 1);
+  std::fill_n(&values[77 * kRowValues], kRowValues, NAN);  // Never listed.
+  const EncodedRows rows = EncodeRows(format(), values);
+  Write(At(1, 1), 0, rows);
+
+  const std::vector<int32_t> counts = {0, 1, 67, Sized(130, kMaxListedRows, kMaxListedRows), 5};
+  std::vector<std::vector<int32_t>> lists;
+  std::deque<Question> questions;
+  for (const int32_t count : counts) {
+    std::vector<int32_t>& list = lists.emplace_back(count + 3, 1 << 30);
+    for (int32_t i = 0; i < count; ++i) list[i] = (78 + (i * 37 + count) % 159) % 160;
+    Ask(questions.emplace_back(Question{At(1, 1), {count}, EncodeRows(KvFormat::kBf16, Normal(9, count))}), 9);
+    step_.items.back().listed = list.data();
+  }
+  step_.sparse_items = std::exchange(step_.items, {});
+  Map(0, {1});
+  WriteConstants(At(0), 0, {2, 4});
+  Question dense{At(0), {2}};
+  Ask(dense, 9);
+  RunStep();
+
+  ExpectMeans(dense, {(Stored(2) + Stored(4)) / 2});
+  const std::vector<double> stored = ValuesOf(rows);
+  for (size_t i = 0; i < counts.size(); ++i) {
+    const auto row_at = [&](size_t n) { return &stored[lists[i][n] * kRowValues]; };
+    EXPECT_TRUE(IsAccurate(questions[i].answer(),
+                           reference::Attend(ValuesOf(questions[i].query), counts[i], row_at, kScale)))
+        << counts[i] << " rows";
+  }
 }
 
 TEST_P(Steps, ShardsMergeByTheirLogSumExps) {

@@ -1,6 +1,4 @@
-// The queue, the batcher and shutdown through the wire, with the backend's steps held at a gate.
-#include <csignal>
-
+// The queue and the batcher through the wire, with the backend's steps held at a gate.
 #include "tests/server/gated_fixture.h"
 
 namespace mla {
@@ -62,43 +60,6 @@ TEST_F(Gated, ExpiredAndCancelledCallsChangeNothing) {
   EXPECT_THAT(Get("b")->lengths(), ElementsAre(0));
   EXPECT_TRUE(Eventually(
       [&] { return Calls("Decode", "CANCELLED") + Calls("Decode", "DEADLINE_EXCEEDED") == 2; }));
-}
-
-TEST_F(Gated, SigtermAnswersTheCallsInFlight) {
-  StartGated();
-  Pending running = Stall();
-  Pending waiting = Enqueue(MeanRequest({{"b", 1, {3}}}));
-  server_->Signal(SIGTERM);
-  EXPECT_TRUE(Eventually([&] { return Metric("mla_serving") == 0; }));
-  EXPECT_EQ(Health(), "NOT_SERVING");
-  EXPECT_THAT(Create("late"), Fails(Code::UNAVAILABLE, "shutting down"));
-  SetGate("open");
-  ExpectMeans(running.get(), {1});
-  ExpectMeans(waiting.get(), {3});
-  EXPECT_EQ(server_->Wait(std::chrono::seconds(3)), 0);
-}
-
-TEST_F(Gated, SigtermExitsInTenSecondsEvenIfAStepNeverEnds) {
-  StartGated();
-  Pending stuck = Stall();
-  server_->Signal(SIGTERM);
-  EXPECT_EQ(server_->Wait(std::chrono::seconds(10)), 0);
-  server_->Signal(SIGKILL);
-  EXPECT_THAT(stuck.get(), Fails(Code::UNAVAILABLE, ""));
-}
-
-TEST_F(Gated, ADeviceFaultFailsCallsAndEndsTheProcess) {
-  StartGated();
-  Pending running = Stall();
-  Pending waiting = Enqueue(MeanRequest({{"b"}}));
-  SetGate("fail");
-  const auto lost = Fails(Code::UNAVAILABLE, "the cache is lost: injected fault");
-  EXPECT_THAT(running.get(), lost);
-  EXPECT_THAT(waiting.get(), lost);
-  EXPECT_THAT(Get("a"), lost);
-  EXPECT_TRUE(Eventually([&] { return Health("mla.v1.DecodeService") == "NOT_SERVING"; }));
-  EXPECT_EQ(server_->Wait(), 1);
-  EXPECT_THAT(server_->Log(), HasSubstr(R"("message":"device fault","error":"injected fault")"));
 }
 
 }  // namespace

@@ -9,7 +9,7 @@
 #include <filesystem>
 #include <fstream>
 
-#include "absl/strings/str_split.h"
+#include "kernels/cpu/host.h"
 #include "tests/server/wire_fixture.h"
 
 namespace mla {
@@ -17,20 +17,9 @@ namespace {
 
 using ::testing::StartsWith;
 
-std::vector<std::string> Lines(const std::string& text) {
-  return absl::StrSplit(text, '\n', absl::SkipEmpty());
-}
-
 class Process : public WireTest {
  protected:
   void TearDown() override { std::filesystem::remove(path_); }
-
-  static void ExpectNoStart(const std::vector<std::string>& flags, int exit_code,
-                            const std::string& text) {
-    const std::unique_ptr<ServerProcess> server = ServerProcess::Spawn(flags).value();
-    EXPECT_EQ(server->Wait(std::chrono::seconds(60)), exit_code) << flags[0];
-    EXPECT_THAT(Lines(server->Log()), ElementsAre(HasSubstr(text)));
-  }
 
   const std::string path_ = absl::StrCat(::testing::TempDir(), "mla-", getpid(), ".sock");
 };
@@ -63,6 +52,11 @@ TEST_F(Process, ABadValueStopsTheStartWithOneLine) {
       {"--backend=tpu", "tpu"},
       {"--kernels=none", "none"},
       {"--on-self-test-failure=ignore", "one of exit, fallback"},
+      {"--idle-lease=10", "such as 500ms, 90s or 10m"},
+      {"--step-timeout=0.0001s", "from 1ms"},
+      {"--receive-bytes=1MiB", "at least 512MiB"},
+      {"--local-listen=127.0.0.1:1", "unix:PATH"},
+      {"--allow-shared-memory=perhaps", "true or false"},
       {"--unknown=1", "--unknown"}};
   for (const auto& [flag, text] : cases) ExpectNoStart({flag}, 2, text);
 }
@@ -75,6 +69,45 @@ TEST_F(Process, SizesTakeUnits) {
   Start({"--cache-bytes=1.5MiB", "--queue-bytes=2MB", "--page-tokens=1"});
   EXPECT_EQ(Info()->total_pages(), (3 << 19) / 580);
   EXPECT_EQ(Metric("mla_queue_limit_bytes"), 2e6);
+}
+
+TEST_F(Process, AnAutomaticCacheTakesItsShare) {
+  Start({"--backend=cpu", "--cache-bytes=auto"});
+  const double bytes = static_cast<double>(Info()->total_pages()) * 64 * 580;
+  EXPECT_NEAR(bytes / static_cast<double>(cpu::ProcessLimits().memory_bytes), 0.5, 0.01);
+}
+
+class Variables : public Process {
+ protected:
+  void TearDown() override {
+    for (const char* name : names_) unsetenv(name);
+  }
+  void Set(const char* name, const char* value) { setenv(names_.emplace_back(name), value, 1); }
+
+  std::vector<const char*> names_;
+};
+
+TEST_F(Variables, StandForFlagsThatAreNotGiven) {
+  Set("MLA_KV_FORMAT", "bf16");
+  Set("MLA_LAYERS", "3");
+  Set("MLA_ALLOW_SHARED_MEMORY", "true");
+  Start({"--layers=5"});
+  EXPECT_EQ(Info()->kv_format(), v1::DTYPE_BF16);
+  EXPECT_EQ(Info()->layers(), 5);
+  EXPECT_GT(Info()->limits().max_regions(), 0);
+  Set("MLA_ALLOW_SHARED_MEMORY", "0");
+  Start();
+  EXPECT_EQ(Info()->limits().max_regions(), 0);
+}
+
+TEST_F(Variables, ABadOneIsNamed) {
+  Set("MLA_LAYERS", "many");
+  ExpectNoStart({"--log-level=info"}, 2, "--layers (MLA_LAYERS) is");
+}
+
+TEST_F(Variables, AnEmptyOneDoesNotTurnProtectionOff) {
+  Set("MLA_TOKEN_FILE", "");
+  ExpectNoStart({"--log-level=info"}, 2, "expected the path of a file");
 }
 
 TEST_F(Process, TakesAKernelSetAndAThreadCount) {
@@ -120,6 +153,7 @@ TEST_F(Process, ABusyPortStopsTheStart) {
   Start();
   ExpectNoStart({"--listen=" + server_->address()}, 1, "already in use");
   ExpectNoStart({"--metrics-listen=" + server_->metrics_address()}, 1, "already in use");
+  ExpectNoStart({"--health-listen=" + server_->address()}, 1, "--health-listen: cannot listen");
 }
 
 TEST_F(Process, AUnixSocketIsTakenOverOnlyIfItIsDead) {

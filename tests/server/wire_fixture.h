@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "kernels/host_rows.h"
 #include "kernels/reference/reference.h"
 #include "mla/v1/decode.grpc.pb.h"
@@ -113,6 +114,15 @@ inline v1::DecodeRequest MeanRequest(const std::vector<ItemSpec>& items, int hea
   return request;
 }
 
+// Makes item `index` sparse. Items must be given their lists in order.
+inline void ListRows(v1::DecodeRequest& request, int index, const std::vector<int32_t>& positions) {
+  v1::DecodeItem& item = *request.mutable_items(index);
+  item.set_listed_rows(positions.size() / item.query_tokens());
+  request.mutable_listed_rows()->set_dtype(v1::DTYPE_I32);
+  request.mutable_listed_rows()->mutable_data()->append(
+      reinterpret_cast<const char*>(positions.data()), positions.size() * sizeof(int32_t));
+}
+
 // Expects all outputs of token t to be `means[t]`.
 inline void ExpectMeans(const Reply<v1::DecodeResponse>& reply, const std::vector<double>& means,
                         int heads = 1) {
@@ -121,6 +131,10 @@ inline void ExpectMeans(const Reply<v1::DecodeResponse>& reply, const std::vecto
   for (const double mean : means) expected.insert(expected.end(), heads * kLatentValues, mean);
   EXPECT_LE(reference::WorstQueryError(ValuesOf(reply->output()), expected),
             reference::kDefaultBound);
+}
+
+inline std::vector<std::string> Lines(const std::string& text) {
+  return absl::StrSplit(text, '\n', absl::SkipEmpty());
 }
 
 // Whether `condition` comes true in good time.
@@ -147,14 +161,33 @@ class WireTest : public ::testing::Test {
 
   void Connect(std::unique_ptr<ServerProcess> server) {
     server_ = std::move(server);
+    Dial(server_->address());
+    for (const char* id : {"a", "b"}) EXPECT_THAT(Create(id), Succeeds());
+  }
+
+  // Calls go over a new connection from now on.
+  void Dial(const std::string& target, const std::shared_ptr<grpc::ChannelCredentials>& credentials =
+                                           grpc::InsecureChannelCredentials()) {
     grpc::ChannelArguments arguments;
     arguments.SetMaxReceiveMessageSize(-1);
     arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
     arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-    channel_ = grpc::CreateCustomChannel(server_->address(), grpc::InsecureChannelCredentials(),
-                                         arguments);
+    channel_ = grpc::CreateCustomChannel(target, credentials, arguments);
     stub_ = v1::DecodeService::NewStub(channel_);
-    for (const char* id : {"a", "b"}) EXPECT_THAT(Create(id), Succeeds());
+  }
+
+  // A field of the log's `ready` line.
+  std::string ReadyField(const std::string& name) const {
+    const std::string log = server_->Log();
+    const size_t begin = log.find('"' + name + "\":\"", log.find(R"("ready")")) + name.size() + 4;
+    return log.substr(begin, log.find('"', begin) - begin);
+  }
+
+  static void ExpectNoStart(const std::vector<std::string>& flags, int exit_code,
+                            const std::string& text) {
+    const std::unique_ptr<ServerProcess> server = ServerProcess::Spawn(flags).value();
+    EXPECT_EQ(server->Wait(std::chrono::seconds(60)), exit_code) << flags[0];
+    EXPECT_THAT(Lines(server->Log()), ElementsAre(HasSubstr(text)));
   }
 
   template <typename Request, typename Response>
@@ -168,9 +201,11 @@ class WireTest : public ::testing::Test {
   }
 
   // Sends one message of any bytes to any method, and takes one back.
-  Reply<std::string> RawCall(const std::string& method, const std::string& bytes) {
+  Reply<std::string> RawCall(const std::string& method, const std::string& bytes,
+ const std::string& authorization = "") {
     const grpc::Slice slice(bytes);
     grpc::ClientContext context;
+    if (!authorization.empty()) context.AddMetadata("authorization", authorization);
     grpc::CompletionQueue completions;
     grpc::ByteBuffer buffer;
     Reply<std::string> reply;

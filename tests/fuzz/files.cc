@@ -1,0 +1,82 @@
+// What users type and save: .npy files, the server's flags and variables, and token files.
+#include <bit>
+
+#include "absl/strings/str_split.h"
+#include "client/cli/npy.h"
+#include "server/engine/cache_layout.h"
+#include "server/flags.h"
+#include "tests/fuzz/fuzz.h"
+
+namespace mla::fuzz {
+namespace {
+
+const std::vector<std::string>& FlagNames() {
+  static const std::vector<std::string> names = [] {
+    const std::array argv = {"mla-server", "--help"};
+    const std::string help = ParseFlags(argv.size(), argv.data())->output;
+    std::vector<std::string> words = absl::StrSplit(help, absl::ByAnyChar(" \n"));
+    std::erase_if(words, [](const std::string& word) { return !word.starts_with("--"); });
+    return words;
+  }();
+  return names;
+}
+
+void CheckFlags(const Flags& flags) {
+  Require(flags.layers >= 1 && flags.layers <= kMaxLayers && flags.page_tokens <= kMaxPageTokens &&
+              std::has_single_bit(static_cast<uint32_t>(flags.page_tokens)) &&
+              flags.queue_bytes > 0 && flags.receive_bytes >= kMaxMessageBytes &&
+              flags.idle_lease.count() >= 0 && flags.max_queue_wait.count() >= 0 &&
+              flags.listen.port >= 0 && flags.listen.port < 1 << 16 &&
+              flags.listen.unix_path.size() < 108 && flags.tls.cert.empty() == flags.tls.key.empty(),
+          "every value is within its limits");
+  const int64_t bytes = flags.cache_bytes.value_or(1 << 30);
+  const auto layout = LayOutCache(flags.kv_format, flags.layers, flags.page_tokens, bytes);
+  if (!layout.ok()) return;
+  const int64_t rows = int64_t{layout->pages} * flags.page_tokens * flags.layers;
+  Require(rows > 0 && rows <= INT32_MAX && rows * RowBytes(flags.kv_format) <= bytes,
+          "the cache fits its bytes, and its slots fit 31 bits");
+}
+
+}  // namespace
+
+void Npy(std::string_view input) {
+  // Most inputs are a header's text, which gets the right magic and length, and some data.
+  std::string file(input);
+  if (input.starts_with('{')) {
+    file = std::string("\x93NUMPY\x01\x00", 8) + static_cast<char>(input.size()) +
+           static_cast<char>(input.size() >> 8) + file + std::string(4096, '\x7f');
+  }
+  const absl::StatusOr<cli::NpyHeader> header = cli::ParseNpy(file);
+  if (!header.ok()) return;
+  double values = 1;
+  for (const int64_t extent : header->shape) values *= static_cast<double>(extent);
+  Require(values * header->value_bytes <= static_cast<double>(file.size() - header->data_offset),
+          "the file has all that its header promises");
+  if (values == 0 || header->shape.empty()) return;
+  const absl::StatusOr<cli::NpyFile> opened = cli::NpyFile::Open(FileWith(file));
+  Require(opened.ok(), "a file that parses opens");
+  const auto rows = opened->ReadRows(0, static_cast<int64_t>(values) / header->shape.back());
+  Require(!rows.ok() || static_cast<double>(rows->size()) == values * (opened->is_float16() ? 2 : 4),
+          "all its values are read");
+}
+
+// Each line is a flag's number and its value, or else any argument at all.
+void CommandLine(std::string_view input) {
+  if (input.starts_with('#')) {
+    const auto tokens = Tokens::Load(FileWith(input.substr(1)));
+    return Require(!tokens.ok() || !(*tokens)->Accepts(""), "no file lets in a call without a token");
+  }
+  std::vector<std::string> arguments = absl::StrSplit(std::string(input), '\n', absl::SkipEmpty());
+  std::vector<const char*> argv = {"mla-server"};
+  for (std::string& argument : arguments) {
+    if (const size_t number = static_cast<uint8_t>(argument[0]); number < FlagNames().size()) {
+      argument = FlagNames()[number] + "=" + argument.substr(1);
+    }
+    argv.push_back(argument.c_str());
+  }
+  const absl::StatusOr<Flags> flags = ParseFlags(static_cast<int>(argv.size()), argv.data());
+  if (flags.ok()) return CheckFlags(*flags);
+  Require(absl::IsInvalidArgument(flags.status()), "a bad flag is the user's to mend");
+}
+
+}  // namespace mla::fuzz

@@ -1,0 +1,248 @@
+// Histories of calls that are nearly right, from validation through the engine to the kernels.
+#include <algorithm>
+#include <bit>
+
+#include "kernels/foreign_rows.h"
+#include "server/engine/engine.h"
+#include "tests/fuzz/rig.h"
+
+namespace mla::fuzz {
+namespace {
+
+// The cache starts full of NaN and callers write only zeros, so any other value in an answer came
+// from a row that its sequence never wrote. With `shared`, tensors may be spans of a region, and
+// what is checked is that only a successful call's outputs change there.
+class CallHistory {
+ public:
+  CallHistory(std::string_view input, bool shared)
+      : choices_(input),
+        shared_(shared),
+        rig_(Rig::For(std::array{KvFormat::kBf16, KvFormat::kFp8, KvFormat::kMxfp4}[choices_.Below(3)])),
+        engine_(*rig_.backend, rig_.layout) {}
+
+  void Run() {
+    Poison();
+    for (int call = 0; call < 16 && !choices_.empty(); ++call) MakeCall();
+    for (const char* id : kIds) Require(Do(ReleaseOp{id}).ok(), "a release succeeds");
+    Require(engine_.stats().free_pages == rig_.layout.pages, "every page comes back");
+  }
+
+ private:
+  static constexpr std::array kIds = {"a", "b", "c"};
+
+  absl::Status Do(Operation operation) {
+    int answers = 0;
+    absl::Status status;
+    Request request = {.operation = std::move(operation), .on_done = [&](absl::Status answer) {
+                         ++answers;
+                         status = std::move(answer);
+                       }};
+    engine_.Submit(request, {});
+    while (engine_.Poll({})) continue;
+    Require(answers == 1, "a call is answered once");
+    return status;
+  }
+
+  void Poison() {
+    static const std::vector<uint8_t> nans(24 * DataBytes(DType::kBf16), 0xff);
+    const NewRows rows = {0, 24, 0, {ToDType(rig_.layout.format), nans.data(), nans.data(), 0}};
+    Do(CreateOp{"a"}).IgnoreError();
+    for (int layer = 0; layer < 2; ++layer) Require(Do(WriteOp{"a", layer, rows}).ok(), "it fits");
+    Do(TruncateOp{"a", 0}).IgnoreError();
+    std::ranges::fill(rig_.region, 0);
+  }
+
+  std::string Id() {
+    return choices_.Rarely() ? std::string(choices_.Below(2) * 257, 'x') : kIds[choices_.Below(3)];
+  }
+  uint32_t Count(uint32_t bound) { return choices_.Near(choices_.Below(bound)); }
+
+  v1::RegionSpan Span(uint64_t bytes) {
+    v1::RegionSpan span;
+    span.set_region_id(choices_.Near(rig_.region_id));
+    const uint64_t last = Rig::kRegionBytes - bytes;
+    span.set_offset(choices_.Near(choices_.Below(8) == 0 ? last : choices_.Below(256) * 156));
+    span.set_bytes(choices_.Near(bytes));
+    return span;
+  }
+  bool Share() { return shared_ && choices_.Below(2) == 0; }
+
+  v1::Tensor MakeTensor(int dtype, std::string data, uint64_t scale_bytes) {
+    v1::Tensor tensor;
+    tensor.set_dtype(static_cast<v1::DType>(choices_.Near(dtype)));
+    if (Share()) {
+      const v1::RegionSpan& span = *tensor.mutable_shared_data() = Span(data.size());
+      if (Fits(span) && span.bytes() >= data.size()) {
+        std::ranges::copy(data, rig_.region.begin() + static_cast<int64_t>(span.offset()));
+      }
+      if (!choices_.Rarely()) data.clear();
+    }
+    data.resize(choices_.Near(data.size()) % 100'000);
+    tensor.set_data(data);
+    if (Share()) *tensor.mutable_shared_scales() = Span(std::exchange(scale_bytes, 0));
+    tensor.set_scales(std::string(choices_.Near(scale_bytes) % 100'000, '\0'));
+    return tensor;
+  }
+
+  v1::Tensor Zeros(uint64_t rows) {
+    rows %= 40;
+    const int dtype = 1 + static_cast<int>(choices_.Below(7));
+    const auto make = [&](auto type) {
+      const bool one_scale = ScaleBytes(type) == 4 && choices_.Below(2) == 0;
+      return MakeTensor(dtype, std::string(rows * DataBytes(type), '\0'),
+                        (one_scale ? 1 : rows) * ScaleBytes(type));
+    };
+    return dtype <= v1::DTYPE_MXFP4 ? make(static_cast<DType>(dtype))
+                                    : make(static_cast<ForeignFormat>(dtype));
+  }
+
+  v1::DecodeRequest MakeDecode() {
+    v1::DecodeRequest request;
+    request.set_layer(Count(2));
+    request.set_heads(1 + Count(2));
+    request.set_softmax_scale(std::bit_cast<float>(static_cast<uint32_t>(choices_.Near(0x3d800000))));
+    request.set_precision(static_cast<v1::Precision>(Count(3)));
+    request.set_return_lse(choices_.Below(2) == 0);
+    uint64_t queries = 0;
+    uint64_t rows = 0;
+    std::vector<uint32_t> listed;
+    for (uint32_t items = 1 + choices_.Below(3); items > 0; --items) {
+      v1::DecodeItem& item = *request.add_items();
+      item.set_sequence_id(Id());
+      item.set_query_tokens(1 + Count(3));
+      item.set_new_rows(Count(4));
+      if (!choices_.Rarely()) item.set_position(Count(10));
+      item.set_revision(Count(3));
+      const uint32_t kind = choices_.Below(4);
+      if (kind % 2 == 1) item.set_listed_rows(Count(7));
+      for (uint32_t token = 0; token < item.query_tokens() % 10; ++token) {
+        if (kind == 2 || choices_.Rarely()) item.add_visible_rows(Count(10));
+        for (uint32_t i = 0; i < item.listed_rows() % 10; ++i) listed.push_back(Count(10) - 1);
+      }
+      queries += uint64_t{item.query_tokens()} * request.heads();
+      rows += item.new_rows();
+    }
+    *request.mutable_query() = Zeros(queries);
+    *request.mutable_new_rows() = Zeros(rows);
+    if (!listed.empty()) {
+      *request.mutable_listed_rows() = MakeTensor(
+          v1::DTYPE_I32, std::string(reinterpret_cast<char*>(listed.data()), listed.size() * 4), 0);
+    }
+    if (Share()) *request.mutable_output_to() = Span(queries * 1024);
+    if (Share()) *request.mutable_lse_to() = Span(queries * 4);
+    return request;
+  }
+
+  template <typename Message>
+  Message About() {
+    Message request;
+    request.set_sequence_id(Id());
+    return request;
+  }
+
+  void MakeCall() {
+    switch (choices_.Below(12)) {
+      case 0:
+        return Call<v1::CreateSequenceResponse>(About<v1::CreateSequenceRequest>());
+      case 1:
+        return Call<v1::ReleaseSequenceResponse>(About<v1::ReleaseSequenceRequest>());
+      case 2: {
+        auto request = About<v1::ForkSequenceRequest>();
+        request.set_parent_id(Id());
+        if (choices_.Below(2) == 0) request.set_length(Count(10));
+        return Call<v1::ForkSequenceResponse>(request);
+      }
+      case 3: {
+        auto request = About<v1::TruncateSequenceRequest>();
+        request.set_length(Count(10));
+        request.set_revision(Count(3));
+        return Call<v1::TruncateSequenceResponse>(request);
+      }
+      case 4: {
+        auto request = About<v1::ReservePagesRequest>();
+        request.set_tokens(Count(26));
+        return Call<v1::ReservePagesResponse>(request);
+      }
+      case 5: {
+        v1::ListSequencesRequest request;
+        request.set_page_size(Count(3));
+        request.set_page_token(Id().substr(0, choices_.Below(2) * 300));
+        request.set_prefix(Id().substr(0, choices_.Below(2) * 300));
+        return Call<v1::ListSequencesResponse>(request);
+      }
+      case 6: {
+        auto request = About<v1::ReadKvRequest>();
+        request.set_layer(Count(2));
+        request.set_position(Count(10));
+        request.set_count(Count(10));
+        const uint64_t count = request.count();
+        if (Share()) *request.mutable_data_to() = Span(count * DataBytes(rig_.layout.format));
+        if (Share()) *request.mutable_scales_to() = Span(count * ScaleBytes(rig_.layout.format));
+        if (count * 1152 > 1 << 20 && count < 1 << 20) return;  // Valid, but slow to allocate.
+        return Call<v1::ReadKvResponse>(request, {request.data_to(), request.scales_to()});
+      }
+      case 7:
+      case 8: {
+        auto request = About<v1::WriteKvRequest>();
+        request.set_layer(Count(2));
+        request.set_position(Count(10));
+        request.set_revision(Count(3));
+        *request.mutable_rows() = Zeros(choices_.Below(10));
+        return Call<v1::WriteKvResponse>(request);
+      }
+      default:
+        const v1::DecodeRequest request = MakeDecode();
+        return Call<v1::DecodeResponse>(request, {request.output_to(), request.lse_to()});
+    }
+  }
+
+  static bool Fits(const v1::RegionSpan& span) {
+    return span.offset() <= Rig::kRegionBytes && span.bytes() <= Rig::kRegionBytes - span.offset();
+  }
+
+  auto State() {
+    std::array<std::array<uint32_t, 2>, kIds.size()> lengths = {};
+    for (size_t i = 0; i < kIds.size(); ++i) Do(GetOp{kIds[i], lengths[i].data()}).IgnoreError();
+    return std::pair(engine_.stats(), lengths);
+  }
+
+  template <typename Response, typename Message>
+  void Call(const Message& request, const std::vector<v1::RegionSpan>& outputs = {}) {
+    const auto before = State();
+    std::vector<uint8_t> region(rig_.region.begin(), shared_ ? rig_.region.end() : rig_.region.begin());
+    CallTensors tensors(rig_.buffers, &rig_.regions);
+    const Conversion conversion = {rig_.layout, tensors};
+    Response response;
+    absl::Status status = Validate(request, conversion).status();
+    if (status.ok()) status = Do(ToOperation(request, conversion, response));
+    Require(status.ok() || (State() == before && !absl::IsUnavailable(status)),
+            "a refused call changes nothing");
+    if (!shared_) {
+      // Zero has either sign, and in MXFP4 any scale.
+      const std::span<const uint8_t> data = tensors.reply_data().bytes;
+      Require(!status.ok() || std::ranges::all_of(data, [](uint8_t byte) { return byte % 0x80 == 0; }),
+              "an answer comes only from its sequence's rows");
+      return;
+    }
+    for (const v1::RegionSpan& span : outputs) {
+      if (!status.ok()) break;
+      Require(Fits(span), "a span lies within its region");
+      const auto offset = static_cast<int64_t>(span.offset());
+      std::copy_n(rig_.region.begin() + offset, span.bytes(), region.begin() + offset);
+    }
+    Require(std::ranges::equal(region, rig_.region), "only a successful call's outputs change");
+  }
+
+  Choices choices_;
+  const bool shared_;
+  Rig& rig_;
+  Engine engine_;
+};
+
+}  // namespace
+
+void Requests(std::string_view input) { CallHistory(input, /*shared=*/false).Run(); }
+
+void SharedMemory(std::string_view input) { CallHistory(input, /*shared=*/true).Run(); }
+
+}  // namespace mla::fuzz
