@@ -61,5 +61,6 @@ function(mla_test name)
   target_compile_options(${name} PRIVATE ${MLA_TEST_OPTIMISATION})
   set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
-                       PROPERTIES TIMEOUT 600)
+                       PROPERTIES TIMEOUT 600 LABELS sanitized)
+  add_dependencies(sanitized_tests ${name})
 endfunction()

@@ -101,6 +101,11 @@ install_build_packages() {
   install_packages "${build_packages[@]}" "$@"
 }
 
+# Likewise, with what the C++ tests need.
+install_test_packages() {
+  install_build_packages openssl python3-numpy "$@"
+}
+
 # One job a core, but no more than one for each 2 GiB: files that include gRPC need over 1 GiB.
 job_count() {
   local cores by_memory
@@ -116,6 +121,11 @@ configure() {
   [[ ! -f $build_dir/CMakeCache.txt ]] || first_time=()
   say "Configuring $build_dir"
   cmake -S "$root" -B "$build_dir" "${first_time[@]}" "$@" >&2
+}
+
+# Arguments go to ctest.
+run_tests() {
+  ctest --test-dir "$build_dir" --parallel "$(job_count)" --output-on-failure --no-tests=error "$@"
 }
 
 # Builds the named targets, or all.
