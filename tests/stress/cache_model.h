@@ -1,0 +1,52 @@
+// What one caller's sequences must hold, by the rules of docs/api.md.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tests/stress/harness.h"
+#include "tests/stress/row_pool.h"
+
+namespace mla::stress {
+
+struct ModelSequence {
+  static constexpr int kLayers = 2;
+
+  uint32_t Longest() const;
+  uint32_t Shortest() const;
+  uint32_t Pages(uint32_t page_tokens) const;
+
+  std::array<Rows, kLayers> layers;
+  std::array<uint64_t, kLayers> revisions = {};
+  uint32_t reserved_tokens = 0;
+  bool may_share = false;  // It has been a fork's parent or child.
+};
+
+// What a call asks of one sequence.
+struct Access {
+  std::string id;
+  uint32_t layer = 0;
+  uint64_t revision = 0;
+  std::optional<uint32_t> position;  // Set to write `rows` there.
+  Rows rows;
+  std::optional<uint32_t> cut;  // Set to truncate every layer.
+  uint32_t rows_needed = 0;     // In the layer, after any write.
+};
+
+// A call makes all its accesses, or none.
+using Effect = std::vector<Access>;
+
+struct CacheModel {
+  // The status of the call, if the cache has room for it.
+  Code Predict(const Effect& effect) const;
+  // These two are for a call that is predicted to be OK.
+  bool MayNeedPages(const Effect& effect, uint32_t page_tokens) const;
+  void Apply(const Effect& effect);
+
+  std::map<std::string, ModelSequence> sequences;
+};
+
+}  // namespace mla::stress

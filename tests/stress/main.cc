@@ -1,0 +1,75 @@
+// mla-stress: puts a real mla-server under load, and exits with 1 if it breaks a promise.
+#include <grpc/grpc.h>
+#include <sys/resource.h>
+
+#include <CLI/CLI.hpp>
+#include <csignal>
+
+#include "absl/synchronization/mutex.h"
+#include "tests/stress/commands.h"
+#include "tests/stress/harness.h"
+
+namespace mla::stress {
+namespace {
+
+// A subcommand, and the options that it is run with.
+template <typename Options>
+class Command {
+ public:
+  Command(CLI::App& app, const char* name, const char* help, void (*run)(const Options&))
+      : command_(app.add_subcommand(name, help)) {
+    command_->callback([run, options = options_] { run(*options); });
+  }
+
+  template <typename Value>
+  Command& Number(const char* name, Value Options::*field, const char* help) {
+    command_->add_option(name, (*options_).*field, help)
+        ->capture_default_str()
+        ->check(CLI::Range(1e-3, 1e12).description(""));
+    return *this;
+  }
+
+  Command& Switch(const char* name, bool Options::*field, const char* help) {
+    command_->add_flag(name, (*options_).*field, help);
+    return *this;
+  }
+
+ private:
+  CLI::App* command_;
+  std::shared_ptr<Options> options_ = std::make_shared<Options>();
+};
+
+void AddCommands(CLI::App& app) {
+  Command(app, "model", "Check random histories from concurrent callers against a model", RunModel)
+      .Number("--operations", &ModelOptions::operations, "Of all callers together")
+      .Number("--callers", &ModelOptions::callers, "Each has a thread and a connection")
+      .Number("--seed", &ModelOptions::seed, "Fixes the dice, but not how the callers interleave");
+  Command(app, "soak", "Check that memory, descriptors and latency stay flat under churn", RunSoak)
+      .Number("--minutes", &SoakOptions::minutes, "How long to run")
+      .Number("--callers", &SoakOptions::callers, "Each has a thread and a connection")
+      .Number("--rate", &SoakOptions::rate, "Operations a second, of all callers together")
+      .Switch("!--ignore-latency", &SoakOptions::judge_latency, "For a machine that has other work");
+}
+
+void PrepareProcess() {
+  std::signal(SIGPIPE, SIG_IGN);
+  rlimit files = {};
+  getrlimit(RLIMIT_NOFILE, &files);
+  files.rlim_cur = files.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &files);
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  grpc_init();  // Or gRPC would stop and start again between one server and the next.
+}
+
+}  // namespace
+}  // namespace mla::stress
+
+int main(int argc, char** argv) {
+  CLI::App app("Stresses the mla-server that lies beside it, on $MLA_TEST_BACKEND or else cpu.",
+               "mla-stress");
+  app.require_subcommand(1);
+  mla::stress::AddCommands(app);
+  mla::stress::PrepareProcess();
+  CLI11_PARSE(app, argc, argv);
+  return mla::stress::PromisesHeld() ? EXIT_SUCCESS : EXIT_FAILURE;
+}

@@ -1,0 +1,156 @@
+// Random histories from concurrent callers in one small cache, checked against a model.
+#include <algorithm>
+#include <deque>
+#include <numeric>
+
+#include "absl/strings/str_split.h"
+#include "kernels/names.h"
+#include "tests/stress/commands.h"
+#include "tests/stress/random_caller.h"
+
+namespace mla::stress {
+namespace {
+
+struct Round {
+  CacheShape shape;
+  double share;  // Of all operations.
+};
+
+// The last one's writes and reads take several steps, and its attention is split.
+constexpr std::array<Round, 7> kRounds = {{{{KvFormat::kFp8, 16, 72}, 0.25},
+                                           {{KvFormat::kBf16, 1, 24}, 0.2},
+                                           {{KvFormat::kMxfp4, 4, 40}, 0.25},
+                                           {{KvFormat::kBf16, 32, 100}, 0.1},
+                                           {{KvFormat::kFp8, 64, 160}, 0.1},
+                                           {{KvFormat::kMxfp4, 256, 520}, 0.095},
+                                           {{KvFormat::kFp8, 64, 8000}, 0.005}}};
+constexpr int kPhases = 5;  // In a round. No call is abandoned in the first.
+
+// Each of these must have happened, or the run has not shown what it claims to.
+const std::map<std::string, std::vector<std::string>> kCoverage = {
+    {"CreateSequence ", {"OK", "ALREADY_EXISTS"}},
+    {"ForkSequence ", {"OK", "ALREADY_EXISTS", "OUT_OF_RANGE"}},
+    {"GetSequence ", {"OK", "NOT_FOUND"}},
+    {"TruncateSequence ", {"OK", "NOT_FOUND", "ABORTED"}},
+    {"ReleaseSequence ", {"OK"}},
+    {"ReservePages ", {"OK", "RESOURCE_EXHAUSTED"}},
+    {"ListSequences ", {"OK"}},
+    {"WriteKv ",
+     {"OK", "NOT_FOUND", "ABORTED", "FAILED_PRECONDITION", "RESOURCE_EXHAUSTED",
+      "in shared memory"}},
+    {"ReadKv ", {"OK", "NOT_FOUND", "OUT_OF_RANGE", "in shared memory"}},
+    {"Decode ",
+     {"OK", "NOT_FOUND", "ABORTED", "FAILED_PRECONDITION", "OUT_OF_RANGE", "RESOURCE_EXHAUSTED",
+      "in shared memory"}},
+    {"DecodeStream ",
+     {"OK", "NOT_FOUND", "FAILED_PRECONDITION", "OUT_OF_RANGE", "RESOURCE_EXHAUSTED"}},
+    {"abandoned ", {"CANCELLED", "DEADLINE_EXCEEDED", "UNAVAILABLE", "stream"}},
+    {"",
+     {"dense item", "sparse item", "retry", "duplicate", "duplicate, late", "fenced out",
+      "ran unheard"}}};
+
+void AddTallies(const std::deque<RandomCaller>& callers, Tally& total) {
+  for (const RandomCaller& caller : callers) {
+    for (const auto& [name, count] : caller.tally()) total[name] += count;
+  }
+}
+
+// The server counts each answer that was heard, and at most one for each call that was sent. Until
+// a call has been abandoned, that leaves it no slack.
+void CheckCallCounts(const Server& server, const std::deque<RandomCaller>& callers) {
+  Tally tally;
+  AddTallies(callers, tally);
+  Tally answered;
+  for (const absl::string_view line : absl::StrSplit(Must(server.process().Scrape()), '\n')) {
+    const std::vector<std::string> parts = absl::StrSplit(line, '"');
+    if (parts[0] != "mla_calls_total{method=" || parts[1] == "GetInfo") continue;
+    const std::string name = parts[1] + " " + parts[3];
+    const int64_t count = std::llround(std::stod(parts[4].substr(1)));
+    Require(count >= tally[name], "mla_calls_total has ", count, " of ", name, ", but callers heard ",
+            tally[name]);
+    answered[parts[1]] += count;
+  }
+  Require(!answered.empty(), "mla_calls_total is missing");
+  for (const auto& [method, count] : answered) {
+    Require(count <= tally[method + " sent"], "the server answered ", method, " ", count,
+            " times, but it was sent ", tally[method + " sent"], " times");
+  }
+}
+
+// A page is listed once for each sequence that holds it. An abandoned call may still be on its way,
+// and change the figures between two looks at them.
+void CheckPages(const Server& server, std::deque<RandomCaller>& callers, int64_t total_pages) {
+  double listed = 0;
+  double used = 0;
+  double shared = 0;
+  const bool add_up = Eventually([&] {
+    listed = 0;
+    for (RandomCaller& caller : callers) listed += static_cast<double>(caller.CheckAll());
+    used = server.Metric("mla_pages_used");
+    shared = server.Metric("mla_pages_shared");
+    return used + server.Metric("mla_pages_free") == static_cast<double>(total_pages) &&
+           listed >= used + shared && listed <= used + shared * (RandomCaller::kMaxSequences - 1);
+  });
+  Require(add_up, "sequences list ", listed, " pages, but ", used, " are used and ", shared,
+          " of those are shared");
+}
+
+void RunRound(const CacheShape& shape, int64_t steps, const ModelOptions& options,
+              uint64_t first_seed, Tally& total) {
+  Server server(shape.Flags(options.callers));
+  const auto pages = static_cast<int64_t>(server.Metric("mla_pages_free"));
+  const double table_entries = server.Metric("mla_page_table_entries_free");
+  {
+    std::deque<RandomCaller> callers;
+    for (int i = 0; i < options.callers; ++i) callers.emplace_back(server, shape, first_seed + i);
+    for (int phase = 0; phase < kPhases; ++phase) {
+      InParallel(options.callers, [&](int i) {
+        for (int64_t step = 0; step < steps; ++step) callers[i].Step(/*may_abandon=*/phase > 0);
+      });
+      CheckPages(server, callers, pages);
+      CheckCallCounts(server, callers);
+    }
+    for (RandomCaller& caller : callers) caller.ReleaseAll();
+    CheckPages(server, callers, pages);
+    AddTallies(callers, total);
+  }
+  server.AwaitMetric("mla_pages_free", static_cast<double>(pages));
+  server.AwaitMetric("mla_page_table_entries_free", table_entries);
+  for (const char* gauge : {"mla_sequences", "mla_queue_bytes", "mla_streams", "mla_shared_regions",
+                            "mla_connections"}) {
+    server.AwaitMetric(gauge, 0);
+  }
+  server.Stop();
+}
+
+}  // namespace
+
+void RunModel(const ModelOptions& options) {
+  Tally total;
+  int64_t operations = 0;
+  uint64_t seed = options.seed * 1'000'000;
+  for (const auto& [shape, share] : kRounds) {
+    const Clock::time_point start = Clock::now();
+    const int64_t at_once = options.callers * kPhases;
+    const auto steps = static_cast<int64_t>(
+        std::ceil(share * static_cast<double>(options.operations) / static_cast<double>(at_once)));
+    RunRound(shape, steps, options, seed += options.callers, total);
+    operations += steps * at_once;
+    Print("%-5s pages of %3d, up to %4d rows: %d operations in %.1f s", NameOf(shape.format),
+          shape.page_tokens, shape.max_length, steps * at_once, SecondsSince(start));
+  }
+  int64_t calls = 0;
+  for (const auto& [name, count] : total) {
+    Print("%10d  %s", count, name);
+    if (name.ends_with(" sent")) calls += count;
+  }
+  for (const auto& [prefix, names] : kCoverage) {
+    for (const std::string& name : names) {
+      Promise(total[prefix + name] > 0, absl::StrCat("this never happened: ", prefix, name));
+    }
+  }
+  Print("%d operations by %d callers, in %d calls, agreed with the model (seed %d)", operations,
+        options.callers, calls, options.seed);
+}
+
+}  // namespace mla::stress

@@ -1,0 +1,283 @@
+#include "tests/stress/random_caller.h"
+
+#include <algorithm>
+#include <thread>
+
+#include "absl/strings/match.h"
+#include "kernels/names.h"
+
+namespace mla::stress {
+namespace {
+
+constexpr size_t kRecentOperations = 16;
+constexpr uint32_t kLongestSequence = 1 << 20;
+
+bool Changes(const Access& access) { return access.position || access.cut; }
+
+}  // namespace
+
+std::vector<std::string> CacheShape::Flags(int callers) const {
+  const int64_t pages = callers * ((max_length + page_tokens - 1) / page_tokens) * 3 / 2;
+  const int64_t page_bytes = int64_t{page_tokens} * ModelSequence::kLayers * RowBytes(format);
+  return {absl::StrCat("--kv-format=", NameOf(format)),
+          absl::StrCat("--page-tokens=", page_tokens),
+          absl::StrCat("--layers=", ModelSequence::kLayers),
+          absl::StrCat("--cache-bytes=", pages * page_bytes), "--allow-shared-memory"};
+}
+
+RandomCaller::RandomCaller(const Server& server, CacheShape shape, uint64_t seed)
+    : server_(server),
+      shape_(shape),
+      prefix_(absl::StrCat(seed, "/")),
+      pool_(shape.format, seed),
+      random_(seed),
+      unknown_id_(prefix_ + "never"),
+      link_(server.address()),
+      client_(server.Connect()) {}
+
+RandomCaller::~RandomCaller() { CloseStream(); }
+
+void RandomCaller::Step(bool may_abandon) {
+  ++steps_;
+  may_abandon_ = may_abandon;
+  region_used_ = 0;
+  if (model_.sequences.empty()) return Create(/*fork=*/false);
+  const bool room = model_.sequences.size() < kMaxSequences;
+  int dice = static_cast<int>(UpTo(99));
+  const auto rolled = [&](int percent) { return (dice -= percent) < 0; };
+  if (rolled(6) && room) return Create(/*fork=*/Percent(60));
+  if (dice < 0 || rolled(1)) return Release(PickId(), PickMishap());
+  if (rolled(3)) return Reserve();
+  if (rolled(2)) return static_cast<void>(List());
+  if (rolled(3)) return Run(MakeGet(), PickMishap());
+  if (rolled(4)) return Run(MakeTruncate(PickId(), UpTo(shape_.max_length)), PickMishap());
+  if (rolled(13)) return Run(MakeRead(), PickMishap());
+  if (rolled(26)) return Run(MakeWrite(), PickMishap());
+  if (rolled(24)) return Run(MakeDecode(model_), PickMishap());
+  if (rolled(6) && !recent_.empty()) {
+    const Operation duplicate = recent_[UpTo(recent_.size() - 1)];
+    ++tally_[model_.Predict(duplicate.effect) == Code::kAborted ? "duplicate, late" : "duplicate"];
+    return Run(duplicate, PickMishap());
+  }
+  // Each is made as if those before it had succeeded.
+  CacheModel hoped = model_;
+  std::vector<Operation> burst(1 + UpTo(3));
+  for (Operation& operation : burst) {
+    operation = MakeDecode(hoped);
+    if (hoped.Predict(operation.effect) == Code::kOk) hoped.Apply(operation.effect);
+  }
+  RunOnStream(burst, PickMishap());
+}
+
+RandomCaller::Mishap RandomCaller::PickMishap() {
+  const uint32_t dice = may_abandon_ ? UpTo(99) : 99;
+  return dice < 5 ? Mishap::kCancel : dice < 10 ? Mishap::kDeadline : dice < 11 ? Mishap::kCut
+                                                                                : Mishap::kNone;
+}
+
+void RandomCaller::Suffer(Mishap mishap, grpc::ClientContext& context) {
+  if (mishap != Mishap::kCancel && mishap != Mishap::kCut) return;
+  if (Percent(50)) std::this_thread::sleep_for(std::chrono::microseconds(UpTo(300)));
+  if (mishap == Mishap::kCut) return link_->Cut();
+  context.TryCancel();
+}
+
+absl::Status RandomCaller::Send(const std::string& method, const Message& request,
+                                Message* response, Mishap mishap) {
+  absl::Status status;
+  {
+    // gRPC rounds a deadline up to a millisecond, in which most calls are answered.
+    RawCall call(mishap == Mishap::kDeadline ? Seconds(UpTo(2000) * 1e-6 - 1e-3) : kPatience);
+    call.Start(*link_, method, ToBuffer(request.SerializeAsString()));
+    Suffer(mishap, call.context());
+    status = call.Finish(response);
+  }
+  ++tally_[method + " sent"];
+  if (mishap == Mishap::kCut) Reconnect();
+  const bool abandoned = IsAbandoned(status);
+  Check(!abandoned || mishap != Mishap::kNone, method, " got no answer: ", status.ToString());
+  ++tally_[absl::StrCat(abandoned ? "abandoned" : method, " ",
+                        absl::StatusCodeToString(status.code()))];
+  return status;
+}
+
+void RandomCaller::Run(const Operation& operation, Mishap mishap) {
+  const auto send = [&](Mishap with) {
+    return Send(operation.method, *operation.request, operation.response.get(), with);
+  };
+  const absl::Status status = send(mishap);
+  if (mishap == Mishap::kDeadline && IsOverload(status)) return;
+  if (!IsAbandoned(status)) {
+    Judge(operation, status);
+  } else if (Percent(40) && send(Mishap::kNone).ok()) {
+    // Should the first attempt still come, it will do the same again or be fenced out.
+    ++tally_["retry"];
+    Judge(operation, absl::OkStatus());
+  } else {
+    Resolve({&operation, 1});
+  }
+  if (IsAbandoned(status) && operation.shared) region_.reset();
+  if (operation.shared || std::ranges::none_of(operation.effect, Changes)) return;
+  recent_.push_back(operation);
+  if (recent_.size() > kRecentOperations) recent_.pop_front();
+}
+
+void RandomCaller::RunOnStream(const std::vector<Operation>& operations, Mishap mishap) {
+  if (mishap == Mishap::kDeadline) mishap = Mishap::kNone;
+  if (!stream_) {
+    stream_.emplace(*link_);
+    ++tally_["stream"];
+  }
+  const uint64_t first_tag = tag_;
+  for (const Operation& operation : operations) {
+    v1::DecodeStreamRequest message;
+    message.set_tag(tag_++);
+    message.mutable_request()->CopyFrom(*operation.request);
+    Check(stream_->call->Write(message), "the stream broke");
+    ++tally_["DecodeStream sent"];
+  }
+  Suffer(mishap, stream_->context);
+
+  // Only the replies for one sequence need come in order, so they are judged by their tags.
+  std::map<uint64_t, v1::DecodeStreamResponse> replies;
+  for (v1::DecodeStreamResponse reply;
+       replies.size() < operations.size() && stream_->call->Read(&reply);) {
+    const uint64_t tag = reply.tag();
+    Check(tag >= first_tag && tag < tag_ && !replies.contains(tag), "tag ", tag, " is not due");
+    if (mishap != Mishap::kNone && IsAbandoned(StatusOf(reply))) break;
+    ++tally_["DecodeStream " + absl::StatusCodeToString(StatusOf(reply).code())];
+    replies[tag] = std::move(reply);
+  }
+  size_t judged = 0;
+  for (; replies.contains(first_tag + judged); ++judged) {
+    const v1::DecodeStreamResponse& reply = replies[first_tag + judged];
+    operations[judged].response->CopyFrom(reply.response());
+    Judge(operations[judged], StatusOf(reply));
+  }
+  if (mishap == Mishap::kNone) {
+    Check(judged == operations.size(), "the stream ended with requests unanswered");
+    if (Percent(10)) CloseStream();
+    return;
+  }
+  CancelStream();
+  if (mishap == Mishap::kCut) Reconnect();
+  if (judged == operations.size()) return;
+  ++tally_["abandoned stream"];
+  Resolve(std::span(operations).subspan(judged));
+  region_.reset();
+}
+
+void RandomCaller::CloseStream() {
+  if (!stream_) return;
+  stream_->call->WritesDone();
+  v1::DecodeStreamResponse extra;
+  Check(!stream_->call->Read(&extra), "a request on the stream got a second reply");
+  Must(FromGrpc(stream_->call->Finish()));
+  stream_.reset();
+}
+
+void RandomCaller::CancelStream() {
+  if (!stream_) return;
+  stream_->context.TryCancel();
+  stream_->call->Finish();
+  stream_.reset();
+}
+
+void RandomCaller::Reconnect() {
+  CancelStream();
+  link_.emplace(server_.address());
+  ++tally_["connection"];
+}
+
+void RandomCaller::Judge(const Operation& operation, const absl::Status& status) {
+  const Code predicted = model_.Predict(operation.effect);
+  const bool full = predicted == Code::kOk && absl::IsResourceExhausted(status) &&
+                    absl::StartsWith(status.message(), "the cache is full") &&
+                    model_.MayNeedPages(operation.effect, shape_.page_tokens);
+  Check(full || status.code() == predicted, operation.method, " gave ", status.ToString(),
+        ", expected ", absl::StatusCodeToString(predicted));
+  if (status.ok()) {
+    model_.Apply(operation.effect);
+    if (operation.shared) ++tally_[operation.method + " in shared memory"];
+    return operation.check_response();
+  }
+  for (const SharedBuffer& output : operation.outputs) {
+    Check(std::ranges::count(output.bytes(), 0xff) == std::ssize(output.bytes()),
+          "a refused call wrote to shared memory");
+  }
+}
+
+void RandomCaller::Resolve(std::span<const Operation> abandoned) {
+  std::vector<CacheModel> outcomes = {model_};
+  std::set<std::string> changed;
+  for (const Operation& operation : abandoned) {
+    for (size_t i = 0, before = outcomes.size(); i < before; ++i) {
+      if (outcomes[i].Predict(operation.effect) != Code::kOk) continue;
+      outcomes.push_back(outcomes[i]);
+      outcomes.back().Apply(operation.effect);
+    }
+    for (const Access& access : operation.effect) {
+      if (Changes(access) && model_.sequences.contains(access.id)) changed.insert(access.id);
+    }
+  }
+  if (changed.empty()) return;
+  for (const std::string& id : changed) {
+    const Operation fence = MakeTruncate(id, kLongestSequence);
+    Must(Send(fence.method, *fence.request, nullptr));
+    for (CacheModel& outcome : outcomes) outcome.Apply(fence.effect);
+  }
+  const auto found = std::ranges::find_if(outcomes, [&](const CacheModel& outcome) {
+    return std::ranges::all_of(
+        changed, [&](const std::string& id) { return ServerHolds(id, outcome.sequences.at(id)); });
+  });
+  Check(found != outcomes.end(), "an abandoned ", abandoned[0].method,
+        " left neither the old rows nor the new");
+  if (outcomes.size() > 1) ++tally_[found == outcomes.begin() ? "fenced out" : "ran unheard"];
+  model_ = *found;
+}
+
+bool RandomCaller::ServerHolds(const std::string& id, const ModelSequence& sequence) {
+  v1::GetSequenceRequest get;
+  get.set_sequence_id(id);
+  v1::GetSequenceResponse held;
+  Must(Send("GetSequence", get, &held));
+  if (!std::ranges::equal(held.lengths(), sequence.layers, {}, {}, &Rows::size)) return false;
+  for (int layer = 0; layer < ModelSequence::kLayers; ++layer) {
+    v1::ReadKvRequest read;
+    read.set_sequence_id(id);
+    read.set_layer(layer);
+    read.set_count(held.lengths(layer));
+    v1::ReadKvResponse reply;
+    Must(Send("ReadKv", read, &reply));
+    const v1::Tensor expected = pool_.Stored(sequence.layers[layer]);
+    if (reply.rows().data() != expected.data() || reply.rows().scales() != expected.scales()) {
+      return false;
+    }
+  }
+  return true;
+}
+
+int64_t RandomCaller::CheckAll() {
+  for (const auto& [id, sequence] : model_.sequences) {
+    Check(ServerHolds(id, sequence), "the rows of ", id, " are wrong");
+  }
+  return List();
+}
+
+Rows RandomCaller::PickRows(size_t count) {
+  Rows rows(count);
+  for (RowId& row : rows) row = UpTo(RowPool::kRows - 1);
+  return rows;
+}
+
+std::string RandomCaller::PickId() {
+  if (Percent(2)) return unknown_id_;
+  return std::next(model_.sequences.begin(), UpTo(model_.sequences.size() - 1))->first;
+}
+
+uint32_t RandomCaller::LengthOf(const CacheModel& model, const std::string& id, uint32_t layer) {
+  const auto found = model.sequences.find(id);
+  return found == model.sequences.end() ? 0 : found->second.layers[layer].size();
+}
+
+}  // namespace mla::stress

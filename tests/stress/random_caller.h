@@ -1,0 +1,138 @@
+// A client that makes random calls on sequences of its own, and checks every answer with a model.
+//
+// A call that it abandons (by cancelling it, a tiny deadline or a cut connection) may take effect
+// at any later time. So it either retries the call, or fences it out with a higher revision and then
+// reads the sequences, which must be as if each abandoned call had run whole or not at all.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <random>
+#include <set>
+#include <string>
+
+#include "tests/stress/cache_model.h"
+#include "tests/stress/link.h"
+
+namespace mla::stress {
+
+// Counts of "METHOD sent", of "METHOD STATUS" for answers heard, and of other things that happened.
+using Tally = std::map<std::string, int64_t>;
+
+struct CacheShape {
+  // For a server whose cache `callers` fill from time to time.
+  std::vector<std::string> Flags(int callers) const;
+
+  KvFormat format;
+  uint32_t page_tokens;
+  uint32_t max_length;  // That callers let a sequence reach, give or take a decode.
+};
+
+// One thread at a time. Ends the program at the first wrong answer.
+class RandomCaller {
+ public:
+  static constexpr size_t kMaxSequences = 4;
+
+  RandomCaller(const Server& server, CacheShape shape, uint64_t seed);
+  ~RandomCaller();
+
+  // Makes a call, or a burst of them on a stream, and whatever it takes to learn their outcome.
+  void Step(bool may_abandon);
+  // Compares the listing and every row with the model. Returns the pages that are listed.
+  int64_t CheckAll();
+  void ReleaseAll();
+
+  const Tally& tally() const { return tally_; }
+
+ private:
+  enum class Mishap { kNone, kCancel, kDeadline, kCut };
+
+  struct Operation {
+    std::string method;
+    std::shared_ptr<Message> request;
+    std::shared_ptr<Message> response;
+    Effect effect;
+    std::function<void()> check_response = [] {};  // Once the model has the effect.
+    bool shared = false;
+    std::vector<SharedBuffer> outputs;
+  };
+
+  // random_caller.cc: sending calls, and judging their outcomes.
+  Mishap PickMishap();
+  void Suffer(Mishap mishap, grpc::ClientContext& context);
+  absl::Status Send(const std::string& method, const Message& request, Message* response,
+                    Mishap mishap = Mishap::kNone);
+  void Run(const Operation& operation, Mishap mishap);
+  void RunOnStream(const std::vector<Operation>& operations, Mishap mishap);
+  void CloseStream();
+  void CancelStream();
+  void Reconnect();
+  void Judge(const Operation& operation, const absl::Status& status);
+  void Resolve(std::span<const Operation> abandoned);
+  bool ServerHolds(const std::string& id, const ModelSequence& sequence);
+
+  // random_sequences.cc: the lives of sequences.
+  void Create(bool fork);
+  void Release(const std::string& id, Mishap mishap);
+  void Reserve();
+  int64_t List();
+
+  // random_operations.cc: calls on rows.
+  Operation MakeGet();
+  Operation MakeTruncate(const std::string& id, uint32_t length);
+  Operation MakeWrite();
+  Operation MakeRead();
+  Operation MakeDecode(const CacheModel& model);
+  void AddItem(const CacheModel& model, const std::string& id, v1::DecodeRequest& request,
+               Effect& effect, std::vector<int32_t>& listed);
+  void CheckDecode(const v1::DecodeRequest& request, const Rows& queries,
+                   std::span<const int32_t> listed, std::span<const uint8_t> output,
+                   std::span<const uint8_t> lse);
+  Access PickWrite(const CacheModel& model, const std::string& id, uint32_t layer, uint32_t count);
+  v1::Tensor PickEncoding(const Rows& rows, Operation& operation);
+  std::optional<SharedBuffer> MaybeShare(size_t bytes, Operation& operation);
+  void MaybeShareInput(v1::Tensor& tensor, Operation& operation);
+  std::optional<SharedBuffer> MaybeShareOutput(size_t bytes, Operation& operation);
+
+  uint32_t UpTo(uint32_t most) { return random_() % (uint64_t{most} + 1); }
+  bool Percent(uint32_t chance) { return UpTo(99) < chance; }
+  Rows PickRows(size_t count);
+  // Now and then, one that names no sequence.
+  std::string PickId();
+  static uint32_t LengthOf(const CacheModel& model, const std::string& id, uint32_t layer);
+
+  template <typename... Parts>
+  void Check(bool holds, const Parts&... parts) const {
+    Require(holds, "caller ", prefix_, " at step ", steps_, ": ", parts...);
+  }
+
+  const Server& server_;
+  const CacheShape shape_;
+  const std::string prefix_;
+  const RowPool pool_;
+  std::mt19937_64 random_;
+  Tally tally_;
+  int64_t steps_ = 0;
+  bool may_abandon_ = false;
+
+  CacheModel model_;
+  uint64_t revision_ = 0;
+  int64_t ids_made_ = 0;  // No id is used twice.
+  std::string unknown_id_;
+  // Those whose Create or Fork was abandoned. It has no fence, so it may arrive after the Release.
+  std::set<std::string> may_return_;
+  std::deque<Operation> recent_;  // For late duplicates.
+
+  std::optional<Link> link_;
+  std::optional<RawStream> stream_;
+  uint64_t tag_ = 0;
+  const Client client_;  // Registers regions.
+  std::optional<SharedRegion> region_;
+  std::optional<SharedBuffer> region_bytes_;
+  size_t region_used_ = 0;
+};
+
+}  // namespace mla::stress

@@ -1,0 +1,114 @@
+// RandomCaller's calls that make, list and end sequences.
+#include <algorithm>
+
+#include "absl/strings/match.h"
+#include "tests/stress/random_caller.h"
+
+namespace mla::stress {
+
+void RandomCaller::Create(bool fork) {
+  const std::string id = absl::StrCat(prefix_, ids_made_++);
+  v1::CreateSequenceRequest create;
+  create.set_sequence_id(id);
+  v1::ForkSequenceRequest forked;
+  forked.set_sequence_id(id);
+  ModelSequence child;
+  Code predicted = Code::kOk;
+  if (fork) {
+    forked.set_parent_id(PickId());
+    if (const auto found = model_.sequences.find(forked.parent_id());
+        found == model_.sequences.end()) {
+      predicted = Code::kNotFound;
+    } else {
+      ModelSequence& parent = found->second;
+      child = {.layers = parent.layers, .may_share = parent.may_share = true};
+      if (Percent(50)) {
+        forked.set_length(Percent(10) ? parent.Shortest() + 1 : UpTo(parent.Shortest()));
+        if (forked.length() > parent.Shortest()) predicted = Code::kOutOfRange;
+        for (Rows& rows : child.layers) rows.resize(forked.length());
+      }
+    }
+  }
+  const auto send = [&](Mishap mishap) {
+    return fork ? Send("ForkSequence", forked, nullptr, mishap)
+                : Send("CreateSequence", create, nullptr, mishap);
+  };
+  absl::Status status = send(predicted == Code::kOk ? PickMishap() : Mishap::kNone);
+  if (IsAbandoned(status)) {
+    may_return_.insert(id);
+    status = send(Mishap::kNone);
+    if (absl::IsAlreadyExists(status)) status = absl::OkStatus();
+  }
+  Check(status.code() == predicted, "making ", id, " gave ", status.ToString());
+  if (!status.ok()) return;
+  model_.sequences[id] = child;
+  if (Percent(10)) Check(absl::IsAlreadyExists(send(Mishap::kNone)), id, " was made twice");
+}
+
+void RandomCaller::Release(const std::string& id, Mishap mishap) {
+  v1::ReleaseSequenceRequest request;
+  request.set_sequence_id(id);
+  const absl::Status status = Send("ReleaseSequence", request, nullptr, mishap);
+  Must(IsAbandoned(status) ? Send("ReleaseSequence", request, nullptr) : status);
+  if (may_return_.contains(id)) {
+    recent_.clear();  // Nothing can be predicted of the calls that name it.
+  } else {
+    unknown_id_ = id;
+  }
+  model_.sequences.erase(request.sequence_id());
+}
+
+void RandomCaller::ReleaseAll() {
+  while (!model_.sequences.empty()) Release(model_.sequences.begin()->first, Mishap::kNone);
+  List();
+}
+
+// Never abandoned, since nothing could fence it out.
+void RandomCaller::Reserve() {
+  v1::ReservePagesRequest request;
+  request.set_sequence_id(PickId());
+  request.set_tokens(Percent(30) ? 0 : UpTo(shape_.max_length));
+  const absl::Status status = Send("ReservePages", request, nullptr);
+  const auto found = model_.sequences.find(request.sequence_id());
+  if (found == model_.sequences.end()) {
+    return Check(absl::IsNotFound(status), "ReservePages gave ", status.ToString());
+  }
+  ModelSequence& sequence = found->second;
+  const uint32_t room = sequence.Pages(shape_.page_tokens) * shape_.page_tokens;
+  const bool full = absl::StartsWith(status.message(), "the cache is full") &&
+                    (sequence.may_share || request.tokens() > room);
+  Check(status.ok() || full, "ReservePages gave ", status.ToString());
+  if (status.ok()) sequence.reserved_tokens = request.tokens();
+}
+
+int64_t RandomCaller::List() {
+  v1::ListSequencesRequest request;
+  request.set_prefix(prefix_);
+  request.set_page_size(UpTo(3));
+  auto next = model_.sequences.begin();
+  int64_t pages = 0;
+  do {
+    v1::ListSequencesResponse reply;
+    Must(Send("ListSequences", request, &reply));
+    for (const v1::SequenceSummary& listed : reply.sequences()) {
+      const std::string& id = listed.sequence_id();
+      if (may_return_.contains(id) && !model_.sequences.contains(id)) {
+        ++tally_["came back after its release"];
+        Release(id, Mishap::kNone);
+        continue;
+      }
+      Check(next != model_.sequences.end() && next->first == id, id, " is listed out of turn");
+      const ModelSequence& sequence = (next++)->second;
+      Check(listed.length() == sequence.Longest() &&
+                listed.pages() == sequence.Pages(shape_.page_tokens),
+            "the listing has ", listed.ShortDebugString(), ", expected ", sequence.Longest(),
+            " rows in ", sequence.Pages(shape_.page_tokens), " pages");
+      pages += listed.pages();
+    }
+    request.set_page_token(reply.next_page_token());
+  } while (!request.page_token().empty());
+  Check(next == model_.sequences.end(), "a sequence is missing from the listing");
+  return pages;
+}
+
+}  // namespace mla::stress
