@@ -1,0 +1,136 @@
+"""One exception for each thing that a caller can do about a failure."""
+
+import operator
+from typing import Any
+
+from grpc import StatusCode
+
+
+class MlaError(Exception):
+    """The base of every error that this package raises."""
+
+    # Whether an attempt at the call may have taken effect on the server, or yet may.
+    ambiguous = False
+
+
+class InvalidRequest(MlaError, ValueError):
+    """The arguments or the configuration are wrong. Fix them."""
+
+
+class SequenceLost(MlaError):
+    """The server no longer has these sequences. Open new ones and prefill them again."""
+
+    def __init__(self, message: str, sequence_ids: tuple[str, ...] = ()) -> None:
+        super().__init__(message)
+        self.sequence_ids = sequence_ids
+
+
+class SequenceExists(MlaError):
+    """The id is in use. Choose another, or attach to it."""
+
+
+class SequenceBusy(MlaError):
+    """Another thread or task is in a conflicting call on the sequence. Wait for it."""
+
+
+class SequenceTakenOver(MlaError):
+    """Another client has attached to the sequence. Leave it to that one."""
+
+
+class CacheFull(MlaError):
+    """The server has no room. Release, truncate or move sequences, then repeat the call."""
+
+
+class Draining(MlaError):
+    """No server that could take the new sequence accepts any. Repeat the call later."""
+
+
+class Overloaded(MlaError):
+    """The server refused the call for the whole retry window. Send less, and repeat it."""
+
+
+class TimedOut(MlaError):
+    """The server is alive but did not answer in time. Repeat the call."""
+
+    ambiguous = True
+
+
+class Unavailable(MlaError):
+    """No server could be reached, or the connection kept failing. Repeat the call later."""
+
+    ambiguous = True
+
+
+class Unauthenticated(MlaError):
+    """The server wants a bearer token, or another one."""
+
+
+class Unreachable(Unavailable):
+    """A server has not answered for the whole retry window, so its sequences count as lost."""
+
+
+class Mismatch(InvalidRequest):
+    """The server's sequence is not as the client has tracked it."""
+
+
+class NotFound(Mismatch):
+    """The server knows no such sequence or region."""
+
+
+_BY_CODE: dict[StatusCode, type[MlaError]] = {
+    StatusCode.INVALID_ARGUMENT: InvalidRequest,
+    StatusCode.UNIMPLEMENTED: InvalidRequest,
+    StatusCode.NOT_FOUND: NotFound,
+    StatusCode.FAILED_PRECONDITION: Mismatch,
+    StatusCode.OUT_OF_RANGE: Mismatch,
+    StatusCode.ABORTED: Mismatch,
+    StatusCode.ALREADY_EXISTS: SequenceExists,
+    StatusCode.DEADLINE_EXCEEDED: TimedOut,
+    StatusCode.UNAUTHENTICATED: Unauthenticated,
+    StatusCode.PERMISSION_DENIED: Unauthenticated,
+}
+_BY_NUMBER = {code.value[0]: code for code in StatusCode}
+
+
+def from_status(address: str, code: StatusCode | int, details: str | None) -> MlaError:
+    if isinstance(code, int):
+        code = _BY_NUMBER.get(code, StatusCode.UNKNOWN)
+    details = details or code.name
+    message = f"{address}: {details}"
+    if code is StatusCode.FAILED_PRECONDITION and details.startswith("the server is draining"):
+        return Draining(message)
+    if code is not StatusCode.RESOURCE_EXHAUSTED:
+        return _BY_CODE.get(code, Unavailable)(message)
+    if details.startswith(("the cache is full", "the page table is full")):
+        return CacheFull(message)
+    if "max_sequences" in details:
+        return CacheFull(message)
+    if "max_message_bytes" in details or "larger than max" in details:
+        return InvalidRequest(message)
+    error = Overloaded(message)
+    error.ambiguous = not details.startswith("the queue is full")  # gRPC's own can come late.
+    return error
+
+
+def integer(name: str, value: Any, lowest: int, highest: int) -> int:
+    """Returns `value` as an int, if it is one within the bounds."""
+    try:
+        if lowest <= (number := operator.index(value)) <= highest:
+            return number
+    except TypeError:
+        pass
+    raise InvalidRequest(f"{name} is {value!r}, expected an integer from {lowest} to {highest}")
+
+
+def text(name: str, value: object, shortest: int = 1) -> str:
+    """Returns `value`, if it can be a sequence's id or the start of one."""
+    expected = f"expected {shortest} to 256 bytes of UTF-8"
+    if not isinstance(value, str):
+        raise InvalidRequest(f"{name} is of type {type(value).__name__}, {expected} in a str")
+    try:
+        size = len(value.encode())
+    except UnicodeEncodeError:
+        raise InvalidRequest(f"{name} holds a lone surrogate, {expected}") from None
+    if not shortest <= size <= 256:
+        raise InvalidRequest(f"{name} has {size} bytes, {expected}")
+    return value

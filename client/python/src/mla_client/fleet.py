@@ -1,0 +1,157 @@
+"""The servers behind a client's addresses, and which of them should take a new sequence."""
+
+import threading
+import time
+from collections.abc import Iterable
+
+from .addresses import Address, Endpoint
+from .errors import Draining, InvalidRequest, MlaError, Unavailable
+from .options import SecretFiles, Settings
+from .runtime import Runtime
+from .server import Backoff, Server, log
+
+
+class Fleet:
+    def __init__(
+        self, addresses: str | Iterable[str], settings: Settings, runtime: Runtime
+    ) -> None:
+        given = [addresses] if isinstance(addresses, str) else addresses
+        self._answers: dict[Address, list[Endpoint]] = {Address.parse(text): [] for text in given}
+        if not self._answers:
+            raise InvalidRequest("addresses is empty, expected at least one")
+        self.settings = settings
+        self.runtime = runtime
+        self._secrets = SecretFiles(settings)
+        self._servers: dict[str, Server] = {}  # Also those that left DNS but hold our sequences.
+        self._listed: list[Server] = []
+        self._resolve_after = 0.0
+        self._lock = threading.Lock()
+        self._closed = False
+
+    async def survey(self, *, everyone: bool = False) -> list[Server]:
+        """The listed servers that answer now, each once, with fresh info. There is at least one.
+
+        Unless `everyone`, it does not wait for those that were lately down while another is up.
+        """
+        if self._closed:
+            raise InvalidRequest("the client is closed")
+        unresolved = await self._resolve() if time.monotonic() >= self._resolve_after else []
+        listed = self._listed
+        asked = [server for server in listed if everyone or server.skip_until <= time.monotonic()]
+        outcomes = await self.runtime.gather(self._visit, asked)
+        by_instance: dict[str, Server] = {}
+        for server in outcomes:
+            if isinstance(server, Server):
+                by_instance.setdefault(server.info.instance_id, server)
+        if by_instance:
+            return list(by_instance.values())
+        if len(asked) < len(listed):
+            return await self.survey(everyone=True)
+        self._resolve_after = 0
+        for error in outcomes:
+            if isinstance(error, Exception) and not isinstance(error, Unavailable):
+                raise error
+        raise Unavailable("no server answers: " + "; ".join([*unresolved, *map(str, outcomes)]))
+
+    async def accepting(self, at_least: int = 1) -> list[Server]:
+        """The servers that take new sequences. Waits through the retry window for any to be up."""
+        backoff = Backoff(self.runtime, self.settings.retry_seconds)
+        everyone = False
+        while True:
+            try:
+                up = await self.survey(everyone=everyone)
+            except Unavailable:
+                if await backoff.wait():
+                    continue
+                raise
+            servers = [server for server in up if not server.info.draining]
+            if len(servers) >= at_least or everyone:
+                break
+            everyone = True
+        layouts = {(server.info.layers, server.info.kv_format): server for server in servers}
+        if len(layouts) > 1:
+            each = (f"{it.address} has {n} layers of {name}" for (n, name), it in layouts.items())
+            raise InvalidRequest(f"the servers must agree, but {' and '.join(each)}")
+        if len(servers) < at_least:
+            kind = Draining if len(servers) < len(up) else Unavailable
+            raise kind(f"{len(servers)} of {len(up)} servers accept sequences, expected {at_least}")
+        return servers
+
+    async def find(self, address: str) -> Server:
+        """The one server at an address, as it was given to the client or as ServerInfo has it."""
+        parsed = Address.parse(address)
+        up = await self.survey(everyone=True)
+        wanted = {address, *(endpoint.address for endpoint in self._answers.get(parsed, ()))}
+        known = [server for server in list(self._servers.values()) if server.address in wanted]
+        if not known:
+            names = ", ".join(self._servers)
+            raise InvalidRequest(f"{address!r} is not one of the client's servers: {names}")
+        found = [server for server in known if server in up]
+        if len(found) > 1:
+            names = ", ".join(server.address for server in found)
+            raise InvalidRequest(f"{address!r} is several servers, expected one of {names}")
+        return found[0] if found else await self._visit(known[0])
+
+    def holders(self) -> list[Server]:
+        """The servers that hold sequences of ours, listed or not."""
+        return [server for server in list(self._servers.values()) if server.held]
+
+    async def release_orphans(self) -> None:
+        servers = [server for server in list(self._servers.values()) if server.orphans]
+        await self.runtime.gather(Server.release_orphans, servers)
+
+    async def close(self) -> None:
+        if self._closed:
+            return
+        self._closed = True
+        servers = list(self._servers.values())
+        try:
+            for server in servers:
+                server.skip_until = 0  # There will be no later chance.
+            await self.release_orphans()
+        finally:
+            for server in servers:
+                await server.close()
+            self.runtime.close()
+
+    @staticmethod
+    async def _visit(server: Server) -> Server:
+        try:
+            await server.refresh()
+        except MlaError as error:
+            if not isinstance(error, Unavailable):
+                log.warning("a server refuses us: %s", error)
+            raise
+        if server.orphans:
+            await server.release_orphans()
+            await server.refresh()
+        return server
+
+    async def _resolve(self) -> list[str]:
+        """Returns the failures. A name that fails keeps its last answer."""
+        failures = []
+        for address in self._answers:
+            try:
+                self._answers[address] = await self.runtime.offload(address.resolve)
+            except (OSError, UnicodeError) as error:
+                failures.append(f"cannot resolve {address.host!r}: {error}")
+        with self._lock:
+            listed = {it.address: it for answer in self._answers.values() for it in answer}
+            for name in listed.keys() - self._servers.keys():
+                self._servers[name] = Server(
+                    listed[name], self.settings, self._secrets, self.runtime
+                )
+            # One that has only now left the list may be about to take a sequence.
+            kept = listed.keys() | {server.address for server in self._listed + self.holders()}
+            gone = [self._servers.pop(name) for name in self._servers.keys() - kept]
+            self._listed = [self._servers[name] for name in listed]
+            self._resolve_after = time.monotonic() + self.settings.resolve_seconds
+        for server in gone:
+            await server.release_orphans()
+            await server.close()
+        return failures
+
+
+def room(server: Server) -> float:
+    """Free pages for each sequence that is about to want some, so that a burst spreads."""
+    return server.info.free_pages / (1 + len(server.empty))

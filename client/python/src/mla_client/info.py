@@ -1,0 +1,66 @@
+"""What servers tell about themselves. decode.proto describes the fields."""
+
+from dataclasses import dataclass, fields
+from typing import Any, TypeVar
+
+from .contract import Message
+from .tensors import Format, format_of
+
+T = TypeVar("T", bound="Limits | ServerInfo | SequenceSummary")
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_heads: int
+    max_query_tokens: int
+    max_items: int
+    max_sequence_tokens: int
+    max_sequences: int
+    max_message_bytes: int
+    max_shared_bytes: int
+    max_regions: int
+    max_listed_rows: int
+    max_streams: int
+    max_connections: int
+
+
+@dataclass(frozen=True)
+class ServerInfo:
+    address: str
+    version: str
+    instance_id: str
+    backend: str
+    device_name: str
+    kernels: str
+    fallback_reason: str
+    kv_format: Format
+    layers: int
+    page_tokens: int
+    total_pages: int
+    free_pages: int
+    sequences: int
+    draining: bool
+    idle_lease_seconds: float
+    limits: Limits
+
+
+@dataclass(frozen=True)
+class SequenceSummary:
+    address: str
+    sequence_id: str
+    length: int
+    pages: int
+    idle_seconds: float
+
+
+def from_message(kind: type[T], message: Message, **given: Any) -> T:
+    names = (field.name for field in fields(kind) if field.name not in given)
+    made: Any = kind(**{name: getattr(message, name) for name in names}, **given)
+    return made  # type: ignore[no-any-return]
+
+
+def server_info(address: str, reply: Message) -> ServerInfo:
+    limits = from_message(Limits, reply.limits)
+    return from_message(
+        ServerInfo, reply, address=address, kv_format=format_of(reply.kv_format), limits=limits
+    )

@@ -1,0 +1,197 @@
+"""A caller's handle on a sequence."""
+
+import functools
+from collections.abc import Callable, Coroutine, Generator
+from typing import Any, ParamSpec, Self
+
+from . import placement
+from .errors import InvalidRequest, integer
+from .ledger import Ledger
+from .rows import read_rows, write_rows
+from .tensors import Array, Encoded, empty_rows, pack, unpack
+from .tracking import Part, Tracked, claim
+
+P = ParamSpec("P")
+
+
+class SequenceHandle:
+    """What a sequence can tell or do without a call."""
+
+    def __init__(self, ledger: Ledger, tracked: Tracked) -> None:
+        self._ledger = ledger
+        self._tracked = tracked
+
+    @property
+    def id(self) -> str:
+        return self._tracked.id
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        """The rows that each layer is known to hold, and so where its next row goes."""
+        return tuple(self._tracked.lengths)
+
+    @property
+    def length(self) -> int:
+        """The rows that every layer holds."""
+        return min(self._tracked.lengths)
+
+    @property
+    def addresses(self) -> tuple[str, ...]:
+        """Its server, or for a spread sequence each part's."""
+        return tuple(part.server.address for part in self._tracked.parts)
+
+    @property
+    def lost(self) -> bool:
+        """Whether a call has found it lost. That is final."""
+        return self._tracked.state == "lost"
+
+    def detach(self) -> None:
+        """Ends the handle but leaves the rows on the server, for a client to attach to."""
+        if self._tracked.stripes.parts > 1:
+            raise InvalidRequest(f"sequence {self.id!r} is spread, so nobody could attach to it")
+        with claim([self._tracked], None, changes=True):
+            self._ledger.end(self._tracked, "detached")
+
+    def __repr__(self) -> str:
+        where = ", ".join(self.addresses)
+        return f"<sequence {self.id!r}, {self._tracked.state}: {self.length} rows on {where}>"
+
+
+class Opening:
+    """A sequence to come: await it, or use it in `async with`."""
+
+    def __init__(self, start: Callable[[], Coroutine[Any, Any, "AsyncSequence"]]) -> None:
+        self._start = start
+
+    def __await__(self) -> Generator[Any, None, "AsyncSequence"]:
+        return self._start().__await__()
+
+    async def __aenter__(self) -> "AsyncSequence":
+        self._sequence = await self
+        return self._sequence
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._sequence.release()
+
+
+def opening(method: Callable[P, Coroutine[Any, Any, "AsyncSequence"]]) -> Callable[P, Opening]:
+    @functools.wraps(method)
+    def wrapper(*args: P.args, **kwargs: P.kwargs) -> Opening:
+        return Opening(lambda: method(*args, **kwargs))
+
+    return wrapper
+
+
+class AsyncSequence(SequenceHandle):
+    """One request's rows, in every layer. As a context manager it is released at the end."""
+
+    async def write(self, layer: int, rows: Any, *, position: int | None = None) -> None:
+        """Appends rows (n, 576) to a layer, or replaces those from `position` on.
+
+        If a call to the server fails, the layer ends at `position`, so the write can be repeated.
+        """
+        sequence = self._tracked
+        layer = sequence.layer(layer)
+        packed = pack("rows", rows)
+        if len(packed.shape) != 1:
+            raise InvalidRequest(f"rows has the leading axes {packed.shape}, expected one")
+        with claim([sequence], layer, changes=True):
+            held = sequence.lengths[layer]
+            start = held if position is None else integer("position", position, 0, held)
+            end = integer("position + len(rows)", start + len(packed), 0, sequence.max_length)
+            sequence.lengths[layer] = start
+            revision = sequence.take_revisions(len(packed) + 1)
+
+            async def write_part(part: Part) -> None:
+                own = packed.take(sequence.stripes.offsets(part.index, start, len(packed)))
+                await write_rows(part, layer, part.length(start), own, revision, self._chunk_bytes)
+
+            await self._ledger.each_part(sequence, write_part)
+            sequence.confirm(layer, end)
+
+    async def read(self, layer: int, position: int = 0, count: int | None = None) -> Encoded[Array]:
+        """Returns rows exactly as they are stored: `count` of them, or all from `position` on."""
+        sequence = self._tracked
+        layer = sequence.layer(layer)
+        with claim([sequence], layer, changes=False):
+            held = sequence.lengths[layer]
+            start = integer("position", position, 0, held)
+            end = held if count is None else start + integer("count", count, 0, held - start)
+
+            async def read_part(part: Part) -> None:
+                first, last = part.length(start), part.length(end)
+                own = await read_rows(part, layer, first, last - first, self._chunk_bytes)
+                offsets = sequence.stripes.offsets(part.index, start, end - start)
+                rows.data[offsets], rows.scales[offsets] = own.data, own.scales
+
+            rows = empty_rows(sequence.kv_format, end - start)
+            await self._ledger.each_part(sequence, read_part)
+            return unpack(rows)
+
+    async def truncate(self, length: int) -> None:
+        """Cuts every layer that is longer. The cut holds even if freeing the pages fails."""
+        sequence = self._tracked
+        length = integer("length", length, 0, sequence.max_length)
+        with claim([sequence], None, changes=True):
+            sequence.lengths = [min(held, length) for held in sequence.lengths]
+            revision = sequence.take_revisions()
+            await self._ledger.each_part(
+                sequence,
+                lambda part: part.server.call(
+                    "TruncateSequence",
+                    sequence_id=part.id,
+                    length=part.length(length),
+                    revision=revision,
+                ),
+            )
+
+    async def reserve(self, tokens: int) -> None:
+        """Takes now the pages that it needs to grow to `tokens` rows, or raises CacheFull."""
+        sequence = self._tracked
+        tokens = integer("tokens", tokens, 0, sequence.max_length)
+        with claim([sequence], None, changes=False):
+            await self._ledger.each_part(
+                sequence,
+                lambda part: part.server.call(
+                    "ReservePages", sequence_id=part.id, tokens=part.length(tokens)
+                ),
+            )
+            sequence.reserved = tokens
+            for part in sequence.parts:
+                part.server.empty.discard(part.id)
+
+    @opening
+    async def fork(
+        self, sequence_id: str | None = None, *, length: int | None = None
+    ) -> "AsyncSequence":
+        """Opens a sequence that starts with this one's rows, or the first `length` of them.
+
+        It shares their pages. If the server is draining, it gets a copy on another instead.
+        """
+        with claim([self._tracked], None, changes=False):
+            length = None if length is None else integer("length", length, 0, self.length)
+            child = await placement.fork(self._ledger, self._tracked, sequence_id, length)
+        return AsyncSequence(self._ledger, child)
+
+    async def move(self, to: str | None = None) -> None:
+        """Moves the rows, bit for bit, to the server at `to`, or else to the roomiest other one."""
+        with claim([self._tracked], None, changes=True):
+            server = None if to is None else await self._ledger.fleet.find(to)
+            for part in list(self._tracked.parts):
+                await placement.move(self._ledger, part, server)
+
+    async def release(self) -> None:
+        """Frees the pages, now or when their server next answers. It is harmless to repeat."""
+        if self._tracked.state == "open":
+            self._ledger.end(self._tracked, "released")
+            await self._ledger.fleet.release_orphans()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.release()
+
+    @property
+    def _chunk_bytes(self) -> int:
+        return self._ledger.fleet.settings.chunk_bytes
