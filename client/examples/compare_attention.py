@@ -6,14 +6,22 @@ The errors include the rounding of the rows to the cache's format and of the que
 two numpy results come first: one checks the packing, and one shows what bf16 inputs alone cost.
 """
 
-import argparse
 import json
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from mla_commands import DEFAULT_BIN, Array, Client, causal_attention, head_errors, private_server
+from mla_commands import (
+    KV_FORMATS,
+    Array,
+    Client,
+    causal_attention,
+    example_parser,
+    head_errors,
+    private_server,
+)
+from packing import read_values
 
 
 class Capture:
@@ -34,8 +42,7 @@ class Capture:
     def report(self, name: str, output: Array) -> None:
         """Prints the error of `output` (batch, tokens, heads, 512) against the model's own."""
         width = self.model_output.shape[-1]
-        columns = enumerate(self.facts["value_columns"])
-        values = np.stack([output[:, :, head, at : at + width] for head, at in columns], axis=2)
+        values = read_values(output, self.facts["value_columns"], width)
         whole = head_errors(values.ravel(), self.model_output.ravel())
         heads = head_errors(values, self.model_output)
         print(f"{whole:10.2e}{np.median(heads):13.2e}{heads.max():12.2e}  {name}", flush=True)
@@ -54,14 +61,9 @@ def compare(capture: Capture, client: Client) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = example_parser(__doc__)
     parser.add_argument("folder", type=Path, help="as given to capture_attention.py")
-    parser.add_argument("--bin", type=Path, default=DEFAULT_BIN, help="the programs' folder")
-    server = parser.add_mutually_exclusive_group()
-    server.add_argument("--target", help="a running server: HOST:PORT or unix:PATH")
-    server.add_argument("--backend", default="auto", help="for the servers that this starts")
+    parser.add_argument("--target", help="a running server: HOST:PORT or unix:PATH")
     flags = parser.parse_args()
     try:
         capture = Capture(flags.folder)
@@ -79,7 +81,7 @@ def main() -> None:
     if flags.target:
         compare(capture, Client(flags.bin, flags.target))
         return
-    for kv_format in ("bf16", "fp8", "mxfp4"):
+    for kv_format in KV_FORMATS:
         server_flags = (f"--backend={flags.backend}", f"--kv-format={kv_format}")
         with private_server(flags.bin, *server_flags) as client:
             compare(capture, client)

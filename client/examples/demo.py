@@ -1,17 +1,16 @@
 #!/usr/bin/env python3
 """Starts a server, decodes through mla-client, and checks the answer against numpy in float64."""
 
-import argparse
 import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
 from mla_commands import (
-    DEFAULT_BIN,
     ROW_VALUES,
     Array,
     causal_attention,
+    example_parser,
     head_errors,
     private_server,
 )
@@ -27,9 +26,7 @@ def powers_of_two(generator: np.random.Generator, *shape: int) -> Array:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--bin", type=Path, default=DEFAULT_BIN, help="the programs' folder")
-    parser.add_argument("--backend", default="auto")
+    parser = example_parser(__doc__)
     parser.add_argument("--kv-format", default="fp8")
     flags = parser.parse_args()
 

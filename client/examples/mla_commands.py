@@ -1,6 +1,8 @@
 """What the examples share: mla-server and mla-client as subprocesses, and the error measure."""
 
+import argparse
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -18,6 +20,9 @@ Array = npt.NDArray[np.floating[Any]]
 
 ROW_VALUES = 576
 LATENT_VALUES = 512
+KV_FORMATS = ("bf16", "fp8", "mxfp4")
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
+DEFAULT_TEXT = Path(__file__).with_name("page.txt")
 DEFAULT_BIN = Path(__file__).resolve().parent.parent.parent / "build" / "bin"
 
 
@@ -28,12 +33,9 @@ class Client:
         self.program = find_program(bin_folder, "mla-client")
         self.target = target
 
-    def run(self, *arguments: str) -> subprocess.CompletedProcess[str]:
-        command = [str(self.program), *arguments, f"--target={self.target}"]
-        return subprocess.run(command, capture_output=True, text=True, check=False)
-
     def output_of(self, *arguments: str) -> str:
-        result = self.run(*arguments)
+        command = [str(self.program), *arguments, f"--target={self.target}"]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
         if result.returncode != 0:
             sys.exit(result.stderr.strip() or f"mla-client ended with {result.returncode}")
         return result.stdout
@@ -61,6 +63,34 @@ def find_program(bin_folder: Path, name: str) -> Path:
     return program
 
 
+class Server:
+    """An mla-server that has started. `address` is where it listens."""
+
+    def __init__(self, bin_folder: Path, log: Path, *flags: str) -> None:
+        defaults = ("--cache-bytes=64MiB", "--metrics-listen=127.0.0.1:0")
+        command = [str(find_program(bin_folder, "mla-server")), *defaults, *flags]
+        with log.open("w") as sink:
+            self.process = subprocess.Popen(command, stdout=sink, stderr=sink)
+        try:
+            deadline = time.monotonic() + 120
+            while not (ready := re.search(r'^.*"message": ?"ready".*\n', log.read_text(), re.M)):
+                if self.process.poll() is not None or time.monotonic() > deadline:
+                    sys.exit(f"mla-server did not start:\n{log.read_text()}")
+                time.sleep(0.01)
+        except BaseException:
+            self.stop()
+            raise
+        self.address: str = json.loads(ready[0])["listen"]
+
+    def stop(self) -> None:
+        self.process.terminate()
+        try:
+            self.process.wait(15)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+
+
 @contextmanager
 def private_server(bin_folder: Path, *flags: str) -> Iterator[Client]:
     """Runs a server on a socket that only this user can reach, and stops it however we end."""
@@ -69,27 +99,21 @@ def private_server(bin_folder: Path, *flags: str) -> Iterator[Client]:
     # Not $TMPDIR: a socket's path may have only 107 bytes.
     with tempfile.TemporaryDirectory(prefix="mla-", dir="/tmp") as folder:
         client = Client(bin_folder, f"unix:{folder}/socket")
-        log = Path(folder, "log")
-        program = find_program(bin_folder, "mla-server")
-        addresses = [f"--listen={client.target}", "--metrics-listen=127.0.0.1:0"]
-        with log.open("w") as sink:
-            server = subprocess.Popen(
-                [program, "--cache-bytes=64MiB", *addresses, *flags], stdout=sink, stderr=sink
-            )
+        server = Server(bin_folder, Path(folder, "log"), f"--listen={client.target}", *flags)
         try:
-            deadline = time.monotonic() + 120
-            while client.run("info").returncode != 0:
-                if server.poll() is not None or time.monotonic() > deadline:
-                    sys.exit(f"mla-server did not start:\n{log.read_text()}")
-                time.sleep(0.05)
             yield client
         finally:
-            server.terminate()
-            try:
-                server.wait(15)
-            except subprocess.TimeoutExpired:
-                server.kill()
-                server.wait()
+            server.stop()
+
+
+def example_parser(description: str | None) -> argparse.ArgumentParser:
+    """With the flags of an example that starts servers of its own."""
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--bin", type=Path, default=DEFAULT_BIN, help="the programs' folder")
+    parser.add_argument("--backend", default="auto", help="for the servers that this starts")
+    return parser
 
 
 def causal_attention(query: Array, rows: Array, softmax_scale: float) -> Array:

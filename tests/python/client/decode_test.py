@@ -1,0 +1,218 @@
+"""Answers from one healthy server."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import ml_dtypes
+import mla_client
+import numpy as np
+import pytest
+from mla_client import Encoded
+from reference import (
+    BF16,
+    SCALE,
+    assert_attends,
+    assert_holds,
+    generator,
+    normal,
+    pages_used,
+    prefilled,
+    step,
+)
+
+
+def test_info_needs_no_proxy_and_sequences_are_released(connect, server, monkeypatch):
+    for name in ("http_proxy", "https_proxy", "grpc_proxy"):
+        monkeypatch.setenv(name, "http://127.0.0.1:1")
+    monkeypatch.setenv("no_proxy", "")
+    client = connect(server)
+    info = client.info()
+    assert (info.address, info.backend, info.kv_format) == (server.address, "cpu", "bf16")
+    assert (info.layers, info.limits.max_heads) == (2, 128)
+
+    with pytest.raises(KeyError), client.sequence() as sequence:
+        sequence.write(0, normal(17))
+        assert (sequence.lengths, sequence.length, pages_used(client)) == ((17, 0), 0, [2])
+        raise KeyError
+    assert pages_used(client) == [0]
+    with pytest.raises(mla_client.InvalidRequest, match="has been released"):
+        sequence.write(0, normal(1))
+
+    with connect(server) as other:
+        prefilled(other, 5)
+    assert pages_used(client) == [0]
+    with pytest.raises(mla_client.InvalidRequest, match="closed"):
+        other.info()
+
+
+def test_ragged_causal_batch_with_rollback(connect, server, transport):
+    client = connect(server, transport=transport)
+    sequences, rows = zip(*(prefilled(client, length) for length in (0, 15, 200)), strict=True)
+    counts = [3, 1, 8]
+    query, new = normal(12, 4) / 4, normal(12)
+    output, lse = client.decode(
+        list(sequences), 1, query, new, softmax_scale=SCALE, query_tokens=counts
+    )
+    token = 0
+    for sequence, old, count in zip(sequences, rows, counts, strict=True):
+        for own in range(count):
+            seen = np.vstack([old, new[token : token + own + 1]])
+            assert_attends(output[token + own], lse[token + own], query[token + own], seen)
+        assert sequence.lengths == (len(old), len(old) + count)
+        token += count
+
+    sequences[2].truncate(202)
+    [longer] = step(client, [sequences[2]], [np.vstack([rows[2], new[4:6]])], layer=1)
+    assert_holds(client, sequences[2], 1, longer)
+    sequences[2].write(1, new, position=7)
+    assert_holds(client, sequences[2], 1, np.vstack([rows[2][:7], new]))
+
+
+@pytest.mark.parametrize("spread", [1, 3])
+def test_tokens_see_just_the_rows_asked_for(connect, three, transport, spread):
+    client = connect(*three, transport=transport)
+    sequence, rows = prefilled(client, 100, spread=spread, stripe_rows=8)
+    query = normal(1, 3, 2) / 4
+    visible = np.array([[0, 100, 9]])
+    output, lse = client.decode([sequence], 0, query, softmax_scale=SCALE, visible_rows=visible)
+    for token, count in enumerate(visible[0]):
+        assert_attends(output[0, token], lse[0, token], query[0, token], rows[:count])
+
+    new = normal(1, 3)
+    listed = np.array([[[100, -1, 5, 5, 64], [-1] * 5, [102, 0, 17, -1, 31]]])
+    output, lse = client.decode([sequence], 0, query, new, softmax_scale=SCALE, listed_rows=listed)
+    rows = np.vstack([rows, new[0]])
+    for token, own in enumerate(listed[0]):
+        assert_attends(output[0, token], lse[0, token], query[0, token], rows[own[own >= 0]])
+
+
+@pytest.mark.parametrize("dtype", [BF16, np.float16, np.float32, np.float64, ">f4"])
+def test_any_float_array_in_any_memory_order(server, transport, dtype):
+    rows = np.asfortranarray((np.round(normal(40) * 16) / 16).astype(dtype))[::-2]
+    query = (np.round(normal(3, 1) * 16) / 64).astype(dtype).swapaxes(0, 1)
+    with mla_client.Client(server.address, transport=transport) as client:
+        sequence = client.sequence()
+        sequence.write(0, rows)
+        output, lse = client.decode([sequence], 0, query, softmax_scale=SCALE)
+        client.decode([sequence], 0, normal(1, 3), softmax_scale=SCALE)  # Must not alter them.
+    assert (output.dtype, lse.dtype) == (dtype, np.float32) and output.flags.writeable
+    assert_attends(output[0], lse[0], query[0], rows)
+
+
+def encoded_rows(count):
+    """The same values in every format, each made without the package's help."""
+    codes = generator.integers(0, 16, (count, 576), np.uint8)
+    values = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)[codes & 7] * np.where(
+        codes & 8, -1, 1
+    )
+    scales = 2.0 ** -generator.integers(1, 4, count).astype(np.float32)
+    rows = (values * scales[:, None]).astype(np.float32)
+    e4m3 = values.astype(ml_dtypes.float8_e4m3fn)
+    flashmla = [e4m3[:, :512], scales[:, None].repeat(4, 1), rows[:, 512:].astype(BF16)]
+    exponents = (127 + np.log2(scales)).astype(np.uint8)[:, None].repeat(18, 1)
+    return rows, [
+        Encoded("bf16", rows.astype(BF16)),
+        Encoded("fp8", e4m3, scales),
+        Encoded("fp8", (rows * 8).astype(ml_dtypes.float8_e4m3fn).view(np.uint8), 0.125),
+        Encoded("mxfp4", codes[:, ::2] | codes[:, 1::2] << 4, exponents),
+        Encoded("fp8_fnuz", values.astype(ml_dtypes.float8_e4m3fnuz), scales[:, None]),
+        Encoded("flashmla", np.hstack([part.copy().view(np.uint8) for part in flashmla])),
+    ]
+
+
+def test_rows_and_queries_that_are_already_encoded(server, transport):
+    rows, formats = encoded_rows(20)
+    with mla_client.Client(server.address, transport=transport, chunk_bytes=4096) as client:
+        sequences = [client.sequence() for _ in rows]
+        for encoded in formats:
+            np.testing.assert_array_equal(encoded.to_float32(), rows)
+            with client.sequence() as sequence:
+                sequence.write(0, encoded)
+                assert_holds(client, sequence, 0, rows)
+            client.decode(sequences, 1, normal(20, 1), encoded, softmax_scale=SCALE)
+            np.testing.assert_array_equal(sequences[7].read(1).to_float32()[-1], rows[7])
+
+        fp8 = formats[1]
+        query = Encoded("fp8", fp8.data[None], fp8.scales[None])
+        output, lse = client.decode(sequences[7:8], 1, query, softmax_scale=SCALE)
+        assert output.dtype == BF16
+        assert_attends(output[0], lse[0], rows, rows[[7] * len(formats)])
+
+
+def test_calls_past_the_limits_of_one_message(connect, server, transport):
+    client = connect(server, transport=transport)
+    sequence, rows = prefilled(client, 3)
+    # More items than a call takes, and more bytes each way than gRPC takes by default.
+    query = normal(1, 5).astype(BF16).repeat(1030, axis=0)
+    query[-1] = -query[-1]
+    output, lse = client.decode([sequence] * 1030, 0, query, softmax_scale=SCALE)
+    for index in (0, 1023, 1029):
+        assert_attends(output[index], lse[index], query[index], rows)
+
+
+def test_forks_share_pages_and_then_differ(connect, server):
+    client = connect(server)
+    parent, rows = prefilled(client, 40)
+    with parent.fork() as whole, parent.fork("prefix", length=20) as prefix:
+        assert (pages_used(client), prefix.id) == ([3], "prefix")
+        after = step(client, [parent, whole, prefix], [rows, rows, rows[:20]])
+        parent.release()
+        assert_holds(client, whole, 0, after[1])
+        assert_holds(client, prefix, 1, rows[:20])
+    assert pages_used(client) == [0]
+
+
+def test_a_full_cache_refuses_and_a_reservation_holds(connect, start_server):
+    client = connect(start_server(f"--cache-bytes={4 * 16 * 2 * 1152}"), chunk_bytes=8192)
+    reserved, other = client.sequence(), client.sequence()
+    reserved.reserve(32)
+    rows = normal(40)
+    with pytest.raises(mla_client.CacheFull):
+        other.write(0, rows)
+    with pytest.raises(mla_client.CacheFull):
+        reserved.reserve(33)
+    assert_holds(client, other, 0, rows[:0])
+    reserved.write(0, rows[:32])
+    reserved.release()
+    other.write(0, rows)
+    assert_holds(client, other, 0, rows)
+
+
+def test_threads_share_a_client(server, transport):
+    def generate(_):
+        sequence, rows = prefilled(client, 4)
+        for _ in range(5):
+            [rows] = step(client, [sequence], [rows])
+        return sequence.lengths
+
+    with (
+        mla_client.Client(server.address, transport=transport) as client,
+        ThreadPoolExecutor(20) as threads,
+    ):
+        assert set(threads.map(generate, range(20))) == {(9, 4)}
+
+
+def test_tasks_share_a_client_and_a_sequence_s_layers(server, transport):
+    async def generate(client):
+        rows, query = normal(9), normal(1, 2)
+        async with client.sequence() as sequence:
+            await asyncio.gather(*(sequence.write(layer, rows[:8]) for layer in range(2)))
+            async with sequence.fork() as fork:
+                output, lse = await client.decode([fork], 1, query, rows[8:], softmax_scale=SCALE)
+        assert_attends(output[0], lse[0], query[0], rows)
+
+    async def main():
+        async with mla_client.AsyncClient(server.address, transport=transport) as client:
+            await asyncio.gather(*(generate(client) for _ in range(40)))
+            return (await client.info()).sequences
+
+    assert asyncio.run(main()) == 0
+
+
+def test_shared_memory_over_a_unix_socket_or_not_at_all(connect, start_server, folder):
+    client = connect(start_server(f"--listen=unix:{folder}/s"), transport="shm")
+    sequence, rows = prefilled(client, 1000)  # Outgrows the first region.
+    assert_holds(client, sequence, 0, rows)
+    client = connect(start_server("--allow-shared-memory=false"), transport="shm")
+    with pytest.raises(mla_client.InvalidRequest, match="--allow-shared-memory"):
+        prefilled(client, 1)

@@ -1,0 +1,95 @@
+"""Stands between a client and a real server, and does to chosen calls what a network may."""
+
+import collections
+import queue
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+from mla_client import contract
+
+LOST = grpc.StatusCode.UNAVAILABLE
+
+
+class FaultyProxy(grpc.GenericRpcHandler):
+    """`plan(method, fault...)` gives that method's next calls a fault each, or None for none:
+
+    "drop": the call takes effect and its reply is lost.
+    "delay": the caller sees a failure, and the request stays in `delayed` until `deliver`.
+    "stall": the call takes effect, and its reply waits for `resume` or for the caller to give up.
+    (code, message): the call is refused.
+
+    A request on a stream counts as a Decode.
+    """
+
+    def __init__(self, upstream):
+        self.calls = collections.Counter()
+        self.delayed = []
+        self.stalled = queue.SimpleQueue()
+        self._plans = collections.defaultdict(collections.deque)
+        options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
+        self._channel = grpc.insecure_channel(upstream, options)
+        self._server = grpc.server(ThreadPoolExecutor(32), [self], options=options)
+        self.address = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
+        self._server.start()
+
+    def plan(self, method, *faults):
+        self._plans[method].extend(faults)
+
+    def wait_for_stall(self):
+        """Returns the function that lets the reply go on."""
+        return self.stalled.get(timeout=60).set
+
+    def deliver(self):
+        """Sends the delayed requests on, and returns the names of their status codes."""
+        codes = [self._forward(*call)[0].name for call in self.delayed]
+        self.delayed.clear()
+        return codes
+
+    def close(self):
+        self._server.stop(None).wait()
+        self._channel.close()
+
+    def service(self, details):
+        method = details.method.rpartition("/")[2]
+        if method == "DecodeStream":
+            return grpc.stream_stream_rpc_method_handler(self._stream)
+
+        def unary(request, context):
+            code, message, reply = self._relay(method, request, context)
+            return reply if code is grpc.StatusCode.OK else context.abort(code, message)
+
+        return grpc.unary_unary_rpc_method_handler(unary)
+
+    def _stream(self, messages, context):
+        for data in messages:
+            request = contract.MESSAGES["DecodeStreamRequest"].FromString(data).request
+            code, message, reply = self._relay("Decode", request.SerializeToString(), context)
+            yield contract.MESSAGES["DecodeStreamResponse"](
+                code=code.value[0], message=message, response=contract.response("Decode", reply)
+            ).SerializeToString()
+
+    def _relay(self, method, request, context):
+        self.calls[method] += 1
+        fault = self._plans[method].popleft() if self._plans[method] else None
+        if isinstance(fault, tuple):
+            return *fault, b""
+        if fault == "delay":
+            self.delayed.append((method, request))
+            context.abort(LOST, "the request is delayed")
+        result = self._forward(method, request)
+        if fault == "drop":
+            context.abort(LOST, "the reply was dropped")
+        if fault == "stall":
+            resumed = threading.Event()
+            self.stalled.put(resumed)
+            if context.add_callback(resumed.set):
+                resumed.wait()
+        return result
+
+    def _forward(self, method, request):
+        try:
+            reply = self._channel.unary_unary(contract.SERVICE + method)(request, timeout=60)
+        except grpc.RpcError as error:
+            return error.code(), error.details(), b""
+        return grpc.StatusCode.OK, "", reply

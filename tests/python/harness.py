@@ -1,0 +1,140 @@
+"""Real servers, and both clients behind one blocking interface."""
+
+import asyncio
+import contextlib
+import inspect
+import os
+import tempfile
+import threading
+from pathlib import Path
+
+import mla_client
+import mla_commands
+import pytest
+from faulty_proxy import FaultyProxy
+
+BIN = Path(os.environ.get("MLA_BIN", mla_commands.DEFAULT_BIN))
+DEFAULT_FLAGS = (
+    "--backend=cpu",
+    "--cpu-threads=1",  # So that an answer does not depend on the rest of its batch.
+    "--kv-format=bf16",
+    "--layers=2",
+    "--page-tokens=16",
+    "--allow-shared-memory",
+    "--listen=127.0.0.1:0",
+)
+
+
+class Server(mla_commands.Server):
+    def __init__(self, log, *flags):
+        self.log, self.flags = log, flags
+        super().__init__(BIN, log, *DEFAULT_FLAGS, *flags)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def restart(self):
+        self.kill()
+        self.__init__(self.log, *self.flags, f"--listen={self.address}")
+
+
+class Awaited:
+    """Makes an asyncio client or sequence look like a blocking one, on another thread's loop."""
+
+    def __init__(self, inner, loop):
+        self.inner, self.loop = inner, loop
+
+    def __getattr__(self, name):
+        member = getattr(self.inner, name)
+        if not callable(member):
+            return member
+
+        async def call(*args, **kwargs):
+            if name == "decode" and isinstance(args[0], list):
+                args = ([getattr(each, "inner", each) for each in args[0]], *args[1:])
+            result = member(*args, **kwargs)
+            result = await result if inspect.isawaitable(result) else result
+            is_sequence = isinstance(result, mla_client.AsyncSequence)
+            return Awaited(result, self.loop) if is_sequence else result
+
+        return lambda *a, **k: asyncio.run_coroutine_threadsafe(call(*a, **k), self.loop).result()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *details):
+        self.__getattr__("__aexit__")(*details)
+
+
+@pytest.fixture
+def folder():
+    """Its path is short enough for a Unix socket."""
+    with tempfile.TemporaryDirectory(prefix="mla-", dir="/tmp") as name:
+        yield Path(name)
+
+
+@pytest.fixture
+def start_server(folder):
+    servers = []
+
+    def start(*flags):
+        servers.append(Server(folder / f"log{len(servers)}", *flags))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.kill()
+
+
+@pytest.fixture(scope="session")
+def three(tmp_path_factory):
+    """Servers that tests share, and so leave empty and accepting."""
+    servers = [Server(tmp_path_factory.mktemp("server") / "log") for _ in range(3)]
+    yield servers
+    for server in servers:
+        server.kill()
+
+
+@pytest.fixture
+def server(three):
+    return three[0]
+
+
+@pytest.fixture
+def make_proxy():
+    with contextlib.ExitStack() as proxies:
+        yield lambda server: proxies.enter_context(contextlib.closing(FaultyProxy(server.address)))
+
+
+@pytest.fixture
+def proxy(make_proxy, server):
+    return make_proxy(server)
+
+
+@pytest.fixture(scope="session")
+def loop():
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    yield loop
+    loop.call_soon_threadsafe(loop.stop)
+
+
+@pytest.fixture(params=["blocking", "asyncio"])
+def connect(request, loop, start_server, make_proxy):
+    """connect(server or address..., **options). The clients close before their servers go."""
+    with contextlib.ExitStack() as clients:
+
+        def connect(*servers, **options):
+            addresses = [getattr(server, "address", server) for server in servers]
+            if request.param == "blocking":
+                return clients.enter_context(mla_client.Client(addresses, **options))
+            client = mla_client.AsyncClient(addresses, **options)
+            return clients.enter_context(Awaited(client, loop))
+
+        yield connect
+
+
+@pytest.fixture(params=["unary", "stream", "shm"])
+def transport(request):
+    return request.param

@@ -1,0 +1,63 @@
+"""Random data, and float64 attention to hold answers against."""
+
+import ml_dtypes
+import numpy as np
+
+SCALE = 0.135234
+BF16 = ml_dtypes.bfloat16
+BOUND = 0.006  # The service's promise, for every head of every token.
+
+generator = np.random.default_rng(0)
+
+
+def normal(*shape):
+    """float32 (*shape, 576) that bf16 holds exactly."""
+    return generator.standard_normal((*shape, 576), np.float32).astype(BF16).astype(np.float32)
+
+
+def assert_attends(output, lse, query, seen, bound=BOUND):
+    """One token's answer, for a query (heads, 576) that sees just the rows `seen`."""
+    output, lse, query, seen = (
+        np.asarray(x).astype(np.float64) for x in (output, lse, query, seen)
+    )
+    assert output.shape == (len(query), 512)
+    if len(seen) == 0:
+        assert not output.any() and np.isneginf(lse).all()
+        return
+    scores = SCALE * query @ seen.T
+    expected_lse = np.logaddexp.reduce(scores, axis=-1)
+    expected = np.exp(scores - expected_lse[:, None]) @ seen[:, :512]
+    errors = np.linalg.norm(output - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+    assert errors.max() <= bound
+    assert (abs(lse - expected_lse) <= 0.01 + 0.001 * abs(expected_lse)).all()
+
+
+def assert_holds(client, sequence, layer, rows):
+    """The layer is exactly `rows`, to a read and to a decode."""
+    assert sequence.lengths[layer] == len(rows)
+    np.testing.assert_array_equal(sequence.read(layer).to_float32(), rows)
+    query = normal(1, 2) / 4
+    output, lse = client.decode([sequence], layer, query, softmax_scale=SCALE)
+    assert_attends(output[0], lse[0], query[0], rows)
+
+
+def prefilled(client, length, *args, **placement):
+    """Returns a sequence that has the same random rows in both layers, and the rows."""
+    sequence, rows = client.sequence(*args, **placement), normal(length)
+    for layer in range(2):
+        sequence.write(layer, rows)
+    return sequence, rows
+
+
+def step(client, sequences, rows, layer=0):
+    """Decodes one new token for each, checks the answers, and returns the longer rows."""
+    query, new = normal(len(sequences), 2) / 4, normal(len(sequences))
+    output, lse = client.decode(sequences, layer, query, new, softmax_scale=SCALE)
+    rows = [np.vstack(pair) for pair in zip(rows, new, strict=True)]
+    for each in zip(output, lse, query, rows, strict=True):
+        assert_attends(*each)
+    return rows
+
+
+def pages_used(client):
+    return [info.total_pages - info.free_pages for info in client.servers()]
