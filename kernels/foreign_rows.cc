@@ -73,7 +73,8 @@ float AlignedScale(const WideRow& row) {
   const float least = Fp8Scale(LargestOf(row.values));
   if (!std::isnormal(row.source_scale)) return least;
   constexpr uint32_t kMantissa = 0x7fffff;
-  const float scale = FloatOf((BitsOf(least) & ~kMantissa) | (BitsOf(row.source_scale) & kMantissa));
+  const float scale =
+      FloatOf((BitsOf(least) & ~kMantissa) | (BitsOf(row.source_scale) & kMantissa));
   // `least` has been rounded twice, so a code of 448 may seem to need a little more than its own.
   constexpr float kSlack = 1 + 0x1p-20f;
   if (scale * kSlack < least) return 2 * scale;

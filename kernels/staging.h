@@ -140,7 +140,7 @@ class Stager {
 
   std::vector<RowTransfer> transfers_;
   std::vector<uint8_t> scales_;  // Of the chunk's writes.
-  std::vector<RowList> lists_;  // Of the chunk's items, if they are sparse.
+  std::vector<RowList> lists_;   // Of the chunk's items, if they are sparse.
   std::vector<PlanItem> plan_items_;
   std::array<KeptPlan, kMaxPieces> plans_;
 };

@@ -52,7 +52,8 @@ std::optional<int64_t> Quantity(const std::string& text, const std::map<std::str
   const size_t digits = std::min(text.find_first_not_of("0123456789. "), text.size());
   const auto unit = units.find(absl::AsciiStrToLower(text.substr(digits)));
   double number = 0;
-  if (unit == units.end() || !absl::SimpleAtod(text.substr(0, digits), &number)) return std::nullopt;
+  if (unit == units.end() || !absl::SimpleAtod(text.substr(0, digits), &number))
+    return std::nullopt;
   number *= unit->second;
   if (number < least || number > most) return std::nullopt;
   return static_cast<int64_t>(number);
@@ -193,7 +194,8 @@ void AddFlags(CLI::App& app, Flags& flags) {
           "A second address, unix:PATH, that never has TLS [none]");
   AddFlag(app, "--health-listen", "ADDRESS", flags.health_listen, TcpAddress,
           "HOST:PORT for gRPC health alone, without TLS [none]");
-  AddFlag(app, "--tls-cert", "FILE", flags.tls.cert, Path, "PEM certificate chain: TLS on --listen");
+  AddFlag(app, "--tls-cert", "FILE", flags.tls.cert, Path,
+          "PEM certificate chain: TLS on --listen");
   AddFlag(app, "--tls-key", "FILE", flags.tls.key, Path, "Its PEM private key");
   AddFlag(app, "--tls-client-ca", "FILE", flags.tls.client_ca, Path,
           "Callers need a certificate from one of these PEM authorities");
@@ -207,7 +209,7 @@ void AddFlags(CLI::App& app, Flags& flags) {
           "How long two threads poll for the next call before they sleep [5000 with a GPU and at "
           "least 4 cores, or else 0]");
   AddFlag(app, "--allow-shared-memory", "", flags.allow_shared_memory, Boolean,
-               "Let callers on this host register regions of memory and name tensors in them");
+          "Let callers on this host register regions of memory and name tensors in them");
   AddFlag(app, "--shared-memory-bytes", "SIZE", flags.shared_memory_bytes, Size,
           "Bound on all registered regions together [4GiB]");
   AddFlag(app, "--log-level", "LEVEL", flags.log_level, OneOf(log_levels),

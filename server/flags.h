@@ -8,10 +8,10 @@
 #include "absl/status/statusor.h"
 #include "kernels/format.h"
 #include "kernels/open_device.h"
-#include "server/net/address.h"
 #include "server/engine/clock.h"
 #include "server/log.h"
 #include "server/net/access.h"
+#include "server/net/address.h"
 
 namespace mla {
 
@@ -45,7 +45,8 @@ struct Flags {
   std::string output;
 };
 
-// The command line wins over the environment. An error is one line that names the flag, its value and what was expected.
+// The command line wins over the environment. An error is one line that names the flag, its value
+// and what was expected.
 absl::StatusOr<Flags> ParseFlags(int argc, const char* const* argv);
 
 }  // namespace mla

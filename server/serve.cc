@@ -51,7 +51,8 @@ bool IsGpu(const DeviceInfo& device) { return device.backend == "hip" || device.
 
 // By default, long enough to bridge the rest of a model's layer, unless others need the cores.
 Clock::duration SpinTime(const Flags& flags, const DeviceInfo& device) {
-  return std::chrono::microseconds(flags.spin_us.value_or(IsGpu(device) && Cores() >= 4 ? 5000 : 0));
+  return std::chrono::microseconds(
+      flags.spin_us.value_or(IsGpu(device) && Cores() >= 4 ? 5000 : 0));
 }
 
 // The longest step is one token of 128 heads over the longest sequence: milliseconds on a GPU,
@@ -128,10 +129,13 @@ void WarnOfOpenAccess(const Flags& flags, const ListeningSockets& listen) {
   const LogField address = {"listen", listen.address().ToString()};
   if (flags.token_file.empty() && flags.tls.client_ca.empty()) {
     Log(LogLevel::kWarning, "listening without protection",
-        {address, {"advice", "anyone who can connect can read the cache: set --token-file or --tls-client-ca"}});
+        {address,
+         {"advice",
+          "anyone who can connect can read the cache: set --token-file or --tls-client-ca"}});
   } else if (!flags.tls.enabled()) {
     Log(LogLevel::kWarning, "listening without encryption",
-        {address, {"advice", "the token and the cache cross the network in the clear: set --tls-cert"}});
+        {address,
+         {"advice", "the token and the cache cross the network in the clear: set --tls-cert"}});
   }
 }
 

@@ -23,7 +23,8 @@ absl::Status TestDevice(Device& device, const Flags& flags) {
   return absl::OkStatus();
 }
 
-// The rest of a GPU is for the page table, staging and the driver. The rest of the host is for calls.
+// The rest of a GPU is for the page table, staging and the driver. The rest of the host is for
+// calls.
 absl::StatusOr<int64_t> AutomaticCacheBytes(const Device& device, const Flags& flags) {
   MLA_ASSIGN_OR_RETURN(const size_t free, device.FreeBytes());
   const size_t tenths = device.info().backend == "cpu" ? 5 : 9;
@@ -47,8 +48,9 @@ absl::StatusOr<StartedBackend> StartBackend(const Flags& flags, const DeviceWrap
   MLA_RETURN_IF_ERROR(TestDevice(*device, flags));
   if (wrap) device = wrap(std::move(device));
 
-  MLA_ASSIGN_OR_RETURN(const int64_t bytes, flags.cache_bytes ? *flags.cache_bytes
-                                                              : AutomaticCacheBytes(*device, flags));
+  MLA_ASSIGN_OR_RETURN(const int64_t bytes, flags.cache_bytes
+                                                ? *flags.cache_bytes
+                                                : AutomaticCacheBytes(*device, flags));
   MLA_ASSIGN_OR_RETURN(const BackendOptions layout, lay_out(bytes));
   absl::StatusOr<std::unique_ptr<Backend>> backend = CreateBackend(std::move(device), layout);
   if (absl::IsResourceExhausted(backend.status())) {

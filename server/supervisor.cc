@@ -50,7 +50,8 @@ void ExitAtTheLatest(TimePoint deadline) {
   }).detach();
 }
 
-// Counts its own ticks and not the clock's, so that a process that was frozen is not taken for stuck.
+// Counts its own ticks and not the clock's, so that a process that was frozen is not taken for
+// stuck.
 class Watchdog {
  public:
   Watchdog(Engine& engine, Clock::duration timeout) : engine_(engine), timeout_(timeout) {}
@@ -83,7 +84,8 @@ int WaitForSignal(const Supervised& server) {
     if (server.tokens == nullptr) continue;
     if (const absl::Status last = std::exchange(tokens, server.tokens->Reload());
         !tokens.ok() && tokens != last) {
-      Log(LogLevel::kWarning, "kept the last good tokens", {{"error", std::string(tokens.message())}});
+      Log(LogLevel::kWarning, "kept the last good tokens",
+          {{"error", std::string(tokens.message())}});
     }
   }
 }

@@ -19,7 +19,8 @@ void Backlog::RecordStep(int64_t work, double seconds) {
   const double kept = kMemorySeconds / (kMemorySeconds + seconds);
   recent_work_ = recent_work_ * kept + static_cast<double>(work);
   recent_seconds_ = recent_seconds_ * kept + seconds;
-  step_work_ = std::max<int64_t>(kMinStepWork, std::llround(kStepSeconds * recent_work_ / recent_seconds_));
+  step_work_ =
+      std::max<int64_t>(kMinStepWork, std::llround(kStepSeconds * recent_work_ / recent_seconds_));
 }
 
 absl::Status Backlog::Admit(Request& request, int64_t work, TimePoint now) {

@@ -29,7 +29,9 @@ Transfer TransferLeft(const Request& request, KvFormat format) {
   return {};
 }
 
-bool IsDecode(const Request& request) { return std::holds_alternative<DecodeOp>(request.operation); }
+bool IsDecode(const Request& request) {
+  return std::holds_alternative<DecodeOp>(request.operation);
+}
 
 bool NamesAny(const Request& request, const SequenceSet& ids) {
   bool any = false;

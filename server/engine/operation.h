@@ -31,7 +31,7 @@ struct CreateOp {
 
 struct GetOp {
   SequenceId id;
-  uint32_t* lengths;  // [layers]
+  uint32_t* lengths;                          // [layers]
   std::function<void(uint64_t)> on_revision;  // Optional: told the highest of any layer.
 };
 
@@ -101,7 +101,8 @@ struct ReadOp {
 
 // What one query token sees in sparse attention.
 struct ListedRows {
-  const int32_t* positions = nullptr;  // As AttendItem::listed, in memory that no caller can change.
+  const int32_t* positions =
+      nullptr;  // As AttendItem::listed, in memory that no caller can change.
   int32_t count = 0;
   uint32_t largest = 0;  // As unsigned, so that a negative one is past any length.
 };
@@ -110,8 +111,8 @@ struct DecodeOp {
   struct Item {
     SequenceId id;  // In no other item, if this one writes.
     int32_t query_tokens = 1;
-    NewRows write;                           // Ignored if its count is 0.
-    std::span<const uint32_t> visible_rows;  // Empty, or [query_tokens].
+    NewRows write;                            // Ignored if its count is 0.
+    std::span<const uint32_t> visible_rows;   // Empty, or [query_tokens].
     std::span<const ListedRows> listed_rows;  // Likewise, but not both.
   };
 

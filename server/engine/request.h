@@ -29,7 +29,7 @@ struct Request {
   std::optional<Clock::duration> queue_wait;  // Unset if it never joined the queue.
   StepTimes times;                            // Of the steps that it was in.
   Progress progress;
-  int64_t work = 0;   // What a decode has left, if it had to wait. An estimate.
+  int64_t work = 0;    // What a decode has left, if it had to wait. An estimate.
   bool heavy = false;  // More work than one step takes.
 };
 

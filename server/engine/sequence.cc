@@ -62,10 +62,10 @@ absl::Status Sequence::CheckItem(int32_t layer, const DecodeOp::Item& item,
   for (size_t token = 0; token < item.listed_rows.size(); ++token) {
     const ListedRows& listed = item.listed_rows[token];
     if (listed.count == 0 || listed.largest < length) continue;
-    return absl::OutOfRangeError(absl::StrCat(
-        prefix + "listed_rows", " has ", static_cast<int32_t>(listed.largest), " for token ", token,
-        ", expected -1 or a position below the length ", length, " of layer ", layer,
-        " of sequence ", Quoted(item.id)));
+    return absl::OutOfRangeError(
+        absl::StrCat(prefix + "listed_rows", " has ", static_cast<int32_t>(listed.largest),
+                     " for token ", token, ", expected -1 or a position below the length ", length,
+                     " of layer ", layer, " of sequence ", Quoted(item.id)));
   }
   return absl::OkStatus();
 }

@@ -82,8 +82,8 @@ struct Metrics::Series {
   Gauge& queue_limit = AddGauge("mla_queue_limit_bytes", "The bound on mla_queue_bytes.");
   Gauge& serving = AddGauge("mla_serving", "1, or 0 after a device fault and during shutdown.");
   Gauge& accepting = AddGauge("mla_accepting", "1, or 0 while it drains or does not serve.");
-  Gauge& step_running = AddGauge("mla_step_running_seconds",
-                                 "How long the device has had a step and finished none.");
+  Gauge& step_running =
+      AddGauge("mla_step_running_seconds", "How long the device has had a step and finished none.");
 };
 
 void MethodMetrics::Record(StatusCode code, Clock::duration duration,

@@ -26,7 +26,8 @@ absl::Status BadFile(const char* flag, absl::string_view problem) {
 absl::StatusOr<std::string> ReadSecretFile(const char* flag, const std::string& path) {
   const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "re"), std::fclose);
   std::string text;
-  for (int byte = 0; file && text.size() <= kMaxSecretFileBytes && (byte = getc(file.get())) != EOF;) {
+  for (int byte = 0;
+       file && text.size() <= kMaxSecretFileBytes && (byte = getc(file.get())) != EOF;) {
     text += static_cast<char>(byte);
   }
   if (!file || std::ferror(file.get()) != 0) {
@@ -56,12 +57,12 @@ absl::Status CheckTlsFiles(const TlsFiles& files) {
   MLA_RETURN_IF_ERROR(check("--tls-cert", files.cert, "a PEM certificate", [&](const char* path) {
     return SSL_CTX_use_certificate_chain_file(context, path);
   }));
-  MLA_RETURN_IF_ERROR(check("--tls-key", files.key, "the unencrypted PEM key of --tls-cert",
-                            [&](const char* path) {
-                              return SSL_CTX_use_PrivateKey_file(context, path, SSL_FILETYPE_PEM) == 1
-                                         ? SSL_CTX_check_private_key(context)
-                                         : 0;
-                            }));
+  MLA_RETURN_IF_ERROR(
+      check("--tls-key", files.key, "the unencrypted PEM key of --tls-cert", [&](const char* path) {
+        return SSL_CTX_use_PrivateKey_file(context, path, SSL_FILETYPE_PEM) == 1
+                   ? SSL_CTX_check_private_key(context)
+                   : 0;
+      }));
   if (files.client_ca.empty()) return absl::OkStatus();
   return check("--tls-client-ca", files.client_ca, "PEM certificates", [&](const char* path) {
     return SSL_CTX_load_verify_locations(context, path, nullptr);

@@ -8,8 +8,8 @@
 namespace mla {
 
 struct Address {
-  std::string host;  // An IPv6 address keeps its brackets.
-  int port = 0;      // 0 takes any that is free.
+  std::string host;       // An IPv6 address keeps its brackets.
+  int port = 0;           // 0 takes any that is free.
   std::string unix_path;  // An abstract name starts with a zero.
 
   bool is_unix() const { return !unix_path.empty(); }

@@ -70,7 +70,8 @@ void RegionSocket::Run() {
     }
     watched.push_back({wake_.get(), POLLIN});
     for (const ListeningSockets& listener : listeners_) {
-      if (connections_.size() < kMaxConnections) watched.push_back({listener.files()[0].get(), POLLIN});
+      if (connections_.size() < kMaxConnections)
+        watched.push_back({listener.files()[0].get(), POLLIN});
     }
     if (poll(watched.data(), watched.size(), timeout_ms) < 0) continue;
 

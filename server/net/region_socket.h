@@ -12,9 +12,9 @@
 #include <thread>
 
 #include "absl/status/statusor.h"
+#include "server/memory/regions.h"
 #include "server/net/access.h"
 #include "server/net/socket.h"
-#include "server/memory/regions.h"
 
 namespace mla {
 
@@ -57,7 +57,7 @@ class RegionSocket {
 
   const Options options_;
   std::vector<ListeningSockets> listeners_;
-  const File wake_;   // An eventfd.
+  const File wake_;  // An eventfd.
   Regions regions_;
   std::list<Connection> connections_;
   std::atomic<bool> stopping_ = false;

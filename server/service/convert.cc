@@ -145,7 +145,8 @@ absl::StatusOr<int64_t> Validate(const v1::ListSequencesRequest& request, const 
   if (request.page_size() > kMaxListedSequences) {
     return Invalid("page_size is ", request.page_size(), ", expected 0 to ", kMaxListedSequences);
   }
-  if (!request.page_token().empty()) MLA_RETURN_IF_ERROR(CheckId("page_token", request.page_token()));
+  if (!request.page_token().empty())
+    MLA_RETURN_IF_ERROR(CheckId("page_token", request.page_token()));
   if (!request.prefix().empty()) MLA_RETURN_IF_ERROR(CheckId("prefix", request.prefix()));
   return PageSize(request) * kSummaryBytes;
 }
@@ -310,17 +311,19 @@ Operation ToOperation(const v1::DecodeRequest& request, const Conversion& call,
                  .precision = static_cast<Precision>(request.precision()),
                  .query = ViewOf(call.tensors.Input(request.query()))};
   op.items.reserve(request.items_size());
-  TensorView rows = RowsFor(call.layout.format, call.tensors.Input(request.new_rows()), call.tensors);
+  TensorView rows =
+      RowsFor(call.layout.format, call.tensors.Input(request.new_rows()), call.tensors);
   if (request.has_listed_rows()) op.listed_pinned = CopyListedRows(request, call.tensors);
   std::span<const ListedRows> listed = call.tensors.listed_rows();
   int64_t queries = 0;
   for (const v1::DecodeItem& item : request.items()) {
-    op.items.push_back({.id = item.sequence_id(),
-                        .query_tokens = static_cast<int32_t>(item.query_tokens()),
-                        .write = {item.position(), item.new_rows(), item.revision(), rows},
-                        .visible_rows = {item.visible_rows().data(),
-                                         static_cast<size_t>(item.visible_rows_size())},
-                        .listed_rows = listed.first(item.listed_rows() > 0 ? item.query_tokens() : 0)});
+    op.items.push_back(
+        {.id = item.sequence_id(),
+         .query_tokens = static_cast<int32_t>(item.query_tokens()),
+         .write = {item.position(), item.new_rows(), item.revision(), rows},
+         .visible_rows = {item.visible_rows().data(),
+                          static_cast<size_t>(item.visible_rows_size())},
+         .listed_rows = listed.first(item.listed_rows() > 0 ? item.query_tokens() : 0)});
     listed = listed.subspan(op.items.back().listed_rows.size());
     rows = rows.From(item.new_rows());
     queries += item.query_tokens() * request.heads();

@@ -18,7 +18,8 @@ struct Conversion {
 };
 
 // Checks all that does not depend on the cache's contents, and returns the bytes that ToOperation
-// will allocate, for the reply and for converted inputs. Errors name the field, its value and the bound.
+// will allocate, for the reply and for converted inputs. Errors name the field, its value and the
+// bound.
 absl::StatusOr<int64_t> Validate(const v1::CreateSequenceRequest& request, const Conversion&);
 absl::StatusOr<int64_t> Validate(const v1::GetSequenceRequest& request, const Conversion&);
 absl::StatusOr<int64_t> Validate(const v1::ForkSequenceRequest& request, const Conversion&);

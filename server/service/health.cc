@@ -18,7 +18,7 @@ Question QuestionOf(grpc::ByteBuffer& request) {
   grpc::Slice whole;
   google::protobuf::UnknownFieldSet fields;
   if (!InflateIfCompressed(request, kMaxHealthRequestBytes).ok() ||
- request.Length() > kMaxHealthRequestBytes || !request.DumpToSingleSlice(&whole).ok() ||
+      request.Length() > kMaxHealthRequestBytes || !request.DumpToSingleSlice(&whole).ok() ||
       !fields.ParseFromArray(whole.begin(), static_cast<int>(whole.size()))) {
     return Question::kUnknown;
   }
@@ -51,11 +51,12 @@ class HealthService::Call {
   // Sends what its caller has not heard yet. The service's mutex is held.
   void Update() {
     const Engine& engine = service_.engine_;
-    const bool yes = engine.serving().ok() &&
-                     (question_ != Question::kAccepting || !engine.stats().draining);
+    const bool yes =
+        engine.serving().ok() && (question_ != Question::kAccepting || !engine.stats().draining);
     Health health = yes ? Health::kServing : Health::kNotServing;
     if (question_ == Question::kUnknown) health = Health::kServiceUnknown;
-    if (busy_ || ended_ || health == sent_ || ((method_ == kCheck || refused_) && sent_ != Health::kUnsent)) {
+    if (busy_ || ended_ || health == sent_ ||
+        ((method_ == kCheck || refused_) && sent_ != Health::kUnsent)) {
       return;
     }
     busy_ = true;

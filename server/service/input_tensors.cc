@@ -43,9 +43,9 @@ absl::Status CheckTensor(absl::string_view field, const InputTensor& tensor, int
                          v1::DType last_dtype) {
   if (rows == 0 && IsLeftOut(tensor)) return absl::OkStatus();
   if (tensor.dtype < v1::DTYPE_BF16 || tensor.dtype > last_dtype) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(field, ".dtype is ", tensor.dtype, ", expected 1 (DTYPE_BF16) to ", last_dtype,
-                     " (", v1::DType_Name(last_dtype), ")"));
+    return absl::InvalidArgumentError(absl::StrCat(field, ".dtype is ", tensor.dtype,
+                                                   ", expected 1 (DTYPE_BF16) to ", last_dtype,
+                                                   " (", v1::DType_Name(last_dtype), ")"));
   }
   const RowLayout layout = *LayoutOf(tensor.dtype);
   const auto wrong = [&](const char* part, size_t bytes, const char* other, int64_t expected) {
@@ -147,9 +147,9 @@ absl::StatusOr<int64_t> CheckListedRows(const v1::DecodeRequest& request,
         absl::StrCat("listed_rows.scales has ", tensor.scales.size(), " bytes, expected 0"));
   }
   if (std::ssize(tensor.data) != positions * 4) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("listed_rows.data has ", tensor.data.size(), " bytes, expected ", positions * 4,
-                     " for the items' ", positions, " positions (query_tokens times listed_rows)"));
+    return absl::InvalidArgumentError(absl::StrCat(
+        "listed_rows.data has ", tensor.data.size(), " bytes, expected ", positions * 4,
+        " for the items' ", positions, " positions (query_tokens times listed_rows)"));
   }
   return CopyBytes(request);
 }
@@ -173,7 +173,8 @@ TensorView RowsFor(KvFormat format, const InputTensor& tensor, CallTensors& tens
   const int32_t stride = ScaleStride(tensor);
   for (int64_t row = 0; row < rows; ++row) {
     StoreForeignRow(format, data + row * DataBytes(format), scales + row * ScaleBytes(format), from,
-                    tensor.data.data() + row * DataBytes(from), tensor.scales.data() + row * stride);
+                    tensor.data.data() + row * DataBytes(from),
+                    tensor.scales.data() + row * stride);
   }
   return {ToDType(format), data, scales, ScaleBytes(format), memory.pinned};
 }

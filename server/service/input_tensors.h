@@ -1,4 +1,5 @@
-// Checks a request's rows, queries and listed rows, and puts them in the form that the engine takes.
+// Checks a request's rows, queries and listed rows, and puts them in the form that the engine
+// takes.
 #pragma once
 
 #include <cstdint>
@@ -16,7 +17,8 @@ absl::Status CheckQuery(absl::string_view field, const InputTensor& tensor, int6
 // These two return the bytes that the matching function below will allocate.
 absl::StatusOr<int64_t> CheckRows(absl::string_view field, const InputTensor& tensor, int64_t rows,
                                   KvFormat format);
-absl::StatusOr<int64_t> CheckListedRows(const v1::DecodeRequest& request, const InputTensor& tensor);
+absl::StatusOr<int64_t> CheckListedRows(const v1::DecodeRequest& request,
+                                        const InputTensor& tensor);
 
 // The rest take what has passed its check.
 TensorView ViewOf(const InputTensor& tensor);

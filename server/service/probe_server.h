@@ -1,5 +1,5 @@
-// Health alone, in plaintext, for probes that cannot do TLS. It is a gRPC server of its own, so that
-// nothing else can be reached through it and no load on the other can shut it out.
+// Health alone, in plaintext, for probes that cannot do TLS. It is a gRPC server of its own, so
+// that nothing else can be reached through it and no load on the other can shut it out.
 #pragma once
 
 #include <optional>

@@ -76,7 +76,8 @@ class CompletionQueueServer final : public RpcServer {
     ExpectStream(environment_, AddMethod("DecodeStream"));
     environment_.loop->Start(threads);
     if (options.health) {
-      MLA_RETURN_IF_ERROR(probes_.emplace(parts.engine).Start(*std::move(options.health), parts.metrics));
+      MLA_RETURN_IF_ERROR(
+          probes_.emplace(parts.engine).Start(*std::move(options.health), parts.metrics));
     }
     for (Entrance& entrance : entrances_) {
       MLA_RETURN_IF_ERROR(entrance.Open(parts.info.limits().max_connections(), parts.metrics));

@@ -7,13 +7,13 @@
 #include "absl/status/statusor.h"
 #include "kernels/backend.h"
 #include "mla/v1/decode.pb.h"
-#include "server/net/access.h"
-#include "server/net/socket.h"
 #include "server/engine/engine.h"
 #include "server/engine/queue_budget.h"
 #include "server/memory/buffer_pool.h"
 #include "server/memory/regions.h"
 #include "server/metrics/metrics.h"
+#include "server/net/access.h"
+#include "server/net/socket.h"
 
 namespace mla {
 

@@ -205,7 +205,7 @@ class StreamCall {
   grpc::ServerAsyncReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer> stream_{&context_};
   grpc::ByteBuffer serialised_;
   TimePoint deadline_;
-  SendWatch::Handle sending_;  // While a reply is being written.
+  SendWatch::Handle sending_;         // While a reply is being written.
   std::atomic<int> events_left_ = 2;  // on_finished_ and on_end_, in either order.
 
   std::mutex mutex_;  // Guards the rest.

@@ -104,7 +104,8 @@ class Splitter {
     if (field_bytes_ += 2; too_large()) return false;
     const FieldDescriptor* field = message.GetDescriptor()->FindFieldByNumber(number);
     // None of our fields is a group, so to protobuf such a one would be unknown too.
-    if (field == nullptr || type == Wire::WIRETYPE_START_GROUP) return Wire::SkipField(&input_, tag);
+    if (field == nullptr || type == Wire::WIRETYPE_START_GROUP)
+      return Wire::SkipField(&input_, tag);
     if (type != Wire::WIRETYPE_LENGTH_DELIMITED) {
       std::string copy;  // A stream onto `others` would fill all its spare room, for each field.
       google::protobuf::io::StringOutputStream stream(&copy);
@@ -182,8 +183,8 @@ absl::Status ParseRequest(grpc::ByteBuffer& serialised, Message& request, CallTe
   serialised.Clear();
   if (items > kMaxItems) return CheckItemCount(items);
   if (too_large) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "the request has more than ", kMaxFieldBytes, " bytes of fields beside its tensors"));
+    return absl::InvalidArgumentError(absl::StrCat("the request has more than ", kMaxFieldBytes,
+                                                   " bytes of fields beside its tensors"));
   }
   if (valid) return absl::OkStatus();
   return absl::InvalidArgumentError("the request is not a valid " + request.GetTypeName() +

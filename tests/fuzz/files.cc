@@ -27,7 +27,8 @@ void CheckFlags(const Flags& flags) {
               flags.queue_bytes > 0 && flags.receive_bytes >= kMaxMessageBytes &&
               flags.idle_lease.count() >= 0 && flags.max_queue_wait.count() >= 0 &&
               flags.listen.port >= 0 && flags.listen.port < 1 << 16 &&
-              flags.listen.unix_path.size() < 108 && flags.tls.cert.empty() == flags.tls.key.empty(),
+              flags.listen.unix_path.size() < 108 &&
+              flags.tls.cert.empty() == flags.tls.key.empty(),
           "every value is within its limits");
   const int64_t bytes = flags.cache_bytes.value_or(1 << 30);
   const auto layout = LayOutCache(flags.kv_format, flags.layers, flags.page_tokens, bytes);
@@ -56,15 +57,17 @@ void Npy(std::string_view input) {
   const absl::StatusOr<cli::NpyFile> opened = cli::NpyFile::Open(FileWith(file));
   Require(opened.ok(), "a file that parses opens");
   const auto rows = opened->ReadRows(0, static_cast<int64_t>(values) / header->shape.back());
-  Require(!rows.ok() || static_cast<double>(rows->size()) == values * (opened->is_float16() ? 2 : 4),
-          "all its values are read");
+  Require(
+      !rows.ok() || static_cast<double>(rows->size()) == values * (opened->is_float16() ? 2 : 4),
+      "all its values are read");
 }
 
 // Each line is a flag's number and its value, or else any argument at all.
 void CommandLine(std::string_view input) {
   if (input.starts_with('#')) {
     const auto tokens = Tokens::Load(FileWith(input.substr(1)));
-    return Require(!tokens.ok() || !(*tokens)->Accepts(""), "no file lets in a call without a token");
+    return Require(!tokens.ok() || !(*tokens)->Accepts(""),
+                   "no file lets in a call without a token");
   }
   std::vector<std::string> arguments = absl::StrSplit(std::string(input), '\n', absl::SkipEmpty());
   std::vector<const char*> argv = {"mla-server"};

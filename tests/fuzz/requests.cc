@@ -17,7 +17,8 @@ class CallHistory {
   CallHistory(std::string_view input, bool shared)
       : choices_(input),
         shared_(shared),
-        rig_(Rig::For(std::array{KvFormat::kBf16, KvFormat::kFp8, KvFormat::kMxfp4}[choices_.Below(3)])),
+        rig_(Rig::For(
+            std::array{KvFormat::kBf16, KvFormat::kFp8, KvFormat::kMxfp4}[choices_.Below(3)])),
         engine_(*rig_.backend, rig_.layout) {}
 
   void Run() {
@@ -100,7 +101,8 @@ class CallHistory {
     v1::DecodeRequest request;
     request.set_layer(Count(2));
     request.set_heads(1 + Count(2));
-    request.set_softmax_scale(std::bit_cast<float>(static_cast<uint32_t>(choices_.Near(0x3d800000))));
+    request.set_softmax_scale(
+        std::bit_cast<float>(static_cast<uint32_t>(choices_.Near(0x3d800000))));
     request.set_precision(static_cast<v1::Precision>(Count(3)));
     request.set_return_lse(choices_.Below(2) == 0);
     uint64_t queries = 0;
@@ -209,7 +211,8 @@ class CallHistory {
   template <typename Response, typename Message>
   void Call(const Message& request, const std::vector<v1::RegionSpan>& outputs = {}) {
     const auto before = State();
-    std::vector<uint8_t> region(rig_.region.begin(), shared_ ? rig_.region.end() : rig_.region.begin());
+    std::vector<uint8_t> region(rig_.region.begin(),
+                                shared_ ? rig_.region.end() : rig_.region.begin());
     CallTensors tensors(rig_.buffers, &rig_.regions);
     const Conversion conversion = {rig_.layout, tensors};
     Response response;
@@ -220,8 +223,9 @@ class CallHistory {
     if (!shared_) {
       // Zero has either sign, and in MXFP4 any scale.
       const std::span<const uint8_t> data = tensors.reply_data().bytes;
-      Require(!status.ok() || std::ranges::all_of(data, [](uint8_t byte) { return byte % 0x80 == 0; }),
-              "an answer comes only from its sequence's rows");
+      Require(
+          !status.ok() || std::ranges::all_of(data, [](uint8_t byte) { return byte % 0x80 == 0; }),
+          "an answer comes only from its sequence's rows");
       return;
     }
     for (const v1::RegionSpan& span : outputs) {

@@ -52,8 +52,9 @@ TEST_F(Compiled, TheSelfTestNoticesAnyOneKernelFailing) {
     EXPECT_THAT(without(KernelFor(shape), shape.format), HasSubstr("the error is"))
         << NameOf(shape);
   }
-  for (const Kernel kernel : {Kernel::mla_reduce, Kernel::mla_write_rows, Kernel::mla_read_rows,
-                              Kernel::mla_copy_pages, Kernel::mla_update_table, Kernel::mla_locate_rows}) {
+  for (const Kernel kernel :
+       {Kernel::mla_reduce, Kernel::mla_write_rows, Kernel::mla_read_rows, Kernel::mla_copy_pages,
+        Kernel::mla_update_table, Kernel::mla_locate_rows}) {
     EXPECT_THAT(without(kernel, KvFormat::kBf16), HasSubstr("failed the self-test"))
         << InfoOf(kernel).name;
   }

@@ -193,7 +193,9 @@ TEST_P(Steps, SparseItemsSeeOnlyTheirListedRowsBesideADenseOne) {
   for (const int32_t count : counts) {
     std::vector<int32_t>& list = lists.emplace_back(count + 3, 1 << 30);
     for (int32_t i = 0; i < count; ++i) list[i] = (78 + (i * 37 + count) % 159) % 160;
-    Ask(questions.emplace_back(Question{At(1, 1), {count}, EncodeRows(KvFormat::kBf16, Normal(9, count))}), 9);
+    Ask(questions.emplace_back(
+            Question{At(1, 1), {count}, EncodeRows(KvFormat::kBf16, Normal(9, count))}),
+        9);
     step_.items.back().listed = list.data();
   }
   step_.sparse_items = std::exchange(step_.items, {});
@@ -207,8 +209,8 @@ TEST_P(Steps, SparseItemsSeeOnlyTheirListedRowsBesideADenseOne) {
   const std::vector<double> stored = ValuesOf(rows);
   for (size_t i = 0; i < counts.size(); ++i) {
     const auto row_at = [&](size_t n) { return &stored[lists[i][n] * kRowValues]; };
-    EXPECT_TRUE(IsAccurate(questions[i].answer(),
-                           reference::Attend(ValuesOf(questions[i].query), counts[i], row_at, kScale)))
+    EXPECT_TRUE(IsAccurate(questions[i].answer(), reference::Attend(ValuesOf(questions[i].query),
+                                                                    counts[i], row_at, kScale)))
         << counts[i] << " rows";
   }
 }

@@ -36,8 +36,10 @@ std::vector<double> StoredValues(const EncodedRows& rows) {
 TEST(ForeignRows, EveryFnuzCodeKeepsItsValue) {
   std::vector<uint8_t> codes(kRowValues);
   for (int i = 0; i < kRowValues; ++i) codes[i] = static_cast<uint8_t>(i);
-  const std::vector<double> bf16 = StoredValues(Converted(KvFormat::kBf16, ForeignFormat::kFnuz, codes, 4));
-  const std::vector<double> fp8 = StoredValues(Converted(KvFormat::kFp8, ForeignFormat::kFnuz, codes, 0.3f));
+  const std::vector<double> bf16 =
+      StoredValues(Converted(KvFormat::kBf16, ForeignFormat::kFnuz, codes, 4));
+  const std::vector<double> fp8 =
+      StoredValues(Converted(KvFormat::kFp8, ForeignFormat::kFnuz, codes, 0.3f));
   EXPECT_EQ(bf16[0x7f], 960) << "NaN in OCP, but 240 here";
   for (int i = 0; i < kRowValues; ++i) {
     if (codes[i] == 0x80) {

@@ -37,7 +37,8 @@ class Access : public WireTest {
 
   std::vector<std::string> TlsFlags(std::vector<std::string> more = {}) const {
     MakeCertificate("server");
-    more.insert(more.begin(), {"--tls-cert=" + PathOf("server.crt"), "--tls-key=" + PathOf("server.key")});
+    more.insert(more.begin(),
+                {"--tls-cert=" + PathOf("server.crt"), "--tls-key=" + PathOf("server.key")});
     return more;
   }
 
@@ -61,16 +62,20 @@ class Access : public WireTest {
 };
 
 TEST_F(Access, EveryCallButHealthNeedsTheToken) {
-  Launch({"--token-file=" + Save("token", "\xef\xbb\xbf" "first-secret\r\n\r\n second-secret\n"),
+  Launch({"--token-file=" + Save("token",
+                                 "\xef\xbb\xbf"
+                                 "first-secret\r\n\r\n second-secret\n"),
           "--log-level=debug"});
   const auto& service = *v1::Tensor::descriptor()->file()->service(0);
   for (int i = 0; i < service.method_count(); ++i) {
     const std::string method = "/mla.v1.DecodeService/" + service.method(i)->name();
     EXPECT_THAT(RawCall(method, ""), Fails(Code::UNAUTHENTICATED, "needs a token")) << method;
-    for (const char* wrong : {"Bearer first-secre", "Bearer first-secrets", "first-secret", "Bearer"}) {
+    for (const char* wrong :
+         {"Bearer first-secre", "Bearer first-secrets", "first-secret", "Bearer"}) {
       EXPECT_THAT(RawCall(method, "", wrong), Fails(Code::UNAUTHENTICATED, "wrong")) << method;
     }
-    EXPECT_NE(RawCall(method, "", "Bearer first-secret").status.error_code(), Code::UNAUTHENTICATED);
+    EXPECT_NE(RawCall(method, "", "Bearer first-secret").status.error_code(),
+              Code::UNAUTHENTICATED);
     EXPECT_EQ(Calls(service.method(i)->name(), "UNAUTHENTICATED"), 5);
   }
   EXPECT_THAT(InfoWith("bearer second-secret"), Succeeds());
@@ -86,7 +91,8 @@ TEST_F(Access, TokensChangeWithoutARestartAndABadFileChangesNothing) {
   EXPECT_TRUE(Eventually([&] { return InfoWith("Bearer new").status.ok(); }));
   EXPECT_THAT(InfoWith("Bearer old"), Fails(Code::UNAUTHENTICATED, ""));
   Save("token", "");
-  EXPECT_TRUE(Eventually([&] { return server_->Log().find("last good tokens") != std::string::npos; }));
+  EXPECT_TRUE(
+      Eventually([&] { return server_->Log().find("last good tokens") != std::string::npos; }));
   EXPECT_THAT(InfoWith("Bearer new"), Succeeds());
   EXPECT_THAT(Info(), Fails(Code::UNAUTHENTICATED, ""));
 }
@@ -141,7 +147,8 @@ TEST_F(Access, ABadFileStopsTheStartAndIsNotQuoted) {
       {"--tls-cert=" + PathOf("other.key"), "--tls-cert: expected a PEM certificate"},
       {"--tls-client-ca=" + Save("empty", ""), "--tls-client-ca: expected PEM certificates"},
       {"--tls-key=my-secret", R"("--tls-key: cannot read the file: No such file or directory")"},
-      {"--token-file=my-secret", R"("--token-file: cannot read the file: No such file or directory")"},
+      {"--token-file=my-secret",
+       R"("--token-file: cannot read the file: No such file or directory")"},
       {"--token-file=" + folder_, "Is a directory"},
       {"--token-file=" + PathOf("empty"), "the file has no token"},
       {"--token-file=" + Save("spaced", "a\nb c"), R"("--token-file: line 2 is not a token)"}};

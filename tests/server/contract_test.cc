@@ -32,7 +32,8 @@ TEST_F(Contract, InfoDescribesTheServer) {
   EXPECT_EQ(info.free_pages(), 8);
   EXPECT_EQ(info.limits().ShortDebugString(),
             "max_heads: 128 max_query_tokens: 8 max_items: 1024 max_sequence_tokens: 1048576 "
-            "max_sequences: 65536 max_message_bytes: 268435456");
+            "max_sequences: 65536 max_message_bytes: 268435456 max_listed_rows: 2048 "
+            "max_streams: 1024 max_connections: 1024");
   Start();
   EXPECT_NE(Info()->instance_id(), info.instance_id());
 }

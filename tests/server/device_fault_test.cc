@@ -23,11 +23,10 @@ class FaultAtOneCall {
       failed_call_ = call;
       return absl::InternalError("injected");
     };
-    backend_ = CreateBackend(
-                   std::make_unique<FaultyDevice>(
-                       OpenDevice({.backend = backend, .cpu_threads = 1}).value(),
-                       DeviceFaults{before}),
-                   layout_)
+    backend_ = CreateBackend(std::make_unique<FaultyDevice>(
+                                 OpenDevice({.backend = backend, .cpu_threads = 1}).value(),
+                                 DeviceFaults{before}),
+                             layout_)
                    .value();
     engine_.emplace(*backend_, layout_, EngineObserver{.on_fault = [this](auto&) { ++faults_; }});
   }
@@ -126,10 +125,10 @@ std::set<std::string> FailEachCall(const std::string& backend) {
 }
 
 TEST(DeviceFault, AtEachCallInTurnFailsAllThatFollowsAndNothingBefore) {
-  EXPECT_THAT(FailEachCall("cpu"),
-              ::testing::IsSupersetOf({"Record", "CopyPinned", "UpdateTable", "CopyPages",
-                                       "WriteRows", "ReadRows", "LocateRows", "Attend", "Done",
-                                       "SecondsSince"}));
+  EXPECT_THAT(
+      FailEachCall("cpu"),
+      ::testing::IsSupersetOf({"Record", "CopyPinned", "UpdateTable", "CopyPages", "WriteRows",
+                               "ReadRows", "LocateRows", "Attend", "Done", "SecondsSince"}));
 }
 
 // Its work is asynchronous, and its copies have streams of their own.

@@ -104,12 +104,14 @@ class EngineTest : public ::testing::Test {
   std::vector<StepReport> reports_;
   int faults_ = 0;
   std::vector<std::string> expired_;
-  Engine engine_{backend_,
-                 layout_,
-                 {.on_step = [this](const StepReport& step) { reports_.push_back(step); },
-                  .on_fault = [this](const absl::Status&) { ++faults_; },
- .on_expired = [this](const auto& ids) { expired_.insert(expired_.end(), ids.begin(), ids.end()); }},
- options_};
+  Engine engine_{
+      backend_,
+      layout_,
+      {.on_step = [this](const StepReport& step) { reports_.push_back(step); },
+       .on_fault = [this](const absl::Status&) { ++faults_; },
+       .on_expired =
+           [this](const auto& ids) { expired_.insert(expired_.end(), ids.begin(), ids.end()); }},
+      options_};
   TimePoint now_;
   std::deque<Call> calls_;
   std::deque<EncodedRows> rows_;

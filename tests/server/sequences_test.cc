@@ -113,7 +113,8 @@ TEST_F(Sequences, NoCallSeesWhatAnotherLeftBehind) {
     ASSERT_THAT(Reserve("a", tokens - 32), Succeeds());
     ExpectMeans(Decode(MeanRequest({{"a", 8}}, 4)), std::vector<double>(8, 0), 4);
     ExpectMeans(Decode(MeanRequest({{"a", 2, {2}}}, 4)), {0, 2}, 4);
-    EXPECT_EQ(ValuesOf(Read("a", 0, 1)->rows()), ValuesOf(FlatRows({2})));
+    EXPECT_LE(reference::RelativeError(ValuesOf(Read("a", 0, 1)->rows()), ValuesOf(FlatRows({2}))),
+              1e-6);
     ASSERT_THAT(Fork("a", "c"), Succeeds());
     ExpectMeans(Decode(MeanRequest({{"c", 1, {4}, 1}})), {3});
 

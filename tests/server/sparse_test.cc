@@ -18,7 +18,8 @@ TEST_F(Sparse, MatchesTheReferenceOverTheListedRows) {
     return Encode(KvFormat::kBf16, values);
   };
   for (const auto& [format, page] : {std::pair("bf16", "1"), {"fp8", "64"}, {"mxfp4", "16"}}) {
-    Start({absl::StrCat("--kv-format=", format), absl::StrCat("--page-tokens=", page), "--layers=2"});
+    Start(
+        {absl::StrCat("--kv-format=", format), absl::StrCat("--page-tokens=", page), "--layers=2"});
     ASSERT_THAT(Write("b", 0, ZeroRows(20), 1), Succeeds());
     ASSERT_THAT(Write("a", 0, normal(kLength), 1), Succeeds());
     const std::vector<double> rows = ValuesOf(Read("a", 0, kLength, 1)->rows());
@@ -29,7 +30,8 @@ TEST_F(Sparse, MatchesTheReferenceOverTheListedRows) {
     *request.mutable_query() = normal(kTokens * kHeads);
     std::vector<int32_t> positions(kTokens * width);
     for (int i = 0; i < kTokens * width; ++i) {  // Token 0 has no padding, and token 2 the most.
-      positions[i] = std::cmp_less(random() % 3, i / width) ? -1 : static_cast<int>(random() % kLength);
+      positions[i] =
+          std::cmp_less(random() % 3, i / width) ? -1 : static_cast<int>(random() % kLength);
     }
     ListRows(request, 0, positions);
     const Reply<v1::DecodeResponse> reply = Decode(request);
@@ -43,8 +45,10 @@ TEST_F(Sparse, MatchesTheReferenceOverTheListedRows) {
       const reference::Answer expected = reference::Attend(
           std::span(query).subspan(token * kHeads * kRowValues, kHeads * kRowValues), seen.size(),
           [&](size_t i) { return &rows[seen[i] * kRowValues]; }, request.softmax_scale());
-      const auto own = std::span(output).subspan(token * expected.output.size(), expected.output.size());
-      EXPECT_LE(reference::WorstQueryError(own, expected.output), reference::kDefaultBound) << format;
+      const auto own =
+          std::span(output).subspan(token * expected.output.size(), expected.output.size());
+      EXPECT_LE(reference::WorstQueryError(own, expected.output), reference::kDefaultBound)
+          << format;
       EXPECT_TRUE(reference::LseMatches(ValuesOf(reply->lse())[token * kHeads], expected.lse[0]));
     }
   }
@@ -70,7 +74,8 @@ TEST_F(Sparse, ABadListIsRefusedAndNothingIsWritten) {
     ListRows(request, 0, positions);
     return request;
   };
-  EXPECT_THAT(Decode(with({0, 2})), Fails(Code::OUT_OF_RANGE, "items[0].listed_rows has 2 for token 0"));
+  EXPECT_THAT(Decode(with({0, 2})),
+              Fails(Code::OUT_OF_RANGE, "items[0].listed_rows has 2 for token 0"));
   EXPECT_THAT(Decode(with({-1, -2})), Fails(Code::OUT_OF_RANGE, "has -2"));
   EXPECT_THAT(Decode(with({INT32_MIN})), Fails(Code::OUT_OF_RANGE, "has -2147483648"));
   EXPECT_THAT(Decode(with(std::vector<int32_t>(2049))),
@@ -99,7 +104,8 @@ class Foreign : public WireTest {
 TEST_F(Foreign, FnuzCodesAreHalfWhatTheyWouldBeInOcp) {
   Start();
   const std::string codes = std::string(576, '\x40') + std::string(576, '\x7f');  // 1 and 240.
-  ASSERT_THAT(Write("a", 0, MakeTensor(v1::DTYPE_FP8_E4M3_FNUZ, codes, FloatBytes({3, 0.5}))), Succeeds());
+  ASSERT_THAT(Write("a", 0, MakeTensor(v1::DTYPE_FP8_E4M3_FNUZ, codes, FloatBytes({3, 0.5}))),
+              Succeeds());
   v1::DecodeRequest request = MeanRequest({{"a", 1, {0, 0}, 2}});
   *request.mutable_new_rows() = MakeTensor(v1::DTYPE_FP8_E4M3_FNUZ, codes, FloatBytes({1}));
   ExpectMeans(Decode(request), {(3 + 120 + 1 + 240) / 4.0});
@@ -107,7 +113,8 @@ TEST_F(Foreign, FnuzCodesAreHalfWhatTheyWouldBeInOcp) {
   EXPECT_THAT((std::array{stored[0], stored[576], stored[1152], stored.back()}),
               ElementsAre(3, 120, 1, 240));
 
-  *request.mutable_query() = MakeTensor(v1::DTYPE_FP8_E4M3_FNUZ, codes.substr(576), FloatBytes({1}));
+  *request.mutable_query() =
+      MakeTensor(v1::DTYPE_FP8_E4M3_FNUZ, codes.substr(576), FloatBytes({1}));
   EXPECT_THAT(Decode(request), Fails(Code::INVALID_ARGUMENT, "query.dtype is 6, expected 1"));
 }
 

@@ -166,8 +166,9 @@ class WireTest : public ::testing::Test {
   }
 
   // Calls go over a new connection from now on.
-  void Dial(const std::string& target, const std::shared_ptr<grpc::ChannelCredentials>& credentials =
-                                           grpc::InsecureChannelCredentials()) {
+  void Dial(const std::string& target,
+            const std::shared_ptr<grpc::ChannelCredentials>& credentials =
+                grpc::InsecureChannelCredentials()) {
     grpc::ChannelArguments arguments;
     arguments.SetMaxReceiveMessageSize(-1);
     arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
@@ -202,7 +203,7 @@ class WireTest : public ::testing::Test {
 
   // Sends one message of any bytes to any method, and takes one back.
   Reply<std::string> RawCall(const std::string& method, const std::string& bytes,
- const std::string& authorization = "") {
+                             const std::string& authorization = "") {
     const grpc::Slice slice(bytes);
     grpc::ClientContext context;
     if (!authorization.empty()) context.AddMetadata("authorization", authorization);

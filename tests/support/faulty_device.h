@@ -41,7 +41,7 @@ class FaultyDevice final : public Device {
     return std::make_unique<FaultyEvent>(std::move(event), faults_);
   }
 
-#define MLA_UNLESS_FAULT(call, ...)            \
+#define MLA_UNLESS_FAULT(call, ...)           \
   MLA_RETURN_IF_ERROR(faults_.before(#call)); \
   return real_->call(__VA_ARGS__)
 
