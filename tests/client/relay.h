@@ -66,7 +66,7 @@ class Relay final : public v1::DecodeService::Service {
     return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())};
   }
   template <typename Response, typename Call>
-  grpc::Status Pass(const std::string& method, Response* response, Call call) {
+  grpc::Status Pass(const std::string& method, Response* response, const Call& call) {
     const auto reply = std::make_shared<absl::StatusOr<Response>>();
     grpc::Status status = Pass(method, [call, reply] { return (*reply = call()).status(); });
     if (status.ok()) *response = reply->value();
