@@ -124,6 +124,7 @@ configure() {
 }
 
 # Arguments go to ctest.
+# shellcheck disable=SC2120
 run_tests() {
   ctest --test-dir "$build_dir" --parallel "$(job_count)" --output-on-failure --no-tests=error "$@"
 }
