@@ -178,6 +178,14 @@ def test_a_full_cache_refuses_and_a_reservation_holds(connect, start_server):
     assert_holds(client, other, 0, rows)
 
 
+def test_an_answer_that_cannot_be_returned_appends_nothing(server):
+    with mla_client.Client(server.address) as client, client.sequence() as sequence:
+        query, too_large = np.zeros((1, 1, 576), np.float16), np.full((1, 576), 1e6)
+        with np.errstate(over="raise"), pytest.raises(FloatingPointError):
+            client.decode([sequence], 0, query, too_large, softmax_scale=SCALE)
+        assert sequence.lengths == (0, 0)
+
+
 def test_threads_share_a_client(server, transport):
     def generate(_):
         sequence, rows = prefilled(client, 4)

@@ -28,7 +28,7 @@ def test_the_pretrained_model_scores_and_generates(capsys):
     pretrained.main([*FLAGS, "--text-tokens=33", "--new-tokens=6"])
     printed = capsys.readouterr().out
     divergence = dict(re.findall(r"^(\w+) .*% +(\S+)$", printed, re.M))
-    # A few times the figures in docs/models.md, and above 0 since the rows are rounded.
+    # Wide bands around docs/models.md, so that each is known to have used its own format.
     assert 0 < float(divergence["bf16"]) < 0.0003
     assert 0.0003 < float(divergence["fp8"]) < 0.02
     assert 0.02 < float(divergence["mxfp4"]) < 0.5

@@ -7,9 +7,10 @@ from typing import Any, Literal
 
 import numpy as np
 
+from .attention import Attention
 from .contract import ENUMS
 from .errors import InvalidRequest
-from .tensors import Array, Packed, pack, to_integers
+from .tensors import BF16, Array, Encoded, Packed, like, pack, to_integers
 
 Precision = Literal["default", "fp8", "mxfp4"]
 PRECISIONS = {
@@ -21,6 +22,7 @@ PRECISIONS = {
 
 @dataclass
 class Batch:
+    given_query: Any
     query: Packed
     new_rows: Packed | None
     starts: list[int]  # Sequence i has the tokens from starts[i] to starts[i + 1].
@@ -51,11 +53,20 @@ class Batch:
             if listed.size == 0:
                 raise InvalidRequest("listed_rows lists nothing, expected at least a -1 a token")
             listed = listed.reshape(starts[-1], -1)
-        return cls(packed, rows, starts, visible, listed)
+        return cls(query, packed, rows, starts, visible, listed)
 
     @property
     def heads(self) -> int:
         return self.query.shape[-1]
+
+    def like_query(self, answer: Attention[Array]) -> Attention[Any]:
+        """From (tokens, heads, ...) to the axes, kind of tensor and dtype that the caller gave."""
+        query = self.given_query
+        example, dtype = (query.data, BF16) if isinstance(query, Encoded) else (query, None)
+        return Attention(
+            like(example, answer.output.reshape(*self.query.shape, -1), dtype),
+            like(example, answer.lse.reshape(self.query.shape), np.float32),
+        )
 
     def check_rows_exist(self, index: int, length: int) -> None:
         """The server may hold more than `length` rows, so it cannot be left to check this."""

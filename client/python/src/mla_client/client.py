@@ -23,7 +23,7 @@ from .options import Options, Settings
 from .runtime import Runtime
 from .sequence import AsyncSequence, SequenceHandle, opening
 from .server import Server
-from .tensors import BF16, Encoded, Tensor, like
+from .tensors import Encoded, Tensor
 from .tracking import Stripes, Tracked, claim
 
 
@@ -98,18 +98,13 @@ class AsyncClient:
         """
         tracked = self._own(sequences)
         batch = Batch.check(len(tracked), query, new_rows, query_tokens, visible_rows, listed_rows)
-        output, lse = await fan_out.decode(
+        return await fan_out.decode(
             self._ledger,
             tracked,
             min(tracked, key=lambda sequence: len(sequence.lengths)).layer(layer),
             batch,
             softmax_scale=check_scale(softmax_scale),
             precision=check_precision(precision),
-        )
-        example, dtype = (query.data, BF16) if isinstance(query, Encoded) else (query, None)
-        return Attention(
-            like(example, output.reshape(*batch.query.shape, -1), dtype),
-            like(example, lse.reshape(batch.query.shape), "float32"),
         )
 
     async def evacuate(self) -> list[str]:

@@ -1,6 +1,7 @@
 """Deals a batch to the servers that hold its sequences, and puts the answers back in order."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -65,13 +66,16 @@ class Call:
 
     async def send(self, batch: Batch) -> Attention[Array]:
         shape = (len(self.tokens), batch.heads)
-        whole = self.tokens == list(range(batch.starts[-1]))
+        everything = list(range(batch.starts[-1]))
         inputs = {"query": batch.query}
-        if not whole:
+        if self.tokens != everything:
             lines = np.add.outer(np.multiply(self.tokens, batch.heads), np.arange(batch.heads))
             inputs["query"] = batch.query.take(lines.reshape(-1))
         if batch.new_rows is not None and self.rows:
-            inputs["new_rows"] = batch.new_rows.take(np.array(self.rows))
+            all_rows = self.rows == everything
+            inputs["new_rows"] = batch.new_rows.take(
+                slice(None) if all_rows else np.array(self.rows)
+            )
         if self.listed:
             inputs["listed_rows"] = pack_positions(np.concatenate(self.listed))
         heads = shape[0] * shape[1]
@@ -82,19 +86,25 @@ class Call:
 
 async def decode(
     ledger: Ledger, sequences: list[Tracked], layer: int, batch: Batch, **fields: object
-) -> Attention[Array]:
-    """Returns (tokens, heads, ...). No sequence's length moves unless every call succeeds."""
+) -> Attention[Any]:
+    """No sequence's length moves until the whole answer is ready."""
     writes = batch.new_rows is not None
     if writes and len(set(sequences)) < len(sequences):
         raise InvalidRequest("a sequence appears twice, expected once when there are new_rows")
     with claim(sequences, layer, changes=writes):
         calls, lengths = _plan(sequences, layer, batch, fields)
         answers = await ledger.run(lambda call: call.send(batch), calls, lambda call: call.parts)
+        shards = max(sequence.stripes.parts for sequence in sequences)
+        answer = batch.like_query(_join(calls, answers, batch, shards))
         if writes:
             for sequence, length in zip(sequences, lengths, strict=True):
                 sequence.confirm(layer, length)
+        return answer
 
-    shards = max(sequence.stripes.parts for sequence in sequences)
+
+def _join(
+    calls: list[Call], answers: list[Attention[Array]], batch: Batch, shards: int
+) -> Attention[Array]:
     if len(calls) == 1 and shards == 1:
         return answers[0]
     shape = (shards, batch.starts[-1], batch.heads)
