@@ -106,7 +106,7 @@ std::string ListeningSockets::OpenTcp() {
       candidates.push_back(each);
     }
   }
-  std::ranges::stable_partition(candidates, [](auto* each) { return each->ai_family == AF_INET6; });
+  std::ranges::partition(candidates, [](auto* each) { return each->ai_family == AF_INET6; });
 
   int error = 0;
   for (const addrinfo* each : candidates) {
