@@ -96,16 +96,47 @@ class Splitter {
   bool too_large() const { return field_bytes_ > kMaxFieldBytes; }
 
  private:
-  bool ReadField(Message& message, std::string& others) {
+  // Protobuf's parser takes no longer a tag or a size, though its stream would.
+  static constexpr int kMaxVarint32Bytes = 5;
+
+  // 0 if there is none, or if there have been too many: fields cost time, kept or not.
+  uint32_t ReadTag() {
+    const int begin = input_.CurrentPosition();
     const uint32_t tag = input_.ReadTag();
+    field_bytes_ += 2;
+    return input_.CurrentPosition() - begin > kMaxVarint32Bytes || too_large() ? 0 : tag;
+  }
+
+  // Negative unless that many bytes follow.
+  int ReadSize() {
+    const int begin = input_.CurrentPosition();
+    int bytes = 0;
+    const bool valid = input_.ReadVarintSizeAsInt(&bytes) && bytes <= input_.BytesUntilLimit() &&
+                       input_.CurrentPosition() - begin <= kMaxVarint32Bytes;
+    return valid ? bytes : -1;
+  }
+
+  bool Skip(uint32_t tag) {
+    const int number = Wire::GetTagFieldNumber(tag);
+    if (number == 0) return false;
+    if (Wire::GetTagWireType(tag) == Wire::WIRETYPE_LENGTH_DELIMITED) return input_.Skip(ReadSize());
+    if (Wire::GetTagWireType(tag) != Wire::WIRETYPE_START_GROUP) return Wire::SkipField(&input_, tag);
+    const absl::Cleanup leave = [this] { input_.DecrementRecursionDepth(); };
+    if (!input_.IncrementRecursionDepth()) return false;
+    while ((tag = ReadTag()) != Wire::MakeTag(number, Wire::WIRETYPE_END_GROUP)) {
+      if (!Skip(tag)) return false;
+    }
+    return true;
+  }
+
+  bool ReadField(Message& message, std::string& others) {
+    const uint32_t tag = ReadTag();
     const int number = Wire::GetTagFieldNumber(tag);
     const Wire::WireType type = Wire::GetTagWireType(tag);
-    // Fields cost time too, whether or not they are kept.
-    if (field_bytes_ += 2; too_large()) return false;
     const FieldDescriptor* field = message.GetDescriptor()->FindFieldByNumber(number);
     // None of our fields is a group, so to protobuf such a one would be unknown too.
     if (field == nullptr || type == Wire::WIRETYPE_START_GROUP)
-      return Wire::SkipField(&input_, tag);
+      return Skip(tag);
     if (type != Wire::WIRETYPE_LENGTH_DELIMITED) {
       std::string copy;  // A stream onto `others` would fill all its spare room, for each field.
       google::protobuf::io::StringOutputStream stream(&copy);
@@ -113,8 +144,8 @@ class Splitter {
       others += copy;
       return true;
     }
-    int bytes = 0;
-    if (!input_.ReadVarintSizeAsInt(&bytes) || bytes > input_.BytesUntilLimit()) return false;
+    const int bytes = ReadSize();
+    if (bytes < 0) return false;
 
     if (field == data_field_) {
       return ReadTensor(input_, tensors_.Divert(static_cast<v1::Tensor&>(message), bytes));
@@ -126,7 +157,9 @@ class Splitter {
       if (++items_ > kMaxItems) return input_.Skip(bytes);
     } else if (field->message_type() == data_field_->containing_type() ||
                field->message_type() == items_field_->containing_type()) {
+      input_.IncrementRecursionDepth();
       Read(*message.GetReflection()->MutableMessage(&message, field), bytes);
+      input_.DecrementRecursionDepth();
       return true;
     }
     if (field_bytes_ += bytes; too_large()) return false;
