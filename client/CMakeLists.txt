@@ -3,8 +3,9 @@ find_package(OpenSSL REQUIRED)
 
 # The library is installed, so it keeps our own flags and include root out of its interface.
 add_library(mla_client STATIC
-  access.cc carrier.cc client.cc decode_stream.cc decoder.cc decoder_core.cc failures.cc merge.cc
-  poller.cc shared_region.cc tracked_sequence.cc)
+  lib/access.cc lib/carrier.cc lib/client.cc lib/decode_stream.cc lib/decoder.cc
+  lib/decoder_core.cc lib/failures.cc lib/merge.cc lib/poller.cc lib/shared_region.cc
+  lib/tracked_sequence.cc)
 add_library(mla::client ALIAS mla_client)
 target_compile_features(mla_client PUBLIC cxx_std_20)
 target_include_directories(mla_client PUBLIC
@@ -15,11 +16,13 @@ target_link_libraries(mla_client
 
 mla_library(mla_client_files SOURCES cli/npy.cc cli/output_file.cc
             DEPS absl::cleanup absl::status absl::statusor absl::strings)
+mla_library(mla_client_flags SOURCES cli/flags.cc DEPS mla_client CLI11::CLI11)
+target_compile_options(mla_client_flags PRIVATE -O0)  # CLI11 is slow to optimise, and runs once.
 mla_program(mla-client
-  SOURCES cli/admin.cc cli/bench.cc cli/bench_caller.cc cli/decode.cc cli/flags.cc cli/interrupt.cc
-          cli/main.cc cli/report.cc cli/sequences.cc
-  DEPS mla_client mla_client_files mla_reference absl::str_format absl::synchronization
-       CLI11::CLI11 nlohmann_json::nlohmann_json Threads::Threads)
+  SOURCES cli/admin.cc cli/bench.cc cli/bench_caller.cc cli/decode.cc cli/interrupt.cc cli/main.cc
+          cli/report.cc cli/sequences.cc
+  DEPS mla_client mla_client_files mla_client_flags mla_reference absl::str_format
+       absl::synchronization nlohmann_json::nlohmann_json Threads::Threads)
 mla_link_grpc_statically(mla-client)
 # One unit each, so that the protobuf and Abseil headers are parsed once.
 set_target_properties(mla_client mla_client_files mla-client PROPERTIES

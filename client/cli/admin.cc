@@ -3,7 +3,7 @@
 #include <iostream>
 #include <optional>
 
-#include "client/pause.h"
+#include "client/lib/pause.h"
 #include "kernels/status_macros.h"
 
 namespace mla::cli {

@@ -6,7 +6,7 @@
 #include <span>
 
 #include "absl/strings/str_cat.h"
-#include "client/pause.h"
+#include "client/lib/pause.h"
 #include "kernels/codec.h"
 #include "kernels/reference/reference.h"
 #include "kernels/status_macros.h"

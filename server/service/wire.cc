@@ -119,8 +119,10 @@ class Splitter {
   bool Skip(uint32_t tag) {
     const int number = Wire::GetTagFieldNumber(tag);
     if (number == 0) return false;
-    if (Wire::GetTagWireType(tag) == Wire::WIRETYPE_LENGTH_DELIMITED) return input_.Skip(ReadSize());
-    if (Wire::GetTagWireType(tag) != Wire::WIRETYPE_START_GROUP) return Wire::SkipField(&input_, tag);
+    if (Wire::GetTagWireType(tag) == Wire::WIRETYPE_LENGTH_DELIMITED)
+      return input_.Skip(ReadSize());
+    if (Wire::GetTagWireType(tag) != Wire::WIRETYPE_START_GROUP)
+      return Wire::SkipField(&input_, tag);
     const absl::Cleanup leave = [this] { input_.DecrementRecursionDepth(); };
     if (!input_.IncrementRecursionDepth()) return false;
     while ((tag = ReadTag()) != Wire::MakeTag(number, Wire::WIRETYPE_END_GROUP)) {
@@ -135,8 +137,7 @@ class Splitter {
     const Wire::WireType type = Wire::GetTagWireType(tag);
     const FieldDescriptor* field = message.GetDescriptor()->FindFieldByNumber(number);
     // None of our fields is a group, so to protobuf such a one would be unknown too.
-    if (field == nullptr || type == Wire::WIRETYPE_START_GROUP)
-      return Skip(tag);
+    if (field == nullptr || type == Wire::WIRETYPE_START_GROUP) return Skip(tag);
     if (type != Wire::WIRETYPE_LENGTH_DELIMITED) {
       std::string copy;  // A stream onto `others` would fill all its spare room, for each field.
       google::protobuf::io::StringOutputStream stream(&copy);

@@ -1,7 +1,9 @@
-// What users type and save: .npy files, the server's flags and variables, and token files.
+// What users type and save: .npy files, both programs' flags, and token files.
 #include <bit>
+#include <iostream>
 
 #include "absl/strings/str_split.h"
+#include "client/cli/flags.h"
 #include "client/cli/npy.h"
 #include "server/engine/cache_layout.h"
 #include "server/flags.h"
@@ -38,6 +40,19 @@ void CheckFlags(const Flags& flags) {
           "the cache fits its bytes, and its slots fit 31 bits");
 }
 
+void ParseClientFlags(std::vector<std::string> arguments) {
+  std::vector<char*> argv;
+  argv.reserve(arguments.size());
+  for (std::string& argument : arguments) argv.push_back(argument.data());
+  std::cout.setstate(std::ios::failbit);  // It prints its help and its errors.
+  std::cerr.setstate(std::ios::failbit);
+  const auto parsed = cli::ParseFlags(static_cast<int>(argv.size()), argv.data());
+  const auto* flags = std::get_if<cli::Flags>(&parsed);
+  Require(flags == nullptr || (flags->bench.batch > 0 && flags->bench.callers > 0 &&
+                               flags->client.call_timeout.count() > 0),
+          "every count is within its limits");
+}
+
 }  // namespace
 
 void Npy(std::string_view input) {
@@ -62,7 +77,8 @@ void Npy(std::string_view input) {
       "all its values are read");
 }
 
-// Each line is a flag's number and its value, or else any argument at all.
+// Each line is a flag's number and its value, or else any argument at all. Or the input is a token
+// file after a #, or mla-client's arguments after a $.
 void CommandLine(std::string_view input) {
   if (input.starts_with('#')) {
     const auto tokens = Tokens::Load(FileWith(input.substr(1)));
@@ -70,6 +86,7 @@ void CommandLine(std::string_view input) {
                    "no file lets in a call without a token");
   }
   std::vector<std::string> arguments = absl::StrSplit(std::string(input), '\n', absl::SkipEmpty());
+  if (input.starts_with('$')) return ParseClientFlags(arguments);
   std::vector<const char*> argv = {"mla-server"};
   for (std::string& argument : arguments) {
     if (const size_t number = static_cast<uint8_t>(argument[0]); number < FlagNames().size()) {

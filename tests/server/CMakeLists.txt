@@ -1,8 +1,3 @@
-mla_test(engine_test
-  SOURCES device_fault_test.cc engine_test.cc history_test.cc lifetime_test.cc long_decode_test.cc
-          page_table_test.cc transfer_test.cc
-  DEPS mla_engine mla_kernels mla_reference)
-
 add_executable(mla-gated-server gated_server.cc)
 target_link_libraries(mla-gated-server PRIVATE mla_server)
 
@@ -15,5 +10,6 @@ add_dependencies(server_test mla-server mla-gated-server)
 
 # The same tests through the gfx950 kernels, but for those that the model would take minutes over
 # and those that have nothing to do with the device.
-add_test(NAME ServerOnGfx950Sim COMMAND server_test "--gtest_filter=-Large.*:SelfTested.*:Access.*:Variables.*:At/GatedFault.*")
+add_test(NAME ServerOnGfx950Sim COMMAND server_test
+         "--gtest_filter=-Large.*:SelfTested.*:Access.*:Variables.*:At/GatedFault.*")
 set_tests_properties(ServerOnGfx950Sim PROPERTIES ENVIRONMENT MLA_TEST_BACKEND=gfx950-sim)

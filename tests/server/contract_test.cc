@@ -231,6 +231,12 @@ TEST_F(Contract, BytesThatAreNoMessageAreRefused) {
               Fails(Code::INVALID_ARGUMENT, "UTF-8"));
   EXPECT_THAT(RawCall("/mla.v1.DecodeService/Decode", "\x2a\x7f"),
               Fails(Code::INVALID_ARGUMENT, "not a valid mla.v1.DecodeRequest"));
+  const std::string padding = "\xfa\x07\x80\x80\x01" + std::string(16 << 10, ' ');
+  for (const std::string& too_long : {std::string("\x88\x80\x80\x80\x80\x00\x00", 7),     // A tag.
+                                      std::string("\x2a\x80\x80\x80\x80\x80\x00", 7)}) {  // A size.
+    EXPECT_THAT(RawCall("/mla.v1.DecodeService/Decode", padding + too_long),
+                Fails(Code::INVALID_ARGUMENT, "not a valid"));
+  }
   std::string empty_items;
   for (int i = 0; i < 100000; ++i) empty_items.append("\x22\x00", 2);
   EXPECT_THAT(RawCall("/mla.v1.DecodeService/Decode", empty_items),

@@ -103,7 +103,7 @@ class SharedMemory : public Gated {
     auto region = std::make_unique<TestRegion>();
     region->files = files;
     region->connection = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
-    const std::string real_id = Info()->instance_id();
+    const std::string real_id = ReadyField("instance_id");
     const std::string name = server_->address().starts_with("unix:")
                                  ? server_->address().substr(5) + ".shm"
                                  : std::string(1, '\0') + "mla-" + real_id;
@@ -151,6 +151,34 @@ class SharedMemory : public Gated {
         std::filesystem::directory_iterator(absl::StrCat("/proc/", server_->pid(), "/fd")), {});
   }
 };
+
+TEST_F(SharedMemory, ListedRowsThatChangeOnceTheyAreCheckedCannotReachAnothersRows) {
+  StartGated({kAllow, "--page-tokens=1"});
+  ASSERT_THAT(Create("c"), Succeeds());
+  ASSERT_THAT(Write("b", 0, FlatRows({2, 6})), Succeeds());
+  ASSERT_THAT(Write("c", 0, FlatRows({NAN, NAN})), Succeeds());
+  const std::unique_ptr<TestRegion> region = Register();
+  v1::DecodeRequest request = MeanRequest({{"b"}});
+  ListRows(request, 0, {1, -1});
+  region->Share(*request.mutable_listed_rows());
+  [[maybe_unused]] const Pending first = Stall();
+  Pending listed = Enqueue(request);
+  EXPECT_THAT(Info(), Succeeds());
+  const std::array<int32_t, 2> wild = {2, 1 << 30};
+  // The queue is charged just before the list is copied, so this may be in time to be refused.
+  ASSERT_EQ(pwrite(region->files[0], wild.data(), sizeof wild, 0), sizeof wild);
+  SetGate("open");
+  const Reply<v1::DecodeResponse> reply = listed.get();
+  if (reply.status.error_code() != Code::OUT_OF_RANGE) ExpectMeans(reply, {6});
+}
+
+TEST_F(SharedMemory, ARegionNeedsTheTokenToo) {
+  std::ofstream(gate_) << "secret";
+  server_ = ServerProcess::Start({kAllow, "--token-file=" + gate_}).value();
+  Dial(server_->address());
+  EXPECT_THAT(Outcome({MakeMemfd(4096)}),
+              Fails(Code::UNAUTHENTICATED, "token is missing or wrong"));
+}
 
 v1::Tensor RandomTensor(KvFormat format, int rows, unsigned seed) {
   std::mt19937 random(seed);

@@ -140,3 +140,21 @@ def test_merge_at_the_edges():
         merge([])
     with pytest.raises(InvalidRequest, match=r"shards\[1\] has shapes"):
         merge([shard(1, 0), (np.zeros((3, 512)), np.zeros(1))])
+
+
+def test_a_server_too_old_for_listed_rows_is_not_asked(connect, proxy, monkeypatch):
+    forward = proxy._forward
+
+    def as_old_server(method, request):
+        code, message, reply = forward(method, request)
+        if method == "GetInfo":
+            info = mla_client.contract.response(method, reply)
+            info.limits.ClearField("max_listed_rows")
+            reply = info.SerializeToString()
+        return code, message, reply
+
+    monkeypatch.setattr(proxy, "_forward", as_old_server)
+    client = connect(proxy)
+    with client.sequence() as sequence, pytest.raises(InvalidRequest, match="no sparse attention"):
+        client.decode([sequence], 0, normal(1, 4), listed_rows=[[-1]], softmax_scale=SCALE)
+    assert proxy.calls["Decode"] == 0

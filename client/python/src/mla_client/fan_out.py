@@ -54,6 +54,10 @@ class Call:
             item.position, item.revision = part.length(position), revision
             item.new_rows = part.length(length) - item.position
         if batch.listed_rows is not None:
+            if self.server.info.limits.max_listed_rows == 0:  # It would answer over every row.
+                raise InvalidRequest(
+                    f"listed_rows is given, but {self.server.address} has no sparse attention"
+                )
             item.listed_rows = batch.listed_rows.shape[1]
             listed = batch.listed_rows[first:end].astype(np.int64)
             self.listed.append(stripes.positions(part.index, listed))
