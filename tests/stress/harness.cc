@@ -26,7 +26,8 @@ void Fail(const std::string& message) {
   Print("FAILED: %s", message);
   if (const ServerProcess* server = running_server) {
     const std::string log = server->Log();
-    Print("The server's log ends:\n%s", log.substr(log.size() - std::min<size_t>(log.size(), 2000)));
+    Print("The server's log ends:\n%s",
+          log.substr(log.size() - std::min<size_t>(log.size(), 2000)));
   }
   std::_Exit(EXIT_FAILURE);
 }
@@ -68,7 +69,10 @@ bool IsOverload(const absl::Status& status) {
                               says);
 }
 
-Server::Server(const std::vector<std::string>& flags) : process_(Must(ServerProcess::Start(flags))) {
+bool IsShed(const absl::Status& status) { return IsOverload(status) || absl::IsUnavailable(status); }
+
+Server::Server(const std::vector<std::string>& flags)
+    : process_(Must(ServerProcess::Start(flags))) {
   running_server = process_.get();
 }
 

@@ -23,7 +23,9 @@ using Seconds = std::chrono::duration<double>;
 
 inline constexpr int64_t kMiB = 1 << 20;
 
-inline double SecondsSince(Clock::time_point start) { return Seconds(Clock::now() - start).count(); }
+inline double SecondsSince(Clock::time_point start) {
+  return Seconds(Clock::now() - start).count();
+}
 
 template <typename... Values>
 void Print(const absl::FormatSpec<Values...>& format, const Values&... values) {
@@ -62,7 +64,10 @@ void InParallel(int count, const std::function<void(int)>& work);
 // `values` must not be empty.
 double Quantile(std::vector<double> values, double share);
 
+// A refusal that may pass after a pause.
 bool IsOverload(const absl::Status& status);
+// That, or a connection that gRPC closed while it was idle because --receive-bytes was used up.
+bool IsShed(const absl::Status& status);
 
 // One at a time, and from the main thread.
 class Server {

@@ -22,14 +22,19 @@ class Command {
   }
 
   template <typename Value>
-  Command& Number(const char* name, Value Options::*field, const char* help) {
+  Command& Number(const char* name, Value Options::* field, const char* help) {
     command_->add_option(name, (*options_).*field, help)
         ->capture_default_str()
         ->check(CLI::Range(1e-3, 1e12).description(""));
     return *this;
   }
 
-  Command& Switch(const char* name, bool Options::*field, const char* help) {
+  Command& Text(const char* name, std::string Options::* field, const char* help) {
+    command_->add_option(name, (*options_).*field, help);
+    return *this;
+  }
+
+  Command& Switch(const char* name, bool Options::* field, const char* help) {
     command_->add_flag(name, (*options_).*field, help);
     return *this;
   }
@@ -44,11 +49,34 @@ void AddCommands(CLI::App& app) {
       .Number("--operations", &ModelOptions::operations, "Of all callers together")
       .Number("--callers", &ModelOptions::callers, "Each has a thread and a connection")
       .Number("--seed", &ModelOptions::seed, "Fixes the dice, but not how the callers interleave");
+  Command(app, "memory", "Check the bound on memory under the most costly requests", RunMemory)
+      .Number("--callers", &MemoryOptions::callers, "That send at once")
+      .Number("--connections", &MemoryOptions::connections, "That they share")
+      .Number("--queue-mib", &MemoryOptions::queue_mib, "The server's --queue-bytes")
+      .Number("--receive-mib", &MemoryOptions::receive_mib, "The server's --receive-bytes")
+      .Number("--rpc-threads", &MemoryOptions::rpc_threads, "The server's --rpc-threads")
+      .Text("--only", &MemoryOptions::only, "Run just the cases whose names have this in them");
+  Command(app, "limits", "Check refusals of streams, watches, connections and sequences", RunLimits)
+      .Number("--prompt-seconds", &LimitsOptions::prompt_seconds, "The most a refusal may take");
+  Command(app, "scaling", "Check time and memory at ten times the rows and sequences", RunScaling)
+      .Number("--rows", &ScalingOptions::rows, "The shorter length")
+      .Number("--sequences", &ScalingOptions::sequences, "The smaller number")
+      .Number("--repeats", &ScalingOptions::repeats, "Each time is the best of this many");
+  Command(app, "overload", "Check useful throughput and refusals above capacity", RunOverload)
+      .Number("--seconds", &OverloadOptions::seconds, "Of each measurement")
+      .Number("--rounds", &OverloadOptions::rounds, "The median round is judged")
+      .Number("--load", &OverloadOptions::load, "What is offered, as a multiple of the capacity")
+      .Number("--deadline-ms", &OverloadOptions::deadline_ms, "A later answer is of no use")
+      .Number("--least-share", &OverloadOptions::least_share, "Of the capacity, to be kept");
+  Command(app, "starvation", "Check a small caller's latency beside huge calls", RunStarvation)
+      .Number("--seconds", &StarvationOptions::seconds, "For each kind of huge call")
+      .Number("--most-ms", &StarvationOptions::most_ms, "For nine in ten of the small calls");
   Command(app, "soak", "Check that memory, descriptors and latency stay flat under churn", RunSoak)
       .Number("--minutes", &SoakOptions::minutes, "How long to run")
       .Number("--callers", &SoakOptions::callers, "Each has a thread and a connection")
       .Number("--rate", &SoakOptions::rate, "Operations a second, of all callers together")
-      .Switch("!--ignore-latency", &SoakOptions::judge_latency, "For a machine that has other work");
+      .Switch("!--ignore-latency", &SoakOptions::judge_latency,
+              "For a machine that has other work");
 }
 
 void PrepareProcess() {

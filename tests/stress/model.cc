@@ -66,8 +66,8 @@ void CheckCallCounts(const Server& server, const std::deque<RandomCaller>& calle
     if (parts[0] != "mla_calls_total{method=" || parts[1] == "GetInfo") continue;
     const std::string name = parts[1] + " " + parts[3];
     const int64_t count = std::llround(std::stod(parts[4].substr(1)));
-    Require(count >= tally[name], "mla_calls_total has ", count, " of ", name, ", but callers heard ",
-            tally[name]);
+    Require(count >= tally[name], "mla_calls_total has ", count, " of ", name,
+            ", but callers heard ", tally[name]);
     answered[parts[1]] += count;
   }
   Require(!answered.empty(), "mla_calls_total is missing");

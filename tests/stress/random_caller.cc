@@ -19,8 +19,7 @@ bool Changes(const Access& access) { return access.position || access.cut; }
 std::vector<std::string> CacheShape::Flags(int callers) const {
   const int64_t pages = callers * ((max_length + page_tokens - 1) / page_tokens) * 3 / 2;
   const int64_t page_bytes = int64_t{page_tokens} * ModelSequence::kLayers * RowBytes(format);
-  return {absl::StrCat("--kv-format=", NameOf(format)),
-          absl::StrCat("--page-tokens=", page_tokens),
+  return {absl::StrCat("--kv-format=", NameOf(format)), absl::StrCat("--page-tokens=", page_tokens),
           absl::StrCat("--layers=", ModelSequence::kLayers),
           absl::StrCat("--cache-bytes=", pages * page_bytes), "--allow-shared-memory"};
 }
@@ -71,8 +70,10 @@ void RandomCaller::Step(bool may_abandon) {
 
 RandomCaller::Mishap RandomCaller::PickMishap() {
   const uint32_t dice = may_abandon_ ? UpTo(99) : 99;
-  return dice < 5 ? Mishap::kCancel : dice < 10 ? Mishap::kDeadline : dice < 11 ? Mishap::kCut
-                                                                                : Mishap::kNone;
+  return dice < 5    ? Mishap::kCancel
+         : dice < 10 ? Mishap::kDeadline
+         : dice < 11 ? Mishap::kCut
+                     : Mishap::kNone;
 }
 
 void RandomCaller::Suffer(Mishap mishap, grpc::ClientContext& context) {

@@ -1,8 +1,8 @@
 // A client that makes random calls on sequences of its own, and checks every answer with a model.
 //
 // A call that it abandons (by cancelling it, a tiny deadline or a cut connection) may take effect
-// at any later time. So it either retries the call, or fences it out with a higher revision and then
-// reads the sequences, which must be as if each abandoned call had run whole or not at all.
+// at any later time. So it either retries the call, or fences it out with a higher revision and
+// then reads the sequences, which must be as if each abandoned call had run whole or not at all.
 #pragma once
 
 #include <deque>

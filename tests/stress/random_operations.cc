@@ -62,7 +62,8 @@ RandomCaller::Operation RandomCaller::MakeRead() {
   const uint32_t layer = UpTo(ModelSequence::kLayers - 1);
   const uint32_t length = LengthOf(model_, id, layer);
   const uint32_t position = Percent(50) ? 0 : UpTo(length);
-  const uint32_t count = Percent(5) ? length - position + 1 : length - position - UpTo(length - position) / 2;
+  const uint32_t count =
+      Percent(5) ? length - position + 1 : length - position - UpTo(length - position) / 2;
   request->set_sequence_id(id);
   request->set_layer(layer);
   request->set_position(position);
@@ -176,8 +177,9 @@ void RandomCaller::CheckDecode(const v1::DecodeRequest& request, const Rows& que
         listed = listed.subspan(item.listed_rows());
       } else {
         const int64_t causal = std::max<int64_t>(0, std::ssize(rows) - (tokens - 1 - token));
-        seen.assign(rows.begin(),
-                    rows.begin() + (item.visible_rows().empty() ? causal : item.visible_rows(token)));
+        seen.assign(
+            rows.begin(),
+            rows.begin() + (item.visible_rows().empty() ? causal : item.visible_rows(token)));
       }
       if (!pool_.Attends(std::span(queries).subspan(query, heads), seen, request.softmax_scale(),
                          output.subspan(query * kOutputBytes, heads * kOutputBytes),

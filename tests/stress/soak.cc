@@ -41,10 +41,11 @@ Window Observe(const Server& server, Witness& witness, const std::atomic<int64_t
 
 // The first window is for warming up. The least of three is robust to a busy machine, and still
 // shows whatever only grows.
-void CheckFlat(const std::vector<Window>& windows, const char* name, double Window::*figure,
+void CheckFlat(const std::vector<Window>& windows, const char* name, double Window::* figure,
                double factor, double slack) {
   const auto least = [&](int first) {
-    return std::min({windows[first].*figure, windows[first + 1].*figure, windows[first + 2].*figure});
+    return std::min(
+        {windows[first].*figure, windows[first + 1].*figure, windows[first + 2].*figure});
   };
   const double early = least(1);
   const double late = least(kWindows - 3);

@@ -61,7 +61,7 @@ void Witness::Run(const std::stop_token& stop, Seconds pause) {
     const Clock::time_point start = Clock::now();
     int64_t retries = 0;
     absl::StatusOr<v1::DecodeResponse> reply = client_.Decode(request);
-    for (; IsOverload(reply.status()) && SecondsSince(start) < 30; ++retries) {
+    for (; IsShed(reply.status()) && SecondsSince(start) < 30; ++retries) {
       std::this_thread::sleep_for(std::chrono::milliseconds(10));
       reply = client_.Decode(request);
     }

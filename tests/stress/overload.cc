@@ -1,0 +1,186 @@
+// Measures the capacity with callers that wait for their answers, then offers more than that on a
+// fixed schedule. Times count from the schedule, so a sender that is held up hides nothing.
+#include <atomic>
+#include <deque>
+#include <mutex>
+
+#include "absl/strings/match.h"
+#include "tests/stress/commands.h"
+#include "tests/stress/link.h"
+#include "tests/stress/long_context.h"
+
+namespace mla::stress {
+namespace {
+
+constexpr int kClosedLoopCallers = 8;
+constexpr int kOverloadStreams = 4;
+
+// Calls a second.
+double MeasureCapacity(const Server& server, const v1::DecodeRequest& request, Seconds length) {
+  const grpc::ByteBuffer bytes = ToBuffer(request.SerializeAsString());
+  const Link link(server.address());
+  std::atomic<int64_t> answered = 0;
+  const Clock::time_point start = Clock::now();
+  InParallel(kClosedLoopCallers, [&](int) {
+    while (Clock::now() - start < length) {
+      RawCall call;
+      call.Start(link, "Decode", bytes);
+      const absl::Status status = call.Finish();
+      if (!IsOverload(status)) Must(status);
+      if (status.ok()) ++answered;
+    }
+  });
+  return static_cast<double>(answered) / SecondsSince(start);
+}
+
+// When each call is due, and what became of it. Any thread may call.
+class Schedule {
+ public:
+  Schedule(double rate, Seconds length, Seconds deadline)
+      : rate_(rate), calls_(std::llround(rate * length.count())), deadline_(deadline) {}
+
+  int64_t calls() const { return calls_; }
+  Seconds deadline() const { return deadline_; }
+  Clock::time_point Due(int64_t call) const {
+    return start_ +
+           std::chrono::duration_cast<Clock::duration>(Seconds(static_cast<double>(call) / rate_));
+  }
+
+  void Record(int64_t call, const absl::Status& status) {
+    const double seconds = SecondsSince(Due(call));
+    const std::lock_guard lock(mutex_);
+    if (absl::StartsWith(status.message(), "the queue is full")) return refused.push_back(seconds);
+    if (!absl::IsDeadlineExceeded(status)) Must(status);
+    if (!status.ok() || seconds > deadline_.count()) {
+      ++late;
+      return;
+    }
+    useful.push_back(seconds);
+    last_useful_ = Clock::now();
+  }
+
+  // Over the schedule's length, or longer if the last answer came after it.
+  double UsefulRate() const {
+    const Seconds length = std::max(last_useful_, Due(calls_)) - start_;
+    return static_cast<double>(useful.size()) / length.count();
+  }
+
+  // For when all calls have been recorded.
+  std::vector<double> useful;
+  std::vector<double> refused;
+  int64_t late = 0;
+
+ private:
+  const double rate_;
+  const int64_t calls_;
+  const Seconds deadline_;
+  const Clock::time_point start_ = Clock::now() + std::chrono::milliseconds(20);
+  std::mutex mutex_;
+  Clock::time_point last_useful_;
+};
+
+void OfferUnary(const Server& server, const v1::DecodeRequest& request, Schedule& schedule) {
+  struct Call {
+    int64_t number;
+    grpc::ClientContext context;
+    std::unique_ptr<grpc::GenericClientAsyncResponseReader> reader;
+    grpc::ByteBuffer reply;
+    grpc::Status status;
+  };
+  const grpc::ByteBuffer bytes = ToBuffer(request.SerializeAsString());
+  const Link link(server.address());
+  Waiter answers;
+  const std::jthread receiver([&] {
+    for (int64_t left = schedule.calls(); left > 0; --left) {
+      void* tag = nullptr;
+      bool ok = false;
+      answers.queue()->Next(&tag, &ok);
+      const std::unique_ptr<Call> call(static_cast<Call*>(tag));
+      schedule.Record(call->number, FromGrpc(call->status));
+    }
+  });
+  for (int64_t number = 0; number < schedule.calls(); ++number) {
+    std::this_thread::sleep_until(schedule.Due(number));
+    auto* call = new Call{number};
+    SetTimeout(call->context, schedule.Due(number) + schedule.deadline() - Clock::now());
+    call->reader = grpc::GenericStub(link.channel())
+                       .PrepareUnaryCall(&call->context, PathOf("Decode"), bytes, answers.queue());
+    call->reader->StartCall();
+    call->reader->Finish(&call->reply, &call->status, call);
+  }
+}
+
+void OfferOnStreams(const Server& server, const v1::DecodeRequest& request, Schedule& schedule) {
+  InParallel(kOverloadStreams, [&](int first) {
+    const Link link(server.address());
+    RawStream stream(link);
+    std::jthread receiver([&] {
+      for (v1::DecodeStreamResponse reply; stream.call->Read(&reply);) {
+        schedule.Record(static_cast<int64_t>(reply.tag()), StatusOf(reply));
+      }
+    });
+    v1::DecodeStreamRequest message;
+    *message.mutable_request() = request;
+    for (int64_t number = first; number < schedule.calls(); number += kOverloadStreams) {
+      std::this_thread::sleep_until(schedule.Due(number));
+      message.set_tag(number);
+      Require(stream.call->Write(message), "the stream broke");
+    }
+    stream.call->WritesDone();
+    receiver.join();
+    Must(FromGrpc(stream.call->Finish()));
+  });
+}
+
+// A stream's requests have no deadlines of their own, and a refusal waits for the replies before
+// it.
+void Overload(const OverloadOptions& options, bool streams) {
+  const Seconds deadline(options.deadline_ms / 1e3);
+  const Seconds length(options.seconds);
+  std::vector<std::string> flags = LongContext::Flags();
+  if (streams) flags.push_back(absl::StrFormat("--max-queue-wait=%.0fms", options.deadline_ms / 2));
+  Print("%s", streams ? "streams, with " + flags.back() : "unary calls, with deadlines");
+  Server server(flags);
+  const v1::DecodeRequest request = LongContext(server.Connect()).Decode();
+  std::vector<double> shares;
+  std::vector<double> refusals;
+  std::vector<double> late_shares;
+  Print(
+      "  capacity/s  offered/s  useful/s  share  refused  late  useful ms p50/p99  refusal ms "
+      "p50/p99");
+  for (int round = 0; round < options.rounds; ++round) {
+    const double capacity = MeasureCapacity(server, request, length);
+    Schedule schedule(options.load * capacity, length, deadline);
+    (streams ? OfferOnStreams : OfferUnary)(server, request, schedule);
+    Require(std::ssize(schedule.useful) + std::ssize(schedule.refused) + schedule.late ==
+                schedule.calls(),
+            "not every call was answered once");
+    shares.push_back(schedule.UsefulRate() / capacity);
+    late_shares.push_back(static_cast<double>(schedule.late) /
+                          static_cast<double>(schedule.calls()));
+    refusals.insert(refusals.end(), schedule.refused.begin(), schedule.refused.end());
+    const auto times = [](const std::vector<double>& seconds) {
+      if (seconds.empty()) return std::string("none");
+      return absl::StrFormat("%.1f/%.1f", Quantile(seconds, 0.5) * 1e3,
+                             Quantile(seconds, 0.99) * 1e3);
+    };
+    Print("  %10.0f  %9.0f  %8.0f  %5.2f  %7d  %4d  %17s  %18s", capacity, options.load * capacity,
+          schedule.UsefulRate(), shares.back(), schedule.refused.size(), schedule.late,
+          times(schedule.useful), times(schedule.refused));
+    server.AwaitMetric("mla_queue_bytes", 0);
+  }
+  Promise(Quantile(shares, 0.5) >= options.least_share, "too little of the capacity was kept");
+  Promise(Quantile(late_shares, 0.5) <= 1 - options.least_share, "calls were late, not refused");
+  Promise(!refusals.empty() && Quantile(refusals, 0.5) <= deadline.count() / (streams ? 1 : 5),
+          "refusals were not prompt");
+  server.Stop();
+}
+
+}  // namespace
+
+void RunOverload(const OverloadOptions& options) {
+  Overload(options, /*streams=*/false);
+  Overload(options, /*streams=*/true);
+}
+
+}  // namespace mla::stress
