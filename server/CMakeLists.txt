@@ -21,7 +21,7 @@ mla_library(mla_server
        OpenSSL::SSL prometheus-cpp::core spdlog::spdlog ZLIB::ZLIB)
 # Each group is one unit, so that protobuf's and gRPC's headers are parsed as seldom as can be.
 set(plain metrics/endpoint.cc metrics/metrics.cc net/acceptor.cc net/access.cc net/address.cc
-          net/socket.cc start_backend.cc)
+          net/refusal.cc net/socket.cc start_backend.cc)
 set(with_protobuf memory/buffer_pool.cc memory/mapping.cc memory/regions.cc net/region_socket.cc
                   serve.cc service/call_tensors.cc service/convert.cc service/input_tensors.cc
                   supervisor.cc)

@@ -19,8 +19,6 @@
 namespace mla {
 namespace {
 
-// A refused connection stays open a little, or its reset could overtake the explanation.
-constexpr std::chrono::milliseconds kRefusedTime(500);
 constexpr size_t kMaxRefused = 64;
 
 // A host that has vanished is noticed after two minutes.
@@ -33,16 +31,6 @@ void TuneTcp(int socket) {
   set(IPPROTO_TCP, TCP_KEEPIDLE, 60);
   set(IPPROTO_TCP, TCP_KEEPINTVL, 10);
   set(IPPROTO_TCP, TCP_KEEPCNT, 6);
-}
-
-// HTTP/2: an empty SETTINGS frame, then GOAWAY with ENHANCE_YOUR_CALM and a reason of a line.
-std::string GoAway(const std::string& reason) {
-  std::string frames(26, '\0');
-  frames[3] = 4;
-  frames[11] = static_cast<char>(8 + reason.size());
-  frames[12] = 7;
-  frames[25] = 11;
-  return frames + reason;
 }
 
 }  // namespace
@@ -83,7 +71,7 @@ void Acceptor::Run() {
   for (;;) {
     std::array<epoll_event, 64> events;
     const int count = epoll_wait(poller_.get(), events.data(), events.size(),
-                                 refused_.empty() ? -1 : kRefusedTime.count());
+                                 refused_.empty() ? -1 : Refusal::kTime.count());
     std::vector<int> listeners;  // Served last, so that those who have left make room.
     for (int i = 0; i < count; ++i) {
       const int descriptor = events[i].data.fd;
@@ -92,13 +80,17 @@ void Acceptor::Run() {
       if (const auto ended = connections_.extract(descriptor)) {
         epoll_ctl(poller_.get(), EPOLL_CTL_DEL, descriptor, nullptr);
         options_.on_count(-1);
+      } else if (const auto refused = std::ranges::find(refused_, descriptor, &Refusal::descriptor);
+                 refused != refused_.end()) {
+        refused->Read();
       } else {
         listeners.push_back(descriptor);
       }
     }
     for (const int listener : listeners) Accept(listener);
     const auto now = std::chrono::steady_clock::now();
-    while (!refused_.empty() && (refused_.size() >= kMaxRefused || refused_.front().until <= now)) {
+    while (!refused_.empty() &&
+           (refused_.size() >= kMaxRefused || refused_.front().until() <= now)) {
       refused_.pop_front();
     }
   }
@@ -126,10 +118,10 @@ void Acceptor::Accept(int listener) {
 void Acceptor::Refuse(File socket) {
   options_.on_refusal();
   if (!options_.plaintext) return;
-  const std::string frames =
-      GoAway(absl::StrCat("the server is at max_connections, ", options_.max_connections));
-  send(socket.get(), frames.data(), frames.size(), MSG_NOSIGNAL);
-  refused_.push_back({std::move(socket), std::chrono::steady_clock::now() + kRefusedTime});
+  // Edge-triggered, so that one that has had its answer need not be read again.
+  Watch(socket.get(), EPOLLIN | EPOLLET);
+  refused_.emplace_back(std::move(socket), absl::StrCat("the server is at max_connections, ",
+                                                        options_.max_connections));
 }
 
 void Acceptor::DropUnwritable(std::chrono::milliseconds patience) {

@@ -12,6 +12,7 @@
 #include <unordered_map>
 
 #include "absl/status/statusor.h"
+#include "server/net/refusal.h"
 #include "server/net/socket.h"
 
 namespace mla {
@@ -38,11 +39,6 @@ class Acceptor {
   void DropUnwritable(std::chrono::milliseconds patience);
 
  private:
-  struct Refused {
-    File socket;
-    std::chrono::steady_clock::time_point until;
-  };
-
   Acceptor(ListeningSockets sockets, Options options);
 
   bool Watch(int descriptor, uint32_t events) const;
@@ -57,7 +53,7 @@ class Acceptor {
   std::mutex mutex_;
   // A second descriptor of each, by its number, to see it end. Guarded by mutex_.
   std::unordered_map<int, std::shared_ptr<File>> connections_;
-  std::deque<Refused> refused_;
+  std::deque<Refusal> refused_;
   std::thread thread_;
 };
 
