@@ -2,6 +2,8 @@
 
 #include <pthread.h>
 
+#include <algorithm>
+
 namespace mla {
 namespace {
 
@@ -21,6 +23,7 @@ void CompletionLoop::Stop() {
 }
 
 void CompletionLoop::Start(int threads) {
+  slow_room_ = std::max(1, threads / 2);
   for (int i = 0; i < threads; ++i) threads_.emplace_back([this] { Run(); });
 }
 
@@ -40,6 +43,20 @@ void CompletionLoop::ExpectDelay() {
     help_wanted_ = true;
   }
   unparked_.notify_one();
+}
+
+void CompletionLoop::RunSlowly(const Completion& completion) {
+  std::unique_lock lock(slow_mutex_);
+  slow_.push_back(&completion);
+  if (slow_room_ == 0) return;
+  for (--slow_room_; !slow_.empty(); lock.lock()) {
+    const Completion next = *slow_.front();
+    slow_.pop_front();
+    lock.unlock();
+    ExpectDelay();
+    next(true);
+  }
+  ++slow_room_;
 }
 
 void CompletionLoop::Run() {

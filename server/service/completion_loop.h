@@ -41,6 +41,9 @@ class CompletionLoop {
   void Post(const Completion& completion);
   // Says that the running completion is about to be slow, so another thread should be looking.
   void ExpectDelay();
+  // For a running completion. Calls `completion` now, or leaves it to a thread that is doing such
+  // work if half of them are. The others stay free for quick calls.
+  void RunSlowly(const Completion& completion);
 
  private:
   struct Event {
@@ -74,6 +77,10 @@ class CompletionLoop {
     const std::lock_guard lock(posted_mutex_);
     alarm_set_ = false;
   };
+
+  std::mutex slow_mutex_;
+  std::deque<const Completion*> slow_;  // Guarded by slow_mutex_.
+  int slow_room_ = 0;                   // Threads. Guarded by slow_mutex_.
 
   std::mutex park_mutex_;
   std::condition_variable unparked_;

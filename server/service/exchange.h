@@ -108,6 +108,10 @@ inline TimePoint DeadlineOf(const grpc::ServerContext& context) {
   return Clock::now() + std::min<Clock::duration>(left, std::chrono::years(1));
 }
 
+// A request that may be this large goes through CompletionLoop::RunSlowly. Parsing it is slow, and
+// takes memory that the queue has not counted yet.
+inline constexpr size_t kHugeRequestBytes = 16 << 20;
+
 // Parse, then Prepare, then Submit; and Finish after the engine's answer or the first error.
 template <typename RequestMessage, typename ResponseMessage>
 class Exchange {
@@ -122,6 +126,7 @@ class Exchange {
     arrival_ = Clock::now();
     return UnlessOutOfMemory([&] {
       const absl::Cleanup clear = [&] { serialised.Clear(); };
+      if (work_.cancelled) return absl::CancelledError("cancelled before it was parsed");
       MLA_RETURN_IF_ERROR(InflateIfCompressed(serialised, kMaxMessageBytes));
       request_bytes_ = static_cast<int64_t>(serialised.Length());
       if (request_bytes_ >= kSlowBytes) environment_.loop->ExpectDelay();

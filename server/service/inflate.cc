@@ -17,6 +17,18 @@ bool MayBeCompressed(uint8_t first) { return first == 0x1f || first == 0x78; }
 
 }  // namespace
 
+bool MayReach(grpc::ByteBuffer& message, size_t bytes) {
+  constexpr size_t kMostGrowth = 1032;  // Of deflate.
+  if (message.Length() * kMostGrowth < bytes) return false;
+  if (message.Length() >= bytes) return true;
+  grpc::ProtoBufferReader reader(&message);
+  const void* data = nullptr;
+  int size = 0;
+  while (size == 0 && reader.Next(&data, &size)) {
+  }
+  return size > 0 && MayBeCompressed(*static_cast<const uint8_t*>(data));
+}
+
 absl::Status InflateIfCompressed(grpc::ByteBuffer& message, size_t limit_bytes) {
   constexpr size_t kSliceBytes = 64 << 10;
   constexpr int kEitherHeader = MAX_WBITS + 32;

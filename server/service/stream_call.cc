@@ -71,6 +71,13 @@ class StreamCall {
   }
 
   void OnRead(bool ok) {
+    if (ok && MayReach(serialised_, kHugeRequestBytes)) {
+      return environment_.loop->RunSlowly(on_turn_);
+    }
+    EndRead(ok);
+  }
+
+  void EndRead(bool ok) {
     if (ok) Accept();
     Lock lock(mutex_);
     reading_ = false;
@@ -84,6 +91,7 @@ class StreamCall {
     {
       const Lock lock(mutex_);
       entry.message = std::move(kept_message_);
+      if (broken_) entry.exchange.Cancel();
     }
     if (entry.message == nullptr) entry.message = std::make_unique<v1::DecodeStreamRequest>();
     absl::Status status = entry.exchange.Parse(serialised_, *entry.message);
@@ -219,6 +227,7 @@ class StreamCall {
 
   Completion on_arrival_ = [this](bool ok) { OnArrival(ok); };
   Completion on_read_ = [this](bool ok) { OnRead(ok); };
+  Completion on_turn_ = [this](bool) { EndRead(true); };
   Completion on_answer_ = [this](bool) { WriteOldest(); };
   Completion on_written_ = [this](bool ok) { OnWritten(ok); };
   Completion on_finished_ = [this](bool) { Release(); };

@@ -35,13 +35,18 @@ class UnaryCall {
       return;
     }
     Expect(environment_, method_);
-    absl::Status status = Authenticate(context_, environment_.parts.tokens);
+    const absl::Status status = Authenticate(context_, environment_.parts.tokens);
     if (!status.ok()) {
       serialised_.Clear();
       method_.Record(status, context_);
       return responder_.FinishWithError(ToGrpc(status), &on_sent_);
     }
-    status = exchange_.Parse(serialised_, *request_);
+    if (MayReach(serialised_, kHugeRequestBytes)) return environment_.loop->RunSlowly(on_turn_);
+    Accept();
+  }
+
+  void Accept() {
+    absl::Status status = exchange_.Parse(serialised_, *request_);
     if (status.ok()) status = exchange_.Prepare(*request_);
     if (!status.ok() || std::is_same_v<RequestMessage, v1::GetInfoRequest>) return Reply(status);
 
@@ -92,6 +97,7 @@ class UnaryCall {
   std::atomic<int> events_left_ = 2;  // on_sent_ and on_end_, in either order.
 
   Completion on_arrival_ = [this](bool ok) { OnArrival(ok); };
+  Completion on_turn_ = [this](bool) { Accept(); };
   Completion on_answer_ = [this](bool) { Reply(answer_); };
   Completion on_sent_ = [this](bool) { OnSent(); };
   Completion on_end_ = [this](bool) { OnEnd(); };
