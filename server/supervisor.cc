@@ -1,10 +1,13 @@
 #include "server/supervisor.h"
 
+#include <malloc.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <csignal>
 #include <cstdlib>
+#include <fstream>
 #include <thread>
 
 #include "absl/strings/str_cat.h"
@@ -71,16 +74,46 @@ class Watchdog {
   Clock::duration stuck_for_{};
 };
 
+// glibc keeps what a burst of large requests was received into. Giving it back makes the next
+// burst slower, so that waits until the process has stopped growing and shrinking.
+class HeapTrimmer {
+ public:
+  void Tick() {
+    const int64_t now = ResidentBytes();
+    const bool steady = std::abs(now - std::exchange(last_, now)) < kSteadyBytes;
+    least_ = std::min(least_, now);
+    if (!steady || now - least_ < kBurstBytes) return;
+    malloc_trim(0);
+    least_ = ResidentBytes();
+  }
+
+ private:
+  static constexpr int64_t kSteadyBytes = 1 << 20;
+  static constexpr int64_t kBurstBytes = 512 << 20;
+
+  static int64_t ResidentBytes() {
+    int64_t mapped_pages = 0;
+    int64_t resident_pages = 0;
+    std::ifstream("/proc/self/statm") >> mapped_pages >> resident_pages;
+    return resident_pages * sysconf(_SC_PAGESIZE);
+  }
+
+  int64_t last_ = ResidentBytes();
+  int64_t least_ = last_;  // Since the last trim.
+};
+
 int WaitForSignal(const Supervised& server) {
   const sigset_t signals = StopSignals();
   const timespec tick = {.tv_nsec = std::chrono::nanoseconds(kTick).count()};
   Watchdog watchdog(server.engine, server.step_timeout);
+  HeapTrimmer trimmer;
   absl::Status tokens;
   for (int64_t ticks = 1;; ++ticks) {
     if (const int signal = sigtimedwait(&signals, nullptr, &tick); signal > 0) return signal;
     watchdog.Tick();
     if (ticks % kTicksInASecond != 0) continue;
     server.rpc.EvictStalledReaders();
+    trimmer.Tick();
     if (server.tokens == nullptr) continue;
     if (const absl::Status last = std::exchange(tokens, server.tokens->Reload());
         !tokens.ok() && tokens != last) {
