@@ -16,6 +16,7 @@ void RunModel(const ModelOptions& options);
 struct MemoryOptions {
   int callers = 32;
   int connections = 8;
+  int volleys = 3;
   int64_t queue_mib = 1024;
   int64_t receive_mib = 1024;
   int rpc_threads = 2;

@@ -69,7 +69,9 @@ bool IsOverload(const absl::Status& status) {
                               says);
 }
 
-bool IsShed(const absl::Status& status) { return IsOverload(status) || absl::IsUnavailable(status); }
+bool IsShed(const absl::Status& status) {
+  return IsOverload(status) || absl::IsUnavailable(status);
+}
 
 Server::Server(const std::vector<std::string>& flags)
     : process_(Must(ServerProcess::Start(flags))) {

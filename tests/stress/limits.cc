@@ -2,6 +2,7 @@
 // prompt and name the limit, other callers must not notice, and the room must come back.
 #include <sys/resource.h>
 
+#include <atomic>
 #include <deque>
 
 #include "absl/strings/match.h"
@@ -69,14 +70,11 @@ class LimitsTrial {
   }
 
   void Sequences() {
-    int made = 0;
-    const auto open = [&] {
-      absl::Status status = client_.CreateSequence(absl::StrCat(made));
-      if (status.ok()) ++made;
-      return status;
-    };
-    Exhaust("sequences", client_.limits().max_sequences() - 1, "max_sequences", open,
-            [&] { Must(client_.ReleaseSequence(absl::StrCat(--made))); });
+    std::atomic<int> made = 0;
+    const auto open = [&] { return client_.CreateSequence(absl::StrCat(made++)); };
+    const auto close_one = [&] { Must(client_.ReleaseSequence("0")); };
+    Exhaust("sequences", client_.limits().max_sequences() - 1, "max_sequences", open, close_one,
+            /*threads=*/16);
     const absl::Status fork = client_.ForkSequence("witness", "fork");
     Promise(absl::StrContains(fork.message(), "max_sequences"), "a fork got " + fork.ToString());
   }
@@ -120,9 +118,11 @@ class LimitsTrial {
   using Attempt = std::function<absl::Status()>;
 
   void Exhaust(const char* what, int64_t room, const char* limit, const Attempt& open,
-               const std::function<void()>& close_one) const {
+               const std::function<void()>& close_one, int threads = 1) const {
     const int64_t resident_bytes = server_.ResidentBytes();
-    for (int64_t i = 0; i < room; ++i) Must(open());
+    InParallel(threads, [&](int first) {
+      for (int64_t i = first; i < room; i += threads) Must(open());
+    });
     Print("%d %s take %.1f KiB each", room, what,
           static_cast<double>(server_.ResidentBytes() - resident_bytes) / 1024 /
               static_cast<double>(room));

@@ -27,7 +27,7 @@ LongContext::LongContext(const Client& client)
     }
     if (seconds >= kLeastKernelSeconds) {
       Print("a call is %d items of %d heads over %d rows: %.1f ms on the device", items,
-                   kLongContextHeads, rows, seconds * 1e3);
+            kLongContextHeads, rows, seconds * 1e3);
       return;
     }
     if (2 * rows > client.limits().max_sequence_tokens()) {

@@ -52,6 +52,7 @@ void AddCommands(CLI::App& app) {
   Command(app, "memory", "Check the bound on memory under the most costly requests", RunMemory)
       .Number("--callers", &MemoryOptions::callers, "That send at once")
       .Number("--connections", &MemoryOptions::connections, "That they share")
+      .Number("--volleys", &MemoryOptions::volleys, "How often all send the largest message")
       .Number("--queue-mib", &MemoryOptions::queue_mib, "The server's --queue-bytes")
       .Number("--receive-mib", &MemoryOptions::receive_mib, "The server's --receive-bytes")
       .Number("--rpc-threads", &MemoryOptions::rpc_threads, "The server's --rpc-threads")

@@ -14,12 +14,14 @@ namespace {
 constexpr int64_t kLargestMiB = 256;
 constexpr int64_t kCacheMiB = 264;        // The largest write, and the small caller's sequence.
 constexpr uint32_t kReplyRows = 180'000;  // 100 MiB: no socket or HTTP/2 window swallows that.
+constexpr int64_t kKeptMiB = kCacheMiB + 512;
 constexpr Seconds kReadTime(10);
 
 // What docs/reliability.md promises, beyond what the idle server holds.
 int64_t BoundMiB(const MemoryOptions& options) {
-  return options.queue_mib * 9 / 8 + options.receive_mib + options.rpc_threads * 2 * kLargestMiB +
-         kLargestMiB + (TestBackend() == "cpu" ? kCacheMiB : 0);
+  return options.queue_mib * 9 / 8 + options.receive_mib +
+         std::max(1, options.rpc_threads / 2) * 2 * kLargestMiB + kLargestMiB +
+         (TestBackend() == "cpu" ? kCacheMiB : 0);
 }
 
 // A fresh server, with a small caller beside whatever the case does.
@@ -45,8 +47,10 @@ class Trial {
 
   void Largest() {
     const grpc::ByteBuffer request = WriteOfSize("large", kLargestMiB * kMiB).Plain();
-    Volley("WriteKv", request, "OK");
+    for (int i = 0; i < options_.volleys; ++i) Volley("WriteKv", request, "OK");
     Must(Retried("WriteKv", request));
+    Promise(Eventually([&] { return server_.ResidentBytes() - idle_bytes_ < kKeptMiB * kMiB; }),
+            "the memory of the requests did not come back");
   }
 
   void Oversized() {

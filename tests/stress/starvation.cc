@@ -44,10 +44,11 @@ void RunStarvation(const StarvationOptions& options) {
   v1::ReadKvRequest read;
   read.set_sequence_id("large");
   read.set_count(largest / RowBytes(KvFormat::kFp8) - 1);
-  const std::vector<std::pair<std::string, grpc::ByteBuffer>> huge_calls = {
-      {"Decode", ToBuffer(context.Decode(kHugeDecodeTimes).SerializeAsString())},
-      {"WriteKv", WriteOfSize("large", largest).Plain()},
-      {"ReadKv", ToBuffer(read.SerializeAsString())}};
+  const std::vector<std::tuple<std::string, std::string, grpc::ByteBuffer>> huge_calls = {
+      {"decodes", "Decode", ToBuffer(context.Decode(kHugeDecodeTimes).SerializeAsString())},
+      {"writes", "WriteKv", WriteOfSize("large", largest).Plain()},
+      {"gzip", "WriteKv", WriteOfSize("large", largest).Gzipped()},
+      {"reads", "ReadKv", ToBuffer(read.SerializeAsString())}};
   {
     Witness witness(server, Seconds(0.002));
     const auto report = [&](const std::string& beside, double huge_seconds) {
@@ -60,8 +61,8 @@ void RunStarvation(const StarvationOptions& options) {
     Print("beside    huge call ms  small calls  p50 ms  p90 ms  p99 ms  most ms");
     std::this_thread::sleep_for(Seconds(options.seconds / 4));
     report("nothing", 0);
-    for (const auto& [method, request] : huge_calls) {
-      report(method, Quantile(Hog(server, method, request, Seconds(options.seconds)), 0.5));
+    for (const auto& [name, method, request] : huge_calls) {
+      report(name, Quantile(Hog(server, method, request, Seconds(options.seconds)), 0.5));
     }
   }
   server.Stop();
