@@ -14,8 +14,10 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 
 set(MLA_TEST_OPTIMISATION -O1)
 if(MLA_SANITIZE)
-  set(CMAKE_CXX_FLAGS_RELEASE "-O1 -g1 -DNDEBUG")
-  set(MLA_TEST_OPTIMISATION -O0)  # They take far longer to optimise than to run.
+  # All but the kernels take far longer to optimise than their tests do to run.
+  set(MLA_SANITIZED_OPTIMISATION -O0 CACHE STRING "For all but the kernels")
+  set(CMAKE_CXX_FLAGS_RELEASE "${MLA_SANITIZED_OPTIMISATION} -g1 -DNDEBUG")
+  set(MLA_TEST_OPTIMISATION "")
   add_compile_options(-fsanitize=${MLA_SANITIZE} -fno-sanitize-recover=all)
   add_link_options(-fsanitize=${MLA_SANITIZE})
 endif()
@@ -27,10 +29,14 @@ target_compile_options(mla_options INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>"
   "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${MLA_WERROR}>>:-Werror>")
 
-# mla_library(name SOURCES ... DEPS ...): a static library, internal to the project.
+# mla_library(name [HOT] SOURCES ... DEPS ...): a static library, internal to the project. A HOT one
+# has inner loops, and is optimised under a sanitizer too.
 function(mla_library name)
-  cmake_parse_arguments(ARG "" "" "SOURCES;DEPS" ${ARGN})
+  cmake_parse_arguments(ARG "HOT" "" "SOURCES;DEPS" ${ARGN})
   add_library(${name} STATIC ${ARG_SOURCES})
+  if(ARG_HOT AND MLA_SANITIZE)
+    target_compile_options(${name} PRIVATE -O1)
+  endif()
   target_link_libraries(${name} PUBLIC mla_options ${ARG_DEPS})
 endfunction()
 

@@ -1,7 +1,7 @@
-mla_library(mla_reference SOURCES reference/reference.cc)
+mla_library(mla_reference HOT SOURCES reference/reference.cc)
 
 # What the devices share: the interfaces, the number formats and the planner.
-mla_library(mla_core SOURCES foreign_rows.cc host_rows.cc plan.cc
+mla_library(mla_core HOT SOURCES foreign_rows.cc host_rows.cc plan.cc
             DEPS absl::status absl::statusor absl::strings)
 # Lets the conversions vectorise. Neither flag changes a result.
 set_source_files_properties(foreign_rows.cc host_rows.cc

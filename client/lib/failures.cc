@@ -73,7 +73,8 @@ absl::Status SequencesLostError(const std::vector<std::string>& ids) {
   absl::Status status = absl::DataLossError(absl::StrCat(
       "the server has lost sequence \"", absl::CEscape(ids.front()), "\"",
       ids.size() > 1 ? absl::StrCat(" and ", ids.size() - 1, " more") : "", ": prefill again"));
-  status.SetPayload(kLostPayload, absl::Cord(listing.SerializeAsString()));
+  // From a view: clang and GCC give Cord's constructor from a string different symbols.
+  status.SetPayload(kLostPayload, absl::Cord(absl::string_view(listing.SerializeAsString())));
   return status;
 }
 

@@ -4,7 +4,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 # No -m flags: each kernel set names its own instructions, for the reason given in target.h.
-mla_library(mla_cpu
+mla_library(mla_cpu HOT
   SOURCES cpu_device.cc dispatch.cc host.cc thread_pool.cc ${kernel_sets}
   DEPS mla_core absl::function_ref Threads::Threads)
 set_source_files_properties(${kernel_sets} PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)

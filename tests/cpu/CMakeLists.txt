@@ -1,5 +1,5 @@
 set(cpu "${PROJECT_SOURCE_DIR}/kernels/cpu")
-mla_library(mla_cpu_emulated
+mla_library(mla_cpu_emulated HOT
   SOURCES "${cpu}/avx512.cc" "${cpu}/avx512_bf16.cc" "${cpu}/amx.cc" DEPS mla_cpu)
 target_include_directories(mla_cpu_emulated PRIVATE emulated)
 target_compile_definitions(mla_cpu_emulated PRIVATE MLA_EMULATE_INTRINSICS

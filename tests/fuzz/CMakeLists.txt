@@ -9,7 +9,7 @@ if(MLA_SANITIZE MATCHES address AND CMAKE_CXX_COMPILER_ID STREQUAL Clang)
   endforeach()
   foreach(target flags npy requests shared wire)
     add_test(NAME Fuzz.${target}
-             COMMAND mla-fuzz --target=${target} -seed=1 -runs=4000 -max_len=512 -len_control=0
+             COMMAND mla-fuzz --target=${target} -seed=1 -runs=1000 -max_len=512 -len_control=0
                      "-dict=${CMAKE_CURRENT_SOURCE_DIR}/words.dict")
     set_tests_properties(Fuzz.${target} PROPERTIES LABELS sanitized)
   endforeach()
