@@ -83,8 +83,11 @@ class HeapTrimmer {
     const bool steady = std::abs(now - std::exchange(last_, now)) < kSteadyBytes;
     least_ = std::min(least_, now);
     if (!steady || now - least_ < kBurstBytes) return;
+    // Asked last, since it locks the heaps. The burst may still be going on.
+    const auto in_use = static_cast<int64_t>(mallinfo2().uordblks);
+    if (now - least_ - in_use < kBurstBytes / 2) return;
     malloc_trim(0);
-    least_ = ResidentBytes();
+    least_ = ResidentBytes() - in_use;
   }
 
  private:
@@ -99,7 +102,7 @@ class HeapTrimmer {
   }
 
   int64_t last_ = ResidentBytes();
-  int64_t least_ = last_;  // Since the last trim.
+  int64_t least_ = last_;  // Since the last trim, less the heap that was then in use.
 };
 
 int WaitForSignal(const Supervised& server) {
