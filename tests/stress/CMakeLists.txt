@@ -12,5 +12,22 @@ set_target_properties(mla-stress PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZ
 # CLI11 is slow to optimise, and runs once.
 set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0 SKIP_UNITY_BUILD_INCLUSION ON)
 mla_link_grpc_statically(mla-stress)
+add_dependencies(mla-stress mla-server)
 
+# Quick forms. The defaults are those of the figures in docs/reliability.md.
 add_test(NAME Stress.Model COMMAND mla-stress model)
+add_test(NAME Stress.Memory
+         COMMAND mla-stress memory --callers=4 --connections=2 --volleys=1 --queue-mib=256
+                 --receive-mib=512)
+add_test(NAME Stress.Soak COMMAND mla-stress soak --minutes=0.25 --ignore-latency)
+add_test(NAME Stress.Limits COMMAND mla-stress limits --prompt-seconds=5)
+add_test(NAME Stress.Scaling COMMAND mla-stress scaling)
+add_test(NAME Stress.Overload
+         COMMAND mla-stress overload --seconds=1 --deadline-ms=200 --least-share=0.75
+                 --by-device-time)
+add_test(NAME Stress.Starvation COMMAND mla-stress starvation --seconds=0.5 --most-ms=200)
+
+set(timed Stress.Limits Stress.Scaling Stress.Overload Stress.Starvation)
+set_tests_properties(${timed} PROPERTIES RUN_SERIAL ON)
+set_tests_properties(${timed} Stress.Memory Stress.Soak PROPERTIES LABELS timing TIMEOUT 600)
+set_tests_properties(Stress.Model PROPERTIES TIMEOUT 600)

@@ -42,6 +42,7 @@ struct OverloadOptions {
   double load = 2;  // Times the capacity.
   double deadline_ms = 100;
   double least_share = 0.9;
+  bool by_device_time = false;
 };
 void RunOverload(const OverloadOptions& options);
 

@@ -68,7 +68,9 @@ void AddCommands(CLI::App& app) {
       .Number("--rounds", &OverloadOptions::rounds, "The median round is judged")
       .Number("--load", &OverloadOptions::load, "What is offered, as a multiple of the capacity")
       .Number("--deadline-ms", &OverloadOptions::deadline_ms, "A later answer is of no use")
-      .Number("--least-share", &OverloadOptions::least_share, "Of the capacity, to be kept");
+      .Number("--least-share", &OverloadOptions::least_share, "Of the capacity, to be kept")
+      .Switch("--by-device-time", &OverloadOptions::by_device_time,
+              "Judge the useful share of the device's time, for a cpu that has other work");
   Command(app, "starvation", "Check a small caller's latency beside huge calls", RunStarvation)
       .Number("--seconds", &StarvationOptions::seconds, "For each kind of huge call")
       .Number("--most-ms", &StarvationOptions::most_ms, "For nine in ten of the small calls");

@@ -33,6 +33,15 @@ double MeasureCapacity(const Server& server, const v1::DecodeRequest& request, S
   return static_cast<double>(answered) / SecondsSince(start);
 }
 
+// On the cpu backend this rises when other threads take the device's core.
+double DeviceSecondsPerCall(const Server& server, const std::function<void()>& load) {
+  const double seconds = server.Metric("mla_kernel_duration_seconds_sum");
+  const double calls = server.Metric("mla_batch_calls_sum");
+  load();
+  return (server.Metric("mla_kernel_duration_seconds_sum") - seconds) /
+         (server.Metric("mla_batch_calls_sum") - calls);
+}
+
 // When each call is due, and what became of it. Any thread may call.
 class Schedule {
  public:
@@ -145,17 +154,21 @@ void Overload(const OverloadOptions& options, bool streams) {
   std::vector<double> shares;
   std::vector<double> refusals;
   std::vector<double> late_shares;
-  Print(
-      "  capacity/s  offered/s  useful/s  share  refused  late  useful ms p50/p99  refusal ms "
-      "p50/p99");
+  Print("  capacity/s  offered/s  useful/s  share  by device time  refused  late  %s",
+        "useful ms p50/p99  refusal ms p50/p99");
   for (int round = 0; round < options.rounds; ++round) {
-    const double capacity = MeasureCapacity(server, request, length);
+    double capacity = 0;
+    const double peak_cost =
+        DeviceSecondsPerCall(server, [&] { capacity = MeasureCapacity(server, request, length); });
     Schedule schedule(options.load * capacity, length, deadline);
-    (streams ? OfferOnStreams : OfferUnary)(server, request, schedule);
+    const double cost = DeviceSecondsPerCall(
+        server, [&] { (streams ? OfferOnStreams : OfferUnary)(server, request, schedule); });
     Require(std::ssize(schedule.useful) + std::ssize(schedule.refused) + schedule.late ==
                 schedule.calls(),
             "not every call was answered once");
-    shares.push_back(schedule.UsefulRate() / capacity);
+    const double share = schedule.UsefulRate() / capacity;
+    const double device_share = share * cost / peak_cost;
+    shares.push_back(options.by_device_time ? device_share : share);
     late_shares.push_back(static_cast<double>(schedule.late) /
                           static_cast<double>(schedule.calls()));
     refusals.insert(refusals.end(), schedule.refused.begin(), schedule.refused.end());
@@ -164,9 +177,9 @@ void Overload(const OverloadOptions& options, bool streams) {
       return absl::StrFormat("%.1f/%.1f", Quantile(seconds, 0.5) * 1e3,
                              Quantile(seconds, 0.99) * 1e3);
     };
-    Print("  %10.0f  %9.0f  %8.0f  %5.2f  %7d  %4d  %17s  %18s", capacity, options.load * capacity,
-          schedule.UsefulRate(), shares.back(), schedule.refused.size(), schedule.late,
-          times(schedule.useful), times(schedule.refused));
+    Print("  %10.0f  %9.0f  %8.0f  %5.2f  %14.2f  %7d  %4d  %17s  %18s", capacity,
+          options.load * capacity, schedule.UsefulRate(), share, device_share,
+          schedule.refused.size(), schedule.late, times(schedule.useful), times(schedule.refused));
     server.AwaitMetric("mla_queue_bytes", 0);
   }
   Promise(Quantile(shares, 0.5) >= options.least_share, "too little of the capacity was kept");
