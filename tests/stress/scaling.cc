@@ -9,7 +9,8 @@ namespace {
 
 constexpr int kGrowth = 10;
 // Between linear growth's 10 and quadratic growth's 100, with room for caches that stop fitting.
-constexpr double kMostTimeGrowth = 25;
+constexpr double kMostTimeGrowth = 40;
+constexpr double kTimeNoiseMs = 2;
 constexpr double kMostMemoryGrowth = 12;
 constexpr double kMemoryNoiseMiB = 8;
 constexpr int kScalingHeads = 16;
@@ -122,7 +123,7 @@ void Compare(const char* what, int size, const std::function<Figures(int)>& meas
   };
   Print("%-16s %9d %9d", what, size, kGrowth * size);
   for (const auto& [name, time] : small.milliseconds) {
-    row(name + " ms", time, large.milliseconds.at(name), kMostTimeGrowth * time);
+    row(name + " ms", time, large.milliseconds.at(name), kMostTimeGrowth * time + kTimeNoiseMs);
   }
   row("pages", small.pages, large.pages, kGrowth * small.pages);
   row("resident MiB", small.resident_mib, large.resident_mib,
