@@ -21,7 +21,7 @@ add_test(NAME Stress.Memory
                  --receive-mib=512)
 add_test(NAME Stress.Soak COMMAND mla-stress soak --minutes=0.25 --ignore-latency)
 add_test(NAME Stress.Limits COMMAND mla-stress limits --prompt-seconds=5)
-add_test(NAME Stress.Scaling COMMAND mla-stress scaling)
+add_test(NAME Stress.Scaling COMMAND mla-stress scaling --sequences=300)
 add_test(NAME Stress.Overload
          COMMAND mla-stress overload --seconds=1 --deadline-ms=200 --least-share=0.75
                  --by-device-time)
