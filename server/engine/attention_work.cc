@@ -38,22 +38,22 @@ bool AddAttention(const DecodeOp& op, SequenceLayer where, int32_t length, int64
   // Tokens share one pass over the rows, unless that alone would overfill a step.
   const int32_t tokens = sparse || progress.token > 0 || whole > room ? 1 : item.query_tokens;
   for (; progress.token < item.query_tokens; progress.token += tokens) {
-    const int64_t more = whole * tokens / item.query_tokens;
+    const int64_t more = tokens == item.query_tokens ? whole : whole / item.query_tokens;
     if (work > 0 && work + more > room) return false;
     work += more;
     const int64_t query = progress.query;
-    AttendItem& added = (sparse ? step.sparse_items : step.items).emplace_back();
-    added = {.where = where,
-             .query_tokens = tokens,
-             .query = op.query.From(query),
-             .output = op.output + query * kLatentValues * sizeof(uint16_t),
-             .lse = op.lse == nullptr ? nullptr : op.lse + query * sizeof(float),
-             .output_pinned = op.output_pinned,
-             .listed_pinned = op.listed_pinned,
-             .listed = sparse ? item.listed_rows[progress.token].positions : nullptr};
-    for (int32_t i = 0; i < tokens; ++i) {
-      added.visible[i] = VisibleRows(item, progress.token + i, length);
-    }
+    std::array<int32_t, kMaxQueryTokens> visible = {};
+    for (int32_t i = 0; i < tokens; ++i) visible[i] = VisibleRows(item, progress.token + i, length);
+    (sparse ? step.sparse_items : step.items)
+        .push_back({.where = where,
+                    .query_tokens = tokens,
+                    .visible = visible,
+                    .query = op.query.From(query),
+                    .output = op.output + query * kLatentValues * sizeof(uint16_t),
+                    .lse = op.lse == nullptr ? nullptr : op.lse + query * sizeof(float),
+                    .output_pinned = op.output_pinned,
+                    .listed_pinned = op.listed_pinned,
+                    .listed = sparse ? item.listed_rows[progress.token].positions : nullptr});
     progress.query += tokens * op.heads;
   }
   progress.token = 0;
