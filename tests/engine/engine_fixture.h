@@ -9,7 +9,7 @@
 #include "kernels/codec.h"
 #include "kernels/host_rows.h"
 #include "server/engine/engine.h"
-#include "tests/server/held_backend.h"
+#include "tests/engine/held_backend.h"
 
 namespace mla {
 

@@ -1,7 +1,7 @@
 // The batcher and the cache's rules, stepped by hand.
 #include "server/engine/cache_layout.h"
 #include "server/engine/queue_budget.h"
-#include "tests/server/engine_fixture.h"
+#include "tests/engine/engine_fixture.h"
 
 namespace mla {
 namespace {

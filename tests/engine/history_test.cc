@@ -14,7 +14,7 @@
 #include "kernels/reference/reference.h"
 #include "server/engine/engine.h"
 #include "server/engine/engine_thread.h"
-#include "tests/server/held_backend.h"
+#include "tests/engine/held_backend.h"
 
 namespace mla {
 namespace {

@@ -1,5 +1,5 @@
 // Reserving, draining and the idle lease, stepped by hand.
-#include "tests/server/engine_fixture.h"
+#include "tests/engine/engine_fixture.h"
 
 namespace mla {
 namespace {

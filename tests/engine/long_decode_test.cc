@@ -1,5 +1,5 @@
 // Decodes that take several steps, and the refusal of those that would wait too long.
-#include "tests/server/engine_fixture.h"
+#include "tests/engine/engine_fixture.h"
 
 namespace mla {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "kernels/host_rows.h"
 #include "server/engine/engine.h"
-#include "tests/server/held_backend.h"
+#include "tests/engine/held_backend.h"
 
 namespace mla {
 namespace {
