@@ -24,9 +24,9 @@ mla_program(mla-client
   DEPS mla_client mla_client_files mla_client_flags mla_reference absl::str_format
        absl::synchronization nlohmann_json::nlohmann_json Threads::Threads)
 mla_link_grpc_statically(mla-client)
-# One unit each, so that the protobuf and Abseil headers are parsed once.
-set_target_properties(mla_client mla_client_files mla-client PROPERTIES
-                      UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+foreach(target mla_client mla_client_files mla-client)
+  mla_one_unit(${target})
+endforeach()
 
 # The tests build the example against the installed package. This target is for editors and lint.
 add_executable(mla_client_example EXCLUDE_FROM_ALL examples/cpp/main.cc)

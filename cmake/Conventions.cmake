@@ -29,6 +29,15 @@ target_compile_options(mla_options INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>"
   "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${MLA_WERROR}>>:-Werror>")
 
+# mla_one_unit(target [source...]): compiles all but the named sources as one unit, so that their
+# headers are parsed once by the compiler and once by clang-tidy. File-local names must differ.
+function(mla_one_unit target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+  if(ARGN)
+    set_source_files_properties(${ARGN} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  endif()
+endfunction()
+
 # mla_library(name [HOT] SOURCES ... DEPS ...): a static library, internal to the project. A HOT one
 # has inner loops, and is optimised under a sanitizer too.
 function(mla_library name)
@@ -57,16 +66,23 @@ function(mla_link_grpc_statically name)
   endif()
 endfunction()
 
-# mla_test(name SOURCES ... DEPS ...): a GoogleTest program whose cases CTest runs one by one.
-# Its sources compile as one unit, so that GoogleTest's headers are parsed once by the compiler
-# and once by clang-tidy; file-local names must therefore differ between them.
+# mla_test(name SOURCES ... DEPS ...): a GoogleTest program whose cases CTest runs one by one,
+# or under a sanitizer, which is slow to start, in four shards.
 function(mla_test name)
   cmake_parse_arguments(ARG "" "" "SOURCES;DEPS" ${ARGN})
   add_executable(${name} ${ARG_SOURCES})
   target_link_libraries(${name} PRIVATE mla_options ${ARG_DEPS} GTest::gmock GTest::gtest_main)
   target_compile_options(${name} PRIVATE ${MLA_TEST_OPTIMISATION})
-  set_target_properties(${name} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
-  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
-                       PROPERTIES TIMEOUT 600 LABELS sanitized)
+  mla_one_unit(${name})
+  if(NOT MLA_SANITIZE)
+    gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
+                         PROPERTIES TIMEOUT 600)
+    return()
+  endif()
   add_dependencies(sanitized_tests ${name})
+  foreach(shard RANGE 3)
+    add_test(NAME ${name}.${shard} COMMAND ${name} --gtest_brief=1)
+    set_tests_properties(${name}.${shard} PROPERTIES TIMEOUT 900 LABELS sanitized
+                         ENVIRONMENT "GTEST_TOTAL_SHARDS=4;GTEST_SHARD_INDEX=${shard}")
+  endforeach()
 endfunction()

@@ -13,6 +13,7 @@ add_subdirectory(sm90)
 
 mla_library(mla_kernels SOURCES backend.cc open_device.cc self_test.cc staging.cc
             DEPS mla_core mla_cpu mla_gfx950 mla_reference mla_sm90)
+mla_one_unit(mla_kernels)
 
 add_subdirectory(c_api)
 add_subdirectory(bench)

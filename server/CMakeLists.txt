@@ -12,7 +12,7 @@ mla_library(mla_engine
           engine/extent_allocator.cc engine/page_table.cc engine/sequence.cc
   DEPS absl::btree absl::flat_hash_map absl::flat_hash_set absl::status absl::statusor
        absl::str_format absl::strings Threads::Threads)
-set_target_properties(mla_engine PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+mla_one_unit(mla_engine)
 
 mla_library(mla_server
   SOURCES flags.cc log.cc

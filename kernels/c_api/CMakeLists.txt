@@ -1,6 +1,7 @@
 # Objects, so that the tests can link them too and reach the device behind a handle.
 add_library(mla_c_api OBJECT arguments.cc mla_kernels.cc resident_plan.cc)
 target_link_libraries(mla_c_api PUBLIC mla_kernels)
+mla_one_unit(mla_c_api)
 
 # libmla_kernels. Abseil stays shared, because Debian's static one is not position-independent.
 set(exports "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")

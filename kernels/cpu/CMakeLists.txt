@@ -7,6 +7,7 @@ endif()
 mla_library(mla_cpu HOT
   SOURCES cpu_device.cc dispatch.cc host.cc thread_pool.cc ${kernel_sets}
   DEPS mla_core absl::function_ref Threads::Threads)
+mla_one_unit(mla_cpu ${kernel_sets})
 set_source_files_properties(${kernel_sets} PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
 # GCC 12 warns about the deliberately undefined operands inside its own AVX-512 intrinsics.
 set_property(SOURCE avx512.cc avx512_bf16.cc amx.cc APPEND PROPERTY COMPILE_OPTIONS

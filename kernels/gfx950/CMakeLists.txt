@@ -36,6 +36,7 @@ mla_library(mla_gfx950
           model/kernels.cc model/lds.cc model/machine.cc model/memory.cc model/runtime.cc
           model/workgroup.cc "${code_object}"
   DEPS mla_core absl::str_format ${CMAKE_DL_LIBS})
+mla_one_unit(mla_gfx950 host/code_object.cc model/kernels.cc)
 target_link_libraries(mla_gfx950 PRIVATE Boost::context)
 target_include_directories(mla_gfx950 SYSTEM PUBLIC "${MLA_HIP_INCLUDE_DIR}")
 target_compile_definitions(mla_gfx950 PUBLIC __HIP_PLATFORM_AMD__ __HIP_DISABLE_CPP_FUNCTIONS__)

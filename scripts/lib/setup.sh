@@ -123,10 +123,11 @@ configure() {
   cmake -S "$root" -B "$build_dir" "${first_time[@]}" "$@" >&2
 }
 
-# Arguments go to ctest.
+# Arguments go to ctest. Many tests spend their time waiting, so one more runs than there are jobs.
 # shellcheck disable=SC2120
 run_tests() {
-  ctest --test-dir "$build_dir" --parallel "$(job_count)" --output-on-failure --no-tests=error "$@"
+  ctest --test-dir "$build_dir" --parallel "$(($(job_count) + 1))" --output-on-failure \
+    --no-tests=error "$@"
 }
 
 # Builds the named targets, or all.

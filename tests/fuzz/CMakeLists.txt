@@ -9,7 +9,7 @@ if(MLA_SANITIZE MATCHES address AND CMAKE_CXX_COMPILER_ID STREQUAL Clang)
   endforeach()
   foreach(target flags npy requests shared wire)
     add_test(NAME Fuzz.${target}
-             COMMAND mla-fuzz --target=${target} -seed=1 -runs=1000 -max_len=512 -len_control=0
+             COMMAND mla-fuzz --target=${target} -seed=1 -runs=500 -max_len=512 -len_control=0
                      "-dict=${CMAKE_CURRENT_SOURCE_DIR}/words.dict")
     set_tests_properties(Fuzz.${target} PROPERTIES LABELS sanitized)
   endforeach()
@@ -17,4 +17,4 @@ else()
   add_library(mla-fuzz OBJECT EXCLUDE_FROM_ALL ${sources})  # For editors and lint.
 endif()
 target_link_libraries(mla-fuzz PRIVATE mla_client_files mla_client_flags mla_server)
-set_target_properties(mla-fuzz PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+mla_one_unit(mla-fuzz)

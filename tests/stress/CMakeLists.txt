@@ -7,8 +7,8 @@ add_executable(mla-stress
 target_link_libraries(mla-stress PRIVATE
   mla_client mla_core mla_reference mla_server_process absl::str_format absl::synchronization
   CLI11::CLI11 Threads::Threads ZLIB::ZLIB)
-target_compile_options(mla-stress PRIVATE -O1)
-set_target_properties(mla-stress PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+target_compile_options(mla-stress PRIVATE ${MLA_TEST_OPTIMISATION})
+mla_one_unit(mla-stress)
 # CLI11 is slow to optimise, and runs once.
 set_source_files_properties(main.cc PROPERTIES COMPILE_OPTIONS -O0 SKIP_UNITY_BUILD_INCLUSION ON)
 mla_link_grpc_statically(mla-stress)
@@ -29,5 +29,4 @@ add_test(NAME Stress.Starvation COMMAND mla-stress starvation --seconds=0.5 --mo
 
 set(timed Stress.Limits Stress.Scaling Stress.Overload Stress.Starvation)
 set_tests_properties(${timed} PROPERTIES RUN_SERIAL ON)
-set_tests_properties(${timed} Stress.Memory Stress.Soak PROPERTIES LABELS timing TIMEOUT 600)
-set_tests_properties(Stress.Model PROPERTIES TIMEOUT 600)
+set_tests_properties(${timed} Stress.Memory Stress.Model Stress.Soak PROPERTIES TIMEOUT 600)
