@@ -91,6 +91,7 @@ absl::Status CallTensors::AddOutput(const char* field, const v1::RegionSpan& spa
 InputTensor CallTensors::Input(const v1::Tensor& tensor) const {
   InputTensor input = {tensor.dtype(), BytesOf(tensor.data()), BytesOf(tensor.scales())};
   const HostBytes* data = Find(&tensor.shared_data());
+  input.shared = data != nullptr;
   if (data == nullptr) data = Find(&tensor);
   if (data != nullptr) {
     input.data = data->bytes;

@@ -20,7 +20,8 @@ struct InputTensor {
   v1::DType dtype = v1::DTYPE_UNSPECIFIED;
   std::span<const uint8_t> data;
   std::span<const uint8_t> scales;
-  bool pinned = false;  // Of `data`.
+  bool pinned = false;  // Of `data`, as is the next.
+  bool shared = false;
 };
 
 // Keeps the buffers and regions that it hands out valid for as long as it lives. It knows tensors

@@ -7,7 +7,6 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/foreign_rows.h"
 #include "kernels/status_macros.h"
-#include "server/engine/cache_layout.h"
 
 namespace mla {
 namespace {
@@ -122,11 +121,12 @@ absl::StatusOr<int64_t> CheckRows(absl::string_view field, const InputTensor& te
   }
   MLA_RETURN_IF_ERROR(CheckTensor(field, tensor, rows, v1::DTYPE_FLASHMLA_FP8));
   if (!IsForeign(tensor.dtype)) return 0;
-  // Only a span of shared memory can hold more.
-  if (const int64_t most = kMaxMessageBytes / LayoutOf(tensor.dtype)->data_bytes; rows > most) {
+  // A short request must not keep a thread busy for long. A large one waits for a slow thread.
+  constexpr size_t kMaxSharedBytes = 16 << 20;
+  if (tensor.shared && tensor.data.size() > kMaxSharedBytes) {
     return absl::InvalidArgumentError(
-        absl::StrCat(field, " has ", rows, " rows of ", v1::DType_Name(tensor.dtype),
-                     ", above the ", most, " that fit in max_message_bytes, ", kMaxMessageBytes));
+        absl::StrCat(field, ".shared_data has ", tensor.data.size(), " bytes, expected at most ",
+                     kMaxSharedBytes, " of ", v1::DType_Name(tensor.dtype), " in one call"));
   }
   return rows * RowBytes(format);
 }

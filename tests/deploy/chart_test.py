@@ -43,7 +43,7 @@ def test_bad_values_are_named(setting, error):
         (
             {"backend": "cpu", "server": {"cacheBytes": "2GiB", "queueBytes": "256MiB"}},
             "cpu",
-            {"memory": "5376Mi"},
+            {"memory": "6816Mi"},
         ),
     ],
 )

@@ -172,6 +172,16 @@ TEST_F(SharedMemory, ListedRowsThatChangeOnceTheyAreCheckedCannotReachAnothersRo
   if (reply.status.error_code() != Code::OUT_OF_RANGE) ExpectMeans(reply, {6});
 }
 
+TEST_F(SharedMemory, RowsThatTheHostMustConvertAreLimited) {
+  Start({kAllow});
+  const std::unique_ptr<TestRegion> region = Register(17 << 20);
+  v1::Tensor rows = MakeTensor(v1::DTYPE_FLASHMLA_FP8, "");
+  *rows.mutable_shared_data() = region->Span(0, 25'576 * 656);
+  EXPECT_THAT(Write("a", 0, rows), Fails(Code::INVALID_ARGUMENT, "expected at most 16777216"));
+  *rows.mutable_shared_data() = region->Span(0, 3 * 656);
+  EXPECT_EQ(Write("a", 0, rows)->length(), 3);
+}
+
 TEST_F(SharedMemory, ARegionNeedsTheTokenToo) {
   std::ofstream(gate_) << "secret";
   server_ = ServerProcess::Start({kAllow, "--token-file=" + gate_}).value();

@@ -40,10 +40,10 @@ unix:{{ .Values.mountPath }}/mla.sock
 {{- mul (regexFind "^[0-9]+" .) (ternary 1024 1 (hasSuffix "GiB" .)) -}}
 {{- end -}}
 
-{{/* In MiB: the bound of docs/server.md, or `memory` if that is no less. */}}
+{{/* In MiB: the bound of docs/reliability.md for eight RPC threads, with 1152 for an idle server; or `memory` if that is no less. */}}
 {{- define "mla.memory" -}}
 {{- $server := .Values.server -}}
-{{- $needed := add (mul 3 (include "mla.mebibytes" $server.queueBytes)) (include "mla.mebibytes" $server.receiveBytes) 1536 -}}
+{{- $needed := add (div (mul 9 (include "mla.mebibytes" $server.queueBytes)) 8) (include "mla.mebibytes" $server.receiveBytes) 2304 1152 -}}
 {{- if .Values.sharedMemory.enabled -}}
   {{- $needed = add $needed (include "mla.mebibytes" .Values.sharedMemory.bytes) -}}
 {{- end -}}
