@@ -92,6 +92,12 @@ absl::Status Client::Connection::Call(const std::string& path,
   call->Finish(&reply, &status, finish.Begin());
   poller.Wait(finish, Poller::Clock::time_point::max(), spin_time);  // gRPC keeps the deadline.
   if (!status.ok()) return StatusFromCode(status.error_code(), status.error_message());
+  if (!reply.Valid()) {  // gRPC can keep the status of a call that it ends just as the reply comes.
+    const char* lost = "the call took effect, but its reply was lost";
+    if (options.stop.stop_requested()) return absl::CancelledError(lost);
+    const bool late = std::chrono::system_clock::now() >= context.deadline();
+    return late ? absl::DeadlineExceededError(lost) : absl::UnavailableError(lost);
+  }
   if (grpc::SerializationTraits<google::protobuf::Message>::Deserialize(&reply, &response).ok()) {
     return absl::OkStatus();
   }

@@ -121,6 +121,25 @@ TEST_F(LibraryTest, GivesUpOnAServerThatDoesNotAnswer) {
   server_->Signal(SIGCONT);
 }
 
+TEST(LostReplyTest, AnOkWithoutItsMessageIsNoAnswer) {
+  class Mute final
+      : public v1::DecodeService::WithStreamedUnaryMethod_GetInfo<v1::DecodeService::Service> {
+    grpc::Status StreamedGetInfo(
+        grpc::ServerContext*,
+        grpc::ServerUnaryStreamer<v1::GetInfoRequest, v1::GetInfoResponse>*) override {
+      return grpc::Status::OK;
+    }
+  } mute;
+  int port = 0;
+  const std::unique_ptr<grpc::Server> server =
+      grpc::ServerBuilder()
+          .AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port)
+          .RegisterService(&mute)
+          .BuildAndStart();
+  EXPECT_THAT(Client::Connect("127.0.0.1:" + std::to_string(port)).status(),
+              FailsWith(StatusCode::kUnavailable, "its reply was lost"));
+}
+
 TEST(TensorTest, ToFloatsRefusesWhatItCannotRead) {
   v1::Tensor tensor = MakeTensor(std::vector<float>{1.5f});
   tensor.mutable_data()->pop_back();

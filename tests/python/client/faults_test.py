@@ -6,6 +6,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import mla_client
 import numpy as np
 import pytest
@@ -257,3 +258,16 @@ def test_renew_holds_a_lease_and_reports_an_expiry(connect, start_server):
     assert [each.idle_seconds < 1.9 for each in busy.list_sequences()] == [True]
     np.testing.assert_array_equal(kept.read(0).to_float32(), rows)
     assert idle.renew() == [expired.id] and expired.lost
+
+
+def test_an_ok_without_its_message_is_no_answer():
+    mute = grpc.unary_stream_rpc_method_handler(lambda request, context: iter(()))
+    service = grpc.method_handlers_generic_handler("mla.v1.DecodeService", {"GetInfo": mute})
+    server = grpc.server(ThreadPoolExecutor(1), [service])
+    address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
+    server.start()
+    try:
+        with mla_client.Client(address) as client, pytest.raises(mla_client.Unavailable):
+            client.info()
+    finally:
+        server.stop(None).wait()

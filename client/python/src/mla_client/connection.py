@@ -122,6 +122,8 @@ class Connection:
                 self._secrets.current.metadata,
                 seconds or self._settings.timeout_seconds,
             )
+            if not isinstance(reply, bytes):  # gRPC ended the call just as its reply came.
+                raise CallFailed(grpc.StatusCode.UNAVAILABLE, "the call's reply was lost")
         except CallFailed as failure:
             raise from_status(self._address, failure.code, failure.details) from None
         return contract.response(method, reply)
