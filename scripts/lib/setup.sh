@@ -102,6 +102,7 @@ install_build_packages() {
 }
 
 # Likewise, with what the C++ tests need.
+# shellcheck disable=SC2120
 install_test_packages() {
   install_build_packages openssl python3-numpy "$@"
 }
