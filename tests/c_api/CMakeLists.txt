@@ -9,7 +9,8 @@ add_test(NAME InstalledLibrary COMMAND "${CMAKE_COMMAND}"
   "-DGENERATOR=${CMAKE_GENERATOR}" "-DNM=${CMAKE_NM}" "-DC_FLAGS=${CMAKE_C_FLAGS}"
   -P "${CMAKE_CURRENT_SOURCE_DIR}/installed_test.cmake")
 
-add_test(NAME LibraryTorchExample COMMAND python3
+add_test(NAME LibraryTorchExample COMMAND env python3
   "${PROJECT_SOURCE_DIR}/kernels/c_api/example/torch_decode.py" "$<TARGET_FILE:mla_shared>")
 set_tests_properties(LibraryTorchExample PROPERTIES
+  ENVIRONMENT_MODIFICATION "PATH=path_list_prepend:${PROJECT_SOURCE_DIR}/.venv-test/bin"
   SKIP_REGULAR_EXPRESSION "No module named 'torch'")

@@ -1,4 +1,5 @@
 // The C++ client against the real server.
+#include <grpcpp/generic/async_generic_service.h>
 #include <sys/wait.h>
 
 #include <csignal>
@@ -122,19 +123,18 @@ TEST_F(LibraryTest, GivesUpOnAServerThatDoesNotAnswer) {
 }
 
 TEST(LostReplyTest, AnOkWithoutItsMessageIsNoAnswer) {
-  class Mute final
-      : public v1::DecodeService::WithStreamedUnaryMethod_GetInfo<v1::DecodeService::Service> {
-    grpc::Status StreamedGetInfo(
-        grpc::ServerContext*,
-        grpc::ServerUnaryStreamer<v1::GetInfoRequest, v1::GetInfoResponse>*) override {
-      return grpc::Status::OK;
+  class Mute final : public grpc::CallbackGenericService, grpc::ServerGenericBidiReactor {
+    grpc::ServerGenericBidiReactor* CreateReactor(grpc::GenericCallbackServerContext*) override {
+      Finish(grpc::Status::OK);
+      return this;
     }
+    void OnDone() override {}
   } mute;
   int port = 0;
   const std::unique_ptr<grpc::Server> server =
       grpc::ServerBuilder()
           .AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port)
-          .RegisterService(&mute)
+          .RegisterCallbackGenericService(&mute)
           .BuildAndStart();
   EXPECT_THAT(Client::Connect("127.0.0.1:" + std::to_string(port)).status(),
               FailsWith(StatusCode::kUnavailable, "its reply was lost"));
