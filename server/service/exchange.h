@@ -147,9 +147,8 @@ class Exchange {
       return UnlessOutOfMemory([&]() -> absl::Status {
         const Conversion conversion = {parts.layout, *tensors_};
         MLA_ASSIGN_OR_RETURN(const int64_t more_bytes, Validate(request, conversion));
-        // Beyond 2 MiB, what is not a tensor was unknown and has been dropped.
-        const int64_t fields =
-            std::min<int64_t>(request_bytes_ - tensors_->inline_bytes(), 2 << 20);
+        // Beyond this, what is not a tensor was unknown and has been dropped.
+        const int64_t fields = std::min(request_bytes_ - tensors_->inline_bytes(), kMaxFieldBytes);
         const int64_t bytes = request_bytes_ + more_bytes + kOverheadBytes + kParsedGrowth * fields;
         MLA_ASSIGN_OR_RETURN(reservation_, parts.queue.Reserve(bytes));
         work_.bytes = request_bytes_ + more_bytes + tensors_->shared_bytes();

@@ -8,7 +8,6 @@ enum class Question { kUnknown, kServing, kAccepting };
 
 namespace {
 
-constexpr size_t kMaxHealthRequestBytes = 4096;
 constexpr size_t kMaxWatches = 1024;
 
 // The service is field 1 of a HealthCheckRequest.

@@ -11,6 +11,8 @@
 
 namespace mla {
 
+inline constexpr size_t kMaxHealthRequestBytes = 4096;
+
 // The services "", "serving" and DecodeService say whether `engine` serves. "accepting" also says
 // whether it takes new sequences.
 class HealthService final : public grpc::Service {

@@ -12,7 +12,7 @@ constexpr std::chrono::milliseconds kProbeInterval(20);
 
 absl::Status ProbeServer::Start(ListeningSockets sockets, Metrics& metrics) {
   grpc::ServerBuilder builder;
-  ConfigureBuilder(builder, {.message_bytes = 4096, .memory_bytes = 32 << 20});
+  ConfigureBuilder(builder, {.message_bytes = kMaxHealthRequestBytes, .memory_bytes = 32 << 20});
   builder.RegisterService(&health_);
   entrance_.emplace(builder, std::move(sockets), TlsFiles());
   queue_ = builder.AddCompletionQueue();

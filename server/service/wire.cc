@@ -25,8 +25,6 @@ using google::protobuf::io::CodedOutputStream;
 using Wire = google::protobuf::internal::WireFormatLite;
 
 constexpr size_t kShortRequestBytes = 16 << 10;
-// Of all that is not a tensor or unknown. The largest valid request has about a fifth of this.
-constexpr int64_t kMaxFieldBytes = 2 << 20;
 
 // Appends the key and length of a bytes or message field.
 void AppendHeader(std::string& out, int field_number, size_t bytes) {

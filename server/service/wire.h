@@ -13,6 +13,9 @@
 
 namespace mla {
 
+// Of all that is not a tensor or unknown. The largest valid request has about a fifth of this.
+inline constexpr int64_t kMaxFieldBytes = 2 << 20;
+
 // Parses `serialised` into the empty `request`, as protobuf would, and clears it. It may drop
 // unknown fields. After an error, `request` still has the top-level fields that could be read.
 absl::Status ParseRequest(grpc::ByteBuffer& serialised, google::protobuf::Message& request,
