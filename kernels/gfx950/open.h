@@ -13,7 +13,7 @@ namespace mla::gfx950 {
 inline constexpr char kTunedKernels[] = "mfma";
 inline constexpr char kPlainKernels[] = "plain";
 
-// The `hip` backend. UNAVAILABLE without a HIP runtime, or unless its first GPU is a gfx950.
+// The `hip` backend. UNAVAILABLE without a HIP runtime, or unless the current GPU is a gfx950.
 absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const DeviceOptions& options);
 
 // The `gfx950-sim` backend. The environment variable MLA_SIM_DEFECT makes one of its primitives

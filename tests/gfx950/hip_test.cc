@@ -1,6 +1,7 @@
 // The host code, against the installed HIP runtime and against runtimes that fail.
 #include <filesystem>
 
+#include "kernels/backend.h"
 #include "kernels/device_memory.h"
 #include "kernels/gfx950/open.h"
 #include "tests/gfx950/fixtures.h"
@@ -50,6 +51,7 @@ absl::Status UseEverything(const HipApi& api) {
   std::array<uint8_t, 64> host = {};  // Outlives a copy whose wait fails.
   MLA_ASSIGN_OR_RETURN(const auto device, HipDevice::Create(api, "hip", ""));
   const Stream stream = device->stream();
+  MLA_RETURN_IF_ERROR(device->FreeBytes().status());
   MLA_RETURN_IF_ERROR(device->Allocate(Memory::kPinned, 64).status());
   MLA_RETURN_IF_ERROR(device->Pin(host).status());
   MLA_ASSIGN_OR_RETURN(const Buffer buffer, AllocatePoisoned(*device, 64));
@@ -68,28 +70,21 @@ absl::Status UseEverything(const HipApi& api) {
   return replay();
 }
 
-// Makes a call fail, and counts its uses.
 template <typename... Arguments>
-void Spoil(std::function<hipError_t(Arguments...)>& function, int& calls) {
-  function = [&calls](Arguments...) {
-    ++calls;
-    return hipErrorUnknown;
-  };
+void Spoil(std::function<hipError_t(Arguments...)>& function) {
+  function = [](Arguments...) { return hipErrorUnknown; };
 }
 
-void Spoil(std::function<const char*(hipError_t)>& /*cannot_fail*/, int& /*calls*/) {}
+void Spoil(std::function<const char*(hipError_t)>& /*cannot_fail*/) {}
 
 TEST(Hip, EveryErrorBecomesAStatus) {
   ASSERT_EQ(UseEverything(model::SimulateHip({})), absl::OkStatus());
-  int checked = 0;
-  const auto check = [&](const std::string& name, auto member) {
+  const auto check = [](const std::string& name, auto member) {
     HipApi api = model::SimulateHip({});
-    int calls = 0;
-    Spoil(api.*member, calls);
+    Spoil(api.*member);
     const std::string message = MessageOf(UseEverything(api));
-    // A destructor has nobody to tell.
-    if (calls == 0 || ::testing::Value(name, ::testing::ContainsRegex("Free|Destroy|Un"))) return;
-    ++checked;
+    // A destructor has nobody to tell, and the calls about errors have none of their own.
+    if (::testing::Value(name, ::testing::ContainsRegex("Free|Destroy|Un|Error"))) return;
     EXPECT_THAT(message, HasSubstr((name == "hipModuleLaunchKernel" ? "mla_stream_read" : name) +
                                    ": refused by the model (HIP error 999)"));
   };
@@ -97,7 +92,6 @@ TEST(Hip, EveryErrorBecomesAStatus) {
   MLA_HIP_FUNCTIONS(MLA_CHECK)
   MLA_CHECK(get_identity)
 #undef MLA_CHECK
-  EXPECT_GE(checked, 24);
 }
 
 TEST(Hip, AKernelsFaultIsReportedByTheCallsAfterIt) {
@@ -125,6 +119,77 @@ TEST(Hip, OnTheModelAStreamSeesAnothersWorkOnlyIfItWaits) {
     ASSERT_EQ(device->Synchronize(in), absl::OkStatus());
     EXPECT_EQ(Download<uint8_t>(*device, buffer.get(), 1).value()[0], 8);
   }
+}
+
+TEST(Hip, OnTheModelACopyMayNotLeaveThePinnedMemoryThatItStartsIn) {
+  const std::unique_ptr<HipDevice> device = OpenModel();
+  std::array<uint8_t, 64> host = {};
+  const Buffer low = device->Pin(std::span(host).first(32)).value();
+  const Buffer high = device->Pin(std::span(host).last(32)).value();
+  EXPECT_FALSE(device->Pin(std::span(host).subspan(16, 32)).ok());
+  const Buffer allocated = device->Allocate(Memory::kPinned, 32).value();
+  const Buffer buffer = device->Allocate(Memory::kDevice, 64).value();
+  for (uint8_t* start : {low.get(), allocated.get()}) {
+    EXPECT_EQ(device->CopyToDevice(device->stream(), buffer.get(), start, 32), absl::OkStatus());
+    EXPECT_FALSE(device->CopyToDevice(device->stream(), buffer.get(), start, 33).ok());
+    EXPECT_FALSE(device->CopyToHost(device->stream(), start + 16, buffer.get(), 32).ok());
+  }
+}
+
+// The server's regions are mapped next to one another, and the backend joins neighbouring tensors.
+TEST(Hip, AStepMayNameTensorsInNeighbouringPinnedRanges) {
+  constexpr int kRanges = 3;
+  constexpr int kRows = 32;  // Of each range. Together they are too long to go through staging.
+  constexpr size_t kBytes = size_t{kRows} * DataBytes(DType::kBf16);
+  const std::unique_ptr<Backend> backend = CreateBackend(OpenModel(), {.format = KvFormat::kBf16,
+                                                                       .page_tokens = 128,
+                                                                       .pages = 1,
+                                                                       .table_entries = 1,
+                                                                       .staging_bytes = 2 << 20})
+                                               .value();
+  std::vector<uint8_t> written(kRanges * kBytes);
+  for (size_t i = 0; i < written.size(); ++i) written[i] = i % 251;
+  std::vector<uint8_t> read(written.size());
+  std::vector<Buffer> pins;
+  Step step = {.table_updates = {{0, 0}}};
+  for (int i = 0; i < kRanges; ++i) {
+    uint8_t* from = pins.emplace_back(backend->Pin({&written[i * kBytes], kBytes}).value()).get();
+    uint8_t* to = pins.emplace_back(backend->Pin({&read[i * kBytes], kBytes}).value()).get();
+    step.writes.push_back({{}, i * kRows, kRows, {.data = from, .pinned = true}});
+    step.reads.push_back({{}, i * kRows, kRows, to, nullptr, /*pinned=*/true});
+  }
+  ASSERT_EQ(backend->Submit(step), absl::OkStatus());
+  ASSERT_TRUE(backend->Poll().value().has_value());
+  EXPECT_TRUE(read == written);
+}
+
+TEST(Hip, TheGpuIsTheThreadsCurrentOne) {
+  constexpr int kCurrent = 3;
+  HipApi api = model::SimulateHip({});
+  api.hipGetDevice = [](int* device) {
+    *device = kCurrent;
+    return hipSuccess;
+  };
+  api.get_identity = [](GpuIdentity* identity, int device) {
+    *identity = device == kCurrent ? GpuIdentity{"Ours", "gfx950"} : GpuIdentity{"", "gfx1036"};
+    return hipSuccess;
+  };
+  api.hipDeviceGetAttribute = [](int* compute_units, hipDeviceAttribute_t, int device) {
+    *compute_units = device == kCurrent ? 32 : 2;
+    return hipSuccess;
+  };
+  const auto device = HipDevice::Create(api, "hip", "");
+  ASSERT_TRUE(device.ok()) << device.status();
+  EXPECT_EQ((*device)->info().device_name, "Ours");
+  EXPECT_EQ((*device)->Model(KvFormat::kFp8, Precision::kDefault, 16).workers, 32);
+}
+
+// The model never gives this answer, since asking is what makes it run the work.
+TEST(Hip, AnEventThatIsNotReadyIsNoError) {
+  HipApi api = model::SimulateHip({});
+  api.hipEventQuery = [](hipEvent_t) { return hipErrorNotReady; };
+  const std::unique_ptr<HipDevice> device = HipDevice::Create(api, "hip", "").value();
+  EXPECT_EQ(device->CreateEvent().value()->Done(), absl::StatusOr<bool>(false));
 }
 
 TEST(Hip, TheReduceIsLaunchedOnlyForSplitItems) {

@@ -15,6 +15,7 @@
   X(hipGetErrorString)        \
   X(hipGetLastError)          \
   X(hipGetDeviceCount)        \
+  X(hipGetDevice)             \
   X(hipDeviceGetAttribute)    \
   X(hipMemGetInfo)            \
   X(hipMalloc)                \

@@ -84,8 +84,10 @@ absl::Status HipDevice::Identify() {
         "the HIP runtime finds no AMD GPU; it needs ROCm 7 and access to /dev/kfd and /dev/dri",
         status.ok() ? "" : ". ", status.message()));
   }
+  int current = 0;
+  MLA_RETURN_IF_ERROR(MLA_HIP(hipGetDevice, &current));
   GpuIdentity identity;
-  MLA_RETURN_IF_ERROR(MLA_HIP(get_identity, &identity, 0));
+  MLA_RETURN_IF_ERROR(MLA_HIP(get_identity, &identity, current));
   const std::string architecture = identity.architecture.substr(0, identity.architecture.find(':'));
   if (architecture != "gfx950") {
     return absl::UnavailableError(
@@ -93,7 +95,8 @@ absl::Status HipDevice::Identify() {
                      ", but the kernels are for gfx950 (MI355X, MI350X)"));
   }
   info_.device_name = identity.name.empty() ? architecture : identity.name;
-  return MLA_HIP(hipDeviceGetAttribute, &compute_units_, hipDeviceAttributeMultiprocessorCount, 0);
+  return MLA_HIP(hipDeviceGetAttribute, &compute_units_, hipDeviceAttributeMultiprocessorCount,
+                 current);
 }
 
 absl::Status HipDevice::LoadKernels() {
@@ -181,8 +184,35 @@ absl::Status HipDevice::Synchronize(Stream stream) {
 absl::StatusOr<Buffer> HipDevice::Pin(std::span<uint8_t> memory) {
   MLA_RETURN_IF_ERROR(
       MLA_HIP(hipHostRegister, memory.data(), memory.size(), hipHostRegisterDefault));
-  return Buffer(memory.data(),
-                [this](uint8_t* pinned) { MLA_HIP(hipHostUnregister, pinned).IgnoreError(); });
+  const uint8_t* end = memory.data() + memory.size();
+  const std::lock_guard lock(pinned_mutex_);
+  pinned_ends_.insert(end);
+  return Buffer(memory.data(), [this, end](uint8_t* pinned) {
+    MLA_HIP(hipHostUnregister, pinned).IgnoreError();
+    const std::lock_guard lock(pinned_mutex_);
+    pinned_ends_.erase(end);
+  });
+}
+
+size_t HipDevice::BytesInOneRange(const uint8_t* host, size_t bytes) {
+  const std::lock_guard lock(pinned_mutex_);
+  const auto end = pinned_ends_.upper_bound(host);
+  return end != pinned_ends_.end() ? std::min<size_t>(bytes, *end - host) : bytes;
+}
+
+// HIP refuses a copy that runs from one pinned range into its neighbour, so that is cut in two.
+absl::Status HipDevice::CopyPinned(Stream stream, Direction direction,
+                                   std::span<const PinnedCopy> copies) {
+  const bool in = direction == Direction::kToDevice;
+  for (PinnedCopy copy : copies) {
+    while (copy.bytes > 0) {
+      const size_t bytes = BytesInOneRange(in ? copy.from : copy.to, copy.bytes);
+      MLA_RETURN_IF_ERROR(in ? CopyToDevice(stream, copy.to, copy.from, bytes)
+                             : CopyToHost(stream, copy.to, copy.from, bytes));
+      copy = {copy.to + bytes, copy.from + bytes, copy.bytes - bytes};
+    }
+  }
+  return absl::OkStatus();
 }
 
 absl::Status HipDevice::Launch(Stream stream, Kernel kernel, int64_t workgroups, const void* args) {

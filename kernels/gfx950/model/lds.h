@@ -57,7 +57,8 @@ struct LdsCycles {
   int conflicts = 0;  // Included in the total.
 };
 
-// What the wave's read, store or load into LDS costs, by the bank rules in docs/mi355x.md.
+// What the wave's read, store or load into LDS costs. Its lanes are served in phases, and those of
+// one phase conflict if they touch different dwords of one bank.
 LdsCycles CountLdsCycles(Wave wave);
 
 }  // namespace mla::gfx950::model

@@ -11,6 +11,7 @@
 
 #include "kernels/gfx950/model/machine.h"
 #include "kernels/gfx950/model/memory.h"
+#include "kernels/gfx950/model/registrations.h"
 #include "kernels/gfx950/model/streams.h"
 
 namespace mla::gfx950::model {
@@ -62,6 +63,7 @@ struct Card {
   Options options;
   GlobalMemory memory;
   GlobalMemory pinned;
+  Registrations registered;
   Machine machine;
   Streams streams;
   std::string fault;  // The first, which every later call reports.
@@ -96,6 +98,10 @@ void AddDeviceCalls(HipApi& api, const CardPointer& card) {
     *count = 1;
     return hipSuccess;
   };
+  api.hipGetDevice = [](int* device) {
+    *device = 0;
+    return hipSuccess;
+  };
   api.hipDeviceGetAttribute = [card](int* value, hipDeviceAttribute_t attribute, int /*device*/) {
     *value = card->options.compute_units;
     return attribute == hipDeviceAttributeMultiprocessorCount ? hipSuccess : hipErrorInvalidValue;
@@ -124,14 +130,20 @@ void AddMemoryCalls(HipApi& api, const CardPointer& card) {
   };
   api.hipFree = [card](void* address) { return card->Free(card->memory, address); };
   api.hipHostFree = [card](void* address) { return card->Free(card->pinned, address); };
-  // Copies take any host memory. These leave the card alone, as they come from other threads.
-  api.hipHostRegister = [](void* /*address*/, size_t bytes, unsigned /*flags*/) {
-    return bytes > 0 ? hipSuccess : hipErrorInvalidValue;
+  // These two leave the rest of the card alone, as they come from other threads.
+  api.hipHostRegister = [card](void* address, size_t bytes, unsigned /*flags*/) {
+    return card->registered.Add(address, bytes) ? hipSuccess : hipErrorInvalidValue;
   };
-  api.hipHostUnregister = [](void* /*address*/) { return hipSuccess; };
+  api.hipHostUnregister = [card](void* address) {
+    return card->registered.Remove(address) ? hipSuccess : hipErrorHostMemoryNotRegistered;
+  };
+  // Like HIP's, it takes any host memory, but must end in the pinned range in which it starts.
   api.hipMemcpyAsync = [card](void* to, const void* from, size_t bytes, hipMemcpyKind kind,
                               hipStream_t stream) {
-    if (!card->memory.Holds(kind == hipMemcpyHostToDevice ? to : from, bytes)) {
+    const void* device = kind == hipMemcpyHostToDevice ? to : from;
+    const void* host = kind == hipMemcpyHostToDevice ? from : to;
+    if (!card->memory.Holds(device, bytes) || card->registered.Overruns(host, bytes) ||
+        card->pinned.Holds(host, 1) != card->pinned.Holds(host, bytes)) {
       return hipErrorInvalidValue;
     }
     return card->Queue(stream, [=] { std::memcpy(to, from, bytes); });
