@@ -22,6 +22,9 @@ def test_lint(values, tmp_path):
         ("server.pageTokens=48", "/server/pageTokens"),
         ("server.queueBytes=1Gi", "MiB|GiB"),
         ("server.idleLease=600", "/server/idleLease"),
+        ("server.receiveBytes=511MiB", "expected at least 512MiB"),
+        ("server.cacheBytes=2MiB", "expected at least the 3MiB of one page"),
+        ("listen.host=::", "/listen/host"),
         ("memory=5GiB", "expected at least the 5632MiB"),
         ("access.clientCaSecret=ca", "needs access.tlsSecret"),
         ("listen.healthPort=50051", "must differ"),
@@ -52,6 +55,12 @@ def test_image_and_limits_follow_the_values(values, image, limits):
     version = run("mla-server", "--version").stdout.split()[1]
     assert server["image"] == f"mla-serve:{version}-{image}"
     assert server["resources"]["limits"] == limits
+
+
+def test_values_at_their_limits_become_flags():
+    values = {"server": {"receiveBytes": "512MiB", "cacheBytes": "3MiB"}}
+    flags = {"--receive-bytes=512MiB", "--cache-bytes=3MiB"}
+    assert flags <= set(pod_of(render(values))["containers"][0]["args"])
 
 
 def test_services_cannot_set_flags():

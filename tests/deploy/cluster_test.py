@@ -195,3 +195,17 @@ def test_a_pod_that_is_evicted_stays_in_dns_and_protects_the_others(cluster):
     # It is this field that keeps the pod there.
     cluster.kubectl("patch", "service/mla", '--patch={"spec": {"publishNotReadyAddresses": false}}')
     wait_for(lambda: not cluster.endpoints()["mla-1"]["ready"], pause=1)
+
+
+def test_turning_autoscaling_on_keeps_the_pods(cluster):
+    elsewhere = "--namespace=kube-public"  # Out of the other tests' sight.
+
+    def upgrade(**values):
+        cluster.helm("upgrade", "--install", "mla", elsewhere, values=values)
+        found = cluster.kubectl("get", "sts/mla", elsewhere, "--output=json")
+        return json.loads(found)["spec"]["replicas"]
+
+    assert upgrade(replicas=3) == 3
+    assert upgrade(autoscaling={"enabled": True}) == 3
+    cluster.kubectl("scale", "sts/mla", elsewhere, "--replicas=5")  # As the autoscaler does.
+    assert upgrade(autoscaling={"enabled": True, "maxReplicas": 9}) == 5

@@ -25,7 +25,7 @@ server:
   # Such as 10m. While it is off, a dead caller's sequences stay, and hold up a drain.
   idleLease: 0
   logLevel: info
-  # Flags that the chart has no value for, such as --step-timeout=30s.
+  # Flags that the chart has no value for, such as --step-timeout=30s. Only the server checks them.
   extraArgs: []
 
 # Cores to request. There is no limit, which would throttle the threads that poll.
@@ -52,6 +52,7 @@ sharedMemory:
   bytes: 4GiB
 
 listen:
+  # Of all three ports. The metrics need IPv4.
   host: 0.0.0.0
   grpcPort: 50051
   healthPort: 50052

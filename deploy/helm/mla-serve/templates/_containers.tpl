@@ -8,6 +8,14 @@
 {{- if ne 3 (list (int $listen.grpcPort) (int $listen.healthPort) (int $listen.metricsPort) | uniq | len) -}}
   {{- fail "listen.grpcPort, listen.healthPort and listen.metricsPort must differ" -}}
 {{- end -}}
+{{- if lt (include "mla.mebibytes" $server.receiveBytes | int) 512 -}}
+  {{- fail (printf "server.receiveBytes is %s, expected at least 512MiB" $server.receiveBytes) -}}
+{{- end -}}
+{{- $rowBytes := get (dict "bf16" 1152 "fp8" 580 "mxfp4" 306) $server.kvFormat -}}
+{{- $pageMebibytes := divf (mul $server.layers $server.pageTokens $rowBytes) 1048576 | ceil | int -}}
+{{- if and (ne $server.cacheBytes "auto") (lt (include "mla.mebibytes" $server.cacheBytes | int) $pageMebibytes) -}}
+  {{- fail (printf "server.cacheBytes is %s, expected at least the %dMiB of one page" $server.cacheBytes $pageMebibytes) -}}
+{{- end -}}
 {{- /* These would go behind the back of the probes, the drain, the Service or the memory limit. */ -}}
 {{- $ours := list "backend" "cache-bytes" "queue-bytes" "receive-bytes" "allow-shared-memory" "shared-memory-bytes" "listen" "local-listen" "health-listen" "metrics-listen" "token-file" -}}
 {{- range $server.extraArgs -}}

@@ -32,6 +32,21 @@ labels:
 {{- get (dict "hip" "amd.com/gpu" "cuda" "nvidia.com/gpu") .Values.backend -}}
 {{- end -}}
 
+{{/*
+The cluster's own count of pods, for a release that was installed without autoscaling and has it now.
+An upgrade that dropped `replicas` would reset it to 1, so such a release goes on stating it.
+*/}}
+{{- define "mla.keptReplicas" -}}
+{{- if .Values.autoscaling.enabled -}}
+  {{- with lookup "apps/v1" "StatefulSet" .Release.Namespace (include "mla.name" .) -}}
+    {{- $autoscaler := lookup "autoscaling/v2" "HorizontalPodAutoscaler" .metadata.namespace .metadata.name -}}
+    {{- if or (not $autoscaler) (dig "annotations" "mla-serve/keeps-replicas" "" .metadata) -}}
+      {{- .spec.replicas -}}
+    {{- end -}}
+  {{- end -}}
+{{- end -}}
+{{- end -}}
+
 {{- define "mla.socket" -}}
 unix:{{ .Values.mountPath }}/mla.sock
 {{- end -}}

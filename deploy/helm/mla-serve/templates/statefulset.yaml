@@ -1,11 +1,18 @@
+{{- $kept := include "mla.keptReplicas" . -}}
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:
   {{- include "mla.metadata" . | nindent 2 }}
+  {{- if $kept }}
+  annotations:
+    mla-serve/keeps-replicas: "true"
+  {{- end }}
 spec:
   serviceName: {{ include "mla.name" . }}
   {{- if not .Values.autoscaling.enabled }}
   replicas: {{ .Values.replicas }}
+  {{- else if $kept }}
+  replicas: {{ $kept }}
   {{- end }}
   # The servers are independent, and one that drains must not keep others from starting.
   podManagementPolicy: Parallel
