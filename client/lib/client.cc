@@ -22,6 +22,15 @@ namespace {
 
 static_assert(std::endian::native == std::endian::little, "Tensors are copied without swapping");
 
+// All that gRPC uses until `finish` is done, which can be after its caller has given up.
+struct UnaryCall {
+  grpc::ClientContext context;
+  std::unique_ptr<grpc::GenericClientAsyncResponseReader> reader;
+  Poller::Operation finish;
+  grpc::ByteBuffer reply;
+  grpc::Status status;
+};
+
 // Polling costs a core, which a small machine cannot spare.
 std::chrono::microseconds DefaultSpinTime() {
   cpu_set_t cores;
@@ -79,25 +88,32 @@ absl::Status Client::Connection::Call(const std::string& path,
     request.SerializeWithCachedSizes(&output);
   }
 
-  grpc::ClientContext context;
-  context.set_deadline(std::chrono::system_clock::now() + Timeout(options));
+  const auto call = std::make_shared<UnaryCall>();
+  grpc::ClientContext& context = call->context;
+  const std::chrono::milliseconds timeout = Timeout(options);
+  context.set_deadline(std::chrono::system_clock::now() + timeout);
   const std::stop_callback cancel(options.stop, [&context] { context.TryCancel(); });
-  Poller& poller = Poller::Get();
-  Poller::Operation finish;
-  grpc::ByteBuffer reply;
-  grpc::Status status;
-  const auto call = grpc::GenericStub(channel).PrepareUnaryCall(WithToken(context), path,
-                                                                slices.ToBuffer(), poller.queue());
-  call->StartCall();
-  call->Finish(&reply, &status, finish.Begin());
-  poller.Wait(finish, Poller::Clock::time_point::max(), spin_time);  // gRPC keeps the deadline.
-  if (!status.ok()) return StatusFromCode(status.error_code(), status.error_message());
-  if (!reply.Valid()) {  // gRPC can keep the status of a call that it ends just as the reply comes.
-    const char* lost = "the call took effect, but its reply was lost";
-    if (options.stop.stop_requested()) return absl::CancelledError(lost);
+  const auto unanswered = [&](const char* why) {
+    if (options.stop.stop_requested()) return absl::CancelledError(why);
     const bool late = std::chrono::system_clock::now() >= context.deadline();
-    return late ? absl::DeadlineExceededError(lost) : absl::UnavailableError(lost);
+    return late ? absl::DeadlineExceededError(why) : absl::UnavailableError(why);
+  };
+  Poller& poller = Poller::Get();
+  call->reader = grpc::GenericStub(channel).PrepareUnaryCall(WithToken(context), path,
+                                                             slices.ToBuffer(), poller.queue());
+  call->reader->StartCall();
+  call->reader->Finish(&call->reply, &call->status, call->finish.Begin());
+  const auto give_up = Poller::Clock::now() + timeout + Poller::kEndingTime;
+  if (!poller.Wait(call->finish, give_up, spin_time, options.stop)) {
+    context.TryCancel();
+    poller.Abandon(call->finish, call);
+    return unanswered("the call ended before the server had answered");
   }
+  const grpc::Status& status = call->status;
+  grpc::ByteBuffer& reply = call->reply;
+  if (!status.ok()) return StatusFromCode(status.error_code(), status.error_message());
+  // gRPC can keep the status of a call that it ends just as the reply comes.
+  if (!reply.Valid()) return unanswered("the call took effect, but its reply was lost");
   if (grpc::SerializationTraits<google::protobuf::Message>::Deserialize(&reply, &response).ok()) {
     return absl::OkStatus();
   }

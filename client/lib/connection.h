@@ -62,8 +62,8 @@ struct Client::Connection {
 
   std::chrono::milliseconds Timeout(const CallOptions& options) const {
     // Longer ones, such as milliseconds::max(), would overflow the clock.
-    return std::min<std::chrono::milliseconds>(options.timeout.value_or(call_timeout),
-                                               std::chrono::years(100));
+    return std::clamp<std::chrono::milliseconds>(options.timeout.value_or(call_timeout), {},
+                                                 std::chrono::years(100));
   }
 
   std::string target;

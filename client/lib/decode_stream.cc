@@ -16,6 +16,8 @@ namespace {
 
 using Wire = google::protobuf::internal::WireFormatLite;
 
+absl::Status StoppedError() { return absl::CancelledError("the stream was stopped"); }
+
 // A DecodeStreamRequest of `bytes`, without first copying `request` into one.
 grpc::ByteBuffer Serialise(uint64_t tag, const v1::DecodeRequest& request, size_t bytes,
                            Owner owner) {
@@ -43,8 +45,7 @@ class DecodeStream::Call {
   static void Close(const std::shared_ptr<Call>& call) {
     if (call == nullptr) return;
     call->context_.TryCancel();
-    // A write to a server that has stopped reading outlasts its cancellation.
-    const auto deadline = Poller::Clock::now() + std::chrono::milliseconds(250);
+    const auto deadline = Poller::Clock::now() + Poller::kEndingTime;
     for (Poller::Operation* operation : {&call->read_, &call->write_}) {
       if (!call->poller_.Wait(*operation, deadline, {})) call->poller_.Abandon(*operation, call);
     }
@@ -102,14 +103,12 @@ class DecodeStream::Call {
  private:
   // Returns the stream's failure, if it has one by then.
   absl::Status Wait(Poller::Operation& operation, const CallOptions& options) {
-    const std::stop_callback cancel(options.stop, [this] {
-      Fail(absl::CancelledError("the stream was stopped")).IgnoreError();
-    });
+    const std::stop_callback cancel(options.stop, [this] { Fail(StoppedError()).IgnoreError(); });
     if (absl::Status failure = Failure(); !failure.ok()) return failure;
     const std::chrono::milliseconds timeout = connection_->Timeout(options);
-    if (poller_.Wait(operation, Poller::Clock::now() + timeout, connection_->spin_time)) {
-      return Failure();
-    }
+    const auto deadline = Poller::Clock::now() + timeout;
+    if (poller_.Wait(operation, deadline, connection_->spin_time, options.stop)) return Failure();
+    if (options.stop.stop_requested()) return Fail(StoppedError());
     return Fail(absl::DeadlineExceededError(
         absl::StrCat("the stream made no progress in ", timeout.count(), " ms")));
   }

@@ -45,6 +45,17 @@ bool Poller::Wait(Operation& operation, Clock::time_point deadline, Clock::durat
   return operation.done_;
 }
 
+bool Poller::Wait(Operation& operation, Clock::time_point deadline, Clock::duration spin_time,
+                  const std::stop_token& stop) {
+  if (!stop.stop_possible()) return Wait(operation, deadline, spin_time);
+  const Clock::time_point begin = Clock::now();
+  for (Clock::time_point now = begin;; now = Clock::now()) {
+    const Clock::time_point until = std::min(deadline, now + kEndingTime);
+    if (Wait(operation, until, spin_time - (now - begin))) return true;
+    if (until == deadline || stop.stop_requested()) return false;
+  }
+}
+
 void Poller::Abandon(Operation& operation, std::shared_ptr<void> owner) {
   const std::lock_guard lock(mutex_);
   if (!operation.done_) operation.owner_ = std::move(owner);

@@ -9,6 +9,7 @@
 #include <list>
 #include <memory>
 #include <mutex>
+#include <stop_token>
 
 namespace mla {
 
@@ -41,12 +42,19 @@ class Poller {
     std::shared_ptr<void> owner_;  // Set by Abandon.
   };
 
+  // gRPC ends a cancelled or expired operation at once, unless it is writing to a server that has
+  // stopped reading. One that is not done this much later may never be: abandon it.
+  static constexpr std::chrono::milliseconds kEndingTime{250};
+
   static Poller& Get();
 
   grpc::CompletionQueue* queue() { return &queue_; }
 
   // Whether `operation` was done by `deadline`. Sleeps once `spin_time` has brought no event.
   bool Wait(Operation& operation, Clock::time_point deadline, Clock::duration spin_time);
+  // The same, but it also gives up within kEndingTime of a stop.
+  bool Wait(Operation& operation, Clock::time_point deadline, Clock::duration spin_time,
+            const std::stop_token& stop);
   // Keeps `owner` alive until `operation` is done, for one who will not wait any longer.
   void Abandon(Operation& operation, std::shared_ptr<void> owner);
 

@@ -1,8 +1,5 @@
 // The C++ client against the real server.
 #include <grpcpp/generic/async_generic_service.h>
-#include <sys/wait.h>
-
-#include <csignal>
 
 #include "kernels/format.h"
 #include "mla/client.h"
@@ -114,9 +111,7 @@ TEST_F(LibraryTest, EndsACallAtItsDeadlineOrWhenStopped) {
 }
 
 TEST_F(LibraryTest, GivesUpOnAServerThatDoesNotAnswer) {
-  server_->Signal(SIGSTOP);
-  siginfo_t stopped;
-  ASSERT_EQ(waitid(P_PID, server_->pid(), &stopped, WSTOPPED), 0);
+  FreezeServer();
   EXPECT_THAT(Client::Connect(server_->address(), {.connect_timeout = 50ms}).status(),
               FailsWith(StatusCode::kUnavailable, server_->address() + ": no answer in 50 ms"));
   server_->Signal(SIGCONT);

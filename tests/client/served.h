@@ -1,6 +1,9 @@
 // A fixture with a real mla-server.
 #pragma once
 
+#include <sys/wait.h>
+
+#include <csignal>
 #include <memory>
 #include <optional>
 
@@ -30,6 +33,13 @@ class Served : public Workspace {
     ASSERT_TRUE(server.ok()) << server.status();
     server_ = *std::move(server);
     client_ = Client::Connect(server_->address()).value();
+  }
+
+  // Until it is sent SIGCONT.
+  void FreezeServer() {
+    server_->Signal(SIGSTOP);
+    siginfo_t stopped;
+    ASSERT_EQ(waitid(P_PID, server_->pid(), &stopped, WSTOPPED), 0);
   }
 
   void TearDown() override {

@@ -1,7 +1,5 @@
 // The C++ client's streams and shared memory, and mla-client bench over them.
-#include <sys/wait.h>
-
-#include <csignal>
+#include <future>
 #include <map>
 
 #include "absl/strings/str_cat.h"
@@ -38,12 +36,6 @@ class TransportTest : public Served {
     ASSERT_TRUE(response.ok()) << response.status();
     EXPECT_TRUE(ToFloats(response->output()).value() ==
                 std::vector<float>(heads * kLatentValues, level));
-  }
-
-  void StopServer() {
-    server_->Signal(SIGSTOP);
-    siginfo_t stopped;
-    ASSERT_EQ(waitid(P_PID, server_->pid(), &stopped, WSTOPPED), 0);
   }
 };
 
@@ -100,7 +92,7 @@ TEST_F(TransportTest, AStreamEndsForGoodAtATimeoutAStopOrALostServer) {
   const CallOptions brief = {.timeout = std::chrono::milliseconds(30)};
   DecodeStream late = client_->OpenStream();
   EXPECT_EQ(late.Decode(Echo("a", 1)).status().code(), StatusCode::kNotFound);
-  StopServer();
+  FreezeServer();
   EXPECT_EQ(late.Decode(Echo("a", 1), brief).status().code(), StatusCode::kDeadlineExceeded);
   {
     // Its destructor must not wait for a write that the socket has no room for.
@@ -122,6 +114,45 @@ TEST_F(TransportTest, AStreamEndsForGoodAtATimeoutAStopOrALostServer) {
   server_.reset();
   client_.reset();
   EXPECT_EQ(lost.Decode(Echo("a", 1)).status().code(), StatusCode::kUnavailable);
+}
+
+// Unlike TCP's, its buffer does not grow.
+class UnixSocketTest : public TransportTest {
+  std::vector<std::string> ServerFlags() const override { return {"--listen=unix:server"}; }
+};
+
+// gRPC's own deadline and cancellation both wait for a write that has begun.
+TEST_F(UnixSocketTest, ACallThatTheSocketHasNoRoomForStillEnds) {
+  using std::chrono_literals::operator""ms;
+  const auto large = std::make_shared<v1::DecodeRequest>(Echo("a", 1, 8000));
+  const auto connect = [&] {
+    Client client = Client::Connect(server_->address()).value();
+    // This opens the connection's window, so that the socket is what fills.
+    EXPECT_TRUE(absl::IsInvalidArgument(client.Decode(large).status()));
+    return client;
+  };
+  const std::array clients = {connect(), connect(), connect()};
+  DecodeStream stream = clients[2].OpenStream();
+  EXPECT_TRUE(absl::IsNotFound(stream.Decode(Echo("a", 1)).status()));
+  FreezeServer();
+
+  std::stop_source source;
+  const CallOptions endless = {std::chrono::milliseconds::max(), source.get_token()};
+  auto stopped = std::async(std::launch::async, [&] { return clients[1].Decode(large, endless); });
+  auto sent = std::async(std::launch::async, [&] {
+    stream.Send(1, large, endless).IgnoreError();
+    return stream.Send(2, large, endless);
+  });
+  auto late = std::async(std::launch::async, [&] { return clients[0].Decode(large, {200ms}); });
+  EXPECT_EQ(late.wait_for(20'000ms), std::future_status::ready);
+  source.request_stop();
+  EXPECT_EQ(stopped.wait_for(20'000ms), std::future_status::ready);
+  EXPECT_EQ(sent.wait_for(20'000ms), std::future_status::ready);
+  server_->Signal(SIGCONT);
+  EXPECT_EQ(late.get().status().code(), absl::StatusCode::kDeadlineExceeded);
+  EXPECT_EQ(stopped.get().status().code(), absl::StatusCode::kCancelled);
+  EXPECT_EQ(sent.get().code(), absl::StatusCode::kCancelled);
+  for (const Client& client : clients) EXPECT_EQ(client.GetInfo().status(), absl::OkStatus());
 }
 
 TEST_F(TransportTest, ARegionHandsOutBuffersThatCallsReadAndWrite) {

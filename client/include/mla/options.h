@@ -23,8 +23,8 @@ struct ClientOptions {
   std::chrono::milliseconds connect_timeout{3'000};
   // The deadline of a call that sets none of its own.
   std::chrono::milliseconds call_timeout{60'000};
-  // How long a thread that waits for a reply polls before it sleeps. Only one thread of a process
-  // polls at a time. Unset: 5 ms with at least four cores, or else none.
+  // How long a thread that waits for a reply polls before it sleeps. One thread of a process does,
+  // or up to four under load. Unset: 5 ms with at least four cores, or else none.
   std::optional<std::chrono::microseconds> spin_time;
   // Unset: nothing is encrypted, not even the token.
   std::optional<TlsOptions> tls;
