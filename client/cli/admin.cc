@@ -3,23 +3,11 @@
 #include <iostream>
 #include <optional>
 
+#include "client/cli/patience.h"
 #include "client/lib/pause.h"
 #include "kernels/status_macros.h"
 
 namespace mla::cli {
-namespace {
-
-// A server is often drained or listed just when its queue is full.
-template <typename Call>
-auto WhenThereIsRoom(const std::stop_token& stop, const Call& call) {
-  for (std::chrono::milliseconds pause(10);; pause *= 2) {
-    auto result = call();
-    if (!absl::IsResourceExhausted(result.status()) || pause.count() > 5'000) return result;
-    Pause(pause, stop);
-  }
-}
-
-}  // namespace
 
 absl::StatusOr<uint32_t> SetDraining(const Client& client, bool draining,
                                      const std::stop_token& stop) {

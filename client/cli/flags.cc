@@ -1,9 +1,12 @@
 #include "client/cli/flags.h"
 
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <cstdlib>
 #include <iostream>
 #include <limits>
+#include <span>
+#include <vector>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_replace.h"
@@ -112,11 +115,49 @@ void DeclareFlags(CLI::App& app, Parsed& flags) {
   AddCount(bench, "--calls", flags.bench.calls, "Timed calls by each caller");
   AddCount(bench, "--tokens", flags.bench.tokens,
            "In place of --calls, time whole tokens: a call for each of the server's layers", 0);
-  bench.get_option("--tokens")->excludes("--calls");
   AddCount(bench, "--pause-ms", flags.bench.pause_ms, "Idle time before each timed call or token",
            0);
   AddCount(bench, "--warmup-calls", flags.bench.warmup_calls, "Untimed calls by each caller", 0);
   bench.add_flag("--json", flags.json, "Print one JSON object");
+}
+
+// CLI11 would take the argument after `--flag=` as that flag's value, so it is given an empty one.
+std::vector<std::string> WithEmptyValues(const CLI::App& app, std::span<char*> arguments) {
+  std::vector<std::string> words;
+  for (const std::string word : arguments) {
+    const std::string name = word.substr(0, word.find('='));
+    const auto takes_value = [&](const CLI::App* command) {
+      const CLI::Option* option = command->get_option_no_throw(name);
+      return option != nullptr && option->get_expected_min() > 0;
+    };
+    if (word == name + "=" && !app.get_subcommands(takes_value).empty()) {
+      words.insert(words.end(), {name, ""});
+    } else {
+      words.push_back(word);
+    }
+  }
+  return words;
+}
+
+// Of two flags that exclude each other, the one on the command line wins over a variable.
+void SettleConflicts(Parsed& flags, const CLI::App& app, std::span<char*> arguments) {
+  const auto is_given = [&](const std::string& name) {
+    return std::ranges::any_of(
+        arguments, [&](std::string_view word) { return word.substr(0, word.find('=')) == name; });
+  };
+  const auto first_wins = [&](const std::string& first, const std::string& second) {
+    if (is_given(first) == is_given(second)) throw CLI::ExcludesError(first, second);
+    return is_given(first);
+  };
+  const CLI::App& bench = *app.get_subcommand("bench");
+  if (bench.count("--calls") > 0 && bench.count("--tokens") > 0 &&
+      first_wins("--calls", "--tokens")) {
+    flags.bench.tokens = 0;
+  }
+  if (flags.wait && flags.resume) {
+    flags.wait = first_wins("--wait", "--resume");
+    flags.resume = !flags.wait;
+  }
 }
 
 // An argument that was not expected may be a secret, so only a flag's name is repeated.
@@ -147,8 +188,11 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
                "mla-client");
   Parsed flags;
   DeclareFlags(app, flags);
+  const std::span<char*> arguments(argv + 1, argc - 1);
   try {
-    app.parse(argc, argv);
+    const std::vector<std::string> words = WithEmptyValues(app, arguments);
+    app.parse(std::vector(words.rbegin(), words.rend()));  // CLI11 takes them from the back.
+    SettleConflicts(flags, app, arguments);
   } catch (const CLI::ExtrasError&) {
     app.exit(CLI::ValidationError(Unexpected(app.remaining(/*recurse=*/true).at(0))));
     return kUsageExit;
@@ -160,10 +204,6 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
   }
   if (app.get_subcommands().empty()) {
     std::cerr << app.help();
-    return kUsageExit;
-  }
-  if (flags.wait && flags.resume) {
-    app.exit(CLI::ExcludesError("--wait", "--resume"));
     return kUsageExit;
   }
 

@@ -4,27 +4,14 @@
 #include <chrono>
 #include <iostream>
 #include <random>
-#include <thread>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "client/cli/patience.h"
 #include "kernels/format.h"
 #include "kernels/status_macros.h"
 
 namespace mla::cli {
-namespace {
-
-// A server that is only busy deserves patience: it keeps the pages until it is told otherwise.
-absl::Status ReleasePatiently(const Client& client, const std::string& id) {
-  using std::chrono_literals::operator""ms;
-  for (auto pause = 10ms;; pause *= 2) {
-    absl::Status status = client.ReleaseSequence(id, {.timeout = 10'000ms});
-    if (!absl::IsResourceExhausted(status) || pause > 5'000ms) return status;
-    std::this_thread::sleep_for(pause);
-  }
-}
-
-}  // namespace
 
 TemporarySequences::TemporarySequences(const Client& client) : client_(client) {
   std::random_device random;
@@ -33,7 +20,9 @@ TemporarySequences::TemporarySequences(const Client& client) : client_(client) {
 
 TemporarySequences::~TemporarySequences() {
   for (; !ids_.empty(); ids_.pop_back()) {
-    const absl::Status status = ReleasePatiently(client_, ids_.back());
+    const absl::Status status = WhenThereIsRoom({}, [&] {
+      return client_.ReleaseSequence(ids_.back(), {.timeout = std::chrono::seconds(10)});
+    });
     if (status.ok()) continue;
     std::cerr << absl::StrCat("mla-client: could not release ", ids_.front(),
                               ids_.size() > 1 ? " to " + ids_.back() : "", ": ", status.message(),

@@ -80,6 +80,8 @@ TEST_F(CommandTest, MistakesInFlagsAreUsageErrors) {
                                                {"inf"},
                                                {"drain", "--wait", "--resume"},
                                                {"bench", "--calls=0"},
+                                               {"bench", "--calls="},
+                                               {"bench", "--calls=1", "--tokens=1"},
                                                {"decode", "--query=q", "--rows=r", "--output=o"}};
   for (const auto& words : mistakes) EXPECT_EQ(Call(words).exit_code, 2);
 }
@@ -97,6 +99,27 @@ TEST_F(CommandTest, VariablesSetFlagsUnlessTheCommandLineDoes) {
   const Outcome mistake = run(Command(target, {"bench"}));
   EXPECT_EQ(mistake.exit_code, 2);
   EXPECT_THAT(mistake.err, HasSubstr("MLA_HEADS"));
+}
+
+TEST_F(CommandTest, AFlagWinsOverTheVariableOfOneThatItExcludes) {
+  const auto run = [&](const std::vector<std::string>& words) {
+    std::vector<std::string> command = Command(server_->address(), words);
+    command.insert(command.begin(), {"env", "MLA_CALLS=2", "MLA_TOKENS=3", "MLA_WAIT=1",
+                                     "MLA_RESUME=1", "MLA_KV_LEN=9"});
+    return Finish(Spawn(command));
+  };
+  EXPECT_THAT(run({"bench", "--tokens=4"}).out, testing::ContainsRegex("total_calls +4\n"));
+  EXPECT_THAT(run({"bench", "--calls", "5"}).out, testing::ContainsRegex("total_calls +5\n"));
+  EXPECT_THAT(run({"drain", "--wait"}).out, testing::ContainsRegex("draining +true"));
+  EXPECT_THAT(run({"drain", "--resume"}).out, testing::ContainsRegex("draining +false"));
+  for (const char* command : {"bench", "drain"}) {
+    EXPECT_THAT(run({command}).err, testing::ContainsRegex("excludes.*MLA_(CALLS|WAIT)"));
+  }
+}
+
+TEST_F(CommandTest, AnEmptyValueDoesNotSwallowTheNextFlag) {
+  ASSERT_TRUE(client_->CreateSequence("a").ok());
+  EXPECT_THAT(Call({"list", "--prefix=", "--json"}).out, HasSubstr(R"("sequence_id":"a")"));
 }
 
 TEST_F(CommandTest, DrainWaitsForTheLastSequenceAndHealthShowsIt) {
