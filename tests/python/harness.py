@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import inspect
 import os
+import signal
 import tempfile
 import threading
 from pathlib import Path
@@ -33,6 +34,15 @@ class Server(mla_commands.Server):
     def kill(self):
         self.process.kill()
         self.process.wait()
+
+    @contextlib.contextmanager
+    def frozen(self):
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitpid(self.process.pid, os.WUNTRACED)
+        try:
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     def restart(self):
         self.kill()

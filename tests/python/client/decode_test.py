@@ -68,6 +68,14 @@ def test_ragged_causal_batch_with_rollback(connect, server, transport):
     assert_holds(client, sequences[2], 1, np.vstack([rows[2][:7], new]))
 
 
+def test_a_write_of_no_rows_cuts_the_layer_on_the_server_too(connect, server, transport):
+    client = connect(server, transport=transport)
+    sequence, rows = prefilled(client, 9)
+    sequence.write(0, rows[:0], position=3)
+    sequence.detach()
+    assert client.attach(sequence.id).lengths == (3, 9)
+
+
 @pytest.mark.parametrize("spread", [1, 3])
 def test_tokens_see_just_the_rows_asked_for(connect, three, transport, spread):
     client = connect(*three, transport=transport)

@@ -99,6 +99,22 @@ def test_what_a_failed_call_leaves_is_released_later(connect, proxy):
     assert client.info().sequences == 0
 
 
+def test_a_release_that_was_put_off_is_neither_forgotten_nor_sent_too_late(connect, proxy):
+    client = connect(proxy, retry_seconds=0)
+    sequence, rows = prefilled(client, 5, "owed")
+    proxy.plan("ReleaseSequence", *[QUEUE_FULL] * 2)
+    sequence.release()
+    sequence = client.attach("owed")
+    assert client.info().sequences == 1
+    assert_holds(client, sequence, 0, rows)
+
+    proxy.plan("ReleaseSequence", *[QUEUE_FULL] * 3)
+    sequence.release()
+    with pytest.raises(mla_client.Overloaded):
+        client.sequence("owed")
+    assert client.sequence("owed").length == 0
+
+
 def test_overload_is_retried_until_the_window_ends(connect, proxy, transport):
     client = connect(proxy, transport=transport, retry_seconds=0.1)
     sequence, rows = prefilled(client, 3)

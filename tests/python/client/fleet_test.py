@@ -2,13 +2,16 @@
 
 import collections
 import os
-import signal
 import socket
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import mla_client
 import numpy as np
 import pytest
+from mla_client import contract
+from mla_client.blocking_runtime import BlockingRuntime, drive
 from reference import SCALE, assert_holds, normal, pages_used, prefilled, step
 
 
@@ -166,14 +169,51 @@ def test_a_sequence_that_fits_nowhere_does_not_hold_up_the_rest(
 def test_a_frozen_server_loses_its_sequences_and_frees_them_later(connect, start_server):
     server = start_server()
     client = connect(server, timeout_seconds=1.5, connect_seconds=1.5, retry_seconds=0)
-    (used, rows), (unused, other_rows) = prefilled(client, 5), prefilled(client, 5)
-    server.process.send_signal(signal.SIGSTOP)
-    os.waitpid(server.process.pid, os.WUNTRACED)
-    with pytest.raises(mla_client.SequenceLost):
-        step(client, [used], [rows])
-    server.process.send_signal(signal.SIGCONT)
+    (used, _), (unused, other_rows) = prefilled(client, 5), prefilled(client, 5)
+    query = np.zeros((100, 128, 576), np.float32)  # More than the socket has room for.
+    with ThreadPoolExecutor() as threads, server.frozen():
+        decoding = threads.submit(client.decode, [used] * 100, 0, query, softmax_scale=SCALE)
+        assert isinstance(decoding.exception(30), mla_client.SequenceLost)
     assert client.info().sequences == 1 and used.lost
     step(client, [unused], [other_rows])
+
+
+def test_a_blocking_channel_closes_without_the_call_that_it_left_behind(start_server):
+    server, method = start_server(), contract.SERVICE + "GetInfo"
+    channel = BlockingRuntime().connect(server.address, None, [("grpc.enable_http_proxy", 0)])
+    drive(channel.call(method, b"", (), 60))
+    with ThreadPoolExecutor() as threads, server.frozen():
+        calling = threads.submit(drive, channel.call(method, bytes(30 << 20), (), 0.2))
+        assert calling.exception(30).code.name == "DEADLINE_EXCEEDED"
+        threads.submit(drive, channel.close()).result(30)
+
+
+def test_a_client_of_many_servers_works_after_the_main_thread_has_ended(three):
+    program = """
+import atexit, sys, threading, mla_client
+client = mla_client.Client(sys.argv[1:])
+atexit.register(client.close)
+def work():
+    threading.main_thread().join()
+    print(len(client.sequence(spread=3).addresses))
+threading.Thread(target=work).start()
+"""
+    addresses = [server.address for server in three]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-B", "-c", program, *addresses]
+    assert subprocess.check_output(command, env=environment, timeout=60) == b"3\n"
+    with mla_client.Client(addresses) as client:
+        assert client.list_sequences() == []
+
+
+def test_the_last_owner_does_not_move_what_has_been_taken_over(connect, three, drain):
+    first, second = connect(*three), connect(*three)
+    old, rows = prefilled(first, 5, on=three[0].address)
+    new = second.attach(old.id)
+    drain(three[0])
+    assert first.evacuate() == []
+    first.close()
+    assert_holds(second, new, 0, rows)
 
 
 def test_a_release_during_a_move_frees_both_copies(connect, three, proxy):

@@ -9,6 +9,7 @@ import grpc
 from grpc import aio
 
 from .runtime import (
+    ENDING_SECONDS,
     CallFailed,
     ChannelOptions,
     Job,
@@ -64,11 +65,15 @@ class AsyncioChannel:
         self._methods: dict[str, Any] = {}
 
     async def call(self, path: str, request: bytes, metadata: Metadata, seconds: float) -> bytes:
-        with _translated():
-            if path not in self._methods:
-                self._methods[path] = self._channel.unary_unary(path)
-            reply = await self._methods[path](request, metadata=metadata, timeout=seconds)
-            return cast(bytes, reply)
+        try:
+            async with asyncio.timeout(seconds + ENDING_SECONDS):
+                with _translated():
+                    if path not in self._methods:
+                        self._methods[path] = self._channel.unary_unary(path)
+                    reply = await self._methods[path](request, metadata=metadata, timeout=seconds)
+        except TimeoutError:
+            raise late_reply(seconds) from None
+        return cast(bytes, reply)
 
     def open_stream(self, path: str, metadata: Metadata, seconds: float) -> AsyncioStream:
         with _translated():

@@ -4,13 +4,14 @@ import queue
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from typing import Any, cast
 
 import grpc
 
 from .runtime import (
+    ENDING_SECONDS,
     CallFailed,
     ChannelOptions,
     Job,
@@ -20,6 +21,8 @@ from .runtime import (
     late_reply,
     outcome,
 )
+
+SOCKET_ROOM_BYTES = 32 << 10  # Less than Linux gives any socket's send buffer by default.
 
 
 def drive(awaitable: Awaitable[T]) -> T:
@@ -39,6 +42,15 @@ def _translated() -> Iterator[None]:
         raise CallFailed(error.code(), error.details()) from None
     except (ValueError, StopIteration):  # A closed channel, and a stream that has ended.
         raise closed_channel() from None
+
+
+def _wait_for(call: Any, seconds: float) -> Any:
+    try:
+        return call.result(seconds + ENDING_SECONDS)
+    except grpc.FutureTimeoutError:
+        raise late_reply(seconds) from None
+    finally:
+        call.cancel()
 
 
 class BlockingStream:
@@ -84,19 +96,44 @@ class BlockingChannel:
     def __init__(self, channel: grpc.Channel) -> None:
         self._channel = channel
         self._methods: dict[str, Any] = {}
+        self._lock = threading.Lock()
+        self._writers = 0  # The calls in flight, and every stream that has been opened.
+        self._was_answered = False  # The last call was, so the server has emptied the socket.
 
     async def call(self, path: str, request: bytes, metadata: Metadata, seconds: float) -> bytes:
-        with _translated():
-            if path not in self._methods:
-                self._methods[path] = self._channel.unary_unary(path)
-            return cast(bytes, self._methods[path](request, metadata=metadata, timeout=seconds))
+        """A plain call costs half as much as a future, but cannot be left behind."""
+        with self._lock:
+            fits = self._was_answered and not self._writers and len(request) <= SOCKET_ROOM_BYTES
+            self._was_answered = False
+            self._writers += 1
+        try:
+            with _translated():
+                if path not in self._methods:
+                    self._methods[path] = self._channel.unary_unary(path)
+                method, options = self._methods[path], {"metadata": metadata, "timeout": seconds}
+                # A future needs a thread, which Python 3.12.0 to 3.12.2 refuse to an exit handler.
+                if fits or not threading.current_thread().is_alive():
+                    reply = method(request, **options)
+                else:
+                    reply = _wait_for(method.future(request, **options), seconds)
+            self._was_answered = True
+            return cast(bytes, reply)
+        finally:
+            with self._lock:
+                self._writers -= 1
 
     def open_stream(self, path: str, metadata: Metadata, seconds: float) -> BlockingStream:
+        with self._lock:
+            self._writers += 1
         with _translated():
             return BlockingStream(self._channel.stream_stream(path), metadata, seconds)
 
     async def close(self) -> None:
-        self._channel.close()
+        # It waits for the calls that were left behind.
+        closing = threading.Thread(target=self._channel.close, name="mla-close", daemon=True)
+        with suppress(RuntimeError):  # As above, an exit handler may get no thread.
+            closing.start()
+            closing.join(ENDING_SECONDS)
 
 
 class BlockingRuntime:
@@ -119,9 +156,16 @@ class BlockingRuntime:
     async def gather(
         self, work: Callable[[Job], Awaitable[T]], jobs: Sequence[Job]
     ) -> list[T | Exception]:
-        others = [self._threads.submit(drive, outcome(work, job)) for job in jobs[1:]]
-        first = [await outcome(work, job) for job in jobs[:1]]
-        return first + [other.result() for other in others]
+        def run(job: Job) -> T | Exception:
+            return drive(outcome(work, job))
+
+        # The pool takes no work once the main thread has ended. What it refuses runs here.
+        started: list[Future[T | Exception]] = []
+        with suppress(RuntimeError):
+            for job in jobs[:-1]:
+                started.append(self._threads.submit(run, job))
+        own = [run(job) for job in jobs[len(started) :]]
+        return [future.result() for future in started] + own
 
     def close(self) -> None:
         self._threads.shutdown(wait=False)

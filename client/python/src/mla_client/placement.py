@@ -74,6 +74,10 @@ async def move(ledger: Ledger, source: Part, to: Server | None) -> None:
         if to is not None:
             return
         raise Unavailable(f"no other server can take sequence {sequence.id!r}")
+    # Neither reads nor releases are fenced, so nothing else would notice a new owner.
+    for error in await ledger.audit([source]):
+        raise error
+    require_open([sequence])
     try:
         copy = await _copy(ledger, source, sequence, servers)
         # It may have been released, which takes no claim.
@@ -104,6 +108,7 @@ async def attach(ledger: Ledger, sequence_id: str, on: str | None) -> Tracked:
     sequence.parts.append(Part(sequence, 0, server))
     ledger.add(sequence)
     server.held.add(sequence_id)
+    server.orphans.discard(sequence_id)  # A release that was put off must not follow.
 
     async def take_over(part: Part) -> list[int]:
         # Cuts nothing, but fences the last owner's writes, so that the lengths are final.
@@ -144,10 +149,12 @@ async def _start(part: Part, id_is_random: bool, **fork: object) -> None:
     server.held.add(part.id)
     server.empty.add(part.id)
     sent = False
+    owed = part.id in server.orphans
     try:
-        if part.id in server.orphans:
+        if owed:
             server.orphans.discard(part.id)
             await server.call("ReleaseSequence", sequence_id=part.id)
+            owed = False
         if not id_is_random:
             # Otherwise a retry could take a stranger's sequence for its own first attempt's.
             with suppress(NotFound):
@@ -158,7 +165,7 @@ async def _start(part: Part, id_is_random: bool, **fork: object) -> None:
     except BaseException as error:
         ambiguous = sent and (not isinstance(error, MlaError) or error.ambiguous)
         if not (ambiguous and isinstance(error, SequenceExists)):
-            server.forget(part.id, release=ambiguous)
+            server.forget(part.id, release=ambiguous or owed)
             raise
 
 

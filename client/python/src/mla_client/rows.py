@@ -9,9 +9,12 @@ from .tracking import Part
 async def write_rows(
     part: Part, layer: int, position: int, rows: Packed, revision: int, chunk_bytes: int
 ) -> None:
-    """Uses up to len(rows) revisions. They rise, or a late chunk would cut off the next."""
+    """Uses up to len(rows) + 1 revisions. They rise, or a late chunk would cut off the next.
+
+    Even with no rows it makes a call, which cuts the layer on the server too.
+    """
     step = chunk_bytes // rows.line_bytes
-    for first in range(0, len(rows), step):
+    for first in range(0, max(len(rows), 1), step):
         request = contract.request(
             "WriteKv",
             sequence_id=part.id,

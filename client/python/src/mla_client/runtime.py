@@ -13,6 +13,10 @@ T = TypeVar("T")
 Metadata = tuple[tuple[str, str], ...]
 ChannelOptions = list[tuple[str, int | str]]
 
+# gRPC ends a call at its deadline, unless it is writing to a server that has stopped reading. One
+# that has not ended this much later may never do so, and is left behind.
+ENDING_SECONDS = 0.25
+
 
 class CallFailed(Exception):
     def __init__(self, code: grpc.StatusCode, details: str | None) -> None:
