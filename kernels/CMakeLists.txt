@@ -1,4 +1,5 @@
-mla_library(mla_reference HOT SOURCES reference/reference.cc)
+mla_library(mla_reference HOT SOURCES reference/judge.cc reference/reference.cc
+            DEPS absl::status absl::str_format)
 
 # What the devices share: the interfaces, the number formats and the planner.
 mla_library(mla_core HOT SOURCES foreign_rows.cc host_rows.cc plan.cc

@@ -11,7 +11,7 @@
 #include "kernels/device_memory.h"
 #include "kernels/host_rows.h"
 #include "kernels/names.h"
-#include "kernels/reference/reference.h"
+#include "kernels/reference/judge.h"
 
 namespace mla {
 namespace {
@@ -46,23 +46,6 @@ std::vector<T> Repeated(std::span<const T> values, int32_t times) {
 // The coarser precisions' bounds are stated for the standard shapes' scale.
 float SoftmaxScale(Precision precision) {
   return precision == Precision::kDefault ? 0.135234f : 1.0f / 24;
-}
-
-absl::Status Judge(const reference::Answer& actual, const reference::Answer& expected,
-                   Precision precision) {
-  const bool exact = precision == Precision::kDefault;
-  const double error = exact ? reference::WorstQueryError(actual.output, expected.output)
-                             : reference::RelativeError(actual.output, expected.output);
-  const double bound = exact                          ? reference::kDefaultBound
-                       : precision == Precision::kFp8 ? reference::kFp8Bound
-                                                      : reference::kMxfp4Bound;
-  if (error > bound) {
-    return absl::InternalError(absl::StrFormat("the error is %.3g, above %g", error, bound));
-  }
-  if (exact && !std::ranges::equal(actual.lse, expected.lse, reference::LseMatches)) {
-    return absl::InternalError("a log-sum-exp is wrong");
-  }
-  return absl::OkStatus();
 }
 
 // One sequence in a small cache of its own, on pages in reverse order.
@@ -127,9 +110,9 @@ class Trial {
           std::ranges::equal(lse, share(results.lse, 0))) {
         continue;
       }
-      MLA_RETURN_IF_ERROR(
-          Judge({reference::Decode(DType::kBf16, output), reference::Decode(DType::kF32, lse)},
-                expected, test.precision));
+      MLA_RETURN_IF_ERROR(reference::Judge(
+          {reference::Decode(DType::kBf16, output), reference::Decode(DType::kF32, lse)}, expected,
+          test.precision));
     }
     return absl::OkStatus();
   }

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <chrono>
 
-#include "absl/strings/str_cat.h"
-#include "kernels/reference/reference.h"
 #include "kernels/status_macros.h"
 
 namespace mla::bench {
@@ -17,19 +15,6 @@ constexpr int32_t kShortReplays = 3;
 double Median(std::vector<double> values) {
   std::ranges::sort(values);
   return values[values.size() / 2];
-}
-
-absl::Status Judge(const Accuracy& accuracy, Precision precision) {
-  const bool exacting = precision == Precision::kDefault;
-  const double error = exacting ? accuracy.worst_query_error : accuracy.tensor_error;
-  const double bound = exacting                       ? reference::kDefaultBound
-                       : precision == Precision::kFp8 ? reference::kFp8Bound
-                                                      : reference::kMxfp4Bound;
-  if (error > bound) {
-    return absl::InternalError(absl::StrCat("wrong answer: error ", error, ", bound ", bound));
-  }
-  if (exacting && !accuracy.lse_matches) return absl::InternalError("wrong log-sum-exp");
-  return absl::OkStatus();
 }
 
 // The median time of `work` over `replays` runs that are queued back to back.
@@ -70,8 +55,7 @@ absl::StatusOr<Measurement> Measure(Device& device, const RowBank& bank, const S
                        Workload::Create(device, bank, shape, options.workload));
   const auto first_copy = [&] { return workload->Attend(0); };
   MLA_RETURN_IF_ERROR(first_copy());
-  MLA_ASSIGN_OR_RETURN(const Accuracy accuracy, workload->Check(options.check_stride));
-  MLA_RETURN_IF_ERROR(Judge(accuracy, options.workload.precision));
+  MLA_ASSIGN_OR_RETURN(const double error, workload->Check(options.check_stride));
 
   // Whole rounds of the copies, so that a replay starts with the coldest.
   const int32_t copies = workload->copies();
@@ -99,14 +83,14 @@ absl::StatusOr<Measurement> Measure(Device& device, const RowBank& bank, const S
     return seconds * 1e6 / steps;
   };
   Measurement result{.plan_us = PlanMicroseconds(*workload),
-                     .error = accuracy.tensor_error,
+                     .error = error,
                      .workers = workload->plan().worker_count,
                      .splits = static_cast<int32_t>(workload->plan().splits.size()),
                      .shortened = shortened};
+  MLA_RETURN_IF_ERROR(workload->PoisonOutput());
   MLA_ASSIGN_OR_RETURN(result.step_us, step_us(&Workload::Attend));
   // The timed steps must have been right too.
-  MLA_ASSIGN_OR_RETURN(const Accuracy again, workload->Check(shape.batch()));
-  MLA_RETURN_IF_ERROR(Judge(again, options.workload.precision));
+  MLA_RETURN_IF_ERROR(workload->Check(shape.batch()).status());
   if (options.stream_read) {
     MLA_ASSIGN_OR_RETURN(result.stream_read_us, step_us(&Workload::StreamRead));
   }

@@ -6,8 +6,9 @@
 #include <random>
 #include <thread>
 
+#include "absl/strings/str_cat.h"
 #include "kernels/device_memory.h"
-#include "kernels/reference/reference.h"
+#include "kernels/reference/judge.h"
 
 namespace mla::bench {
 namespace {
@@ -157,7 +158,12 @@ absl::Status Workload::StreamRead(int32_t copy) {
 
 void Workload::Replan() { PlanSplits(items_, model_, plan_); }
 
-absl::StatusOr<Accuracy> Workload::Check(int32_t stride) {
+absl::Status Workload::PoisonOutput() {
+  const size_t queries = static_cast<size_t>(shape_.batch()) * shape_.item_queries();
+  return device_.Fill(device_.stream(), args_.output, 0xff, queries * kLatentValues * 2);
+}
+
+absl::StatusOr<double> Workload::Check(int32_t stride) {
   const size_t heads = shape_.heads;
   const size_t queries = static_cast<size_t>(shape_.batch()) * shape_.item_queries();
   MLA_ASSIGN_OR_RETURN(const std::vector<uint8_t> output,
@@ -169,10 +175,11 @@ absl::StatusOr<Accuracy> Workload::Check(int32_t stride) {
     if (item % stride == 0 || item == shape_.batch() - 1) items.push_back(item);
   }
   const size_t token_values = heads * kLatentValues;
-  std::vector<double> actual(items.size() * shape_.query_tokens * token_values);
-  std::vector<double> expected(actual.size());
-  std::atomic<bool> lse_matches = true;
-  InParallel(items.size() * shape_.query_tokens, [&](size_t index) {
+  const size_t tokens = items.size() * shape_.query_tokens;
+  reference::Answer actual = {std::vector<double>(tokens * token_values),
+                              std::vector<double>(tokens * heads)};
+  reference::Answer expected = actual;
+  InParallel(tokens, [&](size_t index) {
     const size_t item = items[index / shape_.query_tokens];
     const size_t token = index % shape_.query_tokens;
     const size_t first = (item * shape_.query_tokens + token) * heads;
@@ -183,17 +190,17 @@ absl::StatusOr<Accuracy> Workload::Check(int32_t stride) {
             std::span(query_.data).subspan(first * kRowValues * 2, heads * kRowValues * 2)),
         visible, [&](size_t row) { return &bank_.values[Pick(item, row) * kRowValues]; },
         kSoftmaxScale);
-    std::ranges::copy(answer.output, &expected[index * token_values]);
+    std::ranges::copy(answer.output, &expected.output[index * token_values]);
+    std::ranges::copy(answer.lse, &expected.lse[index * heads]);
     std::ranges::copy(
         reference::Decode(DType::kBf16,
                           std::span(output).subspan(first * kLatentValues * 2, token_values * 2)),
-        &actual[index * token_values]);
-    for (size_t head = 0; head < heads; ++head) {
-      if (!reference::LseMatches(lse[first + head], answer.lse[head])) lse_matches = false;
-    }
+        &actual.output[index * token_values]);
+    std::copy_n(&lse[first], heads, &actual.lse[index * heads]);
   });
-  return Accuracy{reference::RelativeError(actual, expected),
-                  reference::WorstQueryError(actual, expected), lse_matches};
+  const absl::Status verdict = reference::Judge(actual, expected, args_.precision);
+  if (!verdict.ok()) return absl::InternalError(absl::StrCat("wrong answer: ", verdict.message()));
+  return reference::RelativeError(actual.output, expected.output);
 }
 
 }  // namespace mla::bench

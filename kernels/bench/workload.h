@@ -29,12 +29,6 @@ struct WorkloadOptions {
   int64_t rotate_bytes = int64_t{512} << 20;  // The least that the copies of the cache add up to.
 };
 
-struct Accuracy {
-  double tensor_error;
-  double worst_query_error;
-  bool lse_matches;
-};
-
 // Holds several copies of the cache, as the layers of a pool, each on the same shuffled pages.
 class Workload {
  public:
@@ -54,8 +48,11 @@ class Workload {
   absl::Status StreamRead(int32_t copy);
   // Plans again, on the host alone.
   void Replan();
+  // Makes the output NaN, so that Check fails unless a later step writes it.
+  absl::Status PoisonOutput();
   // Compares the last step's answer with the reference, for every `stride`th item and the last.
-  absl::StatusOr<Accuracy> Check(int32_t stride);
+  // Returns their error as one tensor, or INTERNAL if they are wrong.
+  absl::StatusOr<double> Check(int32_t stride);
 
  private:
   Workload(Device& device, const RowBank& bank, Shape shape)

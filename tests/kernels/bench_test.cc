@@ -2,6 +2,7 @@
 
 #include "kernels/bench/measure.h"
 #include "kernels/open_device.h"
+#include "tests/support/faulty_device.h"
 
 namespace mla::bench {
 namespace {
@@ -35,6 +36,19 @@ TEST(Bench, TimesARightAnswerAndRefusesAWrongOne) {
   for (double& value : bank.values) value *= 1.01;
   EXPECT_THAT(std::string(Measure(*device, bank, shape, options).status().message()),
               HasSubstr("wrong answer"));
+}
+
+TEST(Bench, RefusesToTimeAGraphThatDoesNothing) {
+  struct EmptyGraphs : FaultyDevice {
+    using FaultyDevice::FaultyDevice;
+    absl::StatusOr<Work> Capture(Stream /*stream*/, Work /*work*/) override {
+      return Work(absl::OkStatus);
+    }
+  } device(OpenDevice({.backend = "cpu"}).value(), {});
+  const absl::StatusOr<Measurement> result =
+      Measure(device, RowBank(KvFormat::kFp8), ParseShape("2x20").value(),
+              {.workload = {.rotate_bytes = 1 << 20}, .max_seconds = 0.05});
+  EXPECT_THAT(std::string(result.status().message()), HasSubstr("wrong answer"));
 }
 
 }  // namespace

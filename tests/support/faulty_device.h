@@ -18,7 +18,7 @@ struct DeviceFaults {
   std::function<bool()> held = [] { return false; };
 };
 
-class FaultyDevice final : public Device {
+class FaultyDevice : public Device {
  public:
   FaultyDevice(std::unique_ptr<Device> real, DeviceFaults faults)
       : real_(std::move(real)), faults_(std::move(faults)) {}
