@@ -25,8 +25,8 @@ class SplitPass {
 
  private:
   using Element = typename Isa::Element;
-  static constexpr int kListBatch =
-      8;  // Lines listed at a time, as vectors. The last may overhang.
+  // Lines listed at a time, as vectors. The last may overhang.
+  static constexpr int kListBatch = 8;
 
   // Leaves the arrays uninitialised.
   SplitPass(const AttendArgs& args, const Split& split) : args_(args), split_(split) {}

@@ -46,8 +46,8 @@ constexpr int kLineBytes = 64;
 template <typename Isa>
 struct alignas(64) Tile {
   typename Isa::Element buffer[Isa::kTileRows][kRowValues];
-  const typename Isa::Element*
-      rows[Isa::kTileRows];  // Into the buffer, or straight into the cache.
+  // Into the buffer, or straight into the cache.
+  const typename Isa::Element* rows[Isa::kTileRows];
   float factors[Isa::kTileRows];
   int count;
 };

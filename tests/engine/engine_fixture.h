@@ -32,7 +32,10 @@ class EngineTest : public ::testing::Test {
   };
 
   explicit EngineTest(EngineOptions options = {}, int32_t pages = kPages)
-      : layout_{KvFormat::kBf16, 2, 4, pages, 32 * pages, 2 << 20}, options_(options) {
+      : EngineTest({KvFormat::kBf16, 2, 4, pages, 32 * pages, 2 << 20}, options) {}
+
+  EngineTest(const BackendOptions& layout, EngineOptions options)
+      : layout_(layout), options_(options) {
     for (const char* id : {"a", "b", "c"}) Do(CreateOp{id});
   }
 

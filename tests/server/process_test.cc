@@ -228,16 +228,9 @@ TEST_F(Process, MetricsCountWhatHappened) {
 TEST_F(Process, AnIdleServerSleeps) {
   Start();
   ExpectMeans(Decode(MeanRequest({{"a", 1, {1}}})), {1});
-  clockid_t clock = 0;
-  ASSERT_EQ(clock_getcpuclockid(server_->pid(), &clock), 0);
-  const auto cpu_seconds = [&] {
-    timespec time = {};
-    clock_gettime(clock, &time);
-    return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_nsec) * 1e-9;
-  };
-  const double before = cpu_seconds();
+  const double before = server_->CpuSeconds();
   std::this_thread::sleep_for(std::chrono::milliseconds(500));
-  EXPECT_LT(cpu_seconds() - before, 0.05);
+  EXPECT_LT(server_->CpuSeconds() - before, 0.05);
 }
 
 TEST_F(Process, StopsCleanlyAmongCallersThatGiveUpAtEveryStage) {

@@ -171,17 +171,10 @@ TEST_F(Streams, ManyCallersEachGetTheirOwnAnswersAndThenTheServerSleeps) {
       });
     }
   }
-  clockid_t clock = 0;
-  ASSERT_EQ(clock_getcpuclockid(server_->pid(), &clock), 0);
-  const auto cpu_seconds = [&] {
-    timespec time = {};
-    clock_gettime(clock, &time);
-    return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_nsec) * 1e-9;
-  };
   EXPECT_TRUE(Eventually([&] {
-    const double before = cpu_seconds();
+    const double before = server_->CpuSeconds();
     std::this_thread::sleep_for(std::chrono::milliseconds(500));
-    return cpu_seconds() - before < 0.02 * 0.5;
+    return server_->CpuSeconds() - before < 0.02 * 0.5;
   }));
 }
 

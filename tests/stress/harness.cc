@@ -1,7 +1,5 @@
 #include "tests/stress/harness.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <atomic>
 #include <csignal>
@@ -93,17 +91,6 @@ void Server::AwaitMetric(const std::string& series, double value) const {
 int64_t Server::Descriptors() const {
   const std::filesystem::directory_iterator files(absl::StrCat("/proc/", process_->pid(), "/fd"));
   return std::distance(begin(files), end(files));
-}
-
-double Server::CpuSeconds() const {
-  constexpr int kFieldsBeforeTimes = 13;
-  std::ifstream file(absl::StrCat("/proc/", process_->pid(), "/stat"));
-  std::string skipped;
-  for (int i = 0; i < kFieldsBeforeTimes; ++i) file >> skipped;
-  double user_ticks = 0;
-  double system_ticks = 0;
-  file >> user_ticks >> system_ticks;
-  return (user_ticks + system_ticks) / static_cast<double>(sysconf(_SC_CLK_TCK));
 }
 
 int64_t Server::StatusBytes(const std::string& key) const {

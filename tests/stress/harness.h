@@ -86,7 +86,7 @@ class Server {
   int64_t ResidentBytes() const { return StatusBytes("VmRSS:"); }
   int64_t PeakResidentBytes() const { return StatusBytes("VmHWM:"); }
   int64_t Descriptors() const;
-  double CpuSeconds() const;
+  double CpuSeconds() const { return process_->CpuSeconds(); }
 
   // Fails unless SIGTERM ends it with 0.
   void Stop();

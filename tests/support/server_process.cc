@@ -11,8 +11,10 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <cmath>
 #include <csignal>
 #include <cstdlib>
+#include <ctime>
 #include <filesystem>
 #include <thread>
 
@@ -147,6 +149,13 @@ absl::StatusOr<double> ServerProcess::Metric(const std::string& series) const {
   const std::optional<std::string> sample = Between(page, "\n" + series + " ", '\n');
   if (!sample) return absl::NotFoundError("no series " + series);
   return std::stod(*sample);
+}
+
+double ServerProcess::CpuSeconds() const {
+  clockid_t clock = 0;
+  timespec time = {};
+  if (clock_getcpuclockid(pid_, &clock) != 0 || clock_gettime(clock, &time) != 0) return NAN;
+  return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_nsec) * 1e-9;
 }
 
 void ServerProcess::Signal(int signal) const {

@@ -46,6 +46,9 @@ class ServerProcess {
   // The sample of one series, written as in the page: `name` or `name{label="value"}`.
   absl::StatusOr<double> Metric(const std::string& series) const;
 
+  // What it has used so far, on all its threads. NaN once it is gone.
+  double CpuSeconds() const;
+
   void Signal(int signal) const;
 
   // The exit code, or 128 plus the signal that ended it. Nothing if it is still running.
