@@ -116,6 +116,8 @@ class Backend {
   virtual const DeviceInfo& info() const = 0;
 
   // As Device::Pin, and like it open to any thread. The result must outlive the steps that use it.
+  // No two pinned ranges may touch: tensors that do are moved by one copy, and a GPU's runtime
+  // refuses a copy that leaves the range in which it starts.
   virtual absl::StatusOr<Buffer> Pin(std::span<uint8_t> /*memory*/) {
     return absl::UnimplementedError("this backend cannot pin memory");
   }

@@ -9,10 +9,16 @@
 #include "server/log.h"
 
 namespace mla {
+namespace {
+
+// Mapped after each range and never touched, so that no two pinned ranges are neighbours.
+constexpr size_t kGapBytes = 1;
+
+}  // namespace
 
 absl::StatusOr<std::unique_ptr<Mapping>> Mapping::Create(Backend& backend, int file, size_t bytes) {
   const int flags = file < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED | MAP_POPULATE;
-  void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, file, 0);
+  void* address = mmap(nullptr, bytes + kGapBytes, PROT_READ | PROT_WRITE, flags, file, 0);
   if (address == MAP_FAILED) {
     const int error = errno;
     return absl::Status(
@@ -32,7 +38,7 @@ absl::StatusOr<std::unique_ptr<Mapping>> Mapping::Create(Backend& backend, int f
 
 Mapping::~Mapping() {
   pin_.reset();
-  munmap(bytes_.data(), bytes_.size());
+  munmap(bytes_.data(), bytes_.size() + kGapBytes);
 }
 
 }  // namespace mla

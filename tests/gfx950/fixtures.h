@@ -10,6 +10,7 @@
 #include "kernels/gfx950/host/code_object.h"
 #include "kernels/gfx950/host/hip_device.h"
 #include "kernels/gfx950/model/runtime.h"
+#include "kernels/reference/judge.h"
 #include "tests/gfx950/interpreter/interpreter.h"
 #include "tests/kernels/problem.h"
 
@@ -50,13 +51,9 @@ inline test::Problem RingProblem(Shape shape) {
 inline absl::Status Attempt(Device& device, const test::Problem& problem) {
   const absl::StatusOr<reference::Answer> actual = test::Solve(device, problem);
   if (!actual.ok()) return actual.status();
-  const reference::Answer expected = test::Expected(problem);
-  const double error = reference::RelativeError(actual->output, expected.output);
-  const bool right = problem.precision == Precision::kDefault
-                         ? static_cast<bool>(test::IsAccurate(*actual, expected))
-                     : problem.precision == Precision::kFp8 ? error <= reference::kFp8Bound
-                                                            : error <= reference::kMxfp4Bound;
-  return right ? absl::OkStatus() : absl::DataLossError("the error is " + std::to_string(error));
+  const absl::Status verdict =
+      reference::Judge(*actual, test::Expected(problem), problem.precision);
+  return verdict.ok() ? verdict : absl::DataLossError(verdict.message());
 }
 
 inline compiled::Listing ReadCodeObject() {

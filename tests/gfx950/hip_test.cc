@@ -1,7 +1,6 @@
 // The host code, against the installed HIP runtime and against runtimes that fail.
 #include <filesystem>
 
-#include "kernels/backend.h"
 #include "kernels/device_memory.h"
 #include "kernels/gfx950/open.h"
 #include "tests/gfx950/fixtures.h"
@@ -134,33 +133,6 @@ TEST(Hip, OnTheModelACopyMayNotLeaveThePinnedMemoryThatItStartsIn) {
     EXPECT_FALSE(device->CopyToDevice(device->stream(), buffer.get(), start, 33).ok());
     EXPECT_FALSE(device->CopyToHost(device->stream(), start + 16, buffer.get(), 32).ok());
   }
-}
-
-// The server's regions are mapped next to one another, and the backend joins neighbouring tensors.
-TEST(Hip, AStepMayNameTensorsInNeighbouringPinnedRanges) {
-  constexpr int kRanges = 3;
-  constexpr int kRows = 32;  // Of each range. Together they are too long to go through staging.
-  constexpr size_t kBytes = size_t{kRows} * DataBytes(DType::kBf16);
-  const std::unique_ptr<Backend> backend = CreateBackend(OpenModel(), {.format = KvFormat::kBf16,
-                                                                       .page_tokens = 128,
-                                                                       .pages = 1,
-                                                                       .table_entries = 1,
-                                                                       .staging_bytes = 2 << 20})
-                                               .value();
-  std::vector<uint8_t> written(kRanges * kBytes);
-  for (size_t i = 0; i < written.size(); ++i) written[i] = i % 251;
-  std::vector<uint8_t> read(written.size());
-  std::vector<Buffer> pins;
-  Step step = {.table_updates = {{0, 0}}};
-  for (int i = 0; i < kRanges; ++i) {
-    uint8_t* from = pins.emplace_back(backend->Pin({&written[i * kBytes], kBytes}).value()).get();
-    uint8_t* to = pins.emplace_back(backend->Pin({&read[i * kBytes], kBytes}).value()).get();
-    step.writes.push_back({{}, i * kRows, kRows, {.data = from, .pinned = true}});
-    step.reads.push_back({{}, i * kRows, kRows, to, nullptr, /*pinned=*/true});
-  }
-  ASSERT_EQ(backend->Submit(step), absl::OkStatus());
-  ASSERT_TRUE(backend->Poll().value().has_value());
-  EXPECT_TRUE(read == written);
 }
 
 TEST(Hip, TheGpuIsTheThreadsCurrentOne) {

@@ -172,6 +172,32 @@ TEST_F(SharedMemory, ListedRowsThatChangeOnceTheyAreCheckedCannotReachAnothersRo
   if (reply.status.error_code() != Code::OUT_OF_RANGE) ExpectMeans(reply, {6});
 }
 
+// A GPU's runtime refuses a copy that runs from one pinned range into the next, and the backend
+// joins a step's tensors where they touch.
+TEST_F(SharedMemory, CallsThatFillNeighbouringRegionsShareAStep) {
+  constexpr int kHeads = 128;
+  constexpr int kQueryBytes = kHeads * DataBytes(DType::kBf16);  // Whole pages of memory.
+  StartGated({kAllow});
+  ASSERT_THAT(Write("b", 0, FlatRows({2, 6})), Succeeds());
+  std::vector<std::unique_ptr<TestRegion>> regions(6);
+  for (std::unique_ptr<TestRegion>& region : regions) region = Register(kQueryBytes);
+  // The system may map them upwards or downwards.
+  for (int direction = 0; direction < 2; ++direction, std::ranges::reverse(regions)) {
+    Pending first = Stall();
+    std::vector<Pending> calls;
+    for (const std::unique_ptr<TestRegion>& region : regions) {
+      v1::DecodeRequest request = MeanRequest({{"b"}}, kHeads);
+      request.mutable_query()->clear_data();
+      *request.mutable_query()->mutable_shared_data() = region->Span(0, kQueryBytes);
+      calls.push_back(Enqueue(request));
+    }
+    SetGate("open");
+    ExpectMeans(first.get(), {1});
+    for (Pending& call : calls) ExpectMeans(call.get(), {4}, kHeads);
+    ASSERT_TRUE(Eventually([&] { return Metric("mla_queue_bytes") == 0; }));
+  }
+}
+
 TEST_F(SharedMemory, RowsThatTheHostMustConvertAreLimited) {
   Start({kAllow});
   const std::unique_ptr<TestRegion> region = Register(17 << 20);

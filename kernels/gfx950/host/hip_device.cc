@@ -184,35 +184,8 @@ absl::Status HipDevice::Synchronize(Stream stream) {
 absl::StatusOr<Buffer> HipDevice::Pin(std::span<uint8_t> memory) {
   MLA_RETURN_IF_ERROR(
       MLA_HIP(hipHostRegister, memory.data(), memory.size(), hipHostRegisterDefault));
-  const uint8_t* end = memory.data() + memory.size();
-  const std::lock_guard lock(pinned_mutex_);
-  pinned_ends_.insert(end);
-  return Buffer(memory.data(), [this, end](uint8_t* pinned) {
-    MLA_HIP(hipHostUnregister, pinned).IgnoreError();
-    const std::lock_guard lock(pinned_mutex_);
-    pinned_ends_.erase(end);
-  });
-}
-
-size_t HipDevice::BytesInOneRange(const uint8_t* host, size_t bytes) {
-  const std::lock_guard lock(pinned_mutex_);
-  const auto end = pinned_ends_.upper_bound(host);
-  return end != pinned_ends_.end() ? std::min<size_t>(bytes, *end - host) : bytes;
-}
-
-// HIP refuses a copy that runs from one pinned range into its neighbour, so that is cut in two.
-absl::Status HipDevice::CopyPinned(Stream stream, Direction direction,
-                                   std::span<const PinnedCopy> copies) {
-  const bool in = direction == Direction::kToDevice;
-  for (PinnedCopy copy : copies) {
-    while (copy.bytes > 0) {
-      const size_t bytes = BytesInOneRange(in ? copy.from : copy.to, copy.bytes);
-      MLA_RETURN_IF_ERROR(in ? CopyToDevice(stream, copy.to, copy.from, bytes)
-                             : CopyToHost(stream, copy.to, copy.from, bytes));
-      copy = {copy.to + bytes, copy.from + bytes, copy.bytes - bytes};
-    }
-  }
-  return absl::OkStatus();
+  return Buffer(memory.data(),
+                [this](uint8_t* pinned) { MLA_HIP(hipHostUnregister, pinned).IgnoreError(); });
 }
 
 absl::Status HipDevice::Launch(Stream stream, Kernel kernel, int64_t workgroups, const void* args) {

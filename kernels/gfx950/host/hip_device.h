@@ -3,8 +3,6 @@
 
 #include <array>
 #include <memory>
-#include <mutex>
-#include <set>
 #include <string>
 
 #include "kernels/device.h"
@@ -37,8 +35,6 @@ class HipDevice final : public Device {
   absl::Status Synchronize(Stream stream) override;
 
   absl::StatusOr<Buffer> Pin(std::span<uint8_t> memory) override;
-  absl::Status CopyPinned(Stream stream, Direction direction,
-                          std::span<const PinnedCopy> copies) override;
   std::optional<CopyStreams> copy_streams() const override {
     return CopyStreams{{in_stream_}, {out_stream_}};
   }
@@ -64,8 +60,6 @@ class HipDevice final : public Device {
   absl::Status Identify();
   absl::Status LoadKernels();
   absl::Status Launch(Stream stream, Kernel kernel, int64_t workgroups, const void* args);
-  // How many of these bytes come before the next end of a pinned range.
-  size_t BytesInOneRange(const uint8_t* host, size_t bytes);
 
   HipApi api_;
   DeviceInfo info_;
@@ -75,9 +69,6 @@ class HipDevice final : public Device {
   hipStream_t out_stream_ = nullptr;
   hipModule_t module_ = nullptr;
   std::array<hipFunction_t, kKernelCount> functions_ = {};
-
-  std::mutex pinned_mutex_;
-  std::set<const uint8_t*> pinned_ends_;  // Of the ranges from Pin. Guarded by pinned_mutex_.
 };
 
 }  // namespace mla::gfx950
