@@ -10,7 +10,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "absl/strings/str_replace.h"
+#include "kernels/command_line.h"
 #include "kernels/names.h"
 #include "server/engine/cache_layout.h"
 
@@ -52,8 +52,9 @@ std::optional<int64_t> Quantity(const std::string& text, const std::map<std::str
   const size_t digits = std::min(text.find_first_not_of("0123456789. "), text.size());
   const auto unit = units.find(absl::AsciiStrToLower(text.substr(digits)));
   double number = 0;
-  if (unit == units.end() || !absl::SimpleAtod(text.substr(0, digits), &number))
+  if (unit == units.end() || !absl::SimpleAtod(text.substr(0, digits), &number)) {
     return std::nullopt;
+  }
   number *= unit->second;
   if (number < least || number > most) return std::nullopt;
   return static_cast<int64_t>(number);
@@ -117,8 +118,7 @@ absl::StatusOr<Address> TcpAddress(const std::string& text) {
 void AddOption(CLI::App& app, const std::string& name, const std::string& placeholder,
                const std::function<absl::Status(const std::string&)>& assign,
                const std::string& help) {
-  const std::string variable =
-      "MLA_" + absl::AsciiStrToUpper(absl::StrReplaceAll(name.substr(2), {{"-", "_"}}));
+  const std::string variable = VariableOfFlag(name.substr(2));
   const auto take = [=](const CLI::results_t& values) {
     const std::string& text = values.back();
     const absl::Status status = assign(text);
@@ -225,7 +225,7 @@ absl::StatusOr<Flags> ParseFlags(int argc, const char* const* argv) {
   app.set_version_flag("--version", "mla-server " MLA_VERSION);
   AddFlags(app, flags);
   try {
-    app.parse(argc, argv);
+    ParseCommandLine(app, argc, argv);
   } catch (const CLI::CallForVersion& version) {
     flags.output = absl::StrCat(version.what(), "\n");
   } catch (const CLI::CallForHelp&) {

@@ -119,6 +119,8 @@ absl::StatusOr<RpcOptions> OpenSockets(const Flags& flags) {
 // server may be using. The sockets are closed again, so that probes are refused until it is ready.
 absl::Status CheckStart(const Flags& flags) {
   MLA_RETURN_IF_ERROR(CheckTlsFiles(flags.tls));
+  MLA_RETURN_IF_ERROR(
+      AboutFlag("--metrics-listen", MetricsEndpoint::CheckAddress(flags.metrics_listen)));
   const absl::StatusOr<RpcOptions> sockets = OpenSockets(flags);
   MLA_RETURN_IF_ERROR(sockets.status());
   return OpenAddress("--metrics-listen", flags.metrics_listen).status();

@@ -8,8 +8,7 @@
 #include <span>
 #include <vector>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/str_replace.h"
+#include "kernels/command_line.h"
 #include "kernels/names.h"
 
 namespace mla::cli {
@@ -32,7 +31,7 @@ void ReadVariables(const CLI::App& app, CLI::App& command) {
   for (CLI::Option* option : command.get_options()) {
     const std::string& name = option->get_single_name();
     if (name == "help" || (name == "target" && app.count("--target") > 0)) continue;
-    option->envname("MLA_" + absl::AsciiStrToUpper(absl::StrReplaceAll(name, {{"-", "_"}})));
+    option->envname(VariableOfFlag(name));
   }
 }
 
@@ -121,24 +120,6 @@ void DeclareFlags(CLI::App& app, Parsed& flags) {
   bench.add_flag("--json", flags.json, "Print one JSON object");
 }
 
-// CLI11 would take the argument after `--flag=` as that flag's value, so it is given an empty one.
-std::vector<std::string> WithEmptyValues(const CLI::App& app, std::span<char*> arguments) {
-  std::vector<std::string> words;
-  for (const std::string word : arguments) {
-    const std::string name = word.substr(0, word.find('='));
-    const auto takes_value = [&](const CLI::App* command) {
-      const CLI::Option* option = command->get_option_no_throw(name);
-      return option != nullptr && option->get_expected_min() > 0;
-    };
-    if (word == name + "=" && !app.get_subcommands(takes_value).empty()) {
-      words.insert(words.end(), {name, ""});
-    } else {
-      words.push_back(word);
-    }
-  }
-  return words;
-}
-
 // Of two flags that exclude each other, the one on the command line wins over a variable.
 void SettleConflicts(Parsed& flags, const CLI::App& app, std::span<char*> arguments) {
   const auto is_given = [&](const std::string& name) {
@@ -190,8 +171,7 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
   DeclareFlags(app, flags);
   const std::span<char*> arguments(argv + 1, argc - 1);
   try {
-    const std::vector<std::string> words = WithEmptyValues(app, arguments);
-    app.parse(std::vector(words.rbegin(), words.rend()));  // CLI11 takes them from the back.
+    ParseCommandLine(app, argc, argv);
     SettleConflicts(flags, app, arguments);
   } catch (const CLI::ExtrasError&) {
     app.exit(CLI::ValidationError(Unexpected(app.remaining(/*recurse=*/true).at(0))));

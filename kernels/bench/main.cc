@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_format.h"
 #include "kernels/bench/measure.h"
+#include "kernels/command_line.h"
 #include "kernels/names.h"
 #include "kernels/open_device.h"
 #include "kernels/status_macros.h"
@@ -134,7 +135,11 @@ int main(int argc, char** argv) {
       "mla-bench");
   mla::bench::Flags flags;
   mla::bench::Declare(app, flags);
-  CLI11_PARSE(app, argc, argv);
+  try {
+    mla::ParseCommandLine(app, argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error);
+  }
   const absl::Status status = mla::bench::Run(flags);
   if (!status.ok()) std::cerr << "mla-bench: " << status.message() << "\n";
   return status.ok() ? 0 : 1;

@@ -27,6 +27,13 @@ int Respond(mg_connection* connection) {
 
 }  // namespace
 
+absl::Status MetricsEndpoint::CheckAddress(const Address& address) {
+  if (!address.host.starts_with('[') || mg_check_feature(MG_FEATURES_IPV6) != 0) {
+    return absl::OkStatus();
+  }
+  return absl::InvalidArgumentError("expected an IPv4 address: this build's civetweb has no IPv6");
+}
+
 absl::StatusOr<std::unique_ptr<MetricsEndpoint>> MetricsEndpoint::Start(
     const Address& address, std::function<std::string()> render) {
   std::unique_ptr<MetricsEndpoint> endpoint(new MetricsEndpoint);

@@ -15,6 +15,9 @@ namespace mla {
 
 class MetricsEndpoint {
  public:
+  // Refuses an IPv6 address if civetweb was built without IPv6, as Debian 12's is.
+  static absl::Status CheckAddress(const Address& address);
+
   // `render` is called on the endpoint's threads until it is destroyed.
   static absl::StatusOr<std::unique_ptr<MetricsEndpoint>> Start(
       const Address& address, std::function<std::string()> render);

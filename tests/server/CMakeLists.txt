@@ -1,3 +1,5 @@
+find_package(civetweb CONFIG REQUIRED)
+
 add_executable(mla-gated-server gated_server.cc)
 target_link_libraries(mla-gated-server PRIVATE mla_server)
 
@@ -5,7 +7,7 @@ mla_test(server_test
   SOURCES access_test.cc answers_test.cc batching_test.cc contract_test.cc fault_test.cc
           limits_test.cc process_test.cc sequences_test.cc shared_memory_test.cc sparse_test.cc
           stream_test.cc
-  DEPS mla_cpu mla_proto mla_reference mla_server_process)
+  DEPS mla_cpu mla_proto mla_reference mla_server_process civetweb::civetweb)
 add_dependencies(server_test mla-server mla-gated-server)
 
 # The same tests through the gfx950 kernels, but for those that the model would take minutes over

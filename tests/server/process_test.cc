@@ -1,11 +1,11 @@
 // The server as an operator meets it: flags, sockets, logs, metrics and signals.
+#include <civetweb.h>
 #include <unistd.h>
 
 #include <google/protobuf/struct.pb.h>
 #include <google/protobuf/util/json_util.h>
 #include <atomic>
 #include <csignal>
-#include <ctime>
 #include <filesystem>
 #include <fstream>
 
@@ -49,6 +49,7 @@ TEST_F(Process, ABadValueStopsTheStartWithOneLine) {
       {"--listen=127.0.0.1:70000", "0 to 65535"},
       {"--listen=unix:" + std::string(108, 'x'), "1 to 107 bytes"},
       {"--metrics-listen=unix:x", "HOST:PORT"},
+      {"--token-file=", "expected the path of a file"},  // And not the flag that follows it.
       {"--backend=tpu", "tpu"},
       {"--kernels=none", "none"},
       {"--on-self-test-failure=ignore", "one of exit, fallback"},
@@ -59,6 +60,11 @@ TEST_F(Process, ABadValueStopsTheStartWithOneLine) {
       {"--allow-shared-memory=perhaps", "true or false"},
       {"--unknown=1", "--unknown"}};
   for (const auto& [flag, text] : cases) ExpectNoStart({flag}, 2, text);
+}
+
+TEST_F(Process, MetricsOverIpv6AreRefusedWithTheReason) {
+  if (mg_check_feature(MG_FEATURES_IPV6) != 0) GTEST_SKIP() << "this civetweb has IPv6";
+  ExpectNoStart({"--metrics-listen=[::1]:0"}, 2, "--metrics-listen: expected an IPv4 address");
 }
 
 TEST_F(Process, TooLittleMemoryStopsTheStart) {
