@@ -43,6 +43,7 @@ struct OverloadOptions {
   double deadline_ms = 100;
   double least_share = 0.9;
   bool by_device_time = false;
+  bool small_calls = false;
 };
 void RunOverload(const OverloadOptions& options);
 

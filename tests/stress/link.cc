@@ -75,7 +75,7 @@ absl::Status RawCall::Finish(Message* response) {
   waiter_.Wait();
   // gRPC can keep the status of a call that it ends just as the reply comes. That counts as no
   // answer, which a caller that did not give up takes for a failure.
-  if (status_.ok() && !reply_.Valid()) return absl::CancelledError("an OK came without its reply");
+  if (status_.ok() && !reply_.Valid()) return absl::CancelledError(kReplyLost);
   if (status_.ok() && response != nullptr) {
     return FromGrpc(grpc::SerializationTraits<Message>::Deserialize(&reply_, response));
   }

@@ -17,6 +17,9 @@ using google::protobuf::Message;
 // Longer than any call takes on a server that still works.
 inline constexpr Seconds kPatience(120);
 
+// RawCall's message for a call that gRPC ended with OK but without its reply.
+inline constexpr char kReplyLost[] = "an OK came without its reply";
+
 // A TCP connection to 127.0.0.1:PORT.
 class Socket {
  public:

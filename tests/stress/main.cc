@@ -70,7 +70,9 @@ void AddCommands(CLI::App& app) {
       .Number("--deadline-ms", &OverloadOptions::deadline_ms, "A later answer is of no use")
       .Number("--least-share", &OverloadOptions::least_share, "Of the capacity, to be kept")
       .Switch("--by-device-time", &OverloadOptions::by_device_time,
-              "Judge the useful share of the device's time, for a cpu that has other work");
+              "Judge the useful share of the device's time, for a cpu that has other work")
+      .Switch("--small-calls", &OverloadOptions::small_calls,
+              "Overload two RPC threads and not the device, which the server does not withstand");
   Command(app, "starvation", "Check a small caller's latency beside huge calls", RunStarvation)
       .Number("--seconds", &StarvationOptions::seconds, "For each kind of huge call")
       .Number("--most-ms", &StarvationOptions::most_ms, "For nine in ten of the small calls");

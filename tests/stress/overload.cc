@@ -12,25 +12,50 @@
 namespace mla::stress {
 namespace {
 
-constexpr int kClosedLoopCallers = 8;
-constexpr int kOverloadStreams = 4;
+struct Traffic {
+  v1::DecodeRequest request;
+  int callers;  // That wait for their answers, and are enough to reach the capacity.
+  int senders;  // That keep to a schedule, each on its own connection.
+};
 
-// Calls a second.
-double MeasureCapacity(const Server& server, const v1::DecodeRequest& request, Seconds length) {
-  const grpc::ByteBuffer bytes = ToBuffer(request.SerializeAsString());
-  const Link link(server.address());
+Traffic LongCalls(const Client& client) { return {LongContext(client).Decode(), 8, 4}; }
+
+Traffic SmallCalls(const Client& client) {
+  const RowPool pool(KvFormat::kFp8, /*seed=*/1);
+  Prefill(client, pool, "short", 64);
+  return {DecodeOf(pool, "short", /*heads=*/16), 32, 8};
+}
+
+// Calls a second that get the status `expected`.
+double MeasureCapacity(const Server& server, const Traffic& traffic, Seconds length,
+                       Code expected = Code::kOk) {
+  const grpc::ByteBuffer bytes = ToBuffer(traffic.request.SerializeAsString());
   std::atomic<int64_t> answered = 0;
   const Clock::time_point start = Clock::now();
-  InParallel(kClosedLoopCallers, [&](int) {
+  InParallel(traffic.callers, [&](int) {
+    const Link link(server.address());
     while (Clock::now() - start < length) {
       RawCall call;
       call.Start(link, "Decode", bytes);
       const absl::Status status = call.Finish();
-      if (!IsOverload(status)) Must(status);
-      if (status.ok()) ++answered;
+      if (IsOverload(status)) continue;
+      Require(status.code() == expected, "a call got ", status.ToString());
+      ++answered;
     }
   });
   return static_cast<double>(answered) / SecondsSince(start);
+}
+
+// What limits RPC threads that are overloaded: even a refusal has to be received and answered.
+void DescribeRpcThreads(const Server& server, const Traffic& traffic, Seconds length) {
+  Traffic invalid = traffic;
+  invalid.request.set_heads(0);
+  Print("  %d waiting callers get %.0f answers a second, or else %.0f refusals", traffic.callers,
+        MeasureCapacity(server, traffic, length),
+        MeasureCapacity(server, invalid, length, Code::kInvalidArgument));
+  Traffic crowd = traffic;
+  crowd.callers *= 8;
+  Print("  %d get %.0f answers", crowd.callers, MeasureCapacity(server, crowd, length));
 }
 
 // On the cpu backend this rises when other threads take the device's core.
@@ -88,7 +113,8 @@ class Schedule {
   Clock::time_point last_useful_;
 };
 
-void OfferUnary(const Server& server, const v1::DecodeRequest& request, Schedule& schedule) {
+// Each of these two sends call `first`, and every `traffic.senders`th after it.
+void OfferUnary(const Server& server, const Traffic& traffic, Schedule& schedule, int first) {
   struct Call {
     int64_t number;
     grpc::ClientContext context;
@@ -96,11 +122,11 @@ void OfferUnary(const Server& server, const v1::DecodeRequest& request, Schedule
     grpc::ByteBuffer reply;
     grpc::Status status;
   };
-  const grpc::ByteBuffer bytes = ToBuffer(request.SerializeAsString());
+  const grpc::ByteBuffer bytes = ToBuffer(traffic.request.SerializeAsString());
   const Link link(server.address());
   Waiter answers;
   const std::jthread receiver([&] {
-    for (int64_t left = schedule.calls(); left > 0; --left) {
+    for (int64_t left = schedule.calls() - first; left > 0; left -= traffic.senders) {
       void* tag = nullptr;
       bool ok = false;
       answers.queue()->Next(&tag, &ok);
@@ -108,7 +134,7 @@ void OfferUnary(const Server& server, const v1::DecodeRequest& request, Schedule
       schedule.Record(call->number, FromGrpc(call->status));
     }
   });
-  for (int64_t number = 0; number < schedule.calls(); ++number) {
+  for (int64_t number = first; number < schedule.calls(); number += traffic.senders) {
     std::this_thread::sleep_until(schedule.Due(number));
     auto* call = new Call{number};
     SetTimeout(call->context, schedule.Due(number) + schedule.deadline() - Clock::now());
@@ -119,26 +145,24 @@ void OfferUnary(const Server& server, const v1::DecodeRequest& request, Schedule
   }
 }
 
-void OfferOnStreams(const Server& server, const v1::DecodeRequest& request, Schedule& schedule) {
-  InParallel(kOverloadStreams, [&](int first) {
-    const Link link(server.address());
-    RawStream stream(link);
-    std::jthread receiver([&] {
-      for (v1::DecodeStreamResponse reply; stream.call->Read(&reply);) {
-        schedule.Record(static_cast<int64_t>(reply.tag()), StatusOf(reply));
-      }
-    });
-    v1::DecodeStreamRequest message;
-    *message.mutable_request() = request;
-    for (int64_t number = first; number < schedule.calls(); number += kOverloadStreams) {
-      std::this_thread::sleep_until(schedule.Due(number));
-      message.set_tag(number);
-      Require(stream.call->Write(message), "the stream broke");
+void OfferOnStream(const Server& server, const Traffic& traffic, Schedule& schedule, int first) {
+  const Link link(server.address());
+  RawStream stream(link);
+  std::jthread receiver([&] {
+    for (v1::DecodeStreamResponse reply; stream.call->Read(&reply);) {
+      schedule.Record(static_cast<int64_t>(reply.tag()), StatusOf(reply));
     }
-    stream.call->WritesDone();
-    receiver.join();
-    Must(FromGrpc(stream.call->Finish()));
   });
+  v1::DecodeStreamRequest message;
+  *message.mutable_request() = traffic.request;
+  for (int64_t number = first; number < schedule.calls(); number += traffic.senders) {
+    std::this_thread::sleep_until(schedule.Due(number));
+    message.set_tag(number);
+    Require(stream.call->Write(message), "the stream broke");
+  }
+  stream.call->WritesDone();
+  receiver.join();
+  Must(FromGrpc(stream.call->Finish()));
 }
 
 // A stream's requests have no deadlines of their own, and a refusal waits for the replies before
@@ -147,10 +171,12 @@ void Overload(const OverloadOptions& options, bool streams) {
   const Seconds deadline(options.deadline_ms / 1e3);
   const Seconds length(options.seconds);
   std::vector<std::string> flags = LongContext::Flags();
+  if (options.small_calls) flags.emplace_back("--rpc-threads=2");
   if (streams) flags.push_back(absl::StrFormat("--max-queue-wait=%.0fms", options.deadline_ms / 2));
   Print("%s", streams ? "streams, with " + flags.back() : "unary calls, with deadlines");
   Server server(flags);
-  const v1::DecodeRequest request = LongContext(server.Connect()).Decode();
+  const Traffic traffic = (options.small_calls ? SmallCalls : LongCalls)(server.Connect());
+  if (options.small_calls && !streams) DescribeRpcThreads(server, traffic, length);
   std::vector<double> shares;
   std::vector<double> refusals;
   std::vector<double> late_shares;
@@ -159,10 +185,13 @@ void Overload(const OverloadOptions& options, bool streams) {
   for (int round = 0; round < options.rounds; ++round) {
     double capacity = 0;
     const double peak_cost =
-        DeviceSecondsPerCall(server, [&] { capacity = MeasureCapacity(server, request, length); });
+        DeviceSecondsPerCall(server, [&] { capacity = MeasureCapacity(server, traffic, length); });
     Schedule schedule(options.load * capacity, length, deadline);
-    const double cost = DeviceSecondsPerCall(
-        server, [&] { (streams ? OfferOnStreams : OfferUnary)(server, request, schedule); });
+    const double cost = DeviceSecondsPerCall(server, [&] {
+      InParallel(traffic.senders, [&](int first) {
+        (streams ? OfferOnStream : OfferUnary)(server, traffic, schedule, first);
+      });
+    });
     Require(std::ssize(schedule.useful) + std::ssize(schedule.refused) + schedule.late ==
                 schedule.calls(),
             "not every call was answered once");

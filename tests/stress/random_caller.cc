@@ -97,6 +97,7 @@ absl::Status RandomCaller::Send(const std::string& method, const Message& reques
   if (mishap == Mishap::kCut) Reconnect();
   const bool abandoned = IsAbandoned(status);
   Check(!abandoned || mishap != Mishap::kNone, method, " got no answer: ", status.ToString());
+  if (status.message() == kReplyLost) ++tally_[kReplyLost];
   ++tally_[absl::StrCat(abandoned ? "abandoned" : method, " ",
                         absl::StatusCodeToString(status.code()))];
   return status;

@@ -93,6 +93,7 @@ void RunSoak(const SoakOptions& options) {
   Print("%d operations, with %d sequences, %d streams, %d regions and %d connections",
         operations.load(), total["CreateSequence OK"] + total["ForkSequence OK"], total["stream"],
         total["region"], total["connection"]);
+  Print("%d times, for a caller that gave up, %s", total[kReplyLost], kReplyLost);
   CheckFlat(windows, "resident MiB", &Window::resident_mib, 1, 8);
   CheckFlat(windows, "descriptors", &Window::descriptors, 1, options.callers);
   if (options.judge_latency) CheckFlat(windows, "median ms", &Window::latency_ms, 1.5, 0);
