@@ -71,10 +71,17 @@ class EngineTest : public ::testing::Test {
     return call;
   }
 
-  void Drain() {
-    backend_.allowed = HeldBackend::kAll;
-    for (int polls = 0; engine_.Poll(now_); ++polls) ASSERT_LT(polls, 10000);
+  void RunSteps(int steps) {
+    backend_.allowed = steps;
+    for (int i = 0; i <= steps; ++i) engine_.Poll(now_);
   }
+
+  void DrainWithin(int most_polls) {
+    backend_.allowed = HeldBackend::kAll;
+    for (int polls = 0; engine_.Poll(now_); ++polls) ASSERT_LT(polls, most_polls);
+  }
+
+  void Drain() { DrainWithin(10000); }
 
   Call& Finish(Operation operation) {
     Call& call = Submit(std::move(operation));

@@ -19,11 +19,6 @@ class LongDecodes : public EngineTest {
   DecodeOp Huge(int items, SequenceId id = "a") const {
     return Decode(std::vector<DecodeOp::Item>(items, {id}));
   }
-
-  void RunSteps(int steps) {
-    backend_.allowed = steps;
-    for (int i = 0; i <= steps; ++i) engine_.Poll(now_);
-  }
 };
 
 TEST_F(LongDecodes, SmallCallsPassEvenWithAnotherKernelAndBehindManyThatCannot) {

@@ -8,6 +8,7 @@ class LargeTransfers : public EngineTest {
  protected:
   static constexpr int64_t kStepRows = Batcher::kStepTransferBytes / 1152;
   static constexpr int64_t kRows = 5 * kStepRows + 7;
+  static constexpr int kMostPolls = 1000;
 
   LargeTransfers() : EngineTest({KvFormat::kBf16, 1, 64, 400, 1024, 4 << 20}, {}) {
     std::vector<float> values(kRows * kRowValues);
@@ -19,11 +20,6 @@ class LargeTransfers : public EngineTest {
 
   Call& Write(SequenceId id, int64_t count, int64_t position = 0) {
     return Submit(WriteOp{id, 0, {position, count, 0, {.data = written_.data.data()}}});
-  }
-
-  void RunSteps(int steps) {
-    backend_.allowed = steps;
-    for (int i = 0; i <= steps; ++i) engine_.Poll(now_);
   }
 
   EncodedRows written_;
@@ -44,7 +40,7 @@ TEST_F(LargeTransfers, OtherSequencesPassAndItsOwnWaits) {
   EXPECT_EQ(decode.code, StatusCode::kOk);
   EXPECT_FALSE(write.code || get.code || fork.code || read.code || release.code);
 
-  Drain();
+  DrainWithin(kMostPolls);
   for (const Call& call : calls_) EXPECT_EQ(call.code, StatusCode::kOk);
   EXPECT_EQ(get.lengths[0], kRows);
   EXPECT_TRUE(stored == written_.data);
@@ -60,7 +56,7 @@ TEST_F(LargeTransfers, OneThatHasBegunFinishesThroughCancellationAndShutdown) {
   RunSteps(1);
   begun.request.cancelled = true;
   engine_.Close(now_);
-  Drain();
+  DrainWithin(kMostPolls);
   EXPECT_EQ(begun.code, StatusCode::kOk);
   EXPECT_EQ(begun.request.progress.rows, kRows);
   EXPECT_EQ(behind.code, StatusCode::kUnavailable);
@@ -72,7 +68,7 @@ TEST_F(LargeTransfers, OneIsRefusedWholeOrFailedOnce) {
   RunSteps(1);
   EXPECT_EQ(past_the_end.code, StatusCode::kFailedPrecondition);
   backend_.fault = absl::InternalError("injected");
-  Drain();
+  DrainWithin(kMostPolls);
   EXPECT_EQ(write.code, StatusCode::kUnavailable);
 }
 
