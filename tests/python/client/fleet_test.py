@@ -166,13 +166,19 @@ def test_a_sequence_that_fits_nowhere_does_not_hold_up_the_rest(
     assert [sequence.addresses for sequence in sequences] == [(server.address,), (small.address,)]
 
 
-def test_a_frozen_server_loses_its_sequences_and_frees_them_later(connect, start_server):
+@pytest.mark.parametrize("fills_the_socket", [False, True])
+def test_a_frozen_server_loses_its_sequences_and_frees_them_later(
+    connect, start_server, fills_the_socket
+):
     server = start_server()
     client = connect(server, timeout_seconds=1.5, connect_seconds=1.5, retry_seconds=0)
-    (used, _), (unused, other_rows) = prefilled(client, 5), prefilled(client, 5)
-    query = np.zeros((100, 128, 576), np.float32)  # More than the socket has room for.
+    (used, rows), (unused, other_rows) = prefilled(client, 5), prefilled(client, 5)
     with ThreadPoolExecutor() as threads, server.frozen():
-        decoding = threads.submit(client.decode, [used] * 100, 0, query, softmax_scale=SCALE)
+        if fills_the_socket:
+            query = np.zeros((100, 128, 576), np.float32)
+            decoding = threads.submit(client.decode, [used] * 100, 0, query, softmax_scale=SCALE)
+        else:
+            decoding = threads.submit(step, client, [used], [rows])
         assert isinstance(decoding.exception(30), mla_client.SequenceLost)
     assert client.info().sequences == 1 and used.lost
     step(client, [unused], [other_rows])
