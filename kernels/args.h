@@ -7,7 +7,7 @@
 
 #include <stdint.h>
 
-#include "kernels/format.h"
+#include "kernels/rows/format.h"
 
 namespace mla {
 

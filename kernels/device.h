@@ -13,7 +13,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "kernels/args.h"
-#include "kernels/plan.h"
+#include "kernels/plan/plan.h"
 
 namespace mla {
 

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "kernels/base/status_macros.h"
 #include "kernels/device.h"
-#include "kernels/status_macros.h"
 
 namespace mla {
 

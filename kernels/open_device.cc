@@ -6,8 +6,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "kernels/cpu/cpu_device.h"
-#include "kernels/gfx950/open.h"
-#include "kernels/sm90/cuda_device.h"
+#include "kernels/cuda/cuda_device.h"
+#include "kernels/hip/open.h"
 
 namespace mla {
 namespace {

@@ -9,9 +9,9 @@
 
 #include "absl/strings/str_format.h"
 #include "kernels/device_memory.h"
-#include "kernels/host_rows.h"
-#include "kernels/names.h"
-#include "kernels/reference/judge.h"
+#include "kernels/rows/host_rows.h"
+#include "kernels/rows/judge.h"
+#include "kernels/rows/names.h"
 
 namespace mla {
 namespace {

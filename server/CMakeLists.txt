@@ -5,13 +5,16 @@ find_package(nlohmann_json CONFIG REQUIRED)
 find_package(OpenSSL REQUIRED)
 find_package(ZLIB REQUIRED)
 
+mla_library(mla_executor SOURCES executor/backend.cc executor/staging.cc DEPS mla_core)
+mla_one_unit(mla_executor)
+
 # Free of gRPC, protobuf and Prometheus, so that it can run under ThreadSanitizer.
 mla_library(mla_engine
   SOURCES engine/attention_work.cc engine/backlog.cc engine/batcher.cc engine/cache.cc
           engine/cache_layout.cc engine/engine.cc engine/engine_thread.cc
           engine/extent_allocator.cc engine/page_table.cc engine/sequence.cc
-  DEPS absl::btree absl::flat_hash_map absl::flat_hash_set absl::status absl::statusor
-       absl::str_format absl::strings Threads::Threads)
+  DEPS mla_executor absl::btree absl::flat_hash_map absl::flat_hash_set absl::status
+       absl::statusor absl::str_format absl::strings Threads::Threads)
 mla_one_unit(mla_engine)
 
 mla_library(mla_server

@@ -10,8 +10,8 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "kernels/command_line.h"
-#include "kernels/names.h"
+#include "kernels/base/command_line.h"
+#include "kernels/rows/names.h"
 #include "server/engine/cache_layout.h"
 
 namespace mla {

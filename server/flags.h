@@ -6,8 +6,8 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "kernels/format.h"
 #include "kernels/open_device.h"
+#include "kernels/rows/format.h"
 #include "server/engine/clock.h"
 #include "server/log.h"
 #include "server/net/access.h"

@@ -12,8 +12,8 @@
 #include <new>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/names.h"
-#include "kernels/status_macros.h"
+#include "kernels/base/status_macros.h"
+#include "kernels/rows/names.h"
 #include "server/log.h"
 #include "server/metrics/endpoint.h"
 #include "server/metrics/metrics.h"

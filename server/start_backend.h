@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "absl/status/statusor.h"
-#include "kernels/backend.h"
+#include "server/executor/backend.h"
 #include "server/flags.h"
 
 namespace mla {

@@ -5,7 +5,7 @@
 
 #include "client/cli/patience.h"
 #include "client/lib/pause.h"
-#include "kernels/status_macros.h"
+#include "kernels/base/status_macros.h"
 
 namespace mla::cli {
 

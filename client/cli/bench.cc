@@ -14,7 +14,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/cli/bench_caller.h"
-#include "kernels/status_macros.h"
+#include "kernels/base/status_macros.h"
 
 namespace mla::cli {
 namespace {

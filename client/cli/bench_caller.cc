@@ -7,9 +7,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/lib/pause.h"
-#include "kernels/codec.h"
-#include "kernels/reference/reference.h"
-#include "kernels/status_macros.h"
+#include "kernels/base/status_macros.h"
+#include "kernels/rows/codec.h"
+#include "kernels/rows/reference.h"
 
 namespace mla::cli {
 namespace {

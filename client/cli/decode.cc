@@ -11,8 +11,8 @@
 #include "client/cli/npy.h"
 #include "client/cli/output_file.h"
 #include "client/cli/sequences.h"
-#include "kernels/format.h"
-#include "kernels/status_macros.h"
+#include "kernels/base/status_macros.h"
+#include "kernels/rows/format.h"
 
 namespace mla::cli {
 namespace {

@@ -8,8 +8,8 @@
 #include <span>
 #include <vector>
 
-#include "kernels/command_line.h"
-#include "kernels/names.h"
+#include "kernels/base/command_line.h"
+#include "kernels/rows/names.h"
 
 namespace mla::cli {
 namespace {

@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/str_format.h"
-#include "kernels/names.h"
+#include "kernels/rows/names.h"
 
 namespace mla::cli {
 namespace {

@@ -8,8 +8,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "client/cli/patience.h"
-#include "kernels/format.h"
-#include "kernels/status_macros.h"
+#include "kernels/base/status_macros.h"
+#include "kernels/rows/format.h"
 
 namespace mla::cli {
 

@@ -4,8 +4,8 @@
 #include <bit>
 
 #include "failures.h"
-#include "kernels/format.h"
-#include "kernels/status_macros.h"
+#include "kernels/base/status_macros.h"
+#include "kernels/rows/format.h"
 
 namespace mla {
 namespace {

@@ -13,7 +13,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "connection.h"
-#include "kernels/status_macros.h"
+#include "kernels/base/status_macros.h"
 #include "poller.h"
 #include "proto/transport.h"
 

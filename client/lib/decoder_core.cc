@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "failures.h"
-#include "kernels/status_macros.h"
+#include "kernels/base/status_macros.h"
 #include "pause.h"
 
 namespace mla {

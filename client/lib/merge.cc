@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/format.h"
-#include "kernels/status_macros.h"
+#include "kernels/base/status_macros.h"
+#include "kernels/rows/format.h"
 #include "mla/client.h"
 
 namespace mla {

@@ -10,8 +10,8 @@
 #include "absl/strings/str_cat.h"
 #include "decoder_core.h"
 #include "failures.h"
-#include "kernels/format.h"
-#include "kernels/status_macros.h"
+#include "kernels/base/status_macros.h"
+#include "kernels/rows/format.h"
 
 namespace mla {
 namespace {

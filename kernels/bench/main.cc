@@ -6,11 +6,11 @@
 #include <iostream>
 
 #include "absl/strings/str_format.h"
+#include "kernels/base/command_line.h"
+#include "kernels/base/status_macros.h"
 #include "kernels/bench/measure.h"
-#include "kernels/command_line.h"
-#include "kernels/names.h"
 #include "kernels/open_device.h"
-#include "kernels/status_macros.h"
+#include "kernels/rows/names.h"
 
 namespace mla::bench {
 namespace {

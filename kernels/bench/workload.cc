@@ -8,7 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/device_memory.h"
-#include "kernels/reference/judge.h"
+#include "kernels/rows/judge.h"
 
 namespace mla::bench {
 namespace {

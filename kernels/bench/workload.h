@@ -7,7 +7,7 @@
 
 #include "kernels/bench/shape.h"
 #include "kernels/device.h"
-#include "kernels/host_rows.h"
+#include "kernels/rows/host_rows.h"
 
 namespace mla::bench {
 

@@ -7,7 +7,7 @@
 #include "absl/status/statusor.h"
 #include "kernels/c_api/include/mla_kernels.h"
 #include "kernels/open_device.h"
-#include "kernels/plan.h"
+#include "kernels/plan/plan.h"
 
 namespace mla::c_api {
 

@@ -6,9 +6,9 @@
 #include <exception>
 #include <new>
 
+#include "kernels/base/status_macros.h"
 #include "kernels/c_api/handles.h"
 #include "kernels/self_test.h"
-#include "kernels/status_macros.h"
 
 namespace mla::c_api {
 namespace {

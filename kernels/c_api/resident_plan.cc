@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "kernels/status_macros.h"
+#include "kernels/base/status_macros.h"
 
 namespace mla::c_api {
 namespace {

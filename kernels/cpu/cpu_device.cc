@@ -13,11 +13,11 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/codec.h"
+#include "kernels/base/status_macros.h"
 #include "kernels/cpu/host.h"
 #include "kernels/cpu/thread_pool.h"
-#include "kernels/host_rows.h"
-#include "kernels/status_macros.h"
+#include "kernels/rows/codec.h"
+#include "kernels/rows/host_rows.h"
 
 namespace mla::cpu {
 namespace {

@@ -5,8 +5,8 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "kernels/base/status_macros.h"
 #include "kernels/cpu/cpu_device.h"
-#include "kernels/status_macros.h"
 
 #ifdef __x86_64__
 #include <sys/syscall.h>

@@ -18,8 +18,8 @@
 #include <type_traits>
 
 #include "kernels/args.h"
-#include "kernels/codec.h"
 #include "kernels/cpu/kernel_set.h"
+#include "kernels/rows/codec.h"
 
 #define MLA_PRAGMA(text) _Pragma(#text)
 

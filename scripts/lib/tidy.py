@@ -17,7 +17,7 @@ from pathlib import Path
 
 ROOT = Path.cwd()
 SOURCES = {".c", ".cc", ".cpp", ".cxx", ".cu"}
-CUDA_FOLDERS = (ROOT / "kernels/sm90", ROOT / "tests/sm90")
+CUDA_FOLDERS = (ROOT / "kernels/cuda", ROOT / "tests/sm90")
 # These misfire on kernels: they cannot tell one asm string from another, take two constants that
 # are equal in one instantiation for a slip, and do not know shared memory or its addresses.
 NOT_FOR_KERNELS = (

@@ -5,8 +5,8 @@
 
 #include <cstdint>
 
-#include "kernels/backend.h"
 #include "server/engine/operation.h"
+#include "server/executor/backend.h"
 
 namespace mla {
 

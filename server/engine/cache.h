@@ -10,10 +10,10 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "kernels/backend.h"
 #include "server/engine/operation.h"
 #include "server/engine/page_table.h"
 #include "server/engine/sequence.h"
+#include "server/executor/backend.h"
 
 namespace mla {
 

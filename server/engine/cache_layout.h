@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "absl/status/statusor.h"
-#include "kernels/backend.h"
+#include "server/executor/backend.h"
 
 namespace mla {
 

@@ -13,10 +13,10 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "kernels/backend.h"
 #include "server/engine/batcher.h"
 #include "server/engine/cache.h"
 #include "server/engine/request.h"
+#include "server/executor/backend.h"
 
 namespace mla {
 

@@ -15,8 +15,8 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
-#include "kernels/backend.h"
 #include "server/engine/clock.h"
+#include "server/executor/backend.h"
 
 namespace mla {
 

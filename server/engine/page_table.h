@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "kernels/backend.h"
 #include "server/engine/extent_allocator.h"
+#include "server/executor/backend.h"
 
 namespace mla {
 

@@ -9,7 +9,7 @@ namespace mla {
 
 struct HostBytes {
   std::span<uint8_t> bytes;
-  bool pinned = false;          // As kernels/backend.h means it.
+  bool pinned = false;          // As server/executor/backend.h means it.
   std::shared_ptr<void> owner;  // Keeps `bytes` valid. Null if they belong to a message.
 };
 

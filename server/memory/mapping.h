@@ -6,7 +6,7 @@
 #include <span>
 
 #include "absl/status/statusor.h"
-#include "kernels/backend.h"
+#include "server/executor/backend.h"
 
 namespace mla {
 

@@ -8,7 +8,7 @@
 
 #include <mutex>
 
-#include "kernels/names.h"
+#include "kernels/rows/names.h"
 
 namespace mla {
 namespace {

@@ -7,9 +7,9 @@
 #include <string>
 
 #include "absl/status/status.h"
-#include "kernels/backend.h"
 #include "server/engine/engine.h"
 #include "server/engine/queue_budget.h"
+#include "server/executor/backend.h"
 
 namespace prometheus {
 class Counter;

@@ -1,7 +1,7 @@
 #include "server/service/call_tensors.h"
 
 #include "absl/strings/str_cat.h"
-#include "kernels/status_macros.h"
+#include "kernels/base/status_macros.h"
 
 namespace mla {
 namespace {

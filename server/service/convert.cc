@@ -9,7 +9,7 @@
 
 #include "absl/hash/hash.h"
 #include "absl/strings/str_cat.h"
-#include "kernels/status_macros.h"
+#include "kernels/base/status_macros.h"
 #include "server/engine/cache_layout.h"
 #include "server/service/input_tensors.h"
 

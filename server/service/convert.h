@@ -4,9 +4,9 @@
 #include <cstdint>
 
 #include "absl/status/statusor.h"
-#include "kernels/backend.h"
 #include "mla/v1/decode.pb.h"
 #include "server/engine/request.h"
+#include "server/executor/backend.h"
 #include "server/service/call_tensors.h"
 
 namespace mla {

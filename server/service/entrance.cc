@@ -5,7 +5,7 @@
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/security/tls_credentials_options.h>
 
-#include "kernels/status_macros.h"
+#include "kernels/base/status_macros.h"
 #include "proto/transport.h"
 
 namespace mla {

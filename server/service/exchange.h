@@ -11,7 +11,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
-#include "kernels/status_macros.h"
+#include "kernels/base/status_macros.h"
 #include "mla/v1/decode.grpc.pb.h"
 #include "server/engine/cache_layout.h"
 #include "server/log.h"

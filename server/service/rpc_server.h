@@ -5,10 +5,10 @@
 #include <optional>
 
 #include "absl/status/statusor.h"
-#include "kernels/backend.h"
 #include "mla/v1/decode.pb.h"
 #include "server/engine/engine.h"
 #include "server/engine/queue_budget.h"
+#include "server/executor/backend.h"
 #include "server/memory/buffer_pool.h"
 #include "server/memory/regions.h"
 #include "server/metrics/metrics.h"

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <type_traits>
 
-#include "kernels/codec.h"
+#include "kernels/rows/codec.h"
 #include "tests/c_api/owners.h"
 
 namespace mla::c_api {

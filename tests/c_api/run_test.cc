@@ -8,10 +8,10 @@
 #include <random>
 
 #include "kernels/c_api/handles.h"
-#include "kernels/codec.h"
 #include "kernels/cpu/cpu_device.h"
-#include "kernels/host_rows.h"
-#include "kernels/reference/reference.h"
+#include "kernels/rows/codec.h"
+#include "kernels/rows/host_rows.h"
+#include "kernels/rows/reference.h"
 #include "tests/c_api/owners.h"
 
 namespace mla::c_api {

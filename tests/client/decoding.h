@@ -6,7 +6,7 @@
 #include <cmath>
 #include <vector>
 
-#include "kernels/format.h"
+#include "kernels/rows/format.h"
 #include "mla/decoder.h"
 #include "tests/client/served.h"
 

@@ -1,7 +1,7 @@
 // The C++ client against the real server.
 #include <grpcpp/generic/async_generic_service.h>
 
-#include "kernels/format.h"
+#include "kernels/rows/format.h"
 #include "mla/client.h"
 #include "tests/client/served.h"
 

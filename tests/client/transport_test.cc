@@ -3,7 +3,7 @@
 #include <map>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/format.h"
+#include "kernels/rows/format.h"
 #include "mla/client.h"
 #include "tests/client/served.h"
 

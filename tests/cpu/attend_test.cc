@@ -8,11 +8,11 @@
 #include <numeric>
 #include <random>
 
-#include "kernels/codec.h"
 #include "kernels/cpu/cpu_device.h"
-#include "kernels/host_rows.h"
-#include "kernels/names.h"
-#include "kernels/reference/reference.h"
+#include "kernels/rows/codec.h"
+#include "kernels/rows/host_rows.h"
+#include "kernels/rows/names.h"
+#include "kernels/rows/reference.h"
 #include "tests/cpu/emulated/emulated.h"
 
 namespace mla::cpu {

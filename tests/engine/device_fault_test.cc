@@ -4,9 +4,9 @@
 #include <deque>
 #include <set>
 
-#include "kernels/codec.h"
-#include "kernels/host_rows.h"
 #include "kernels/open_device.h"
+#include "kernels/rows/codec.h"
+#include "kernels/rows/host_rows.h"
 #include "server/engine/engine.h"
 #include "tests/support/faulty_device.h"
 

@@ -6,8 +6,8 @@
 
 #include <deque>
 
-#include "kernels/codec.h"
-#include "kernels/host_rows.h"
+#include "kernels/rows/codec.h"
+#include "kernels/rows/host_rows.h"
 #include "server/engine/engine.h"
 #include "tests/engine/held_backend.h"
 

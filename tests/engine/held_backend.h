@@ -8,8 +8,8 @@
 #include <set>
 #include <vector>
 
-#include "kernels/backend.h"
 #include "kernels/open_device.h"
+#include "server/executor/backend.h"
 
 namespace mla {
 

@@ -9,9 +9,9 @@
 #include <random>
 #include <thread>
 
-#include "kernels/codec.h"
-#include "kernels/host_rows.h"
-#include "kernels/reference/reference.h"
+#include "kernels/rows/codec.h"
+#include "kernels/rows/host_rows.h"
+#include "kernels/rows/reference.h"
 #include "server/engine/engine.h"
 #include "server/engine/engine_thread.h"
 #include "tests/engine/held_backend.h"

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "kernels/foreign_rows.h"
+#include "kernels/rows/foreign_rows.h"
 #include "server/engine/engine.h"
 #include "tests/fuzz/rig.h"
 

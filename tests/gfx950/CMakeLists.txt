@@ -10,7 +10,7 @@ add_custom_command(
   OUTPUT "${stem}.s" "${stem}.notes"
   COMMAND "${objdump}" -d "${stem}.hsaco" > "${stem}.s"
   COMMAND "${readelf}" --notes "${stem}.hsaco" > "${stem}.notes"
-  DEPENDS mla_gfx950
+  DEPENDS mla_hip
   COMMENT "Disassembling the gfx950 kernels"
   VERBATIM)
 

@@ -2,10 +2,10 @@
 #include <fstream>
 #include <iterator>
 
-#include "kernels/codec.h"
 #include "kernels/device_memory.h"
-#include "kernels/gfx950/open.h"
-#include "kernels/names.h"
+#include "kernels/hip/open.h"
+#include "kernels/rows/codec.h"
+#include "kernels/rows/names.h"
 #include "kernels/self_test.h"
 #include "tests/gfx950/fixtures.h"
 

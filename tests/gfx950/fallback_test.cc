@@ -1,6 +1,6 @@
 // The self-test, on a model with a wrong primitive. tests/server has what the server then does.
-#include "kernels/gfx950/open.h"
-#include "kernels/names.h"
+#include "kernels/hip/open.h"
+#include "kernels/rows/names.h"
 #include "kernels/self_test.h"
 #include "tests/gfx950/fixtures.h"
 

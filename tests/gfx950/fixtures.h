@@ -7,10 +7,10 @@
 #include <string>
 #include <string_view>
 
-#include "kernels/gfx950/host/code_object.h"
-#include "kernels/gfx950/host/hip_device.h"
-#include "kernels/gfx950/model/runtime.h"
-#include "kernels/reference/judge.h"
+#include "kernels/hip/gfx950/code_object.h"
+#include "kernels/hip/hip_device.h"
+#include "kernels/hip/sim/runtime.h"
+#include "kernels/rows/judge.h"
 #include "tests/gfx950/interpreter/interpreter.h"
 #include "tests/kernels/problem.h"
 

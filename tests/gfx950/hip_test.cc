@@ -2,7 +2,7 @@
 #include <filesystem>
 
 #include "kernels/device_memory.h"
-#include "kernels/gfx950/open.h"
+#include "kernels/hip/open.h"
 #include "tests/gfx950/fixtures.h"
 
 namespace mla::gfx950 {

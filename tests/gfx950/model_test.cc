@@ -1,8 +1,8 @@
 // The model itself: what it rejects, what it counts, and its speed.
 #include <ctime>
 
-#include "kernels/gfx950/device/lanes.h"
-#include "kernels/gfx950/model/machine.h"
+#include "kernels/hip/gfx950/lanes.h"
+#include "kernels/hip/sim/machine.h"
 #include "tests/gfx950/fixtures.h"
 
 namespace mla::gfx950 {

@@ -8,8 +8,8 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
-#include "kernels/codec.h"
-#include "kernels/status_macros.h"
+#include "kernels/base/status_macros.h"
+#include "kernels/rows/codec.h"
 #include "tests/gfx950/fixtures.h"
 
 namespace mla::gfx950 {

@@ -1,13 +1,13 @@
 // Whole steps: the row writer, page copies, staging, and the small cases with known answers.
-#include "kernels/backend.h"
+#include "server/executor/backend.h"
 
 #include <cmath>
 #include <deque>
 #include <numeric>
 #include <thread>
 
-#include "kernels/codec.h"
 #include "kernels/device_memory.h"
+#include "kernels/rows/codec.h"
 #include "tests/kernels/devices.h"
 #include "tests/kernels/problem.h"
 

@@ -1,12 +1,12 @@
 // The number formats, against the reference's independent tables and against known values.
-#include "kernels/codec.h"
+#include "kernels/rows/codec.h"
 
 #include <gtest/gtest.h>
 
 #include <cmath>
 
-#include "kernels/host_rows.h"
-#include "kernels/reference/reference.h"
+#include "kernels/rows/host_rows.h"
+#include "kernels/rows/reference.h"
 
 namespace mla {
 namespace {

@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "kernels/cpu/cpu_device.h"
-#include "kernels/names.h"
 #include "kernels/open_device.h"
+#include "kernels/rows/names.h"
 
 namespace mla::test {
 

@@ -1,5 +1,5 @@
 // Other engines' rows, against values worked out here from the formats' definitions.
-#include "kernels/foreign_rows.h"
+#include "kernels/rows/foreign_rows.h"
 
 #include <gtest/gtest.h>
 
@@ -7,9 +7,9 @@
 #include <cstring>
 #include <random>
 
-#include "kernels/codec.h"
-#include "kernels/host_rows.h"
-#include "kernels/reference/reference.h"
+#include "kernels/rows/codec.h"
+#include "kernels/rows/host_rows.h"
+#include "kernels/rows/reference.h"
 
 namespace mla {
 namespace {

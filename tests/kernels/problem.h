@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "kernels/device.h"
-#include "kernels/host_rows.h"
-#include "kernels/reference/reference.h"
+#include "kernels/rows/host_rows.h"
+#include "kernels/rows/reference.h"
 
 namespace mla::test {
 

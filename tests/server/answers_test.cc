@@ -2,7 +2,7 @@
 #include <cmath>
 #include <cstring>
 
-#include "kernels/names.h"
+#include "kernels/rows/names.h"
 #include "tests/server/wire_fixture.h"
 
 namespace mla {

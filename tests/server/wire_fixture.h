@@ -15,8 +15,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "kernels/host_rows.h"
-#include "kernels/reference/reference.h"
+#include "kernels/rows/host_rows.h"
+#include "kernels/rows/reference.h"
 #include "mla/v1/decode.grpc.pb.h"
 #include "tests/support/server_process.h"
 

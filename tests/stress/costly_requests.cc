@@ -6,7 +6,7 @@
 
 #include <vector>
 
-#include "kernels/format.h"
+#include "kernels/rows/format.h"
 #include "tests/stress/row_pool.h"
 
 namespace mla::stress {

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "absl/strings/str_split.h"
-#include "kernels/names.h"
+#include "kernels/rows/names.h"
 #include "tests/stress/commands.h"
 #include "tests/stress/random_caller.h"
 

@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "absl/strings/match.h"
-#include "kernels/names.h"
+#include "kernels/rows/names.h"
 
 namespace mla::stress {
 namespace {

@@ -4,7 +4,7 @@
 #include <numeric>
 #include <random>
 
-#include "kernels/reference/reference.h"
+#include "kernels/rows/reference.h"
 
 namespace mla::stress {
 

@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "kernels/format.h"
-#include "kernels/host_rows.h"
+#include "kernels/rows/format.h"
+#include "kernels/rows/host_rows.h"
 #include "mla/v1/decode.pb.h"
 
 namespace mla::stress {

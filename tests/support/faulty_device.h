@@ -6,8 +6,8 @@
 #include <string_view>
 #include <thread>
 
+#include "kernels/base/status_macros.h"
 #include "kernels/device.h"
-#include "kernels/status_macros.h"
 
 namespace mla {
 

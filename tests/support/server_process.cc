@@ -19,7 +19,7 @@
 #include <thread>
 
 #include "absl/cleanup/cleanup.h"
-#include "kernels/status_macros.h"
+#include "kernels/base/status_macros.h"
 
 namespace mla {
 namespace {

@@ -9,7 +9,7 @@
 #include <cstdlib>
 #include <cstring>
 
-#include "kernels/codec.h"
+#include "kernels/rows/codec.h"
 
 using __m128i = int64_t __attribute__((vector_size(16)));
 using __m256i = int64_t __attribute__((vector_size(32)));

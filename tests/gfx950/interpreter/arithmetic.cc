@@ -8,7 +8,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "kernels/gfx950/device/wave.h"
+#include "kernels/hip/gfx950/wave.h"
 
 namespace mla::gfx950::compiled {
 namespace {

@@ -8,8 +8,8 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "kernels/gfx950/model/workgroup.h"
-#include "kernels/status_macros.h"
+#include "kernels/base/status_macros.h"
+#include "kernels/hip/sim/workgroup.h"
 #include "tests/gfx950/interpreter/registers.h"
 
 namespace mla::gfx950::compiled {

@@ -13,7 +13,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/gfx950/model/options.h"
+#include "kernels/hip/sim/options.h"
 #include "tests/gfx950/interpreter/arithmetic.h"
 #include "tests/gfx950/interpreter/listing.h"
 

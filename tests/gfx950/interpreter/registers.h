@@ -7,7 +7,7 @@
 #include <optional>
 #include <vector>
 
-#include "kernels/gfx950/shape.h"
+#include "kernels/hip/gfx950/shape.h"
 #include "tests/gfx950/interpreter/listing.h"
 
 namespace mla::gfx950::compiled {

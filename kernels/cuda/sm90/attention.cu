@@ -1,0 +1,132 @@
+// Split-KV attention for sm90: one persistent block an SM, whose warps form a pipeline.
+//
+//   4 load warps    tile of 64 rows: memory -> ring in shared memory
+//   4 key warps     the first columns' share of the scores (narrow fp8 and MXFP4 kernels only)
+//   4 score warps   scores[64 rows, N queries] = K * Q^T, then base-2 softmax weights
+//   8 value warps   output[512, N queries] += V^T * weights
+//
+// Rows lie on the long side of wgmma and queries on the short one, so N can be 16, 32 or 64 with
+// nothing padded. Rows are its A operand, which may come from registers, where they are widened.
+// The roles meet only at the rings, so the next split's rows and queries arrive while the last
+// one's output is stored.
+//
+// A row comes from memory once and from shared memory twice. At N = 16 it needs 12.5 cycles of an
+// SM's tensor cores, while memory delivers one in 84 (bf16), 42 (fp8) or 22 (MXFP4): memory is the
+// limit, except that MXFP4 is bound by the 3.75 instructions that widen each pair of values.
+#include <algorithm>
+
+#include "kernels/cuda/sm90/key_warps.cuh"
+#include "kernels/cuda/sm90/launch.h"
+#include "kernels/cuda/sm90/load_warps.cuh"
+#include "kernels/cuda/sm90/score_warps.cuh"
+#include "kernels/cuda/sm90/value_warps.cuh"
+
+namespace mla::sm90 {
+namespace {
+
+constexpr size_t kMaxSharedBytes = 227 * 1024;
+
+// The reduce's blocks would crowd onto an idle SM, and then share its bandwidth. A spare block
+// keeps them spread by staying until they are placed, which is sooner than any worker ends.
+__device__ void HoldPlace() {
+  constexpr uint64_t kHoldNs = 3500;  // Measured on an H100.
+  for (const uint64_t start = Nanoseconds(); Nanoseconds() - start < kHoldNs;) __nanosleep(200);
+}
+
+template <typename V>
+__global__ __maxnreg__(V::kLaunchRegisters) void Attention(
+    const __grid_constant__ AttendArgs args) {
+  static_assert(sizeof(SharedState<V>) <= kMaxSharedBytes);
+  extern __shared__ __align__(kSlabAlignment) uint8_t memory[];
+  // Through a shuffle, or the compiler works the address out again at every use.
+  auto& shared = *static_cast<SharedState<V>*>(
+      __cvta_shared_to_generic(__shfl_sync(kAllLanes, SharedAddress(memory), 0)));
+
+  StartDependents();
+  if (blockIdx.x >= args.worker_count) return HoldPlace();
+  // The shuffle tells the compiler that the whole warp takes the same branch.
+  const uint32_t warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpThreads, 0);
+  const Lane lane = {warp % kGroupWarps, threadIdx.x % kWarpThreads};
+  if (lane.index == 0) {
+    constexpr int kValueThreads = kValueWarps * kWarpThreads;
+    shared.tile_ring.Init(warp, LoadWarp<V>::kFillArrivals, kValueThreads);
+    if constexpr (V::kReleasesSteps) {
+      shared.step_rings[warp % kSlabSteps].Init(warp / kSlabSteps - 1, 1, kValueThreads);
+    }
+    shared.share_ring.Init(warp - 2 * kGroupWarps, kWarpgroupThreads, kWarpgroupThreads);
+    shared.note_ring.Init(warp - 3 * kGroupWarps, kWarpgroupThreads, kValueThreads);
+  }
+  const Split first = args.splits[blockIdx.x];
+  __syncthreads();
+  if (warp == 4 * kGroupWarps - 1) LoadWarp<V>::Prefetch(args, first, lane.index);
+
+  const uint32_t warpgroup = warp / kGroupWarps;
+  if (warpgroup == 0) {
+    ChangeRegisters<V::kLaunchRegisters, V::kLoadRegisters>();
+    LoadWarp<V>(args, shared, lane).Run(first);
+  } else if (warpgroup == 1) {
+    ChangeRegisters<V::kLaunchRegisters, V::kScoreRegisters>();
+    ScoreWarp<V>(args, shared, lane).Run(first);
+  } else if (warpgroup < 4) {
+    ChangeRegisters<V::kLaunchRegisters, V::kValueRegisters>();
+    ValueWarp<V>(args, shared, {warp % kValueWarps, lane.index}).Run(first);
+  } else if constexpr (V::kHasKeyWarps) {
+    ChangeRegisters<V::kLaunchRegisters, V::kKeyRegisters>();
+    KeyWarp<V>(args, shared, lane).Run(first);
+  }
+}
+
+struct Kernel {
+  KvFormat format;
+  int queries;
+  int terms;
+  void (*entry)(AttendArgs);
+  int threads;
+  size_t shared_bytes;
+};
+
+template <KvFormat kFormat, int kQueries, int kTerms = 2>
+constexpr Kernel KernelOf() {
+  using V = Variant<kFormat, kQueries, kTerms>;
+  return {kFormat,
+          kQueries,
+          kTerms,
+          Attention<V>,
+          V::kWarpgroups * kWarpgroupThreads,
+          sizeof(SharedState<V>)};
+}
+
+using enum KvFormat;
+const Kernel kKernels[] = {
+    KernelOf<kBf16, 16>(),  KernelOf<kFp8, 16>(),      KernelOf<kMxfp4, 16>(),
+    KernelOf<kBf16, 32>(),  KernelOf<kFp8, 32>(),      KernelOf<kMxfp4, 32>(),
+    KernelOf<kMxfp4, 64>(), KernelOf<kMxfp4, 64, 1>(), KernelOf<kBf16, 64>(),
+    KernelOf<kFp8, 64>(),   KernelOf<kBf16, 64, 1>(),  KernelOf<kFp8, 64, 1>(),
+};
+
+}  // namespace
+
+cudaError_t PrepareAttention() {
+  for (const Kernel& kernel : kKernels) {
+    const cudaError_t error = cudaFuncSetAttribute(
+        kernel.entry, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.shared_bytes);
+    if (error != cudaSuccess) return error;
+  }
+  return cudaSuccess;
+}
+
+cudaError_t LaunchAttention(cudaStream_t stream, const AttendArgs& args, int multiprocessors) {
+  const int blocks = std::max(args.worker_count, args.merge_count > 0 ? multiprocessors : 0);
+  const int terms = WeightTerms(args.group_queries, args.precision);
+  for (const Kernel& kernel : kKernels) {
+    if (kernel.format == args.cache.format && kernel.queries == args.group_queries &&
+        kernel.terms == terms) {
+      const cudaLaunchConfig_t config = {dim3(blocks), dim3(kernel.threads), kernel.shared_bytes,
+                                         stream};
+      return cudaLaunchKernelEx(&config, kernel.entry, args);
+    }
+  }
+  return cudaErrorInvalidValue;
+}
+
+}  // namespace mla::sm90

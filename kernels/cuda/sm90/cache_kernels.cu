@@ -1,0 +1,163 @@
+// The kernels around attention: page table updates and look-ups, page copies and row transfers.
+#include <algorithm>
+
+#include "kernels/cuda/sm90/launch.h"
+#include "kernels/cuda/sm90/ptx.cuh"
+#include "kernels/rows/codec.h"
+
+namespace mla::sm90 {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kBlockRows = kThreads / kWarpThreads;  // A warp moves one row.
+
+// Copies neighbouring rows and their scales with `threads` threads, of which this is `thread`.
+__device__ void CopyRows(uint8_t* to_data, uint8_t* to_scales, const uint8_t* data,
+                         const uint8_t* scales, KvFormat format, int rows, int thread,
+                         int threads) {
+  for (int i = thread; i < rows * DataBytes(format) / 16; i += threads) {
+    reinterpret_cast<uint4*>(to_data)[i] = reinterpret_cast<const uint4*>(data)[i];
+  }
+  for (int i = thread; i < rows * ScaleBytes(format); i += threads) to_scales[i] = scales[i];
+}
+
+// Lane l takes value l of each group of 32.
+using LaneValues = float[kMxGroups];
+
+// With the type fixed, no branch comes between the loads, and they are all in flight at once.
+template <DType kDType>
+__device__ void LoadValues(LaneValues& values, const uint8_t* data, const uint8_t* scales,
+                           int lane) {
+  static_assert(kMxGroupValues == kWarpThreads);
+#pragma unroll
+  for (int group = 0; group < kMxGroups; ++group) {
+    values[group] = RowValue(kDType, data, scales, group * kMxGroupValues + lane);
+  }
+}
+
+__device__ void LoadValues(LaneValues& values, DType dtype, const uint8_t* data,
+                           const uint8_t* scales, int lane) {
+  switch (dtype) {
+    case DType::kBf16:
+      return LoadValues<DType::kBf16>(values, data, scales, lane);
+    case DType::kF16:
+      return LoadValues<DType::kF16>(values, data, scales, lane);
+    case DType::kF32:
+      return LoadValues<DType::kF32>(values, data, scales, lane);
+    case DType::kFp8:
+      return LoadValues<DType::kFp8>(values, data, scales, lane);
+    default:
+      return LoadValues<DType::kMxfp4>(values, data, scales, lane);
+  }
+}
+
+__device__ void StoreValues(const CacheView& row, const LaneValues& values, int lane) {
+  if (row.format == KvFormat::kBf16) {
+#pragma unroll
+    for (int group = 0; group < kMxGroups; ++group) {
+      reinterpret_cast<uint16_t*>(row.rows)[group * kMxGroupValues + lane] =
+          FloatToBf16(values[group]);
+    }
+  } else if (row.format == KvFormat::kFp8) {
+    uint32_t largest = 0;
+#pragma unroll
+    for (const float value : values) largest = max(largest, FiniteMagnitudeBits(value));
+    const float scale = Fp8Scale(__reduce_max_sync(kAllLanes, largest));
+    if (lane == 0) *reinterpret_cast<float*>(row.scales) = scale;
+#pragma unroll
+    for (int group = 0; group < kMxGroups; ++group) {
+      row.rows[group * kMxGroupValues + lane] = QuantiseFp8(values[group], scale);
+    }
+  } else {
+#pragma unroll
+    for (int group = 0; group < kMxGroups; ++group) {
+      const uint8_t scale = MxScale(__reduce_max_sync(kAllLanes, MagnitudeBits(values[group])));
+      const uint32_t code = QuantiseFp4(values[group], scale);
+      const uint32_t neighbour = __shfl_down_sync(kAllLanes, code, 1);
+      if (lane % 2 == 0) row.rows[(group * kMxGroupValues + lane) / 2] = code | neighbour << 4;
+      if (lane == 0) row.scales[group] = scale;
+    }
+  }
+}
+
+template <bool kWrite>
+__global__ __launch_bounds__(kThreads) void TransferRows(const TransferArgs args) {
+  const int index = blockIdx.x * kBlockRows + threadIdx.x / kWarpThreads;
+  const int lane = threadIdx.x % kWarpThreads;
+  if (index >= args.count) return;
+  const RowTransfer transfer = args.transfers[index];
+  const CacheView row = CacheFrom(args.cache, SlotOf(args.cache, transfer.map, transfer.row));
+  uint8_t* data = args.buffer + transfer.data_offset;
+  uint8_t* scales = args.buffer + transfer.scale_offset;
+  if constexpr (!kWrite) {
+    CopyRows(data, scales, row.rows, row.scales, row.format, 1, lane, kWarpThreads);
+  } else if (transfer.dtype == ToDType(row.format)) {
+    CopyRows(row.rows, row.scales, data, scales, row.format, 1, lane, kWarpThreads);
+  } else {
+    LaneValues values;
+    LoadValues(values, transfer.dtype, data, scales, lane);
+    StoreValues(row, values, lane);
+  }
+}
+
+__global__ __launch_bounds__(kThreads) void UpdateTable(const UpdateTableArgs args) {
+  const int index = blockIdx.x * kThreads + threadIdx.x;
+  if (index < args.count) args.page_table[args.updates[index].entry] = args.updates[index].page;
+}
+
+// Block (list, part of it).
+__global__ __launch_bounds__(kThreads) void LocateRows(const LocateRowsArgs args) {
+  const RowList list = args.lists[blockIdx.x];
+  const int index = blockIdx.y * kThreads + threadIdx.x;
+  if (index >= list.count) return;
+  int32_t& row = args.rows[list.first + index];
+  row = static_cast<int32_t>(SlotOf(args.cache, {list.table_begin, 0}, row));
+}
+
+// Block (copy, first layer).
+__global__ __launch_bounds__(kThreads) void CopyPages(const CopyPagesArgs args) {
+  const PageCopy copy = args.copies[blockIdx.x];
+  const int shift = args.cache.page_shift;
+  for (int64_t layer = blockIdx.y; layer < args.layers; layer += gridDim.y) {
+    const CacheView from = CacheFrom(args.cache, layer * args.layer_slots + (copy.from << shift));
+    const CacheView to = CacheFrom(args.cache, layer * args.layer_slots + (copy.to << shift));
+    CopyRows(to.rows, to.scales, from.rows, from.scales, to.format, 1 << shift, threadIdx.x,
+             kThreads);
+  }
+}
+
+template <typename Args>
+cudaError_t Launch(void (*kernel)(Args), dim3 grid, cudaStream_t stream, const Args& args) {
+  const cudaLaunchConfig_t config = {grid, dim3(kThreads), 0, stream};
+  return cudaLaunchKernelEx(&config, kernel, args);
+}
+
+dim3 BlocksFor(int count, int per_block) {
+  return {static_cast<unsigned>(count - 1) / per_block + 1};
+}
+
+}  // namespace
+
+cudaError_t LaunchUpdateTable(cudaStream_t stream, const UpdateTableArgs& args) {
+  return Launch(UpdateTable, BlocksFor(args.count, kThreads), stream, args);
+}
+
+cudaError_t LaunchLocateRows(cudaStream_t stream, const LocateRowsArgs& args) {
+  static_assert(kMaxListedRows % kThreads == 0);
+  return Launch(LocateRows, dim3(args.count, kMaxListedRows / kThreads), stream, args);
+}
+
+cudaError_t LaunchCopyPages(cudaStream_t stream, const CopyPagesArgs& args) {
+  constexpr int kMaxGridY = 65535;
+  return Launch(CopyPages, dim3(args.count, std::min(args.layers, kMaxGridY)), stream, args);
+}
+
+cudaError_t LaunchWriteRows(cudaStream_t stream, const TransferArgs& args) {
+  return Launch(TransferRows<true>, BlocksFor(args.count, kBlockRows), stream, args);
+}
+
+cudaError_t LaunchReadRows(cudaStream_t stream, const TransferArgs& args) {
+  return Launch(TransferRows<false>, BlocksFor(args.count, kBlockRows), stream, args);
+}
+
+}  // namespace mla::sm90

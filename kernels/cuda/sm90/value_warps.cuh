@@ -1,0 +1,162 @@
+// The value warps accumulate the output as V^T * P, and store it when a split ends.
+#pragma once
+
+#include "kernels/cuda/sm90/key_product.cuh"
+
+namespace mla::sm90 {
+
+// A warp holds 64 columns of every query's output, as four matrix instructions' results.
+template <typename V>
+class ValueWarp {
+ public:
+  __device__ ValueWarp(const AttendArgs& args, SharedState<V>& shared, Lane lane)
+      : args_(args), shared_(shared), lane_(lane) {
+    // bf16 matrices are operands as they are, once the middle two have changed places.
+    const uint32_t as_lane =
+        V::kBf16 ? lane.index % 8 + lane.index / 16 * 8 + lane.index / 8 % 2 * 16 : lane.index;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      offsets_[i] = Layout::MatrixOffset(i / kLoads * Layout::kBundles,
+                                         2 * (lane.warp * kLoads + i % kLoads), as_lane);
+    }
+    Pin(offsets_);
+  }
+
+  __device__ void Run(Split split) {
+    for (;; split = args_.splits[split.next]) {
+#pragma unroll
+      for (int i = 0; i < 4 * kSums; ++i) sums_[i / kSums][i % kSums] = 0;
+      for (int left = split.row_end - split.row_begin; left > 0; left -= kTileRows) AddTile();
+      StoreResult(split);
+      if (split.next == kNoSplit) return;
+    }
+  }
+
+ private:
+  using Codec = Widen<V::kFormat>;
+  using Layout = Tile<V::kFormat>;
+  static constexpr int kLoads = Codec::kLoads;
+  static constexpr int kTermSums = V::kQueries / 2;
+  static constexpr int kSums = kTermSums * (V::kTermsSideBySide ? V::kTerms : 1);
+  static constexpr int kPasses = V::kTermsSideBySide ? 1 : V::kTerms;
+
+  // Widens 16 rows while the tensor cores multiply the 16 before. The wide kernels lack the
+  // registers for that; there the two warpgroups fill each other's gaps.
+  __device__ void AddTile() {
+    shared_.tile_ring.WaitFilled(stage_);
+    uint32_t raw[kLoads][4];
+    uint4 scales = {};
+    if constexpr (!V::kBf16) Load(raw, scales, 0);
+#pragma unroll
+    for (int step = 0; step < kSlabSteps; ++step) {
+      const bool last = step + 1 == kSlabSteps;
+      if constexpr (V::kBf16) Load(raw, scales, step);
+      Operands a;
+      Codec::Values(a, raw, scales);
+      Pin(a);
+      if (!V::kBf16 && !last) Load(raw, scales, step + 1);
+      if (step == 0) AwaitWeights();
+      MmaFence();
+#pragma unroll
+      for (int i = 0; i < 4 * kPasses; ++i) {
+        const uint32_t weights = shared_.WeightSlab(note_.slot, stage_.slot, i / 4);
+        Mma<Operand::kBf16>(sums_[i % 4], a[i % 4], SlabDescriptor(weights, step), true);
+      }
+      MmaCommit();
+      // These rows are in registers, and the weights prove that the other warps are done with them.
+      if (V::kReleasesSteps) shared_.step_rings[step].MarkDrained(stage_);
+      if (last && !SharedState<V>::kTermInTile) shared_.tile_ring.MarkDrained(stage_);
+      MmaWait<V::kWide ? 0 : 1>();
+    }
+    MmaWait<0>();
+    Pin(sums_);
+    if (SharedState<V>::kTermInTile) shared_.tile_ring.MarkDrained(stage_);
+    shared_.note_ring.MarkDrained(note_);
+    stage_.Advance();
+    note_.Advance();
+  }
+
+  __device__ void Load(uint32_t (&raw)[kLoads][4], uint4& scales, int step) const {
+    const int position = 16 * step;
+    const uint32_t lines = SharedAddress(shared_.tiles[stage_.slot].slabs) +
+                           position % Layout::kBundles * kSlabLineBytes;
+#pragma unroll
+    for (int i = 0; i < kLoads; ++i) {
+      LoadMatricesTransposed(raw[i], lines + offsets_[position / Layout::kBundles * kLoads + i]);
+    }
+    if constexpr (V::kFormat == KvFormat::kMxfp4) {
+      scales = shared_.scales[stage_.slot].values[lane_.warp][step][lane_.c()];
+    }
+  }
+
+  __device__ void AwaitWeights() {
+    shared_.note_ring.WaitFilled(note_);
+    const Note<V::kQueries>& note = shared_.notes[note_.slot];
+    if (note.rescaled != 0) {
+#pragma unroll
+      for (int sum = 0; sum < kSums; ++sum) {
+        const float rescale = note.factor[QueryOf(lane_, OwnQuery(sum % kTermSums))];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) sums_[i][sum] *= rescale;
+      }
+    }
+    Pin(sums_);
+  }
+
+  __device__ Result ResultOf(int own) const {
+    const Note<V::kQueries>& note = shared_.notes[note_.slot];
+    const int query = QueryOf(lane_, own);
+    Result result = {.factor = note.factor[query], .lse = note.lse[query]};
+#pragma unroll
+    for (int i = 0; i < kOctetValues; ++i) {
+      const int sum = own / 2 * 4 + own % 2 + i % 2 * 2;
+      result.octet.values[i] = sums_[i / 2][sum];
+      if constexpr (kSums > kTermSums) result.octet.values[i] += sums_[i / 2][kTermSums + sum];
+    }
+    return result;
+  }
+
+  __device__ void StoreResult(const Split& split) {
+    lane_.Forget();
+    shared_.note_ring.WaitFilled(note_);
+    const uint32_t octet = lane_.warp * kWarpOctets + lane_.g();
+    // Four queries at a time, in steps with no branch between them, so that their latencies
+    // overlap.
+#pragma unroll
+    for (int first = 0; first < V::kQueries / 4; first += 4) {
+      Result results[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) results[i] = ResultOf(first + i);
+      if (split.partial == kUnsplit) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          if (const int query = QueryOf(lane_, first + i); query < split.query_count) {
+            StoreOutput<V::kFormat>(args_, split.query_begin + query, octet, results[i]);
+          }
+        }
+      } else {
+        PackedOctet packed[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) packed[i] = Pack(results[i]);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          if (const int query = QueryOf(lane_, first + i); query < split.query_count) {
+            (PartialsOf(args_) + split.partial)[query].Store(octet, packed[i]);
+          }
+        }
+      }
+    }
+    shared_.note_ring.MarkDrained(note_);
+    note_.Advance();
+  }
+
+  const AttendArgs& args_;
+  SharedState<V>& shared_;
+  Lane lane_;
+  RingCursor<V::kStages> stage_;
+  RingCursor<V::kNotes> note_;
+  uint32_t offsets_[4];  // Of this lane's loads from each row of the first 16 bundles.
+  float sums_[4][kSums];
+};
+
+}  // namespace mla::sm90

@@ -1,0 +1,84 @@
+// Every kernel of the code object. The entry points, the model and the launcher are all generated
+// from these two lists.
+#pragma once
+
+#include <stdint.h>
+
+#include "kernels/args.h"
+#include "kernels/hip/gfx950/probes.h"
+#include "kernels/hip/gfx950/shape.h"
+
+// X(name, format, precision, panels). Each takes AttendArgs.
+#define MLA_GFX950_ATTENTION_KERNELS(X)                 \
+  X(mla_attend_bf16_16, kBf16, kDefault, 1)             \
+  X(mla_attend_bf16_64, kBf16, kDefault, kWidePanels)   \
+  X(mla_attend_fp8_16, kFp8, kDefault, 1)               \
+  X(mla_attend_fp8_64, kFp8, kDefault, kWidePanels)     \
+  X(mla_attend_fp8_q8_16, kFp8, kFp8, 1)                \
+  X(mla_attend_fp8_q8_64, kFp8, kFp8, kWidePanels)      \
+  X(mla_attend_mxfp4_16, kMxfp4, kDefault, 1)           \
+  X(mla_attend_mxfp4_64, kMxfp4, kDefault, kWidePanels) \
+  X(mla_attend_mxfp4_q8_16, kMxfp4, kFp8, 1)            \
+  X(mla_attend_mxfp4_q8_64, kMxfp4, kFp8, kWidePanels)  \
+  X(mla_attend_mxfp4_q4_16, kMxfp4, kMxfp4, 1)          \
+  X(mla_attend_mxfp4_q4_64, kMxfp4, kMxfp4, kWidePanels)
+
+// X(name, function, argument struct, threads, LDS bytes)
+#define MLA_GFX950_OTHER_KERNELS(X)                                        \
+  X(mla_attend_plain, AttendPlainly, AttendArgs, kPlainQueries* kLanes, 0) \
+  X(mla_reduce, Reduce, AttendArgs, kLanes, 0)                             \
+  X(mla_write_rows, WriteRow, TransferArgs, kLanes, 0)                     \
+  X(mla_read_rows, ReadRow, TransferArgs, kLanes, 0)                       \
+  X(mla_copy_pages, CopyPage, CopyPagesArgs, kCopyThreads, 0)              \
+  X(mla_update_table, UpdateTable, UpdateTableArgs, kLanes, 0)             \
+  X(mla_locate_rows, LocateRows, LocateRowsArgs, kCopyThreads, 0)          \
+  X(mla_stream_read, StreamRead, StreamArgs, kLanes, kStreamBytes)         \
+  X(mla_probe, RunProbe, ProbeArgs, kLanes, kProbeLdsBytes)
+
+namespace mla::gfx950 {
+
+// An index into kKernels.
+enum class Kernel {
+#define MLA_ID(name, ...) name,
+  MLA_GFX950_ATTENTION_KERNELS(MLA_ID) MLA_GFX950_OTHER_KERNELS(MLA_ID)
+#undef MLA_ID
+};
+
+// The attention kernels come first in kKernels, in this order.
+inline constexpr Shape kShapes[] = {
+#define MLA_SHAPE(name, format, precision, panels) {KvFormat::format, Precision::precision, panels},
+    MLA_GFX950_ATTENTION_KERNELS(MLA_SHAPE)
+#undef MLA_SHAPE
+};
+
+constexpr Shape ShapeOf(Kernel kernel) { return kShapes[static_cast<int>(kernel)]; }
+
+// `shape` comes from ShapeFor.
+constexpr Kernel KernelFor(Shape shape) {
+  int index = 0;
+  while (kShapes[index] != shape) ++index;
+  return static_cast<Kernel>(index);
+}
+
+struct KernelInfo {
+  const char* name;
+  int argument_bytes;
+  int threads;
+  int lds_bytes;
+};
+
+inline constexpr KernelInfo kKernels[] = {
+#define MLA_ATTENTION_INFO(name, ...) \
+  {#name, sizeof(AttendArgs), ShapeOf(Kernel::name).threads(), ShapeOf(Kernel::name).lds_bytes()},
+#define MLA_OTHER_INFO(name, function, Args, threads, lds_bytes) \
+  {#name, sizeof(Args), threads, lds_bytes},
+    MLA_GFX950_ATTENTION_KERNELS(MLA_ATTENTION_INFO) MLA_GFX950_OTHER_KERNELS(MLA_OTHER_INFO)
+#undef MLA_ATTENTION_INFO
+#undef MLA_OTHER_INFO
+};
+
+inline constexpr int kKernelCount = sizeof(kKernels) / sizeof(kKernels[0]);
+
+constexpr KernelInfo InfoOf(Kernel kernel) { return kKernels[static_cast<int>(kernel)]; }
+
+}  // namespace mla::gfx950

@@ -1,0 +1,51 @@
+// What the planner is told of the kernels. Every time here is an estimate: none was measured on an
+// MI355X.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/hip/gfx950/shape.h"
+#include "kernels/plan/plan.h"
+
+namespace mla::gfx950 {
+
+inline constexpr double kCyclesPerNs = 2.4;
+inline constexpr double kMemoryBytesPerNs = 7000;  // AMD's figure for streaming reads.
+// What one CU can draw when the others are idle: the ring's 72 KiB for each microsecond of latency.
+inline constexpr double kCuBytesPerNs = 72;
+
+inline KernelModel TunedModel(Shape shape, int compute_units) {
+  // The report's matrix and vector cycles for a row and a panel, as if they never overlapped.
+  const double row_cycles = shape.precision == Precision::kDefault ? 130 : 90;
+  const int simds = std::min(shape.threads() / kLanes, 4);
+  const double compute_ns = row_cycles * shape.tile_rows() * shape.panels / simds / kCyclesPerNs;
+  const int tile_bytes = shape.tile_rows() * RowBytes(shape.format);
+  const int partial_bytes = shape.group_queries() * kLatentValues * 4;
+  return {
+      .workers = compute_units,
+      .tile_rows = shape.tile_rows(),
+      .group_queries = shape.group_queries(),
+      .tile_ns = static_cast<int32_t>(std::max(compute_ns, tile_bytes / kCuBytesPerNs)),
+      .memory_tile_ns = static_cast<float>(tile_bytes / kMemoryBytesPerNs),
+      .split_ns = 3000,  // Three loads, each of which needs the one before.
+      .merge_ns = 3000,
+      .partial_ns = static_cast<float>(2 * partial_bytes / kMemoryBytesPerNs),
+  };
+}
+
+// The plain kernel waits out a memory latency for every row, so it wants many workers.
+inline KernelModel PlainModel(KvFormat format, int compute_units) {
+  constexpr int kTileRows = 16;
+  return {
+      .workers = 4 * compute_units,
+      .tile_rows = kTileRows,
+      .group_queries = kPlainQueries,
+      .tile_ns = 1000 * kTileRows,
+      .memory_tile_ns = static_cast<float>(kTileRows * RowBytes(format) / kMemoryBytesPerNs),
+      .split_ns = 2000,
+      .merge_ns = 3000,
+      .partial_ns = static_cast<float>(2 * kPlainQueries * kLatentValues * 4 / kMemoryBytesPerNs),
+  };
+}
+
+}  // namespace mla::gfx950

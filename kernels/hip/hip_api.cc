@@ -1,0 +1,67 @@
+#include "kernels/hip/hip_api.h"
+
+#include <dlfcn.h>
+
+#include <array>
+#include <cstddef>
+#include <cstring>
+
+#include "absl/strings/str_cat.h"
+
+namespace mla::gfx950 {
+namespace {
+
+// hipDeviceProp_t changed with ROCm 6, which gave the new call a new symbol and kept the old one.
+// So the layout is the symbol's, whatever the header that we were built with says.
+struct PropertiesCall {
+  const char* symbol;
+  size_t architecture_offset;
+};
+constexpr PropertiesCall kPropertiesCalls[] = {{"hipGetDevicePropertiesR0600", 1160},
+                                               {"hipGetDeviceProperties", 396}};
+static_assert(offsetof(hipDeviceProp_t, name) == 0);
+static_assert(offsetof(hipDeviceProp_t, gcnArchName) == kPropertiesCalls[0].architecture_offset ||
+              offsetof(hipDeviceProp_t, gcnArchName) == kPropertiesCalls[1].architecture_offset);
+
+void BindIdentity(void* library, HipApi& api) {
+  for (const PropertiesCall& call : kPropertiesCalls) {
+    const auto get = reinterpret_cast<hipError_t (*)(void*, int)>(dlsym(library, call.symbol));
+    if (get == nullptr) continue;
+    api.get_identity = [get, call](GpuIdentity* identity, int device) {
+      alignas(16) std::array<char, 4096> properties = {};
+      const hipError_t error = get(properties.data(), device);
+      *identity = {properties.data(), &properties[call.architecture_offset]};
+      return error;
+    };
+    return;
+  }
+}
+
+absl::StatusOr<HipApi> Bind(void* library, const char* library_name) {
+  const auto lacks = [&](const char* symbol) {
+    return absl::UnavailableError(absl::StrCat(library_name, " has no ", symbol));
+  };
+  HipApi api;
+#define MLA_BIND(name)                                                   \
+  api.name = reinterpret_cast<decltype(&::name)>(dlsym(library, #name)); \
+  if (!api.name) return lacks(#name);
+  MLA_HIP_FUNCTIONS(MLA_BIND)
+#undef MLA_BIND
+  BindIdentity(library, api);
+  if (!api.get_identity) return lacks("hipGetDeviceProperties");
+  return api;
+}
+
+}  // namespace
+
+absl::StatusOr<HipApi> LoadHip(std::span<const char* const> libraries) {
+  std::string reason;
+  for (const char* name : libraries) {
+    if (void* library = dlopen(name, RTLD_NOW | RTLD_LOCAL)) return Bind(library, name);
+    if (reason.empty()) reason = dlerror();
+  }
+  return absl::UnavailableError(
+      absl::StrCat("no HIP runtime (", reason, "); an MI355X needs ROCm 7 or later"));
+}
+
+}  // namespace mla::gfx950

@@ -1,0 +1,279 @@
+#include "kernels/hip/hip_device.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "kernels/base/status_macros.h"
+#include "kernels/hip/gfx950/code_object.h"
+#include "kernels/hip/gfx950/costs.h"
+#include "kernels/hip/open.h"
+
+// Calls a function of `api_`, and turns its result into a status that names it.
+#define MLA_HIP(function, ...) ToStatus(api_, api_.function(__VA_ARGS__), #function)
+
+namespace mla::gfx950 {
+namespace {
+
+absl::Status ToStatus(const HipApi& api, hipError_t error, const char* what) {
+  if (error == hipSuccess) return absl::OkStatus();
+  return {error == hipErrorOutOfMemory ? absl::StatusCode::kResourceExhausted
+                                       : absl::StatusCode::kInternal,
+          absl::StrCat(what, ": ", api.hipGetErrorString(error), " (HIP error ", error, ")")};
+}
+
+hipStream_t Native(Stream stream) { return static_cast<hipStream_t>(stream.native); }
+
+class HipEvent final : public Event {
+ public:
+  HipEvent(const HipApi& api, hipEvent_t event) : api_(api), event_(event) {}
+  ~HipEvent() override { MLA_HIP(hipEventDestroy, event_).IgnoreError(); }
+
+  absl::Status Record(Stream stream) override {
+    return MLA_HIP(hipEventRecord, event_, Native(stream));
+  }
+
+  absl::StatusOr<bool> Done() override {
+    const hipError_t error = api_.hipEventQuery(event_);
+    if (error == hipErrorNotReady) return false;
+    MLA_RETURN_IF_ERROR(ToStatus(api_, error, "hipEventQuery"));
+    return true;
+  }
+
+  absl::Status Wait() override { return MLA_HIP(hipEventSynchronize, event_); }
+
+  absl::Status Precede(Stream stream) override {
+    return MLA_HIP(hipStreamWaitEvent, Native(stream), event_, 0);
+  }
+
+  absl::StatusOr<double> SecondsSince(const Event& earlier) override {
+    float milliseconds = 0;
+    MLA_RETURN_IF_ERROR(MLA_HIP(hipEventElapsedTime, &milliseconds,
+                                static_cast<const HipEvent&>(earlier).event_, event_));
+    return milliseconds * 1e-3;
+  }
+
+ private:
+  const HipApi& api_;
+  hipEvent_t event_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<HipDevice>> HipDevice::Create(HipApi api, const std::string& backend,
+                                                             const std::string& kernels) {
+  if (!kernels.empty() && kernels != kTunedKernels && kernels != kPlainKernels) {
+    return absl::InvalidArgumentError(absl::StrCat("kernels is \"", absl::CHexEscape(kernels),
+                                                   "\", but ", backend, " has ", kTunedKernels,
+                                                   " and ", kPlainKernels));
+  }
+  std::unique_ptr<HipDevice> device(new HipDevice(std::move(api)));
+  device->info_.backend = backend;
+  device->info_.kernels = kernels.empty() ? kTunedKernels : kernels;
+  MLA_RETURN_IF_ERROR(device->Identify());
+  MLA_RETURN_IF_ERROR(device->LoadKernels());
+  return device;
+}
+
+absl::Status HipDevice::Identify() {
+  int count = 0;
+  if (const absl::Status status = MLA_HIP(hipGetDeviceCount, &count); !status.ok() || count == 0) {
+    return absl::UnavailableError(absl::StrCat(
+        "the HIP runtime finds no AMD GPU; it needs ROCm 7 and access to /dev/kfd and /dev/dri",
+        status.ok() ? "" : ". ", status.message()));
+  }
+  int current = 0;
+  MLA_RETURN_IF_ERROR(MLA_HIP(hipGetDevice, &current));
+  GpuIdentity identity;
+  MLA_RETURN_IF_ERROR(MLA_HIP(get_identity, &identity, current));
+  const std::string architecture = identity.architecture.substr(0, identity.architecture.find(':'));
+  if (architecture != "gfx950") {
+    return absl::UnavailableError(
+        absl::StrCat("the GPU (", identity.name, ") is a ", architecture,
+                     ", but the kernels are for gfx950 (MI355X, MI350X)"));
+  }
+  info_.device_name = identity.name.empty() ? architecture : identity.name;
+  return MLA_HIP(hipDeviceGetAttribute, &compute_units_, hipDeviceAttributeMultiprocessorCount,
+                 current);
+}
+
+absl::Status HipDevice::LoadKernels() {
+  for (hipStream_t* stream : {&stream_, &in_stream_, &out_stream_}) {
+    MLA_RETURN_IF_ERROR(MLA_HIP(hipStreamCreateWithFlags, stream, hipStreamNonBlocking));
+  }
+  MLA_RETURN_IF_ERROR(MLA_HIP(hipModuleLoadData, &module_, CodeObject().data()));
+  for (int i = 0; i < kKernelCount; ++i) {
+    MLA_RETURN_IF_ERROR(MLA_HIP(hipModuleGetFunction, &functions_[i], module_, kKernels[i].name));
+  }
+  return absl::OkStatus();
+}
+
+HipDevice::~HipDevice() {
+  for (hipStream_t stream : {stream_, in_stream_, out_stream_}) {
+    if (stream == nullptr) continue;
+    MLA_HIP(hipStreamSynchronize, stream).IgnoreError();
+    MLA_HIP(hipStreamDestroy, stream).IgnoreError();
+  }
+  if (module_ != nullptr) MLA_HIP(hipModuleUnload, module_).IgnoreError();
+}
+
+bool HipDevice::plain() const { return info_.kernels == kPlainKernels; }
+
+bool HipDevice::FallBack(const std::string& reason) {
+  if (plain()) return false;
+  info_.kernels = kPlainKernels;
+  info_.fallback_reason = reason;
+  return true;
+}
+
+KernelModel HipDevice::Model(KvFormat format, Precision precision, int32_t max_queries) const {
+  return plain() ? PlainModel(format, compute_units_)
+                 : TunedModel(ShapeFor(format, precision, max_queries), compute_units_);
+}
+
+absl::StatusOr<size_t> HipDevice::FreeBytes() const {
+  size_t free = 0;
+  size_t total = 0;
+  MLA_RETURN_IF_ERROR(MLA_HIP(hipMemGetInfo, &free, &total));
+  return free;
+}
+
+absl::StatusOr<Buffer> HipDevice::Allocate(Memory memory, size_t bytes) {
+  const bool pinned = memory == Memory::kPinned;
+  void* address = nullptr;
+  const absl::Status status = pinned ? MLA_HIP(hipHostMalloc, &address, bytes, hipHostMallocDefault)
+                                     : MLA_HIP(hipMalloc, &address, bytes);
+  if (!status.ok()) {
+    static_cast<void>(api_.hipGetLastError());  // Clears it for a caller that shares the runtime.
+    return absl::Status(status.code(),
+                        absl::StrCat("allocating ", bytes, " bytes: ", status.message()));
+  }
+  // Both calls wait for the work that may still use the memory.
+  return Buffer(static_cast<uint8_t*>(address), [this, pinned](uint8_t* freed) {
+    (pinned ? MLA_HIP(hipHostFree, freed) : MLA_HIP(hipFree, freed)).IgnoreError();
+  });
+}
+
+absl::StatusOr<std::unique_ptr<Event>> HipDevice::CreateEvent() {
+  hipEvent_t event = nullptr;
+  MLA_RETURN_IF_ERROR(MLA_HIP(hipEventCreate, &event));
+  return std::make_unique<HipEvent>(api_, event);
+}
+
+absl::Status HipDevice::CopyToDevice(Stream stream, void* to, const void* from, size_t bytes) {
+  if (bytes == 0) return absl::OkStatus();
+  return MLA_HIP(hipMemcpyAsync, to, from, bytes, hipMemcpyHostToDevice, Native(stream));
+}
+
+absl::Status HipDevice::CopyToHost(Stream stream, void* to, const void* from, size_t bytes) {
+  if (bytes == 0) return absl::OkStatus();
+  return MLA_HIP(hipMemcpyAsync, to, from, bytes, hipMemcpyDeviceToHost, Native(stream));
+}
+
+absl::Status HipDevice::Fill(Stream stream, void* to, uint8_t value, size_t bytes) {
+  if (bytes == 0) return absl::OkStatus();
+  return MLA_HIP(hipMemsetAsync, to, value, bytes, Native(stream));
+}
+
+absl::Status HipDevice::Synchronize(Stream stream) {
+  return MLA_HIP(hipStreamSynchronize, Native(stream));
+}
+
+absl::StatusOr<Buffer> HipDevice::Pin(std::span<uint8_t> memory) {
+  MLA_RETURN_IF_ERROR(
+      MLA_HIP(hipHostRegister, memory.data(), memory.size(), hipHostRegisterDefault));
+  return Buffer(memory.data(),
+                [this](uint8_t* pinned) { MLA_HIP(hipHostUnregister, pinned).IgnoreError(); });
+}
+
+absl::Status HipDevice::Launch(Stream stream, Kernel kernel, int64_t workgroups, const void* args) {
+  const KernelInfo info = InfoOf(kernel);
+  if (workgroups > UINT32_MAX / info.threads) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        info.name, " needs ", workgroups, " workgroups, above ", UINT32_MAX / info.threads));
+  }
+  void* parameters[] = {const_cast<void*>(args)};
+  return ToStatus(
+      api_,
+      api_.hipModuleLaunchKernel(functions_[static_cast<int>(kernel)], workgroups, 1, 1,
+                                 info.threads, 1, 1, 0, Native(stream), parameters, nullptr),
+      info.name);
+}
+
+absl::Status HipDevice::UpdateTable(Stream stream, const UpdateTableArgs& args) {
+  return Launch(stream, Kernel::mla_update_table, (args.count - 1) / kLanes + 1, &args);
+}
+
+absl::Status HipDevice::CopyPages(Stream stream, const CopyPagesArgs& args) {
+  return Launch(stream, Kernel::mla_copy_pages, int64_t{args.count} * args.layers, &args);
+}
+
+absl::Status HipDevice::WriteRows(Stream stream, const TransferArgs& args) {
+  return Launch(stream, Kernel::mla_write_rows, args.count, &args);
+}
+
+absl::Status HipDevice::ReadRows(Stream stream, const TransferArgs& args) {
+  return Launch(stream, Kernel::mla_read_rows, args.count, &args);
+}
+
+absl::Status HipDevice::LocateRows(Stream stream, const LocateRowsArgs& args) {
+  return Launch(stream, Kernel::mla_locate_rows, args.count, &args);
+}
+
+absl::Status HipDevice::Attend(Stream stream, const AttendArgs& args) {
+  const Kernel kernel =
+      plain() ? Kernel::mla_attend_plain
+              : KernelFor(ShapeFor(args.cache.format, args.precision, args.group_queries));
+  MLA_RETURN_IF_ERROR(Launch(stream, kernel, args.worker_count, &args));
+  if (args.merge_count == 0) return absl::OkStatus();
+  // A workgroup for each query that a group could have, and no more than an item has.
+  AttendArgs reduce = args;
+  reduce.group_queries = std::min(args.group_queries, args.max_queries);
+  return Launch(
+      stream, Kernel::mla_reduce,
+      int64_t{args.merge_count} * reduce.group_queries * 2 * ReduceWays(args.max_split_count),
+      &reduce);
+}
+
+absl::Status HipDevice::StreamRead(Stream stream, const void* from, size_t bytes) {
+  if (bytes < kChunkBytes) return absl::OkStatus();
+  const StreamArgs args = {static_cast<const uint8_t*>(from), static_cast<int64_t>(bytes)};
+  return Launch(stream, Kernel::mla_stream_read, (args.bytes - 1) / kStreamBytes + 1, &args);
+}
+
+absl::StatusOr<bool> HipDevice::Capturing(Stream stream) {
+  hipStreamCaptureStatus status = hipStreamCaptureStatusNone;
+  MLA_RETURN_IF_ERROR(MLA_HIP(hipStreamIsCapturing, Native(stream), &status));
+  return status != hipStreamCaptureStatusNone;
+}
+
+absl::StatusOr<Device::Work> HipDevice::Capture(Stream stream, Work work) {
+  MLA_RETURN_IF_ERROR(
+      MLA_HIP(hipStreamBeginCapture, Native(stream), hipStreamCaptureModeThreadLocal));
+  absl::Status status = work();
+  hipGraph_t graph = nullptr;
+  status.Update(MLA_HIP(hipStreamEndCapture, Native(stream), &graph));
+  hipGraphExec_t instance = nullptr;
+  if (status.ok()) status = MLA_HIP(hipGraphInstantiate, &instance, graph, nullptr, nullptr, 0);
+  if (graph != nullptr) MLA_HIP(hipGraphDestroy, graph).IgnoreError();
+  MLA_RETURN_IF_ERROR(status);
+  const std::shared_ptr<std::remove_pointer_t<hipGraphExec_t>> owner(
+      instance,
+      [this](hipGraphExec_t unused) { MLA_HIP(hipGraphExecDestroy, unused).IgnoreError(); });
+  return Work(
+      [this, owner, stream] { return MLA_HIP(hipGraphLaunch, owner.get(), Native(stream)); });
+}
+
+absl::Status HipDevice::Probe(int probe, ProbeData& data) {
+  std::memset(data.results, 0, sizeof(data.results));
+  MLA_ASSIGN_OR_RETURN(const Buffer buffer, Allocate(Memory::kDevice, sizeof(data)));
+  MLA_RETURN_IF_ERROR(CopyToDevice(stream(), buffer.get(), &data, sizeof(data)));
+  const ProbeArgs args = {reinterpret_cast<ProbeData*>(buffer.get()), probe};
+  MLA_RETURN_IF_ERROR(Launch(stream(), Kernel::mla_probe, 1, &args));
+  MLA_RETURN_IF_ERROR(CopyToHost(stream(), &data, buffer.get(), sizeof(data)));
+  return Synchronize(stream());
+}
+
+}  // namespace mla::gfx950

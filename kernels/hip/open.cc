@@ -1,0 +1,39 @@
+#include "kernels/hip/open.h"
+
+#include <cstdlib>
+#include <string>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/base/status_macros.h"
+#include "kernels/hip/hip_api.h"
+#include "kernels/hip/hip_device.h"
+#include "kernels/hip/sim/runtime.h"
+
+namespace mla::gfx950 {
+namespace {
+
+absl::StatusOr<model::Defects> DefectsFromEnvironment() {
+  const char* variable = std::getenv("MLA_SIM_DEFECT");
+  const std::string name = variable != nullptr ? variable : "";
+  if (name.empty()) return model::Defects{};
+  if (name == "transposed-read") return model::Defects{.transposed_read = true};
+  if (name == "fp8-k-order") return model::Defects{.fp8_k_order = true};
+  if (name == "shuffle") return model::Defects{.shuffle = true};
+  return absl::InvalidArgumentError(absl::StrCat(
+      "MLA_SIM_DEFECT is \"", name, "\", expected transposed-read, fp8-k-order or shuffle"));
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const DeviceOptions& options) {
+  MLA_ASSIGN_OR_RETURN(HipApi api, LoadHip());
+  return HipDevice::Create(std::move(api), "hip", options.kernels);
+}
+
+absl::StatusOr<std::unique_ptr<Device>> OpenSimulator(const DeviceOptions& options) {
+  MLA_ASSIGN_OR_RETURN(const model::Defects defects, DefectsFromEnvironment());
+  return HipDevice::Create(model::SimulateHip({.defects = defects}), "gfx950-sim", options.kernels);
+}
+
+}  // namespace mla::gfx950

@@ -1,0 +1,66 @@
+// What a simulated lane hands to the rest of the model.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "kernels/hip/gfx950/shape.h"
+#include "kernels/hip/gfx950/types.h"
+
+namespace mla::gfx950::model {
+
+enum class Op {
+  kUniform,
+  kLdsLoad,            // Parameters: bytes.
+  kLdsStore,           // Bytes.
+  kLdsLoadTransposed,  // Bits of an element.
+  kLoadToLds,          // Bytes.
+  kWaitForLoads,       // Loads that may stay in flight.
+  kBarrier,
+  kShuffle,
+  kSwap,  // Distance.
+  kDpp,   // Control.
+  kMfma,  // Rows of A, depth, format of A, format of B.
+  kExit,
+};
+
+inline constexpr int kBf16Elements = -1;  // A matrix operand's format, beside kE4m3 and kE2m1.
+
+// All lanes of a wave must arrive with the same one.
+struct Instruction {
+  Op op;
+  Site site;
+  std::array<int, 4> parameters;
+
+  bool operator==(const Instruction&) const = default;
+};
+
+struct LaneState {
+  Instruction instruction;
+  Regs<8> a;
+  Regs<8> b;
+  Regs<16> c;  // Also every instruction's result.
+  uint8_t scale_a;
+  uint8_t scale_b;
+  bool active;
+  int lds;                // An LDS address.
+  const uint8_t* source;  // Of a load into LDS,
+  int source_bytes;       // which is filled up with zeros.
+  int thread;
+  int workgroup;
+};
+
+using Wave = std::span<LaneState, kLanes>;
+
+// The lane that is running on this thread.
+inline thread_local LaneState* current_lane = nullptr;
+
+// Suspends the running lane until its whole wave has arrived and the instruction has been executed.
+void Issue();
+
+// Stops the kernel unless the running lane may access these bytes of global memory.
+void CheckAccess(const void* address, size_t bytes, size_t alignment, bool is_read);
+
+}  // namespace mla::gfx950::model

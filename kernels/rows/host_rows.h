@@ -1,0 +1,26 @@
+// Conversions of whole rows on the host.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "kernels/rows/format.h"
+
+namespace mla {
+
+// Stores one row of any type as a cache of `format` holds it: bit for bit if the types agree.
+void StoreRow(KvFormat format, uint8_t* to_data, uint8_t* to_scales, DType dtype,
+              const uint8_t* data, const uint8_t* scales);
+
+// Rows as they travel on the wire, with scales for each.
+struct EncodedRows {
+  DType dtype = DType::kBf16;
+  std::vector<uint8_t> data;
+  std::vector<uint8_t> scales;
+};
+
+// Rounds `values` [n, 576] to `format`.
+EncodedRows EncodeRows(KvFormat format, std::span<const float> values);
+
+}  // namespace mla

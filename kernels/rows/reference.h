@@ -1,0 +1,46 @@
+// Attention in float64 over unpaged rows: the definition of a right answer. It shares no code with
+// the backends, not even the decoding of the number formats.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "kernels/rows/format.h"
+
+namespace mla::reference {
+
+// The accuracy that the service promises; see docs/accuracy.md.
+inline constexpr double kDefaultBound = 0.006;  // For every head of every token.
+inline constexpr double kFp8Bound = 0.06;       // Over the tensor, on N(0,1) data.
+inline constexpr double kMxfp4Bound = 0.15;     // Over the tensor, on the standard shapes.
+
+// The exact values of `data`, a whole number of elements. `scales` is as on the wire: for fp8 one
+// float32 in all or one for each row, for MXFP4 a byte for each 32 values, and otherwise empty.
+std::vector<double> Decode(DType dtype, std::span<const uint8_t> data,
+                           std::span<const uint8_t> scales = {});
+
+struct Answer {
+  std::vector<double> output;  // [queries, 512]
+  std::vector<double> lse;     // [queries]
+};
+
+// Every query of `queries` [n, 576] against every row of `rows` [length, 576].
+Answer Attend(std::span<const double> queries, std::span<const double> rows, double softmax_scale);
+
+// The same over `length` rows that need not lie together.
+Answer Attend(std::span<const double> queries, size_t length,
+              const std::function<const double*(size_t)>& row_at, double softmax_scale);
+
+// |actual - expected| / |expected| in the L2 norm. 0 if the two are equal; infinite if either holds
+// a NaN or the sizes differ, so that a plain comparison with a bound fails.
+double RelativeError(std::span<const double> actual, std::span<const double> expected);
+
+// The largest RelativeError of any one query's 512 outputs.
+double WorstQueryError(std::span<const double> actual, std::span<const double> expected);
+
+// Whether a log-sum-exp is within the promised 0.01 + 0.1%. Minus infinity must match exactly.
+bool LseMatches(double actual, double expected);
+
+}  // namespace mla::reference

@@ -1,0 +1,148 @@
+// Lays a step out in staging buffers, in as many chunks as it needs. Pure host code.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "kernels/plan/plan.h"
+#include "server/executor/backend.h"
+
+namespace mla {
+
+// `count` records at byte `offset` of a staging buffer.
+struct Section {
+  size_t offset = 0;
+  int32_t count = 0;
+};
+
+// Output bytes, and where the caller wants them.
+struct Delivery {
+  uint8_t* to;
+  size_t offset;
+  size_t bytes;
+};
+
+// Bytes of a device buffer that travel straight from or to the caller's pinned memory.
+template <typename Byte>
+struct DirectRange {
+  Byte* host;
+  size_t offset;
+  size_t bytes;
+};
+
+// As much of a step as fits one input and one output buffer.
+struct Chunk {
+  size_t input_bytes = 0;
+  size_t output_bytes = 0;
+
+  // In the input buffer.
+  size_t prefetched_bytes = 0;  // At its start, and not in staging.
+  Section table_updates;
+  Section page_copies;
+  Section writes;  // Of rows in the input buffer.
+  Section reads;   // Of rows to the output buffer.
+  Section splits;
+  Section merges;
+  Section query;
+  Section query_scales;  // Empty unless some query is fp8.
+  Section visible;
+  Section row_lists;  // Empty unless the items are sparse.
+  size_t listed_rows_offset = 0;
+  std::vector<DirectRange<const uint8_t>> direct_inputs;  // By offset. Not filled in staging.
+
+  // In the output buffer.
+  size_t output_offset = 0;
+  size_t lse_offset = 0;
+  std::vector<Delivery> deliveries;
+  std::vector<DirectRange<uint8_t>> direct_outputs;  // By offset.
+
+  int32_t base_layer = 0;  // The splits' slots count from the start of this layer.
+  int32_t worker_count = 0;
+  int32_t max_split_count = 0;
+  int32_t group_queries = 0;
+  int32_t max_queries = 0;
+};
+
+class Stager {
+ public:
+  Stager(const Device& device, const BackendOptions& options)
+      : device_(device), options_(options) {}
+
+  // `step` must stay valid until it is done.
+  // The device's input buffer for the first chunk starts with `prefetched`, which may be queries.
+  void Begin(const Step& step, std::span<const uint8_t> prefetched = {});
+  // How much of a step's `query_bytes` its first chunk would take.
+  size_t PrefetchBytes(size_t query_bytes) const;
+  // Fills `input` with the next part of the step and describes it in `chunk`.
+  void StageNext(uint8_t* input, Chunk& chunk);
+  bool done() const { return cursor_.done; }
+
+ private:
+  // A large step's items are cut into at most this many pieces, so that one's copies overlap the
+  // next one's kernels.
+  static constexpr int kMaxPieces = 4;
+
+  // A plan and what it was made for: the layers of one token all have the same.
+  struct KeptPlan {
+    Plan plan;
+    KernelModel model{};
+    std::vector<PlanItem> items;
+  };
+
+  // How far the step has been staged.
+  struct Cursor {
+    size_t table_update = 0;
+    size_t page_copy = 0;
+    size_t write = 0;
+    size_t read = 0;
+    size_t item = 0;
+    size_t sparse_item = 0;
+    int32_t piece = 0;
+    int32_t row = 0;  // Within the current write or read.
+    bool done = false;
+  };
+
+  // Each returns whether its whole list has now been staged.
+  template <typename Record>
+  bool StageRecords(const std::vector<Record>& records, size_t& next, Section& section);
+  bool StageWrites();
+  bool StageReads();
+  bool StageItems(const std::vector<AttendItem>& all, size_t& next, bool sparse);
+
+  void StageQueries(std::span<const AttendItem> items, int32_t queries, bool prefetched);
+  void StageLists(std::span<const AttendItem> items);
+  size_t PrefetchedQueries(std::span<const AttendItem> items) const;
+  size_t PieceQueries(size_t queries) const;
+  void StagePlan(std::span<const AttendItem> items);
+
+  void PutInput(const uint8_t* from, bool pinned, size_t offset, size_t bytes);
+  void GetOutput(uint8_t* to, bool pinned, size_t offset, size_t bytes);
+  void StageShortRanges();
+
+  template <typename Record>
+  Section Append(std::span<const Record> records);
+  size_t InputRoom(size_t promised) const;
+  size_t OutputRoom() const;
+  RowMap MapOf(SequenceLayer where, int32_t base_layer = 0) const;
+
+  const Device& device_;
+  const BackendOptions options_;
+
+  const Step* step_ = nullptr;
+  Cursor cursor_;
+  size_t piece_queries_ = 0;
+  std::span<const uint8_t> prefetched_;
+  uint8_t* input_ = nullptr;
+  Chunk* chunk_ = nullptr;
+
+  std::vector<RowTransfer> transfers_;
+  std::vector<uint8_t> scales_;  // Of the chunk's writes.
+  std::vector<RowList> lists_;   // Of the chunk's items, if they are sparse.
+  std::vector<PlanItem> plan_items_;
+  std::array<KeptPlan, kMaxPieces> plans_;
+};
+
+}  // namespace mla
