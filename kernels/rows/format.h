@@ -22,7 +22,7 @@ enum class DType : int32_t { kBf16 = 1, kF16 = 2, kF32 = 3, kFp8 = 4, kMxfp4 = 5
 enum class KvFormat : int32_t { kBf16 = 1, kFp8 = 4, kMxfp4 = 5 };
 
 // How coarsely a kernel may round the query and the softmax weights. It may always do better.
-enum class Precision : int32_t { kDefault = 0, kFp8 = 1, kMxfp4 = 2 };
+enum class Precision : int32_t { kDefault = 0, kFp8 = 1, kMxfp4 = 2, kBf16 = 3 };
 
 constexpr DType ToDType(KvFormat format) { return static_cast<DType>(format); }
 
