@@ -5,7 +5,7 @@ find_package(nlohmann_json CONFIG REQUIRED)
 find_package(OpenSSL REQUIRED)
 find_package(ZLIB REQUIRED)
 
-mla_library(mla_executor SOURCES executor/backend.cc executor/staging.cc DEPS mla_core)
+mla_library(mla_executor SOURCES executor/backend.cc executor/staging.cc DEPS mla_core absl::cord)
 mla_one_unit(mla_executor)
 
 # Free of gRPC, protobuf and Prometheus, so that it can run under ThreadSanitizer.
