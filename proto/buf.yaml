@@ -1,4 +1,8 @@
 version: v2
+modules:
+  - path: .
+    # These copy Google's messages, and are no part of our contract.
+    excludes: [mla/rpc]
 lint:
   use: [STANDARD]
   ignore_only:
