@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "absl/strings/str_format.h"
+#include "server/base/errors.h"
 
 namespace mla {
 namespace {
@@ -30,9 +31,11 @@ absl::Status Backlog::Admit(Request& request, int64_t work, TimePoint now) {
       ahead > step_work_ && recent_work_ > 0) {
     const double wait = static_cast<double>(ahead) * recent_seconds_ / recent_work_;
     const auto refuse = [&](const char* limit, Clock::duration value) {
-      return absl::ResourceExhaustedError(
-          absl::StrFormat("the queue is full: the call would wait about %.0f ms, and %s is %.0f ms",
-                          wait * 1e3, limit, Seconds(value) * 1e3));
+      return WithReason(
+          Reason::kOverloaded,
+          absl::ResourceExhaustedError(absl::StrFormat(
+              "the queue is full: the call would wait about %.0f ms, and %s is %.0f ms", wait * 1e3,
+              limit, Seconds(value) * 1e3)));
     };
     if (max_wait_ > Clock::duration::zero() && wait > Seconds(max_wait_)) {
       return refuse("--max-queue-wait", max_wait_);

@@ -1,4 +1,5 @@
 #include "server/engine/batcher.h"
+#include "server/base/errors.h"
 
 #include <algorithm>
 
@@ -53,10 +54,12 @@ absl::Status CheckWanted(const Request& request, TimePoint now) {
   const char* when = request.progress.begun ? " after its rows were written"
                                             : " in the queue; nothing was changed";
   if (now >= request.deadline) {
-    return absl::DeadlineExceededError(absl::StrCat("the deadline passed", when));
+    return WithReason(Reason::kAbandoned,
+                      absl::DeadlineExceededError(absl::StrCat("the deadline passed", when)));
   }
-  return request.cancelled ? absl::CancelledError(absl::StrCat("cancelled", when))
-                           : absl::OkStatus();
+  return request.cancelled
+             ? WithReason(Reason::kAbandoned, absl::CancelledError(absl::StrCat("cancelled", when)))
+             : absl::OkStatus();
 }
 
 }  // namespace

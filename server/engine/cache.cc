@@ -6,6 +6,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
+#include "server/base/errors.h"
 #include "server/engine/attention_work.h"
 #include "server/engine/cache_layout.h"
 
@@ -99,17 +100,19 @@ int64_t Cache::EstimateWork(const DecodeOp& op) const {
   return work;
 }
 
+void Cache::Renew(SequenceId id) {
+  const auto found = sequences_.find(id);
+  if (found != sequences_.end()) found->second.last_named = clock_;
+}
+
 void Cache::Renew(const Operation& operation) {
-  ForEachSequence(operation, [&](SequenceId id) {
-    const auto found = sequences_.find(id);
-    if (found != sequences_.end()) found->second.last_named = clock_;
-  });
+  ForEachSequence(operation, [&](SequenceId id) { Renew(id); });
 }
 
 std::vector<std::string> Cache::ReleaseIdle(Clock::duration lease) {
   std::vector<std::string> idle;
   for (const auto& [id, sequence] : sequences_) {
-    if (clock_ - sequence.last_named >= lease) idle.push_back(id);
+    if (clock_ - std::max(sequence.last_named, all_renewed_) >= lease) idle.push_back(id);
   }
   for (const std::string& id : idle) Run(ReleaseOp{id}).IgnoreError();
   return idle;
@@ -139,19 +142,29 @@ CacheStats Cache::stats() const {
 
 absl::Status Cache::Run(const CreateOp& op) {
   MLA_RETURN_IF_ERROR(CheckNewSequence(op.id));
-  Add(op.id, Sequence(layout_.layers));
+  Add(op.id, op.owner, Sequence(layout_.layers));
   return absl::OkStatus();
 }
 
 absl::Status Cache::Run(const GetOp& op) {
   MLA_ASSIGN_OR_RETURN(const Sequence* sequence, Find(op.id));
-  std::ranges::copy(sequence->lengths, op.lengths);
-  if (op.on_revision) op.on_revision(std::ranges::max(sequence->revisions));
+  op.on_state(sequence->State());
+  return absl::OkStatus();
+}
+
+absl::Status Cache::Run(const AttachOp& op) {
+  MLA_ASSIGN_OR_RETURN(Sequence* const sequence, Find(op.id));
+  if (sequence->owner != op.previous_owner && sequence->owner != op.owner) {
+    return NotOwnerError("previous_owner", op.previous_owner, op.id, sequence->owner);
+  }
+  sequence->owner = op.owner;
+  op.on_state(sequence->State());
   return absl::OkStatus();
 }
 
 absl::Status Cache::Run(const ForkOp& op) {
   MLA_ASSIGN_OR_RETURN(const Sequence* parent, Find(op.parent_id, {}, "parent_id"));
+  MLA_RETURN_IF_ERROR(parent->CheckOwner(op.parent_id, op.parent_owner, {}, "parent_owner"));
   MLA_RETURN_IF_ERROR(CheckNewSequence(op.id));
   Sequence child(layout_.layers);
   for (int32_t layer = 0; layer < layout_.layers; ++layer) {
@@ -165,17 +178,19 @@ absl::Status Cache::Run(const ForkOp& op) {
   MLA_ASSIGN_OR_RETURN(child.list,
                        table_.Share(parent->list, PagesFor(child.LongestLayer()), step_));
   child.last_step = step_number_;
-  Add(op.id, std::move(child));
+  Add(op.id, op.owner, std::move(child));
   return absl::OkStatus();
 }
 
 absl::Status Cache::Run(const TruncateOp& op) {
   MLA_ASSIGN_OR_RETURN(Sequence* const sequence, Find(op.id));
+  MLA_RETURN_IF_ERROR(sequence->CheckOwner(op.id, op.owner));
   for (int32_t layer = 0; layer < layout_.layers; ++layer) {
     MLA_RETURN_IF_ERROR(sequence->CheckRevision(op.id, layer, op.revision));
   }
-  std::ranges::fill(sequence->revisions, op.revision);
-  for (int32_t& length : sequence->lengths) {
+  for (int32_t layer = 0; layer < layout_.layers; ++layer) {
+    sequence->AcceptRevision(layer, op.revision, op.owner);
+    int32_t& length = sequence->lengths[layer];
     length = static_cast<int32_t>(std::min<int64_t>(length, op.length));
   }
   table_.Shrink(sequence->list, PagesHeld(*sequence, sequence->LongestLayer()));
@@ -184,6 +199,7 @@ absl::Status Cache::Run(const TruncateOp& op) {
 
 absl::Status Cache::Run(const ReleaseOp& op) {
   if (const auto found = sequences_.find(op.id); found != sequences_.end()) {
+    MLA_RETURN_IF_ERROR(found->second.CheckOwner(op.id, op.owner));
     table_.Shrink(found->second.list, 0);
     ordered_ids_.erase(found->first);
     sequences_.erase(found);
@@ -193,6 +209,7 @@ absl::Status Cache::Run(const ReleaseOp& op) {
 
 absl::Status Cache::Run(const ReserveOp& op) {
   MLA_ASSIGN_OR_RETURN(Sequence* const sequence, Find(op.id));
+  MLA_RETURN_IF_ERROR(sequence->CheckOwner(op.id, op.owner));
   // Shared pages that some layer has still to fill are copied now.
   const int32_t shortest = std::ranges::min(sequence->lengths);
   const int32_t used = PagesFor(sequence->LongestLayer());
@@ -230,23 +247,24 @@ absl::Status Cache::Run(const DrainOp& op) {
 
 absl::Status Cache::Run(const WriteOp& op) {
   MLA_ASSIGN_OR_RETURN(Sequence* const sequence, Find(op.id));
+  MLA_RETURN_IF_ERROR(sequence->CheckOwner(op.id, op.owner));
   MLA_RETURN_IF_ERROR(sequence->CheckWrite(op.id, op.layer, op.write));
   const PageEdit edit = EditFor(*sequence, op.layer, op.write);
   MLA_RETURN_IF_ERROR(EditPages({&edit, 1}));
-  sequence->Accept(op.layer, op.write);
+  sequence->Accept(op.layer, op.write, op.owner);
   return absl::OkStatus();
 }
 
 absl::Status Cache::Run(const ReadOp& op) {
   MLA_ASSIGN_OR_RETURN(Sequence* const sequence, Find(op.id));
+  MLA_RETURN_IF_ERROR(sequence->CheckOwner(op.id, op.owner));
   if (const int32_t length = sequence->lengths[op.layer]; op.position + op.count > length) {
     return PastLengthError(kOutOfRange, "position + count", op.position + op.count, op.id, op.layer,
                            length);
   }
   if (op.count > MaxReadRows(layout_.format)) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("count is ", op.count, ", above the ", MaxReadRows(layout_.format),
-                     " rows that fit in max_message_bytes, ", kMaxMessageBytes));
+    return InvalidRequest("count is ", op.count, ", above the ", MaxReadRows(layout_.format),
+                          " rows that fit in max_message_bytes, ", kMaxMessageBytes);
   }
   return absl::OkStatus();
 }
@@ -269,7 +287,7 @@ absl::Status Cache::Run(const DecodeOp& op) {
   for (size_t i = 0; i < op.items.size(); ++i) {
     const NewRows& write = op.items[i].write;
     if (write.count == 0) continue;
-    found_[i]->Accept(op.layer, write);
+    found_[i]->Accept(op.layer, write, op.items[i].owner);
     AddRows(*found_[i], op.layer, write, 0, write.count);
   }
   return absl::OkStatus();
@@ -280,26 +298,33 @@ absl::StatusOr<Sequence*> Cache::Find(SequenceId id, FieldPrefix prefix, absl::s
     found->second.last_named = clock_;
     return &found->second;
   }
-  return absl::NotFoundError(absl::StrCat(prefix + field, " ", Quoted(id), " names no sequence"));
+  return WithReason(
+      Reason::kSequenceNotFound,
+      absl::NotFoundError(absl::StrCat(prefix + field, " ", Quoted(id), " names no sequence")));
 }
 
 absl::Status Cache::CheckNewSequence(SequenceId id) const {
   if (sequences_.contains(id)) {
-    return absl::AlreadyExistsError(absl::StrCat("sequence_id ", Quoted(id), " is in use"));
+    return WithReason(Reason::kSequenceExists, absl::AlreadyExistsError(absl::StrCat(
+                                                   "sequence_id ", Quoted(id), " is in use")));
   }
   if (draining_) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        "the server is draining, and takes no new sequence such as sequence_id ", Quoted(id)));
+    return WithReason(
+        Reason::kDraining,
+        absl::FailedPreconditionError(absl::StrCat(
+            "the server is draining, and takes no new sequence such as sequence_id ", Quoted(id))));
   }
   if (sequences_.size() >= kMaxSequences) {
-    return absl::ResourceExhaustedError(absl::StrCat("sequence_id ", Quoted(id),
-                                                     " would be number ", sequences_.size() + 1,
-                                                     ", above max_sequences, ", kMaxSequences));
+    return WithReason(Reason::kCacheFull,
+                      absl::ResourceExhaustedError(absl::StrCat(
+                          "sequence_id ", Quoted(id), " would be number ", sequences_.size() + 1,
+                          ", above max_sequences, ", kMaxSequences)));
   }
   return absl::OkStatus();
 }
 
-void Cache::Add(SequenceId id, Sequence sequence) {
+void Cache::Add(SequenceId id, Owner owner, Sequence sequence) {
+  sequence.owner = owner;
   sequence.last_named = clock_;
   sequences_.try_emplace(id, std::move(sequence));
   ordered_ids_.emplace(id);

@@ -60,6 +60,8 @@ class Cache {
   void PassTime(Clock::duration time) { clock_ += time; }
   // Counts as naming the operation's sequences.
   void Renew(const Operation& operation);
+  void Renew(SequenceId id);
+  void RenewAll() { all_renewed_ = clock_; }
   // Releases the sequences that have been idle for `lease`. The step must be empty.
   std::vector<std::string> ReleaseIdle(Clock::duration lease);
 
@@ -73,6 +75,7 @@ class Cache {
  private:
   absl::Status Run(const CreateOp& op);
   absl::Status Run(const GetOp& op);
+  absl::Status Run(const AttachOp& op);
   absl::Status Run(const ForkOp& op);
   absl::Status Run(const TruncateOp& op);
   absl::Status Run(const ReleaseOp& op);
@@ -88,7 +91,7 @@ class Cache {
   absl::StatusOr<Sequence*> Find(SequenceId id, FieldPrefix prefix = {},
                                  absl::string_view field = "sequence_id");
   absl::Status CheckNewSequence(SequenceId id) const;
-  void Add(SequenceId id, Sequence sequence);
+  void Add(SequenceId id, Owner owner, Sequence sequence);
   int32_t PagesFor(int64_t tokens) const;
   // With what it has reserved, if its longest layer had `tokens`.
   int32_t PagesHeld(const Sequence& sequence, int64_t tokens) const;
@@ -109,6 +112,7 @@ class Cache {
   absl::btree_set<std::string> ordered_ids_;
   bool draining_ = false;
   Clock::duration clock_{};
+  Clock::duration all_renewed_{};
   std::vector<Sequence*> found_;  // By item, for the decode that is being applied.
   Step step_;
   int64_t step_work_ = 0;

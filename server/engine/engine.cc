@@ -1,8 +1,10 @@
 #include "server/engine/engine.h"
 
 #include <algorithm>
+#include <iterator>
 
 #include "absl/strings/str_cat.h"
+#include "server/base/errors.h"
 
 namespace mla {
 namespace {
@@ -14,6 +16,8 @@ constexpr int64_t kEarlyLaunchBytes = int64_t{1} << 20;
 // Gathering and staging this many items takes longer than one more launch does, on an H100's host.
 constexpr size_t kPrefetchItems = 32;
 constexpr int kChecksInALease = 8;
+// Bounds the memory of ids that wait while the engine's thread is held up.
+constexpr size_t kMaxWaitingRenewals = 1 << 16;
 
 void AddTimes(StepTimes& total, const StepTimes& more) {
   total.copy_in_seconds += more.copy_in_seconds;
@@ -59,64 +63,84 @@ Engine::Engine(Backend& backend, const BackendOptions& layout, EngineObserver ob
 
 void Engine::Submit(Request& request, TimePoint now) {
   request.arrival = now;
-  std::unique_lock lock(mutex_);
-  absl::Status refusal = serving_;
-  if (refusal.ok()) arrivals_.push_back(&request);
-  has_arrivals_ = !arrivals_.empty();
-  lock.unlock();
+  absl::Status refusal;
+  {
+    const MutexLock lock(mutex_);
+    refusal = serving_;
+    if (refusal.ok()) {
+      arrivals_.push_back(&request);
+      has_arrivals_ = true;
+    }
+  }
   if (refusal.ok()) {
-    arrived_.notify_one();
+    arrived_.NotifyOne();
   } else {
     Answer(request, std::move(refusal));
   }
 }
 
+void Engine::Renew(std::vector<std::string> ids) {
+  if (ids.empty()) return;
+  {
+    const MutexLock lock(mutex_);
+    if (!serving_.ok()) return;
+    if (renewals_.size() > kMaxWaitingRenewals) return RenewAll();
+    std::ranges::move(ids, std::back_inserter(renewals_));
+    has_arrivals_ = true;
+  }
+  arrived_.NotifyOne();
+}
+
 void Engine::Close(TimePoint deadline) {
-  const std::lock_guard lock(mutex_);
-  serving_.Update(absl::UnavailableError("the server is shutting down"));
+  const MutexLock lock(mutex_);
+  serving_.Update(
+      WithReason(Reason::kNotServing, absl::UnavailableError("the server is shutting down")));
   close_deadline_ = std::min(deadline, close_deadline_.load());
-  arrived_.notify_one();
+  arrived_.NotifyOne();
 }
 
 void Engine::Abandon(const absl::Status& error) {
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (failed_) return;
-    serving_ = absl::UnavailableError(
-        absl::StrCat("the device has failed and the cache is lost: ", error.message()));
+    serving_ = WithReason(Reason::kDeviceFailed,
+                          absl::UnavailableError(absl::StrCat(
+                              "the device has failed and the cache is lost: ", error.message())));
     failed_ = true;
-    arrived_.notify_one();
+    arrived_.NotifyOne();
   }
   if (observer_.on_fault) observer_.on_fault(error);
 }
 
 absl::Status Engine::serving() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return serving_;
 }
 
 CacheStats Engine::stats() const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return stats_;
 }
 
 void Engine::Publish(const CacheStats& stats) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   stats_ = stats;
 }
 
 bool Engine::WaitForRequests() {
-  std::unique_lock lock(mutex_);
-  const auto woken = [&] { return !arrivals_.empty() || !serving_.ok(); };
-  if (idle_lease_ > Clock::duration::zero() && stats_.sequences > 0) {
-    arrived_.wait_for(lock, idle_lease_ / kChecksInALease, woken);
-  } else {
-    arrived_.wait(lock, woken);
+  const MutexLock lock(mutex_);
+  if (!has_arrivals_ && serving_.ok()) {
+    if (idle_lease_ > Clock::duration::zero() && stats_.sequences > 0) {
+      arrived_.WaitUntil(mutex_, Clock::now() + idle_lease_ / kChecksInALease);
+    } else {
+      arrived_.Wait(mutex_);
+    }
   }
   return !arrivals_.empty() || serving_.ok();
 }
 
 bool Engine::Poll(TimePoint now) {
+  PassTime(now);
   FinishSteps(now);
   TakeArrivals(now);
   ExpireLeases(now);
@@ -130,11 +154,14 @@ bool Engine::Poll(TimePoint now) {
 
 void Engine::TakeArrivals(TimePoint now) {
   if (has_arrivals_) {
+    std::vector<std::string> renewals;
     {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       taken_.swap(arrivals_);
+      renewals.swap(renewals_);
       has_arrivals_ = false;
     }
+    for (const std::string& id : renewals) cache_.Renew(id);
     const bool alone = taken_.size() == 1 && batcher_.size() == 0 && running_.empty();
     for (Request* request : taken_) {
       absl::Status added = batcher_.Add(*request, now, alone);
@@ -169,14 +196,18 @@ void Engine::FinishSteps(TimePoint now) {
   }
 }
 
-void Engine::ExpireLeases(TimePoint now) {
+void Engine::PassTime(TimePoint now) {
   const Clock::duration passed = now - std::exchange(last_poll_, now).value_or(now);
   if (idle_lease_ == Clock::duration::zero()) return cache_.PassTime(passed);
   // While the server itself stood still, nobody could have renewed a lease.
   cache_.PassTime(std::min(passed, 2 * idle_lease_ / kChecksInALease));
-  if (now < next_lease_check_) return;
+}
+
+void Engine::ExpireLeases(TimePoint now) {
+  if (idle_lease_ == Clock::duration::zero() || now < next_lease_check_) return;
   next_lease_check_ = now + idle_lease_ / kChecksInALease;
 
+  if (renew_all_.exchange(false)) cache_.RenewAll();
   batcher_.Renew();
   for (const Launched& launched : running_) {
     for (const auto& answer : launched.batch.answers) cache_.Renew(answer.first->operation);

@@ -3,16 +3,15 @@
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <cstdint>
 #include <deque>
 #include <functional>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "kernels/base/mutex.h"
 #include "server/engine/batcher.h"
 #include "server/engine/cache.h"
 #include "server/engine/request.h"
@@ -54,6 +53,10 @@ class Engine {
 
   // Any thread may call these.
   void Submit(Request& request, TimePoint now);
+  // Starts these sequences' leases anew, without a place in the queue. Unknown ids are ignored.
+  void Renew(std::vector<std::string> ids);
+  // For a call that was refused for load before it was read: it may have named any sequence.
+  void RenewAll() { renew_all_ = true; }
   // Refuses new requests at once, and at `deadline` those that have still not joined a step.
   void Close(TimePoint deadline);
   // Treats the device as failed, even while the engine's thread is stuck in it.
@@ -78,6 +81,7 @@ class Engine {
     CacheStats stats;                  // Once it has run.
   };
 
+  void PassTime(TimePoint now);
   void TakeArrivals(TimePoint now);
   void FinishSteps(TimePoint now);
   void ExpireLeases(TimePoint now);
@@ -87,11 +91,13 @@ class Engine {
   void FailAll(TimePoint now);
   void Publish(const CacheStats& stats);
 
-  mutable std::mutex mutex_;
-  std::condition_variable arrived_;
-  std::vector<Request*> arrivals_;  // Guarded by mutex_.
-  absl::Status serving_;            // Guarded by mutex_.
-  CacheStats stats_;                // Guarded by mutex_.
+  mutable Mutex mutex_;
+  CondVar arrived_;
+  std::vector<Request*> arrivals_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::string> renewals_ ABSL_GUARDED_BY(mutex_);
+  absl::Status serving_ ABSL_GUARDED_BY(mutex_);
+  CacheStats stats_ ABSL_GUARDED_BY(mutex_);
+  std::atomic<bool> renew_all_ = false;
   // Written under mutex_, and read without it so that a polling thread does not hold up Submit.
   std::atomic<bool> has_arrivals_ = false;
   std::atomic<bool> failed_ = false;

@@ -25,35 +25,57 @@ using SequenceId = absl::string_view;
 // An id as messages show it: in quotes, with all but printable ASCII escaped.
 inline std::string Quoted(SequenceId id) { return absl::StrCat("\"", absl::CEscape(id), "\""); }
 
+// Who may use a sequence. A call that gives kNone is not checked.
+enum class Owner : uint64_t { kNone = 0 };
+
+// What a caller needs to take a sequence over. It borrows from the sequence.
+struct SequenceState {
+  std::span<const int32_t> lengths;  // By layer.
+  uint64_t revision;                 // The highest of any layer.
+  Owner owner;
+};
+
 struct CreateOp {
   SequenceId id;
+  Owner owner = Owner::kNone;
 };
 
 struct GetOp {
   SequenceId id;
-  uint32_t* lengths;                          // [layers]
-  std::function<void(uint64_t)> on_revision;  // Optional: told the highest of any layer.
+  std::function<void(const SequenceState&)> on_state;
+};
+
+struct AttachOp {
+  SequenceId id;
+  Owner owner = Owner::kNone;
+  Owner previous_owner = Owner::kNone;
+  std::function<void(const SequenceState&)> on_state;
 };
 
 struct ForkOp {
   SequenceId parent_id;
   SequenceId id;
   std::optional<int64_t> length;
+  Owner owner = Owner::kNone;  // Of the new sequence.
+  Owner parent_owner = Owner::kNone;
 };
 
 struct TruncateOp {
   SequenceId id;
   int64_t length = 0;
   uint64_t revision = 0;
+  Owner owner = Owner::kNone;
 };
 
 struct ReleaseOp {
   SequenceId id;
+  Owner owner = Owner::kNone;
 };
 
 struct ReserveOp {
   SequenceId id;
   int64_t tokens = 0;  // At most kMaxSequenceTokens.
+  Owner owner = Owner::kNone;
 };
 
 struct SequenceSummary {
@@ -87,6 +109,7 @@ struct WriteOp {
   SequenceId id;
   int32_t layer = 0;
   NewRows write;
+  Owner owner = Owner::kNone;
 };
 
 struct ReadOp {
@@ -97,6 +120,7 @@ struct ReadOp {
   uint8_t* data = nullptr;  // As in RowRead. Unused if `count` is above MaxReadRows.
   uint8_t* scales = nullptr;
   bool pinned = false;
+  Owner owner = Owner::kNone;
 };
 
 // What one query token sees in sparse attention.
@@ -114,6 +138,7 @@ struct DecodeOp {
     NewRows write;                            // Ignored if its count is 0.
     std::span<const uint32_t> visible_rows;   // Empty, or [query_tokens].
     std::span<const ListedRows> listed_rows;  // Likewise, but not both.
+    Owner owner = Owner::kNone;
   };
 
   int32_t layer = 0;
@@ -128,8 +153,8 @@ struct DecodeOp {
   bool listed_pinned = false;
 };
 
-using Operation = std::variant<CreateOp, GetOp, ForkOp, TruncateOp, ReleaseOp, ReserveOp, ListOp,
-                               DrainOp, WriteOp, ReadOp, DecodeOp>;
+using Operation = std::variant<CreateOp, GetOp, AttachOp, ForkOp, TruncateOp, ReleaseOp, ReserveOp,
+                               ListOp, DrainOp, WriteOp, ReadOp, DecodeOp>;
 
 // How much of an operation has joined steps. Writes, reads and decodes may take several.
 struct Progress {

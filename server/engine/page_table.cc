@@ -6,6 +6,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
+#include "server/base/errors.h"
 
 namespace mla {
 namespace {
@@ -77,16 +78,18 @@ absl::Status PageTable::CheckFreePages(std::span<const PageEdit> edits) const {
     }
   }
   if (needed <= free_pages()) return absl::OkStatus();
-  return absl::ResourceExhaustedError(absl::StrCat("the cache is full: the call needs ", needed,
-                                                   " more pages, and ", free_pages(), " of ",
-                                                   total_pages(), " are free"));
+  return WithReason(Reason::kCacheFull,
+                    absl::ResourceExhaustedError(absl::StrCat(
+                        "the cache is full: the call needs ", needed, " more pages, and ",
+                        free_pages(), " of ", total_pages(), " are free")));
 }
 
 absl::StatusOr<Extent> PageTable::AllocateExtent(int32_t entries) {
   if (const std::optional<Extent> extent = extents_.Allocate(entries)) return *extent;
-  return absl::ResourceExhaustedError(
-      absl::StrCat("the page table is full: the call needs a run of ", entries,
-                   " entries, and there is none among the ", free_entries(), " that are free"));
+  return WithReason(Reason::kCacheFull, absl::ResourceExhaustedError(absl::StrCat(
+                                            "the page table is full: the call needs a run of ",
+                                            entries, " entries, and there is none among the ",
+                                            free_entries(), " that are free")));
 }
 
 absl::Status PageTable::GrowExtents(std::span<const PageEdit> edits, std::vector<bool>& moved) {

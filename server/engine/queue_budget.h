@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
+#include "server/base/errors.h"
 
 namespace mla {
 
@@ -33,9 +34,10 @@ class QueueBudget {
       return Reservation(&spare_bytes_, Refund{bytes});
     }
     overflowed_ = true;
-    return absl::ResourceExhaustedError(
-        absl::StrCat("the queue is full: the call needs ", bytes, " bytes, and ", used_bytes(),
-                     " of --queue-bytes=", limit_bytes_, " are in use"));
+    return WithReason(Reason::kOverloaded,
+                      absl::ResourceExhaustedError(absl::StrCat(
+                          "the queue is full: the call needs ", bytes, " bytes, and ", used_bytes(),
+                          " of --queue-bytes=", limit_bytes_, " are in use")));
   }
 
   // Whether it has refused a call since this was last asked.

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
+#include "server/base/errors.h"
 #include "server/engine/cache_layout.h"
 
 namespace mla {
@@ -22,12 +23,21 @@ int32_t Sequence::LongestLayerBut(int32_t layer) const {
   return longest;
 }
 
+SequenceState Sequence::State() const { return {lengths, std::ranges::max(revisions), owner}; }
+
+absl::Status Sequence::CheckOwner(SequenceId id, Owner caller, FieldPrefix prefix,
+                                  absl::string_view field) const {
+  if (caller == Owner::kNone || caller == owner) return absl::OkStatus();
+  return NotOwnerError(prefix + field, caller, id, owner);
+}
+
 absl::Status Sequence::CheckRevision(SequenceId id, int32_t layer, uint64_t revision,
                                      FieldPrefix prefix) const {
   if (revision >= revisions[layer]) return absl::OkStatus();
-  return absl::AbortedError(absl::StrCat(prefix + "revision", " is ", revision, ", below the ",
-                                         revisions[layer], " that layer ", layer, " of sequence ",
-                                         Quoted(id), " has accepted"));
+  return WithReason(Reason::kStaleRevision,
+                    absl::AbortedError(absl::StrCat(
+                        prefix + "revision", " is ", revision, ", below the ", revisions[layer],
+                        " that layer ", layer, " of sequence ", Quoted(id), " has accepted")));
 }
 
 absl::Status Sequence::CheckWrite(SequenceId id, int32_t layer, const NewRows& write,
@@ -39,15 +49,16 @@ absl::Status Sequence::CheckWrite(SequenceId id, int32_t layer, const NewRows& w
                            write.position, id, layer, lengths[layer]);
   }
   if (write.position + write.count > kMaxSequenceTokens) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        prefix + "position", " ", write.position, " plus ", write.count, " rows is ",
-        write.position + write.count, ", above max_sequence_tokens, ", kMaxSequenceTokens));
+    return InvalidRequest(prefix + "position", " ", write.position, " plus ", write.count,
+                          " rows is ", write.position + write.count,
+                          ", above max_sequence_tokens, ", kMaxSequenceTokens);
   }
   return absl::OkStatus();
 }
 
 absl::Status Sequence::CheckItem(int32_t layer, const DecodeOp::Item& item,
                                  FieldPrefix prefix) const {
+  MLA_RETURN_IF_ERROR(CheckOwner(item.id, item.owner, prefix));
   int64_t length = lengths[layer];
   if (item.write.count > 0) {
     MLA_RETURN_IF_ERROR(CheckWrite(item.id, layer, item.write, prefix));
@@ -62,23 +73,37 @@ absl::Status Sequence::CheckItem(int32_t layer, const DecodeOp::Item& item,
   for (size_t token = 0; token < item.listed_rows.size(); ++token) {
     const ListedRows& listed = item.listed_rows[token];
     if (listed.count == 0 || listed.largest < length) continue;
-    return absl::OutOfRangeError(
-        absl::StrCat(prefix + "listed_rows", " has ", static_cast<int32_t>(listed.largest),
-                     " for token ", token, ", expected -1 or a position below the length ", length,
-                     " of layer ", layer, " of sequence ", Quoted(item.id)));
+    return WithReason(Reason::kPastLength,
+                      absl::OutOfRangeError(absl::StrCat(
+                          prefix + "listed_rows", " has ", static_cast<int32_t>(listed.largest),
+                          " for token ", token, ", expected -1 or a position below the length ",
+                          length, " of layer ", layer, " of sequence ", Quoted(item.id))));
   }
   return absl::OkStatus();
 }
 
-void Sequence::Accept(int32_t layer, const NewRows& write) {
+void Sequence::Accept(int32_t layer, const NewRows& write, Owner caller) {
   lengths[layer] = static_cast<int32_t>(write.position + write.count);
-  revisions[layer] = write.revision;
+  AcceptRevision(layer, write.revision, caller);
+}
+
+void Sequence::AcceptRevision(int32_t layer, uint64_t revision, Owner caller) {
+  if (caller == Owner::kNone && revision > revisions[layer]) owner = Owner::kNone;
+  revisions[layer] = revision;
+}
+
+absl::Status NotOwnerError(absl::string_view field, Owner given, SequenceId id, Owner actual) {
+  return WithReason(Reason::kNotOwner,
+                    absl::AbortedError(absl::StrCat(
+                        field, " is ", static_cast<uint64_t>(given), ", but sequence ", Quoted(id),
+                        " has ", actual == Owner::kNone ? "no" : "another", " owner")));
 }
 
 absl::Status PastLengthError(absl::StatusCode code, absl::string_view field, int64_t value,
                              SequenceId id, int32_t layer, int64_t length) {
-  return {code, absl::StrCat(field, " is ", value, ", past the length ", length, " of layer ",
-                             layer, " of sequence ", Quoted(id))};
+  return WithReason(Reason::kPastLength,
+                    {code, absl::StrCat(field, " is ", value, ", past the length ", length,
+                                        " of layer ", layer, " of sequence ", Quoted(id))});
 }
 
 }  // namespace mla

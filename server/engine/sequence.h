@@ -24,7 +24,11 @@ struct Sequence {
   int32_t LongestLayer() const;
   int32_t LongestLayerBut(int32_t layer) const;
 
+  SequenceState State() const;
+
   // These return what the wire contract says for a call that the sequence's state does not allow.
+  absl::Status CheckOwner(SequenceId id, Owner caller, FieldPrefix prefix = {},
+                          absl::string_view field = "owner") const;
   absl::Status CheckRevision(SequenceId id, int32_t layer, uint64_t revision,
                              FieldPrefix prefix = {}) const;
   absl::Status CheckWrite(SequenceId id, int32_t layer, const NewRows& write,
@@ -32,8 +36,11 @@ struct Sequence {
   // The write, and the rows that the item asks to see.
   absl::Status CheckItem(int32_t layer, const DecodeOp::Item& item, FieldPrefix prefix) const;
   // Takes the length and revision of a write that has passed CheckWrite.
-  void Accept(int32_t layer, const NewRows& write);
+  void Accept(int32_t layer, const NewRows& write, Owner caller);
+  // A caller that gives no owner and raises a revision has taken the sequence over.
+  void AcceptRevision(int32_t layer, uint64_t revision, Owner caller);
 
+  Owner owner = Owner::kNone;
   PageList list;  // Just enough pages for the longest layer, and for what is reserved.
   int32_t reserved_tokens = 0;
   Clock::duration last_named{};  // On the cache's clock.
@@ -41,6 +48,9 @@ struct Sequence {
   std::vector<uint64_t> revisions;  // The highest that each layer has accepted.
   uint64_t last_step = 0;           // The last step that names its pages or entries.
 };
+
+// "`field` is `given`, but sequence `id` has another owner", or has none.
+absl::Status NotOwnerError(absl::string_view field, Owner given, SequenceId id, Owner actual);
 
 // "`field` is `value`, past the length ...", with the given code.
 absl::Status PastLengthError(absl::StatusCode code, absl::string_view field, int64_t value,

@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
+#include "server/base/errors.h"
 
 namespace mla {
 namespace {
@@ -44,13 +45,13 @@ HostBytes CallTensors::Allocate(size_t bytes) {
 
 absl::Status CallTensors::AddSpan(const char* field, const char* part, const v1::RegionSpan& span) {
   if (regions_ == nullptr) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        field, part, " is set, but the server was started without --allow-shared-memory"));
+    return WithReason(
+        Reason::kInvalidRequest,
+        absl::FailedPreconditionError(absl::StrCat(
+            field, part, " is set, but the server was started without --allow-shared-memory")));
   }
   absl::StatusOr<HostBytes> memory = regions_->Find(span.region_id(), span.offset(), span.bytes());
-  if (!memory.ok()) {
-    return {memory.status().code(), absl::StrCat(field, part, ".", memory.status().message())};
-  }
+  if (!memory.ok()) return Prefixed(absl::StrCat(field, part, "."), memory.status());
   held_.push_back({&span, field, *std::move(memory)});
   shared_bytes_ += static_cast<int64_t>(span.bytes());
   return absl::OkStatus();
@@ -58,8 +59,7 @@ absl::Status CallTensors::AddSpan(const char* field, const char* part, const v1:
 
 absl::StatusOr<InputTensor> CallTensors::AddInput(const char* field, const v1::Tensor& tensor) {
   const auto both = [&](const char* part) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(field, " has both ", part, " and shared_", part, ", expected one"));
+    return InvalidRequest(field, " has both ", part, " and shared_", part, ", expected one");
   };
   const int64_t data_bytes = std::ssize(Input(tensor).data);
   inline_bytes_ += data_bytes + std::ssize(tensor.scales());
@@ -76,13 +76,12 @@ absl::StatusOr<InputTensor> CallTensors::AddInput(const char* field, const v1::T
 
 absl::Status CallTensors::AddOutput(const char* field, const v1::RegionSpan& span, int64_t bytes) {
   if (std::cmp_not_equal(span.bytes(), bytes)) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(field, ".bytes is ", span.bytes(), ", expected ", bytes));
+    return InvalidRequest(field, ".bytes is ", span.bytes(), ", expected ", bytes);
   }
   MLA_RETURN_IF_ERROR(AddSpan(field, "", span));
   for (const Held& other : std::span(held_).first(held_.size() - 1)) {
     if (Overlap(other.memory.bytes, held_.back().memory.bytes)) {
-      return absl::InvalidArgumentError(absl::StrCat(field, " overlaps ", other.field));
+      return InvalidRequest(field, " overlaps ", other.field);
     }
   }
   return absl::OkStatus();

@@ -10,6 +10,7 @@
 #include "absl/hash/hash.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
+#include "server/base/errors.h"
 #include "server/engine/cache_layout.h"
 #include "server/service/input_tensors.h"
 
@@ -19,26 +20,21 @@ namespace {
 constexpr int64_t kOutputBytes = kLatentValues * sizeof(uint16_t);  // Of one query.
 constexpr int64_t kSummaryBytes = 768;  // The most that a listed sequence takes, parsed and not.
 
-template <typename... Parts>
-absl::Status Invalid(const Parts&... parts) {
-  return absl::InvalidArgumentError(absl::StrCat(parts...));
-}
-
 absl::Status CheckCount(absl::string_view field, int64_t value, absl::string_view limit_name,
                         int64_t limit) {
   if (value >= 1 && value <= limit) return absl::OkStatus();
-  return Invalid(field, " is ", value, ", expected 1 to ", limit, " (", limit_name, ")");
+  return InvalidRequest(field, " is ", value, ", expected 1 to ", limit, " (", limit_name, ")");
 }
 
 absl::Status CheckId(absl::string_view field, const std::string& id) {
   if (!id.empty() && id.size() <= kMaxSequenceIdBytes) return absl::OkStatus();
-  return Invalid(field, " has ", id.size(), " bytes, expected 1 to ", kMaxSequenceIdBytes);
+  return InvalidRequest(field, " has ", id.size(), " bytes, expected 1 to ", kMaxSequenceIdBytes);
 }
 
 absl::Status CheckLayer(int64_t layer, const BackendOptions& layout) {
   if (layer < layout.layers) return absl::OkStatus();
-  return Invalid("layer is ", layer, ", expected 0 to ", layout.layers - 1, " (layers is ",
-                 layout.layers, ")");
+  return InvalidRequest("layer is ", layer, ", expected 0 to ", layout.layers - 1, " (layers is ",
+                        layout.layers, ")");
 }
 
 // Its message starts with the name of one of the item's fields.
@@ -47,18 +43,18 @@ absl::Status CheckItem(const v1::DecodeItem& item) {
   MLA_RETURN_IF_ERROR(
       CheckCount("query_tokens", item.query_tokens(), "max_query_tokens", kMaxQueryTokens));
   if (item.new_rows() > 0 && !item.has_position()) {
-    return Invalid("position is unset, but is required when new_rows is ", item.new_rows());
+    return InvalidRequest("position is unset, but is required when new_rows is ", item.new_rows());
   }
   if (const uint32_t count = item.visible_rows_size(); count > 0 && count != item.query_tokens()) {
-    return Invalid("visible_rows has ", count, " entries, expected 0 or ", item.query_tokens(),
-                   " (query_tokens)");
+    return InvalidRequest("visible_rows has ", count, " entries, expected 0 or ",
+                          item.query_tokens(), " (query_tokens)");
   }
   if (item.listed_rows() == 0) return absl::OkStatus();
   MLA_RETURN_IF_ERROR(
       CheckCount("listed_rows", item.listed_rows(), "max_listed_rows", kMaxListedRows));
   if (item.visible_rows_size() > 0) {
-    return Invalid("visible_rows has ", item.visible_rows_size(),
-                   " entries, expected 0 when listed_rows is set");
+    return InvalidRequest("visible_rows has ", item.visible_rows_size(),
+                          " entries, expected 0 when listed_rows is set");
   }
   return absl::OkStatus();
 }
@@ -79,9 +75,9 @@ absl::Status CheckWrittenOnce(const v1::DecodeRequest& request) {
     if (table[slot] < 0) table[slot] = static_cast<int16_t>(i);
     const int first = table[slot];
     if (first != i && (item.new_rows() > 0 || request.items(first).new_rows() > 0)) {
-      return Invalid("items[", i, "].sequence_id ", Quoted(item.sequence_id()),
-                     " is also in items[", first,
-                     "], but a sequence that is written may appear only once");
+      return InvalidRequest("items[", i, "].sequence_id ", Quoted(item.sequence_id()),
+                            " is also in items[", first,
+                            "], but a sequence that is written may appear only once");
     }
   }
   return absl::OkStatus();
@@ -110,6 +106,12 @@ int32_t PageSize(const v1::ListSequencesRequest& request) {
   return request.page_size() == 0 ? kMaxListedSequences : static_cast<int32_t>(request.page_size());
 }
 
+template <typename Response>
+void Describe(const SequenceState& state, Response& response) {
+  response.mutable_lengths()->Add(state.lengths.begin(), state.lengths.end());
+  response.set_revision(state.revision);
+}
+
 }  // namespace
 
 absl::StatusOr<int64_t> Validate(const v1::CreateSequenceRequest& request, const Conversion&) {
@@ -118,6 +120,22 @@ absl::StatusOr<int64_t> Validate(const v1::CreateSequenceRequest& request, const
 
 absl::StatusOr<int64_t> Validate(const v1::GetSequenceRequest& request, const Conversion&) {
   return ValidateId(request);
+}
+
+absl::StatusOr<int64_t> Validate(const v1::AttachSequenceRequest& request, const Conversion&) {
+  if (request.owner() == 0) return InvalidRequest("owner is 0, expected any other number");
+  return ValidateId(request);
+}
+
+absl::StatusOr<int64_t> Validate(const v1::RenewLeasesRequest& request, const Conversion&) {
+  if (request.sequence_ids_size() > kMaxItems) {
+    return InvalidRequest("sequence_ids has ", request.sequence_ids_size(),
+                          " entries, expected at most ", kMaxItems, " (max_items)");
+  }
+  for (int i = 0; i < request.sequence_ids_size(); ++i) {
+    MLA_RETURN_IF_ERROR(CheckId(absl::StrCat("sequence_ids[", i, "]"), request.sequence_ids(i)));
+  }
+  return 0;
 }
 
 absl::StatusOr<int64_t> Validate(const v1::ForkSequenceRequest& request, const Conversion&) {
@@ -135,15 +153,16 @@ absl::StatusOr<int64_t> Validate(const v1::ReleaseSequenceRequest& request, cons
 
 absl::StatusOr<int64_t> Validate(const v1::ReservePagesRequest& request, const Conversion&) {
   if (request.tokens() > kMaxSequenceTokens) {
-    return Invalid("tokens is ", request.tokens(), ", expected 0 to ", kMaxSequenceTokens,
-                   " (max_sequence_tokens)");
+    return InvalidRequest("tokens is ", request.tokens(), ", expected 0 to ", kMaxSequenceTokens,
+                          " (max_sequence_tokens)");
   }
   return ValidateId(request);
 }
 
 absl::StatusOr<int64_t> Validate(const v1::ListSequencesRequest& request, const Conversion&) {
   if (request.page_size() > kMaxListedSequences) {
-    return Invalid("page_size is ", request.page_size(), ", expected 0 to ", kMaxListedSequences);
+    return InvalidRequest("page_size is ", request.page_size(), ", expected 0 to ",
+                          kMaxListedSequences);
   }
   if (!request.page_token().empty())
     MLA_RETURN_IF_ERROR(CheckId("page_token", request.page_token()));
@@ -179,10 +198,12 @@ absl::StatusOr<int64_t> Validate(const v1::DecodeRequest& request, const Convers
   MLA_RETURN_IF_ERROR(CheckLayer(request.layer(), call.layout));
   MLA_RETURN_IF_ERROR(CheckCount("heads", request.heads(), "max_heads", kMaxHeads));
   if (!std::isfinite(request.softmax_scale()) || request.softmax_scale() <= 0) {
-    return Invalid("softmax_scale is ", request.softmax_scale(), ", expected finite and above 0");
+    return InvalidRequest("softmax_scale is ", request.softmax_scale(),
+                          ", expected finite and above 0");
   }
   if (!v1::Precision_IsValid(request.precision())) {
-    return Invalid("precision is ", request.precision(), ", expected 0 to ", v1::Precision_MAX);
+    return InvalidRequest("precision is ", request.precision(), ", expected 0 to ",
+                          v1::Precision_MAX);
   }
   MLA_RETURN_IF_ERROR(CheckItemCount(request.items_size()));
   int64_t queries = 0;
@@ -190,7 +211,7 @@ absl::StatusOr<int64_t> Validate(const v1::DecodeRequest& request, const Convers
   for (int i = 0; i < request.items_size(); ++i) {
     const v1::DecodeItem& item = request.items(i);
     if (const absl::Status status = CheckItem(item); !status.ok()) {
-      return Invalid("items[", i, "].", status.message());
+      return InvalidRequest("items[", i, "].", status.message());
     }
     queries += item.query_tokens() * request.heads();
     new_rows += item.new_rows();
@@ -198,9 +219,9 @@ absl::StatusOr<int64_t> Validate(const v1::DecodeRequest& request, const Convers
   MLA_RETURN_IF_ERROR(CheckWrittenOnce(request));
   const int64_t reply_bytes = queries * (kOutputBytes + (request.return_lse() ? 4 : 0));
   if (reply_bytes > kMaxReplyTensorBytes) {
-    return Invalid("heads times the sum of query_tokens is ", queries, ", whose results of ",
-                   reply_bytes, " bytes and their framing do not fit in max_message_bytes, ",
-                   kMaxMessageBytes);
+    return InvalidRequest("heads times the sum of query_tokens is ", queries, ", whose results of ",
+                          reply_bytes, " bytes and their framing do not fit in max_message_bytes, ",
+                          kMaxMessageBytes);
   }
   MLA_ASSIGN_OR_RETURN(const InputTensor query, call.tensors.AddInput("query", request.query()));
   MLA_RETURN_IF_ERROR(CheckQuery("query", query, queries));
@@ -212,7 +233,7 @@ absl::StatusOr<int64_t> Validate(const v1::DecodeRequest& request, const Convers
                        call.tensors.AddInput("listed_rows", request.listed_rows()));
   MLA_ASSIGN_OR_RETURN(const int64_t listed_bytes, CheckListedRows(request, listed));
   if (request.has_lse_to() && !request.return_lse()) {
-    return Invalid("lse_to is set, but return_lse is false");
+    return InvalidRequest("lse_to is set, but return_lse is false");
   }
   MLA_ASSIGN_OR_RETURN(const int64_t output_bytes,
                        CheckOutput("output_to", request.has_output_to(), request.output_to(),
@@ -225,36 +246,48 @@ absl::StatusOr<int64_t> Validate(const v1::DecodeRequest& request, const Convers
 
 Operation ToOperation(const v1::CreateSequenceRequest& request, const Conversion&,
                       v1::CreateSequenceResponse&) {
-  return CreateOp{request.sequence_id()};
+  return CreateOp{request.sequence_id(), Owner{request.owner()}};
 }
 
-Operation ToOperation(const v1::GetSequenceRequest& request, const Conversion& call,
+Operation ToOperation(const v1::GetSequenceRequest& request, const Conversion&,
                       v1::GetSequenceResponse& response) {
-  response.mutable_lengths()->Resize(call.layout.layers, 0);
-  return GetOp{request.sequence_id(), response.mutable_lengths()->mutable_data(),
-               [&response](uint64_t revision) { response.set_revision(revision); }};
+  const auto describe = [&response](const SequenceState& state) {
+    Describe(state, response);
+    response.set_owner(static_cast<uint64_t>(state.owner));
+  };
+  return GetOp{request.sequence_id(), describe};
+}
+
+Operation ToOperation(const v1::AttachSequenceRequest& request, const Conversion&,
+                      v1::AttachSequenceResponse& response) {
+  return AttachOp{request.sequence_id(), Owner{request.owner()}, Owner{request.previous_owner()},
+                  [&response](const SequenceState& state) { Describe(state, response); }};
 }
 
 Operation ToOperation(const v1::ForkSequenceRequest& request, const Conversion&,
                       v1::ForkSequenceResponse&) {
-  ForkOp op = {.parent_id = request.parent_id(), .id = request.sequence_id()};
+  ForkOp op = {.parent_id = request.parent_id(),
+               .id = request.sequence_id(),
+               .owner = Owner{request.owner()},
+               .parent_owner = Owner{request.parent_owner()}};
   if (request.has_length()) op.length = request.length();
   return op;
 }
 
 Operation ToOperation(const v1::TruncateSequenceRequest& request, const Conversion&,
                       v1::TruncateSequenceResponse&) {
-  return TruncateOp{request.sequence_id(), request.length(), request.revision()};
+  return TruncateOp{request.sequence_id(), request.length(), request.revision(),
+                    Owner{request.owner()}};
 }
 
 Operation ToOperation(const v1::ReleaseSequenceRequest& request, const Conversion&,
                       v1::ReleaseSequenceResponse&) {
-  return ReleaseOp{request.sequence_id()};
+  return ReleaseOp{request.sequence_id(), Owner{request.owner()}};
 }
 
 Operation ToOperation(const v1::ReservePagesRequest& request, const Conversion&,
                       v1::ReservePagesResponse&) {
-  return ReserveOp{request.sequence_id(), request.tokens()};
+  return ReserveOp{request.sequence_id(), request.tokens(), Owner{request.owner()}};
 }
 
 // The token is the last id of the page.
@@ -282,7 +315,8 @@ Operation ToOperation(const v1::WriteKvRequest& request, const Conversion& call,
   const NewRows write = {request.position(), WholeRows(rows), request.revision(),
                          RowsFor(call.layout.format, rows, call.tensors)};
   response.set_length(write.position + write.count);
-  return WriteOp{request.sequence_id(), static_cast<int32_t>(request.layer()), write};
+  return WriteOp{request.sequence_id(), static_cast<int32_t>(request.layer()), write,
+                 Owner{request.owner()}};
 }
 
 Operation ToOperation(const v1::ReadKvRequest& request, const Conversion& call,
@@ -300,7 +334,8 @@ Operation ToOperation(const v1::ReadKvRequest& request, const Conversion& call,
       .count = request.count(),
       .data = data.bytes.data(),
       .scales = call.tensors.OutputScales(request.scales_to(), rows * ScaleBytes(format), tensor),
-      .pinned = data.pinned};
+      .pinned = data.pinned,
+      .owner = Owner{request.owner()}};
 }
 
 Operation ToOperation(const v1::DecodeRequest& request, const Conversion& call,
@@ -323,7 +358,8 @@ Operation ToOperation(const v1::DecodeRequest& request, const Conversion& call,
          .write = {item.position(), item.new_rows(), item.revision(), rows},
          .visible_rows = {item.visible_rows().data(),
                           static_cast<size_t>(item.visible_rows_size())},
-         .listed_rows = listed.first(item.listed_rows() > 0 ? item.query_tokens() : 0)});
+         .listed_rows = listed.first(item.listed_rows() > 0 ? item.query_tokens() : 0),
+         .owner = Owner{item.owner()}});
     listed = listed.subspan(op.items.back().listed_rows.size());
     rows = rows.From(item.new_rows());
     queries += item.query_tokens() * request.heads();
@@ -367,6 +403,9 @@ v1::GetInfoResponse DescribeServer(const DeviceInfo& device, const BackendOption
   info.set_layers(layout.layers);
   info.set_page_tokens(layout.page_tokens);
   info.set_total_pages(layout.pages);
+  for (const v1::Feature feature : {v1::FEATURE_OWNERS, v1::FEATURE_RENEW_LEASES}) {
+    info.add_features(feature);
+  }
   v1::Limits& limits = *info.mutable_limits();
   limits.set_max_heads(kMaxHeads);
   limits.set_max_query_tokens(kMaxQueryTokens);

@@ -2,9 +2,12 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "mla/v1/decode.pb.h"
+#include "server/engine/cache_layout.h"
 #include "server/engine/request.h"
 #include "server/executor/backend.h"
 #include "server/service/call_tensors.h"
@@ -22,6 +25,8 @@ struct Conversion {
 // bound.
 absl::StatusOr<int64_t> Validate(const v1::CreateSequenceRequest& request, const Conversion&);
 absl::StatusOr<int64_t> Validate(const v1::GetSequenceRequest& request, const Conversion&);
+absl::StatusOr<int64_t> Validate(const v1::AttachSequenceRequest& request, const Conversion&);
+absl::StatusOr<int64_t> Validate(const v1::RenewLeasesRequest& request, const Conversion&);
 absl::StatusOr<int64_t> Validate(const v1::ForkSequenceRequest& request, const Conversion&);
 absl::StatusOr<int64_t> Validate(const v1::TruncateSequenceRequest& request, const Conversion&);
 absl::StatusOr<int64_t> Validate(const v1::ReleaseSequenceRequest& request, const Conversion&);
@@ -36,8 +41,10 @@ absl::StatusOr<int64_t> Validate(const v1::DecodeRequest& request, const Convers
 // has succeeded, `response` lacks only their reply_data.
 Operation ToOperation(const v1::CreateSequenceRequest& request, const Conversion&,
                       v1::CreateSequenceResponse&);
-Operation ToOperation(const v1::GetSequenceRequest& request, const Conversion& call,
+Operation ToOperation(const v1::GetSequenceRequest& request, const Conversion&,
                       v1::GetSequenceResponse& response);
+Operation ToOperation(const v1::AttachSequenceRequest& request, const Conversion&,
+                      v1::AttachSequenceResponse& response);
 Operation ToOperation(const v1::ForkSequenceRequest& request, const Conversion&,
                       v1::ForkSequenceResponse&);
 Operation ToOperation(const v1::TruncateSequenceRequest& request, const Conversion&,
@@ -56,6 +63,24 @@ Operation ToOperation(const v1::ReadKvRequest& request, const Conversion& call,
                       v1::ReadKvResponse& response);
 Operation ToOperation(const v1::DecodeRequest& request, const Conversion& call,
                       v1::DecodeResponse& response);
+
+// The ids that a request names, for their leases. The request need not be valid.
+template <typename Message>
+std::vector<std::string> NamedSequences(const Message& request) {
+  std::vector<std::string> ids;
+  const auto add = [&](const std::string& id) {
+    if (id.size() <= kMaxSequenceIdBytes && ids.size() < kMaxItems) ids.push_back(id);
+  };
+  if constexpr (requires { request.sequence_id(); }) add(request.sequence_id());
+  if constexpr (requires { request.parent_id(); }) add(request.parent_id());
+  if constexpr (requires { request.sequence_ids(); }) {
+    for (const std::string& id : request.sequence_ids()) add(id);
+  }
+  if constexpr (requires { request.items(); }) {
+    for (const v1::DecodeItem& item : request.items()) add(item.sequence_id());
+  }
+  return ids;
+}
 
 absl::Status CheckItemCount(int64_t items);
 

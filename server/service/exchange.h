@@ -116,6 +116,10 @@ inline constexpr size_t kHugeRequestBytes = 16 << 20;
 template <typename RequestMessage, typename ResponseMessage>
 class Exchange {
  public:
+  // Otherwise Prepare makes the whole answer, and there is nothing to Submit.
+  static constexpr bool kQueued = !std::is_same_v<RequestMessage, v1::GetInfoRequest> &&
+                                  !std::is_same_v<RequestMessage, v1::RenewLeasesRequest>;
+
   Exchange(CallEnvironment& environment, const Method& method)
       : environment_(environment),
         method_(method),
@@ -143,8 +147,12 @@ class Exchange {
       response_.set_sequences(stats.sequences);
       response_.set_draining(stats.draining);
       return parts.engine.serving();
+    } else if constexpr (std::is_same_v<RequestMessage, v1::RenewLeasesRequest>) {
+      MLA_RETURN_IF_ERROR(Validate(request, {parts.layout, *tensors_}).status());
+      parts.engine.Renew(NamedSequences(request));
+      return parts.engine.serving();
     } else {
-      return UnlessOutOfMemory([&]() -> absl::Status {
+      absl::Status prepared = UnlessOutOfMemory([&]() -> absl::Status {
         const Conversion conversion = {parts.layout, *tensors_};
         MLA_ASSIGN_OR_RETURN(const int64_t more_bytes, Validate(request, conversion));
         // Beyond this, what is not a tensor was unknown and has been dropped.
@@ -157,6 +165,8 @@ class Exchange {
         if constexpr (kHasTimes) return_times_ = request.return_times();
         return absl::OkStatus();
       });
+      if (!prepared.ok()) parts.engine.Renew(NamedSequences(request));  // Its caller is alive.
+      return prepared;
     }
   }
 
@@ -198,10 +208,11 @@ class Exchange {
   static constexpr bool kHasTimes = requires(ResponseMessage response) { response.times(); };
 
   template <typename Work>
-  static absl::Status UnlessOutOfMemory(Work work) {
+  absl::Status UnlessOutOfMemory(Work work) {
     try {
       return work();
     } catch (const std::bad_alloc&) {
+      environment_.parts.engine.RenewAll();
       return absl::ResourceExhaustedError("the server has no memory for this call");
     }
   }

@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/rows/foreign_rows.h"
+#include "server/base/errors.h"
 
 namespace mla {
 namespace {
@@ -42,15 +43,13 @@ absl::Status CheckTensor(absl::string_view field, const InputTensor& tensor, int
                          v1::DType last_dtype) {
   if (rows == 0 && IsLeftOut(tensor)) return absl::OkStatus();
   if (tensor.dtype < v1::DTYPE_BF16 || tensor.dtype > last_dtype) {
-    return absl::InvalidArgumentError(absl::StrCat(field, ".dtype is ", tensor.dtype,
-                                                   ", expected 1 (DTYPE_BF16) to ", last_dtype,
-                                                   " (", v1::DType_Name(last_dtype), ")"));
+    return InvalidRequest(field, ".dtype is ", tensor.dtype, ", expected 1 (DTYPE_BF16) to ",
+                          last_dtype, " (", v1::DType_Name(last_dtype), ")");
   }
   const RowLayout layout = *LayoutOf(tensor.dtype);
   const auto wrong = [&](const char* part, size_t bytes, const char* other, int64_t expected) {
-    return absl::InvalidArgumentError(absl::StrCat(field, part, " has ", bytes, " bytes, expected ",
-                                                   other, expected, " for [", rows, ", 576] of ",
-                                                   v1::DType_Name(tensor.dtype)));
+    return InvalidRequest(field, part, " has ", bytes, " bytes, expected ", other, expected,
+                          " for [", rows, ", 576] of ", v1::DType_Name(tensor.dtype));
   };
   if (std::ssize(tensor.data) != rows * layout.data_bytes) {
     return wrong(".data", tensor.data.size(), "", rows * layout.data_bytes);
@@ -115,18 +114,18 @@ absl::StatusOr<int64_t> CheckRows(absl::string_view field, const InputTensor& te
                                   KvFormat format) {
   if (const std::optional<RowLayout> layout = LayoutOf(tensor.dtype);
       layout && rows == WholeRows(tensor) && tensor.data.size() % layout->data_bytes != 0) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(field, ".data has ", tensor.data.size(), " bytes, expected a multiple of ",
-                     layout->data_bytes, " for [n, 576] of ", v1::DType_Name(tensor.dtype)));
+    return InvalidRequest(field, ".data has ", tensor.data.size(),
+                          " bytes, expected a multiple of ", layout->data_bytes,
+                          " for [n, 576] of ", v1::DType_Name(tensor.dtype));
   }
   MLA_RETURN_IF_ERROR(CheckTensor(field, tensor, rows, v1::DTYPE_FLASHMLA_FP8));
   if (!IsForeign(tensor.dtype)) return 0;
   // A short request must not keep a thread busy for long. A large one waits for a slow thread.
   constexpr size_t kMaxSharedBytes = 16 << 20;
   if (tensor.shared && tensor.data.size() > kMaxSharedBytes) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(field, ".shared_data has ", tensor.data.size(), " bytes, expected at most ",
-                     kMaxSharedBytes, " of ", v1::DType_Name(tensor.dtype), " in one call"));
+    return InvalidRequest(field, ".shared_data has ", tensor.data.size(),
+                          " bytes, expected at most ", kMaxSharedBytes, " of ",
+                          v1::DType_Name(tensor.dtype), " in one call");
   }
   return rows * RowBytes(format);
 }
@@ -139,17 +138,16 @@ absl::StatusOr<int64_t> CheckListedRows(const v1::DecodeRequest& request,
   }
   if (positions == 0 && IsLeftOut(tensor)) return 0;
   if (tensor.dtype != v1::DTYPE_I32) {
-    return absl::InvalidArgumentError(absl::StrCat("listed_rows.dtype is ", tensor.dtype,
-                                                   ", expected ", v1::DTYPE_I32, " (DTYPE_I32)"));
+    return InvalidRequest("listed_rows.dtype is ", tensor.dtype, ", expected ", v1::DTYPE_I32,
+                          " (DTYPE_I32)");
   }
   if (!tensor.scales.empty()) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("listed_rows.scales has ", tensor.scales.size(), " bytes, expected 0"));
+    return InvalidRequest("listed_rows.scales has ", tensor.scales.size(), " bytes, expected 0");
   }
   if (std::ssize(tensor.data) != positions * 4) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "listed_rows.data has ", tensor.data.size(), " bytes, expected ", positions * 4,
-        " for the items' ", positions, " positions (query_tokens times listed_rows)"));
+    return InvalidRequest("listed_rows.data has ", tensor.data.size(), " bytes, expected ",
+                          positions * 4, " for the items' ", positions,
+                          " positions (query_tokens times listed_rows)");
   }
   return CopyBytes(request);
 }

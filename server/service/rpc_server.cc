@@ -64,6 +64,8 @@ class CompletionQueueServer final : public RpcServer {
     Serve<v1::GetInfoRequest, v1::GetInfoResponse>("GetInfo", threads);
     Serve<v1::CreateSequenceRequest, v1::CreateSequenceResponse>("CreateSequence", threads);
     Serve<v1::GetSequenceRequest, v1::GetSequenceResponse>("GetSequence", threads);
+    Serve<v1::AttachSequenceRequest, v1::AttachSequenceResponse>("AttachSequence", threads);
+    Serve<v1::RenewLeasesRequest, v1::RenewLeasesResponse>("RenewLeases", threads);
     Serve<v1::ForkSequenceRequest, v1::ForkSequenceResponse>("ForkSequence", threads);
     Serve<v1::TruncateSequenceRequest, v1::TruncateSequenceResponse>("TruncateSequence", threads);
     Serve<v1::ReleaseSequenceRequest, v1::ReleaseSequenceResponse>("ReleaseSequence", threads);

@@ -59,6 +59,7 @@ class StreamCall {
     environment_.parts.metrics.CountStreams(+1);
     absl::Status status = Authenticate(context_, environment_.parts.tokens);
     if (status.ok() && !room) {
+      environment_.parts.engine.RenewAll();
       status = absl::ResourceExhaustedError(
           absl::StrCat("the stream would be above max_streams, ", max_streams()));
     }

@@ -48,7 +48,7 @@ class UnaryCall {
   void Accept() {
     absl::Status status = exchange_.Parse(serialised_, *request_);
     if (status.ok()) status = exchange_.Prepare(*request_);
-    if (!status.ok() || std::is_same_v<RequestMessage, v1::GetInfoRequest>) return Reply(status);
+    if (!status.ok() || !exchange_.kQueued) return Reply(status);
 
     exchange_.Submit(DeadlineOf(context_), [this](absl::Status answer) {
       answer_ = std::move(answer);

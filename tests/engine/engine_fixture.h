@@ -8,6 +8,7 @@
 
 #include "kernels/rows/codec.h"
 #include "kernels/rows/host_rows.h"
+#include "server/base/errors.h"
 #include "server/engine/engine.h"
 #include "tests/engine/held_backend.h"
 
@@ -29,6 +30,8 @@ class EngineTest : public ::testing::Test {
     std::optional<StatusCode> code;
     std::vector<uint8_t> output;
     std::array<uint32_t, 2> lengths = {};
+    Owner owner = Owner::kNone;
+    Reason reason = Reason::kUnspecified;
   };
 
   explicit EngineTest(EngineOptions options = {}, int32_t pages = kPages)
@@ -61,11 +64,18 @@ class EngineTest : public ::testing::Test {
       call.output.resize(op->items.size() * kMaxQueryTokens * op->heads * 1024);
       op->output = call.output.data();
     }
-    if (auto* op = std::get_if<GetOp>(&operation)) op->lengths = call.lengths.data();
+    const auto keep_state = [&call](const SequenceState& state) {
+      std::ranges::copy(state.lengths, call.lengths.begin());
+      call.owner = state.owner;
+    };
+    if (auto* op = std::get_if<GetOp>(&operation)) op->on_state = keep_state;
+    if (auto* op = std::get_if<AttachOp>(&operation)) op->on_state = keep_state;
     call.request.operation = std::move(operation);
     call.request.on_done = [&call](const absl::Status& status) {
       EXPECT_FALSE(call.code) << "answered twice";
       call.code = status.code();
+      call.reason = ReasonOf(status);
+      EXPECT_EQ(call.reason == Reason::kUnspecified, status.ok()) << status;
     };
     engine_.Submit(call.request, now_);
     return call;

@@ -112,7 +112,11 @@ class History {
     const int layer = Below(kHistoryLayers);
     const int choice = Below(100);
     if (choice < 3) return CreateOp{id};
-    if (choice < 7) return GetOp{id, call.lengths.data()};
+    if (choice < 7) {
+      return GetOp{id, [&call](const SequenceState& state) {
+                     std::ranges::copy(state.lengths, call.lengths.begin());
+                   }};
+    }
     if (choice < 22) return ForkOp{other, id};
     if (choice < 27) return ForkOp{other, id, NearLength(other, layer)};
     if (choice < 31) return TruncateOp{id, NearLength(id, layer), Revision()};
@@ -216,6 +220,9 @@ class History {
   }
 
   // The history has none of these, which concern other callers' sequences too.
+  static StatusCode Apply(const AttachOp&, const HistoryCall&) {
+    return StatusCode::kUnimplemented;
+  }
   static StatusCode Apply(const ListOp&, const HistoryCall&) { return StatusCode::kUnimplemented; }
   static StatusCode Apply(const DrainOp&, const HistoryCall&) { return StatusCode::kUnimplemented; }
 

@@ -94,6 +94,24 @@ TEST_F(Leases, ACallThatIsWaitingOrRunningKeepsItsSequence) {
   EXPECT_EQ(engine_.stats().sequences, 2);
 }
 
+TEST_F(Leases, RenewingNeedsNoPlaceInTheQueueAndGivesAWholeLease) {
+  Pass(6);
+  engine_.Renew({"a", "nobody"});
+  Pass(8);
+  EXPECT_THAT(expired_, ::testing::UnorderedElementsAre("b", "c"));
+  Pass(1);
+  EXPECT_EQ(engine_.stats().sequences, 0);
+}
+
+TEST_F(Leases, ACallThatWasRefusedUnreadKeepsThemAll) {
+  Pass(6);
+  engine_.RenewAll();
+  Pass(8);
+  EXPECT_THAT(expired_, ElementsAre());
+  Pass(1);
+  EXPECT_EQ(expired_.size(), 3);
+}
+
 TEST_F(Leases, TimeInWhichTheServerStoodStillDoesNotCount) {
   now_ += std::chrono::hours(1);
   Pass(2);

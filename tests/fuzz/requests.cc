@@ -204,8 +204,15 @@ class CallHistory {
 
   auto State() {
     std::array<std::array<uint32_t, 2>, kIds.size()> lengths = {};
-    for (size_t i = 0; i < kIds.size(); ++i) Do(GetOp{kIds[i], lengths[i].data()}).IgnoreError();
-    return std::pair(engine_.stats(), lengths);
+    std::array<std::pair<uint64_t, Owner>, kIds.size()> fences = {};
+    for (size_t i = 0; i < kIds.size(); ++i) {
+      const auto keep = [&](const SequenceState& state) {
+        std::ranges::copy(state.lengths, lengths[i].begin());
+        fences[i] = {state.revision, state.owner};
+      };
+      Do(GetOp{kIds[i], keep}).IgnoreError();
+    }
+    return std::tuple(engine_.stats(), lengths, fences);
   }
 
   template <typename Response, typename Message>

@@ -168,7 +168,7 @@ TEST_F(Contract, AMalformedDecodeIsNamedAndChangesNothing) {
       {"softmax_scale is -1,", [](Request& r) { r.set_softmax_scale(-1); }},
       {"softmax_scale is inf,", [](Request& r) { r.set_softmax_scale(INFINITY); }},
       {"softmax_scale is nan,", [](Request& r) { r.set_softmax_scale(NAN); }},
-      {"precision is 3,", [](Request& r) { r.set_precision(static_cast<v1::Precision>(3)); }},
+      {"precision is 4,", [](Request& r) { r.set_precision(static_cast<v1::Precision>(4)); }},
       {"number of items is 0,", [](Request& r) { r.clear_items(); }},
       {"items is 1025, expected 1 to 1024 (max_items)",
        [](Request& r) {
