@@ -1,5 +1,6 @@
 find_package(prometheus-cpp CONFIG REQUIRED)
-find_package(civetweb CONFIG REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(microhttpd REQUIRED IMPORTED_TARGET GLOBAL libmicrohttpd)
 find_package(spdlog CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 find_package(OpenSSL REQUIRED)
@@ -20,16 +21,18 @@ mla_one_unit(mla_engine)
 mla_library(mla_server
   SOURCES flags.cc log.cc
   DEPS mla_engine mla_kernels mla_proto absl::cleanup absl::inlined_vector absl::synchronization
-       civetweb::civetweb CLI11::CLI11 gRPC::grpc++_reflection nlohmann_json::nlohmann_json
-       OpenSSL::SSL prometheus-cpp::core spdlog::spdlog ZLIB::ZLIB)
+       CLI11::CLI11 gRPC::grpc++_reflection nlohmann_json::nlohmann_json
+       OpenSSL::SSL PkgConfig::microhttpd prometheus-cpp::core spdlog::spdlog ZLIB::ZLIB)
 # Each group is one unit, so that protobuf's and gRPC's headers are parsed as seldom as can be.
-set(plain metrics/endpoint.cc metrics/metrics.cc net/acceptor.cc net/access.cc net/address.cc
-          net/refusal.cc net/socket.cc start_backend.cc)
-set(with_protobuf memory/buffer_pool.cc memory/mapping.cc memory/regions.cc net/region_socket.cc
-                  serve.cc service/call_tensors.cc service/convert.cc service/input_tensors.cc
+set(plain metrics/endpoint.cc metrics/metrics.cc net/access.cc net/address.cc net/socket.cc
+          start_backend.cc)
+set(with_protobuf memory/buffer_pool.cc memory/call_memory.cc memory/mapping.cc memory/regions.cc
+                  net/region_socket.cc serve.cc service/call_tensors.cc service/convert.cc service/input_tensors.cc
                   supervisor.cc)
-set(with_grpc service/completion_loop.cc service/entrance.cc service/health.cc service/inflate.cc
-              service/probe_server.cc service/rpc_server.cc service/stream_call.cc service/wire.cc)
+set(with_grpc grpc/acceptor.cc grpc/refusal.cc
+              grpc/completion_loop.cc grpc/entrance.cc grpc/health.cc grpc/inflate.cc
+              grpc/probe_server.cc grpc/rich_status.cc grpc/rpc_server.cc
+              grpc/stream_call.cc grpc/wire.cc)
 set_target_properties(mla_server PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 foreach(group plain with_protobuf with_grpc)
   target_sources(mla_server PRIVATE ${${group}})

@@ -1,4 +1,5 @@
-// The log: one JSON object to a line, on stderr. Any thread may call.
+// The log: one JSON object to a line, on stderr. Any thread may call, and none waits for stderr: a
+// thread of the log's own writes the lines, and drops the oldest if too many are waiting.
 #pragma once
 
 #include <cstdint>
@@ -20,5 +21,10 @@ bool IsLogged(LogLevel level);
 
 // `message` is a fixed phrase to search for; what varies goes in `fields`.
 void Log(LogLevel level, const char* message, std::initializer_list<LogField> fields = {});
+
+int64_t DroppedLogLines();
+
+// Waits a moment for the lines so far to be written. False if stderr has not taken them.
+bool FlushLog();
 
 }  // namespace mla

@@ -1,7 +1,7 @@
 #include "server/serve.h"
 
 #include <malloc.h>
-#include <sched.h>
+#include <poll.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 
@@ -13,14 +13,16 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
+#include "kernels/cpu/host.h"
 #include "kernels/rows/names.h"
+#include "server/engine/cache_layout.h"
+#include "server/grpc/acceptor.h"
+#include "server/grpc/rpc_server.h"
 #include "server/log.h"
 #include "server/metrics/endpoint.h"
 #include "server/metrics/metrics.h"
-#include "server/net/acceptor.h"
 #include "server/net/region_socket.h"
 #include "server/service/convert.h"
-#include "server/service/rpc_server.h"
 #include "server/supervisor.h"
 
 namespace mla {
@@ -28,20 +30,27 @@ namespace {
 
 constexpr int kExitBadFlags = 2;
 
+// Before any other thread exists, and so before the first use of the log.
 void ConfigureProcess() {
   BlockStopSignals();
   std::signal(SIGPIPE, SIG_IGN);
+  // A library that aborts has just logged why. The log's thread needs a moment to write that.
+  std::signal(SIGABRT, [](int) {
+    poll(nullptr, 0, /*timeout=*/200);
+    std::signal(SIGABRT, SIG_DFL);
+    std::raise(SIGABRT);
+  });
   // By default glibc maps and unmaps each large message, and every call pays for its page faults.
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, 128 << 20);
-  ConfigureRpcLibraries();
+  // Each further arena would take 64 MiB of a limited address space, used or not.
+  if (rlimit space = {}; getrlimit(RLIMIT_AS, &space) == 0 && space.rlim_cur != RLIM_INFINITY) {
+    mallopt(M_ARENA_MAX, 1);
+  }
 }
 
-int Cores() {
-  cpu_set_t cores;
-  // It fails if there are more than the set can hold.
-  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : CPU_SETSIZE;
-}
+// Under a CPU quota, those that it pays for.
+int Cores() { return static_cast<int>(cpu::ProcessLimits().cores); }
 
 int RpcThreads(const Flags& flags) {
   return flags.rpc_threads > 0 ? flags.rpc_threads : std::clamp(Cores() / 2, 2, 8);
@@ -90,9 +99,9 @@ absl::Status AboutFlag(const char* flag, const absl::Status& status) {
                      : absl::Status(status.code(), absl::StrCat(flag, ": ", status.message()));
 }
 
-int CannotStart(const absl::Status& error) {
+[[noreturn]] void CannotStart(const absl::Status& error) {
   Log(LogLevel::kError, "cannot start", {{"error", std::string(error.message())}});
-  return absl::IsInvalidArgument(error) ? kExitBadFlags : kExitFailure;
+  Exit(absl::IsInvalidArgument(error) ? kExitBadFlags : kExitFailure);
 }
 
 absl::StatusOr<std::optional<ListeningSockets>> OpenAddress(const char* flag,
@@ -119,8 +128,6 @@ absl::StatusOr<RpcOptions> OpenSockets(const Flags& flags) {
 // server may be using. The sockets are closed again, so that probes are refused until it is ready.
 absl::Status CheckStart(const Flags& flags) {
   MLA_RETURN_IF_ERROR(CheckTlsFiles(flags.tls));
-  MLA_RETURN_IF_ERROR(
-      AboutFlag("--metrics-listen", MetricsEndpoint::CheckAddress(flags.metrics_listen)));
   const absl::StatusOr<RpcOptions> sockets = OpenSockets(flags);
   MLA_RETURN_IF_ERROR(sockets.status());
   return OpenAddress("--metrics-listen", flags.metrics_listen).status();
@@ -171,6 +178,17 @@ EngineObserver Observe(Metrics& metrics) {
               }};
 }
 
+CallMemory FitCallsToMemory(const Flags& flags, const DeviceInfo& device,
+                            const BackendOptions& layout, RpcServer& rpc) {
+  // On a GPU the cache is not in host memory, and the buffers are pinned, so already resident.
+  const int64_t cache_bytes =
+      int64_t{layout.pages} * layout.page_tokens * layout.layers * RowBytes(layout.format);
+  return CallMemory({.wanted = {flags.queue_bytes, flags.receive_bytes, kMaxMessageBytes},
+                     .parsers = rpc.parsers(),
+                     .untouched_bytes = IsGpu(device) ? 0 : cache_bytes + kBufferBytes,
+                     .apply = [&rpc](const CallBounds& bounds) { rpc.SetBounds(bounds); }});
+}
+
 // Returns only if the server could not start.
 absl::Status Serve(const Flags& flags, const DeviceWrapper& wrap) {
   std::unique_ptr<Tokens> tokens;
@@ -189,11 +207,13 @@ absl::Status Serve(const Flags& flags, const DeviceWrapper& wrap) {
                        Mapping::Create(backend, /*file=*/-1, BufferPool::kBytes));
   BufferPool buffers(std::move(pool_memory));
   Engine engine(backend, layout, Observe(metrics), {flags.idle_lease, flags.max_queue_wait});
+  MLA_ASSIGN_OR_RETURN(auto scrapes, OpenAddress("--metrics-listen", flags.metrics_listen));
   const absl::StatusOr<std::unique_ptr<MetricsEndpoint>> endpoint =
-      MetricsEndpoint::Start(flags.metrics_listen, [&] { return metrics.Render(engine, queue); });
+      MetricsEndpoint::Start(*std::move(scrapes), [&] { return metrics.Render(engine, queue); });
   MLA_RETURN_IF_ERROR(AboutFlag("--metrics-listen", endpoint.status()));
 
   v1::GetInfoResponse info = DescribeServer(device, layout);
+  info.add_features(v1::FEATURE_KEEPALIVE);
   info.set_idle_lease_seconds(Seconds(flags.idle_lease));
   info.mutable_limits()->set_max_streams(flags.max_streams);
   info.mutable_limits()->set_max_connections(MaxConnections(flags));
@@ -209,6 +229,7 @@ absl::Status Serve(const Flags& flags, const DeviceWrapper& wrap) {
       RpcServer::Start(std::move(options),
                        {info, layout, engine, queue, metrics, buffers,
                         region_socket ? &region_socket->regions() : nullptr, tokens.get()}));
+  CallMemory memory = FitCallsToMemory(flags, device, layout, *rpc);
   Log(LogLevel::kInfo, "ready",
       {{"listen", listen},
        {"metrics_listen", (*endpoint)->address().ToString()},
@@ -222,36 +243,41 @@ absl::Status Serve(const Flags& flags, const DeviceWrapper& wrap) {
        {"layers", layout.layers},
        {"page_tokens", layout.page_tokens},
        {"pages", layout.pages},
-       {"tokens", int64_t{layout.pages} * layout.page_tokens}});
+       {"tokens", int64_t{layout.pages} * layout.page_tokens},
+       {"room_bytes", memory.room_bytes()},
+       {"queue_bytes", memory.bounds().queue_bytes},
+       {"receive_bytes", memory.bounds().receive_bytes},
+       {"rpc_threads", RpcThreads(flags)},
+       {"spin_us", spin_time / std::chrono::microseconds(1)}});
 
   const int exit_code =
-      RunUntilStopped({*rpc, engine, tokens.get(), spin_time, StepTimeout(flags, device)});
+      RunUntilStopped({*rpc, engine, memory, tokens.get(), spin_time, StepTimeout(flags, device)});
   rpc.reset();
   region_socket.reset();
   Log(LogLevel::kInfo, "stopped");
-  // The rest is left to the system: civetweb takes two seconds to stop, and a failed device may
-  // never give its memory back.
-  std::exit(exit_code);
+  // The rest is left to the system, since a failed device may never give its memory back.
+  Exit(exit_code);
 }
 
 }  // namespace
 
 int ServerMain(int argc, const char* const* argv, const DeviceWrapper& wrap) {
+  ConfigureProcess();
   const absl::StatusOr<Flags> flags = ParseFlags(argc, argv);
-  if (!flags.ok()) return CannotStart(flags.status());
+  if (!flags.ok()) CannotStart(flags.status());
   if (!flags->output.empty()) {
     std::fputs(flags->output.c_str(), stdout);
     return EXIT_SUCCESS;
   }
   SetLogLevel(flags->log_level);
-  ConfigureProcess();
+  ConfigureRpcLibraries();
   absl::Status status;
   try {
     status = Serve(*flags, wrap);
   } catch (const std::bad_alloc&) {
     status = absl::ResourceExhaustedError("the host has too little memory");
   }
-  return CannotStart(status);
+  CannotStart(status);
 }
 
 }  // namespace mla

@@ -5,8 +5,8 @@
 
 namespace mla {
 
-// Serves until SIGTERM, SIGINT or a device fault, and then exits. Returns an exit code if there is
-// nothing to serve. Call it from main, before any other thread exists.
+// Serves until SIGTERM, SIGINT or a device fault, and then exits. Returns only after --help or
+// --version. Call it from main, before any other thread exists.
 int ServerMain(int argc, const char* const* argv, const DeviceWrapper& wrap = nullptr);
 
 }  // namespace mla

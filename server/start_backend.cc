@@ -6,6 +6,7 @@
 #include "kernels/base/status_macros.h"
 #include "kernels/self_test.h"
 #include "server/engine/cache_layout.h"
+#include "server/memory/call_memory.h"
 
 namespace mla {
 namespace {
@@ -27,9 +28,10 @@ absl::Status TestDevice(Device& device, const Flags& flags) {
 // calls.
 absl::StatusOr<int64_t> AutomaticCacheBytes(const Device& device, const Flags& flags) {
   MLA_ASSIGN_OR_RETURN(const size_t free, device.FreeBytes());
-  const size_t tenths = device.info().backend == "cpu" ? 5 : 9;
-  return std::min<int64_t>(free / 10 * tenths,
-                           MaxCacheBytes(flags.kv_format, flags.layers, flags.page_tokens));
+  const int64_t mappable = std::max<int64_t>(MemoryUsage::Now().MappableBytes() - kBufferBytes, 0);
+  const int64_t share =
+      device.info().backend == "cpu" ? std::min<int64_t>(free, mappable) / 2 : free / 10 * 9;
+  return std::min(share, MaxCacheBytes(flags.kv_format, flags.layers, flags.page_tokens));
 }
 
 }  // namespace

@@ -11,6 +11,7 @@
 #include "server/engine/engine_thread.h"
 #include "server/log.h"
 #include "server/memory/heap_trimmer.h"
+#include "server/watchdog.h"
 
 namespace mla {
 namespace {
@@ -27,7 +28,6 @@ constexpr auto kFaultNoticeTime = 1s;
 constexpr auto kLastMomentAfterFault = 3s;
 
 constexpr auto kTick = 100ms;
-constexpr int kTicksInASecond = 1s / kTick;
 
 // Set before SIGTERM is raised for it.
 std::atomic<bool> device_failed = false;
@@ -47,41 +47,45 @@ void ExitAtTheLatest(TimePoint deadline) {
   std::thread([deadline] {
     std::this_thread::sleep_until(deadline);
     Log(LogLevel::kWarning, "stopped before all work had finished");
+    FlushLog();
     std::_Exit(ExitCode());
   }).detach();
 }
 
-// Counts its own ticks and not the clock's, so that a process that was frozen is not taken for
-// stuck.
-class Watchdog {
+// Work that is due again and again.
+class Period {
  public:
-  Watchdog(Engine& engine, Clock::duration timeout) : engine_(engine), timeout_(timeout) {}
+  explicit Period(Clock::duration length) : length_(length) {}
 
-  void Tick() {
-    const TimePoint since = engine_.busy_since();
-    stuck_for_ = std::exchange(since_, since) == since ? stuck_for_ + kTick : 0s;
-    if (timeout_ == 0s || since == TimePoint::max() || stuck_for_ < timeout_) return;
-    engine_.Abandon(absl::DeadlineExceededError(
-        absl::StrCat("a step has not finished in --step-timeout, ", Seconds(timeout_), " s")));
+  bool Due(TimePoint now) {
+    if (now < next_) return false;
+    next_ = now + length_;
+    return true;
   }
 
  private:
-  Engine& engine_;
-  const Clock::duration timeout_;
-  TimePoint since_;
-  Clock::duration stuck_for_{};
+  const Clock::duration length_;
+  TimePoint next_;
 };
 
 int WaitForSignal(const Supervised& server) {
   const sigset_t signals = StopSignals();
   const timespec tick = {.tv_nsec = std::chrono::nanoseconds(kTick).count()};
-  Watchdog watchdog(server.engine, server.step_timeout);
+  Watchdog watchdog(server.step_timeout, kTick);
+  Period memory_check(250ms);
+  Period chores(1s);
   HeapTrimmer trimmer;
   absl::Status tokens;
-  for (int64_t ticks = 1;; ++ticks) {
+  for (;;) {
+    // This also returns early, when the process is continued after a stop.
     if (const int signal = sigtimedwait(&signals, nullptr, &tick); signal > 0) return signal;
-    watchdog.Tick();
-    if (ticks % kTicksInASecond != 0) continue;
+    const TimePoint now = Clock::now();
+    if (watchdog.Expired(server.engine.busy_since(), now)) {
+      server.engine.Abandon(absl::DeadlineExceededError(absl::StrCat(
+          "a step has not finished in --step-timeout, ", Seconds(server.step_timeout), " s")));
+    }
+    if (memory_check.Due(now)) server.memory.Refit();
+    if (!chores.Due(now)) continue;
     server.rpc.EvictStalledReaders();
     trimmer.Tick();
     if (server.tokens == nullptr) continue;
@@ -98,6 +102,12 @@ int WaitForSignal(const Supervised& server) {
 void BlockStopSignals() {
   const sigset_t signals = StopSignals();
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);
+}
+
+void Exit(int code) {
+  // exit() flushes stderr too, and would wait for ever behind the log's thread.
+  if (!FlushLog()) std::_Exit(code);
+  std::exit(code);
 }
 
 void OnDeviceFault(const absl::Status& error) {

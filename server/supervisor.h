@@ -3,8 +3,9 @@
 
 #include "absl/status/status.h"
 #include "server/engine/engine.h"
+#include "server/grpc/rpc_server.h"
+#include "server/memory/call_memory.h"
 #include "server/net/access.h"
-#include "server/service/rpc_server.h"
 
 namespace mla {
 
@@ -13,12 +14,16 @@ inline constexpr int kExitFailure = 1;
 // Before any other thread exists, so that only RunUntilStopped takes them.
 void BlockStopSignals();
 
+// Ends the process once the log is written, or soon if stderr does not take it.
+[[noreturn]] void Exit(int code);
+
 // Logs the fault and stops the server. Any thread may call.
 void OnDeviceFault(const absl::Status& error);
 
 struct Supervised {
   RpcServer& rpc;
   Engine& engine;
+  CallMemory& memory;
   Tokens* tokens;  // May be null.
   Clock::duration spin_time;
   Clock::duration step_timeout;  // 0 for none.

@@ -11,7 +11,7 @@ build_dir=$(realpath -m "${MLA_BUILD_DIR:-$root/build}")
 build_packages=(
   g++ cmake ninja-build pkg-config
   libabsl-dev libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
-  prometheus-cpp-dev libcivetweb-dev libcurl4-openssl-dev libssl-dev zlib1g-dev
+  prometheus-cpp-dev libcivetweb-dev libcurl4-openssl-dev libmicrohttpd-dev libssl-dev zlib1g-dev
   libcli11-dev libspdlog-dev nlohmann-json3-dev libboost-context-dev
   libgtest-dev libgmock-dev
 )

@@ -37,8 +37,11 @@ class QueueBudget {
     return WithReason(Reason::kOverloaded,
                       absl::ResourceExhaustedError(absl::StrCat(
                           "the queue is full: the call needs ", bytes, " bytes, and ", used_bytes(),
-                          " of --queue-bytes=", limit_bytes_, " are in use")));
+                          " of --queue-bytes=", limit_bytes(), " are in use")));
   }
+
+  // Reservations that exist stay, even if they are above the new limit.
+  void SetLimit(int64_t bytes) { limit_bytes_ = bytes; }
 
   // Whether it has refused a call since this was last asked.
   bool TakeOverflow() { return overflowed_.exchange(false); }
@@ -55,7 +58,7 @@ class QueueBudget {
     return true;
   }
 
-  const int64_t limit_bytes_;
+  Count limit_bytes_;
   Count used_bytes_ = 0;
   Count spare_bytes_ = 0;
   std::atomic<bool> overflowed_ = false;

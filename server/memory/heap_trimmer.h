@@ -3,13 +3,13 @@
 #pragma once
 
 #include <malloc.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cstdint>
 #include <cstdlib>
-#include <fstream>
 #include <utility>
+
+#include "server/memory/usage.h"
 
 namespace mla {
 
@@ -32,12 +32,7 @@ class HeapTrimmer {
   static constexpr int64_t kSteadyBytes = 1 << 20;
   static constexpr int64_t kBurstBytes = 512 << 20;
 
-  static int64_t ResidentBytes() {
-    int64_t mapped_pages = 0;
-    int64_t resident_pages = 0;
-    std::ifstream("/proc/self/statm") >> mapped_pages >> resident_pages;
-    return resident_pages * sysconf(_SC_PAGESIZE);
-  }
+  static int64_t ResidentBytes() { return MemoryUsage::Now().resident_bytes; }
 
   int64_t last_ = ResidentBytes();
   int64_t least_ = last_;  // Since the last trim, less the heap that was then in use.

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "absl/strings/str_cat.h"
+#include "server/base/errors.h"
 #include "server/log.h"
 
 namespace mla {
@@ -21,9 +22,10 @@ absl::StatusOr<std::unique_ptr<Mapping>> Mapping::Create(Backend& backend, int f
   void* address = mmap(nullptr, bytes + kGapBytes, PROT_READ | PROT_WRITE, flags, file, 0);
   if (address == MAP_FAILED) {
     const int error = errno;
-    return absl::Status(
-        error == ENOMEM ? absl::StatusCode::kResourceExhausted : absl::StatusCode::kInvalidArgument,
-        absl::StrCat("cannot map ", bytes, " bytes to read and write: ", std::strerror(error)));
+    const std::string problem =
+        absl::StrCat("cannot map ", bytes, " bytes to read and write: ", std::strerror(error));
+    if (error != ENOMEM) return InvalidRequest(problem);
+    return WithReason(Reason::kOverloaded, absl::ResourceExhaustedError(problem));
   }
   madvise(address, bytes, MADV_HUGEPAGE);  // Only a hint.
   std::unique_ptr<Mapping> mapping(new Mapping({static_cast<uint8_t*>(address), bytes}));

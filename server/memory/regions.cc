@@ -9,6 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
+#include "server/base/errors.h"
 
 namespace mla {
 namespace {
@@ -21,12 +22,12 @@ absl::StatusOr<int64_t> SealedSize(int file) {
   struct stat status = {};
   if (seals < 0 || (seals & F_SEAL_SHRINK) == 0 || fstatfs(file, &file_system) != 0 ||
       file_system.f_type != TMPFS_MAGIC || fstat(file, &status) != 0) {
-    return absl::InvalidArgumentError(
+    return InvalidRequest(
         "the descriptor is not a region: expected a memfd, without MFD_HUGETLB, that is sealed "
         "with F_SEAL_SHRINK");
   }
   if (status.st_size > 0) return status.st_size;
-  return absl::InvalidArgumentError("the region has 0 bytes, expected at least 1");
+  return InvalidRequest("the region has 0 bytes, expected at least 1");
 }
 
 }  // namespace
@@ -34,13 +35,15 @@ absl::StatusOr<int64_t> SealedSize(int file) {
 absl::StatusOr<uint64_t> Regions::Register(int file) {
   MLA_ASSIGN_OR_RETURN(const int64_t bytes, SealedSize(file));
   if (usage_.regions == kMaxRegions) {
-    return absl::ResourceExhaustedError(absl::StrCat("the region would be number ", kMaxRegions + 1,
-                                                     ", above max_regions, ", kMaxRegions));
+    return WithReason(Reason::kOverloaded, absl::ResourceExhaustedError(absl::StrCat(
+                                               "the region would be number ", kMaxRegions + 1,
+                                               ", above max_regions, ", kMaxRegions)));
   }
   if (bytes > limit_bytes_ - usage_.bytes) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("the region has ", bytes, " bytes, and ", usage_.bytes,
-                     " of --shared-memory-bytes=", limit_bytes_, " are in use"));
+    return WithReason(bytes > limit_bytes_ ? Reason::kInvalidRequest : Reason::kOverloaded,
+                      absl::ResourceExhaustedError(
+                          absl::StrCat("the region has ", bytes, " bytes, and ", usage_.bytes,
+                                       " of --shared-memory-bytes=", limit_bytes_, " are in use")));
   }
   MLA_ASSIGN_OR_RETURN(std::unique_ptr<Mapping> mapping, Mapping::Create(backend_, file, bytes));
   usage_ = {usage_.regions + 1, usage_.bytes + bytes};
@@ -81,12 +84,15 @@ absl::StatusOr<HostBytes> Regions::Find(uint64_t id, uint64_t offset, uint64_t b
     if (const auto found = registered_.find(id); found != registered_.end()) region = found->second;
   }
   if (region == nullptr) {
-    return absl::NotFoundError(absl::StrCat("region_id ", id, " names no region"));
+    return WithReason(Reason::kRegionNotFound,
+                      absl::NotFoundError(absl::StrCat("region_id ", id, " names no region")));
   }
   const size_t size = region->bytes().size();
   if (offset > size || bytes > size - offset) {
-    return absl::OutOfRangeError(absl::StrCat("offset ", offset, " plus ", bytes,
-                                              " bytes is past the region's ", size, " bytes"));
+    return WithReason(
+        Reason::kInvalidRequest,
+        absl::OutOfRangeError(absl::StrCat("offset ", offset, " plus ", bytes,
+                                           " bytes is past the region's ", size, " bytes")));
   }
   return HostBytes{region->bytes().subspan(offset, bytes), region->pinned() && offset % 16 == 0,
                    std::move(region)};

@@ -1,60 +1,62 @@
 #include "server/metrics/endpoint.h"
 
-#include <civetweb.h>
+#include <microhttpd.h>
 
-#include <array>
+#include <string_view>
 
 namespace mla {
 namespace {
 
-// Answers every request, so that civetweb's own file and script handlers are never reached.
-int Respond(mg_connection* connection) {
-  const mg_request_info& request = *mg_get_request_info(connection);
-  const std::string method = request.request_method;
-  if (request.local_uri == nullptr || std::string(request.local_uri) != "/metrics") {
-    mg_send_http_error(connection, 404, "%s", "The only page is /metrics.");
-    return 404;
+// More scrapers wait to be accepted, and an idle connection soon makes room for them.
+constexpr unsigned kMaxScrapers = 32;
+constexpr unsigned kIdleSeconds = 2;
+
+MHD_Result SendPage(MHD_Connection* connection, unsigned status, std::string text) {
+  MHD_Response* const response =
+      MHD_create_response_from_buffer(text.size(), text.data(), MHD_RESPMEM_MUST_COPY);
+  if (response == nullptr) return MHD_NO;
+  MHD_add_response_header(response, MHD_HTTP_HEADER_CONTENT_TYPE,
+                          "text/plain; version=0.0.4; charset=utf-8");
+  const MHD_Result result = MHD_queue_response(connection, status, response);
+  MHD_destroy_response(response);
+  return result;
+}
+
+MHD_Result Respond(void* render, MHD_Connection* connection, const char* path, const char* method,
+                   const char* /*version*/, const char* /*body*/, size_t* /*body_bytes*/,
+                   void** /*state*/) {
+  using std::string_view_literals::operator""sv;
+  if (path != "/metrics"sv) {
+    return SendPage(connection, MHD_HTTP_NOT_FOUND, "The only page is /metrics.");
   }
-  if (method != "GET" && method != "HEAD") {
-    mg_send_http_error(connection, 405, "%s", "Use GET.");
-    return 405;
+  if (method != "GET"sv && method != "HEAD"sv) {
+    return SendPage(connection, MHD_HTTP_METHOD_NOT_ALLOWED, "Use GET.");
   }
-  const std::string page = (*static_cast<std::function<std::string()>*>(request.user_data))();
-  mg_send_http_ok(connection, "text/plain; version=0.0.4; charset=utf-8", std::ssize(page));
-  if (method == "GET") mg_write(connection, page.data(), page.size());
-  return 200;
+  return SendPage(connection, MHD_HTTP_OK, (*static_cast<MetricsEndpoint::Renderer*>(render))());
 }
 
 }  // namespace
 
-absl::Status MetricsEndpoint::CheckAddress(const Address& address) {
-  if (!address.host.starts_with('[') || mg_check_feature(MG_FEATURES_IPV6) != 0) {
-    return absl::OkStatus();
+absl::StatusOr<std::unique_ptr<MetricsEndpoint>> MetricsEndpoint::Start(ListeningSockets sockets,
+                                                                        Renderer render) {
+  std::unique_ptr<MetricsEndpoint> endpoint(
+      new MetricsEndpoint(std::move(sockets), std::move(render)));
+  for (const File& socket : endpoint->sockets_.files()) {
+    MHD_Daemon* const daemon = MHD_start_daemon(
+        MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC, /*port=*/0, nullptr, nullptr, Respond,
+        &endpoint->render_, MHD_OPTION_LISTEN_SOCKET, socket.get(), MHD_OPTION_CONNECTION_LIMIT,
+        kMaxScrapers, MHD_OPTION_CONNECTION_TIMEOUT, kIdleSeconds, MHD_OPTION_END);
+    if (daemon == nullptr) return absl::UnavailableError("cannot start the HTTP server");
+    endpoint->daemons_.push_back(daemon);
   }
-  return absl::InvalidArgumentError("expected an IPv4 address: this build's civetweb has no IPv6");
-}
-
-absl::StatusOr<std::unique_ptr<MetricsEndpoint>> MetricsEndpoint::Start(
-    const Address& address, std::function<std::string()> render) {
-  std::unique_ptr<MetricsEndpoint> endpoint(new MetricsEndpoint);
-  endpoint->address_ = address;
-  endpoint->render_ = std::move(render);
-
-  const std::string ports = address.ToString();
-  std::array<const char*, 7> options = {"listening_ports",    ports.c_str(), "num_threads", "4",
-                                        "request_timeout_ms", "2000",        nullptr};
-  const mg_callbacks callbacks = {.begin_request = Respond};
-  endpoint->context_ = mg_start(&callbacks, &endpoint->render_, options.data());
-  mg_server_port bound = {};
-  if (endpoint->context_ == nullptr || mg_get_server_ports(endpoint->context_, 1, &bound) != 1) {
-    return absl::UnavailableError("cannot listen on " + ports);
-  }
-  endpoint->address_.port = bound.port;
   return endpoint;
 }
 
 MetricsEndpoint::~MetricsEndpoint() {
-  if (context_ != nullptr) mg_stop(context_);
+  for (MHD_Daemon* const daemon : daemons_) {
+    MHD_quiesce_daemon(daemon);  // Hands the socket back, which it would otherwise close.
+    MHD_stop_daemon(daemon);
+  }
 }
 
 }  // namespace mla

@@ -1,36 +1,37 @@
-// Serves /metrics over HTTP. It uses civetweb as prometheus-cpp's Exposer does, because the Exposer
-// adds series of its own whose names cannot be made to start with mla_.
+// Serves /metrics over HTTP. prometheus-cpp's own Exposer adds series whose names cannot be made to
+// start with mla_, and Debian builds it without IPv6.
 #pragma once
 
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/net/address.h"
+#include "server/net/socket.h"
 
-struct mg_context;
+struct MHD_Daemon;
 
 namespace mla {
 
 class MetricsEndpoint {
  public:
-  // Refuses an IPv6 address if civetweb was built without IPv6, as Debian 12's is.
-  static absl::Status CheckAddress(const Address& address);
+  using Renderer = std::function<std::string()>;
 
   // `render` is called on the endpoint's threads until it is destroyed.
-  static absl::StatusOr<std::unique_ptr<MetricsEndpoint>> Start(
-      const Address& address, std::function<std::string()> render);
+  static absl::StatusOr<std::unique_ptr<MetricsEndpoint>> Start(ListeningSockets sockets,
+                                                                Renderer render);
   ~MetricsEndpoint();
 
-  const Address& address() const { return address_; }  // With the port that was bound.
+  const Address& address() const { return sockets_.address(); }
 
  private:
-  MetricsEndpoint() = default;
+  MetricsEndpoint(ListeningSockets sockets, Renderer render)
+      : sockets_(std::move(sockets)), render_(std::move(render)) {}
 
-  Address address_;
-  std::function<std::string()> render_;
-  mg_context* context_ = nullptr;
+  const ListeningSockets sockets_;
+  Renderer render_;
+  std::vector<MHD_Daemon*> daemons_;  // One for each socket.
 };
 
 }  // namespace mla

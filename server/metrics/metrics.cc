@@ -9,6 +9,7 @@
 #include <mutex>
 
 #include "kernels/rows/names.h"
+#include "server/log.h"
 
 namespace mla {
 namespace {
@@ -73,6 +74,9 @@ struct Metrics::Series {
   Gauge& shared_bytes = AddGauge("mla_shared_bytes", "The size of those regions.");
 
   std::mutex render_mutex;  // Keeps one scrape's gauges consistent with one another.
+  Counter& log_lines_dropped =
+      Counters("mla_log_lines_dropped_total", "Log lines that stderr did not take in time.")
+          .Add({});
   Gauge& pages_free = AddGauge("mla_pages_free", "Pages that no sequence holds.");
   Gauge& pages_used = AddGauge("mla_pages_used", "Pages that some sequence holds.");
   Gauge& pages_shared = AddGauge("mla_pages_shared", "Used pages that several sequences hold.");
@@ -159,6 +163,8 @@ void Metrics::SetSharedMemory(int64_t regions, int64_t bytes) {
 
 std::string Metrics::Render(const Engine& engine, const QueueBudget& queue) {
   const std::lock_guard lock(series_->render_mutex);
+  Counter& dropped = series_->log_lines_dropped;
+  dropped.Increment(static_cast<double>(DroppedLogLines()) - dropped.Value());
   const CacheStats cache = engine.stats();
   series_->pages_free.Set(cache.free_pages);
   series_->pages_used.Set(cache.total_pages - cache.free_pages);

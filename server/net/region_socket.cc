@@ -14,6 +14,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
 #include "mla/v1/decode.pb.h"
+#include "server/base/errors.h"
 
 namespace mla {
 namespace {
@@ -102,6 +103,7 @@ bool RegionSocket::OnReadable(Connection& connection) {
   v1::RegisterRegionResponse response;
   response.set_code(static_cast<uint32_t>(region.status().code()));
   response.set_message(std::string(region.status().message()));
+  response.set_reason(static_cast<v1::ErrorReason>(ReasonOf(region.status())));
   if (region.ok()) {
     connection.region = *region;
     response.set_region_id(*region);
@@ -133,16 +135,18 @@ absl::StatusOr<uint64_t> RegionSocket::ReceiveRegion(int socket) {
   v1::RegisterRegionRequest request;
   if (descriptor < 0 || (message.msg_flags & (MSG_TRUNC | MSG_CTRUNC)) != 0 ||
       !request.ParseFromArray(text.data(), static_cast<int>(size))) {
-    return absl::InvalidArgumentError(absl::StrCat("expected a RegisterRegionRequest of at most ",
-                                                   text.size(), " bytes, with one descriptor"));
+    return InvalidRequest("expected a RegisterRegionRequest of at most ", text.size(),
+                          " bytes, with one descriptor");
   }
   if (options_.tokens != nullptr && !options_.tokens->Accepts(request.token())) {
-    return absl::UnauthenticatedError("token is missing or wrong");
+    return WithReason(Reason::kAccessDenied,
+                      absl::UnauthenticatedError("token is missing or wrong"));
   }
   if (request.instance_id() != options_.instance_id) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("instance_id is \"", absl::CEscape(request.instance_id()),
-                     "\", but this server's is \"", options_.instance_id, "\""));
+    return WithReason(Reason::kInvalidRequest,
+                      absl::FailedPreconditionError(
+                          absl::StrCat("instance_id is \"", absl::CEscape(request.instance_id()),
+                                       "\", but this server's is \"", options_.instance_id, "\"")));
   }
   return regions_.Register(file.get());
 }

@@ -1,9 +1,9 @@
 // Any bytes, in any slices, through our own reader and through protobuf: the two must agree.
-#include "server/service/wire.h"
+#include "server/grpc/wire.h"
 
 #include <zlib.h>
 
-#include "server/service/inflate.h"
+#include "server/grpc/inflate.h"
 #include "tests/fuzz/rig.h"
 
 namespace mla::fuzz {

@@ -78,6 +78,7 @@ TEST_F(Access, EveryCallButHealthNeedsTheToken) {
               Code::UNAUTHENTICATED);
     EXPECT_EQ(Calls(service.method(i)->name(), "UNAUTHENTICATED"), 5);
   }
+  EXPECT_THAT(Info(), FailsFor(v1::ERROR_REASON_ACCESS_DENIED));
   EXPECT_THAT(InfoWith("bearer second-secret"), Succeeds());
   EXPECT_EQ(Health(), "SERVING");
   EXPECT_THAT(RawCall("/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", ":\x01*"),

@@ -1,6 +1,7 @@
 // Shutdown, device faults and steps that never end, through the wire.
 #include <csignal>
 
+#include "server/watchdog.h"
 #include "tests/server/gated_fixture.h"
 #include "tests/server/stream_fixture.h"
 
@@ -105,6 +106,29 @@ TEST_F(Gated, AProcessThatWasFrozenIsNotTakenForStuck) {
   std::this_thread::sleep_for(std::chrono::milliseconds(300));
   SetGate("open");
   ExpectMeans(running.get(), {1});
+}
+
+// Each pause cuts short one of the supervisor's sleeps. As whole ones they would come to 100 s.
+TEST_F(Gated, AProcessThatIsPausedAgainAndAgainIsNotTakenForStuck) {
+  StartGated({"--step-timeout=60s"});
+  Pending running = Stall();
+  for (int i = 0; i < 2000; ++i) {
+    server_->Signal(i % 2 == 0 ? SIGSTOP : SIGCONT);
+    std::this_thread::sleep_for(std::chrono::microseconds(500));
+  }
+  SetGate("open");
+  ExpectMeans(running.get(), {1});
+}
+
+TEST(Watchdog, CountsTheTimeThatPassedButAtMostAnIntervalForEachCheck) {
+  using std::chrono::milliseconds;
+  for (const auto& [between_checks, checks] : {std::pair(1, 1000), {100, 10}, {60'000, 10}}) {
+    Watchdog watchdog(milliseconds(1000), milliseconds(100));
+    const TimePoint began = TimePoint() + std::chrono::hours(1);
+    for (int i = 0; i <= checks; ++i) {
+      ASSERT_EQ(watchdog.Expired(began, began + i * milliseconds(between_checks)), i == checks);
+    }
+  }
 }
 
 }  // namespace

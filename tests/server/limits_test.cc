@@ -1,6 +1,6 @@
 // Reaches each advertised limit and goes one past it. These are too slow for a simulated device:
 // leave them out with --gtest_filter=-Large.*.
-#include "tests/server/wire_fixture.h"
+#include "tests/server/stream_fixture.h"
 
 namespace mla {
 namespace {
@@ -51,9 +51,24 @@ TEST_F(Large, TheLargestMessageEachWay) {
   EXPECT_TRUE(Read("a", 0, rows)->rows().data() == request.rows().data());
 
   padding += ' ';
-  EXPECT_THAT(Call(&Stub::WriteKv, request), Fails(Code::RESOURCE_EXHAUSTED, "268435456"));
+  EXPECT_THAT(Call(&Stub::WriteKv, request),
+              ::testing::AllOf(Fails(Code::RESOURCE_EXHAUSTED, "268435456"),
+                               FailsFor(v1::ERROR_REASON_MESSAGE_TOO_LARGE)));
   ASSERT_THAT(Write("a", rows, ZeroRows(1)), Succeeds());
   EXPECT_THAT(Read("a", 0, rows + 1), Fails(Code::INVALID_ARGUMENT, "max_message_bytes"));
+}
+
+TEST_F(Large, AnOversizeMessageEndsItsStreamAfterTheRepliesThatAreOwed) {
+  Start();
+  v1::DecodeStreamRequest oversize;
+  *oversize.mutable_request()->mutable_query() = ZeroRows(240'000);
+  BareStream stream(*stub_);
+  ASSERT_TRUE(stream.Send(1, MeanRequest({{"a", 1, {3}}})));
+  stream.Send(oversize);
+  ExpectMeans(stream.Receive(1), {3});
+  const Reply<v1::DecodeResponse> end = stream.Receive(2);
+  EXPECT_THAT(end, Fails(Code::RESOURCE_EXHAUSTED, "larger than max"));
+  EXPECT_THAT(end, FailsFor(v1::ERROR_REASON_MESSAGE_TOO_LARGE));
 }
 
 TEST_F(Large, ADecodeWhoseReplyCouldNotBeSentIsRefusedBeforeItWrites) {

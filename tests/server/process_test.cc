@@ -1,5 +1,4 @@
 // The server as an operator meets it: flags, sockets, logs, metrics and signals.
-#include <civetweb.h>
 #include <unistd.h>
 
 #include <google/protobuf/struct.pb.h>
@@ -8,6 +7,7 @@
 #include <csignal>
 #include <filesystem>
 #include <fstream>
+#include <sstream>
 
 #include "kernels/cpu/host.h"
 #include "tests/server/wire_fixture.h"
@@ -62,9 +62,13 @@ TEST_F(Process, ABadValueStopsTheStartWithOneLine) {
   for (const auto& [flag, text] : cases) ExpectNoStart({flag}, 2, text);
 }
 
-TEST_F(Process, MetricsOverIpv6AreRefusedWithTheReason) {
-  if (mg_check_feature(MG_FEATURES_IPV6) != 0) GTEST_SKIP() << "this civetweb has IPv6";
-  ExpectNoStart({"--metrics-listen=[::1]:0"}, 2, "--metrics-listen: expected an IPv4 address");
+TEST_F(Process, ServesMetricsOverIpv6) {
+  const std::string addresses =
+      (std::stringstream() << std::ifstream("/proc/net/if_inet6").rdbuf()).str();
+  if (addresses.find(" lo\n") == std::string::npos) GTEST_SKIP() << "this machine has no IPv6";
+  Start({"--metrics-listen=[::1]:0"});
+  EXPECT_THAT(server_->metrics_address(), StartsWith("[::1]:"));
+  EXPECT_EQ(Metric("mla_sequences"), 2);
 }
 
 TEST_F(Process, TooLittleMemoryStopsTheStart) {

@@ -20,10 +20,14 @@ class BareStream {
   // Expects the next reply to have `tag`. If the stream ends instead, gives its status.
   Reply<v1::DecodeResponse> Receive(uint64_t tag) {
     v1::DecodeStreamResponse reply;
-    if (!stream_->Read(&reply)) return {stream_->Finish()};
+    if (!stream_->Read(&reply)) {
+      const grpc::Status status = stream_->Finish();
+      return {status, {}, ReasonIn(status)};
+    }
     EXPECT_EQ(reply.tag(), tag);
     EXPECT_EQ(reply.has_response(), reply.code() == 0);
-    return {{static_cast<Code>(reply.code()), reply.message()}, reply.response()};
+    EXPECT_EQ(reply.reason() == v1::ERROR_REASON_UNSPECIFIED, reply.code() == 0) << reply.message();
+    return {{static_cast<Code>(reply.code()), reply.message()}, reply.response(), reply.reason()};
   }
 
   void CloseSending() { stream_->WritesDone(); }

@@ -17,6 +17,7 @@
 #include "absl/strings/str_split.h"
 #include "kernels/rows/host_rows.h"
 #include "kernels/rows/reference.h"
+#include "mla/rpc/status.pb.h"
 #include "mla/v1/decode.grpc.pb.h"
 #include "tests/support/server_process.h"
 
@@ -33,14 +34,46 @@ struct Reply {
 
   grpc::Status status;
   Message message;
+  v1::ErrorReason reason = v1::ERROR_REASON_UNSPECIFIED;
 };
+
+// The ErrorInfo in a status's details. Empty if there is none.
+inline rpc::ErrorInfo ErrorInfoOf(const grpc::Status& status) {
+  rpc::Status details;
+  rpc::ErrorInfo info;
+  if (!details.ParseFromString(status.error_details()) || details.details().empty()) return info;
+  EXPECT_EQ(details.code(), status.error_code());
+  EXPECT_EQ(details.message(), status.error_message());
+  EXPECT_EQ(details.details(0).type_url(), "type.googleapis.com/google.rpc.ErrorInfo");
+  EXPECT_TRUE(info.ParseFromString(details.details(0).value()));
+  return info;
+}
+
+inline v1::ErrorReason ReasonIn(const grpc::Status& status) {
+  v1::ErrorReason reason = v1::ERROR_REASON_UNSPECIFIED;
+  v1::ErrorReason_Parse("ERROR_REASON_" + ErrorInfoOf(status).reason(), &reason);
+  return reason;
+}
 
 template <typename Message>
 void PrintTo(const Reply<Message>& reply, std::ostream* out) {
-  *out << "code " << reply.status.error_code() << ": " << reply.status.error_message();
+  *out << "code " << reply.status.error_code() << ", " << v1::ErrorReason_Name(reply.reason) << ": "
+       << reply.status.error_message();
+}
+
+// Holds every test to the rule that the server gives its errors reasons.
+template <typename Message>
+void ExpectAReason(const Reply<Message>& reply) {
+  const auto ok_or_from_grpc = ::testing::AnyOf(Code::OK, Code::CANCELLED, Code::DEADLINE_EXCEEDED,
+                                                Code::UNAVAILABLE, Code::UNIMPLEMENTED);
+  if (reply.reason != v1::ERROR_REASON_UNSPECIFIED) return;
+  EXPECT_THAT(reply.status.error_code(), ok_or_from_grpc)
+      << "no reason for: " << reply.status.error_message();
+  EXPECT_EQ(reply.status.error_details(), "") << reply.status.error_message();
 }
 
 MATCHER(Succeeds, "") { return arg.status.ok(); }
+MATCHER_P(FailsFor, reason, "") { return arg.reason == reason; }
 MATCHER_P2(Fails, code, text, "") {
   return arg.status.error_code() == code &&
          arg.status.error_message().find(text) != std::string::npos;
@@ -168,8 +201,8 @@ class WireTest : public ::testing::Test {
   // Calls go over a new connection from now on.
   void Dial(const std::string& target,
             const std::shared_ptr<grpc::ChannelCredentials>& credentials =
-                grpc::InsecureChannelCredentials()) {
-    grpc::ChannelArguments arguments;
+                grpc::InsecureChannelCredentials(),
+            grpc::ChannelArguments arguments = {}) {
     arguments.SetMaxReceiveMessageSize(-1);
     arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
     arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
@@ -198,6 +231,8 @@ class WireTest : public ::testing::Test {
     grpc::ClientContext plain;
     Reply<Response> reply;
     reply.status = (*stub_.*method)(context != nullptr ? context : &plain, request, &reply.message);
+    reply.reason = ReasonIn(reply.status);
+    ExpectAReason(reply);
     return reply;
   }
 
@@ -217,6 +252,8 @@ class WireTest : public ::testing::Test {
     void* tag = nullptr;
     bool ok = false;
     completions.Next(&tag, &ok);
+    reply.reason = ReasonIn(reply.status);
+    ExpectAReason(reply);
     if (grpc::Slice whole; buffer.DumpToSingleSlice(&whole).ok()) {
       reply.message.assign(whole.begin(), whole.end());
     }

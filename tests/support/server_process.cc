@@ -1,7 +1,7 @@
 #include "tests/support/server_process.h"
 
-#include <arpa/inet.h>
 #include <fcntl.h>
+#include <netdb.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
@@ -60,7 +60,8 @@ std::string TestBackend() {
 }
 
 absl::StatusOr<std::unique_ptr<ServerProcess>> ServerProcess::Spawn(
-    const std::vector<std::string>& flags, const std::string& program) {
+    const std::vector<std::string>& flags, const std::string& program,
+    const std::function<void()>& before_exec) {
   std::string path = std::filesystem::read_symlink("/proc/self/exe").replace_filename(program);
   if (access(path.c_str(), X_OK) != 0) return absl::ErrnoToStatus(errno, path);
   std::vector<std::string> arguments = WithDefaults(flags);
@@ -77,6 +78,7 @@ absl::StatusOr<std::unique_ptr<ServerProcess>> ServerProcess::Spawn(
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     dup2(log_file, STDOUT_FILENO);
     dup2(log_file, STDERR_FILENO);
+    if (before_exec) before_exec();
     execv(argv[0], argv.data());
     _exit(127);
   }
@@ -89,17 +91,23 @@ absl::StatusOr<std::unique_ptr<ServerProcess>> ServerProcess::Spawn(
 }
 
 absl::StatusOr<std::unique_ptr<ServerProcess>> ServerProcess::Start(
-    const std::vector<std::string>& flags, const std::string& program) {
-  MLA_ASSIGN_OR_RETURN(std::unique_ptr<ServerProcess> server, Spawn(flags, program));
+    const std::vector<std::string>& flags, const std::string& program,
+    const std::function<void()>& before_exec) {
+  MLA_ASSIGN_OR_RETURN(std::unique_ptr<ServerProcess> server, Spawn(flags, program, before_exec));
+  MLA_RETURN_IF_ERROR(server->AwaitReady([&] { return server->Log(); }));
+  return server;
+}
+
+absl::Status ServerProcess::AwaitReady(const std::function<std::string()>& log) {
   const Clock::time_point deadline = Clock::now() + kStartTimeout;
-  while (Clock::now() < deadline && !server->Wait(kPollInterval)) {
-    if (const auto ready = Between(server->Log(), R"("message":"ready")", '\n')) {
-      server->address_ = Between(*ready, R"("listen":")", '"').value_or("");
-      server->metrics_address_ = Between(*ready, R"("metrics_listen":")", '"').value_or("");
-      return server;
+  while (Clock::now() < deadline && !Wait(kPollInterval)) {
+    if (const auto ready = Between(log(), R"("message":"ready")", '\n')) {
+      address_ = Between(*ready, R"("listen":")", '"').value_or("");
+      metrics_address_ = Between(*ready, R"("metrics_listen":")", '"').value_or("");
+      return absl::OkStatus();
     }
   }
-  return absl::UnavailableError(program + " did not become ready:\n" + server->Log());
+  return absl::UnavailableError("the server did not become ready:\n" + Log());
 }
 
 ServerProcess::~ServerProcess() {
@@ -121,14 +129,19 @@ std::string ServerProcess::Log() const {
 
 absl::StatusOr<std::string> ServerProcess::Scrape(const std::string& path) const {
   const size_t colon = metrics_address_.rfind(':');
-  sockaddr_in address = {.sin_family = AF_INET,
-                         .sin_port = htons(std::stoi(metrics_address_.substr(colon + 1))),
-                         .sin_addr = {htonl(INADDR_LOOPBACK)}};
-  const int connection = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  std::string host = metrics_address_.substr(0, colon);
+  if (host.starts_with('[')) host = host.substr(1, host.size() - 2);
+  const addrinfo hints = {.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM};
+  addrinfo* address = nullptr;
+  if (getaddrinfo(host.c_str(), &metrics_address_[colon + 1], &hints, &address) != 0) {
+    return absl::InvalidArgumentError(metrics_address_ + " is not an address");
+  }
+  const absl::Cleanup freer = [&] { freeaddrinfo(address); };
+  const int connection = socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
   if (connection < 0) return absl::ErrnoToStatus(errno, "socket");
   const absl::Cleanup closer = [&] { close(connection); };
   const std::string request = "GET " + path + " HTTP/1.0\r\n\r\n";
-  if (connect(connection, reinterpret_cast<sockaddr*>(&address), sizeof address) != 0 ||
+  if (connect(connection, address->ai_addr, address->ai_addrlen) != 0 ||
       send(connection, request.data(), request.size(), MSG_NOSIGNAL) < 0) {
     return absl::ErrnoToStatus(errno, metrics_address_);
   }

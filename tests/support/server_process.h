@@ -4,6 +4,7 @@
 #include <sys/types.h>
 
 #include <chrono>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -21,17 +22,23 @@ class ServerProcess {
  public:
   // Starts `program`, which lies beside the running one, and waits until it is ready. `flags` are
   // of the form "--name=value". Unless they say otherwise it gets TestBackend(), a cache of 64 MiB
-  // and free loopback ports. If it exits instead, the error holds its log.
+  // and free loopback ports. If it exits instead, the error holds its log. `before_exec` runs in
+  // the child, and may only make system calls.
   static absl::StatusOr<std::unique_ptr<ServerProcess>> Start(
-      const std::vector<std::string>& flags = {}, const std::string& program = "mla-server");
+      const std::vector<std::string>& flags = {}, const std::string& program = "mla-server",
+      const std::function<void()>& before_exec = nullptr);
 
   // The same without the wait, for a server that is expected to exit.
   static absl::StatusOr<std::unique_ptr<ServerProcess>> Spawn(
-      const std::vector<std::string>& flags, const std::string& program = "mla-server");
+      const std::vector<std::string>& flags, const std::string& program = "mla-server",
+      const std::function<void()>& before_exec = nullptr);
 
   ServerProcess(const ServerProcess&) = delete;
   ServerProcess& operator=(const ServerProcess&) = delete;
   ~ServerProcess();
+
+  // Learns the addresses from `log`, which returns all that the server has logged so far.
+  absl::Status AwaitReady(const std::function<std::string()>& log);
 
   const std::string& address() const { return address_; }  // A gRPC target.
   const std::string& metrics_address() const { return metrics_address_; }

@@ -52,7 +52,7 @@ sharedMemory:
   bytes: 4GiB
 
 listen:
-  # Of all three ports. The metrics need IPv4.
+  # Of all three ports. 0.0.0.0 serves both IPv4 and IPv6.
   host: 0.0.0.0
   grpcPort: 50051
   healthPort: 50052

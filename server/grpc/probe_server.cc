@@ -1,4 +1,4 @@
-#include "server/service/probe_server.h"
+#include "server/grpc/probe_server.h"
 
 #include <pthread.h>
 
@@ -10,9 +10,11 @@ constexpr std::chrono::milliseconds kProbeInterval(20);
 
 }  // namespace
 
-absl::Status ProbeServer::Start(ListeningSockets sockets, Metrics& metrics) {
+absl::Status ProbeServer::Start(ListeningSockets sockets) {
   grpc::ServerBuilder builder;
-  ConfigureBuilder(builder, {.message_bytes = kMaxHealthRequestBytes, .memory_bytes = 32 << 20});
+  ConfigureBuilder(builder, /*reflection=*/false);
+  builder.SetMaxReceiveMessageSize(kMaxHealthRequestBytes);
+  builder.SetResourceQuota(grpc::ResourceQuota().Resize(32 << 20));
   builder.RegisterService(&health_);
   entrance_.emplace(builder, std::move(sockets), TlsFiles());
   queue_ = builder.AddCompletionQueue();
@@ -20,7 +22,7 @@ absl::Status ProbeServer::Start(ListeningSockets sockets, Metrics& metrics) {
   if (server_ == nullptr) return absl::UnavailableError("cannot start gRPC for --health-listen");
   health_.Start(queue_.get());
   thread_ = std::thread(&ProbeServer::Run, this);
-  return entrance_->Open(kMaxConnections, metrics);
+  return entrance_->Open(kMaxConnections, parts_);
 }
 
 ProbeServer::~ProbeServer() {

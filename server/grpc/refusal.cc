@@ -1,9 +1,11 @@
-#include "server/net/refusal.h"
+#include "server/grpc/refusal.h"
 
 #include <sys/socket.h>
 
 #include <algorithm>
 #include <cstdint>
+
+#include "absl/strings/escaping.h"
 
 namespace mla {
 namespace {
@@ -33,10 +35,25 @@ std::string Frame(char type, char flags, uint32_t stream, const std::string& pay
   return Word(payload.size()).substr(1) + type + flags + Word(stream) + payload;
 }
 
-// HPACK's plainest form, for a name and a value of under 127 bytes.
+// HPACK's string with no Huffman code. A length from 127 up goes on in groups of seven bits.
+std::string Literal(const std::string& text) {
+  if (text.size() < 127) return static_cast<char>(text.size()) + text;
+  std::string length = "\x7f";
+  size_t rest = text.size() - 127;
+  for (; rest >= 128; rest /= 128) length += static_cast<char>(rest % 128 + 128);
+  return length + static_cast<char>(rest) + text;
+}
+
+// In HPACK's plainest form, which uses no table.
 std::string Header(const std::string& name, const std::string& value) {
-  return std::string{0, static_cast<char>(name.size())} + name + static_cast<char>(value.size()) +
-         value;
+  return '\0' + Literal(name) + Literal(value);
+}
+
+std::string Trailers(const grpc::Status& error) {
+  return Header(":status", "200") + Header("content-type", "application/grpc") +
+         Header("grpc-status", std::to_string(error.error_code())) +
+         Header("grpc-message", error.error_message()) +
+         Header("grpc-status-details-bin", absl::Base64Escape(error.error_details()));
 }
 
 std::string GoAway(uint32_t last_stream, const std::string& reason) {
@@ -45,13 +62,13 @@ std::string GoAway(uint32_t last_stream, const std::string& reason) {
 
 }  // namespace
 
-Refusal::Refusal(File socket, std::string reason)
-    : socket_(std::move(socket)), reason_(std::move(reason)) {
+Refusal::Refusal(File socket, const grpc::Status& error)
+    : socket_(std::move(socket)), error_(error) {
   Send(Frame(kSettingsFrame, 0, 0, ""));
 }
 
 Refusal::~Refusal() {
-  if (!answered_) Send(GoAway(0, reason_));
+  if (!answered_) Send(GoAway(0, error_.error_message()));
 }
 
 void Refusal::Read() {
@@ -65,12 +82,9 @@ void Refusal::Read() {
        frame += kFrameHeaderBytes + (WordAt(received_, frame) >> 8)) {
     if (received_[frame + 3] != kHeadersFrame) continue;
     const uint32_t stream = WordAt(received_, frame + 5);
-    const std::string unavailable = Header(":status", "200") +
-                                    Header("content-type", "application/grpc") +
-                                    Header("grpc-status", "14") + Header("grpc-message", reason_);
     answered_ = true;
-    return Send(Frame(kHeadersFrame, kEndStreamAndHeaders, stream, unavailable) +
-                GoAway(stream, reason_));
+    return Send(Frame(kHeadersFrame, kEndStreamAndHeaders, stream, Trailers(error_)) +
+                GoAway(stream, error_.error_message()));
   }
 }
 

@@ -5,19 +5,14 @@
 
 #include <memory>
 
-#include "server/metrics/metrics.h"
-#include "server/net/acceptor.h"
+#include "server/grpc/acceptor.h"
+#include "server/grpc/rpc_server.h"
 #include "server/net/access.h"
 
 namespace mla {
 
-struct BuilderLimits {
-  int message_bytes;
-  int64_t memory_bytes;  // Past this, gRPC cancels calls until it is below again.
-  bool reflection = false;
-};
-
-void ConfigureBuilder(grpc::ServerBuilder& builder, BuilderLimits limits);
+// The settings that all our gRPC servers share.
+void ConfigureBuilder(grpc::ServerBuilder& builder, bool reflection);
 
 // One address.
 class Entrance {
@@ -26,7 +21,7 @@ class Entrance {
   Entrance(grpc::ServerBuilder& builder, ListeningSockets sockets, const TlsFiles& tls);
 
   // Once it has started. It must outlive this.
-  absl::Status Open(int max_connections, Metrics& metrics);
+  absl::Status Open(int max_connections, const ServiceParts& parts);
   Acceptor& acceptor() { return *acceptor_; }
 
  private:

@@ -1,18 +1,19 @@
-#include "server/service/rpc_server.h"
+#include "server/grpc/rpc_server.h"
 
 #include <google/protobuf/stubs/logging.h>
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/resource_quota.h>
 
 #include <deque>
 #include <thread>
 
 #include "absl/synchronization/mutex.h"
 #include "server/engine/cache_layout.h"
-#include "server/service/entrance.h"
-#include "server/service/health.h"
-#include "server/service/probe_server.h"
-#include "server/service/stream_call.h"
-#include "server/service/unary_call.h"
+#include "server/grpc/entrance.h"
+#include "server/grpc/health.h"
+#include "server/grpc/probe_server.h"
+#include "server/grpc/stream_call.h"
+#include "server/grpc/unary_call.h"
 
 namespace mla {
 namespace {
@@ -21,6 +22,9 @@ namespace {
 constexpr std::chrono::milliseconds kGoodbyeTime(250);
 // How long a reply may go unread while the queue is refusing calls.
 constexpr std::chrono::seconds kReadTime(10);
+
+// Reflection is the only service with threads of gRPC's own, one for each of its calls.
+constexpr int kMaxReflectionThreads = 16;
 
 void WaitForZero(const std::atomic<int64_t>& count, TimePoint deadline) {
   while (count > 0 && Clock::now() < deadline) {
@@ -49,9 +53,11 @@ class CompletionQueueServer final : public RpcServer {
     }
     grpc::ServerBuilder builder;
     // gRPC answers reflection itself, and would not ask for the token.
-    ConfigureBuilder(builder, {.message_bytes = kMaxMessageBytes,
-                               .memory_bytes = options.receive_bytes,
-                               .reflection = parts.tokens == nullptr});
+    ConfigureBuilder(builder, /*reflection=*/parts.tokens == nullptr);
+    builder.SetMaxReceiveMessageSize(-1);  // See CheckMessageSize.
+    builder.SetMaxSendMessageSize(kMaxMessageBytes);
+    builder.SetResourceQuota(
+        quota_.Resize(options.receive_bytes).SetMaxThreads(kMaxReflectionThreads));
     entrances_.emplace_back(builder, std::move(options.listen), options.tls);
     if (options.local) entrances_.emplace_back(builder, *std::move(options.local), TlsFiles());
     builder.RegisterService(&environment_.service);
@@ -78,13 +84,20 @@ class CompletionQueueServer final : public RpcServer {
     ExpectStream(environment_, AddMethod("DecodeStream"));
     environment_.loop->Start(threads);
     if (options.health) {
-      MLA_RETURN_IF_ERROR(
-          probes_.emplace(parts.engine).Start(*std::move(options.health), parts.metrics));
+      MLA_RETURN_IF_ERROR(probes_.emplace(parts).Start(*std::move(options.health)));
     }
     for (Entrance& entrance : entrances_) {
-      MLA_RETURN_IF_ERROR(entrance.Open(parts.info.limits().max_connections(), parts.metrics));
+      MLA_RETURN_IF_ERROR(entrance.Open(parts.info.limits().max_connections(), parts));
     }
     return absl::OkStatus();
+  }
+
+  int parsers() const override { return environment_.loop->slow_threads(); }
+
+  void SetBounds(const CallBounds& bounds) override {
+    environment_.parts.queue.SetLimit(bounds.queue_bytes);
+    environment_.inflate_bytes = bounds.inflate_bytes;
+    quota_.Resize(bounds.receive_bytes);
   }
 
   void RefreshHealth() override {
@@ -126,8 +139,9 @@ class CompletionQueueServer final : public RpcServer {
   }
 
   CallEnvironment environment_;
-  HealthService health_{environment_.parts.engine, environment_.calls};
+  HealthService health_{environment_.parts, environment_.calls};
   std::deque<Method> methods_;
+  grpc::ResourceQuota quota_;  // Past its size, gRPC cancels calls until it is below again.
   std::unique_ptr<grpc::Server> server_;
   std::deque<Entrance> entrances_;
   std::optional<ProbeServer> probes_;

@@ -1,4 +1,4 @@
-#include "server/service/inflate.h"
+#include "server/grpc/inflate.h"
 
 #include <grpcpp/support/proto_buffer_reader.h>
 #include <zlib.h>
@@ -8,6 +8,8 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "server/base/errors.h"
+#include "server/engine/cache_layout.h"
 
 namespace mla {
 namespace {
@@ -58,8 +60,11 @@ absl::Status InflateIfCompressed(grpc::ByteBuffer& message, size_t limit_bytes) 
       result = inflate(&stream, Z_NO_FLUSH);
     }
     if (stream.total_out > limit_bytes) {
-      return absl::ResourceExhaustedError(
-          absl::StrCat("the request inflates to more than max_message_bytes, ", limit_bytes));
+      const char* limit =
+          limit_bytes == kMaxMessageBytes ? "max_message_bytes" : "there is memory for";
+      return WithReason(Reason::kMessageTooLarge,
+                        absl::ResourceExhaustedError(absl::StrCat(
+                            "the request inflates to more than ", limit, ", ", limit_bytes)));
     }
     if (result != Z_STREAM_END) return absl::OkStatus();  // The parser will say what it is not.
     content.back() = content.back().sub(0, kSliceBytes - stream.avail_out);

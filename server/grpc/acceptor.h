@@ -12,7 +12,7 @@
 #include <unordered_map>
 
 #include "absl/status/statusor.h"
-#include "server/net/refusal.h"
+#include "server/grpc/refusal.h"
 #include "server/net/socket.h"
 
 namespace mla {
@@ -26,6 +26,7 @@ class Acceptor {
   struct Options {
     int max_connections = 0;
     bool plaintext = true;  // Whether a refused caller can be told why.
+    grpc::Status refusal;   // What it is told.
     // Takes over `socket`, and shuts it down before it closes it.
     std::function<void(int listener, int socket)> on_connection;
     std::function<void(int change)> on_count;

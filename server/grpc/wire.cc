@@ -1,4 +1,4 @@
-#include "server/service/wire.h"
+#include "server/grpc/wire.h"
 
 #include <google/protobuf/wire_format_lite.h>
 #include <grpcpp/support/proto_buffer_reader.h>
@@ -12,6 +12,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "server/base/errors.h"
 #include "server/engine/cache_layout.h"
 #include "server/service/convert.h"
 
@@ -215,12 +216,12 @@ absl::Status ParseRequest(grpc::ByteBuffer& serialised, Message& request, CallTe
   serialised.Clear();
   if (items > kMaxItems) return CheckItemCount(items);
   if (too_large) {
-    return absl::InvalidArgumentError(absl::StrCat("the request has more than ", kMaxFieldBytes,
-                                                   " bytes of fields beside its tensors"));
+    return InvalidRequest("the request has more than ", kMaxFieldBytes,
+                          " bytes of fields beside its tensors");
   }
   if (valid) return absl::OkStatus();
-  return absl::InvalidArgumentError("the request is not a valid " + request.GetTypeName() +
-                                    ": it is cut short, corrupt, or has an id that is not UTF-8");
+  return InvalidRequest("the request is not a valid ", request.GetTypeName(),
+                        ": it is cut short, corrupt, or has an id that is not UTF-8");
 }
 
 void WireReply::Enclose(int field_number) {

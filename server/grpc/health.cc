@@ -1,4 +1,4 @@
-#include "server/service/health.h"
+#include "server/grpc/health.h"
 
 #include <google/protobuf/unknown_field_set.h>
 
@@ -49,7 +49,7 @@ class HealthService::Call {
 
   // Sends what its caller has not heard yet. The service's mutex is held.
   void Update() {
-    const Engine& engine = service_.engine_;
+    const Engine& engine = service_.parts_.engine;
     const bool yes =
         engine.serving().ok() && (question_ != Question::kAccepting || !engine.stats().draining);
     Health health = yes ? Health::kServing : Health::kNotServing;
@@ -63,15 +63,14 @@ class HealthService::Call {
     const grpc::Slice slice(std::string{'\x08', static_cast<char>(health)});
     const grpc::ByteBuffer response(&slice, 1);
     if (refused_) {
-      writer_.Finish({grpc::StatusCode::RESOURCE_EXHAUSTED,
-                      absl::StrCat("the server has its most health watches, ", kMaxWatches)},
-                     &on_sent_);
+      Fail(Reason::kOverloaded, absl::ResourceExhaustedError(absl::StrCat(
+                                    "the server has its most health watches, ", kMaxWatches)));
     } else if (method_ == kWatch) {
       writer_.Write(response, &on_sent_);
     } else if (question_ != Question::kUnknown) {
       writer_.WriteAndFinish(response, {}, grpc::Status::OK, &on_sent_);
     } else {
-      writer_.Finish({grpc::StatusCode::NOT_FOUND, "the service is unknown"}, &on_sent_);
+      Fail(Reason::kInvalidRequest, absl::NotFoundError("the service is unknown"));
     }
   }
 
@@ -81,6 +80,11 @@ class HealthService::Call {
 
   Call(HealthService& service, HealthMethod method)
       : counted_(service.call_count_), service_(service), method_(method) {}
+
+  void Fail(Reason reason, const absl::Status& error) {
+    writer_.Finish(ToGrpc(WithReason(reason, error), service_.parts_.info.instance_id()),
+                   &on_sent_);
+  }
 
   void OnArrival(bool ok) {
     if (!ok) {  // The server is shutting down. A call that never began has no end.
@@ -124,8 +128,8 @@ class HealthService::Call {
   Completion on_end_ = [this](bool) { Change([&] { ended_ = true; }); };
 };
 
-HealthService::HealthService(const Engine& engine, std::atomic<int64_t>& calls)
-    : engine_(engine), call_count_(calls) {
+HealthService::HealthService(const ServiceParts& parts, std::atomic<int64_t>& calls)
+    : parts_(parts), call_count_(calls) {
   using grpc::internal::RpcServiceMethod;
   for (const char* name : {"/grpc.health.v1.Health/Check", "/grpc.health.v1.Health/Watch"}) {
     AddMethod(new RpcServiceMethod(name, RpcServiceMethod::SERVER_STREAMING, nullptr));

@@ -2,6 +2,8 @@
 // so this speaks just enough HTTP/2 to fail the first call with a status.
 #pragma once
 
+#include <grpcpp/support/status.h>
+
 #include <chrono>
 #include <string>
 
@@ -15,8 +17,8 @@ class Refusal {
   // How long to keep it: for the call to come, and so that no reset overtakes the answer.
   static constexpr std::chrono::milliseconds kTime{500};
 
-  // `reason` is a short line of ASCII.
-  Refusal(File socket, std::string reason);
+  // `error` must outlive it. Its message is printable ASCII, with no percent sign.
+  Refusal(File socket, const grpc::Status& error);
   Refusal(const Refusal&) = delete;
   Refusal& operator=(const Refusal&) = delete;
   ~Refusal();
@@ -31,7 +33,7 @@ class Refusal {
   void Send(const std::string& frames) const;
 
   const File socket_;
-  const std::string reason_;
+  const grpc::Status& error_;
   const std::chrono::steady_clock::time_point until_ = std::chrono::steady_clock::now() + kTime;
   std::string received_;
   bool answered_ = false;

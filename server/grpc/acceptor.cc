@@ -1,4 +1,4 @@
-#include "server/net/acceptor.h"
+#include "server/grpc/acceptor.h"
 
 #include <fcntl.h>
 #include <netinet/in.h>
@@ -120,8 +120,7 @@ void Acceptor::Refuse(File socket) {
   if (!options_.plaintext) return;
   // Edge-triggered, so that one that has had its answer need not be read again.
   Watch(socket.get(), EPOLLIN | EPOLLET);
-  refused_.emplace_back(std::move(socket), absl::StrCat("the server is at max_connections, ",
-                                                        options_.max_connections));
+  refused_.emplace_back(std::move(socket), options_.refusal);
 }
 
 void Acceptor::DropUnwritable(std::chrono::milliseconds patience) {

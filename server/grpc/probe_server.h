@@ -5,8 +5,8 @@
 #include <optional>
 #include <thread>
 
-#include "server/service/entrance.h"
-#include "server/service/health.h"
+#include "server/grpc/entrance.h"
+#include "server/grpc/health.h"
 
 namespace mla {
 
@@ -14,15 +14,16 @@ class ProbeServer {
  public:
   static constexpr int kMaxConnections = 64;
 
-  explicit ProbeServer(const Engine& engine) : health_(engine, calls_) {}
+  explicit ProbeServer(const ServiceParts& parts) : parts_(parts), health_(parts, calls_) {}
   ~ProbeServer();
 
-  absl::Status Start(ListeningSockets sockets, Metrics& metrics);
+  absl::Status Start(ListeningSockets sockets);
   HealthService& health() { return health_; }
 
  private:
   void Run();
 
+  const ServiceParts& parts_;
   std::atomic<int64_t> calls_ = 0;
   HealthService health_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;

@@ -1,12 +1,13 @@
-#include "server/service/entrance.h"
+#include "server/grpc/entrance.h"
 
 #include <grpcpp/impl/server_builder_plugin.h>
-#include <grpcpp/resource_quota.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/security/tls_credentials_options.h>
 
 #include "kernels/base/status_macros.h"
 #include "proto/transport.h"
+#include "server/base/errors.h"
+#include "server/grpc/rich_status.h"
 
 namespace mla {
 namespace {
@@ -27,9 +28,6 @@ std::shared_ptr<grpc::ServerCredentials> CredentialsFor(const TlsFiles& tls) {
   return grpc::experimental::TlsServerCredentials(options);
 }
 
-// Reflection is the only service with threads of gRPC's own, one for each of its calls.
-constexpr int kMaxReflectionThreads = 16;
-
 class TransportOption final : public grpc::ServerBuilderOption {
  public:
   explicit TransportOption(bool reflection) : reflection_(reflection) {}
@@ -37,6 +35,8 @@ class TransportOption final : public grpc::ServerBuilderOption {
   void UpdateArguments(grpc::ChannelArguments* arguments) override {
     TuneTransport(*arguments);
     arguments->SetInt(GRPC_ARG_ENABLE_PER_MESSAGE_DECOMPRESSION, 0);  // See inflate.h.
+    // Never cut a caller off for its keepalive pings, which cost less than any call.
+    arguments->SetInt(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
   }
 
   void UpdatePlugins(std::vector<std::unique_ptr<grpc::ServerBuilderPlugin>>* plugins) override {
@@ -49,12 +49,8 @@ class TransportOption final : public grpc::ServerBuilderOption {
 
 }  // namespace
 
-void ConfigureBuilder(grpc::ServerBuilder& builder, BuilderLimits limits) {
-  builder.SetOption(std::make_unique<TransportOption>(limits.reflection));
-  builder.SetMaxReceiveMessageSize(limits.message_bytes);
-  builder.SetMaxSendMessageSize(limits.message_bytes);
-  builder.SetResourceQuota(
-      grpc::ResourceQuota().Resize(limits.memory_bytes).SetMaxThreads(kMaxReflectionThreads));
+void ConfigureBuilder(grpc::ServerBuilder& builder, bool reflection) {
+  builder.SetOption(std::make_unique<TransportOption>(reflection));
 }
 
 Entrance::Entrance(grpc::ServerBuilder& builder, ListeningSockets sockets, const TlsFiles& tls)
@@ -64,7 +60,11 @@ Entrance::Entrance(grpc::ServerBuilder& builder, ListeningSockets sockets, const
           grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD,
           CredentialsFor(tls))) {}
 
-absl::Status Entrance::Open(int max_connections, Metrics& metrics) {
+absl::Status Entrance::Open(int max_connections, const ServiceParts& parts) {
+  Metrics& metrics = parts.metrics;
+  const absl::Status full = WithReason(
+      Reason::kOverloaded,
+      absl::UnavailableError(absl::StrCat("the server is at max_connections, ", max_connections)));
   const auto hand_over = [this](int listener, int socket) {
     EnlargeUnixSocket(socket);
     grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
@@ -74,12 +74,19 @@ absl::Status Entrance::Open(int max_connections, Metrics& metrics) {
   };
   MLA_ASSIGN_OR_RETURN(
       acceptor_,
-      Acceptor::Start(std::move(sockets_),
-                      {.max_connections = max_connections,
-                       .plaintext = plaintext_,
-                       .on_connection = hand_over,
-                       .on_count = [&metrics](int change) { metrics.CountConnections(change); },
-                       .on_refusal = [&metrics] { metrics.CountRefusedConnection(); }}));
+      Acceptor::Start(
+          std::move(sockets_),
+          {.max_connections = max_connections,
+           .plaintext = plaintext_,
+           .refusal = ToGrpc(full, parts.info.instance_id()),
+           .on_connection = hand_over,
+           .on_count = [&metrics](int change) { metrics.CountConnections(change); },
+           .on_refusal =
+               [&parts] {
+                 parts.metrics.CountRefusedConnection();
+                 parts.engine
+                     .RenewAll();  // It may be an owner of sequences, whose lease must not suffer.
+               }}));
   return absl::OkStatus();
 }
 

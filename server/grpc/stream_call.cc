@@ -1,4 +1,4 @@
-#include "server/service/stream_call.h"
+#include "server/grpc/stream_call.h"
 
 #include <algorithm>
 #include <deque>
@@ -60,18 +60,25 @@ class StreamCall {
     absl::Status status = Authenticate(context_, environment_.parts.tokens);
     if (status.ok() && !room) {
       environment_.parts.engine.RenewAll();
-      status = absl::ResourceExhaustedError(
-          absl::StrCat("the stream would be above max_streams, ", max_streams()));
+      status = WithReason(Reason::kOverloaded,
+                          absl::ResourceExhaustedError(absl::StrCat(
+                              "the stream would be above max_streams, ", max_streams())));
     }
     if (!status.ok()) {
       method_.Record(status, context_);
-      return stream_.Finish(ToGrpc(status), &on_finished_);
+      return stream_.Finish(environment_.ToGrpc(status), &on_finished_);
     }
     deadline_ = DeadlineOf(context_);
     stream_.Read(&serialised_, &on_read_);
   }
 
   void OnRead(bool ok) {
+    if (ok) last_status_ = CheckMessageSize(serialised_);
+    if (!last_status_.ok()) {  // Its tag is unknown, so the whole stream fails.
+      serialised_.Clear();
+      method_.Record(last_status_, context_);
+      return EndRead(false);
+    }
     if (ok && MayReach(serialised_, kHugeRequestBytes)) {
       return environment_.loop->RunSlowly(on_turn_);
     }
@@ -140,6 +147,7 @@ class StreamCall {
     } else {
       envelope.set_code(static_cast<uint32_t>(status.code()));
       envelope.set_message(std::string(status.message()));
+      envelope.set_reason(static_cast<v1::ErrorReason>(ReasonOf(status)));
     }
     reply.AddFields(envelope);
     sending_ = environment_.sends.Begin(context_);
@@ -196,7 +204,7 @@ class StreamCall {
     lock.unlock();
     if (write) WriteOldest();
     if (read) stream_.Read(&serialised_, &on_read_);
-    if (finish) stream_.Finish(grpc::Status::OK, &on_finished_);
+    if (finish) stream_.Finish(environment_.ToGrpc(last_status_), &on_finished_);
   }
 
   void Release() {
@@ -214,6 +222,7 @@ class StreamCall {
   grpc::ServerAsyncReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer> stream_{&context_};
   grpc::ByteBuffer serialised_;
   TimePoint deadline_;
+  absl::Status last_status_;          // What the stream will end with.
   SendWatch::Handle sending_;         // While a reply is being written.
   std::atomic<int> events_left_ = 2;  // on_finished_ and on_end_, in either order.
 

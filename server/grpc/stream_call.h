@@ -1,7 +1,7 @@
 // The life of one DecodeStream on the completion queue.
 #pragma once
 
-#include "server/service/exchange.h"
+#include "server/grpc/exchange.h"
 
 namespace mla {
 

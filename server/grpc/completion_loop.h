@@ -34,6 +34,8 @@ class CompletionLoop {
   grpc::ServerCompletionQueue* queue() const { return queue_.get(); }
 
   void Start(int threads);
+  // How many of them RunSlowly uses at once.
+  int slow_threads() const { return slow_threads_; }
   // Once nothing can start more work on the queue. Must come before destruction.
   void Stop();
 
@@ -62,6 +64,7 @@ class CompletionLoop {
   const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   const Clock::duration spin_time_;
   std::vector<std::thread> threads_;
+  int slow_threads_ = 0;
 
   std::atomic<int> lookers_ = 0;
   std::atomic<TimePoint> polling_since_ = TimePoint::min();  // The minimum if none is in gRPC.

@@ -1,4 +1,4 @@
-#include "server/service/completion_loop.h"
+#include "server/grpc/completion_loop.h"
 
 #include <pthread.h>
 
@@ -23,7 +23,7 @@ void CompletionLoop::Stop() {
 }
 
 void CompletionLoop::Start(int threads) {
-  slow_room_ = std::max(1, threads / 2);
+  slow_room_ = slow_threads_ = std::max(1, threads / 2);
   for (int i = 0; i < threads; ++i) threads_.emplace_back([this] { Run(); });
 }
 

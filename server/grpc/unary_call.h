@@ -1,7 +1,7 @@
 // The life of one unary call on the completion queue. For rpc_server.cc only.
 #pragma once
 
-#include "server/service/exchange.h"
+#include "server/grpc/exchange.h"
 
 namespace mla {
 
@@ -35,11 +35,12 @@ class UnaryCall {
       return;
     }
     Expect(environment_, method_);
-    const absl::Status status = Authenticate(context_, environment_.parts.tokens);
+    absl::Status status = Authenticate(context_, environment_.parts.tokens);
+    status.Update(CheckMessageSize(serialised_));
     if (!status.ok()) {
       serialised_.Clear();
       method_.Record(status, context_);
-      return responder_.FinishWithError(ToGrpc(status), &on_sent_);
+      return responder_.FinishWithError(environment_.ToGrpc(status), &on_sent_);
     }
     if (MayReach(serialised_, kHugeRequestBytes)) return environment_.loop->RunSlowly(on_turn_);
     Accept();
@@ -66,7 +67,7 @@ class UnaryCall {
       exchange_.Refund();  // Now, so that the caller's next call cannot find this one in its way.
     }
     if (status.ok()) return responder_.Finish(reply, grpc::Status::OK, &on_sent_);
-    responder_.FinishWithError(ToGrpc(status), &on_sent_);
+    responder_.FinishWithError(environment_.ToGrpc(status), &on_sent_);
   }
 
   void OnSent() {

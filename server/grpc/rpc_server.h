@@ -10,6 +10,7 @@
 #include "server/engine/queue_budget.h"
 #include "server/executor/backend.h"
 #include "server/memory/buffer_pool.h"
+#include "server/memory/call_memory.h"
 #include "server/memory/regions.h"
 #include "server/metrics/metrics.h"
 #include "server/net/access.h"
@@ -49,6 +50,9 @@ class RpcServer {
   // Closes all connections. The engine must have answered every request.
   virtual ~RpcServer() = default;
 
+  // How many threads may be parsing huge requests at once.
+  virtual int parsers() const = 0;
+  virtual void SetBounds(const CallBounds& bounds) = 0;
   // Tells those who watch its health that the engine has stopped serving.
   virtual void RefreshHealth() = 0;
   // If the queue has overflowed since the last time, ends the calls whose callers have stopped

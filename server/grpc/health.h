@@ -7,18 +7,18 @@
 #include <mutex>
 #include <set>
 
-#include "server/service/exchange.h"
+#include "server/grpc/exchange.h"
 
 namespace mla {
 
 inline constexpr size_t kMaxHealthRequestBytes = 4096;
 
-// The services "", "serving" and DecodeService say whether `engine` serves. "accepting" also says
+// The services "", "serving" and DecodeService say whether the engine serves. "accepting" also says
 // whether it takes new sequences.
 class HealthService final : public grpc::Service {
  public:
-  // `calls` is as in CallEnvironment.
-  HealthService(const Engine& engine, std::atomic<int64_t>& calls);
+  // `parts` must outlive it. `calls` is as in CallEnvironment.
+  HealthService(const ServiceParts& parts, std::atomic<int64_t>& calls);
 
   void Start(grpc::ServerCompletionQueue* queue);  // Once the server has.
   void Refresh();                                  // Tells the watchers of any change.
@@ -27,7 +27,7 @@ class HealthService final : public grpc::Service {
   enum HealthMethod { kCheck, kWatch };
   class Call;
 
-  const Engine& engine_;
+  const ServiceParts& parts_;
   std::atomic<int64_t>& call_count_;
   grpc::ServerCompletionQueue* queue_ = nullptr;
   std::mutex mutex_;       // Also guards the calls' own state.

@@ -13,14 +13,16 @@
 #include "absl/strings/match.h"
 #include "kernels/base/status_macros.h"
 #include "mla/v1/decode.grpc.pb.h"
+#include "server/base/errors.h"
 #include "server/engine/cache_layout.h"
+#include "server/grpc/completion_loop.h"
+#include "server/grpc/inflate.h"
+#include "server/grpc/rich_status.h"
+#include "server/grpc/rpc_server.h"
+#include "server/grpc/send_watch.h"
+#include "server/grpc/wire.h"
 #include "server/log.h"
-#include "server/service/completion_loop.h"
 #include "server/service/convert.h"
-#include "server/service/inflate.h"
-#include "server/service/rpc_server.h"
-#include "server/service/send_watch.h"
-#include "server/service/wire.h"
 
 namespace mla {
 
@@ -51,6 +53,10 @@ class Counted {
 
 // What all calls share.
 struct CallEnvironment {
+  grpc::Status ToGrpc(const absl::Status& status) const {
+    return mla::ToGrpc(status, parts.info.instance_id());
+  }
+
   ServiceParts parts;
   RawService service;
   std::optional<CompletionLoop> loop;
@@ -60,6 +66,7 @@ struct CallEnvironment {
   // once this is 0.
   std::atomic<int64_t> calls = 0;
   std::atomic<int64_t> streams = 0;
+  std::atomic<int64_t> inflate_bytes = kMaxMessageBytes;  // As in CallBounds.
   SendWatch sends;
   std::function<void()> refresh_health;
 };
@@ -81,23 +88,31 @@ struct Method {
   MethodMetrics metrics;
 };
 
-// The two libraries number their codes alike.
-inline grpc::Status ToGrpc(const absl::Status& status) {
-  return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())};
-}
-
 inline absl::Status Authenticate(const grpc::ServerContext& context, const Tokens* tokens) {
   if (tokens == nullptr) return absl::OkStatus();
+  const auto denied = [](const char* why) {
+    return WithReason(Reason::kAccessDenied, absl::UnauthenticatedError(why));
+  };
   const auto found = context.client_metadata().find("authorization");
   if (found == context.client_metadata().end()) {
-    return absl::UnauthenticatedError("the server needs a token: send authorization: Bearer TOKEN");
+    return denied("the server needs a token: send authorization: Bearer TOKEN");
   }
   constexpr absl::string_view kScheme = "Bearer ";
   const absl::string_view value(found->second.data(), found->second.size());
   if (absl::StartsWithIgnoreCase(value, kScheme) && tokens->Accepts(value.substr(kScheme.size()))) {
     return absl::OkStatus();
   }
-  return absl::UnauthenticatedError("the bearer token is wrong");
+  return denied("the bearer token is wrong");
+}
+
+// gRPC receives all of a message before it applies a limit of its own, and its error has no reason.
+// So the limit is applied here, in gRPC's words, which released clients look for.
+inline absl::Status CheckMessageSize(const grpc::ByteBuffer& message) {
+  if (message.Length() <= kMaxMessageBytes) return absl::OkStatus();
+  return WithReason(
+      Reason::kMessageTooLarge,
+      absl::ResourceExhaustedError(absl::StrCat("Received message larger than max (",
+                                                message.Length(), " vs. ", kMaxMessageBytes, ")")));
 }
 
 inline TimePoint DeadlineOf(const grpc::ServerContext& context) {
@@ -130,8 +145,11 @@ class Exchange {
     arrival_ = Clock::now();
     return UnlessOutOfMemory([&] {
       const absl::Cleanup clear = [&] { serialised.Clear(); };
-      if (work_.cancelled) return absl::CancelledError("cancelled before it was parsed");
-      MLA_RETURN_IF_ERROR(InflateIfCompressed(serialised, kMaxMessageBytes));
+      if (work_.cancelled) {
+        return WithReason(Reason::kAbandoned,
+                          absl::CancelledError("cancelled before it was parsed"));
+      }
+      MLA_RETURN_IF_ERROR(InflateIfCompressed(serialised, environment_.inflate_bytes));
       request_bytes_ = static_cast<int64_t>(serialised.Length());
       if (request_bytes_ >= kSlowBytes) environment_.loop->ExpectDelay();
       return ParseRequest(serialised, message, *tensors_);
@@ -213,7 +231,8 @@ class Exchange {
       return work();
     } catch (const std::bad_alloc&) {
       environment_.parts.engine.RenewAll();
-      return absl::ResourceExhaustedError("the server has no memory for this call");
+      return WithReason(Reason::kOverloaded,
+                        absl::ResourceExhaustedError("the server has no memory for this call"));
     }
   }
 
