@@ -11,11 +11,12 @@ mla_one_unit(mla_executor)
 
 # Free of gRPC, protobuf and Prometheus, so that it can run under ThreadSanitizer.
 mla_library(mla_engine
-  SOURCES engine/attention_work.cc engine/backlog.cc engine/batcher.cc engine/cache.cc
-          engine/cache_layout.cc engine/engine.cc engine/engine_thread.cc
-          engine/extent_allocator.cc engine/page_table.cc engine/sequence.cc
-  DEPS mla_executor absl::btree absl::flat_hash_map absl::flat_hash_set absl::status
-       absl::statusor absl::str_format absl::strings Threads::Threads)
+  SOURCES cache/cache.cc cache/cost_model.cc cache/directory.cc cache/page_pool.cc
+          cache/page_table.cc cache/sequence.cc cache/step_builder.cc engine/backlog.cc
+          engine/batcher.cc engine/cache_layout.cc engine/call_order.cc engine/engine.cc
+          engine/engine_thread.cc engine/extent_allocator.cc engine/pace.cc
+  DEPS mla_executor absl::btree absl::flat_hash_map absl::flat_hash_set absl::node_hash_map
+       absl::status absl::statusor absl::str_format absl::strings Threads::Threads)
 mla_one_unit(mla_engine)
 
 mla_library(mla_server

@@ -50,6 +50,12 @@ absl::Status InvalidRequest(const Parts&... parts) {
   return WithReason(Reason::kInvalidRequest, absl::InvalidArgumentError(absl::StrCat(parts...)));
 }
 
+// RESOURCE_EXHAUSTED for want of pages, page table entries or a place for a sequence.
+template <typename... Parts>
+absl::Status CacheFull(const Parts&... parts) {
+  return WithReason(Reason::kCacheFull, absl::ResourceExhaustedError(absl::StrCat(parts...)));
+}
+
 // The same code and reason, with `prefix` before the message.
 inline absl::Status Prefixed(absl::string_view prefix, const absl::Status& status) {
   return WithReason(ReasonOf(status), {status.code(), absl::StrCat(prefix, status.message())});

@@ -1,7 +1,6 @@
 #include "server/engine/backlog.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "absl/strings/str_format.h"
 #include "server/base/errors.h"
@@ -9,27 +8,21 @@
 namespace mla {
 namespace {
 
-constexpr double kMemorySeconds = 0.2;  // Of the device's time, over which its speed is averaged.
 // The rest of a deadline is left for the steps that are running, and for a wrong estimate.
 constexpr double kShareOfDeadline = 0.6;
 
 }  // namespace
 
-void Backlog::RecordStep(int64_t work, double seconds) {
-  if (work == 0 || seconds <= 0) return;
-  const double kept = kMemorySeconds / (kMemorySeconds + seconds);
-  recent_work_ = recent_work_ * kept + static_cast<double>(work);
-  recent_seconds_ = recent_seconds_ * kept + seconds;
-  step_work_ =
-      std::max<int64_t>(kMinStepWork, std::llround(kStepSeconds * recent_work_ / recent_seconds_));
-}
-
-absl::Status Backlog::Admit(Request& request, int64_t work, TimePoint now) {
-  const bool heavy = work > step_work_;
+absl::Status Backlog::Admit(Request& request, int64_t work, CallOrder::LineLength line,
+                            TimePoint now) {
+  const bool heavy = work > pace_.step_work();
+  // Sequences take turns, so a call waits for one round of the ready ones for each place in its
+  // line.
+  const int64_t ahead =
+      std::min(all_.AheadOf(heavy), line.work + (line.calls + 1) * ready_.AheadOf(heavy));
   // Less than a step ahead is no overload, whatever the deadline.
-  if (const int64_t ahead = light_work_ + (heavy ? heavy_work_ : 0);
-      ahead > step_work_ && recent_work_ > 0) {
-    const double wait = static_cast<double>(ahead) * recent_seconds_ / recent_work_;
+  if (ahead > pace_.step_work()) {
+    const double wait = pace_.SecondsFor(ahead);
     const auto refuse = [&](const char* limit, Clock::duration value) {
       return WithReason(
           Reason::kOverloaded,
@@ -47,14 +40,20 @@ absl::Status Backlog::Admit(Request& request, int64_t work, TimePoint now) {
   }
   request.work = work;
   request.heavy = heavy;
-  (heavy ? heavy_work_ : light_work_) += work;
+  all_.Of(request) += work;
   return absl::OkStatus();
+}
+
+void Backlog::MarkReady(Request& request) {
+  request.ready = true;
+  ready_.Of(request) += request.work;
 }
 
 void Backlog::Remove(Request& request, int64_t work) {
   work = std::min(work, request.work);
   request.work -= work;
-  (request.heavy ? heavy_work_ : light_work_) -= work;
+  all_.Of(request) -= work;
+  if (request.ready) ready_.Of(request) -= work;
 }
 
 }  // namespace mla

@@ -6,10 +6,11 @@
 #include <utility>
 #include <vector>
 
-#include "absl/container/flat_hash_set.h"
 #include "absl/status/status.h"
+#include "server/cache/cache.h"
 #include "server/engine/backlog.h"
-#include "server/engine/cache.h"
+#include "server/engine/call_order.h"
+#include "server/engine/pace.h"
 #include "server/engine/request.h"
 
 namespace mla {
@@ -23,9 +24,10 @@ struct Batch {
   int32_t decode_calls = 0;
 };
 
-// Requests on one sequence join steps in the order of Add. The oldest always joins, or does in the
-// step after, so none starves. A later one overtakes those that cannot join or cannot finish,
-// unless it shares a sequence with one of them.
+// Requests on one sequence join steps in the order of Add, and sequences take turns: a request goes
+// to the back of the ready queue once the earlier calls on its sequences have gone. The one at the
+// front always joins, or does in the step after, so none starves. Later ones overtake those that
+// cannot join or cannot finish.
 //
 // A large write, read or decode is spread over several steps, so that other calls pass it. Such
 // decodes take turns, and every other step is theirs to choose the kernel of.
@@ -37,8 +39,8 @@ class Batcher {
   // to launch the next, so a smaller one would cost throughput.
   static constexpr int64_t kStepTransferBytes = int64_t{2} << 20;
 
-  Batcher(Cache& cache, KvFormat format, Clock::duration max_wait)
-      : cache_(cache), format_(format), backlog_(max_wait) {}
+  Batcher(Cache& cache, KvFormat format, const Pace& pace, Clock::duration max_wait)
+      : cache_(cache), format_(format), pace_(pace), backlog_(pace, max_wait) {}
 
   // RESOURCE_EXHAUSTED under overload. `alone` spares the estimate for one that will not wait.
   absl::Status Add(Request& request, TimePoint now, bool alone);
@@ -46,7 +48,6 @@ class Batcher {
   // Fills a new step of the cache. Requests that are no longer wanted go to `dropped`, to be
   // answered at once, unless `keep_all`.
   Batch Gather(TimePoint now, bool keep_all, Answers& dropped);
-  void RecordStep(int64_t work, double seconds) { backlog_.RecordStep(work, seconds); }
 
   // Takes out those that have not begun. The next steps finish the writes and reads that have, and
   // end the decodes with `status`.
@@ -57,27 +58,27 @@ class Batcher {
   // Renews the leases of all that they name.
   void Renew();
 
-  size_t size() const { return waiting_.size() + parked_.size() + begun_decodes_.size(); }
+  size_t size() const { return size_; }
   int64_t bytes() const { return bytes_; }
   // The only request, if there is just one and it has not begun.
   const Request* lone() const;
 
  private:
-  void GatherWaiting(TimePoint now, bool keep_all, Batch& batch, Answers& dropped);
+  void GatherReady(TimePoint now, bool keep_all, Batch& batch, Answers& dropped);
   void ContinueDecode(TimePoint now, Batch& batch);
   // Adds part or all of `request` to the step. Returns whether any is left.
   bool Run(Request& request, int64_t room, TimePoint now, Batch& batch);
   void Leave(Request& request, absl::Status status, TimePoint now, Answers& answers);
-  void Unpark();
+  void MakeReady(Request& request);
 
   Cache& cache_;
   const KvFormat format_;
+  const Pace& pace_;
   Backlog backlog_;
-  std::deque<Request*> waiting_;  // Oldest first, with the writes and reads that have begun.
+  CallOrder order_;
+  std::deque<Request*> ready_;  // With the writes and reads that have begun.
   std::deque<Request*> begun_decodes_;
-  // Those that wait for a begun decode. Set aside, so that however many they are, others pass.
-  std::vector<Request*> parked_;
-  absl::flat_hash_set<SequenceId> blocked_;  // What those two lists name.
+  size_t size_ = 0;  // Those two, and the requests that wait behind them.
   int64_t bytes_ = 0;
   bool begun_decodes_first_ = false;
   absl::Status closed_;

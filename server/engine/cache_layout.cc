@@ -10,9 +10,9 @@ namespace mla {
 namespace {
 
 // A sequence's extent is under four times its pages, and a fork has an extent of its own however
-// much it shares. So the table gets many entries for each page: between 16 MiB and 512 MiB of them.
-constexpr uint64_t kEntriesPerPage = 32;
-constexpr uint64_t kMinTableEntries = 1 << 22;
+// much it shares. So the table gets many entries for each page: between 32 MiB and 512 MiB of them.
+constexpr uint64_t kEntriesPerPage = 64;
+constexpr uint64_t kMinTableEntries = 1 << 23;
 constexpr uint64_t kMaxTableEntries = 1 << 27;
 
 constexpr int64_t kMaxRows = std::numeric_limits<int32_t>::max();

@@ -56,8 +56,10 @@ Engine::Engine(Backend& backend, const BackendOptions& layout, EngineObserver ob
     : backend_(backend),
       observer_(std::move(observer)),
       idle_lease_(options.idle_lease),
-      cache_(layout),
-      batcher_(cache_, layout.format, options.max_queue_wait) {
+      costs_(backend),
+      pace_(costs_.LeastStepWork()),
+      cache_(layout, costs_),
+      batcher_(cache_, layout.format, pace_, options.max_queue_wait) {
   stats_ = cache_.stats();
 }
 
@@ -161,7 +163,7 @@ void Engine::TakeArrivals(TimePoint now) {
       renewals.swap(renewals_);
       has_arrivals_ = false;
     }
-    for (const std::string& id : renewals) cache_.Renew(id);
+    for (const std::string& id : renewals) cache_.directory().Renew(id);
     const bool alone = taken_.size() == 1 && batcher_.size() == 0 && running_.empty();
     for (Request* request : taken_) {
       absl::Status added = batcher_.Add(*request, now, alone);
@@ -185,7 +187,7 @@ void Engine::FinishSteps(TimePoint now) {
       if (!times->has_value()) return;
       busy_since_ = now;
       report->times = **times;
-      batcher_.RecordStep(report->work, report->times.kernel_seconds);
+      pace_.RecordStep(report->work, report->times.kernel_seconds);
       for (const auto& answer : batch.answers) AddTimes(answer.first->times, **times);
       for (Request* request : batch.unfinished) AddTimes(request->times, **times);
       if (observer_.on_step) observer_.on_step(*report);
@@ -198,19 +200,22 @@ void Engine::FinishSteps(TimePoint now) {
 
 void Engine::PassTime(TimePoint now) {
   const Clock::duration passed = now - std::exchange(last_poll_, now).value_or(now);
-  if (idle_lease_ == Clock::duration::zero()) return cache_.PassTime(passed);
+  if (idle_lease_ == Clock::duration::zero()) return cache_.directory().PassTime(passed);
   // While the server itself stood still, nobody could have renewed a lease.
-  cache_.PassTime(std::min(passed, 2 * idle_lease_ / kChecksInALease));
+  cache_.directory().PassTime(std::min(passed, 2 * idle_lease_ / kChecksInALease));
 }
 
 void Engine::ExpireLeases(TimePoint now) {
-  if (idle_lease_ == Clock::duration::zero() || now < next_lease_check_) return;
+  // Once it has closed, the batcher no longer knows which sequences are in use.
+  if (idle_lease_ == Clock::duration::zero() || now >= close_deadline_.load()) return;
+  if (now < next_lease_check_) return;
   next_lease_check_ = now + idle_lease_ / kChecksInALease;
 
-  if (renew_all_.exchange(false)) cache_.RenewAll();
+  if (renew_all_.exchange(false)) cache_.directory().RenewAll();
   batcher_.Renew();
   for (const Launched& launched : running_) {
-    for (const auto& answer : launched.batch.answers) cache_.Renew(answer.first->operation);
+    for (const auto& answer : launched.batch.answers)
+      cache_.directory().Renew(answer.first->operation);
   }
   cache_.BeginStep();
   const std::vector<std::string> expired = cache_.ReleaseIdle(idle_lease_);
@@ -256,9 +261,11 @@ void Engine::Launch(TimePoint now) {
     return;
   }
   Launched& launched = running_.emplace_back(Launched{std::move(batch), {}, cache_.stats()});
-  if (!prefetched && IsEmpty(cache_.step())) return;
-  launched.report = Describe(cache_.step(), launched.batch.decode_calls, cache_.step_work());
-  if (const absl::Status status = backend_.Submit(cache_.step()); !status.ok()) Abandon(status);
+  if (!prefetched && IsEmpty(cache_.builder().step())) return;
+  launched.report =
+      Describe(cache_.builder().step(), launched.batch.decode_calls, cache_.builder().work());
+  if (const absl::Status status = backend_.Submit(cache_.builder().step()); !status.ok())
+    Abandon(status);
 }
 
 // The backend writes unpinned outputs only inside its calls, and none is made any more.

@@ -12,8 +12,8 @@
 
 #include "absl/status/status.h"
 #include "kernels/base/mutex.h"
+#include "server/cache/cache.h"
 #include "server/engine/batcher.h"
-#include "server/engine/cache.h"
 #include "server/engine/request.h"
 #include "server/executor/backend.h"
 
@@ -108,6 +108,8 @@ class Engine {
   Backend& backend_;
   const EngineObserver observer_;
   const Clock::duration idle_lease_;
+  CostModel costs_;
+  Pace pace_;
   Cache cache_;
   Batcher batcher_;
   std::vector<Request*> taken_;  // Swapped with arrivals_.

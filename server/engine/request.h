@@ -7,8 +7,8 @@
 #include <optional>
 
 #include "absl/status/status.h"
+#include "server/cache/operation.h"
 #include "server/engine/clock.h"
-#include "server/engine/operation.h"
 
 namespace mla {
 
@@ -31,6 +31,7 @@ struct Request {
   Progress progress;
   int64_t work = 0;    // What a decode has left, if it had to wait. An estimate.
   bool heavy = false;  // More work than one step takes.
+  bool ready = false;  // No earlier call on its sequences is left.
 };
 
 }  // namespace mla

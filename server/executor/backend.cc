@@ -82,6 +82,10 @@ class StreamBackend final : public Backend {
 
   const DeviceInfo& info() const override { return device_->info(); }
 
+  KernelModel Model(Precision precision, int32_t queries) const override {
+    return device_->Model(options_.format, precision, queries);
+  }
+
   absl::StatusOr<Buffer> Pin(std::span<uint8_t> memory) override { return device_->Pin(memory); }
 
   void Prefetch(std::span<const uint8_t> queries) override {

@@ -114,6 +114,8 @@ class Backend {
   virtual ~Backend() = default;
 
   virtual const DeviceInfo& info() const = 0;
+  // As Device::Model, for the cache's rows.
+  virtual KernelModel Model(Precision precision, int32_t queries) const = 0;
 
   // As Device::Pin, and like it open to any thread. The result must outlive the steps that use it.
   // No two pinned ranges may touch: tensors that do are moved by one copy, and a GPU's runtime

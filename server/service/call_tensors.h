@@ -9,7 +9,7 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/status/statusor.h"
 #include "mla/v1/decode.pb.h"
-#include "server/engine/operation.h"
+#include "server/cache/operation.h"
 #include "server/memory/buffer_pool.h"
 #include "server/memory/regions.h"
 

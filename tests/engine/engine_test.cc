@@ -232,7 +232,8 @@ TEST_F(EngineTest, ALongRunOfCallsOnOneSequenceKeepsItsOrder) {
 }
 
 TEST_F(EngineTest, SequencesAreLimited) {
-  Cache cache(layout_);
+  CostModel costs(backend_);
+  Cache cache(layout_, costs);
   const auto apply = [&](const Operation& operation) {
     Progress progress;
     return cache.Apply(operation, progress, 0).code();

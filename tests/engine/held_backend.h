@@ -23,6 +23,9 @@ class HeldBackend final : public Backend {
                   .value()) {}
 
   const DeviceInfo& info() const override { return real_->info(); }
+  KernelModel Model(Precision precision, int32_t queries) const override {
+    return real_->Model(precision, queries);
+  }
 
   absl::Status Submit(const Step& step) override {
     if (!fault.ok()) return fault;

@@ -39,6 +39,43 @@ TEST_F(EngineTest, AReservationCopiesTheSharedPageThatItWillWrite) {
   EXPECT_EQ(Mean("a"), 2);
 }
 
+TEST_F(EngineTest, AReservationCoversRedoingTheLastSharedRow) {
+  for (int layer = 0; layer < 2; ++layer)
+    Do(WriteOp{"a", layer, Rows(0, std::vector<float>(8, 1))});
+  Do(ForkOp{"a", "d"});
+  Do(ReserveOp{"d", 16});
+  EXPECT_EQ(engine_.stats().shared_pages, 1);
+  FillCache();
+  Do(TruncateOp{"d", 7});
+  for (int layer = 0; layer < 2; ++layer) {
+    Do(WriteOp{"d", layer, Rows(7, std::vector<float>(9, 17))});
+    EXPECT_EQ(Mean("d", layer), 10);
+    EXPECT_EQ(Mean("a", layer), 1);
+  }
+}
+
+TEST_F(EngineTest, ADeepRollbackInAFullCacheCopiesIntoReservedPages) {
+  for (int layer = 0; layer < 2; ++layer)
+    Do(WriteOp{"a", layer, Rows(0, std::vector<float>(9, 1))});
+  Do(ForkOp{"a", "d"});
+  Do(ReserveOp{"d", 16});
+  FillCache();
+  Do(TruncateOp{"d", 1});
+  const CacheStats before = engine_.stats();
+  EXPECT_EQ(Finish(WriteOp{"d", 0, Rows(1, std::vector<float>(8))}).reason, Reason::kCacheFull);
+  EXPECT_EQ(Finish(Decode({{"d", 1, Rows(1, {5})}})).Mean(), 3);
+  Do(WriteOp{"d", 0, Rows(2, std::vector<float>(6, 3))});
+  EXPECT_EQ(engine_.stats(), before);
+  EXPECT_THAT((std::array{Mean("d", 0), Mean("d", 1), Mean("a")}), ElementsAre(3, 1, 1));
+
+  // It has filled the two pages of its own. The shared ones serve once the parent lets go.
+  EXPECT_EQ(Finish(WriteOp{"d", 0, Rows(8, {3})}).reason, Reason::kCacheFull);
+  Do(ReleaseOp{"a"});
+  Do(ReserveOp{"b", 4 * engine_.stats().free_pages});
+  Do(WriteOp{"d", 0, Rows(8, std::vector<float>(8, 5))});
+  EXPECT_EQ(Mean("d"), 4);
+}
+
 TEST_F(EngineTest, DrainingRefusesOnlyNewSequences) {
   Call& before = Submit(CreateOp{"d"});
   int32_t left = 0;

@@ -9,7 +9,7 @@ class LongDecodes : public EngineTest {
  protected:
   static constexpr int kLength = 4000;  // Four items of it make a step.
 
-  explicit LongDecodes(EngineOptions options = {}) : EngineTest(options, 1100) {
+  explicit LongDecodes(EngineOptions options = {}) : EngineTest(options, 5200) {
     backend_.kernel_seconds = 1;
     Do(WriteOp{"a", 0, Rows(0, std::vector<float>(kLength, 3))});
     Do(WriteOp{"b", 0, Rows(0, {5})});
@@ -33,7 +33,8 @@ TEST_F(LongDecodes, SmallCallsPassEvenWithAnotherKernelAndBehindManyThatCannot) 
   EXPECT_EQ(small.Mean(), 5);
   for (int item = 0; item < 100; ++item) ASSERT_EQ(huge.Mean(item), 3) << item;
   EXPECT_EQ(rollback.code, StatusCode::kOk);
-  for (const StepReport& step : reports_) EXPECT_LE(step.work, 2 * Backlog::kMinStepWork);
+  const int64_t step_work = CostModel(backend_).LeastStepWork();
+  for (const StepReport& step : reports_) EXPECT_LE(step.work, 2 * step_work);
 }
 
 TEST_F(LongDecodes, OneLargeItemIsCutByToken) {
@@ -47,6 +48,37 @@ TEST_F(LongDecodes, OneLargeItemIsCutByToken) {
   EXPECT_EQ(reports_.size(), 3);
   EXPECT_THAT((std::array{large.Mean(0), large.Mean(128), large.Mean(3 * 128 - 1)}),
               ElementsAre(0, 1, 4));
+}
+
+TEST_F(LongDecodes, TokensThatShareAPassOverTheRowsAreNotCutApart) {
+  Do(WriteOp{"a", 0, Rows(0, std::vector<float>(20000, 3))});
+  const auto tokens_by_step = [&](int heads) {
+    backend_.steps.clear();
+    EXPECT_EQ(Finish(Decode({{"a", 8}}, heads)).Mean(8 * heads - 1), 3);
+    std::vector<int32_t> tokens;
+    for (const Step& step : backend_.steps) tokens.push_back(step.items.at(0).query_tokens);
+    return tokens;
+  };
+  EXPECT_THAT(tokens_by_step(2), ElementsAre(8));
+  EXPECT_THAT(tokens_by_step(4), ElementsAre(4, 4));
+}
+
+TEST_F(LongDecodes, AnyNumberOfCallsOnOneSequenceNeitherDelaysNorRefusesAnother) {
+  Do(Huge(4));
+  const std::vector<DecodeOp> kinds = {Huge(4), Decode({{"a", 1, Rows(kLength - 1, {3})}})};
+  for (const DecodeOp& kind : kinds) {
+    const size_t first = calls_.size();
+    Occupy(Huge(4));
+    for (int i = 0; i < 600; ++i) Submit(kind);
+    Call& small = Submit(Decode({{"b"}}));
+    Call& next = Submit(Decode({{"b", 1, Rows(1, {7})}}));
+    small.request.deadline = next.request.deadline = now_ + seconds(9);
+    RunSteps(6);
+    EXPECT_EQ(small.code, StatusCode::kOk);
+    EXPECT_EQ(next.code, StatusCode::kOk);
+    for (size_t i = first; i < calls_.size(); ++i) calls_[i].request.cancelled = true;
+    Drain();
+  }
 }
 
 TEST_F(LongDecodes, SeveralTakeTurns) {
@@ -102,6 +134,24 @@ TEST_F(LongDecodes, ACallThatWouldMissItsDeadlineIsRefusedAtOnce) {
   Drain();
   EXPECT_EQ(patient.code, StatusCode::kOk);
   EXPECT_EQ(release.code, StatusCode::kOk);
+}
+
+TEST(Pace, ARunOfSmallCallsDoesNotMakeALargeOneDear) {
+  Pace pace(3000);
+  for (int i = 0; i < 100'000; ++i) pace.RecordStep(200, 12.2e-6);
+  EXPECT_NEAR(pace.SecondsFor(1'600'000), 1.6e-3, 0.2e-3);
+
+  // The device turns out to be half as fast as its model.
+  pace.RecordStep(1'600'000, 3.212e-3);
+  for (int i = 0; i < 100'000; ++i) pace.RecordStep(200, 12.4e-6);
+  EXPECT_NEAR(pace.SecondsFor(1'600'000), 3.212e-3, 1e-5);
+  EXPECT_NEAR(pace.SecondsFor(pace.step_work()), Pace::kStepSeconds, 1e-4);
+}
+
+TEST(Pace, StepsStayShortOnADeviceFarSlowerThanItsModel) {
+  Pace pace(3000);
+  pace.RecordStep(200, 0.02);
+  EXPECT_EQ(pace.step_work(), 3000);
 }
 
 class LimitedWait : public LongDecodes {

@@ -1,4 +1,4 @@
-#include "server/engine/page_table.h"
+#include "server/cache/page_table.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -198,6 +198,34 @@ TEST(PageTable, AppendsSendAFewEntriesEachHoweverLongTheList) {
   }
   // Its own entry, and under two more as its share of the moves to doubled extents.
   EXPECT_LT(step.table_updates.size(), 3 * kPages);
+}
+
+TEST(PageTable, ForksLeaveEveryListRoomToGrowIntoTheFreePages) {
+  for (const int32_t shared : {1, 5, 32, 33, 64}) {
+    constexpr int32_t kPages = 1024;
+    PageTable table(kPages, 64 * kPages);
+    Step step;
+    const auto grow = [&](PageList& list, int32_t more) {
+      const auto size = static_cast<int32_t>(list.pages.size());
+      const PageEdit edit = {&list, size + more, size, size + more, size};
+      return table.Edit({&edit, 1}, step).ok();
+    };
+    PageList parent;
+    ASSERT_TRUE(grow(parent, shared));
+    std::vector<PageList> forks;
+    for (absl::StatusOr<PageList> fork; (fork = table.Share(parent, shared, step)).ok();) {
+      forks.push_back(*fork);
+    }
+    EXPECT_GE(std::ssize(forks), 20 * kPages / shared);
+    for (PageList& fork : std::span(forks).first(std::min<size_t>(forks.size(), 768))) {
+      ASSERT_TRUE(grow(fork, 1)) << shared;
+    }
+    PageList other;
+    while (table.free_pages() > 0) ASSERT_TRUE(grow(other, 1)) << shared;
+
+    for (PageList& fork : forks) table.Shrink(fork, 0);
+    EXPECT_TRUE(table.Share(parent, shared, step).ok());
+  }
 }
 
 TEST(CacheLayout, FitsWholePagesAndBoundsTheTable) {

@@ -1,10 +1,9 @@
-#include "server/engine/page_table.h"
+#include "server/cache/page_table.h"
 
 #include <algorithm>
 #include <numeric>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
 #include "server/base/errors.h"
 
@@ -12,6 +11,9 @@ namespace mla {
 namespace {
 
 int32_t SizeOf(const PageList& list) { return static_cast<int32_t>(list.pages.size()); }
+
+// An extent doubles when its list outgrows it.
+int32_t ClaimOf(const PageList& list) { return std::max(list.extent.size, 2 * SizeOf(list)); }
 
 void SendEntries(const PageList& list, Step& step) {
   for (int32_t i = 0; i < SizeOf(list); ++i) {
@@ -21,34 +23,104 @@ void SendEntries(const PageList& list, Step& step) {
 
 }  // namespace
 
+// Forks may claim three quarters of the table. Growth claims at most two entries for each free
+// page, and the rest allows for the gaps between extents.
 PageTable::PageTable(int32_t pages, int32_t table_entries)
-    : holders_(pages), free_(pages), extents_(table_entries) {
+    : holders_(pages),
+      free_(pages),
+      extents_(table_entries),
+      max_claimed_entries_(int64_t{extents_.free_entries()} * 3 / 4) {
   std::iota(free_.rbegin(), free_.rend(), 0);
 }
 
 absl::Status PageTable::Edit(std::span<const PageEdit> edits, Step& step) {
-  MLA_RETURN_IF_ERROR(CheckFreePages(edits));
+  const auto claims = [&] {
+    int64_t entries = 0;
+    for (const PageEdit& edit : edits) entries += ClaimOf(*edit.list);
+    return entries;
+  };
+  const int64_t earlier_claims = claims();
   std::vector<bool> moved(edits.size());
-  MLA_RETURN_IF_ERROR(GrowExtents(edits, moved));
+  if (!TakeRoom(edits, moved).ok()) {
+    MLA_RETURN_IF_ERROR(TakeRoomBySwapping(edits, moved, step));
+  }
   // Every page is freed before any is copied, so no source of these copies can be a destination.
-  for (const PageEdit& edit : edits) Shrink(*edit.list, edit.size);
+  for (const PageEdit& edit : edits) Cut(*edit.list, edit.size);
   for (size_t i = 0; i < edits.size(); ++i) Grant(edits[i], moved[i], step);
+  claimed_entries_ += claims() - earlier_claims;
   return absl::OkStatus();
+}
+
+absl::Status PageTable::TakeRoom(std::span<const PageEdit> edits, std::vector<bool>& moved) {
+  MLA_RETURN_IF_ERROR(CheckFreePages(edits));
+  return GrowExtents(edits, moved);
+}
+
+// The shared page moves to the far end of the reservation. There it needs a free page only if the
+// sequence grows that far while another still holds it.
+absl::Status PageTable::TakeRoomBySwapping(std::span<const PageEdit> edits,
+                                           std::vector<bool>& moved, Step& step) {
+  const std::vector<Swap> swaps = FindSwaps(edits);
+  const auto swap_all = [&] {
+    for (const auto& [edit, shared, spare] : swaps) {
+      std::swap(edit->list->pages[shared], edit->list->pages[spare]);
+    }
+  };
+  swap_all();
+  if (absl::Status room = TakeRoom(edits, moved); !room.ok()) {
+    swap_all();
+    return room;
+  }
+  for (const auto& [edit, shared, spare] : swaps) {
+    const PageList& list = *edit->list;
+    if (shared < edit->keep_end)
+      step.page_copies.push_back({list.pages[spare], list.pages[shared]});
+    for (const int32_t i : {shared, spare}) {
+      step.table_updates.push_back({list.extent.begin + i, list.pages[i]});
+    }
+  }
+  return absl::OkStatus();
+}
+
+std::vector<PageTable::Swap> PageTable::FindSwaps(std::span<const PageEdit> edits) const {
+  std::vector<Swap> swaps;
+  for (const PageEdit& edit : edits) {
+    const std::vector<int32_t>& pages = edit.list->pages;
+    int32_t spare = std::min(edit.size, SizeOf(*edit.list)) - 1;
+    for (int32_t i = edit.write_begin; i < edit.write_end; ++i) {
+      while (spare >= edit.spare_begin && IsShared(pages[spare])) --spare;
+      if (spare < edit.spare_begin) break;
+      if (IsShared(pages[i])) swaps.push_back({&edit, i, spare--});
+    }
+  }
+  return swaps;
 }
 
 absl::StatusOr<PageList> PageTable::Share(const PageList& parent, int32_t size, Step& step) {
   PageList child;
   if (size == 0) return child;
+  if (claimed_entries_ + 2 * size > max_claimed_entries_) {
+    return CacheFull("the page table is full: a fork of ", size,
+                     " pages would leave too few of the ", free_entries(),
+                     " free entries for other sequences to grow");
+  }
   MLA_ASSIGN_OR_RETURN(child.extent, AllocateExtent(size));
   child.pages.assign(parent.pages.begin(), parent.pages.begin() + size);
   for (const int32_t page : child.pages) {
     if (++holders_[page] == 2) ++shared_pages_;
   }
+  claimed_entries_ += ClaimOf(child);
   SendEntries(child, step);
   return child;
 }
 
 void PageTable::Shrink(PageList& list, int32_t size) {
+  claimed_entries_ -= ClaimOf(list);
+  Cut(list, size);
+  claimed_entries_ += ClaimOf(list);
+}
+
+void PageTable::Cut(PageList& list, int32_t size) {
   if (size >= SizeOf(list)) return;
   for (; SizeOf(list) > size; list.pages.pop_back()) Drop(list.pages.back());
   extents_.Trim(list.extent, size);
@@ -78,18 +150,14 @@ absl::Status PageTable::CheckFreePages(std::span<const PageEdit> edits) const {
     }
   }
   if (needed <= free_pages()) return absl::OkStatus();
-  return WithReason(Reason::kCacheFull,
-                    absl::ResourceExhaustedError(absl::StrCat(
-                        "the cache is full: the call needs ", needed, " more pages, and ",
-                        free_pages(), " of ", total_pages(), " are free")));
+  return CacheFull("the cache is full: the call needs ", needed, " more pages, and ", free_pages(),
+                   " of ", total_pages(), " are free");
 }
 
 absl::StatusOr<Extent> PageTable::AllocateExtent(int32_t entries) {
   if (const std::optional<Extent> extent = extents_.Allocate(entries)) return *extent;
-  return WithReason(Reason::kCacheFull, absl::ResourceExhaustedError(absl::StrCat(
-                                            "the page table is full: the call needs a run of ",
-                                            entries, " entries, and there is none among the ",
-                                            free_entries(), " that are free")));
+  return CacheFull("the page table is full: the call needs a run of ", entries,
+                   " entries, and there is none among the ", free_entries(), " that are free");
 }
 
 absl::Status PageTable::GrowExtents(std::span<const PageEdit> edits, std::vector<bool>& moved) {

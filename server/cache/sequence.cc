@@ -1,4 +1,4 @@
-#include "server/engine/sequence.h"
+#include "server/cache/sequence.h"
 
 #include <algorithm>
 
@@ -24,12 +24,6 @@ int32_t Sequence::LongestLayerBut(int32_t layer) const {
 }
 
 SequenceState Sequence::State() const { return {lengths, std::ranges::max(revisions), owner}; }
-
-absl::Status Sequence::CheckOwner(SequenceId id, Owner caller, FieldPrefix prefix,
-                                  absl::string_view field) const {
-  if (caller == Owner::kNone || caller == owner) return absl::OkStatus();
-  return NotOwnerError(prefix + field, caller, id, owner);
-}
 
 absl::Status Sequence::CheckRevision(SequenceId id, int32_t layer, uint64_t revision,
                                      FieldPrefix prefix) const {
@@ -58,7 +52,6 @@ absl::Status Sequence::CheckWrite(SequenceId id, int32_t layer, const NewRows& w
 
 absl::Status Sequence::CheckItem(int32_t layer, const DecodeOp::Item& item,
                                  FieldPrefix prefix) const {
-  MLA_RETURN_IF_ERROR(CheckOwner(item.id, item.owner, prefix));
   int64_t length = lengths[layer];
   if (item.write.count > 0) {
     MLA_RETURN_IF_ERROR(CheckWrite(item.id, layer, item.write, prefix));
@@ -84,12 +77,8 @@ absl::Status Sequence::CheckItem(int32_t layer, const DecodeOp::Item& item,
 
 void Sequence::Accept(int32_t layer, const NewRows& write, Owner caller) {
   lengths[layer] = static_cast<int32_t>(write.position + write.count);
-  AcceptRevision(layer, write.revision, caller);
-}
-
-void Sequence::AcceptRevision(int32_t layer, uint64_t revision, Owner caller) {
-  if (caller == Owner::kNone && revision > revisions[layer]) owner = Owner::kNone;
-  revisions[layer] = revision;
+  if (caller == Owner::kNone && write.revision > revisions[layer]) owner = Owner::kNone;
+  revisions[layer] = write.revision;
 }
 
 absl::Status NotOwnerError(absl::string_view field, Owner given, SequenceId id, Owner actual) {

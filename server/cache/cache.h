@@ -1,0 +1,83 @@
+// Applies operations to the directory and the page pool, and adds their device work to the step.
+// It shows the cache as it will be once every step so far has run.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "server/cache/cost_model.h"
+#include "server/cache/directory.h"
+#include "server/cache/operation.h"
+#include "server/cache/page_pool.h"
+#include "server/cache/step_builder.h"
+
+namespace mla {
+
+struct CacheStats {
+  int32_t total_pages = 0;
+  int32_t free_pages = 0;
+  int32_t shared_pages = 0;  // Held by more than one sequence.
+  int32_t free_table_entries = 0;
+  int32_t sequences = 0;
+  bool draining = false;
+
+  bool operator==(const CacheStats&) const = default;
+};
+
+// Engine thread only.
+class Cache {
+ public:
+  Cache(const BackendOptions& layout, CostModel& costs);
+
+  // Begins an empty step. The last one must have been submitted.
+  void BeginStep();
+  const StepBuilder& builder() const { return builder_; }
+
+  // Whether `operation` can join the step. Any can join a step that was just begun.
+  bool CanJoin(const Operation& operation) const;
+  // Adds an operation that can join, or refuses it and changes nothing.
+  // Only `room` of it joins the step: rows of a write or a read, or work of a decode. The rest is
+  // left to Continue, and until it is done no other operation may name its sequences.
+  absl::Status Apply(const Operation& operation, Progress& progress, int64_t room);
+  // Adds up to `room` more. A decode must suit the step's kernel.
+  void Continue(const Operation& operation, Progress& progress, int64_t room);
+
+  // What `op` would be if it ran now.
+  int64_t EstimateWork(const DecodeOp& op) const;
+
+  Directory& directory() { return directory_; }
+  // Releases the sequences that have been idle for `lease`. The step must be empty.
+  std::vector<std::string> ReleaseIdle(Clock::duration lease);
+
+  CacheStats stats() const;
+
+ private:
+  absl::Status Run(const CreateOp& op);
+  absl::Status Run(const GetOp& op);
+  absl::Status Run(const AttachOp& op);
+  absl::Status Run(const ForkOp& op);
+  absl::Status Run(const TruncateOp& op);
+  absl::Status Run(const ReleaseOp& op);
+  absl::Status Run(const ReserveOp& op);
+  absl::Status Run(const ListOp& op);
+  absl::Status Run(const DrainOp& op);
+  absl::Status Run(const WriteOp& op);
+  absl::Status Run(const ReadOp& op);
+  absl::Status Run(const DecodeOp& op);
+
+  // Whether `id` may be changed in this step, by something that leaves it `length` rows or more.
+  bool CanChange(SequenceId id, int64_t length) const;
+  void AddItems(const DecodeOp& op, Progress& progress, int64_t room);
+
+  const BackendOptions layout_;
+  CostModel& costs_;
+  Directory directory_;
+  PagePool pool_;
+  StepBuilder builder_;
+  bool step_has_operations_ = false;
+  std::vector<Sequence*> opened_;  // By item, for the decode that is being applied.
+};
+
+}  // namespace mla

@@ -1,0 +1,92 @@
+#include "server/cache/directory.h"
+
+#include <algorithm>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "server/base/errors.h"
+#include "server/engine/cache_layout.h"
+
+namespace mla {
+
+Sequence* Directory::Peek(SequenceId id) {
+  const auto found = sequences_.find(id);
+  return found == sequences_.end() ? nullptr : &found->second;
+}
+
+const Sequence* Directory::Peek(SequenceId id) const {
+  const auto found = sequences_.find(id);
+  return found == sequences_.end() ? nullptr : &found->second;
+}
+
+absl::StatusOr<Sequence*> Directory::Open(SequenceId id, Owner caller, const NamingFields& fields) {
+  Sequence* const sequence = Peek(id);
+  if (sequence == nullptr) {
+    return WithReason(Reason::kSequenceNotFound,
+                      absl::NotFoundError(absl::StrCat(fields.prefix + fields.id, " ", Quoted(id),
+                                                       " names no sequence")));
+  }
+  sequence->last_named = clock_;
+  if (caller == Owner::kNone || caller == sequence->owner) return sequence;
+  return NotOwnerError(fields.prefix + fields.owner, caller, id, sequence->owner);
+}
+
+absl::Status Directory::CheckNew(SequenceId id) const {
+  if (sequences_.contains(id)) {
+    return WithReason(Reason::kSequenceExists, absl::AlreadyExistsError(absl::StrCat(
+                                                   "sequence_id ", Quoted(id), " is in use")));
+  }
+  if (draining_) {
+    return WithReason(
+        Reason::kDraining,
+        absl::FailedPreconditionError(absl::StrCat(
+            "the server is draining, and takes no new sequence such as sequence_id ", Quoted(id))));
+  }
+  if (size() >= kMaxSequences) {
+    return CacheFull("sequence_id ", Quoted(id), " would be number ", size() + 1,
+                     ", above max_sequences, ", kMaxSequences);
+  }
+  return absl::OkStatus();
+}
+
+void Directory::Add(SequenceId id, Sequence sequence) {
+  sequence.last_named = clock_;
+  sequences_.try_emplace(id, std::move(sequence));
+  ordered_ids_.emplace(id);
+}
+
+void Directory::Remove(SequenceId id) {
+  ordered_ids_.erase(id);
+  sequences_.erase(id);
+}
+
+void Directory::List(const ListOp& op) const {
+  auto id = op.after < op.prefix ? ordered_ids_.lower_bound(op.prefix)
+                                 : ordered_ids_.upper_bound(op.after);
+  const auto listed = [&] { return id != ordered_ids_.end() && absl::StartsWith(*id, op.prefix); };
+  for (int32_t left = op.most; left > 0 && listed();) {
+    const Sequence& sequence = sequences_.at(*id);
+    const SequenceSummary summary = {*id++, sequence.LongestLayer(),
+                                     static_cast<int32_t>(sequence.list.pages.size()),
+                                     clock_ - sequence.last_named};
+    op.on_sequence(summary, --left == 0 && listed());
+  }
+}
+
+void Directory::Renew(SequenceId id) {
+  if (Sequence* const sequence = Peek(id)) sequence->last_named = clock_;
+}
+
+void Directory::Renew(const Operation& operation) {
+  ForEachSequence(operation, [&](SequenceId id) { Renew(id); });
+}
+
+std::vector<std::string> Directory::IdleFor(Clock::duration lease) const {
+  std::vector<std::string> idle;
+  for (const auto& [id, sequence] : sequences_) {
+    if (clock_ - std::max(sequence.last_named, all_renewed_) >= lease) idle.push_back(id);
+  }
+  return idle;
+}
+
+}  // namespace mla

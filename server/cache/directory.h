@@ -1,0 +1,51 @@
+// The sequences by their ids: which exist, whether more may be made, and how long each has been
+// idle.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "absl/container/btree_set.h"
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+#include "server/cache/operation.h"
+#include "server/cache/sequence.h"
+
+namespace mla {
+
+// A pointer to a sequence is valid until the next Add. Engine thread only.
+class Directory {
+ public:
+  // Null if there is none. This does not renew its lease.
+  Sequence* Peek(SequenceId id);
+  const Sequence* Peek(SequenceId id) const;
+  // For a call that names the sequence and gives `caller` as its owner: NOT_FOUND or ABORTED, or
+  // else the sequence. Renews its lease.
+  absl::StatusOr<Sequence*> Open(SequenceId id, Owner caller, const NamingFields& fields = {});
+
+  absl::Status CheckNew(SequenceId id) const;
+  void Add(SequenceId id, Sequence sequence);  // Once CheckNew has passed.
+  void Remove(SequenceId id);                  // It must hold no pages.
+  void List(const ListOp& op) const;
+
+  int32_t size() const { return static_cast<int32_t>(sequences_.size()); }
+  bool draining() const { return draining_; }
+  void set_draining(bool draining) { draining_ = draining; }
+
+  // Sequences grow idle only by the time that is passed in here.
+  void PassTime(Clock::duration time) { clock_ += time; }
+  void Renew(SequenceId id);
+  void Renew(const Operation& operation);
+  // Renews every lease, but leaves the idle times that List reports.
+  void RenewAll() { all_renewed_ = clock_; }
+  std::vector<std::string> IdleFor(Clock::duration lease) const;
+
+ private:
+  absl::flat_hash_map<std::string, Sequence> sequences_;
+  absl::btree_set<std::string> ordered_ids_;
+  bool draining_ = false;
+  Clock::duration clock_{};
+  Clock::duration all_renewed_{};
+};
+
+}  // namespace mla

@@ -1,0 +1,68 @@
+#include "server/cache/page_pool.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "kernels/base/status_macros.h"
+
+namespace mla {
+
+PagePool::PagePool(const BackendOptions& layout)
+    : page_tokens_(layout.page_tokens),
+      page_shift_(std::countr_zero(static_cast<uint32_t>(layout.page_tokens))),
+      table_(layout.pages, layout.table_entries) {}
+
+int32_t PagePool::PagesFor(int64_t tokens) const { return PageOf(tokens + page_tokens_ - 1); }
+
+int32_t PagePool::PagesHeld(const Sequence& sequence, int64_t tokens) const {
+  return PagesFor(std::max<int64_t>(tokens, sequence.reserved_tokens));
+}
+
+absl::Status PagePool::Share(const Sequence& parent, Sequence& child, Step& step) {
+  MLA_ASSIGN_OR_RETURN(child.list, table_.Share(parent.list, PagesFor(child.LongestLayer()), step));
+  return absl::OkStatus();
+}
+
+// Shared pages that some layer has still to fill are copied now, and so is one that a short
+// rollback would reach. Covering every rollback would mean copying the whole shared prefix.
+absl::Status PagePool::Reserve(Sequence& sequence, int64_t tokens, Step& step) {
+  const int32_t rollback_rows = std::max(1, page_tokens_ / 4);
+  const int32_t first_row = std::max(0, std::ranges::min(sequence.lengths) - rollback_rows);
+  const int32_t used = PagesFor(sequence.LongestLayer());
+  const PageEdit edit = {.list = &sequence.list,
+                         .size = std::max(used, PagesFor(tokens)),
+                         .write_begin = PageOf(first_row),
+                         .write_end = tokens > first_row ? PagesFor(tokens) : PageOf(first_row),
+                         .keep_end = used};
+  MLA_RETURN_IF_ERROR(table_.Edit({&edit, 1}, step));
+  sequence.reserved_tokens = static_cast<int32_t>(tokens);
+  return absl::OkStatus();
+}
+
+void PagePool::Trim(Sequence& sequence) {
+  table_.Shrink(sequence.list, PagesHeld(sequence, sequence.LongestLayer()));
+}
+
+// This is true of nearly every row that a decode appends. If the page's other holders let go of it
+// in the same call the answer is needlessly false, which does no harm.
+bool PagePool::KeepsPages(const Sequence& sequence, int32_t layer, const NewRows& write) const {
+  const int64_t end = write.position + write.count;
+  const std::vector<int32_t>& pages = sequence.list.pages;
+  if (end < sequence.lengths[layer] || PagesFor(end) > std::ssize(pages)) return false;
+  return std::none_of(pages.begin() + PageOf(write.position), pages.begin() + PagesFor(end),
+                      [&](int32_t page) { return table_.IsShared(page); });
+}
+
+PageEdit PagePool::EditFor(Sequence& sequence, int32_t layer, const NewRows& write) const {
+  // A page holds every layer, so the other layers' rows keep it alive and must survive a copy.
+  const int64_t others = sequence.LongestLayerBut(layer);
+  const int64_t end = write.position + write.count;
+  return {.list = &sequence.list,
+          .size = PagesHeld(sequence, std::max(others, end)),
+          .write_begin = PageOf(write.position),
+          .write_end = write.count == 0 ? PageOf(write.position) : PagesFor(end),
+          .keep_end = PagesFor(std::max(others, write.position)),
+          .spare_begin = PagesFor(std::max(others, end))};
+}
+
+}  // namespace mla

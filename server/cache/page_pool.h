@@ -1,0 +1,48 @@
+// Which pages a sequence needs for its rows and its reservation.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "absl/status/status.h"
+#include "server/cache/page_table.h"
+#include "server/cache/sequence.h"
+
+namespace mla {
+
+// A page holds the same tokens of every layer, so a sequence holds enough for its longest layer, or
+// for what it has reserved if that is more. What the device must do for a change is added to
+// `step`. A call that returns an error has changed nothing. Engine thread only.
+class PagePool {
+ public:
+  explicit PagePool(const BackendOptions& layout);
+
+  int32_t PagesFor(int64_t tokens) const;
+  const PageTable& table() const { return table_; }
+
+  // Gives `child`, whose lengths are set, the pages of `parent` that hold them.
+  absl::Status Share(const Sequence& parent, Sequence& child, Step& step);
+  absl::Status Reserve(Sequence& sequence, int64_t tokens, Step& step);
+  // Gives up what its lengths and its reservation no longer need.
+  void Trim(Sequence& sequence);
+  void Release(Sequence& sequence) { table_.Shrink(sequence.list, 0); }
+
+  // Whether a write of at least one row takes no page and gives none up, so that it needs no edit.
+  bool KeepsPages(const Sequence& sequence, int32_t layer, const NewRows& write) const;
+  PageEdit EditFor(Sequence& sequence, int32_t layer, const NewRows& write) const;
+  // Makes all the edits or none.
+  absl::Status Edit(std::span<const PageEdit> edits, Step& step) {
+    return table_.Edit(edits, step);
+  }
+
+ private:
+  // What `sequence` would hold if its longest layer had `tokens`.
+  int32_t PagesHeld(const Sequence& sequence, int64_t tokens) const;
+  int32_t PageOf(int64_t position) const { return static_cast<int32_t>(position >> page_shift_); }
+
+  const int32_t page_tokens_;
+  const int page_shift_;
+  PageTable table_;
+};
+
+}  // namespace mla

@@ -1,0 +1,124 @@
+#include "server/cache/step_builder.h"
+
+#include <algorithm>
+
+namespace mla {
+namespace {
+
+int32_t VisibleRows(const DecodeOp::Item& item, int32_t token, int32_t length) {
+  if (!item.listed_rows.empty()) return item.listed_rows[token].count;
+  if (!item.visible_rows.empty()) return static_cast<int32_t>(item.visible_rows[token]);
+  return std::max(0, length - (item.query_tokens - 1 - token));
+}
+
+}  // namespace
+
+void StepBuilder::Begin() {
+  step_.table_updates.clear();
+  step_.page_copies.clear();
+  step_.writes.clear();
+  step_.reads.clear();
+  step_.items.clear();
+  step_.sparse_items.clear();
+  work_ = 0;
+  copy_sources_.clear();
+  noted_copies_ = 0;
+  ++number_;
+}
+
+void StepBuilder::NoteCopies() {
+  for (; noted_copies_ < step_.page_copies.size(); ++noted_copies_) {
+    copy_sources_.insert(step_.page_copies[noted_copies_].from);
+  }
+}
+
+bool StepBuilder::CanChange(const Sequence& sequence, int32_t kept_pages) const {
+  if (sequence.last_step == number_) return false;
+  const std::vector<int32_t>& pages = sequence.list.pages;
+  if (copy_sources_.empty() || kept_pages >= std::ssize(pages)) return true;
+  return std::none_of(pages.begin() + kept_pages, pages.end(),
+                      [&](int32_t page) { return copy_sources_.contains(page); });
+}
+
+bool StepBuilder::SuitsKernel(const DecodeOp& op) const {
+  return !step_.attends() || (op.heads == step_.heads && op.precision == step_.precision &&
+                              op.softmax_scale == step_.softmax_scale);
+}
+
+void StepBuilder::AddWrite(Sequence& sequence, int32_t layer, const NewRows& write, int64_t first,
+                           int32_t count) {
+  if (count == 0) return;
+  step_.writes.push_back({Locate(sequence, layer), static_cast<int32_t>(write.position + first),
+                          count, write.rows.From(first)});
+}
+
+void StepBuilder::AddRead(Sequence& sequence, const ReadOp& op, int64_t first, int32_t count) {
+  if (count == 0) return;
+  step_.reads.push_back({.where = Locate(sequence, op.layer),
+                         .position = static_cast<int32_t>(op.position + first),
+                         .count = count,
+                         .data = op.data + first * DataBytes(format_),
+                         .scales = op.scales + first * ScaleBytes(format_),
+                         .pinned = op.pinned});
+}
+
+// Every pass reads the rows again, so it takes as many tokens as fit in a step. If even one does
+// not fit, it takes as many as cost no more than one.
+StepBuilder::Pass StepBuilder::NextPass(const DecodeOp& op, const Progress& progress,
+                                        int32_t length, int64_t room) {
+  const DecodeOp::Item& item = op.items[progress.item];
+  const int32_t left = item.listed_rows.empty() ? item.query_tokens - progress.token : 1;
+  int32_t rows = 0;
+  for (int32_t i = 0; i < left; ++i) {
+    rows = std::max(rows, VisibleRows(item, progress.token + i, length));
+  }
+  const auto pass_of = [&](int32_t tokens) {
+    return Pass{tokens, costs_.Work(op.precision, rows, tokens * op.heads)};
+  };
+  Pass pass = pass_of(left);
+  if (pass.work <= room) return pass;
+  const int64_t most = std::max(room, pass_of(1).work);
+  while (pass.work > most) pass = pass_of(pass.tokens - 1);
+  return pass;
+}
+
+bool StepBuilder::AddAttention(Sequence& sequence, const DecodeOp& op, int64_t room, int64_t& spent,
+                               Progress& progress) {
+  step_.heads = op.heads;
+  step_.softmax_scale = op.softmax_scale;
+  step_.precision = op.precision;
+  const DecodeOp::Item& item = op.items[progress.item];
+  const bool sparse = !item.listed_rows.empty();
+  const int32_t length = sequence.lengths[op.layer];
+  while (progress.token < item.query_tokens) {
+    const auto [tokens, work] = NextPass(op, progress, length, room);
+    if (spent > 0 && spent + work > room) return false;
+    spent += work;
+    work_ += work;
+    const int64_t query = progress.query;
+    std::array<int32_t, kMaxQueryTokens> visible = {};
+    for (int32_t i = 0; i < tokens; ++i) visible[i] = VisibleRows(item, progress.token + i, length);
+    (sparse ? step_.sparse_items : step_.items)
+        .push_back({.where = Locate(sequence, op.layer),
+                    .query_tokens = tokens,
+                    .visible = visible,
+                    .query = op.query.From(query),
+                    .output = op.output + query * kLatentValues * sizeof(uint16_t),
+                    .lse = op.lse == nullptr ? nullptr : op.lse + query * sizeof(float),
+                    .output_pinned = op.output_pinned,
+                    .listed_pinned = op.listed_pinned,
+                    .listed = sparse ? item.listed_rows[progress.token].positions : nullptr});
+    progress.token += tokens;
+    progress.query += tokens * op.heads;
+  }
+  progress.token = 0;
+  ++progress.item;
+  return true;
+}
+
+SequenceLayer StepBuilder::Locate(Sequence& sequence, int32_t layer) const {
+  Use(sequence);
+  return {sequence.list.extent.begin, layer};
+}
+
+}  // namespace mla

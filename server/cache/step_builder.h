@@ -1,0 +1,73 @@
+// The step that is being gathered, and the rules for what may still join it.
+#pragma once
+
+#include <cstdint>
+
+#include "absl/container/flat_hash_set.h"
+#include "server/cache/cost_model.h"
+#include "server/cache/operation.h"
+#include "server/cache/sequence.h"
+#include "server/executor/backend.h"
+
+namespace mla {
+
+// A step runs its table updates, then its copies, its writes and its reads, whatever order they
+// were asked for in. Two rules make that the same as running the operations one by one:
+//
+// 1. A sequence that the step already uses cannot be changed in it. So its pages and entries stay
+//    held until the step ends, and nothing overwrites a row that an earlier operation reads or
+//    writes. Nor is a page copied after it was written: only a fork could make it shared, and the
+//    step would then use both of its holders.
+// 2. The source of a page copy cannot be given up in the step, or it might become the destination
+//    of another. Rule 1 does not cover this, since the step need not use the source's holders.
+//
+// Engine thread only.
+class StepBuilder {
+ public:
+  StepBuilder(KvFormat format, CostModel& costs) : format_(format), costs_(costs) {}
+
+  // Begins an empty step. The last one must have been submitted.
+  void Begin();
+  const Step& step() const { return step_; }
+  int64_t work() const { return work_; }
+
+  // The page pool adds its table updates and copies to this. Call NoteCopies afterwards.
+  Step& edits() { return step_; }
+  void NoteCopies();
+
+  // Whether the two rules allow a change to `sequence` that keeps its first `kept_pages` pages.
+  bool CanChange(const Sequence& sequence, int32_t kept_pages) const;
+  // A step launches one kind of attention kernel.
+  bool SuitsKernel(const DecodeOp& op) const;
+
+  void Use(Sequence& sequence) const { sequence.last_step = number_; }
+  // These add rows [first, first + count) of a write or a read that has passed its checks.
+  void AddWrite(Sequence& sequence, int32_t layer, const NewRows& write, int64_t first,
+                int32_t count);
+  void AddRead(Sequence& sequence, const ReadOp& op, int64_t first, int32_t count);
+  // Adds the remaining tokens of item `progress.item`, for as long as `spent`, which it raises,
+  // stays within `room`. If `spent` is 0, some are added whatever their work. Returns whether that
+  // finished the item.
+  bool AddAttention(Sequence& sequence, const DecodeOp& op, int64_t room, int64_t& spent,
+                    Progress& progress);
+
+ private:
+  // Some tokens of an item, which share a pass over its rows.
+  struct Pass {
+    int32_t tokens;
+    int64_t work;
+  };
+
+  Pass NextPass(const DecodeOp& op, const Progress& progress, int32_t length, int64_t room);
+  SequenceLayer Locate(Sequence& sequence, int32_t layer) const;
+
+  const KvFormat format_;
+  CostModel& costs_;
+  Step step_;
+  int64_t work_ = 0;
+  uint64_t number_ = 1;
+  absl::flat_hash_set<int32_t> copy_sources_;
+  size_t noted_copies_ = 0;
+};
+
+}  // namespace mla
