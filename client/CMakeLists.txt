@@ -3,8 +3,9 @@ find_package(OpenSSL REQUIRED)
 
 # The library is installed, so it keeps our own flags and include root out of its interface.
 add_library(mla_client STATIC
-  lib/access.cc lib/carrier.cc lib/client.cc lib/decode_stream.cc lib/decoder.cc
-  lib/decoder_core.cc lib/failures.cc lib/merge.cc lib/poller.cc lib/shared_region.cc
+  lib/access.cc lib/call_limit.cc lib/carrier.cc lib/client.cc lib/connection.cc
+  lib/decode_stream.cc lib/decoder.cc lib/decoder_core.cc lib/dialer.cc lib/failures.cc lib/forks.cc
+  lib/holdings.cc lib/merge.cc lib/poller.cc lib/reasons.cc lib/releases.cc lib/shared_region.cc
   lib/tracked_sequence.cc)
 add_library(mla::client ALIAS mla_client)
 target_compile_features(mla_client PUBLIC cxx_std_20)

@@ -168,6 +168,7 @@ absl::Status DecodeSequence(ResultFiles& results, const Client& client, const In
     request.set_heads(inputs.heads);
     request.set_softmax_scale(options.softmax_scale);
     request.set_precision(options.precision);
+    request.set_output_dtype(options.output_dtype);
     request.set_return_lse(results.has_lse());
     AddCausalItems(request, id, inputs, begin, end, tokens_per_item);
     MLA_ASSIGN_OR_RETURN(

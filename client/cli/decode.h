@@ -15,6 +15,7 @@ struct DecodeOptions {
   std::string lse_path;  // Empty: no log-sum-exp is written.
   float softmax_scale = 0;
   v1::Precision precision = v1::PRECISION_UNSPECIFIED;
+  v1::DType output_dtype = v1::DTYPE_BF16;  // What the server rounds to. The file is float32.
 };
 
 // Checks the files before it connects. After a failure, existing output files are as they were.

@@ -23,6 +23,7 @@ struct Parsed : Flags {
   bool use_tls = false;
   TlsOptions tls;
   std::string precision = "default";
+  std::string output_dtype = "bf16";
   std::string transport = "unary";
 };
 
@@ -97,6 +98,11 @@ void DeclareFlags(CLI::App& app, Parsed& flags) {
   decode.add_option("--precision", flags.precision, "How coarsely the server may round")
       ->capture_default_str()
       ->check(CLI::IsMember(PrecisionsByName()));
+  decode
+      .add_option("--output-dtype", flags.output_dtype,
+                  "What the server rounds its output to: f32 for results that will be merged")
+      ->capture_default_str()
+      ->check(CLI::IsMember({"bf16", "f32"}));
 
   CLI::App& bench = AddCommand(app, flags, "bench", "Measure latency and throughput under load");
   bench
@@ -198,6 +204,7 @@ std::variant<Flags, int> ParseFlags(int argc, char** argv) {
     flags.client.tls = flags.tls;
   }
   flags.decode.precision = static_cast<v1::Precision>(PrecisionsByName().at(flags.precision));
+  flags.decode.output_dtype = flags.output_dtype == "f32" ? v1::DTYPE_F32 : v1::DTYPE_BF16;
   flags.bench.transport = TransportsByName().at(flags.transport);
   return static_cast<const Flags&>(flags);
 }

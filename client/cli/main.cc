@@ -77,7 +77,10 @@ int Main(int argc, char** argv) {
   }
   if (result.ok() && !std::cout.flush()) result = absl::DataLossError("cannot write to stdout");
   DieIfInterrupted();
-  if (!result.ok()) std::cerr << "mla-client: " << result.status() << "\n";
+  if (!result.ok()) {
+    std::cerr << "mla-client: "
+              << result.status().ToString(absl::StatusToStringMode::kWithNoExtraData) << "\n";
+  }
   return result.value_or(EXIT_FAILURE);
 }
 

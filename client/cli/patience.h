@@ -6,10 +6,13 @@
 
 #include "absl/status/statusor.h"
 #include "client/lib/pause.h"
+#include "mla/failure.h"
 
 namespace mla::cli {
 
-inline bool FoundNoRoom(const absl::Status& status) { return absl::IsResourceExhausted(status); }
+inline bool FoundNoRoom(const absl::Status& status) {
+  return KindOf(status) == FailureKind::kOverloaded;
+}
 
 template <typename Value>
 bool FoundNoRoom(const absl::StatusOr<Value>& result) {

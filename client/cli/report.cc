@@ -29,6 +29,15 @@ std::string FormatName(v1::DType format) {
   return std::to_string(format);
 }
 
+std::vector<std::string> FeatureNames(const v1::GetInfoResponse& info) {
+  std::vector<std::string> names;
+  for (const int feature : info.features()) {
+    names.emplace_back(v1::Feature_IsValid(feature) ? v1::Feature_Name(feature)
+                                                    : std::to_string(feature));
+  }
+  return names;
+}
+
 std::string TransportName(Transport transport) {
   for (const auto& [name, known] : TransportsByName()) {
     if (known == transport) return name;
@@ -74,7 +83,8 @@ std::string InfoReport(const v1::GetInfoResponse& info, ReportStyle style) {
                  {"max_regions", limits.max_regions()},
                  {"max_listed_rows", limits.max_listed_rows()},
                  {"max_streams", limits.max_streams()},
-                 {"max_connections", limits.max_connections()}},
+                 {"max_connections", limits.max_connections()},
+                 {"features", FeatureNames(info)}},
                 style);
 }
 

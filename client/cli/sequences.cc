@@ -3,41 +3,63 @@
 #include <algorithm>
 #include <chrono>
 #include <iostream>
-#include <random>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "client/cli/patience.h"
+#include "client/lib/pause.h"
+#include "client/lib/random_bits.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/rows/format.h"
 
 namespace mla::cli {
 
-TemporarySequences::TemporarySequences(const Client& client) : client_(client) {
-  std::random_device random;
-  prefix_ = absl::StrFormat("mla-client-%08x%08x-", random(), random());
+TemporarySequences::TemporarySequences(const Client& client)
+    : client_(client), owner_(RandomBits()) {
+  if (client_.renewal_interval().count() == 0) return;
+  renewer_ = std::jthread([this](const std::stop_token& stop) { KeepLeases(stop); });
 }
 
 TemporarySequences::~TemporarySequences() {
-  for (; !ids_.empty(); ids_.pop_back()) {
+  for (; created_ > 0; --created_) {
+    v1::ReleaseSequenceRequest request;
+    request.set_sequence_id(Id(created_ - 1));
+    request.set_owner(owner_);
     const absl::Status status = WhenThereIsRoom({}, [&] {
-      return client_.ReleaseSequence(ids_.back(), {.timeout = std::chrono::seconds(10)});
+      return client_.ReleaseSequence(request, {.timeout = std::chrono::seconds(10)});
     });
-    if (status.ok()) continue;
-    std::cerr << absl::StrCat("mla-client: could not release ", ids_.front(),
-                              ids_.size() > 1 ? " to " + ids_.back() : "", ": ", status.message(),
-                              "\n");
+    if (status.ok() || ErrorReasonOf(status) == v1::ERROR_REASON_NOT_OWNER) continue;
+    std::cerr << absl::StrCat("mla-client: could not release ", Id(0),
+                              created_ > 1 ? " to " + request.sequence_id() : "", ": ",
+                              status.message(), "\n");
     return;
+  }
+}
+
+std::string TemporarySequences::Id(size_t number) const {
+  return absl::StrFormat("mla-client-%016x-%d", owner_, number);
+}
+
+void TemporarySequences::KeepLeases(const std::stop_token& stop) const {
+  std::vector<std::string> ids;
+  while (!stop.stop_requested()) {
+    Pause(client_.renewal_interval(), stop);
+    while (ids.size() < created_) ids.push_back(Id(ids.size()));
+    // If a lease runs out all the same, the command's next call on that sequence says so.
+    client_.RenewLeases(ids, {.stop = stop}).IgnoreError();
   }
 }
 
 absl::StatusOr<std::string> TemporarySequences::Create(const std::stop_token& stop) {
   if (stop.stop_requested()) return absl::CancelledError("interrupted");
-  // Recorded first, since a call that fails on its way back has still created the sequence. It is
+  // Counted first, since a call that fails on its way back has still created the sequence. It is
   // not stoppable, since the release could then overtake it.
-  std::string id = ids_.emplace_back(absl::StrCat(prefix_, ids_.size()));
-  MLA_RETURN_IF_ERROR(client_.CreateSequence(id));
-  return id;
+  v1::CreateSequenceRequest request;
+  request.set_sequence_id(Id(created_++));
+  request.set_owner(owner_);
+  MLA_RETURN_IF_ERROR(client_.CreateSequence(request));
+  return request.sequence_id();
 }
 
 absl::StatusOr<std::string> TemporarySequences::Add(int64_t length, const RowSource& rows,

@@ -1,17 +1,19 @@
 // The sequences that a command holds on the server for as long as it runs.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <stop_token>
 #include <string>
-#include <vector>
+#include <thread>
 
 #include "mla/client.h"
 
 namespace mla::cli {
 
-// Releases its sequences when destroyed, and names on stderr any that it could not.
+// Keeps its sequences' leases, however long the command is busy with something else. Releases them
+// when destroyed, and names on stderr any that it could not.
 class TemporarySequences {
  public:
   // Gives rows [first, first + count) of a sequence.
@@ -29,9 +31,13 @@ class TemporarySequences {
                                   const std::stop_token& stop);
 
  private:
-  Client client_;
-  std::string prefix_;
-  std::vector<std::string> ids_;
+  void KeepLeases(const std::stop_token& stop) const;
+  std::string Id(size_t number) const;
+
+  const Client client_;
+  const uint64_t owner_;  // Random. It is also part of each id.
+  std::atomic<size_t> created_ = 0;
+  std::jthread renewer_;  // Runs only if the server has an idle lease.
 };
 
 // How many 576-wide float32 vectors to send in one message.

@@ -17,6 +17,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
+#include "reasons.h"
 
 namespace mla {
 namespace {
@@ -100,6 +101,10 @@ absl::Status ReadIdentity(const TlsOptions& tls, grpc::SslCredentialsOptions& pe
   return absl::OkStatus();
 }
 
+absl::Status Reworded(const absl::Status& status, const std::string& message) {
+  return MakeStatus(status.raw_code(), message, ErrorReasonOf(status));
+}
+
 // gRPC tells these apart only in words.
 const char* LikelyCause(absl::string_view message, const std::optional<TlsOptions>& tls) {
   const auto says = [&](const char* words) { return absl::StrContains(message, words); };
@@ -141,7 +146,7 @@ ClientToken::ClientToken(std::string path, std::string token)
     : path_(std::move(path)), token_(std::move(token)) {}
 
 std::string ClientToken::Get() {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (const Clock::time_point now = Clock::now(); now - read_at_ >= std::chrono::seconds(1)) {
     read_at_ = now;
     // A pipe can be read only once.
@@ -157,7 +162,7 @@ absl::Status ExplainFirstFailure(const absl::Status& failure, const std::string&
   if (absl::IsUnauthenticated(failure)) {
     const char* problem = options.token_file.empty() ? " requires a token, and no token file is set"
                                                      : " does not accept the token";
-    return absl::UnauthenticatedError(absl::StrCat("the server at ", target, problem));
+    return Reworded(failure, absl::StrCat("the server at ", target, problem));
   }
   const std::string start = absl::StrCat("cannot reach a server at ", target, ": ");
   if (absl::IsDeadlineExceeded(failure)) {
@@ -165,8 +170,8 @@ absl::Status ExplainFirstFailure(const absl::Status& failure, const std::string&
         absl::StrCat(start, "no answer in ", options.connect_timeout.count(), " ms"));
   }
   const char* cause = LikelyCause(failure.message(), options.tls);
-  if (cause == nullptr) return {failure.code(), absl::StrCat(start, failure.message())};
-  return {failure.code(), absl::StrCat(start, cause, " (", failure.message(), ")")};
+  if (cause == nullptr) return Reworded(failure, absl::StrCat(start, failure.message()));
+  return Reworded(failure, absl::StrCat(start, cause, " (", failure.message(), ")"));
 }
 
 }  // namespace mla

@@ -1,4 +1,4 @@
-// TLS and the bearer token of a connection. For the library's own files only.
+// TLS and the bearer token of a connection.
 //
 // No error here holds a file's content, or a path that names no file: it may be a secret that was
 // given in a path's place.
@@ -8,11 +8,11 @@
 
 #include <chrono>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "kernels/base/mutex.h"
 #include "mla/options.h"
 
 namespace mla {
@@ -34,9 +34,9 @@ class ClientToken {
   using Clock = std::chrono::steady_clock;
 
   const std::string path_;
-  std::mutex mutex_;  // Guards the rest.
-  std::string token_;
-  Clock::time_point read_at_ = Clock::now();
+  Mutex mutex_;
+  std::string token_ ABSL_GUARDED_BY(mutex_);
+  Clock::time_point read_at_ ABSL_GUARDED_BY(mutex_) = Clock::now();
 };
 
 // Why a connection's first call failed, with the setting that is likely to be at fault.

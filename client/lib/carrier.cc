@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include "connection.h"
 #include "failures.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/rows/format.h"
@@ -57,7 +58,8 @@ absl::StatusOr<v1::DecodeResponse> Carrier::Decode(v1::DecodeRequest request,
                                                    const CallOptions& options) {
   size_t queries = 0;
   for (const Decoder::Item& item : batch.items) queries += size_t{item.query_tokens} * batch.heads;
-  const size_t output_bytes = queries * kLatentValues * sizeof(uint16_t);
+  const size_t value_bytes = batch.output_dtype == v1::DTYPE_F32 ? sizeof(float) : sizeof(uint16_t);
+  const size_t output_bytes = queries * kLatentValues * value_bytes;
   const size_t lse_bytes = queries * sizeof(float);
   const TensorRef listed = {v1::DTYPE_I32, std::as_bytes(batch.listed_rows)};
   MLA_RETURN_IF_ERROR(MakeRoom(
@@ -71,10 +73,10 @@ absl::StatusOr<v1::DecodeResponse> Carrier::Decode(v1::DecodeRequest request,
   if (memory_) *request.mutable_output_to() = output.emplace(Take(output_bytes)).span();
   if (memory_ && batch.return_lse) *request.mutable_lse_to() = lse.emplace(Take(lse_bytes)).span();
 
-  if (transport_ != Transport::kUnary && !stream_) stream_ = client_.OpenStream();
   const auto sent = std::make_shared<v1::DecodeRequest>(std::move(request));
-  absl::StatusOr<v1::DecodeResponse> response =
-      stream_ ? stream_->Decode(sent, options) : client_.Decode(sent, options);
+  absl::StatusOr<v1::DecodeResponse> response = transport_ == Transport::kUnary
+                                                    ? client_.Decode(sent, options)
+                                                    : Stream().Decode(sent, options);
   GiveUpWhatIsUnsafe(response.status());
   if (response.ok() && output) CopyOut(*response->mutable_output(), *output);
   if (response.ok() && lse) CopyOut(*response->mutable_lse(), *lse);
@@ -103,9 +105,22 @@ void Carrier::Place(v1::Tensor& tensor, const TensorRef& view) {
   if (!view.scales.empty()) *tensor.mutable_shared_scales() = share(view.scales);
 }
 
+DecodeStream& Carrier::Stream() {
+  const std::shared_ptr<Dialer::Line> line = ClientConnection::Of(client_).dialer.line();
+  if (!stream_ || stream_line_.lock() != line) {
+    stream_ = client_.OpenStream();
+    stream_line_ = line;
+  }
+  return *stream_;
+}
+
 void Carrier::GiveUpWhatIsUnsafe(const absl::Status& outcome) {
+  // The error that ends a stream says nothing of the request on it, even if it looks like a
+  // refusal.
+  const bool stream_ended = stream_ && stream_->ended();
   // What was not found may be the region, which a restart forgets.
-  if (outcome.ok() || (WasRefused(outcome) && !absl::IsNotFound(outcome))) return;
+  const bool settled = outcome.ok() || (WasRefused(outcome) && !absl::IsNotFound(outcome));
+  if (settled && !stream_ended) return;
   stream_.reset();
   memory_.reset();
   region_.reset();

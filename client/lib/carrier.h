@@ -1,9 +1,10 @@
-// Takes one attempt at a time to the server, over one transport. For the library's own files only.
+// Takes one attempt at a time to the server, over one transport.
 #pragma once
 
 #include <memory>
 #include <optional>
 
+#include "dialer.h"
 #include "mla/decoder.h"
 
 namespace mla {
@@ -25,11 +26,14 @@ class Carrier {
   // The next part of the room that was made.
   SharedBuffer Take(size_t bytes);
   void Place(v1::Tensor& tensor, const TensorRef& view);
+  // Opens one if there is none, or if the connection has dialled again since.
+  DecodeStream& Stream();
   void GiveUpWhatIsUnsafe(const absl::Status& outcome);
 
   const Client client_;
   const Transport transport_;
   std::optional<DecodeStream> stream_;
+  std::weak_ptr<Dialer::Line> stream_line_;
   std::optional<SharedRegion> region_;
   std::optional<SharedBuffer> memory_;  // All of the region.
   size_t taken_bytes_ = 0;

@@ -1,151 +1,200 @@
 #include "mla/decode_stream.h"
 
-#include <google/protobuf/wire_format_lite.h>
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/impl/codegen/proto_utils.h>
 
-#include <atomic>
-#include <mutex>
+#include <map>
 
+#include "absl/strings/str_cat.h"
 #include "connection.h"
+#include "forks.h"
 #include "poller.h"
+#include "reasons.h"
 #include "slice_writer.h"
 
 namespace mla {
 namespace {
 
-using Wire = google::protobuf::internal::WireFormatLite;
-
 absl::Status StoppedError() { return absl::CancelledError("the stream was stopped"); }
 
-// A DecodeStreamRequest of `bytes`, without first copying `request` into one.
-grpc::ByteBuffer Serialise(uint64_t tag, const v1::DecodeRequest& request, size_t bytes,
-                           Owner owner) {
-  SliceWriter slices(bytes, std::move(owner));
-  {
-    google::protobuf::io::CodedOutputStream output(&slices);
-    output.EnableAliasing(true);
-    Wire::WriteUInt64(v1::DecodeStreamRequest::kTagFieldNumber, tag, &output);
-    Wire::WriteMessage(v1::DecodeStreamRequest::kRequestFieldNumber, request, &output);
-  }
-  return slices.ToBuffer();
+// The bytes of a DecodeStreamRequest up to its request's own, so that the request need not be
+// copied into one.
+std::string StreamRequestHead(uint64_t tag, size_t request_bytes) {
+  using Output = google::protobuf::io::CodedOutputStream;
+  constexpr uint32_t kVarint = 0;
+  constexpr uint32_t kLengthDelimited = 2;
+  std::array<uint8_t, 32> head;
+  uint8_t* end = head.data();
+  end = Output::WriteTagToArray(v1::DecodeStreamRequest::kTagFieldNumber << 3 | kVarint, end);
+  end = Output::WriteVarint64ToArray(tag, end);
+  end = Output::WriteTagToArray(
+      v1::DecodeStreamRequest::kRequestFieldNumber << 3 | kLengthDelimited, end);
+  return {head.data(), Output::WriteVarint64ToArray(request_bytes, end)};
 }
 
 }  // namespace
 
 class DecodeStream::Call {
  public:
-  explicit Call(std::shared_ptr<const Client::Connection> connection)
+  explicit Call(std::shared_ptr<ClientConnection> connection)
       : connection_(std::move(connection)),
-        stream_(grpc::GenericStub(connection_->channel)
+        stream_(grpc::GenericStub(line_->channel)
                     .PrepareCall(connection_->WithToken(context_), path_, poller_.queue())) {
     stream_->StartCall(write_.Begin());
   }
 
   static void Close(const std::shared_ptr<Call>& call) {
-    if (call == nullptr) return;
-    call->context_.TryCancel();
+    if (call == nullptr || InForkedChild()) return;
+    call->Fail(StoppedError()).IgnoreError();
     const auto deadline = Poller::Clock::now() + Poller::kEndingTime;
     for (Poller::Operation* operation : {&call->read_, &call->write_}) {
       if (!call->poller_.Wait(*operation, deadline, {})) call->poller_.Abandon(*operation, call);
     }
   }
 
-  absl::Status Send(uint64_t tag, const v1::DecodeRequest& request, Owner owner,
+  absl::Status Send(uint64_t tag, const v1::DecodeRequest& request, Keeper keeper,
                     const CallOptions& options) {
-    if (absl::Status known = connection_->CheckSupported(request); !known.ok()) return known;
-    // Each of the two fields has a key of one byte. This also has protobuf cache the sizes.
-    const size_t bytes =
-        2 + Wire::UInt64Size(tag) + Wire::LengthDelimitedSize(request.ByteSizeLong());
-    if (absl::Status fits = connection_->CheckSize(request, bytes); !fits.ok()) return fits;
-    if (absl::Status ready = Wait(write_, options); !ready.ok()) return ready;
-    if (!write_.ok()) return absl::UnavailableError("the stream has ended; Receive tells why");
-    ++in_flight_;
-    stream_->Write(Serialise(tag, request, bytes, std::move(owner)), write_.Begin());
+    MLA_RETURN_IF_ERROR(connection_->CheckSupported(request));
+    const size_t bytes = request.ByteSizeLong();
+    const std::string head = StreamRequestHead(tag, bytes);
+    MLA_RETURN_IF_ERROR(connection_->CheckSize(request, head.size() + bytes));
+    MLA_RETURN_IF_ERROR(Failure());
+    Unanswered unanswered = {.output_dtype = request.output_dtype()};
+    if (options.reply_within) {
+      MLA_ASSIGN_OR_RETURN(unanswered.ticket, connection_->Admit(request, *options.reply_within));
+    }
+    absl::Status ready = Wait(write_, options);
+    if (ready.ok() && !write_.ok()) {
+      ready = absl::UnavailableError("the stream has ended; Receive tells why");
+    }
+    if (ready.ok()) ready = Expect(tag, unanswered);
+    if (!ready.ok()) {
+      connection_->Finish(unanswered.ticket, ready);
+      return ready;
+    }
+    stream_->Write(Serialise(head, request, bytes, std::move(keeper)), write_.Begin());
     return absl::OkStatus();
   }
 
   absl::StatusOr<Reply> Receive(const CallOptions& options) {
-    if (absl::Status failure = Failure(); !failure.ok()) return failure;
+    MLA_RETURN_IF_ERROR(Failure());
     stream_->Read(&received_, read_.Begin());
-    if (absl::Status ready = Wait(read_, options); !ready.ok()) return ready;
+    MLA_RETURN_IF_ERROR(Wait(read_, options));
     if (!read_.ok()) {
       stream_->Finish(&end_, read_.Begin());
-      if (absl::Status ready = Wait(read_, options); !ready.ok()) return ready;
+      MLA_RETURN_IF_ERROR(Wait(read_, options));
       return Fail(end_.ok() ? absl::UnavailableError("the server has ended the stream")
-                            : StatusFromCode(end_.error_code(), end_.error_message()));
+                            : MakeStatus(end_));
     }
+    line_->NoteAnswer();
     v1::DecodeStreamResponse reply;
     if (!grpc::SerializationTraits<v1::DecodeStreamResponse>::Deserialize(&received_, &reply)
              .ok()) {
-      return Fail(absl::InternalError("the reply is not a valid " + reply.GetTypeName()));
+      return Fail(absl::InternalError("the reply is not a valid mla.v1.DecodeStreamResponse"));
     }
-    --in_flight_;
-    if (reply.code() != 0) return Reply{reply.tag(), StatusFromCode(reply.code(), reply.message())};
+    const Unanswered answered = TakeUnanswered(reply.tag());
+    absl::Status outcome = MakeStatus(reply.code(), reply.message(), reply.reason());
+    connection_->Finish(answered.ticket, outcome);
+    if (outcome.ok()) {
+      outcome = ClientConnection::CheckOutputType(answered.output_dtype, reply.response());
+    }
+    if (!outcome.ok()) return Reply{reply.tag(), outcome};
     return Reply{reply.tag(), std::move(*reply.mutable_response())};
   }
 
-  absl::StatusOr<v1::DecodeResponse> Decode(const v1::DecodeRequest& request, Owner owner,
-                                            const CallOptions& options) {
-    if (absl::Status failure = Failure(); !failure.ok()) return failure;
-    if (in_flight_ != 0) {
-      return absl::FailedPreconditionError(absl::StrCat("the stream has ", in_flight_.load(),
-                                                        " requests in flight, but Decode needs 0"));
-    }
+  absl::StatusOr<v1::DecodeResponse> Decode(const v1::DecodeRequest& request, Keeper keeper,
+                                            CallOptions options) {
+    MLA_RETURN_IF_ERROR(CheckIdle());
+    options.reply_within = connection_->Timeout(options);
     // If the stream has ended, Receive tells why.
-    absl::Status sent = Send(0, request, std::move(owner), options);
+    absl::Status sent = Send(0, request, std::move(keeper), options);
     if (!sent.ok() && !absl::IsUnavailable(sent)) return sent;
-    absl::StatusOr<Reply> reply = Receive(options);
-    if (!reply.ok()) return reply.status();
-    return std::move(reply->response);
+    MLA_ASSIGN_OR_RETURN(Reply reply, Receive(options));
+    return std::move(reply.response);
+  }
+
+  absl::Status Failure() {
+    const MutexLock lock(mutex_);
+    return failure_;
   }
 
  private:
+  // What is kept of a request until its reply comes.
+  struct Unanswered {
+    ClientConnection::Ticket ticket;
+    v1::DType output_dtype = v1::DTYPE_UNSPECIFIED;
+  };
+
   // Returns the stream's failure, if it has one by then.
   absl::Status Wait(Poller::Operation& operation, const CallOptions& options) {
     const std::stop_callback cancel(options.stop, [this] { Fail(StoppedError()).IgnoreError(); });
-    if (absl::Status failure = Failure(); !failure.ok()) return failure;
+    MLA_RETURN_IF_ERROR(Failure());
     const std::chrono::milliseconds timeout = connection_->Timeout(options);
-    const auto deadline = Poller::Clock::now() + timeout;
-    if (poller_.Wait(operation, deadline, connection_->spin_time, options.stop)) return Failure();
+    const auto begin = Poller::Clock::now();
+    if (poller_.Wait(operation, begin + timeout, connection_->spin_time, options.stop)) {
+      return Failure();
+    }
     if (options.stop.stop_requested()) return Fail(StoppedError());
+    connection_->dialer.NoteTimeout(*line_, begin);
     return Fail(absl::DeadlineExceededError(
         absl::StrCat("the stream made no progress in ", timeout.count(), " ms")));
   }
 
   // Ends the stream, and returns its first failure.
   absl::Status Fail(const absl::Status& status) {
+    std::multimap<uint64_t, Unanswered> abandoned;
     {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       failure_.Update(status);
+      abandoned.swap(unanswered_);
     }
+    for (const auto& [tag, request] : abandoned) connection_->Finish(request.ticket, status);
     context_.TryCancel();
     return Failure();
   }
 
-  absl::Status Failure() {
-    const std::lock_guard lock(mutex_);
+  absl::Status CheckIdle() {
+    const MutexLock lock(mutex_);
+    if (unanswered_.empty()) return failure_;
+    return absl::FailedPreconditionError(absl::StrCat("the stream has ", unanswered_.size(),
+                                                      " requests in flight, but Decode needs 0"));
+  }
+
+  // Fails, and keeps nothing, if the stream has failed.
+  absl::Status Expect(uint64_t tag, const Unanswered& request) {
+    const MutexLock lock(mutex_);
+    if (failure_.ok()) unanswered_.emplace(tag, request);
     return failure_;
   }
 
-  const std::shared_ptr<const Client::Connection> connection_;
+  // Of several with the same tag, the oldest.
+  Unanswered TakeUnanswered(uint64_t tag) {
+    const MutexLock lock(mutex_);
+    const auto oldest = unanswered_.lower_bound(tag);
+    if (oldest == unanswered_.end() || oldest->first != tag) return {};
+    return unanswered_.extract(oldest).mapped();
+  }
+
+  const std::shared_ptr<ClientConnection> connection_;
+  const std::shared_ptr<Dialer::Line> line_ = connection_->dialer.line();
   Poller& poller_ = Poller::Get();
   const std::string path_ = MethodPath("DecodeStream");
   grpc::ClientContext context_;
   const std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream_;
-  std::atomic<int64_t> in_flight_ = 0;
 
-  Poller::Operation write_;  // The sender's.
-  Poller::Operation read_;   // The receiver's, as are the next two.
+  Poller::Operation write_;  // Only the sending thread uses this.
+  Poller::Operation read_;   // Only the receiving thread uses this and the next two.
   grpc::ByteBuffer received_;
   grpc::Status end_;
 
-  std::mutex mutex_;
-  absl::Status failure_;  // Guarded by mutex_.
+  Mutex mutex_;
+  absl::Status failure_ ABSL_GUARDED_BY(mutex_);
+  std::multimap<uint64_t, Unanswered> unanswered_ ABSL_GUARDED_BY(mutex_);  // By tag.
 };
 
 DecodeStream Client::OpenStream() const {
-  return DecodeStream(std::make_shared<DecodeStream::Call>(connection_));
+  if (InForkedChild()) return DecodeStream(nullptr);
+  return DecodeStream(MakeForThisProcess<DecodeStream::Call>(connection_));
 }
 
 DecodeStream& DecodeStream::operator=(DecodeStream&& other) noexcept {
@@ -155,28 +204,35 @@ DecodeStream& DecodeStream::operator=(DecodeStream&& other) noexcept {
 
 DecodeStream::~DecodeStream() { Call::Close(call_); }
 
+bool DecodeStream::ended() const { return InForkedChild() || !call_->Failure().ok(); }
+
 absl::Status DecodeStream::Send(uint64_t tag, const v1::DecodeRequest& request,
                                 const CallOptions& options) {
+  MLA_RETURN_IF_ERROR(CheckNotForked());
   return call_->Send(tag, request, nullptr, options);
 }
 
 absl::Status DecodeStream::Send(uint64_t tag,
                                 const std::shared_ptr<const v1::DecodeRequest>& request,
                                 const CallOptions& options) {
+  MLA_RETURN_IF_ERROR(CheckNotForked());
   return call_->Send(tag, *request, request, options);
 }
 
 absl::StatusOr<DecodeStream::Reply> DecodeStream::Receive(const CallOptions& options) {
+  MLA_RETURN_IF_ERROR(CheckNotForked());
   return call_->Receive(options);
 }
 
 absl::StatusOr<v1::DecodeResponse> DecodeStream::Decode(const v1::DecodeRequest& request,
                                                         const CallOptions& options) {
+  MLA_RETURN_IF_ERROR(CheckNotForked());
   return call_->Decode(request, nullptr, options);
 }
 
 absl::StatusOr<v1::DecodeResponse> DecodeStream::Decode(
     const std::shared_ptr<const v1::DecodeRequest>& request, const CallOptions& options) {
+  MLA_RETURN_IF_ERROR(CheckNotForked());
   return call_->Decode(*request, request, options);
 }
 

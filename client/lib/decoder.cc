@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "decoder_core.h"
 #include "failures.h"
+#include "forks.h"
 #include "kernels/base/status_macros.h"
 
 namespace mla {
@@ -29,10 +30,12 @@ absl::Status CheckRowsAreRecorded(const Decoder::Item& item, int64_t length,
   return CheckRange("listed_rows' highest position", highest, -1, length - 1, "the last row");
 }
 
-void AddItem(v1::DecodeRequest& request, const Decoder::Item& item, uint64_t revision) {
+void AddItem(v1::DecodeRequest& request, const Decoder::Item& item, uint64_t owner,
+             uint64_t revision) {
   const uint32_t length = item.sequence->lengths()[request.layer()];
   v1::DecodeItem& added = *request.add_items();
   added.set_sequence_id(item.sequence->id());
+  added.set_owner(owner);
   added.set_query_tokens(item.query_tokens);
   added.set_listed_rows(item.listed_rows);
   added.mutable_visible_rows()->Add(item.visible_rows.begin(), item.visible_rows.end());
@@ -53,7 +56,7 @@ void AddItem(v1::DecodeRequest& request, const Decoder::Item& item, uint64_t rev
 absl::StatusOr<Decoder> Decoder::Open(const Client& client, const DecoderOptions& options) {
   MLA_ASSIGN_OR_RETURN(const v1::GetInfoResponse info, client.GetInfo());
   if (info.layers() == 0) return absl::FailedPreconditionError("the server has no layers");
-  const auto core = std::make_shared<DecoderCore>(client, options, info.layers());
+  const auto core = MakeForThisProcess<DecoderCore>(client, options, info);
   MLA_RETURN_IF_ERROR(core->WithCarrier([](Carrier& carrier) { return carrier.MakeRoom(0, {}); }));
   return Decoder(core);
 }
@@ -62,10 +65,32 @@ absl::StatusOr<TrackedSequence> Decoder::Create(const std::string& name,
                                                 const CallOptions& options) const {
   MLA_RETURN_IF_ERROR(
       CheckRange("the size of name", std::ssize(name), 0, kMaxNameBytes, "in bytes"));
-  TrackedSequence sequence(core_, name);  // If the call fails, this releases what it may make.
+  // If the call fails, its destructor releases what the server may have made.
+  TrackedSequence sequence(core_, name, TrackedSequence::NewId(name));
+  v1::CreateSequenceRequest request;
+  request.set_sequence_id(sequence.id());
+  request.set_owner(sequence.owner());
   MLA_RETURN_IF_ERROR(core_->RunCreation(
-      {}, options, [&] { return core_->client.CreateSequence(sequence.id(), options); }));
+      sequence, {}, options, [&] { return core_->client.CreateSequence(request, options); }));
   return sequence;
+}
+
+absl::StatusOr<TrackedSequence> Decoder::Attach(const std::string& id,
+                                                const CallOptions& options) const {
+  // Its forks are named after it, if there is room.
+  TrackedSequence sequence(core_, std::ssize(id) <= kMaxNameBytes ? id : "sequence", id);
+  if (absl::Status outcome = sequence.TakeOver(options); !outcome.ok()) {
+    sequence.Detach();
+    return outcome;
+  }
+  return sequence;
+}
+
+absl::Status Decoder::RenewLeases(const CallOptions& options) const {
+  return core_->Run({}, options, [&] {
+    MLA_RETURN_IF_ERROR(core_->holdings.NoticeRestart(options));
+    return core_->holdings.Renew(options);
+  });
 }
 
 absl::StatusOr<v1::DecodeResponse> Decoder::Decode(const Batch& batch,
@@ -102,12 +127,13 @@ absl::StatusOr<v1::DecodeResponse> Decoder::Decode(const Batch& batch,
     request.set_heads(batch.heads);
     request.set_softmax_scale(batch.softmax_scale);
     request.set_precision(batch.precision);
+    request.set_output_dtype(batch.output_dtype);
     request.set_return_lse(batch.return_lse);
     request.set_return_times(batch.return_times);
     for (const Item& item : batch.items) {
       TrackedSequence::Record& record = item.sequence->record_;
       if (item.new_rows > 0) record.unfinished[batch.layer] = {};  // Its rows may be overwritten.
-      AddItem(request, item, ++record.revision);
+      AddItem(request, item, item.sequence->owner(), ++record.revision);
     }
     response = carrier.Decode(std::move(request), batch, options);
     return response.status();

@@ -1,135 +1,169 @@
 #include "decoder_core.h"
 
 #include <algorithm>
-#include <random>
 
 #include "absl/strings/str_cat.h"
+#include "connection.h"
 #include "failures.h"
+#include "forks.h"
 #include "kernels/base/status_macros.h"
 #include "pause.h"
+#include "random_bits.h"
+#include "reasons.h"
 
 namespace mla {
 namespace {
 
+using Fate = SequenceClaim::Fate;
+
 constexpr std::chrono::microseconds kFirstPause(2'000);
 constexpr std::chrono::microseconds kLongestPause(500'000);
-constexpr std::chrono::milliseconds kReleaseTimeout(2'000);
-
-bool SuggestsLoss(const absl::Status& status) {
-  return KindOf(status) == FailureKind::kBadRequest &&
-         (absl::IsNotFound(status) || absl::IsFailedPrecondition(status) ||
-          absl::IsOutOfRange(status) || absl::IsAborted(status));
-}
+// A create that was given up may still be on its way, and may arrive after its release.
+constexpr std::chrono::seconds kLateCreateTime(1);
 
 absl::Status CheckNoneIsLost(DecoderCore::Sequences sequences) {
   std::vector<std::string> lost;
+  bool taken_over = false;
   for (const TrackedSequence* sequence : sequences) {
-    if (sequence->lost() && std::ranges::count(lost, sequence->id()) == 0) {
-      lost.push_back(sequence->id());
-    }
+    if (!sequence->lost() || std::ranges::count(lost, sequence->id()) > 0) continue;
+    if (lost.empty()) taken_over = sequence->taken_over();
+    lost.push_back(sequence->id());
   }
-  return lost.empty() ? absl::OkStatus() : SequencesLostError(lost);
+  return lost.empty() ? absl::OkStatus() : SequencesLostError(lost, taken_over);
 }
 
 }  // namespace
 
 absl::Status DecoderCore::Run(Sequences sequences, const CallOptions& call,
                               const Attempt& attempt) {
+  MLA_RETURN_IF_ERROR(CheckNotForked());
   MLA_RETURN_IF_ERROR(CheckNoneIsLost(sequences));
   for (bool first = true;; first = false) {
     absl::Status outcome = Retry(call, attempt);
-    if (outcome.ok() || WasRefused(outcome)) SendReleases(Clock::now());
-    if (!SuggestsLoss(outcome)) return outcome;
-    for (TrackedSequence* sequence : sequences) MLA_RETURN_IF_ERROR(Probe(*sequence, call));
+    if (KindOf(outcome) == FailureKind::kUnreachable) {
+      if (options.give_up && !CameFromServer(outcome)) GiveUpIfSilent(sequences, call);
+      MLA_RETURN_IF_ERROR(CheckNoneIsLost(sequences));
+      return outcome;
+    }
+    if (!outcome.ok() && !WasRefused(outcome)) return outcome;
+
+    const bool suggests_loss = SuggestsLoss(outcome);
+    if (may_have_restarted_.exchange(false) || suggests_loss) {
+      const CallOptions brief = {ClientConnection::Of(client).connect_timeout, call.stop};
+      if (!holdings.NoticeRestart(brief).ok()) may_have_restarted_ = true;
+    }
+    releases.SendDue(Clock::now(), call.stop);
+    if (!suggests_loss) return outcome;
+    for (TrackedSequence* sequence : sequences) {
+      if (!sequence->lost()) MLA_RETURN_IF_ERROR(Probe(*sequence, call));
+    }
     MLA_RETURN_IF_ERROR(CheckNoneIsLost(sequences));
-    // Then it was a region that was not found, and the carrier has given that up.
-    if (!first || !absl::IsNotFound(outcome)) return outcome;
+    // No sequence is missing, so it was a region that was not found. The carrier will make another.
+    if (!first || !absl::IsNotFound(outcome) || sequences.empty()) return outcome;
   }
 }
 
-absl::Status DecoderCore::RunCreation(Sequences parents, const CallOptions& call,
-                                      const Attempt& attempt) {
+absl::Status DecoderCore::RunCreation(TrackedSequence& created, Sequences parents,
+                                      const CallOptions& call, const Attempt& attempt) {
   bool may_exist = false;
-  return Run(parents, call, [&] {
+  absl::Status result = Run(parents, call, [&] {
     absl::Status outcome = attempt();
+    // The id is random, so only our own earlier attempt can have made it.
     if (may_exist && absl::IsAlreadyExists(outcome)) return absl::OkStatus();
     may_exist = may_exist || !WasRefused(outcome);
     return outcome;
   });
+  if (result.ok()) {
+    holdings.Add(created.claim_);
+  } else if (may_exist) {
+    // Its destructor releases it now. This releases it a second time.
+    releases.Add({created.id(), created.claim_->owner, created.record_.revision,
+                  Clock::now() + kLateCreateTime});
+  }
+  return result;
 }
 
-absl::Status DecoderCore::Retry(const CallOptions& call, const Attempt& attempt) const {
+absl::Status DecoderCore::Retry(const CallOptions& call, const Attempt& attempt) {
+  Dialer& dialer = ClientConnection::Of(client).dialer;
   std::optional<Clock::time_point> first_failure;
   for (auto pause = kFirstPause;; pause = std::min(2 * pause, kLongestPause)) {
     if (call.stop.stop_requested()) return absl::CancelledError("the call was stopped");
+    const Clock::time_point begin = Clock::now();
     absl::Status outcome = attempt();
     if (absl::IsCancelled(outcome) && !call.stop.stop_requested()) {
       outcome = absl::UnavailableError(absl::StrCat("the server cancelled: ", outcome.message()));
     }
     const FailureKind kind = KindOf(outcome);
     if (kind != FailureKind::kUnreachable && kind != FailureKind::kOverloaded) return outcome;
+    if (kind == FailureKind::kUnreachable) may_have_restarted_ = true;
+
     const Clock::time_point now = Clock::now();
     if (!first_failure) first_failure = now;
-    if (std::chrono::floor<std::chrono::milliseconds>(now - *first_failure) >= options.retry_time) {
-      return outcome;
-    }
+    const bool is_last =
+        std::chrono::floor<std::chrono::milliseconds>(now - *first_failure) >= options.retry_time;
+    // A line that has never had an answer may still be connecting, so it gets until the end.
+    const bool went_silent =
+        absl::IsDeadlineExceeded(outcome) && dialer.line()->answered_at.load() != Dialer::kNever;
+    if (!CameFromServer(outcome) && (went_silent || is_last)) dialer.RedialIfSilent(begin);
+    if (is_last) return outcome;
+
+    if (CameFromServer(outcome)) holdings.RenewIfDue(call.stop);
     // At random, so that callers who were refused together do not come back together.
-    Pause(pause / 2 + std::chrono::microseconds(std::random_device()() % (pause.count() / 2)),
-          call.stop);
+    Pause(pause / 2 + std::chrono::microseconds(RandomBits() % (pause.count() / 2)), call.stop);
   }
 }
 
-absl::Status DecoderCore::Probe(TrackedSequence& sequence, const CallOptions& call) const {
-  TrackedSequence::Record& record = sequence.record_;
-  return Retry(call, [&] {
-    const absl::StatusOr<v1::GetSequenceResponse> held = client.GetSequence(record.id, call);
-    if (!held.ok() && !absl::IsNotFound(held.status())) return held.status();
-    // A revision that we never sent is another writer's, who may have replaced any row.
-    record.lost = !held.ok() || held->revision() > record.revision ||
-                  held->lengths_size() != std::ssize(record.lengths);
-    for (uint32_t layer = 0; layer < layers && !record.lost; ++layer) {
-      record.lost = held->lengths(layer) < record.lengths[layer] + record.unfinished[layer].arrived;
-    }
+absl::Status DecoderCore::Probe(TrackedSequence& sequence, const CallOptions& call) {
+  absl::StatusOr<v1::GetSequenceResponse> held;
+  MLA_RETURN_IF_ERROR(Retry(call, [&] {
+    held = client.GetSequence(sequence.id(), call);
+    return absl::IsNotFound(held.status()) ? absl::OkStatus() : held.status();
+  }));
+  SequenceClaim& claim = *sequence.claim_;
+  const TrackedSequence::Record& record = sequence.record_;
+  if (!held.ok()) {
+    claim.End(Fate::kLost);
     return absl::OkStatus();
-  });
+  }
+  // A revision that we never sent is another writer's, who may have replaced any row.
+  if (held->revision() > record.revision || (held->owner() != 0 && held->owner() != claim.owner)) {
+    claim.End(Fate::kTakenOver);
+  }
+  bool intact = held->lengths_size() == std::ssize(record.lengths) &&
+                (held->owner() == claim.owner || !client.Supports(v1::FEATURE_OWNERS));
+  for (uint32_t layer = 0; layer < layers && intact; ++layer) {
+    intact = held->lengths(layer) >= record.lengths[layer] + record.unfinished[layer].arrived;
+  }
+  if (!intact) claim.End(Fate::kLost);
+  return absl::OkStatus();
+}
+
+void DecoderCore::GiveUpIfSilent(Sequences sequences, const CallOptions& call) {
+  if (sequences.empty()) return;
+  // Retry has just dialled again, unless the line has had an answer meanwhile.
+  const absl::Status answer =
+      client.GetInfo({ClientConnection::Of(client).connect_timeout, call.stop}).status();
+  if (CameFromServer(answer) || call.stop.stop_requested()) return;
+  for (TrackedSequence* sequence : sequences) {
+    sequence->claim_->End(Fate::kLost);
+    releases.Add({sequence->id(), sequence->claim_->owner, sequence->record_.revision});
+  }
 }
 
 absl::Status DecoderCore::WithCarrier(const std::function<absl::Status(Carrier&)>& use) {
-  std::unique_lock lock(mutex_);
-  if (idle_carriers_.empty()) {
-    idle_carriers_.push_back(std::make_unique<Carrier>(client, options.transport));
+  std::unique_ptr<Carrier> carrier;
+  {
+    const MutexLock lock(mutex_);
+    if (idle_carriers_.empty()) {
+      idle_carriers_.push_back(std::make_unique<Carrier>(client, options.transport));
+    }
+    carrier = std::move(idle_carriers_.back());
+    idle_carriers_.pop_back();
   }
-  std::unique_ptr<Carrier> carrier = std::move(idle_carriers_.back());
-  idle_carriers_.pop_back();
-  lock.unlock();
   absl::Status outcome = use(*carrier);
-  lock.lock();
+  const MutexLock lock(mutex_);
   idle_carriers_.push_back(std::move(carrier));
   return outcome;
-}
-
-void DecoderCore::ReleaseSoon(const std::string& id) {
-  {
-    const std::lock_guard lock(mutex_);
-    unreleased_.push_back(id);
-  }
-  SendReleases(Clock::now());
-}
-
-void DecoderCore::SendReleases(Clock::time_point now) {
-  std::unique_lock lock(mutex_);
-  if (now < next_release_) return;
-  std::vector<std::string> ids = std::exchange(unreleased_, {});
-  lock.unlock();
-  for (; !ids.empty(); ids.pop_back()) {
-    const Clock::time_point begin = Clock::now();
-    const absl::Status outcome = client.ReleaseSequence(ids.back(), {.timeout = kReleaseTimeout});
-    if (outcome.ok() || absl::IsInvalidArgument(outcome)) continue;  // Such an id was never made.
-    lock.lock();
-    unreleased_.insert(unreleased_.end(), ids.begin(), ids.end());
-    next_release_ = Clock::now() + (Clock::now() - begin) * 10;
-    return;
-  }
 }
 
 }  // namespace mla

@@ -2,7 +2,6 @@
 
 #include "absl/strings/cord.h"
 #include "absl/strings/escaping.h"
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "mla/v1/decode.pb.h"
 
@@ -12,20 +11,8 @@ namespace {
 // A status carries the lost ids as a listing of them.
 constexpr const char* kLostPayload = "type.googleapis.com/mla.v1.ListSequencesResponse";
 
-FailureKind KindOfExhaustion(absl::string_view message) {
-  if (absl::StartsWith(message, "the cache is full") ||
-      absl::StartsWith(message, "the page table is full") ||
-      absl::StrContains(message, "max_sequences")) {
-    return FailureKind::kCacheFull;
-  }
-  const bool too_large = absl::StrContains(message, "max_message_bytes") ||
-                         absl::StrContains(message, "larger than max");
-  return too_large ? FailureKind::kBadRequest : FailureKind::kOverloaded;
-}
-
-}  // namespace
-
-FailureKind KindOf(const absl::Status& status) {
+// For an error whose reason does not decide it.
+FailureKind KindOfCode(const absl::Status& status) {
   using Code = absl::StatusCode;
   switch (status.code()) {
     case Code::kOk:
@@ -34,7 +21,7 @@ FailureKind KindOf(const absl::Status& status) {
       return status.GetPayload(kLostPayload) ? FailureKind::kSequenceLost
                                              : FailureKind::kUnreachable;
     case Code::kResourceExhausted:
-      return KindOfExhaustion(status.message());
+      return FailureKind::kOverloaded;
     case Code::kUnavailable:
     case Code::kDeadlineExceeded:
     case Code::kInternal:  // gRPC's code for a stream that was reset.
@@ -46,9 +33,28 @@ FailureKind KindOf(const absl::Status& status) {
     case Code::kCancelled:
       return FailureKind::kStopped;
     default:
-      return absl::StartsWith(status.message(), "the server is draining")
-                 ? FailureKind::kDraining
-                 : FailureKind::kBadRequest;
+      return FailureKind::kBadRequest;
+  }
+}
+
+}  // namespace
+
+FailureKind KindOf(const absl::Status& status) {
+  switch (ErrorReasonOf(status)) {
+    case v1::ERROR_REASON_CACHE_FULL:
+      return FailureKind::kCacheFull;
+    case v1::ERROR_REASON_OVERLOADED:
+      return FailureKind::kOverloaded;
+    case v1::ERROR_REASON_DRAINING:
+      return FailureKind::kDraining;
+    case v1::ERROR_REASON_INVALID_REQUEST:
+    case v1::ERROR_REASON_MESSAGE_TOO_LARGE:
+      return FailureKind::kBadRequest;
+    case v1::ERROR_REASON_NOT_SERVING:
+    case v1::ERROR_REASON_DEVICE_FAILED:
+      return FailureKind::kUnreachable;
+    default:
+      return KindOfCode(status);
   }
 }
 
@@ -57,9 +63,9 @@ bool WasRefused(const absl::Status& status) {
     case FailureKind::kCacheFull:
     case FailureKind::kDraining:
       return true;
-    // gRPC's own RESOURCE_EXHAUSTED can come after the work is done.
+    // gRPC's own RESOURCE_EXHAUSTED has no reason, and can come after the work is done.
     case FailureKind::kOverloaded:
-      return absl::StartsWith(status.message(), "the queue is full");
+      return ErrorReasonOf(status) == v1::ERROR_REASON_OVERLOADED;
     case FailureKind::kBadRequest:
       return !absl::IsResourceExhausted(status);
     default:
@@ -67,12 +73,31 @@ bool WasRefused(const absl::Status& status) {
   }
 }
 
-absl::Status SequencesLostError(const std::vector<std::string>& ids) {
+bool SuggestsLoss(const absl::Status& status) {
+  switch (ErrorReasonOf(status)) {
+    case v1::ERROR_REASON_SEQUENCE_NOT_FOUND:
+    case v1::ERROR_REASON_REGION_NOT_FOUND:  // A restart forgets regions too.
+    case v1::ERROR_REASON_NOT_OWNER:
+    case v1::ERROR_REASON_STALE_REVISION:
+    case v1::ERROR_REASON_PAST_LENGTH:
+      return true;
+    case v1::ERROR_REASON_UNSPECIFIED:
+      return absl::IsNotFound(status) || absl::IsFailedPrecondition(status) ||
+             absl::IsOutOfRange(status) || absl::IsAborted(status);
+    default:
+      return false;
+  }
+}
+
+absl::Status SequencesLostError(const std::vector<std::string>& ids, bool taken_over) {
   v1::ListSequencesResponse listing;
   for (const std::string& id : ids) listing.add_sequences()->set_sequence_id(id);
-  absl::Status status = absl::DataLossError(absl::StrCat(
-      "the server has lost sequence \"", absl::CEscape(ids.front()), "\"",
-      ids.size() > 1 ? absl::StrCat(" and ", ids.size() - 1, " more") : "", ": prefill again"));
+  const std::string names =
+      absl::StrCat("sequence \"", absl::CEscape(ids.front()), "\"",
+                   ids.size() > 1 ? absl::StrCat(" and ", ids.size() - 1, " more") : "");
+  absl::Status status = absl::DataLossError(
+      taken_over ? absl::StrCat("another caller has taken over ", names)
+                 : absl::StrCat("the server has lost ", names, ": prefill again"));
   // From a view: clang and GCC give Cord's constructor from a string different symbols.
   status.SetPayload(kLostPayload, absl::Cord(absl::string_view(listing.SerializeAsString())));
   return status;

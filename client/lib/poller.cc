@@ -19,29 +19,25 @@ Poller& Poller::Get() {
 
 bool Poller::Wait(Operation& operation, Clock::time_point deadline, Clock::duration spin_time) {
   if (operation.done_) return true;
-  std::unique_lock lock(mutex_);
-  const auto poll = [&] {
-    ++pollers_;
-    lock.unlock();
-    Poll(operation, deadline, spin_time);
-    lock.lock();
-  };
-  if (spin_time > Clock::duration::zero() && !asleep_in_queue_ && pollers_ < kMaxPollers) poll();
-  while (!operation.done_ && Clock::now() < deadline) {
-    if (pollers_ == 0) {
-      poll();
-      continue;
+  std::shared_ptr<CondVar> successor;
+  {
+    const MutexLock lock(mutex_);
+    if (spin_time > Clock::duration::zero() && !asleep_in_queue_ && pollers_ < kMaxPollers) {
+      JoinPollers(operation, deadline, spin_time);
     }
-    const auto place = sleepers_.insert(sleepers_.end(), &operation);
-    operation.changed_->wait_until(lock, deadline);
-    sleepers_.erase(place);
+    while (!operation.done_ && Clock::now() < deadline) {
+      if (pollers_ == 0) {
+        JoinPollers(operation, deadline, spin_time);
+        continue;
+      }
+      const auto place = sleepers_.insert(sleepers_.end(), &operation);
+      operation.changed_->WaitUntil(mutex_, deadline);
+      sleepers_.erase(place);
+    }
+    // Someone must poll for the sleepers. The newest has the longest still to wait.
+    if (pollers_ == 0 && !sleepers_.empty()) successor = sleepers_.back()->changed_;
   }
-  // The newest sleeper has the longest still to wait, so it will poll the longest.
-  if (pollers_ == 0 && !sleepers_.empty()) {
-    const std::shared_ptr<std::condition_variable> next = sleepers_.back()->changed_;
-    lock.unlock();
-    next->notify_one();
-  }
+  if (successor) successor->NotifyOne();
   return operation.done_;
 }
 
@@ -57,8 +53,16 @@ bool Poller::Wait(Operation& operation, Clock::time_point deadline, Clock::durat
 }
 
 void Poller::Abandon(Operation& operation, std::shared_ptr<void> owner) {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   if (!operation.done_) operation.owner_ = std::move(owner);
+}
+
+void Poller::JoinPollers(const Operation& awaited, Clock::time_point deadline,
+                         Clock::duration spin_time) {
+  ++pollers_;
+  mutex_.Unlock();
+  Poll(awaited, deadline, spin_time);
+  mutex_.Lock();
 }
 
 void Poller::Poll(const Operation& awaited, Clock::time_point deadline, Clock::duration spin_time) {
@@ -72,22 +76,26 @@ void Poller::Poll(const Operation& awaited, Clock::time_point deadline, Clock::d
     if (int pollers = pollers_; pollers > 1) {
       if (idle >= kLingerTime && pollers_.compare_exchange_strong(pollers, pollers - 1)) return;
     } else if (idle >= spin_time) {
-      std::unique_lock lock(mutex_);
-      if (pollers_ > 1 || awaited.done_) continue;
-      asleep_in_queue_ = true;
-      lock.unlock();
-      const std::chrono::nanoseconds left =
-          std::min<Clock::duration>(deadline - now, std::chrono::hours(1));
-      TakeEvent(gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
-                             gpr_time_from_nanos(left.count(), GPR_TIMESPAN)));
+      SleepInQueue(awaited, deadline - now);
       last_event = Clock::now();
-      lock.lock();
-      asleep_in_queue_ = false;
       continue;
     }
     std::this_thread::yield();
   }
   --pollers_;
+}
+
+void Poller::SleepInQueue(const Operation& awaited, Clock::duration longest) {
+  {
+    const MutexLock lock(mutex_);
+    if (pollers_ > 1 || awaited.done_) return;
+    asleep_in_queue_ = true;
+  }
+  const std::chrono::nanoseconds time = std::min<Clock::duration>(longest, std::chrono::hours(1));
+  TakeEvent(
+      gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC), gpr_time_from_nanos(time.count(), GPR_TIMESPAN)));
+  const MutexLock lock(mutex_);
+  asleep_in_queue_ = false;
 }
 
 bool Poller::TakeEvent(gpr_timespec deadline) {
@@ -99,13 +107,16 @@ bool Poller::TakeEvent(gpr_timespec deadline) {
 }
 
 void Poller::Complete(Operation& operation, bool ok) {
-  std::unique_lock lock(mutex_);
-  const std::shared_ptr<void> owner = std::move(operation.owner_);
-  const std::shared_ptr<std::condition_variable> changed = operation.changed_;
-  operation.ok_ = ok;
-  operation.done_ = true;  // From here on it may be destroyed.
-  lock.unlock();
-  changed->notify_one();
+  std::shared_ptr<void> owner;  // Destroyed after the lock is released.
+  std::shared_ptr<CondVar> changed;
+  {
+    const MutexLock lock(mutex_);
+    owner = std::move(operation.owner_);
+    changed = operation.changed_;
+    operation.ok_ = ok;
+    operation.done_ = true;  // From here on its waiter may destroy it.
+  }
+  changed->NotifyOne();
 }
 
 }  // namespace mla

@@ -5,18 +5,18 @@
 
 #include <atomic>
 #include <chrono>
-#include <condition_variable>
 #include <list>
 #include <memory>
-#include <mutex>
 #include <stop_token>
+
+#include "kernels/base/mutex.h"
 
 namespace mla {
 
-// Waiting threads poll for all of them, and wake each when its operation is done. One goes on for
-// as long as it waits, and a few more help while there is a backlog. A lone caller is therefore
-// never woken at all. Left to wait in gRPC, the threads would pass the sockets to one another after
-// every event, and each pass would take a wake-up.
+// The threads that wait for operations do the polling. One polls for as long as it waits, and wakes
+// the others as their operations finish; a few more join it while there is a backlog. So a lone
+// caller never has to be woken. If each thread waited in gRPC instead, they would hand the sockets
+// to one another after every event, and each hand-over would cost a wake-up.
 class Poller {
  public:
   using Clock = std::chrono::steady_clock;
@@ -37,8 +37,7 @@ class Poller {
     std::atomic<bool> done_ = true;
     bool ok_ = true;
     // Shared so that it can be notified after the lock is released.
-    const std::shared_ptr<std::condition_variable> changed_ =
-        std::make_shared<std::condition_variable>();
+    const std::shared_ptr<CondVar> changed_ = std::make_shared<CondVar>();
     std::shared_ptr<void> owner_;  // Set by Abandon.
   };
 
@@ -61,16 +60,24 @@ class Poller {
  private:
   Poller() = default;
 
-  // Counted in pollers_ when it is called, and no longer when it returns.
+  // Polls as one of pollers_, with the lock released meanwhile.
+  void JoinPollers(const Operation& awaited, Clock::time_point deadline, Clock::duration spin_time)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Takes this thread out of pollers_ before it returns.
   void Poll(const Operation& awaited, Clock::time_point deadline, Clock::duration spin_time);
+  // Blocks in gRPC for one event, unless another thread polls or `awaited` is done.
+  void SleepInQueue(const Operation& awaited, Clock::duration longest);
   bool TakeEvent(gpr_timespec deadline);
   void Complete(Operation& operation, bool ok);
 
   grpc::CompletionQueue queue_;
-  std::mutex mutex_;              // Guards the rest, and the completion of operations.
-  std::atomic<int> pollers_ = 0;  // Also read without the lock.
-  bool asleep_in_queue_ = false;  // The only poller is, and no other may take its event.
-  std::list<Operation*> sleepers_;
+  Mutex mutex_;  // Also held while an operation is completed or abandoned.
+  // It rises only under the lock, but falls and is read without it.
+  std::atomic<int> pollers_ = 0;
+  // The only poller is blocked in gRPC. No other may join it: one that took its event could not
+  // wake it.
+  bool asleep_in_queue_ ABSL_GUARDED_BY(mutex_) = false;
+  std::list<Operation*> sleepers_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace mla

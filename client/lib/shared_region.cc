@@ -12,7 +12,10 @@
 #include <optional>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
 #include "connection.h"
+#include "forks.h"
+#include "reasons.h"
 
 namespace mla {
 namespace {
@@ -22,15 +25,32 @@ constexpr size_t kBufferAlignment = 256;
 absl::Status SystemError(absl::StatusCode code, const std::string& what) {
   const int error = errno;
   if (error == EAGAIN) return absl::DeadlineExceededError(what + ": the server does not answer");
+  if (error == ECANCELED) return absl::CancelledError(what + ": the call was stopped");
   return {code, absl::StrCat(what, ": ", std::strerror(error))};
 }
 
-template <typename SystemCall>
-auto Uninterrupted(SystemCall call) {
-  for (;;) {
-    if (const auto result = call(); result >= 0 || errno != EINTR) return result;
+// How long calls on the region's socket may take in all. The socket's own timeout is only the
+// interval at which this is checked, since a signal would start it anew.
+struct SocketPatience {
+  static constexpr timeval kInterval = {0, 50'000};
+
+  SocketPatience(std::chrono::milliseconds timeout, std::stop_token stop)
+      : deadline(std::chrono::steady_clock::now() + timeout), stop(std::move(stop)) {}
+
+  // Fails with EAGAIN at the deadline, and with ECANCELED at a stop.
+  template <typename SystemCall>
+  ssize_t Persist(SystemCall call) const {
+    for (;;) {
+      const ssize_t result = call();
+      if (result >= 0 || (errno != EINTR && errno != EAGAIN)) return result;
+      errno = stop.stop_requested() ? ECANCELED : EAGAIN;
+      if (errno == ECANCELED || std::chrono::steady_clock::now() >= deadline) return -1;
+    }
   }
-}
+
+  std::chrono::steady_clock::time_point deadline;
+  std::stop_token stop;
+};
 
 // As RegisterRegionRequest in decode.proto has it. An abstract name starts with a zero.
 std::string RegionSocketName(const std::string& target, const std::string& instance_id) {
@@ -38,7 +58,7 @@ std::string RegionSocketName(const std::string& target, const std::string& insta
   return target.substr(std::strlen(target.starts_with("unix:///") ? "unix://" : "unix:")) + ".shm";
 }
 
-absl::Status ConnectTo(int socket, const std::string& name, std::chrono::milliseconds timeout) {
+absl::Status ConnectTo(int socket, const std::string& name, const SocketPatience& patience) {
   const bool abstract = name.starts_with('\0');
   const std::string what = "cannot reach the server's socket for shared memory, " +
                            (abstract ? "@" + name.substr(1) : name) +
@@ -49,19 +69,19 @@ absl::Status ConnectTo(int socket, const std::string& name, std::chrono::millise
   }
   name.copy(address.sun_path, name.size());
   const socklen_t size = offsetof(sockaddr_un, sun_path) + name.size();
-  const int64_t milliseconds = std::max<int64_t>(timeout.count(), 1);  // 0 would be for ever.
-  const timeval limit = {milliseconds / 1000, milliseconds % 1000 * 1000};
+  const timeval& limit = SocketPatience::kInterval;
   if (socket < 0 || setsockopt(socket, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit) != 0 ||
       setsockopt(socket, SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit) != 0 ||
-      Uninterrupted([&] { return connect(socket, reinterpret_cast<sockaddr*>(&address), size); }) !=
-          0) {
+      patience.Persist(
+          [&] { return connect(socket, reinterpret_cast<sockaddr*>(&address), size); }) != 0) {
     return SystemError(absl::StatusCode::kFailedPrecondition, what);
   }
   return absl::OkStatus();
 }
 
 // Returns the region's id.
-absl::StatusOr<uint64_t> HandOver(int socket, int file, const v1::RegisterRegionRequest& request) {
+absl::StatusOr<uint64_t> HandOver(int socket, int file, const v1::RegisterRegionRequest& request,
+                                  const SocketPatience& patience) {
   std::string text = request.SerializeAsString();
   iovec buffer = {text.data(), text.size()};
   alignas(cmsghdr) std::array<char, CMSG_SPACE(sizeof file)> control = {};
@@ -76,14 +96,16 @@ absl::StatusOr<uint64_t> HandOver(int socket, int file, const v1::RegisterRegion
   std::memcpy(CMSG_DATA(header), &file, sizeof file);
 
   std::array<char, 4096> reply;
-  ssize_t size = Uninterrupted([&] { return sendmsg(socket, &message, MSG_NOSIGNAL); });
-  if (size >= 0) size = Uninterrupted([&] { return recv(socket, reply.data(), reply.size(), 0); });
+  ssize_t size = patience.Persist([&] { return sendmsg(socket, &message, MSG_NOSIGNAL); });
+  if (size >= 0)
+    size = patience.Persist([&] { return recv(socket, reply.data(), reply.size(), 0); });
   if (size < 0) return SystemError(absl::StatusCode::kUnavailable, "cannot register the region");
   v1::RegisterRegionResponse response;
   if (size == 0 || !response.ParseFromArray(reply.data(), static_cast<int>(size))) {
     return absl::UnavailableError("cannot register the region: the server gave no valid answer");
   }
-  if (response.code() != 0) return StatusFromCode(response.code(), response.message());
+  if (response.code() != 0)
+    return MakeStatus(response.code(), response.message(), response.reason());
   return response.region_id();
 }
 
@@ -94,12 +116,17 @@ struct SharedRegion::State {
   State(const State&) = delete;
   State& operator=(const State&) = delete;
   ~State() {
-    if (connection >= 0) close(connection);
+    if (connection < 0) return;
+    // A forked child holds the socket open too, so closing it alone would not unregister the
+    // region.
+    if (!InForkedChild()) shutdown(connection, SHUT_RDWR);
+    close(connection);
   }
 
   const int connection = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
   std::optional<SharedBuffer> whole;
   size_t used_bytes = 0;
+  std::chrono::milliseconds timeout{};
 };
 
 absl::StatusOr<SharedRegion> Client::RegisterRegion(size_t bytes,
@@ -124,24 +151,23 @@ absl::StatusOr<SharedRegion> Client::RegisterRegion(size_t bytes,
   const absl::Cleanup closer = [&] {
     if (file >= 0) close(file);
   };
-  void* address = MAP_FAILED;
+  std::shared_ptr<uint8_t> data;
   if (file >= 0 && ftruncate(file, static_cast<off_t>(bytes)) == 0 &&
       fcntl(file, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) == 0) {
-    address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, file, 0);
+    data = MapForThisProcess(file, bytes);
   }
-  if (address == MAP_FAILED) {
+  if (data == nullptr) {
     return SystemError(absl::StatusCode::kResourceExhausted,
                        absl::StrCat("cannot make a region of ", bytes, " bytes"));
   }
-  std::shared_ptr<uint8_t> data(static_cast<uint8_t*>(address),
-                                [bytes](uint8_t* mapped) { munmap(mapped, bytes); });
 
-  absl::Status connected = ConnectTo(state->connection, name, connection_->Timeout(options));
-  if (!connected.ok()) return connected;
+  state->timeout = connection_->Timeout(options);
+  const SocketPatience patience(state->timeout, options.stop);
+  MLA_RETURN_IF_ERROR(ConnectTo(state->connection, name, patience));
   v1::RegisterRegionRequest request;
   request.set_instance_id(info->instance_id());
   if (connection_->token) request.set_token(connection_->token->Get());
-  const absl::StatusOr<uint64_t> id = HandOver(state->connection, file, request);
+  const absl::StatusOr<uint64_t> id = HandOver(state->connection, file, request, patience);
   if (!id.ok()) return id.status();
   v1::RegionSpan span;
   span.set_region_id(*id);
@@ -156,6 +182,7 @@ SharedRegion& SharedRegion::operator=(SharedRegion&& other) noexcept = default;
 SharedRegion::~SharedRegion() = default;
 
 absl::StatusOr<SharedBuffer> SharedRegion::Allocate(size_t bytes) {
+  MLA_RETURN_IF_ERROR(CheckNotForked());
   const size_t size = state_->whole->bytes().size();
   const size_t offset = state_->used_bytes;
   if (bytes > size - offset) {
@@ -169,10 +196,12 @@ absl::StatusOr<SharedBuffer> SharedRegion::Allocate(size_t bytes) {
 }
 
 absl::Status SharedRegion::Unregister() {
+  MLA_RETURN_IF_ERROR(CheckNotForked());
+  const SocketPatience patience(state_->timeout, {});
   shutdown(state_->connection, SHUT_WR);
   char unused = 0;
   // A server that has gone has no regions either.
-  if (Uninterrupted([&] { return recv(state_->connection, &unused, 1, 0); }) >= 0 ||
+  if (patience.Persist([&] { return recv(state_->connection, &unused, 1, 0); }) >= 0 ||
       errno == ECONNRESET) {
     return absl::OkStatus();
   }

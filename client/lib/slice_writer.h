@@ -1,24 +1,27 @@
-// Serialises requests for gRPC. For the library's own files only.
+// Serialises requests for gRPC.
 #pragma once
 
+#include <google/protobuf/io/coded_stream.h>
 #include <google/protobuf/io/zero_copy_stream.h>
+#include <google/protobuf/message.h>
 #include <grpcpp/support/byte_buffer.h>
 
 #include <algorithm>
 #include <memory>
+#include <string>
 #include <vector>
 
 namespace mla {
 
 // Keeps a request alive for as long as gRPC may read it, which can be longer than its call.
-using Owner = std::shared_ptr<const void>;
+using Keeper = std::shared_ptr<const void>;
 
-// Collects a serialised message as slices. With an owner, long strings are lent and not copied.
+// Collects a serialised message as slices. With a keeper, long strings are lent and not copied.
 class SliceWriter final : public google::protobuf::io::ZeroCopyOutputStream {
  public:
-  SliceWriter(size_t message_bytes, Owner owner)
-      : block_bytes_(owner ? std::min(message_bytes, kBlockBytes) : message_bytes),
-        owner_(std::move(owner)) {}
+  SliceWriter(size_t message_bytes, Keeper keeper)
+      : block_bytes_(keeper ? std::min(message_bytes, kBlockBytes) : message_bytes),
+        keeper_(std::move(keeper)) {}
 
   bool Next(void** data, int* size) override {
     // A shorter slice would hold its bytes in itself, and they would move with it.
@@ -36,12 +39,12 @@ class SliceWriter final : public google::protobuf::io::ZeroCopyOutputStream {
   }
 
   int64_t ByteCount() const override { return bytes_; }
-  bool AllowsAliasing() const override { return owner_ != nullptr; }
+  bool AllowsAliasing() const override { return keeper_ != nullptr; }
 
   bool WriteAliasedRaw(const void* data, int size) override {
     slices_.emplace_back(
-        const_cast<void*>(data), size, [](void* owner) { delete static_cast<Owner*>(owner); },
-        new Owner(owner_));
+        const_cast<void*>(data), size, [](void* keeper) { delete static_cast<Keeper*>(keeper); },
+        new Keeper(keeper_));
     bytes_ += size;
     return true;
   }
@@ -52,9 +55,22 @@ class SliceWriter final : public google::protobuf::io::ZeroCopyOutputStream {
   static constexpr size_t kBlockBytes = 16 << 10;
 
   const size_t block_bytes_;
-  const Owner owner_;
+  const Keeper keeper_;
   std::vector<grpc::Slice> slices_;
   int64_t bytes_ = 0;
 };
+
+// `head`, and then `message`, whose ByteSizeLong() has just given `bytes`.
+inline grpc::ByteBuffer Serialise(const std::string& head, const google::protobuf::Message& message,
+                                  size_t bytes, Keeper keeper) {
+  SliceWriter slices(head.size() + bytes, std::move(keeper));
+  {
+    google::protobuf::io::CodedOutputStream output(&slices);
+    output.EnableAliasing(true);
+    output.WriteString(head);
+    message.SerializeWithCachedSizes(&output);
+  }
+  return slices.ToBuffer();
+}
 
 }  // namespace mla

@@ -12,11 +12,17 @@ if(NOT python)
 endif()
 
 mla_test(client_test
-         SOURCES access_test.cc command_test.cc decoder_test.cc faults_test.cc files_test.cc
-                 library_test.cc transport_test.cc workspace.cc
+         SOURCES access_test.cc call_limit_test.cc command_test.cc decoder_test.cc faults_test.cc
+                 files_test.cc library_test.cc ownership_test.cc process_test.cc transport_test.cc
+                 workspace.cc
          DEPS mla_client mla_client_files mla_server_process)
 target_compile_definitions(client_test PRIVATE MLA_PYTHON="${python}")
 add_dependencies(client_test mla-client mla-server)
+
+# The C++ side of the fault scenarios that tests/python runs against both clients.
+add_executable(mla-fault-driver fault_driver.cc)
+target_link_libraries(mla-fault-driver PRIVATE mla_client mla_options absl::strings)
+target_compile_options(mla-fault-driver PRIVATE -O0)
 
 set(here "${CMAKE_CURRENT_SOURCE_DIR}")
 add_test(NAME Examples.Python

@@ -17,7 +17,7 @@ def save(name, shape, dtype="f4", order="C"):
     values = np.round(generator.normal(size=shape) * 16) / 16
     np.save(name, values.astype(dtype, order=order))
 
-def check():
+def check(bound=0.006):
     q, rows, out, lse = (np.load(n + ".npy").astype(float) for n in ("q", "rows", "out", "lse"))
     assert out.shape == q.shape[:-1] + (512,) and lse.shape == q.shape[:-1], (out.shape, lse.shape)
     q, out, lse = (a[(None,) * (4 - q.ndim)] for a in (q, out, lse))
@@ -30,7 +30,7 @@ def check():
         weights = np.exp(0.1 * q[b, t] @ seen.T)
         right = weights @ seen[:, :512] / weights.sum(1, keepdims=True)
         error = np.linalg.norm(out[b, t] - right, axis=1) / np.linalg.norm(right, axis=1)
-        assert (error <= 0.006).all(), (b, t, error)
+        assert (error <= bound).all(), (b, t, error)
         assert np.allclose(lse[b, t], np.log(weights.sum(1)), rtol=0.001, atol=0.01)
 )";
 
@@ -180,6 +180,21 @@ TEST_F(CommandTest, DecodesEveryShapeAndLayout) {
   ExpectRightAnswer("(2, 576)", "(0, 576)");
 }
 
+TEST_F(CommandTest, DecodesWithFloat32OutputsAndAtBf16Precision) {
+  Save("(4, 576)", "(100, 576)");
+  const auto decode_with = [&](const char* flag) {
+    std::vector<std::string> words = Decode();
+    words.emplace_back(flag);
+    const Outcome outcome = Call(words);
+    EXPECT_EQ(outcome.exit_code, 0) << outcome.err;
+  };
+  const std::string finer_than_bf16 = "(np.load('out.npy').view('u4') & 0xffff).any()";
+  decode_with("--output-dtype=f32");
+  EXPECT_TRUE(Python(kPrelude + ("check()\nassert " + finer_than_bf16)));
+  decode_with("--precision=bf16");
+  EXPECT_TRUE(Python(kPrelude + ("check(0.02)\nassert not " + finer_than_bf16)));
+}
+
 TEST_F(CommandTest, DecodesLongFilesInPieces) {
   ExpectRightAnswer("(2, 576)", "(4000, 576)");
   ExpectRightAnswer("(37, 128, 576), 'f2'", "(33, 576)");
@@ -241,6 +256,29 @@ TEST_F(CommandTest, ASignalDuringACallReleasesEverything) {
   }
   EXPECT_EQ(ReadFile("out.npy"), "precious");
   EXPECT_THAT(FileNames(), testing::UnorderedElementsAre("q.npy", "rows.npy", "out.npy"));
+}
+
+TEST_F(CommandTest, CtrlCAtAnyMomentLeavesNoSequence) {
+  for (int moment = 0; moment < 12; ++moment) {
+    const std::string transport = moment % 2 == 0 ? "--transport=unary" : "--transport=stream";
+    const pid_t child =
+        Spawn(Command(server_->address(), {"bench", transport, "--callers=2", "--batch=8",
+                                           "--kv-len=64", "--calls=10000000"}));
+    while (client_->GetInfo()->sequences() == 0 && ErrorsSoFar().empty()) std::this_thread::yield();
+    std::this_thread::sleep_for(std::chrono::microseconds(50 << moment));
+    kill(child, SIGINT);
+    EXPECT_EQ(Finish(child).exit_code, -SIGINT);
+    ASSERT_EQ(client_->GetInfo()->sequences(), 0);
+  }
+}
+
+TEST_F(CommandTest, BenchRenewsItsLeasesWhileItPauses) {
+  Relay relay(*client_);
+  relay.on_info = [](v1::GetInfoResponse& info) { info.set_idle_lease_seconds(0.1); };
+  const pid_t child = Spawn(Command(relay.address(), {"bench", "--kv-len=1", "--pause-ms=600000"}));
+  EXPECT_TRUE(Eventually([&] { return relay.calls("Renew") >= 5; }));
+  kill(child, SIGINT);
+  EXPECT_EQ(Finish(child).exit_code, -SIGINT);
 }
 
 TEST_F(CommandTest, BenchReportsTheCallsThatItMade) {

@@ -116,6 +116,33 @@ TEST_P(DecoderTest, MergesShardsEvenEmptyOnes) {
   EXPECT_TRUE(Saw(MergeShards(std::array{none, none}), {{0, 0}}));
 }
 
+TEST_P(DecoderTest, Float32OutputsSurviveAMergeThatCancels) {
+  const Decoder decoder = Open(server_->address());
+  const std::vector<uint16_t> query(kRowValues);
+  const auto shard = [&](const Levels& levels) {
+    TrackedSequence rows = Filled(decoder, levels);
+    return decoder
+        .Decode({.heads = 1,
+                 .softmax_scale = 1,
+                 .items = {{&rows}},
+                 .query = TensorRef::Bf16(query),
+                 .return_lse = true,
+                 .output_dtype = v1::DTYPE_F32})
+        .value();
+  };
+  // The first mean, 128.5, lies between two bf16 values.
+  EXPECT_TRUE(Saw(MergeShards(std::array{shard({128, 129}), shard({-128, -128})}), {{4, 0.25f}}));
+}
+
+TEST(MergeTest, KeepsTheWeightsOfManyShardsWithHugeScores) {
+  std::vector<v1::DecodeResponse> shards(4);
+  for (size_t i = 0; i < shards.size(); ++i) {
+    *shards[i].mutable_output() = MakeTensor(std::vector<float>(kLatentValues, i == 3 ? 8 : 0));
+    *shards[i].mutable_lse() = MakeTensor(std::array{1e9f});  // Adding log(2) leaves it as it is.
+  }
+  EXPECT_EQ(ToFloats(MergeShards(shards)->output())->at(0), 2);
+}
+
 TEST(MergeTest, SurvivesHugeScoresKeepsNansAndRefusesMismatches) {
   const auto shard = [](float level, float lse, size_t queries = 1) {
     v1::DecodeResponse response;

@@ -62,7 +62,8 @@ class Decoding : public Served, public testing::WithParamInterface<Transport> {
                                                    const std::vector<Decoder::Item>& items,
                                                    const Levels& new_levels = {},
                                                    uint32_t layer = 0,
-                                                   const std::vector<int32_t>& listed = {}) {
+                                                   const std::vector<int32_t>& listed = {},
+                                                   const CallOptions& options = {}) {
     size_t tokens = 0;
     for (const Decoder::Item& item : items) tokens += item.query_tokens;
     const std::vector<uint16_t> query(tokens * kRowValues);
@@ -73,7 +74,8 @@ class Decoding : public Served, public testing::WithParamInterface<Transport> {
                            .query = TensorRef::Bf16(query),
                            .new_rows = TensorRef::F32(Rows(new_levels)),
                            .listed_rows = listed,
-                           .return_lse = true});
+                           .return_lse = true},
+                          options);
   }
 
   static testing::AssertionResult Saw(const absl::StatusOr<v1::DecodeResponse>& response,

@@ -1,64 +1,12 @@
 // mla::Decoder against the real server, with replies lost, calls delayed and the server killed.
-#include <future>
-
-#include "tests/client/decoding.h"
+#include "tests/client/relayed.h"
 
 namespace mla {
 namespace {
 
 using testing::ElementsAre;
 
-class ClientFaultTest : public Decoding {
- protected:
-  void SetUp() override {
-    Decoding::SetUp();
-    std::filesystem::create_symlink("server.shm", "relay.shm");
-    relay_.emplace(client_.value(), Socket("relay"));
-  }
-
-  void TearDown() override {
-    relay_.reset();
-    Decoding::TearDown();
-  }
-
-  Decoder Patient() const { return Open(relay_->address()); }
-  Decoder WithoutRetries() const { return Open(relay_->address(), 0); }
-
-  void LoseReply(const char* method, int skipped = 0) {
-    const auto lose = [](const Relay::Delivery& deliver) {
-      EXPECT_EQ(deliver(), absl::OkStatus());
-      return absl::UnavailableError("the reply is lost");
-    };
-    relay_->Inject(method, lose, skipped);
-  }
-
-  // The call fails for its caller, and waits in `late_` to be delivered.
-  void Delay(const char* method) {
-    relay_->Inject(method, [this](const Relay::Delivery& deliver) {
-      late_.push_back(deliver);
-      return absl::DeadlineExceededError("the call is delayed");
-    });
-  }
-
-  // The server is killed with SIGKILL when it has run the call. The test's own thread starts the
-  // next, which would not outlive another.
-  void KillDuring(const char* method, int skipped, const std::function<void()>& caller) {
-    std::promise<void> killed;
-    const auto kill = [&](const Relay::Delivery& deliver) {
-      EXPECT_EQ(deliver(), absl::OkStatus());
-      server_.reset();
-      killed.set_value();
-      return absl::UnavailableError("the server is dead");
-    };
-    relay_->Inject(method, kill, skipped);
-    const std::jthread thread(caller);
-    ASSERT_EQ(killed.get_future().wait_for(std::chrono::minutes(1)), std::future_status::ready);
-    StartServer();
-  }
-
-  std::optional<Relay> relay_;
-  std::vector<Relay::Delivery> late_;
-};
+using ClientFaultTest = Relayed;
 
 TEST_P(ClientFaultTest, ALostReplyIsRetriedAndCountsOnce) {
   const Decoder decoder = Patient();
@@ -200,8 +148,11 @@ TEST_P(ClientFaultTest, APartialOrForeignCacheGivesNoAnswer) {
   for (const auto& use : uses) {
     // As after a restart, when a duplicate of the create comes late.
     TrackedSequence emptied = Filled(decoder, {1, 2});
+    v1::CreateSequenceRequest duplicate;
+    duplicate.set_sequence_id(emptied.id());
+    duplicate.set_owner(client_->GetSequence(emptied.id())->owner());
     ASSERT_TRUE(client_->ReleaseSequence(emptied.id()).ok());
-    ASSERT_TRUE(client_->CreateSequence(emptied.id()).ok());
+    ASSERT_TRUE(client_->CreateSequence(duplicate).ok());
     EXPECT_THAT(LostSequences(use(emptied)), ElementsAre(emptied.id()));
     EXPECT_TRUE(emptied.lost());
   }
@@ -209,6 +160,71 @@ TEST_P(ClientFaultTest, APartialOrForeignCacheGivesNoAnswer) {
   ASSERT_TRUE(client_->TruncateSequence(taken.id(), 2, /*revision=*/~uint64_t{0}).ok());
   EXPECT_EQ(KindOf(uses[1](taken)), FailureKind::kSequenceLost);
   EXPECT_EQ(KindOf(uses[0](taken)), FailureKind::kSequenceLost);
+  EXPECT_TRUE(taken.taken_over());
+  EXPECT_TRUE(taken.Release().ok());
+  EXPECT_TRUE(client_->GetSequence(taken.id()).ok());
+  EXPECT_TRUE(client_->ReleaseSequence(taken.id()).ok());
+}
+
+TEST_P(ClientFaultTest, ARestartMarksEveryOldSequenceAtOnceAndNoNewOne) {
+  const Decoder decoder = Open(server_->address());
+  TrackedSequence used = Filled(decoder, {1});
+  const TrackedSequence idle = Filled(decoder, {2});
+  StartServer();
+  TrackedSequence fresh = Filled(decoder, {3});
+  EXPECT_THAT(LostSequences(Attend(decoder, {{&used}}).status()), ElementsAre(used.id()));
+  EXPECT_TRUE(idle.lost());
+  EXPECT_FALSE(idle.taken_over());
+  EXPECT_TRUE(Saw(Attend(decoder, {{&fresh}}), {{1, 3}}));
+}
+
+TEST_P(ClientFaultTest, AReasonOutranksTheWords) {
+  const Decoder decoder = WithoutRetries();
+  TrackedSequence a = Filled(decoder, {1});
+  const auto kind = [&](grpc::StatusCode code, const char* words, v1::ErrorReason reason) {
+    relay_->Inject("Decode", [=](auto&) { return MakeStatus(code, words, reason); });
+    return KindOf(Attend(decoder, {{&a}}).status());
+  };
+  constexpr auto kExhausted = grpc::RESOURCE_EXHAUSTED;
+  EXPECT_EQ(kind(kExhausted, "the queue is full", v1::ERROR_REASON_CACHE_FULL),
+            FailureKind::kCacheFull);
+  EXPECT_EQ(kind(kExhausted, "the cache is full", v1::ERROR_REASON_OVERLOADED),
+            FailureKind::kOverloaded);
+  EXPECT_EQ(kind(grpc::UNAVAILABLE, "busy", v1::ERROR_REASON_OVERLOADED), FailureKind::kOverloaded);
+  EXPECT_EQ(kind(grpc::FAILED_PRECONDITION, "no", v1::ERROR_REASON_DRAINING),
+            FailureKind::kDraining);
+  EXPECT_EQ(kind(kExhausted, "the cache is full", v1::ERROR_REASON_UNSPECIFIED),
+            FailureKind::kCacheFull);
+  EXPECT_FALSE(a.lost());
+}
+
+TEST_P(ClientFaultTest, ACreateThatArrivesAfterItsReleaseIsReleasedAgain) {
+  const Decoder decoder = WithoutRetries();
+  TrackedSequence a = Filled(decoder, {1});
+  Delay("Create");
+  EXPECT_FALSE(decoder.Create().ok());
+  ASSERT_TRUE(late_.at(0)().ok());
+  EXPECT_TRUE(Eventually(
+      [&] { return Attend(decoder, {{&a}}).ok() && client_->GetInfo()->sequences() == 1; }));
+}
+
+TEST_P(ClientFaultTest, OnlyAServerThatShowsNoSignOfLifeIsGivenUp) {
+  const Decoder decoder =
+      Decoder::Open(Client::Connect(relay_->address()).value(),
+                    {.transport = GetParam(), .retry_time = {}, .give_up = true})
+          .value();
+  TrackedSequence a = Filled(decoder, {1});
+  TrackedSequence b = Filled(decoder, {2});
+  Delay("Decode");
+  relay_->Inject("GetInfo", [](auto&) { return absl::ResourceExhaustedError("Buffers full"); });
+  EXPECT_EQ(KindOf(Attend(decoder, {{&a}}).status()), FailureKind::kUnreachable);
+  EXPECT_TRUE(Saw(Attend(decoder, {{&a}}), {{1, 1}}));
+
+  Delay("Decode");
+  Delay("GetInfo");
+  EXPECT_THAT(LostSequences(Attend(decoder, {{&a}}).status()), ElementsAre(a.id()));
+  EXPECT_TRUE(Saw(Attend(decoder, {{&b}}), {{1, 2}}));
+  EXPECT_TRUE(absl::IsNotFound(client_->GetSequence(a.id()).status()));
 }
 
 INSTANTIATE_TEST_SUITE_P(Each, ClientFaultTest, EachTransport(), NameOfTransport);

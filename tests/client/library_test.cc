@@ -3,6 +3,7 @@
 
 #include "kernels/rows/format.h"
 #include "mla/client.h"
+#include "mla/decoder.h"
 #include "tests/client/served.h"
 
 namespace mla {
@@ -94,6 +95,82 @@ TEST_F(LibraryTest, SendsNoListedRowsToAServerThatWouldIgnoreThem) {
        {client.Decode(request), client.Decode(*request), client.OpenStream().Decode(request)}) {
     EXPECT_THAT(response.status(), FailsWith(StatusCode::kInvalidArgument, "max_listed_rows is 0"));
   }
+}
+
+TEST_F(LibraryTest, AsksNothingOfAnOlderServerThatItWouldIgnore) {
+  ASSERT_TRUE(client_->CreateSequence("a").ok());
+  Relay relay(*client_);
+  const Client misled = Client::Connect(relay.address()).value();
+  relay.imitates_first_release = true;
+  const Client client = Client::Connect(relay.address()).value();
+  v1::DecodeRequest coarse = MeanOf("a");
+  coarse.set_precision(v1::PRECISION_BF16);
+  EXPECT_THAT(client.Decode(coarse).status(),
+              FailsWith(StatusCode::kInvalidArgument, "lacks FEATURE_PRECISION_BF16"));
+  v1::DecodeRequest wide = MeanOf("a");
+  wide.set_output_dtype(v1::DTYPE_F32);
+  for (const Client& caller : {client, misled}) {
+    for (const auto& response : {caller.Decode(wide), caller.OpenStream().Decode(wide)}) {
+      EXPECT_THAT(response.status(),
+                  FailsWith(StatusCode::kInvalidArgument, "lacks FEATURE_F32_OUTPUT"));
+    }
+  }
+  EXPECT_EQ(relay.calls("Decode"), 2);
+}
+
+TEST_F(LibraryTest, GivesTheServersReasons) {
+  EXPECT_EQ(ErrorReasonOf(client_->Decode(MeanOf("a")).status()),
+            v1::ERROR_REASON_SEQUENCE_NOT_FOUND);
+  EXPECT_EQ(ErrorReasonOf(client_->OpenStream().Decode(MeanOf("a")).status()),
+            v1::ERROR_REASON_SEQUENCE_NOT_FOUND);
+  EXPECT_EQ(ErrorReasonOf(client_->CreateSequence("")), v1::ERROR_REASON_INVALID_REQUEST);
+}
+
+TEST_F(LibraryTest, DialsAgainWhenItsConnectionHasGoneSilent) {
+  ASSERT_TRUE(client_->CreateSequence("a").ok());
+  Relay relay(*client_);
+  const Client client = Client::Connect(relay.address(), {.connect_timeout = 2'000ms}).value();
+  const Decoder decoder = Decoder::Open(Client::Connect(relay.address()).value()).value();
+  TrackedSequence tracked = decoder.Create().value();
+  relay.ForgetConnections();
+  EXPECT_TRUE(tracked.Reserve(1, {.timeout = 300ms}).ok());
+  EXPECT_TRUE(absl::IsDeadlineExceeded(client.Decode(MeanOf("a"), {.timeout = 50ms}).status()));
+  EXPECT_TRUE(Eventually([&] { return client.Decode(MeanOf("a"), {.timeout = 500ms}).ok(); }));
+}
+
+TEST_F(LibraryTest, RefusesCallsThatWouldBeLateAndKeepsTheirLeases) {
+  ASSERT_TRUE(client_->CreateSequence("a").ok());
+  Relay relay(*client_);
+  relay.on_info = [](v1::GetInfoResponse& info) { info.set_idle_lease_seconds(3600); };
+  const Client client = Client::Connect(relay.address()).value();
+  DecodeStream stream = client.OpenStream();
+  const CallOptions urgent = {.reply_within = 1ms};
+  const auto send = [&](int count) {
+    for (int i = 0; i < count; ++i)
+      ASSERT_EQ(stream.Send(i, MeanOf("a"), urgent), absl::OkStatus());
+  };
+  const auto receive = [&](int count) {
+    for (int i = 0; i < count; ++i) ASSERT_TRUE(stream.Receive()->response.ok());
+  };
+  send(20);  // No deadline has been missed yet.
+  std::this_thread::sleep_for(2ms);
+  receive(20);
+
+  send(4);
+  for (const absl::Status& refusal :
+       {stream.Send(4, MeanOf("a"), urgent), client.Decode(MeanOf("a"), {1ms}).status()}) {
+    EXPECT_THAT(refusal, FailsWith(StatusCode::kResourceExhausted, "the queue is full"));
+    EXPECT_EQ(ErrorReasonOf(refusal), v1::ERROR_REASON_OVERLOADED);
+  }
+  EXPECT_TRUE(client.Decode(MeanOf("a")).ok());
+  receive(4);
+  EXPECT_EQ(relay.calls("Decode"), 25);
+  EXPECT_TRUE(Eventually([&] { return relay.calls("Renew") == 1; }));
+
+  // A stream that ends gives its places back.
+  send(4);
+  stream = client.OpenStream();
+  send(4);
 }
 
 TEST_F(LibraryTest, EndsACallAtItsDeadlineOrWhenStopped) {

@@ -4,14 +4,19 @@
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
+#include <atomic>
+#include <cstring>
 #include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <thread>
 
+#include "client/lib/reasons.h"
 #include "mla/client.h"
+#include "mla/rpc/status.pb.h"
 #include "mla/v1/decode.grpc.pb.h"
 
 namespace mla {
@@ -46,83 +51,151 @@ class Relay final : public v1::DecodeService::Service {
     return calls_[method];
   }
 
+  // As a NAT does: the unary calls of every connection so far go unanswered. For TCP only.
+  void ForgetConnections() {
+    const std::lock_guard lock(mutex_);
+    forgotten_peers_ = peers_;
+  }
+
   static grpc::Status HoldUntilCancelled(const grpc::ServerContext& context) {
     while (!context.IsCancelled()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
     return grpc::Status::CANCELLED;
   }
 
+  // It then has no features, gives no reasons, and drops the fields that came later.
+  std::atomic<bool> imitates_first_release = false;
+
   // Set these before the first call.
+  std::function<void(v1::GetInfoResponse&)> on_info = [](auto&) {};
   std::function<void(v1::Limits&)> on_limits = [](auto&) {};
   // Sees the real answer, and gives the call's status.
   std::function<grpc::Status(grpc::ServerContext&, v1::DecodeResponse&)> on_decode =
       [](auto&, auto&) { return grpc::Status::OK; };
 
  private:
-  grpc::Status Pass(const std::string& method, const Delivery& delivery) {
+  using Context = grpc::ServerContext;
+
+  v1::ErrorReason ReasonToSend(const absl::Status& status) const {
+    return imitates_first_release ? v1::ERROR_REASON_UNSPECIFIED : ErrorReasonOf(status);
+  }
+
+  grpc::Status ToGrpc(const absl::Status& status) const {
+    rpc::Status details;
+    if (const v1::ErrorReason reason = ReasonToSend(status)) {
+      rpc::ErrorInfo info;
+      info.set_domain("mla-serve");
+      info.set_reason(v1::ErrorReason_Name(reason).substr(std::strlen("ERROR_REASON_")));
+      rpc::Detail& detail = *details.add_details();
+      detail.set_type_url("type.googleapis.com/google.rpc.ErrorInfo");
+      detail.set_value(info.SerializeAsString());
+    }
+    return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message()),
+            details.SerializeAsString()};
+  }
+
+  // The request or reply as the server that is imitated would have it.
+  template <typename Message>
+  Message Known(Message message) const {
+    if (!imitates_first_release) return message;
+    if constexpr (requires { message.owner(); }) message.clear_owner();
+    if constexpr (requires { message.parent_owner(); }) message.clear_parent_owner();
+    if constexpr (requires { message.features(); }) message.clear_features();
+    if constexpr (requires { message.output_dtype(); }) {
+      message.clear_output_dtype();
+      for (v1::DecodeItem& item : *message.mutable_items()) item.clear_owner();
+    }
+    return message;
+  }
+
+  grpc::Status Pass(const Context* context, const std::string& method, const Delivery& delivery) {
     std::unique_lock lock(mutex_);
+    peers_.insert(context->peer());
+    const bool forgotten = forgotten_peers_.contains(context->peer());
     const auto fault = faults_.extract({method, calls_[method]++});
     lock.unlock();
-    const absl::Status status = fault ? fault.mapped()(delivery) : delivery();
-    return {static_cast<grpc::StatusCode>(status.code()), std::string(status.message())};
+    if (forgotten) return HoldUntilCancelled(*context);
+    return ToGrpc(fault ? fault.mapped()(delivery) : delivery());
   }
   template <typename Response, typename Call>
-  grpc::Status Pass(const std::string& method, Response* response, const Call& call) {
+  grpc::Status Pass(const Context* context, const std::string& method, Response* response,
+                    const Call& call) {
     const auto reply = std::make_shared<absl::StatusOr<Response>>();
-    grpc::Status status = Pass(method, [call, reply] { return (*reply = call()).status(); });
-    if (status.ok()) *response = reply->value();
+    grpc::Status status =
+        Pass(context, method, [call, reply] { return (*reply = call()).status(); });
+    if (status.ok()) *response = Known(reply->value());
     return status;
   }
 
-  grpc::Status GetInfo(grpc::ServerContext*, const v1::GetInfoRequest*,
+  grpc::Status GetInfo(Context* context, const v1::GetInfoRequest*,
                        v1::GetInfoResponse* response) override {
-    grpc::Status status = Pass("GetInfo", response, [this] { return upstream_.GetInfo(); });
+    grpc::Status status =
+        Pass(context, "GetInfo", response, [this] { return upstream_.GetInfo(); });
+    on_info(*response);
     on_limits(*response->mutable_limits());
     return status;
   }
-  grpc::Status CreateSequence(grpc::ServerContext*, const v1::CreateSequenceRequest* request,
+  grpc::Status CreateSequence(Context* context, const v1::CreateSequenceRequest* request,
                               v1::CreateSequenceResponse*) override {
-    return Pass("Create",
-                [this, r = *request] { return upstream_.CreateSequence(r.sequence_id()); });
+    return Pass(context, "Create",
+                [this, r = Known(*request)] { return upstream_.CreateSequence(r); });
   }
-  grpc::Status GetSequence(grpc::ServerContext*, const v1::GetSequenceRequest* request,
+  grpc::Status ForkSequence(Context* context, const v1::ForkSequenceRequest* request,
+                            v1::ForkSequenceResponse*) override {
+    return Pass(context, "Fork", [this, r = Known(*request)] { return upstream_.ForkSequence(r); });
+  }
+  grpc::Status TruncateSequence(Context* context, const v1::TruncateSequenceRequest* request,
+                                v1::TruncateSequenceResponse*) override {
+    return Pass(context, "Truncate",
+                [this, r = Known(*request)] { return upstream_.TruncateSequence(r); });
+  }
+  grpc::Status ReleaseSequence(Context* context, const v1::ReleaseSequenceRequest* request,
+                               v1::ReleaseSequenceResponse*) override {
+    return Pass(context, "Release",
+                [this, r = Known(*request)] { return upstream_.ReleaseSequence(r); });
+  }
+  grpc::Status ReservePages(Context* context, const v1::ReservePagesRequest* request,
+                            v1::ReservePagesResponse*) override {
+    return Pass(context, "Reserve",
+                [this, r = Known(*request)] { return upstream_.ReservePages(r); });
+  }
+  grpc::Status GetSequence(Context* context, const v1::GetSequenceRequest* request,
                            v1::GetSequenceResponse* response) override {
-    return Pass("Get", response,
+    return Pass(context, "Get", response,
                 [this, r = *request] { return upstream_.GetSequence(r.sequence_id()); });
   }
-  grpc::Status ForkSequence(grpc::ServerContext*, const v1::ForkSequenceRequest* request,
-                            v1::ForkSequenceResponse*) override {
-    return Pass("Fork", [this, r = *request] {
-      return upstream_.ForkSequence(r.parent_id(), r.sequence_id(),
-                                    r.has_length() ? std::optional(r.length()) : std::nullopt);
-    });
+  grpc::Status AttachSequence(Context* context, const v1::AttachSequenceRequest* request,
+                              v1::AttachSequenceResponse* response) override {
+    return Pass(context, "Attach", response,
+                [this, r = *request] { return upstream_.AttachSequence(r); });
   }
-  grpc::Status TruncateSequence(grpc::ServerContext*, const v1::TruncateSequenceRequest* request,
-                                v1::TruncateSequenceResponse*) override {
-    return Pass("Truncate", [this, r = *request] {
-      return upstream_.TruncateSequence(r.sequence_id(), r.length(), r.revision());
-    });
+  grpc::Status ListSequences(Context* context, const v1::ListSequencesRequest* request,
+                             v1::ListSequencesResponse* response) override {
+    return Pass(context, "List", response,
+                [this, r = *request] { return upstream_.ListSequences(r); });
   }
-  grpc::Status ReleaseSequence(grpc::ServerContext*, const v1::ReleaseSequenceRequest* request,
-                               v1::ReleaseSequenceResponse*) override {
-    return Pass("Release",
-                [this, r = *request] { return upstream_.ReleaseSequence(r.sequence_id()); });
-  }
-  grpc::Status WriteKv(grpc::ServerContext*, const v1::WriteKvRequest* request,
+  grpc::Status WriteKv(Context* context, const v1::WriteKvRequest* request,
                        v1::WriteKvResponse* response) override {
-    return Pass("Write", response, [this, r = *request] { return upstream_.WriteKv(r); });
+    return Pass(context, "Write", response,
+                [this, r = Known(*request)] { return upstream_.WriteKv(r); });
   }
-  grpc::Status ReadKv(grpc::ServerContext*, const v1::ReadKvRequest* request,
+  grpc::Status ReadKv(Context* context, const v1::ReadKvRequest* request,
                       v1::ReadKvResponse* response) override {
-    return Pass("Read", response, [this, r = *request] { return upstream_.ReadKv(r); });
+    return Pass(context, "Read", response,
+                [this, r = Known(*request)] { return upstream_.ReadKv(r); });
   }
-  grpc::Status Decode(grpc::ServerContext* context, const v1::DecodeRequest* request,
+  grpc::Status RenewLeases(Context* context, const v1::RenewLeasesRequest* request,
+                           v1::RenewLeasesResponse*) override {
+    const std::vector ids(request->sequence_ids().begin(), request->sequence_ids().end());
+    return Pass(context, "Renew", [this, ids] { return upstream_.RenewLeases(ids); });
+  }
+  grpc::Status Decode(Context* context, const v1::DecodeRequest* request,
                       v1::DecodeResponse* response) override {
-    const grpc::Status status =
-        Pass("Decode", response, [this, r = *request] { return upstream_.Decode(r); });
+    const grpc::Status status = Pass(context, "Decode", response,
+                                     [this, r = Known(*request)] { return upstream_.Decode(r); });
     return status.ok() ? on_decode(*context, *response) : status;
   }
   // UNAVAILABLE ends the stream, as a lost connection does.
-  grpc::Status DecodeStream(grpc::ServerContext* context,
+  grpc::Status DecodeStream(Context* context,
                             grpc::ServerReaderWriter<v1::DecodeStreamResponse,
                                                      v1::DecodeStreamRequest>* stream) override {
     for (v1::DecodeStreamRequest message; stream->Read(&message);) {
@@ -132,6 +205,7 @@ class Relay final : public v1::DecodeService::Service {
       reply.set_tag(message.tag());
       reply.set_code(status.error_code());
       reply.set_message(status.error_message());
+      reply.set_reason(ReasonToSend(MakeStatus(status)));
       stream->Write(reply);
     }
     return grpc::Status::OK;
@@ -139,7 +213,9 @@ class Relay final : public v1::DecodeService::Service {
 
   Client upstream_;
   std::string address_;
-  std::mutex mutex_;  // Guards the next two.
+  std::mutex mutex_;  // Guards the next four.
+  std::set<std::string> peers_;
+  std::set<std::string> forgotten_peers_;
   std::map<std::string, int> calls_;
   std::map<std::pair<std::string, int>, Fault> faults_;
   std::unique_ptr<grpc::Server> server_;

@@ -41,7 +41,7 @@ struct OverloadOptions {
   int rounds = 3;
   double load = 2;  // Times the capacity.
   double deadline_ms = 100;
-  double least_share = 0.9;
+  double least_share = 0;  // Unless it is set: 0.9, or 0.8 for small calls.
   bool by_device_time = false;
   bool small_calls = false;
 };

@@ -68,11 +68,12 @@ void AddCommands(CLI::App& app) {
       .Number("--rounds", &OverloadOptions::rounds, "The median round is judged")
       .Number("--load", &OverloadOptions::load, "What is offered, as a multiple of the capacity")
       .Number("--deadline-ms", &OverloadOptions::deadline_ms, "A later answer is of no use")
-      .Number("--least-share", &OverloadOptions::least_share, "Of the capacity, to be kept")
+      .Number("--least-share", &OverloadOptions::least_share,
+              "Of the capacity, to be kept. 0 is 0.9, or 0.8 with --small-calls")
       .Switch("--by-device-time", &OverloadOptions::by_device_time,
               "Judge the useful share of the device's time, for a cpu that has other work")
       .Switch("--small-calls", &OverloadOptions::small_calls,
-              "Overload two RPC threads and not the device, which the server does not withstand");
+              "Overload two RPC threads and not the device, through the C++ client's own limit");
   Command(app, "starvation", "Check a small caller's latency beside huge calls", RunStarvation)
       .Number("--seconds", &StarvationOptions::seconds, "For each kind of huge call")
       .Number("--most-ms", &StarvationOptions::most_ms, "For nine in ten of the small calls");

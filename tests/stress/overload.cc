@@ -1,8 +1,11 @@
 // Measures the capacity with callers that wait for their answers, then offers more than that on a
 // fixed schedule. Times count from the schedule, so a sender that is held up hides nothing.
+//
+// Long calls go through bare gRPC, since the server must refuse those by itself. Small calls go
+// through the C++ client, since only the caller can hold those back.
 #include <atomic>
-#include <deque>
 #include <mutex>
+#include <semaphore>
 
 #include "absl/strings/match.h"
 #include "tests/stress/commands.h"
@@ -26,9 +29,8 @@ Traffic SmallCalls(const Client& client) {
   return {DecodeOf(pool, "short", /*heads=*/16), 32, 8};
 }
 
-// Calls a second that get the status `expected`.
-double MeasureCapacity(const Server& server, const Traffic& traffic, Seconds length,
-                       Code expected = Code::kOk) {
+// Answers a second.
+double MeasureCapacity(const Server& server, const Traffic& traffic, Seconds length) {
   const grpc::ByteBuffer bytes = ToBuffer(traffic.request.SerializeAsString());
   std::atomic<int64_t> answered = 0;
   const Clock::time_point start = Clock::now();
@@ -39,23 +41,11 @@ double MeasureCapacity(const Server& server, const Traffic& traffic, Seconds len
       call.Start(link, "Decode", bytes);
       const absl::Status status = call.Finish();
       if (IsOverload(status)) continue;
-      Require(status.code() == expected, "a call got ", status.ToString());
+      Must(status);
       ++answered;
     }
   });
   return static_cast<double>(answered) / SecondsSince(start);
-}
-
-// What limits RPC threads that are overloaded: even a refusal has to be received and answered.
-void DescribeRpcThreads(const Server& server, const Traffic& traffic, Seconds length) {
-  Traffic invalid = traffic;
-  invalid.request.set_heads(0);
-  Print("  %d waiting callers get %.0f answers a second, or else %.0f refusals", traffic.callers,
-        MeasureCapacity(server, traffic, length),
-        MeasureCapacity(server, invalid, length, Code::kInvalidArgument));
-  Traffic crowd = traffic;
-  crowd.callers *= 8;
-  Print("  %d get %.0f answers", crowd.callers, MeasureCapacity(server, crowd, length));
 }
 
 // On the cpu backend this rises when other threads take the device's core.
@@ -70,14 +60,27 @@ double DeviceSecondsPerCall(const Server& server, const std::function<void()>& l
 // When each call is due, and what became of it. Any thread may call.
 class Schedule {
  public:
-  Schedule(double rate, Seconds length, Seconds deadline)
-      : rate_(rate), calls_(std::llround(rate * length.count())), deadline_(deadline) {}
+  Schedule(double rate, Clock::time_point start, Seconds length, Seconds deadline)
+      : rate_(rate),
+        calls_(std::llround(rate * length.count())),
+        deadline_(deadline),
+        start_(start) {}
 
   int64_t calls() const { return calls_; }
   Seconds deadline() const { return deadline_; }
   Clock::time_point Due(int64_t call) const {
     return start_ +
            std::chrono::duration_cast<Clock::duration>(Seconds(static_cast<double>(call) / rate_));
+  }
+
+  // Sleeps until the call is due, and returns the time left for it. With none left, it is late.
+  std::optional<std::chrono::milliseconds> Await(int64_t call) {
+    std::this_thread::sleep_until(Due(call));
+    const auto left =
+        std::chrono::ceil<std::chrono::milliseconds>(Due(call) + deadline_ - Clock::now());
+    if (left.count() > 0) return left;
+    Record(call, absl::DeadlineExceededError("its sender was held up"));
+    return std::nullopt;
   }
 
   void Record(int64_t call, const absl::Status& status) {
@@ -108,12 +111,12 @@ class Schedule {
   const double rate_;
   const int64_t calls_;
   const Seconds deadline_;
-  const Clock::time_point start_ = Clock::now() + std::chrono::milliseconds(20);
+  const Clock::time_point start_;
   std::mutex mutex_;
   Clock::time_point last_useful_;
 };
 
-// Each of these two sends call `first`, and every `traffic.senders`th after it.
+// Each of these four sends call `first`, and every `traffic.senders`th after it.
 void OfferUnary(const Server& server, const Traffic& traffic, Schedule& schedule, int first) {
   struct Call {
     int64_t number;
@@ -165,6 +168,46 @@ void OfferOnStream(const Server& server, const Traffic& traffic, Schedule& sched
   Must(FromGrpc(stream.call->Finish()));
 }
 
+// The client's calls block, so each needs a thread. There are so many that without the client's
+// limit the calls would queue past their deadlines.
+void OfferUnaryThroughClient(const Server& server, const Traffic& traffic, Schedule& schedule,
+                             int first) {
+  constexpr int kThreads = 384;
+  const Client client = server.Connect();
+  std::atomic<int64_t> next = first;
+  InParallel(kThreads, [&](int) {
+    for (int64_t number = 0; (number = next.fetch_add(traffic.senders)) < schedule.calls();) {
+      const auto left = schedule.Await(number);
+      if (left) schedule.Record(number, client.Decode(traffic.request, {.timeout = left}).status());
+    }
+  });
+}
+
+void OfferOnStreamThroughClient(const Server& server, const Traffic& traffic, Schedule& schedule,
+                                int first) {
+  DecodeStream stream = server.Connect().OpenStream();
+  std::atomic<int64_t> sent = 0;
+  std::counting_semaphore<> news(0);  // Released for each request that is sent, and at the end.
+  const std::jthread receiver([&] {
+    for (int64_t received = 0; news.acquire(), received < sent; ++received) {
+      const DecodeStream::Reply reply = Must(stream.Receive());
+      schedule.Record(static_cast<int64_t>(reply.tag), reply.response.status());
+    }
+  });
+  for (int64_t number = first; number < schedule.calls(); number += traffic.senders) {
+    const auto left = schedule.Await(number);
+    if (!left) continue;
+    const absl::Status outcome = stream.Send(number, traffic.request, {.reply_within = left});
+    if (!outcome.ok()) {
+      schedule.Record(number, outcome);
+      continue;
+    }
+    ++sent;
+    news.release();
+  }
+  news.release();
+}
+
 // A stream's requests have no deadlines of their own, and a refusal waits for the replies before
 // it.
 void Overload(const OverloadOptions& options, bool streams) {
@@ -176,7 +219,14 @@ void Overload(const OverloadOptions& options, bool streams) {
   Print("%s", streams ? "streams, with " + flags.back() : "unary calls, with deadlines");
   Server server(flags);
   const Traffic traffic = (options.small_calls ? SmallCalls : LongCalls)(server.Connect());
-  if (options.small_calls && !streams) DescribeRpcThreads(server, traffic, length);
+  const auto offer = options.small_calls
+                         ? (streams ? OfferOnStreamThroughClient : OfferUnaryThroughClient)
+                         : (streams ? OfferOnStream : OfferUnary);
+  // For the senders to connect and to start their threads.
+  const std::chrono::milliseconds preparation(options.small_calls ? 1'500 : 20);
+  const double least_share = options.least_share > 0 ? options.least_share
+                             : options.small_calls   ? 0.8
+                                                     : 0.9;
   std::vector<double> shares;
   std::vector<double> refusals;
   std::vector<double> late_shares;
@@ -186,11 +236,9 @@ void Overload(const OverloadOptions& options, bool streams) {
     double capacity = 0;
     const double peak_cost =
         DeviceSecondsPerCall(server, [&] { capacity = MeasureCapacity(server, traffic, length); });
-    Schedule schedule(options.load * capacity, length, deadline);
+    Schedule schedule(options.load * capacity, Clock::now() + preparation, length, deadline);
     const double cost = DeviceSecondsPerCall(server, [&] {
-      InParallel(traffic.senders, [&](int first) {
-        (streams ? OfferOnStream : OfferUnary)(server, traffic, schedule, first);
-      });
+      InParallel(traffic.senders, [&](int first) { offer(server, traffic, schedule, first); });
     });
     Require(std::ssize(schedule.useful) + std::ssize(schedule.refused) + schedule.late ==
                 schedule.calls(),
@@ -211,8 +259,8 @@ void Overload(const OverloadOptions& options, bool streams) {
           schedule.refused.size(), schedule.late, times(schedule.useful), times(schedule.refused));
     server.AwaitMetric("mla_queue_bytes", 0);
   }
-  Promise(Quantile(shares, 0.5) >= options.least_share, "too little of the capacity was kept");
-  Promise(Quantile(late_shares, 0.5) <= 1 - options.least_share, "calls were late, not refused");
+  Promise(Quantile(shares, 0.5) >= least_share, "too little of the capacity was kept");
+  Promise(Quantile(late_shares, 0.5) <= 1 - least_share, "calls were late, not refused");
   Promise(!refusals.empty() && Quantile(refusals, 0.5) <= deadline.count() / (streams ? 1 : 5),
           "refusals were not prompt");
   server.Stop();

@@ -1,6 +1,7 @@
 // The C++ client of mla-serve. mla/v1/decode.proto defines each call and its status codes.
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -12,14 +13,20 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "mla/decode_stream.h"
+#include "mla/failure.h"
 #include "mla/options.h"
 #include "mla/shared_region.h"
 #include "mla/v1/decode.pb.h"
 
 namespace mla {
 
+class ClientConnection;
+
 // A connection to one server. Calls block, are never retried, and may be made from any number of
-// threads at once. Copies share the connection.
+// threads at once. Copies share the connection. ErrorReasonOf says why a call failed.
+//
+// In the child of a fork() that follows the first Connect, every call of this library is
+// FAILED_PRECONDITION, and destructors leave the parent's connections and sequences alone.
 class Client {
  public:
   // `target` is HOST:PORT or unix:PATH. UNAVAILABLE if no server answers there or TLS fails,
@@ -33,6 +40,11 @@ class Client {
 
   // What the server advertised to Connect. Larger messages are refused without being sent.
   const v1::Limits& limits() const;
+  // As of the last GetInfo. A decode that needs a missing feature is refused without being sent.
+  bool Supports(v1::Feature feature) const;
+  // How often to renew a paused sequence: a quarter of the server's idle lease. Zero if it has
+  // none.
+  std::chrono::microseconds renewal_interval() const;
 
   absl::StatusOr<v1::GetInfoResponse> GetInfo(const CallOptions& options = {}) const;
   // Whether the health service says SERVING. "accepting" also needs a server that is not draining.
@@ -56,10 +68,31 @@ class Client {
                                const CallOptions& options = {}) const;
   absl::Status ReservePages(const std::string& sequence_id, uint32_t tokens,
                             const CallOptions& options = {}) const;
+
+  // The same five with the whole request, which can name an owner. Without FEATURE_OWNERS the
+  // server ignores that.
+  absl::Status CreateSequence(const v1::CreateSequenceRequest& request,
+                              const CallOptions& options = {}) const;
+  absl::Status ForkSequence(const v1::ForkSequenceRequest& request,
+                            const CallOptions& options = {}) const;
+  absl::Status TruncateSequence(const v1::TruncateSequenceRequest& request,
+                                const CallOptions& options = {}) const;
+  absl::Status ReleaseSequence(const v1::ReleaseSequenceRequest& request,
+                               const CallOptions& options = {}) const;
+  absl::Status ReservePages(const v1::ReservePagesRequest& request,
+                            const CallOptions& options = {}) const;
+
+  absl::StatusOr<v1::AttachSequenceResponse> AttachSequence(
+      const v1::AttachSequenceRequest& request, const CallOptions& options = {}) const;
+  // Takes any number of ids, and works on a server without FEATURE_RENEW_LEASES too.
+  absl::Status RenewLeases(std::span<const std::string> sequence_ids,
+                           const CallOptions& options = {}) const;
   // One page of the listing.
   absl::StatusOr<v1::ListSequencesResponse> ListSequences(const v1::ListSequencesRequest& request,
                                                           const CallOptions& options = {}) const;
 
+  // Once calls on this connection have missed their deadlines, these may be refused without being
+  // sent, with ERROR_REASON_OVERLOADED, if they would be late too.
   absl::StatusOr<v1::WriteKvResponse> WriteKv(const v1::WriteKvRequest& request,
                                               const CallOptions& options = {}) const;
   absl::StatusOr<v1::ReadKvResponse> ReadKv(const v1::ReadKvRequest& request,
@@ -83,11 +116,10 @@ class Client {
   absl::StatusOr<SharedRegion> RegisterRegion(size_t bytes, const CallOptions& options = {}) const;
 
  private:
-  friend class DecodeStream;
-  struct Connection;
-  explicit Client(std::shared_ptr<const Connection> connection);
+  friend class ClientConnection;
+  explicit Client(std::shared_ptr<ClientConnection> connection);
 
-  std::shared_ptr<const Connection> connection_;
+  std::shared_ptr<ClientConnection> connection_;
 };
 
 // An F32 tensor that holds a copy of `values`.

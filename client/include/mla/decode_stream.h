@@ -44,6 +44,9 @@ class DecodeStream {
   absl::StatusOr<v1::DecodeResponse> Decode(const std::shared_ptr<const v1::DecodeRequest>& request,
                                             const CallOptions& options = {});
 
+  // Whether it has ended, as far as its calls have found. If not, an error was one request's own.
+  bool ended() const;
+
  private:
   friend class Client;
   class Call;

@@ -23,6 +23,9 @@ struct DecoderOptions {
   std::chrono::milliseconds retry_time{30'000};
   // Of the rows in each call of a prefill: enough to hide the round trip.
   size_t chunk_bytes = 2 << 20;
+  // What becomes of a call's sequences when the retries end, and the server is silent on a fresh
+  // connection too. true: they are lost. false: the call is kUnreachable, and a later one goes on.
+  bool give_up = false;
 };
 
 // Serves one server's sequences. Any number of threads may call at once, each with sequences of its
@@ -50,6 +53,7 @@ class Decoder {
     v1::Precision precision = v1::PRECISION_UNSPECIFIED;
     bool return_lse = false;
     bool return_times = false;
+    v1::DType output_dtype = v1::DTYPE_UNSPECIFIED;  // F32 for results that will be merged.
   };
 
   // Fails at once if the server does not offer the transport.
@@ -58,6 +62,16 @@ class Decoder {
   // An empty sequence. Its id is `name`, a dash and 32 random digits, so no id is ever used twice.
   absl::StatusOr<TrackedSequence> Create(const std::string& name = "sequence",
                                          const CallOptions& options = {}) const;
+
+  // Takes over a sequence that another caller made, with the rows that the server holds. From then
+  // on the server refuses that caller, whose handle becomes taken_over(). kSequenceLost if there is
+  // no such sequence. A failure releases nothing.
+  absl::StatusOr<TrackedSequence> Attach(const std::string& id,
+                                         const CallOptions& options = {}) const;
+
+  // Starts the idle leases of all its sequences anew. If some are paused, call it at each
+  // Client::renewal_interval().
+  absl::Status RenewLeases(const CallOptions& options = {}) const;
 
   // The results are in the reply itself, whatever the transport. A failure advances no sequence, so
   // the same batch, or a part of it, can be sent again.

@@ -5,12 +5,13 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "mla/v1/decode.pb.h"
 
 namespace mla {
 
 enum class FailureKind {
   kNone,
-  kSequenceLost,  // Prefill again, into new sequences. LostSequences says which are gone.
+  kSequenceLost,  // LostSequences says which. Prefill again those that are not taken_over().
   kCacheFull,     // Release or truncate sequences, then call again.
   kDraining,      // Put new sequences on another server. The old ones are still served.
   kOverloaded,    // Call again later, or send less.
@@ -19,6 +20,10 @@ enum class FailureKind {
   kStopped,       // By the caller's own stop token.
   kBadRequest,    // Correct the call.
 };
+
+// The server's reason for an error. With a server that sends none, it is inferred for a full cache,
+// overload, a drain and an oversize message, and is otherwise ERROR_REASON_UNSPECIFIED.
+v1::ErrorReason ErrorReasonOf(const absl::Status& status);
 
 // For a status from a Decoder or a TrackedSequence.
 FailureKind KindOf(const absl::Status& status);

@@ -8,9 +8,11 @@
 
 namespace mla {
 
-// `shards` answer the same queries, with return_lse. The result's output and lse are F32, and can
-// be merged again. A shard that saw no row counts for nothing; if none saw any, the result is zeros
-// and minus infinity.
+// `shards` answer the same queries, with return_lse. Ask for them with output_dtype F32: where
+// their values cancel, the rounding of bf16 outputs is large beside the result.
+//
+// The result's output and lse are F32, and can be merged again. A shard that saw no row counts for
+// nothing; if none saw any, the result is zeros and minus infinity.
 absl::StatusOr<v1::DecodeResponse> MergeShards(std::span<const v1::DecodeResponse> shards);
 
 }  // namespace mla

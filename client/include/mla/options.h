@@ -19,7 +19,8 @@ struct TlsOptions {
 };
 
 struct ClientOptions {
-  // How long Connect waits for a server that neither answers nor refuses.
+  // How long Connect waits for a server that neither answers nor refuses. A connection whose calls
+  // have gone unanswered for this long is replaced.
   std::chrono::milliseconds connect_timeout{3'000};
   // The deadline of a call that sets none of its own.
   std::chrono::milliseconds call_timeout{60'000};
@@ -36,6 +37,9 @@ struct ClientOptions {
 struct CallOptions {
   std::optional<std::chrono::milliseconds> timeout;
   std::stop_token stop;
+  // For DecodeStream::Send, whose `timeout` covers only the sending: a later reply is of no use.
+  // It is delivered all the same, but Send then refuses requests that would be late too.
+  std::optional<std::chrono::milliseconds> reply_within = std::nullopt;
 };
 
 }  // namespace mla

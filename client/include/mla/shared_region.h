@@ -12,7 +12,8 @@
 
 namespace mla {
 
-// Part of a region. Its bytes stay valid for as long as any copy of it lives.
+// Part of a region. Its bytes stay valid for as long as any copy of it lives. What a forked child
+// writes to them stays in that child.
 class SharedBuffer {
  public:
   std::span<uint8_t> bytes() const { return {data_.get(), span_.bytes()}; }

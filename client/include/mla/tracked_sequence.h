@@ -15,10 +15,11 @@
 namespace mla {
 
 class DecoderCore;
+struct SequenceClaim;
 
-// From Decoder::Create, which it may outlive. One thread at a time, counting decodes that name it.
+// From a Decoder, which it may outlive. One thread at a time, counting decodes that name it.
 // Destroying it releases the sequence: at once if the server answers, or else after a later call
-// of its Decoder, or at that one's end.
+// of its Decoder, or at that one's end. One that another caller has taken over is never released.
 //
 // A row counts only once the call that wrote it has succeeded, and no answer ever uses another.
 class TrackedSequence {
@@ -30,7 +31,9 @@ class TrackedSequence {
   const std::string& id() const { return record_.id; }
   const std::vector<uint32_t>& lengths() const { return record_.lengths; }  // By layer.
   // Once it is, every call but Release fails with FailureKind::kSequenceLost.
-  bool lost() const { return record_.lost; }
+  bool lost() const;
+  // Whether it is lost to another caller, who has attached to it or written to it.
+  bool taken_over() const;
 
   // Appends `rows` [n, 576] to a layer, a chunk at a time. A failure leaves its length as it was.
   absl::Status Prefill(uint32_t layer, const TensorRef& rows, const CallOptions& options = {});
@@ -48,6 +51,8 @@ class TrackedSequence {
                                        const CallOptions& options = {});
   // Unlike the destructor it retries, and says how it went. The object is finished either way.
   absl::Status Release(const CallOptions& options = {});
+  // Finishes the object but leaves the sequence on the server, for another caller to attach to.
+  void Detach();
 
  private:
   friend class Decoder;
@@ -63,18 +68,26 @@ class TrackedSequence {
     std::vector<uint32_t> lengths;
     std::vector<Unfinished> unfinished;  // By layer.
     uint64_t revision = 0;               // The last that was sent.
-    bool lost = false;
   };
 
-  // Its id is new, and the server does not know it yet.
-  TrackedSequence(std::shared_ptr<DecoderCore> core, const std::string& name);
+  // Sends nothing.
+  TrackedSequence(std::shared_ptr<DecoderCore> core, const std::string& name,
+                  const std::string& id);
 
+  // `name`, a dash and 32 random digits.
+  static std::string NewId(const std::string& name);
+
+  uint64_t owner() const;
+  // Makes the server's sequence ours, and records its lengths.
+  absl::Status TakeOver(const CallOptions& options);
+  absl::Status SendTruncate(uint32_t length, const CallOptions& options);
   absl::Status CheckOpen() const;
   // How many `rows` there are, if they are well formed and the layer can take them.
   absl::StatusOr<size_t> CountRows(uint32_t layer, const TensorRef& rows) const;
   absl::Status SendChunks(uint32_t layer, const TensorRef& rows, const CallOptions& options);
 
-  std::shared_ptr<DecoderCore> core_;  // Null once it is released or moved from.
+  std::shared_ptr<DecoderCore> core_;     // Null once it is released or moved from.
+  std::shared_ptr<SequenceClaim> claim_;  // Null once it is moved from.
   Record record_;
 };
 

@@ -1,0 +1,248 @@
+#include "connection.h"
+
+#include <grpcpp/generic/generic_stub.h>
+#include <grpcpp/impl/codegen/proto_utils.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "forks.h"
+#include "poller.h"
+#include "reasons.h"
+
+namespace mla {
+namespace {
+
+// Polling costs a core, which a small machine cannot spare.
+std::chrono::microseconds DefaultSpinTime() {
+  cpu_set_t cores;
+  const bool few = sched_getaffinity(0, sizeof cores, &cores) == 0 && CPU_COUNT(&cores) < 4;
+  return std::chrono::microseconds(few ? 0 : 5000);
+}
+
+uint64_t FeatureBit(int feature) {
+  return feature > 0 && feature < 64 ? uint64_t{1} << feature : 0;
+}
+
+absl::Status LacksFeatureError(const char* request, v1::Feature feature) {
+  return absl::InvalidArgumentError(
+      absl::StrCat(request, ", but the server lacks ", v1::Feature_Name(feature)));
+}
+
+}  // namespace
+
+// All that gRPC uses until `finish` is done, which can be after its caller has given up.
+struct ClientConnection::UnaryCall {
+  std::shared_ptr<Dialer::Line> line;
+  grpc::ClientContext context;
+  std::unique_ptr<grpc::GenericClientAsyncResponseReader> reader;
+  Poller::Operation finish;
+  grpc::ByteBuffer reply;
+  grpc::Status status;
+};
+
+absl::StatusOr<std::shared_ptr<ClientConnection>> ClientConnection::Open(
+    const std::string& target, const ClientOptions& options) {
+  MLA_RETURN_IF_ERROR(CheckNotForked());
+  if (target.empty()) {
+    return absl::InvalidArgumentError("target is empty, expected HOST:PORT or unix:PATH");
+  }
+  std::unique_ptr<ClientToken> token;
+  if (!options.token_file.empty()) {
+    MLA_ASSIGN_OR_RETURN(token, ClientToken::Open(options.token_file));
+  }
+  WatchForForks();
+  MLA_ASSIGN_OR_RETURN(auto credentials, ClientCredentials(options.tls));
+  return MakeForThisProcess<ClientConnection>(target, std::move(credentials), std::move(token),
+                                              options);
+}
+
+ClientConnection::ClientConnection(const std::string& target,
+                                   std::shared_ptr<grpc::ChannelCredentials> credentials,
+                                   std::unique_ptr<ClientToken> token, const ClientOptions& options)
+    : target(target),
+      token(std::move(token)),
+      connect_timeout(options.connect_timeout),
+      call_timeout(options.call_timeout),
+      spin_time(options.spin_time.value_or(DefaultSpinTime())),
+      dialer(target, std::move(credentials), options) {}
+
+void ClientConnection::Learn(const v1::GetInfoResponse& info) {
+  uint64_t bits = 0;
+  for (const int feature : info.features()) bits |= FeatureBit(feature);
+  feature_bits_ = bits;
+  renewal_interval_ = std::chrono::ceil<std::chrono::microseconds>(
+      std::chrono::duration<double>(info.idle_lease_seconds() / 4));
+  dialer.SetKeepalive(Supports(v1::FEATURE_KEEPALIVE));
+}
+
+bool ClientConnection::Supports(v1::Feature feature) const {
+  return (feature_bits_ & FeatureBit(feature)) != 0;
+}
+
+void ClientConnection::Start(UnaryCall& call, const std::string& path,
+                             const grpc::ByteBuffer& request,
+                             std::chrono::milliseconds timeout) const {
+  call.line = dialer.line();
+  call.context.set_deadline(std::chrono::system_clock::now() + timeout);
+  call.reader =
+      grpc::GenericStub(call.line->channel)
+          .PrepareUnaryCall(WithToken(call.context), path, request, Poller::Get().queue());
+  call.reader->StartCall();
+  call.reader->Finish(&call.reply, &call.status, call.finish.Begin());
+}
+
+absl::Status ClientConnection::Call(const std::string& path, const Message& request, Keeper keeper,
+                                    Message& response, const CallOptions& options) {
+  MLA_RETURN_IF_ERROR(CheckNotForked());
+  const size_t bytes = request.ByteSizeLong();
+  MLA_RETURN_IF_ERROR(CheckSize(request, bytes));
+  if (options.stop.stop_requested()) return absl::CancelledError("the call was stopped");
+
+  const auto call = std::make_shared<UnaryCall>();
+  const std::chrono::milliseconds timeout = Timeout(options);
+  const Clock::time_point begin = Clock::now();
+  const std::stop_callback cancel(options.stop, [&call] { call->context.TryCancel(); });
+  Start(*call, path, Serialise({}, request, bytes, std::move(keeper)), timeout);
+  const auto unanswered = [&](const char* why) {
+    if (options.stop.stop_requested()) return absl::CancelledError(why);
+    const bool late = std::chrono::system_clock::now() >= call->context.deadline();
+    return late ? absl::DeadlineExceededError(why) : absl::UnavailableError(why);
+  };
+
+  Poller& poller = Poller::Get();
+  const Clock::time_point give_up = Clock::now() + timeout + Poller::kEndingTime;
+  absl::Status outcome;
+  if (!poller.Wait(call->finish, give_up, spin_time, options.stop)) {
+    call->context.TryCancel();
+    poller.Abandon(call->finish, call);
+    outcome = unanswered("the call ended before the server had answered");
+  } else if (!call->status.ok()) {
+    outcome = MakeStatus(call->status);
+  } else if (!call->reply.Valid()) {
+    // gRPC can keep the status of a call that it ends just as the reply comes.
+    outcome = unanswered("the call took effect, but its reply was lost");
+  } else if (!grpc::SerializationTraits<Message>::Deserialize(&call->reply, &response).ok()) {
+    outcome =
+        absl::InternalError(absl::StrCat("the reply is not a valid ", response.GetTypeName()));
+  }
+  if (CameFromServer(outcome)) {
+    call->line->NoteAnswer();
+  } else if (absl::IsDeadlineExceeded(outcome)) {
+    dialer.NoteTimeout(*call->line, begin);
+  }
+  return outcome;
+}
+
+void ClientConnection::Post(const std::string& method, const Message& request) const {
+  const auto call = std::make_shared<UnaryCall>();
+  Start(*call, MethodPath(method), Serialise({}, request, request.ByteSizeLong(), nullptr),
+        CallLimit::kLongestTimeout);
+  Poller::Get().Abandon(call->finish, call);
+}
+
+absl::StatusOr<ClientConnection::Ticket> ClientConnection::TakeTicket(
+    std::chrono::milliseconds timeout) {
+  MLA_RETURN_IF_ERROR(CheckNotForked());
+  if (!CallLimit::Covers(timeout)) return Ticket();
+  int64_t in_flight = 0;
+  {
+    const MutexLock lock(mutex_);
+    if (Ticket ticket = limit_.Admit(timeout, Clock::now())) return ticket;
+    in_flight = limit_.in_flight();
+  }
+  return MakeStatus(grpc::RESOURCE_EXHAUSTED,
+                    absl::StrCat("the queue is full: behind this connection's ", in_flight,
+                                 " calls, one with a timeout of ", timeout.count(),
+                                 " ms would be late, so it was not sent"),
+                    v1::ERROR_REASON_OVERLOADED);
+}
+
+void ClientConnection::Finish(const Ticket& ticket, const absl::Status& outcome) {
+  if (!ticket) return;
+  CallLimit::Ending ending = CallLimit::Ending::kDropped;
+  if (absl::IsDeadlineExceeded(outcome)) {
+    ending = CallLimit::Ending::kTimedOut;
+  } else if (CameFromServer(outcome)) {
+    ending = CallLimit::Ending::kAnswered;
+  }
+  const MutexLock lock(mutex_);
+  limit_.Finish(*ticket, ending, Clock::now());
+}
+
+std::vector<std::string> ClientConnection::SequenceIds(const v1::DecodeRequest& request) {
+  std::vector<std::string> ids;
+  for (const v1::DecodeItem& item : request.items()) ids.push_back(item.sequence_id());
+  return ids;
+}
+
+void ClientConnection::RenewRefused(std::vector<std::string> ids) {
+  {
+    const MutexLock lock(mutex_);
+    if (const Clock::time_point now = Clock::now(); now - renewed_since_ > renewal_interval()) {
+      renewed_.clear();
+      renewed_since_ = now;
+    }
+    std::unordered_set<std::string>& renewed = renewed_;
+    std::erase_if(ids, [&](const std::string& id) { return !renewed.insert(id).second; });
+  }
+  if (ids.empty()) return;
+  if (Supports(v1::FEATURE_RENEW_LEASES)) {
+    v1::RenewLeasesRequest request;
+    request.mutable_sequence_ids()->Add(ids.begin(), ids.end());
+    return Post("RenewLeases", request);
+  }
+  for (const std::string& id : ids) {
+    v1::GetSequenceRequest request;
+    request.set_sequence_id(id);
+    Post("GetSequence", request);
+  }
+}
+
+absl::Status ClientConnection::CheckSize(const Message& request, size_t bytes) const {
+  if (limits.max_message_bytes() == 0 || bytes <= limits.max_message_bytes()) {
+    return absl::OkStatus();
+  }
+  return MakeStatus(
+      grpc::RESOURCE_EXHAUSTED,
+      absl::StrCat(request.GetTypeName(), " has ", bytes,
+                   " bytes, above the server's max_message_bytes of ", limits.max_message_bytes()),
+      v1::ERROR_REASON_MESSAGE_TOO_LARGE);
+}
+
+absl::Status ClientConnection::CheckSupported(const v1::DecodeRequest& request) const {
+  if (request.has_listed_rows() && limits.max_listed_rows() == 0) {
+    return absl::InvalidArgumentError("listed_rows is set, but the server's max_listed_rows is 0");
+  }
+  const v1::DType output = request.output_dtype();
+  if (output != v1::DTYPE_UNSPECIFIED && output != v1::DTYPE_BF16 &&
+      !Supports(v1::FEATURE_F32_OUTPUT)) {
+    return LacksFeatureError("output_dtype is not BF16", v1::FEATURE_F32_OUTPUT);
+  }
+  if (request.precision() == v1::PRECISION_BF16 && !Supports(v1::FEATURE_PRECISION_BF16)) {
+    return LacksFeatureError("precision is PRECISION_BF16", v1::FEATURE_PRECISION_BF16);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ClientConnection::CheckOutputType(v1::DType asked,
+                                               const v1::DecodeResponse& response) {
+  if (asked != v1::DTYPE_F32 || response.output().dtype() == asked) return absl::OkStatus();
+  return LacksFeatureError("the call took effect with a bf16 output: output_dtype is F32",
+                           v1::FEATURE_F32_OUTPUT);
+}
+
+std::chrono::milliseconds ClientConnection::Timeout(const CallOptions& options) const {
+  // Longer ones, such as milliseconds::max(), would overflow the clock.
+  return std::clamp<std::chrono::milliseconds>(options.timeout.value_or(call_timeout), {},
+                                               std::chrono::years(100));
+}
+
+grpc::ClientContext* ClientConnection::WithToken(grpc::ClientContext& context) const {
+  if (token) context.AddMetadata("authorization", "Bearer " + token->Get());
+  return &context;
+}
+
+}  // namespace mla

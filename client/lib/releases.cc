@@ -1,0 +1,51 @@
+#include "releases.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "mla/failure.h"
+
+namespace mla {
+
+absl::Status OwedReleases::Send(const Release& release, const CallOptions& options) const {
+  if (!client_.Supports(v1::FEATURE_OWNERS)) {
+    // Such a server would free the sequence whoever has it. A takeover shows in its revision.
+    const absl::StatusOr<v1::GetSequenceResponse> held = client_.GetSequence(release.id, options);
+    if (!held.ok()) return absl::IsNotFound(held.status()) ? absl::OkStatus() : held.status();
+    if (held->revision() > release.revision) return absl::OkStatus();
+  }
+  v1::ReleaseSequenceRequest request;
+  request.set_sequence_id(release.id);
+  request.set_owner(release.owner);
+  const absl::Status outcome = client_.ReleaseSequence(request, options);
+  return ErrorReasonOf(outcome) == v1::ERROR_REASON_NOT_OWNER ? absl::OkStatus() : outcome;
+}
+
+void OwedReleases::Add(Release release) {
+  const MutexLock lock(mutex_);
+  owed_.push_back(std::move(release));
+}
+
+void OwedReleases::SendDue(Clock::time_point now, const std::stop_token& stop) {
+  constexpr std::chrono::milliseconds kTimeout(2'000);
+  std::vector<Release> due;
+  {
+    const MutexLock lock(mutex_);
+    if (now < next_attempt_) return;
+    for (Release& release : std::exchange(owed_, {})) {
+      (release.not_before <= now ? due : owed_).push_back(std::move(release));
+    }
+  }
+  for (; !due.empty(); due.pop_back()) {
+    const Clock::time_point begin = Clock::now();
+    const absl::Status outcome = Send(due.back(), {.timeout = kTimeout, .stop = stop});
+    // An id that the server finds invalid was never created.
+    if (outcome.ok() || absl::IsInvalidArgument(outcome)) continue;
+    const MutexLock lock(mutex_);
+    owed_.insert(owed_.end(), due.begin(), due.end());
+    if (!stop.stop_requested()) next_attempt_ = Clock::now() + (Clock::now() - begin) * 10;
+    return;
+  }
+}
+
+}  // namespace mla
