@@ -1,8 +1,7 @@
 // The kernels' argument structs, the same on every device. Pointers are device addresses.
 // Compiles as host code and as device code.
 //
-// A *slot* is the index of a row in the cache's arrays. A *query* is one head of one query token;
-// query `i` of a launch belongs to token `i / heads`.
+// A *query* is one head of one query token; query `i` of a launch belongs to token `i / heads`.
 #pragma once
 
 #include <stdint.h>
@@ -12,12 +11,13 @@
 namespace mla {
 
 struct CacheView {
-  uint8_t* rows;         // [slots, DataBytes(format)], 16-byte aligned.
-  uint8_t* scales;       // Slot s has its scales at s * scale_stride. Floats are 4-byte aligned.
-  int32_t* page_table;   // Page numbers. Null, for attention only: each item's rows are contiguous.
-  int32_t scale_stride;  // Bytes. 0 gives every fp8 row the same scale.
-  int32_t page_shift;    // log2 of the tokens in a page, 0 to 8.
-  KvFormat format;
+  uint8_t* rows;        // 16-byte aligned.
+  uint8_t* scales;      // Floats are 4-byte aligned.
+  int32_t* page_table;  // Page numbers. Null, for attention only: each item's rows are contiguous.
+  RowLayout layout;
+
+  constexpr uint8_t* DataOf(int64_t slot) const { return rows + slot * layout.row_stride; }
+  constexpr uint8_t* ScalesOf(int64_t slot) const { return scales + slot * layout.scale_stride; }
 };
 
 // Where one layer of one sequence keeps its rows.
@@ -30,16 +30,22 @@ struct RowMap {
 
 // The same cache, with slots counted from `slot`.
 constexpr CacheView CacheFrom(CacheView cache, int64_t slot) {
-  cache.rows += slot * DataBytes(cache.format);
-  cache.scales += slot * cache.scale_stride;
-  return cache;
+  return {cache.DataOf(slot), cache.ScalesOf(slot), cache.page_table, cache.layout};
+}
+
+// Which entry of a sequence's page list has `row`, and the row's slot if that entry is `page`.
+constexpr int32_t PageIndexOf(const RowLayout& layout, int32_t row) {
+  return row >> layout.page_shift;
+}
+constexpr int32_t SlotInPage(const RowLayout& layout, int32_t page, int32_t row) {
+  return page * layout.page_stride + (row & (layout.page_tokens() - 1));
 }
 
 // Slots fit 31 bits; byte offsets computed from them need 64.
 constexpr int64_t SlotOf(const CacheView& cache, RowMap map, int32_t row) {
   if (cache.page_table == nullptr) return int64_t{map.slot_base} + row;
-  const int64_t page = cache.page_table[map.table_begin + (row >> cache.page_shift)];
-  return map.slot_base + (page << cache.page_shift) + (row & ((1 << cache.page_shift) - 1));
+  const int32_t page = cache.page_table[map.table_begin + PageIndexOf(cache.layout, row)];
+  return int64_t{map.slot_base} + SlotInPage(cache.layout, page, row);
 }
 
 inline constexpr int32_t kUnsplit = -1;
@@ -67,23 +73,52 @@ struct alignas(16) Merge {
   int32_t split_count;
 };
 
-// A query that sees no row gives zeros and a log-sum-exp of minus infinity, in a partial too.
+// All that the host needs to know to launch a plan. A launch that is to serve any later plan has
+// the largest counts, and its plans are padded with idle workers and empty merges.
+struct PlanCounts {
+  int32_t worker_count = 0;  // Each has a split.
+  int32_t merge_count = 0;
+  int32_t partial_count = 0;
+  int32_t max_split_count = 0;  // Tunes the reduce, which must be right for larger merges too.
+  int32_t group_queries = 0;    // Of the KernelModel that the plan was made for.
+  int32_t max_queries = 0;      // The most that any item has.
+};
+
+// A plan in device memory.
+struct PlanView : PlanCounts {
+  const Split* splits;  // Worker w starts at splits[w] and follows `next`.
+  const Merge* merges;  // [merge_count]
+  float* scratch;       // ScratchBytes of it, 16-byte aligned and never cleared.
+};
+
+// Float32 loses what is added to a sum 2^24 times as large, as a long context's rows are to a
+// sink's. So a kernel sums a split in *laps* of this many rows, each from zero, and adds up the
+// laps in a *carry*. A lap can then lose 2^-10 at most.
+inline constexpr int32_t kLapRows = 1 << 14;
+
+// The scratch holds the plan's partials, and then a carry for each query of each worker's group.
+// Each has this much room, which a backend lays out as it likes. A partial keeps its largest score
+// and its sum of weights apart: as one log-sum-exp, a huge score would leave no bits for the sum.
+constexpr int PartialFloats(RowShape shape) { return shape.value_width + 32; }
+
+constexpr int32_t FirstCarry(const PlanCounts& plan, int32_t worker) {
+  return plan.partial_count + worker * plan.group_queries;
+}
+
+constexpr uint64_t ScratchBytes(RowShape shape, const PlanCounts& plan) {
+  return sizeof(float) * PartialFloats(shape) * FirstCarry(plan, plan.worker_count);
+}
+
+// A query that sees no row gives zeros and a log-sum-exp of minus infinity.
 struct AttendArgs {
   CacheView cache;
-  const Split* splits;        // Worker w starts at splits[w] and follows `next`.
-  const Merge* merges;        // [merge_count]
-  const uint16_t* query;      // bf16 [queries, 576], 16-byte aligned.
+  PlanView plan;              // Of at least one worker.
+  const uint16_t* query;      // bf16 [queries, key_width], 16-byte aligned.
   const float* query_scales;  // [queries] factors of the queries, of any sign; null means 1.
   const int32_t* visible;     // [tokens]: each query token sees rows [0, visible).
-  uint16_t* output;           // bf16 [queries, 512], 16-byte aligned.
+  void* output;               // [queries, value_width] of output_type, 16-byte aligned.
   float* lse;                 // [queries], natural logarithm.
-  float* partial_output;      // Scratch [partials, 512] in the kernels' own layout; never cleared.
-  float* partial_lse;         // Scratch [partials], likewise.
-  int32_t worker_count;       // At least 1; each has a split.
-  int32_t merge_count;
-  int32_t max_split_count;  // Tunes the reduce, which must be right for larger merges too.
-  int32_t group_queries;    // Of the KernelModel that the plan was made for.
-  int32_t max_queries;      // The most that any item has.
+  OutputType output_type;
   int32_t heads;
   float softmax_scale;
   Precision precision;
@@ -138,7 +173,7 @@ struct PageCopy {
   int32_t to;
 };
 
-// Copies whole pages, rows and scales, in every layer. The scales must be densely packed.
+// Copies whole pages, rows and scales, in every layer. Rows and scales must have no gaps.
 struct CopyPagesArgs {
   CacheView cache;
   const PageCopy* copies;  // [count]. No page is both a source and a destination.

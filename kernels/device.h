@@ -17,12 +17,21 @@
 
 namespace mla {
 
+// What callers may rely on. They look here, and never at a backend's name.
+struct Capabilities {
+  bool asynchronous = false;     // Queued work runs by itself, and takes none of the host's cores.
+  bool host_memory = false;      // Memory::kDevice comes out of the process's own memory.
+  bool simulated = false;        // Far slower than any hardware.
+  bool needs_self_test = false;  // Its answers depend on a driver and on the card.
+};
+
 struct DeviceInfo {
   std::string backend;      // "hip", "gfx950-sim", "cuda" or "cpu".
   std::string device_name;  // As the hardware calls itself.
   std::string kernels;      // Which of the backend's kernel sets runs, such as "avx2".
   // Why those are not the fastest kernels, if these failed the self-test. Otherwise empty.
   std::string fallback_reason;
+  Capabilities capabilities;
 };
 
 enum class Memory {
@@ -75,7 +84,8 @@ class Device {
 
   // The kernel that Attend uses when the largest item has `max_queries` queries. Neither
   // `workers * group_queries` nor `group_queries` falls as `max_queries` grows.
-  virtual KernelModel Model(KvFormat format, Precision precision, int32_t max_queries) const = 0;
+  virtual KernelModel Model(const RowLayout& layout, Precision precision,
+                            int32_t max_queries) const = 0;
 
   // Switches for good to slow kernels that use no special instruction; plans made before are void.
   // False if the device has none, or runs them already.

@@ -41,4 +41,22 @@ inline absl::StatusOr<Buffer> AllocatePoisoned(Device& device, size_t bytes) {
   return buffer;
 }
 
+// A plan with its tables and its scratch in device memory.
+struct UploadedPlan {
+  Buffer splits;
+  Buffer merges;
+  Buffer scratch;
+  PlanView view;
+};
+
+inline absl::StatusOr<UploadedPlan> UploadPlan(Device& device, const Plan& plan, RowShape shape) {
+  UploadedPlan uploaded = {};
+  MLA_ASSIGN_OR_RETURN(uploaded.splits, Upload(device, plan.splits));
+  MLA_ASSIGN_OR_RETURN(uploaded.merges, Upload(device, plan.merges));
+  MLA_ASSIGN_OR_RETURN(uploaded.scratch, AllocatePoisoned(device, ScratchBytes(shape, plan)));
+  uploaded.view = {plan, As<Split>(uploaded.splits), As<Merge>(uploaded.merges),
+                   As<float>(uploaded.scratch)};
+  return uploaded;
+}
+
 }  // namespace mla

@@ -1,7 +1,6 @@
 #include "kernels/self_test.h"
 
 #include <algorithm>
-#include <bit>
 #include <optional>
 #include <random>
 #include <span>
@@ -17,6 +16,7 @@ namespace mla {
 namespace {
 
 constexpr int32_t kRows = 768;
+constexpr int32_t kFewRows = 40;
 constexpr int32_t kTokens = 2;
 constexpr int32_t kMaxQueries = 128;
 
@@ -26,12 +26,13 @@ struct Case {
   int32_t rows;
   int32_t splits;
   int32_t items;  // All alike, so that one reference serves.
+  OutputType output_type = OutputType::kBf16;
 };
 
-std::vector<float> NormalRows(int32_t rows) {
+std::vector<float> NormalRows(int32_t rows, RowShape shape) {
   std::mt19937 random(rows);
   std::normal_distribution<float> normal;
-  std::vector<float> values(static_cast<size_t>(rows) * kRowValues);
+  std::vector<float> values(static_cast<size_t>(rows) * shape.key_width);
   for (float& value : values) value = normal(random);
   return values;
 }
@@ -45,31 +46,27 @@ std::vector<T> Repeated(std::span<const T> values, int32_t times) {
 
 // The coarser precisions' bounds are stated for the standard shapes' scale.
 float SoftmaxScale(Precision precision) {
-  return precision == Precision::kDefault ? 0.135234f : 1.0f / 24;
+  return AllowsRoundedQuery(precision) ? 1.0f / 24 : 0.135234f;
 }
 
 // One sequence in a small cache of its own, on pages in reverse order.
 class Trial {
  public:
-  Trial(Device& device, KvFormat format, int32_t page_tokens)
+  Trial(Device& device, const RowLayout& layout)
       : device_(device),
-        pages_(kRows / page_tokens),
-        cache_{.scale_stride = ScaleBytes(format),
-               .page_shift = std::countr_zero<uint32_t>(page_tokens),
-               .format = format},
-        values_(NormalRows(kRows)),
-        stored_(EncodeRows(format, values_)),
-        rows_(reference::Decode(stored_.dtype, stored_.data, stored_.scales)),
-        query_(EncodeRows(KvFormat::kBf16, NormalRows(kMaxQueries)).data) {}
+        layout_(layout),
+        pages_(kRows / layout.page_tokens()),
+        values_(NormalRows(kRows, layout)),
+        stored_(EncodeRows(layout.format, values_, layout)),
+        rows_(reference::Decode(stored_.dtype, stored_.data, stored_.scales, layout)),
+        query_(EncodeRows(KvFormat::kBf16, NormalRows(kMaxQueries, layout), layout).data) {}
 
   absl::Status FillCache() {
-    const size_t slots = static_cast<size_t>(pages_ + 1) << cache_.page_shift;
-    MLA_ASSIGN_OR_RETURN(data_, AllocatePoisoned(device_, slots * DataBytes(cache_.format)));
-    MLA_ASSIGN_OR_RETURN(scales_, AllocatePoisoned(device_, slots * cache_.scale_stride));
+    const size_t slots = static_cast<size_t>(pages_ + 1) * layout_.page_stride;
+    MLA_ASSIGN_OR_RETURN(data_, AllocatePoisoned(device_, slots * layout_.row_stride));
+    MLA_ASSIGN_OR_RETURN(scales_, AllocatePoisoned(device_, slots * layout_.scale_stride));
     MLA_ASSIGN_OR_RETURN(table_, AllocatePoisoned(device_, pages_ * sizeof(int32_t)));
-    cache_.rows = data_.get();
-    cache_.scales = scales_.get();
-    cache_.page_table = As<int32_t>(table_);
+    cache_ = {data_.get(), scales_.get(), As<int32_t>(table_), layout_};
 
     std::vector<TableUpdate> updates(pages_);
     for (int32_t entry = 0; entry < pages_; ++entry) updates[entry] = {entry, pages_ - entry};
@@ -91,12 +88,12 @@ class Trial {
 
     reference::Answer expected;
     for (int32_t token = 0; token < kTokens; ++token) {
-      const size_t token_bytes = static_cast<size_t>(heads) * DataBytes(DType::kBf16);
+      const size_t token_bytes = static_cast<size_t>(heads) * layout_.query_bytes();
       const reference::Answer answer = reference::Attend(
           reference::Decode(DType::kBf16,
                             std::span(query_).subspan(token * token_bytes, token_bytes)),
-          std::span(rows_).first(static_cast<size_t>(visible[token]) * kRowValues),
-          SoftmaxScale(test.precision));
+          std::span(rows_).first(static_cast<size_t>(visible[token]) * layout_.key_width),
+          SoftmaxScale(test.precision), layout_);
       expected.output.insert(expected.output.end(), answer.output.begin(), answer.output.end());
       expected.lse.insert(expected.lse.end(), answer.lse.begin(), answer.lse.end());
     }
@@ -110,9 +107,9 @@ class Trial {
           std::ranges::equal(lse, share(results.lse, 0))) {
         continue;
       }
-      MLA_RETURN_IF_ERROR(reference::Judge(
-          {reference::Decode(DType::kBf16, output), reference::Decode(DType::kF32, lse)}, expected,
-          test.precision));
+      MLA_RETURN_IF_ERROR(reference::Judge({reference::Decode(ToDType(test.output_type), output),
+                                            reference::Decode(DType::kF32, lse)},
+                                           expected, test.precision, layout_));
     }
     return absl::OkStatus();
   }
@@ -133,13 +130,11 @@ class Trial {
 
   // All the rows, in a buffer that has their scales after their data.
   absl::StatusOr<Buffer> UploadTransfers(DType dtype) {
+    const uint32_t data_bytes = DataBytes(dtype, layout_.key_width);
+    const uint32_t scale_bytes = ScaleBytes(dtype, layout_.key_width);
     std::vector<RowTransfer> transfers(kRows);
     for (int32_t row = 0; row < kRows; ++row) {
-      transfers[row] = {{},
-                        row,
-                        dtype,
-                        static_cast<uint32_t>(row * DataBytes(dtype)),
-                        static_cast<uint32_t>(kRows * DataBytes(dtype) + row * ScaleBytes(dtype))};
+      transfers[row] = {{}, row, dtype, row * data_bytes, kRows * data_bytes + row * scale_bytes};
     }
     return Upload(device_, transfers);
   }
@@ -166,7 +161,7 @@ class Trial {
   }
 
   absl::Status CheckListedRows() {
-    const int32_t page_tokens = 1 << cache_.page_shift;
+    const int32_t page_tokens = layout_.page_tokens();
     std::vector<int32_t> rows(kRows);
     std::vector<int32_t> expected(kRows);
     for (int32_t i = 0; i < kRows; ++i) {
@@ -185,40 +180,28 @@ class Trial {
   }
 
   absl::StatusOr<Results> Launch(const Case& test, std::span<const int32_t> visible) {
-    const KernelModel model = device_.Model(cache_.format, test.precision, test.queries);
+    const KernelModel model = device_.Model(layout_, test.precision, test.queries);
     Plan plan;
     PlanFixedSplits(std::vector<PlanItem>(test.items, {{}, test.rows, test.queries}), model,
                     test.splits, plan);
     const size_t queries = static_cast<size_t>(test.items) * test.queries;
-    const size_t output_bytes = queries * kLatentValues * sizeof(uint16_t);
+    const size_t output_bytes = queries * layout_.output_bytes(test.output_type);
     const size_t lse_bytes = queries * sizeof(float);
-    const size_t partial_bytes = plan.partial_count * sizeof(float);
-    const auto own_query =
-        std::span<const uint8_t>(query_).first(test.queries * DataBytes(DType::kBf16));
-    MLA_ASSIGN_OR_RETURN(const Buffer splits, Upload(device_, plan.splits));
-    MLA_ASSIGN_OR_RETURN(const Buffer merges, Upload(device_, plan.merges));
+    const auto own_query = std::span<const uint8_t>(query_).first(
+        static_cast<size_t>(test.queries) * layout_.query_bytes());
+    MLA_ASSIGN_OR_RETURN(const UploadedPlan uploaded, UploadPlan(device_, plan, layout_));
     MLA_ASSIGN_OR_RETURN(const Buffer query, Upload(device_, Repeated(own_query, test.items)));
     MLA_ASSIGN_OR_RETURN(const Buffer seen, Upload(device_, Repeated(visible, test.items)));
     MLA_ASSIGN_OR_RETURN(const Buffer output, AllocatePoisoned(device_, output_bytes));
     MLA_ASSIGN_OR_RETURN(const Buffer lse, AllocatePoisoned(device_, lse_bytes));
-    MLA_ASSIGN_OR_RETURN(const Buffer partial_output,
-                         AllocatePoisoned(device_, partial_bytes * kLatentValues));
-    MLA_ASSIGN_OR_RETURN(const Buffer partial_lse, AllocatePoisoned(device_, partial_bytes));
     MLA_RETURN_IF_ERROR(
         device_.Attend(device_.stream(), {.cache = cache_,
-                                          .splits = As<Split>(splits),
-                                          .merges = As<Merge>(merges),
+                                          .plan = uploaded.view,
                                           .query = As<uint16_t>(query),
                                           .visible = As<int32_t>(seen),
-                                          .output = As<uint16_t>(output),
+                                          .output = output.get(),
                                           .lse = As<float>(lse),
-                                          .partial_output = As<float>(partial_output),
-                                          .partial_lse = As<float>(partial_lse),
-                                          .worker_count = plan.worker_count,
-                                          .merge_count = static_cast<int32_t>(plan.merges.size()),
-                                          .max_split_count = plan.max_split_count,
-                                          .group_queries = model.group_queries,
-                                          .max_queries = test.queries,
+                                          .output_type = test.output_type,
                                           .heads = test.queries / kTokens,
                                           .softmax_scale = SoftmaxScale(test.precision),
                                           .precision = test.precision}));
@@ -229,8 +212,9 @@ class Trial {
   }
 
   Device& device_;
+  const RowLayout layout_;
   const int32_t pages_;
-  CacheView cache_;
+  CacheView cache_ = {};
   const std::vector<float> values_;
   const EncodedRows stored_;
   const std::vector<double> rows_;  // As stored.
@@ -240,23 +224,27 @@ class Trial {
   Buffer table_;
 };
 
-// One pass of each kernel, long enough to wrap its ring of tiles, and one split run of each at the
-// default precision.
-std::vector<Case> CasesFor(const Device& device, KvFormat format, Precision precision) {
+// One pass of each kernel, long enough to wrap its ring of tiles, and at the default precision one
+// split run of each, and two short ones with float32 outputs.
+std::vector<Case> CasesFor(const Device& device, const RowLayout& layout, Precision precision) {
   std::vector<Case> cases;
   std::optional<KernelModel> last;
   for (int32_t queries = 8; queries <= kMaxQueries; queries *= 2) {
-    const KernelModel model = device.Model(format, precision, queries);
+    const KernelModel model = device.Model(layout, precision, queries);
     // A kernel is tested with the most queries that select it, up to one group's worth.
     const bool grows = queries < std::min(model.group_queries, kMaxQueries) &&
-                       device.Model(format, precision, 2 * queries) == model;
+                       device.Model(layout, precision, 2 * queries) == model;
     if (grows || model == last) continue;
     last = model;
     const int32_t rows = std::clamp(5 * model.tile_rows - 3, 125, kRows);
     // Races show only when the whole GPU is busy. The model finds them by other means, and slowly.
-    const int32_t items = device.info().backend == "gfx950-sim" ? 1 : model.workers + 1;
+    const int32_t items = device.info().capabilities.simulated ? 1 : model.workers + 1;
     cases.push_back({precision, queries, rows, 1, items});
-    if (precision == Precision::kDefault) cases.push_back({precision, queries, rows / 2, 3, 1});
+    if (precision != Precision::kDefault) continue;
+    cases.push_back({precision, queries, rows / 2, 3, 1});
+    for (const int32_t splits : {1, 2}) {
+      cases.push_back({precision, queries, kFewRows, splits, 1, OutputType::kF32});
+    }
   }
   return cases;
 }
@@ -271,27 +259,28 @@ absl::Status Explain(const absl::Status& status, const std::string& kernels,
 
 }  // namespace
 
-absl::Status SelfTest(Device& device, KvFormat format, int32_t page_tokens) {
+absl::Status SelfTest(Device& device, const RowLayout& layout) {
   const std::string& kernels = device.info().kernels;
-  Trial trial(device, format, page_tokens);
-  MLA_RETURN_IF_ERROR(
-      Explain(trial.FillCache(), kernels, absl::StrFormat("storing %s rows", NameOf(format))));
-  for (const auto& [name, precision] : PrecisionsByName()) {
-    for (const Case& test : CasesFor(device, format, precision)) {
-      MLA_RETURN_IF_ERROR(Explain(
-          trial.Attend(test), kernels,
-          absl::StrFormat("with %d queries over %d %s rows%s at %s precision", test.queries,
-                          test.rows, NameOf(format), test.splits > 1 ? " in splits" : "", name)));
+  Trial trial(device, layout);
+  MLA_RETURN_IF_ERROR(Explain(trial.FillCache(), kernels,
+                              absl::StrFormat("storing %s rows", NameOf(layout.format))));
+  for (const Precision precision : kPrecisions) {
+    for (const Case& test : CasesFor(device, layout, precision)) {
+      MLA_RETURN_IF_ERROR(
+          Explain(trial.Attend(test), kernels,
+                  absl::StrFormat("with %d queries over %d %s rows%s at %s precision", test.queries,
+                                  test.rows, NameOf(layout.format),
+                                  test.splits > 1 ? " in splits" : "", NameOf(precision))));
     }
   }
   return absl::OkStatus();
 }
 
-absl::Status SelfTestOrFallBack(Device& device, KvFormat format, int32_t page_tokens) {
-  absl::Status first = SelfTest(device, format, page_tokens);
+absl::Status SelfTestOrFallBack(Device& device, const RowLayout& layout) {
+  absl::Status first = SelfTest(device, layout);
   // Lack of memory says nothing against the kernels.
   if (!absl::IsInternal(first) || !device.FallBack(std::string(first.message()))) return first;
-  absl::Status second = SelfTest(device, format, page_tokens);
+  absl::Status second = SelfTest(device, layout);
   if (second.ok()) return second;
   return {second.code(), absl::StrFormat("%s; then %s", first.message(), second.message())};
 }

@@ -12,11 +12,11 @@ namespace mla {
 namespace {
 
 absl::Status TestDevice(Device& device, const Flags& flags) {
-  if (device.info().backend == "cpu") return absl::OkStatus();
+  if (!device.info().capabilities.needs_self_test) return absl::OkStatus();
   // Like a backend, a kernel set that was asked for by name is never replaced.
   const bool fallback = flags.self_test_fallback && flags.device.kernels.empty();
-  MLA_RETURN_IF_ERROR(
-      (fallback ? SelfTestOrFallBack : SelfTest)(device, flags.kv_format, flags.page_tokens));
+  MLA_RETURN_IF_ERROR((fallback ? SelfTestOrFallBack : SelfTest)(
+      device, PackedLayout(flags.kv_format).Paged(flags.page_tokens)));
   if (const DeviceInfo& info = device.info(); !info.fallback_reason.empty()) {
     Log(LogLevel::kWarning, "fell back to slow kernels",
         {{"kernels", info.kernels}, {"reason", info.fallback_reason}});
@@ -29,8 +29,9 @@ absl::Status TestDevice(Device& device, const Flags& flags) {
 absl::StatusOr<int64_t> AutomaticCacheBytes(const Device& device, const Flags& flags) {
   MLA_ASSIGN_OR_RETURN(const size_t free, device.FreeBytes());
   const int64_t mappable = std::max<int64_t>(MemoryUsage::Now().MappableBytes() - kBufferBytes, 0);
-  const int64_t share =
-      device.info().backend == "cpu" ? std::min<int64_t>(free, mappable) / 2 : free / 10 * 9;
+  const int64_t share = device.info().capabilities.host_memory
+                            ? std::min<int64_t>(free, mappable) / 2
+                            : free / 10 * 9;
   return std::min(share, MaxCacheBytes(flags.kv_format, flags.layers, flags.page_tokens));
 }
 

@@ -21,6 +21,7 @@ struct Flags {
   std::vector<std::string> shapes = {"4x1024",  "4x8192",  "32x1024",  "32x8192",
                                      "64x1024", "64x8192", "256x1024", "256x8192"};
   std::string precision = "default";
+  std::string output_type = "bf16";
   std::string csv;
   MeasureOptions measure;
 };
@@ -29,6 +30,7 @@ void Declare(CLI::App& app, Flags& flags) {
   app.option_defaults()->always_capture_default();
   app.set_version_flag("--version", "mla-bench " MLA_VERSION);
   app.add_option("--backend", flags.device.backend, "auto, hip, gfx950-sim, cuda or cpu");
+  app.add_option("--device", flags.device.index, "Which of the visible GPUs, from 0");
   app.add_option("--kernels", flags.device.kernels, "One of the backend's kernel sets");
   app.add_option("--cpu-threads", flags.device.cpu_threads, "Of the cpu backend; 0 for all cores")
       ->check(CLI::Range(0, 4096));
@@ -40,6 +42,8 @@ void Declare(CLI::App& app, Flags& flags) {
       ->delimiter(',');
   app.add_option("--precision", flags.precision, "How coarsely the kernels may round")
       ->check(CLI::IsMember(PrecisionsByName()));
+  app.add_option("--output-dtype", flags.output_type, "The type that the kernels write")
+      ->check(CLI::IsMember(OutputTypesByName()));
   app.add_option("--page-tokens", flags.measure.workload.page_tokens, "Tokens in a page")
       ->check(CLI::IsMember({1, 2, 4, 8, 16, 32, 64, 128, 256}));
   app.add_option("--check-every", flags.measure.check_stride, "Check only every Nth item's answer")
@@ -57,22 +61,23 @@ class Csv {
  public:
   explicit Csv(std::string path) : path_(std::move(path)) {}
 
-  absl::Status Add(KvFormat format, const Shape& shape, const Measurement& result) {
+  absl::Status Add(const RowLayout& layout, const Shape& shape, const Measurement& result) {
     if (path_.empty()) return absl::OkStatus();
     if (!file_.is_open()) {
       file_.open(path_);
       file_ << "peer,version,kv_format,batch,kv_len,heads,q_len,median_us,kv_gb_per_s,"
                "rel_l2_error\n";
     }
-    const std::string common = absl::StrFormat(
-        "%s,%s,%d,%d", MLA_VERSION, format == KvFormat::kFp8 ? "fp8_e4m3" : NameOf(format),
-        shape.batch(), shape.rows() / shape.batch());
-    file_ << absl::StrFormat("mla-serve,%s,%d,%d,%.2f,%.4g,%.3g\n", common, shape.heads,
-                             shape.query_tokens, result.step_us,
-                             1e-3 * shape.rows() * RowBytes(format) / result.step_us, result.error);
+    const std::string common =
+        absl::StrFormat("%s,%s,%d,%d", MLA_VERSION,
+                        layout.format == KvFormat::kFp8 ? "fp8_e4m3" : NameOf(layout.format),
+                        shape.batch(), shape.rows() / shape.batch());
+    file_ << absl::StrFormat(
+        "mla-serve,%s,%d,%d,%.2f,%.4g,%.3g\n", common, shape.heads, shape.query_tokens,
+        result.step_us, 1e-3 * shape.rows() * layout.row_bytes() / result.step_us, result.error);
     if (const std::optional<double> us = result.stream_read_us) {
       file_ << absl::StrFormat("stream-read,%s,,,%.2f,%.4g,\n", common, *us,
-                               1e-3 * shape.rows() * DataBytes(format) / *us);
+                               1e-3 * shape.rows() * layout.data_bytes() / *us);
     }
     if (file_.flush()) return absl::OkStatus();
     return absl::InvalidArgumentError("cannot write --csv " + path_ + ": " + std::strerror(errno));
@@ -83,13 +88,13 @@ class Csv {
   std::ofstream file_;
 };
 
-void Print(const std::string& name, KvFormat format, const Shape& shape,
+void Print(const std::string& name, const RowLayout& layout, const Shape& shape,
            const Measurement& result) {
   const double per_ns = 1e-3 * shape.rows() / result.step_us;
-  absl::PrintF("%-6s %-16s %10.2f %8.1f %9.0f %8.5f %7d %6d %7.1f", NameOf(format), name,
-               result.step_us, per_ns * RowBytes(format),
-               per_ns * shape.item_queries() * 2 * (kRowValues + kLatentValues), result.error,
-               result.workers, result.splits, result.plan_us);
+  absl::PrintF("%-6s %-16s %10.2f %8.1f %9.0f %8.5f %7d %6d %7.1f", NameOf(layout.format), name,
+               result.step_us, per_ns * layout.row_bytes(),
+               per_ns * shape.item_queries() * 2 * (layout.key_width + layout.value_width),
+               result.error, result.workers, result.splits, result.plan_us);
   if (result.stream_read_us) absl::PrintF("  only reading: %.2f", *result.stream_read_us);
   absl::PrintF("%s\n", result.shortened ? "  (fewer steps)" : "");
   std::fflush(stdout);
@@ -101,6 +106,7 @@ absl::Status Run(Flags flags) {
     MLA_ASSIGN_OR_RETURN(shapes.emplace_back(), ParseShape(text));
   }
   flags.measure.workload.precision = PrecisionsByName().at(flags.precision);
+  flags.measure.workload.output_type = OutputTypesByName().at(flags.output_type);
   MLA_ASSIGN_OR_RETURN(const std::unique_ptr<Device> device, OpenDevice(flags.device));
   const DeviceInfo& info = device->info();
   absl::PrintF("%s (%s kernels) on %s, %s precision, pages of %d\n", info.backend, info.kernels,
@@ -109,7 +115,7 @@ absl::Status Run(Flags flags) {
                "GFLOP/s", "error", "workers", "splits", "plan us");
   Csv csv(flags.csv);
   for (const std::string& format : flags.formats) {
-    const RowBank bank(KvFormatsByName().at(format));
+    const RowBank bank(PackedLayout(KvFormatsByName().at(format)));
     double log_sum = 0;
     for (size_t i = 0; i < shapes.size(); ++i) {
       const absl::StatusOr<Measurement> result = Measure(*device, bank, shapes[i], flags.measure);
@@ -117,8 +123,8 @@ absl::Status Run(Flags flags) {
         return {result.status().code(),
                 absl::StrFormat("%s %s: %s", format, flags.shapes[i], result.status().message())};
       }
-      Print(flags.shapes[i], bank.format, shapes[i], *result);
-      MLA_RETURN_IF_ERROR(csv.Add(bank.format, shapes[i], *result));
+      Print(flags.shapes[i], bank.layout, shapes[i], *result);
+      MLA_RETURN_IF_ERROR(csv.Add(bank.layout, shapes[i], *result));
       log_sum += std::log(result->step_us);
     }
     absl::PrintF("%-6s %-16s %10.2f\n", format, "geomean", std::exp(log_sum / shapes.size()));

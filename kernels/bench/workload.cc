@@ -1,7 +1,6 @@
 #include "kernels/bench/workload.h"
 
 #include <atomic>
-#include <bit>
 #include <numeric>
 #include <random>
 #include <thread>
@@ -16,12 +15,12 @@ namespace {
 constexpr float kSoftmaxScale = 1.0f / 24;
 constexpr int64_t kMaxCopies = 4096;
 
-EncodedRows NormalRows(KvFormat format, int64_t count, uint32_t seed) {
+EncodedRows NormalRows(KvFormat format, RowShape shape, int64_t count, uint32_t seed) {
   std::mt19937 random(seed);
   std::normal_distribution<float> normal;
-  std::vector<float> values(count * kRowValues);
+  std::vector<float> values(count * shape.key_width);
   for (float& value : values) value = normal(random);
-  return EncodeRows(format, values);
+  return EncodeRows(format, values, shape);
 }
 
 // The bank's row that stands at this place.
@@ -52,23 +51,23 @@ void InParallel(size_t count, Work work) {
 
 }  // namespace
 
-RowBank::RowBank(KvFormat format)
-    : format(format),
-      stored(NormalRows(format, kRows, 1)),
-      values(reference::Decode(stored.dtype, stored.data, stored.scales)) {}
+RowBank::RowBank(const RowLayout& layout)
+    : layout(layout),
+      stored(NormalRows(layout.format, layout, kRows, 1)),
+      values(reference::Decode(stored.dtype, stored.data, stored.scales, layout)) {}
 
 absl::StatusOr<std::unique_ptr<Workload>> Workload::Create(Device& device, const RowBank& bank,
                                                            const Shape& shape,
                                                            const WorkloadOptions& options) {
   std::unique_ptr<Workload> workload(new Workload(device, bank, shape));
   MLA_RETURN_IF_ERROR(workload->PlaceCache(options));
-  MLA_RETURN_IF_ERROR(workload->PlaceStep(options.precision));
+  MLA_RETURN_IF_ERROR(workload->PlaceStep(options));
   MLA_RETURN_IF_ERROR(workload->FillCopy(0));
   return workload;
 }
 
 absl::Status Workload::PlaceCache(const WorkloadOptions& options) {
-  const KvFormat format = bank_.format;
+  const RowLayout layout = bank_.layout.Paged(options.page_tokens);
   int32_t pages = 0;
   std::vector<RowTransfer> transfers;
   transfers.reserve(shape_.rows());
@@ -76,8 +75,8 @@ absl::Status Workload::PlaceCache(const WorkloadOptions& options) {
     const RowMap map = {pages, 0};
     for (int32_t row = 0; row < length; ++row) {
       const uint32_t pick = Pick(items_.size(), row);
-      transfers.push_back({map, row, ToDType(format), pick * DataBytes(format),
-                           RowBank::kRows * DataBytes(format) + pick * ScaleBytes(format)});
+      transfers.push_back({map, row, ToDType(layout.format), pick * layout.data_bytes(),
+                           RowBank::kRows * layout.data_bytes() + pick * layout.scale_bytes()});
     }
     items_.push_back({map, length, shape_.item_queries()});
     pages += (length + options.page_tokens - 1) / options.page_tokens;
@@ -92,50 +91,38 @@ absl::Status Workload::PlaceCache(const WorkloadOptions& options) {
   copy_slots_ = int64_t{pages} * options.page_tokens;
   const size_t slots = copies_ * copy_slots_;
   CacheView& cache = args_.cache;
-  cache.format = format;
-  cache.scale_stride = ScaleBytes(format);
-  cache.page_shift = std::countr_zero(static_cast<uint32_t>(options.page_tokens));
+  cache.layout = layout;
   MLA_RETURN_IF_ERROR(
-      Keep(buffers_, cache.rows, device_.Allocate(Memory::kDevice, slots * DataBytes(format))));
+      Keep(buffers_, cache.rows, device_.Allocate(Memory::kDevice, slots * layout.data_bytes())));
   MLA_RETURN_IF_ERROR(
-      Keep(buffers_, cache.scales, AllocatePoisoned(device_, slots * ScaleBytes(format))));
+      Keep(buffers_, cache.scales, AllocatePoisoned(device_, slots * layout.scale_bytes())));
   MLA_RETURN_IF_ERROR(Keep(buffers_, cache.page_table, Upload(device_, page_table)));
   MLA_RETURN_IF_ERROR(Keep(buffers_, fill_.transfers, Upload(device_, transfers)));
   fill_.count = static_cast<int32_t>(transfers.size());
   return Keep(buffers_, fill_.buffer, Upload(device_, bank));
 }
 
-absl::Status Workload::PlaceStep(Precision precision) {
-  model_ = device_.Model(bank_.format, precision, shape_.item_queries());
+absl::Status Workload::PlaceStep(const WorkloadOptions& options) {
+  model_ = device_.Model(args_.cache.layout, options.precision, shape_.item_queries());
   Replan();
-  args_.worker_count = plan_.worker_count;
-  args_.merge_count = static_cast<int32_t>(plan_.merges.size());
-  args_.max_split_count = plan_.max_split_count;
-  args_.group_queries = model_.group_queries;
-  args_.max_queries = shape_.item_queries();
+  MLA_ASSIGN_OR_RETURN(uploaded_plan_, UploadPlan(device_, plan_, bank_.layout));
+  args_.plan = uploaded_plan_.view;
+  args_.output_type = options.output_type;
   args_.heads = shape_.heads;
   args_.softmax_scale = kSoftmaxScale;
-  args_.precision = precision;
+  args_.precision = options.precision;
 
-  const size_t queries = static_cast<size_t>(shape_.batch()) * shape_.item_queries();
-  query_ = NormalRows(KvFormat::kBf16, queries, 2);
+  query_ = NormalRows(KvFormat::kBf16, bank_.layout, queries(), 2);
   std::vector<int32_t> visible;
   for (const int32_t length : shape_.lengths) {
     for (int32_t later = shape_.query_tokens - 1; later >= 0; --later) {
       visible.push_back(length - later);
     }
   }
-  const auto poisoned = [&](auto*& pointer, size_t count) {
-    return Keep(buffers_, pointer, AllocatePoisoned(device_, count * sizeof(*pointer)));
-  };
-  MLA_RETURN_IF_ERROR(Keep(buffers_, args_.splits, Upload(device_, plan_.splits)));
-  MLA_RETURN_IF_ERROR(Keep(buffers_, args_.merges, Upload(device_, plan_.merges)));
   MLA_RETURN_IF_ERROR(Keep(buffers_, args_.query, Upload(device_, query_.data)));
   MLA_RETURN_IF_ERROR(Keep(buffers_, args_.visible, Upload(device_, visible)));
-  MLA_RETURN_IF_ERROR(poisoned(args_.output, queries * kLatentValues));
-  MLA_RETURN_IF_ERROR(poisoned(args_.lse, queries));
-  MLA_RETURN_IF_ERROR(poisoned(args_.partial_output, plan_.partial_count * kLatentValues));
-  return poisoned(args_.partial_lse, plan_.partial_count);
+  MLA_RETURN_IF_ERROR(Keep(buffers_, args_.output, AllocatePoisoned(device_, output_bytes())));
+  return Keep(buffers_, args_.lse, AllocatePoisoned(device_, queries() * sizeof(float)));
 }
 
 CacheView Workload::Copy(int32_t copy) const { return CacheFrom(args_.cache, copy * copy_slots_); }
@@ -153,28 +140,29 @@ absl::Status Workload::Attend(int32_t copy) {
 
 absl::Status Workload::StreamRead(int32_t copy) {
   return device_.StreamRead(device_.stream(), Copy(copy).rows,
-                            shape_.rows() * DataBytes(bank_.format));
+                            shape_.rows() * bank_.layout.data_bytes());
 }
 
 void Workload::Replan() { PlanSplits(items_, model_, plan_); }
 
 absl::Status Workload::PoisonOutput() {
-  const size_t queries = static_cast<size_t>(shape_.batch()) * shape_.item_queries();
-  return device_.Fill(device_.stream(), args_.output, 0xff, queries * kLatentValues * 2);
+  return device_.Fill(device_.stream(), args_.output, 0xff, output_bytes());
 }
 
 absl::StatusOr<double> Workload::Check(int32_t stride) {
+  const RowLayout& layout = bank_.layout;
   const size_t heads = shape_.heads;
-  const size_t queries = static_cast<size_t>(shape_.batch()) * shape_.item_queries();
+  const size_t result_bytes = layout.output_bytes(args_.output_type);
   MLA_ASSIGN_OR_RETURN(const std::vector<uint8_t> output,
-                       Download<uint8_t>(device_, args_.output, queries * kLatentValues * 2));
-  MLA_ASSIGN_OR_RETURN(const std::vector<float> lse, Download<float>(device_, args_.lse, queries));
+                       Download<uint8_t>(device_, args_.output, output_bytes()));
+  MLA_ASSIGN_OR_RETURN(const std::vector<float> lse,
+                       Download<float>(device_, args_.lse, queries()));
 
   std::vector<size_t> items;
   for (int32_t item = 0; item < shape_.batch(); ++item) {
     if (item % stride == 0 || item == shape_.batch() - 1) items.push_back(item);
   }
-  const size_t token_values = heads * kLatentValues;
+  const size_t token_values = heads * layout.value_width;
   const size_t tokens = items.size() * shape_.query_tokens;
   reference::Answer actual = {std::vector<double>(tokens * token_values),
                               std::vector<double>(tokens * heads)};
@@ -185,20 +173,21 @@ absl::StatusOr<double> Workload::Check(int32_t stride) {
     const size_t first = (item * shape_.query_tokens + token) * heads;
     const size_t visible = shape_.lengths[item] - (shape_.query_tokens - 1 - token);
     const reference::Answer answer = reference::Attend(
-        reference::Decode(
-            DType::kBf16,
-            std::span(query_.data).subspan(first * kRowValues * 2, heads * kRowValues * 2)),
-        visible, [&](size_t row) { return &bank_.values[Pick(item, row) * kRowValues]; },
-        kSoftmaxScale);
+        reference::Decode(DType::kBf16,
+                          std::span(query_.data)
+                              .subspan(first * layout.query_bytes(), heads * layout.query_bytes())),
+        visible,
+        [&](size_t row) { return &bank_.values[size_t{Pick(item, row)} * layout.key_width]; },
+        kSoftmaxScale, layout);
     std::ranges::copy(answer.output, &expected.output[index * token_values]);
     std::ranges::copy(answer.lse, &expected.lse[index * heads]);
     std::ranges::copy(
-        reference::Decode(DType::kBf16,
-                          std::span(output).subspan(first * kLatentValues * 2, token_values * 2)),
+        reference::Decode(ToDType(args_.output_type),
+                          std::span(output).subspan(first * result_bytes, heads * result_bytes)),
         &actual.output[index * token_values]);
     std::copy_n(&lse[first], heads, &actual.lse[index * heads]);
   });
-  const absl::Status verdict = reference::Judge(actual, expected, args_.precision);
+  const absl::Status verdict = reference::Judge(actual, expected, args_.precision, layout);
   if (!verdict.ok()) return absl::InternalError(absl::StrCat("wrong answer: ", verdict.message()));
   return reference::RelativeError(actual.output, expected.output);
 }

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "kernels/bench/shape.h"
-#include "kernels/device.h"
+#include "kernels/device_memory.h"
 #include "kernels/rows/host_rows.h"
 
 namespace mla::bench {
@@ -16,15 +16,16 @@ namespace mla::bench {
 struct RowBank {
   static constexpr int32_t kRows = 4096;
 
-  explicit RowBank(KvFormat format);
+  explicit RowBank(const RowLayout& layout);
 
-  KvFormat format;
+  RowLayout layout;
   EncodedRows stored;
   std::vector<double> values;  // Of the rows as stored.
 };
 
 struct WorkloadOptions {
   Precision precision = Precision::kDefault;
+  OutputType output_type = OutputType::kBf16;
   int32_t page_tokens = 64;
   int64_t rotate_bytes = int64_t{512} << 20;  // The least that the copies of the cache add up to.
 };
@@ -38,7 +39,7 @@ class Workload {
                                                           const WorkloadOptions& options);
 
   int32_t copies() const { return copies_; }
-  int64_t cache_bytes() const { return shape_.rows() * RowBytes(bank_.format); }
+  int64_t cache_bytes() const { return shape_.rows() * bank_.layout.row_bytes(); }
   const Plan& plan() const { return plan_; }
 
   absl::Status FillCopy(int32_t copy);
@@ -59,7 +60,9 @@ class Workload {
       : device_(device), bank_(bank), shape_(std::move(shape)) {}
 
   absl::Status PlaceCache(const WorkloadOptions& options);
-  absl::Status PlaceStep(Precision precision);
+  absl::Status PlaceStep(const WorkloadOptions& options);
+  size_t queries() const { return static_cast<size_t>(shape_.batch()) * shape_.item_queries(); }
+  size_t output_bytes() const { return queries() * bank_.layout.output_bytes(args_.output_type); }
   CacheView Copy(int32_t copy) const;
 
   Device& device_;
@@ -70,10 +73,11 @@ class Workload {
   KernelModel model_{};
   std::vector<PlanItem> items_;
   Plan plan_;
+  UploadedPlan uploaded_plan_ = {};
   EncodedRows query_;
-  std::vector<Buffer> buffers_;  // All that the two argument structs point at.
-  TransferArgs fill_{.cache = {.format = KvFormat::kBf16}};
-  AttendArgs args_{.cache = {.format = KvFormat::kBf16}};
+  std::vector<Buffer> buffers_;  // All else that the two argument structs point at.
+  TransferArgs fill_ = {};
+  AttendArgs args_ = {};
 };
 
 }  // namespace mla::bench

@@ -15,7 +15,10 @@ static_assert(MLA_KV_BF16 == static_cast<int>(KvFormat::kBf16) &&
               MLA_KV_FP8 == static_cast<int>(KvFormat::kFp8) &&
               MLA_KV_MXFP4 == static_cast<int>(KvFormat::kMxfp4));
 static_assert(MLA_PRECISION_FP8 == static_cast<int>(Precision::kFp8) &&
-              MLA_PRECISION_MXFP4 == static_cast<int>(Precision::kMxfp4));
+              MLA_PRECISION_MXFP4 == static_cast<int>(Precision::kMxfp4) &&
+              MLA_PRECISION_BF16 == static_cast<int>(Precision::kBf16));
+static_assert(MLA_OUTPUT_BF16 == static_cast<int>(OutputType::kBf16) &&
+              MLA_OUTPUT_F32 == static_cast<int>(OutputType::kF32));
 
 // The sizes at first release, which stay valid for ever. No struct may have padding: an old caller
 // could have left anything in it, for a later field to find.
@@ -99,17 +102,21 @@ absl::StatusOr<int32_t> RowsOfItem(const mla_batch& batch, int32_t page_tokens, 
   return (end - begin - 1) * page_tokens + last;
 }
 
-absl::Status CheckScales(const mla_run_args& args, int32_t format, bool required) {
+absl::Status CheckScales(const mla_run_args& args, const RowLayout& layout, bool required) {
   const Name stride = {"kv_scale_stride"};
-  if (format == MLA_KV_BF16) return CheckNull("kv_scales", args.kv_scales, "for a bf16 cache");
-  MLA_RETURN_IF_ERROR(
-      CheckPointer("kv_scales", args.kv_scales, format == MLA_KV_FP8 ? 4 : 1, required));
-  MLA_RETURN_IF_ERROR(
-      CheckRange(stride, args.kv_scale_stride, format == MLA_KV_FP8 ? 0 : kMxGroups, kMaxInt32));
-  if (format == MLA_KV_FP8 && args.kv_scale_stride % 4 != 0) {
-    return Refuse(stride, args.kv_scale_stride, "a multiple of 4 bytes for an fp8 cache");
+  switch (layout.format) {
+    case KvFormat::kBf16:
+      return CheckNull("kv_scales", args.kv_scales, "for a bf16 cache");
+    case KvFormat::kFp8:
+      MLA_RETURN_IF_ERROR(CheckPointer("kv_scales", args.kv_scales, 4, required));
+      MLA_RETURN_IF_ERROR(CheckRange(stride, args.kv_scale_stride, 0, kMaxInt32));
+      if (args.kv_scale_stride % 4 == 0) return absl::OkStatus();
+      return Refuse(stride, args.kv_scale_stride, "a multiple of 4 bytes for an fp8 cache");
+    case KvFormat::kMxfp4:
+      MLA_RETURN_IF_ERROR(CheckPointer("kv_scales", args.kv_scales, 1, required));
+      return CheckRange(stride, args.kv_scale_stride, layout.scale_bytes(), kMaxInt32);
   }
-  return absl::OkStatus();
+  __builtin_unreachable();
 }
 
 }  // namespace
@@ -147,11 +154,16 @@ absl::StatusOr<mla_plan_options> ParsePlanOptions(const mla_plan_options* from) 
   MLA_RETURN_IF_ERROR(CheckRange({"max_items"}, options.max_items, 1,
                                  kMaxQueries / (options.max_query_tokens * options.heads),
                                  " at these heads and max_query_tokens"));
-  MLA_RETURN_IF_ERROR(CheckRange({"precision"}, options.precision, 0, MLA_PRECISION_MXFP4));
+  MLA_RETURN_IF_ERROR(CheckRange({"precision"}, options.precision, 0, MLA_PRECISION_BF16));
   if (options.flags > MLA_PLAN_EXACT_LAUNCH) {
     return Refuse({"flags"}, options.flags, "0 or MLA_PLAN_EXACT_LAUNCH");
   }
   return options;
+}
+
+RowLayout LayoutOf(const mla_plan_options& options) {
+  return PackedLayout(static_cast<KvFormat>(options.kv_format))
+      .Paged(std::max(options.page_tokens, 1));
 }
 
 absl::Status ParseBatch(const mla_batch* from, const mla_plan_options& options, Batch& batch) {
@@ -209,6 +221,9 @@ absl::StatusOr<mla_run_args> ParseRunArgs(const mla_run_args* from, const mla_pl
   MLA_RETURN_IF_ERROR(CheckPointer("output", args.output, 16, args.query_tokens > 0));
   MLA_RETURN_IF_ERROR(CheckPointer("query_scales", args.query_scales, 4, /*required=*/false));
   MLA_RETURN_IF_ERROR(CheckPointer("lse", args.lse, 4, /*required=*/false));
+  if (args.output_dtype != MLA_OUTPUT_BF16 && args.output_dtype != MLA_OUTPUT_F32) {
+    return Refuse({"output_dtype"}, args.output_dtype, "MLA_OUTPUT_BF16 or MLA_OUTPUT_F32");
+  }
 
   constexpr const char* kByBatch = " (by the batch's kv_indptr)";
   if (options.page_tokens == 0) {
@@ -225,7 +240,7 @@ absl::StatusOr<mla_run_args> ParseRunArgs(const mla_run_args* from, const mla_pl
     }
   }
   MLA_RETURN_IF_ERROR(CheckPointer("kv", args.kv, 16, args.kv_rows > 0));
-  MLA_RETURN_IF_ERROR(CheckScales(args, options.kv_format, args.kv_rows > 0));
+  MLA_RETURN_IF_ERROR(CheckScales(args, LayoutOf(options), args.kv_rows > 0));
 
   using Float = std::numeric_limits<float>;
   if (!(args.softmax_scale >= Float::min() && args.softmax_scale <= Float::max())) {

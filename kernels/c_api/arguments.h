@@ -29,6 +29,8 @@ absl::Status CheckNotNull(const char* name, const void* pointer);
 
 absl::StatusOr<DeviceOptions> ParseDeviceOptions(const mla_device_options* from);
 absl::StatusOr<mla_plan_options> ParsePlanOptions(const mla_plan_options* from);
+// `options` come from ParsePlanOptions.
+RowLayout LayoutOf(const mla_plan_options& options);
 // Reuses the storage of `batch`, and leaves it unspecified on failure.
 absl::Status ParseBatch(const mla_batch* from, const mla_plan_options& options, Batch& batch);
 absl::StatusOr<mla_run_args> ParseRunArgs(const mla_run_args* from, const mla_plan_options& options,

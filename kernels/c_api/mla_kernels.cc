@@ -1,7 +1,6 @@
 // The exported functions: they lock, delegate, and turn statuses and exceptions into C's terms.
 #include "kernels/c_api/include/mla_kernels.h"
 
-#include <algorithm>
 #include <array>
 #include <exception>
 #include <new>
@@ -44,12 +43,13 @@ mla_status Guard(const Call& call) {
 
 // There is no fallback to slower kernels, as in the server: it would void the device's other plans.
 absl::Status TestOnce(SharedDevice& shared, const mla_plan_options& options) {
-  const auto format = static_cast<KvFormat>(options.kv_format);
-  if (shared.device->info().backend == "cpu" || shared.tested_formats.contains(format)) {
+  const RowLayout layout = LayoutOf(options);
+  if (!shared.device->info().capabilities.needs_self_test ||
+      shared.tested_formats.contains(layout.format)) {
     return absl::OkStatus();
   }
-  MLA_RETURN_IF_ERROR(SelfTest(*shared.device, format, std::max(options.page_tokens, 1)));
-  shared.tested_formats.insert(format);
+  MLA_RETURN_IF_ERROR(SelfTest(*shared.device, layout));
+  shared.tested_formats.insert(layout.format);
   return absl::OkStatus();
 }
 

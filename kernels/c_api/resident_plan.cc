@@ -1,15 +1,19 @@
 #include "kernels/c_api/resident_plan.h"
 
 #include <algorithm>
-#include <bit>
 
 #include "kernels/base/status_macros.h"
 
 namespace mla::c_api {
 namespace {
 
-// The planner's partials, and one for each idle worker to write its empty result to.
-int32_t PartialsWithIdle(const KernelModel& model) { return MaxPartials(model) + model.workers; }
+// The counts of a padded plan, as far as they do not depend on the batch's size. It has the
+// planner's partials, and one for each idle worker to write its empty result to.
+PlanCounts PaddedCounts(const KernelModel& model) {
+  return {.worker_count = model.workers,
+          .partial_count = MaxPartials(model) + model.workers,
+          .group_queries = model.group_queries};
+}
 
 template <typename T>
 T* At(const Buffer& buffer, size_t offset) {
@@ -28,8 +32,7 @@ absl::StatusOr<std::unique_ptr<ResidentPlan>> ResidentPlan::Create(
 ResidentPlan::ResidentPlan(Device& device, const mla_plan_options& options)
     : device_(device),
       options_(options),
-      launch_{.cache = {.page_shift = std::countr_zero<uint32_t>(std::max(options.page_tokens, 1)),
-                        .format = static_cast<KvFormat>(options.kv_format)},
+      launch_{.cache = {.layout = LayoutOf(options)},
               .heads = options.heads,
               .precision = static_cast<Precision>(options.precision)} {}
 
@@ -40,7 +43,7 @@ ResidentPlan::~ResidentPlan() {
 }
 
 KernelModel ResidentPlan::ModelFor(int32_t max_queries) const {
-  return device_.Model(launch_.cache.format, launch_.precision, max_queries);
+  return device_.Model(launch_.cache.layout, launch_.precision, max_queries);
 }
 
 int32_t ResidentPlan::MaxGroups(const KernelModel& model, int32_t query_tokens) const {
@@ -50,13 +53,14 @@ int32_t ResidentPlan::MaxGroups(const KernelModel& model, int32_t query_tokens) 
 absl::Status ResidentPlan::Allocate() {
   size_t merges = 0;
   size_t splits = 0;
-  size_t partials = 0;
+  size_t scratch_bytes = 0;
   for (int32_t tokens = 1; tokens <= options_.max_query_tokens; ++tokens) {
     const KernelModel model = ModelFor(tokens * options_.heads);
     // Each worker adds at most one cut, with its merge, or else one idle split.
     merges = std::max<size_t>(merges, model.workers);
     splits = std::max<size_t>(splits, MaxGroups(model, tokens) + model.workers);
-    partials = std::max<size_t>(partials, PartialsWithIdle(model));
+    scratch_bytes =
+        std::max<size_t>(scratch_bytes, ScratchBytes(launch_.cache.layout, PaddedCounts(model)));
   }
   const size_t tokens = options_.max_items * options_.max_query_tokens;
   merges_offset_ = (tokens * sizeof(int32_t) / alignof(Merge) + 1) * alignof(Merge);
@@ -67,15 +71,11 @@ absl::Status ResidentPlan::Allocate() {
     MLA_ASSIGN_OR_RETURN(upload.buffer, device_.Allocate(Memory::kPinned, table_bytes));
     MLA_ASSIGN_OR_RETURN(upload.copied, device_.CreateEvent());
   }
-  const size_t floats = partials * (kLatentValues + 1) + tokens * options_.heads;
-  MLA_ASSIGN_OR_RETURN(workspace_, device_.Allocate(Memory::kDevice, floats * sizeof(float)));
+  const size_t lse_bytes = tokens * options_.heads * sizeof(float);
+  MLA_ASSIGN_OR_RETURN(workspace_, device_.Allocate(Memory::kDevice, scratch_bytes + lse_bytes));
 
   launch_.visible = At<int32_t>(table_, 0);
-  launch_.merges = At<Merge>(table_, merges_offset_);
-  launch_.splits = At<Split>(table_, splits_offset_);
-  launch_.partial_output = At<float>(workspace_, 0);
-  launch_.partial_lse = launch_.partial_output + partials * kLatentValues;
-  launch_.lse = launch_.partial_lse + partials;  // For a caller that does not want it.
+  launch_.lse = At<float>(workspace_, scratch_bytes);  // For a caller that does not want it.
   return absl::OkStatus();
 }
 
@@ -95,11 +95,8 @@ absl::Status ResidentPlan::Update(const mla_batch* batch, Stream stream) {
   if (!exact()) PadPlan(model);
 
   fault_ = UploadPlan(stream);
-  launch_.worker_count = plan_.worker_count;
-  launch_.merge_count = static_cast<int32_t>(plan_.merges.size());
-  launch_.max_split_count = plan_.max_split_count;
-  launch_.group_queries = model.group_queries;
-  launch_.max_queries = max_queries;
+  launch_.plan = {plan_, At<Split>(table_, splits_offset_), At<Merge>(table_, merges_offset_),
+                  At<float>(workspace_, 0)};
   extents_ = batch_.extents;
   return fault_;
 }
@@ -115,10 +112,12 @@ void ResidentPlan::PadPlan(const KernelModel& model) {
         .query_count = 1, .partial = MaxPartials(model) + worker, .next = kNoSplit};
   }
   if (batch_.visible.empty()) batch_.visible.push_back(0);  // Idle workers look at token 0.
-  plan_.worker_count = model.workers;
+  static_cast<PlanCounts&>(plan_) = PaddedCounts(model);
+  plan_.max_queries = options_.max_query_tokens * options_.heads;
   // A merge needs a group of queries, and a cut between two workers.
   const int32_t groups = MaxGroups(model, options_.max_query_tokens);
-  plan_.merges.resize(std::min(groups, model.workers - 1), Merge{});
+  plan_.merge_count = std::min(groups, model.workers - 1);
+  plan_.merges.resize(plan_.merge_count, Merge{});
   // The reduce is tuned for a full batch of equal items, and right for any.
   plan_.max_split_count = std::max((model.workers - 1) / groups + 1, 2);
 }
@@ -141,7 +140,7 @@ absl::Status ResidentPlan::Run(const mla_run_args* args, Stream stream) {
   MLA_RETURN_IF_ERROR(fault_);
   if (!extents_) return absl::FailedPreconditionError("plan has no batch: call mla_plan_update");
   MLA_ASSIGN_OR_RETURN(const mla_run_args tensors, ParseRunArgs(args, options_, *extents_));
-  if (tensors.query_tokens == 0 || launch_.worker_count == 0) return absl::OkStatus();
+  if (tensors.query_tokens == 0 || launch_.plan.worker_count == 0) return absl::OkStatus();
 
   AttendArgs launch = launch_;
   // CacheView also serves the row writer; attention only reads.
@@ -149,11 +148,12 @@ absl::Status ResidentPlan::Run(const mla_run_args* args, Stream stream) {
   launch.cache.scales = static_cast<uint8_t*>(const_cast<void*>(tensors.kv_scales));
   launch.cache.page_table = const_cast<int32_t*>(tensors.kv_indices);
   if (tensors.kv_scales != nullptr) {
-    launch.cache.scale_stride = static_cast<int32_t>(tensors.kv_scale_stride);
+    launch.cache.layout.scale_stride = static_cast<int32_t>(tensors.kv_scale_stride);
   }
   launch.query = static_cast<const uint16_t*>(tensors.query);
   launch.query_scales = tensors.query_scales;
-  launch.output = static_cast<uint16_t*>(tensors.output);
+  launch.output = tensors.output;
+  launch.output_type = static_cast<OutputType>(tensors.output_dtype);
   if (tensors.lse != nullptr) launch.lse = tensors.lse;
   launch.softmax_scale = static_cast<float>(tensors.softmax_scale);
   return fault_ = device_.Attend(stream, launch);

@@ -14,7 +14,7 @@ MLA_BEGIN_TARGET("avx2,fma,f16c,avx512f,avx512bw,avx512dq,avx512vl,avx512vbmi,am
 namespace mla::cpu {
 namespace {
 
-struct Isa : Bf16Isa {
+struct Amx : Bf16Isa {
   // The fastest of tiles of 64 to 256 rows and strips of 16 or 32, on Emerald Rapids.
   static constexpr int kTileRows = 64;
   static constexpr int kStripRows = 16;
@@ -37,6 +37,7 @@ constexpr RegisterShapes kShapes;
 // GCC's tile loads do not tell the optimiser that they read memory.
 void CommitStores() { asm volatile("" ::: "memory"); }
 
+template <typename Isa>
 class AmxProducts {
  public:
   AmxProducts() { _tile_loadconfig(&kShapes); }
@@ -44,12 +45,12 @@ class AmxProducts {
   ~AmxProducts() { _tile_release(); }
 
   void Score(Panel<Isa>& panel, const Tile<Isa>& tile, int strip, Prefetcher& prefetcher) {
-    constexpr int kKeyStride = DataBytes(KvFormat::kBf16);
+    constexpr int kKeyStride = sizeof(tile.buffer[0]);
     CommitStores();
     Prefetcher ahead = prefetcher;
     const uint16_t* keys = tile.rows[strip];
     _tile_zero(0);
-    for (int c = 0; c < kRowValues; c += 32) {
+    for (int c = 0; c < Isa::kKeyWidth; c += 32) {
       _tile_loadd(6, panel.queries[c / 2], kRegisterBytes);
       _tile_loadd(4, keys + c, kKeyStride);
       _tile_dpbf16ps(0, 4, 6);
@@ -82,7 +83,7 @@ class AmxProducts {
   _tile_dpbf16ps(sums, 4, values);                  \
   Prefetch<5>(ahead)
 
-    for (int column = 0, index = 0; column < kLatentValues; column += kPatchColumns) {
+    for (int column = 0, index = 0; column < Isa::kValueWidth; column += kPatchColumns) {
       float* output = &panel.output[0][column];
       CommitStores();
       _tile_loadd(0, output, kOutputStride);
@@ -93,7 +94,7 @@ class AmxProducts {
         const Patch& patch = patches_[index++ & mask];
         const bool wraps = depth + 1 == depths;
         const int next_column = wraps ? column + kPatchColumns : column;
-        if (pass.first && next_column < kLatentValues) {
+        if (pass.first && next_column < Isa::kValueWidth) {
           const int next_row = wraps ? 0 : (depth + 1) * Isa::kDepthRows;
           MakePatch(patches_[index & mask], tile.rows + next_row, next_column, ahead);
         }
@@ -124,7 +125,7 @@ class AmxProducts {
                                                int column, Prefetcher& prefetcher) {
     for (int pair = 0; pair < Isa::kDepthRows / 2; ++pair, rows += 2) {
       Prefetch<2>(prefetcher);
-      Isa::Floats vectors[4];
+      typename Isa::Floats vectors[4];
       Isa::LoadValues(vectors, rows, column);
       Isa::LoadValues(vectors + 2, rows, column + 32);
       MLA_UNROLL
@@ -138,13 +139,13 @@ class AmxProducts {
     for (int i = 0; i < kLines; ++i) prefetcher.Step();
   }
 
-  alignas(64) Patch patches_[kLatentValues / kPatchColumns * kDepths];
+  alignas(64) Patch patches_[Isa::kValueWidth / kPatchColumns * kDepths];
   alignas(64) Register weights_[kDepths];
 };
 
 }  // namespace
 
-constinit const KernelSet kAmx = SplitPass<Isa, AmxProducts>::Describe("amx", /*row_ns=*/200);
+constinit const KernelSet kAmx = DescribeKernels<Amx, AmxProducts>("amx", /*row_ns=*/200);
 
 }  // namespace mla::cpu
 

@@ -19,23 +19,21 @@ namespace mla::cpu {
 template <typename Isa, typename Products>
 class SplitPass {
  public:
-  static constexpr KernelSet Describe(const char* name, int32_t row_ns) {
-    return {name, Isa::kGroupQueries, row_ns, sizeof(SplitPass), &Attend};
-  }
-
- private:
-  using Element = typename Isa::Element;
-  // Lines listed at a time, as vectors. The last may overhang.
-  static constexpr int kListBatch = 8;
-
-  // Leaves the arrays uninitialised.
-  SplitPass(const AttendArgs& args, const Split& split) : args_(args), split_(split) {}
-
   static void Attend(const AttendArgs& args, const Split& split, void* scratch) {
     auto* pass = new (scratch) SplitPass(args, split);
     pass->Run();
     pass->~SplitPass();
   }
+
+ private:
+  using Element = typename Isa::Element;
+  static constexpr int kKeyWidth = Isa::kKeyWidth;
+  static constexpr int kValueWidth = Isa::kValueWidth;
+  // Lines listed at a time, as vectors. The last may overhang.
+  static constexpr int kListBatch = 8;
+
+  // Leaves the arrays uninitialised.
+  SplitPass(const AttendArgs& args, const Split& split) : args_(args), split_(split) {}
 
   void Run() {
     for (int q = 0; q < RoundUp(split_.query_count, kPanelQueries); ++q) LoadQuery(q);
@@ -50,6 +48,7 @@ class SplitPass {
           slots_[turn ^ 1], end < next_end ? next_end - end : LocateNextSplit(slots_[turn ^ 1]));
       AttendTile(slots_[turn], end - begin, prefetcher);
       while (prefetcher.next != prefetcher.last) prefetcher.Step();
+      if (end - lap_begin_ >= kLapRows) EndLap(end);
       FinishQueries(end);
       begin = end;
       end = next_end;
@@ -61,11 +60,11 @@ class SplitPass {
     Panel<Isa>& panel = panels_[q / kPanelQueries];
     const int lane = q % kPanelQueries;
     const int64_t index = int64_t{split_.query_begin} + q;
-    Element elements[kRowValues];
+    Element elements[kKeyWidth];
     const Element* query = elements;
     if (q < split_.query_count) {
-      const auto* data = reinterpret_cast<const uint8_t*>(args_.query + index * kRowValues);
-      Isa::Widen(elements, KvFormat::kBf16, data, nullptr);
+      const auto* data = reinterpret_cast<const uint8_t*>(args_.query + index * kKeyWidth);
+      Isa::template Widen<kKeyWidth>(elements, KvFormat::kBf16, data, nullptr);
       panel.to_log2[lane] = args_.softmax_scale * std::numbers::log2e_v<float> *
                             (args_.query_scales == nullptr ? 1 : args_.query_scales[index]);
       panel.count = lane + 1;
@@ -96,7 +95,7 @@ class SplitPass {
 
   void Locate(RowMap map, int begin, int end, int64_t* slots) const {
     const CacheView cache = args_.cache;
-    const int page_tokens = 1 << cache.page_shift;
+    const int page_tokens = cache.layout.page_tokens();
     for (int row = begin; row < end;) {
       const int run_end =
           cache.page_table == nullptr ? end : std::min(end, (row | (page_tokens - 1)) + 1);
@@ -107,31 +106,30 @@ class SplitPass {
   // Finds the first tile of this thread's next split, and returns how many rows it has.
   int LocateNextSplit(int64_t* slots) const {
     if (split_.next == kNoSplit) return 0;
-    const Split& next = args_.splits[split_.next];
+    const Split& next = args_.plan.splits[split_.next];
     const int count = std::min(next.row_end - next.row_begin, int{Isa::kTileRows});
     Locate(next.map, next.row_begin, next.row_begin + count, slots);
     return count;
   }
 
   Prefetcher ListLines(const int64_t* slots, int count) {
-    if (args_.cache.format == KvFormat::kBf16) return ListLines<KvFormat::kBf16>(slots, count);
-    if (args_.cache.format == KvFormat::kFp8) return ListLines<KvFormat::kFp8>(slots, count);
-    return ListLines<KvFormat::kMxfp4>(slots, count);
+    return WithLayout(args_.cache.layout,
+                      [&]<RowLayout kRows>() { return ListLinesOf<kRows.format>(slots, count); });
   }
 
   template <KvFormat kFormat>
-  Prefetcher ListLines(const int64_t* slots, int count) {
+  Prefetcher ListLinesOf(const int64_t* slots, int count) {
     const CacheView cache = args_.cache;
-    constexpr int kLines = RoundUp(DataBytes(kFormat), kLineBytes) / kLineBytes;
+    constexpr int kLines = RoundUp(DataBytes(ToDType(kFormat), kKeyWidth), kLineBytes) / kLineBytes;
     const uint8_t** line = lines_;
     for (int i = 0; i < count; ++i) {
-      const uint8_t* row = cache.rows + slots[i] * DataBytes(kFormat);
+      const uint8_t* row = cache.DataOf(slots[i]);
       MLA_UNROLL
       for (int64_t at = 0; at < kLines; at += kListBatch) {
         for (int64_t j = 0; j < kListBatch; ++j) line[at + j] = row + (at + j) * kLineBytes;
       }
       line += kLines;
-      if (kFormat != KvFormat::kBf16) *line++ = cache.scales + slots[i] * cache.scale_stride;
+      if (kFormat != KvFormat::kBf16) *line++ = cache.ScalesOf(slots[i]);
     }
     *line = reinterpret_cast<const uint8_t*>(line);  // Where the prefetcher idles.
     return {lines_, line};
@@ -162,16 +160,16 @@ class SplitPass {
   // Leaves a strip in the cache, if it can be multiplied there.
   bool PointAtCache(const int64_t* slots, int strip) {
     const int end = strip + Isa::kStripRows;
-    if (kWordElements<Isa> == 1 || args_.cache.format != KvFormat::kBf16 || end > tile_.count) {
+    if (kWordElements<Isa> == 1 || args_.cache.layout.format != KvFormat::kBf16 ||
+        args_.cache.layout.row_stride != sizeof(tile_.buffer[0]) || end > tile_.count) {
       return false;
     }
     for (int row = strip + 1; row < end; ++row) {
       if (slots[row] != slots[row - 1] + 1) return false;
     }
-    const auto* first =
-        reinterpret_cast<const Element*>(args_.cache.rows) + slots[strip] * kRowValues;
+    const auto* first = reinterpret_cast<const Element*>(args_.cache.DataOf(slots[strip]));
     for (int r = 0; r < Isa::kStripRows; ++r) {
-      tile_.rows[strip + r] = first + r * kRowValues;
+      tile_.rows[strip + r] = first + r * kKeyWidth;
       tile_.factors[strip + r] = 1;
     }
     return true;
@@ -181,10 +179,9 @@ class SplitPass {
     const CacheView cache = args_.cache;
     for (int row = strip; row < std::min(tile_.count, strip + Isa::kStripRows); ++row) {
       tile_.rows[row] = tile_.buffer[row];
-      tile_.factors[row] = Isa::Widen(
-          tile_.buffer[row], cache.format, cache.rows + slots[row] * DataBytes(cache.format),
-          cache.format == KvFormat::kBf16 ? nullptr
-                                          : cache.scales + slots[row] * cache.scale_stride);
+      tile_.factors[row] = Isa::template Widen<kKeyWidth>(
+          tile_.buffer[row], cache.layout.format, cache.DataOf(slots[row]),
+          cache.layout.format == KvFormat::kBf16 ? nullptr : cache.ScalesOf(slots[row]));
     }
   }
 
@@ -193,15 +190,20 @@ class SplitPass {
     if constexpr (requires { Isa::kFetchesWhileScoring; }) {
       const int next = strip + Isa::kStripRows;
       if (next + Isa::kStripRows > tile_.count) return false;
-      const KvFormat format = args_.cache.format;
       if (PointAtCache(slots, next)) {
         products_.Score(panels_[0], tile_, strip, prefetcher, TouchChore{tile_.rows[next]});
-      } else if (format == KvFormat::kBf16) {
-        ScoreAndWiden<KvFormat::kBf16>(slots, strip, prefetcher);
-      } else if (format == KvFormat::kFp8) {
-        ScoreAndWiden<KvFormat::kFp8>(slots, strip, prefetcher);
-      } else {
-        ScoreAndWiden<KvFormat::kMxfp4>(slots, strip, prefetcher);
+        return true;
+      }
+      switch (args_.cache.layout.format) {
+        case KvFormat::kBf16:
+          ScoreAndWiden<KvFormat::kBf16>(slots, strip, prefetcher);
+          break;
+        case KvFormat::kFp8:
+          ScoreAndWiden<KvFormat::kFp8>(slots, strip, prefetcher);
+          break;
+        case KvFormat::kMxfp4:
+          ScoreAndWiden<KvFormat::kMxfp4>(slots, strip, prefetcher);
+          break;
       }
       return true;
     }
@@ -217,21 +219,23 @@ class SplitPass {
                                              tile_.buffer[next]});
   }
 
-  // A bf16 weight errs by up to 2^-8 of its row. Over 512 similar columns that averages out, but an
-  // outlier column can cancel between rows and leave only its error. So once a row shows outliers,
-  // the split's weights get a second term. A sample of the rows says what size is usual, and every
-  // value of every row is held against that.
+  // A bf16 weight errs by up to 2^-8 of its row. Over many similar columns that averages out, but
+  // an outlier column can cancel between rows and leave only its error. So once a row shows
+  // outliers, the split's weights get a second term. A sample of the rows says what size is usual,
+  // and every value of every row is held against that.
   bool NeedsTwoTerms() {
     if (outliers_) return true;
     constexpr float kOutlierDeviations = 12;
     float usual = std::numeric_limits<float>::max();
     for (int row = 0; row < std::min(tile_.count, sample_rows_); ++row) {
-      usual = std::min(usual, Isa::EvenMagnitude(tile_.rows[row]) * std::abs(tile_.factors[row]));
+      usual = std::min(usual, Isa::template EvenMagnitude<kValueWidth>(tile_.rows[row]) *
+                                  std::abs(tile_.factors[row]));
     }
     sample_rows_ = Isa::kTileRows / 32;
     typename Isa::Floats peaks = {};
     for (int row = 0; row < tile_.count; ++row) {
-      const auto own = Isa::Peaks(tile_.rows[row]) * std::abs(tile_.factors[row]);
+      const auto own =
+          Isa::template Peaks<kValueWidth>(tile_.rows[row]) * std::abs(tile_.factors[row]);
       peaks = own > peaks ? own : peaks;
     }
     for (int lane = 0; lane < kLanes<Isa>; ++lane) {
@@ -243,7 +247,7 @@ class SplitPass {
   template <int kTerms>
   void AddValues(int panel_count, Prefetcher& prefetcher) {
     for (int p = 0; p < panel_count; ++p) {
-      if (args_.cache.format == KvFormat::kFp8) {
+      if (args_.cache.layout.format == KvFormat::kFp8) {
         UpdateSoftmax<kTerms, true>(panels_[p], tile_, prefetcher);
       } else {
         UpdateSoftmax<kTerms, false>(panels_[p], tile_, prefetcher);
@@ -255,32 +259,50 @@ class SplitPass {
     }
   }
 
+  // Adds the carry, if there is one, to the sums of query `q`.
+  void TakeCarry(int q) {
+    if (lap_begin_ == split_.row_begin) return;
+    Panel<Isa>& panel = panels_[q / kPanelQueries];
+    const Carry<Isa>& carry = carries_[q / kPanelQueries];
+    const int lane = q % kPanelQueries;
+    const float factor = std::exp2(carry.largest[lane] - panel.largest[lane]);
+    for (int c = 0; c < kValueWidth; ++c) panel.output[lane][c] += factor * carry.output[lane][c];
+    panel.total[lane] += factor * carry.total[lane];
+  }
+
+  // Moves the sums into the carry, and starts the next lap at `row`.
+  void EndLap(int row) {
+    for (int q = 0; q < split_.query_count; ++q) {
+      TakeCarry(q);
+      Panel<Isa>& panel = panels_[q / kPanelQueries];
+      Carry<Isa>& carry = carries_[q / kPanelQueries];
+      const int lane = q % kPanelQueries;
+      std::memcpy(carry.output[lane], panel.output[lane], sizeof(carry.output[lane]));
+      carry.largest[lane] = panel.largest[lane];
+      carry.total[lane] = panel.total[lane];
+      std::memset(panel.output[lane], 0, sizeof(panel.output[lane]));
+      panel.total[lane] = 0;
+    }
+    lap_begin_ = row;
+  }
+
   // Writes the results of the queries whose rows end at `row_end`.
-  void FinishQueries(int row_end) const {
+  void FinishQueries(int row_end) {
     for (int q = 0; q < split_.query_count; ++q) {
       if (row_ends_[q] != row_end) continue;
+      TakeCarry(q);
       const Panel<Isa>& panel = panels_[q / kPanelQueries];
       const int lane = q % kPanelQueries;
       const float inverse = row_end == split_.row_begin ? 0 : 1 / panel.total[lane];
-      const float lse = panel.largest[lane] + std::log2(panel.total[lane]);
-      float values[kLatentValues];
-      for (int block = 0; block < kLatentValues; block += 32) {
+      float values[kValueWidth];
+      for (int block = 0; block < kValueWidth; block += 32) {
         MLA_UNROLL
         for (int c = 0; c < 32; c += 4) {
           const float* sums = &panel.output[lane][block + Isa::OutputPosition(c)];
           for (int i = 0; i < 4; ++i) values[block + c + i] = sums[i] * inverse;
         }
       }
-      if (split_.partial == kUnsplit) {
-        const int64_t index = int64_t{split_.query_begin} + q;
-        uint16_t* output = args_.output + index * kLatentValues;
-        for (int c = 0; c < kLatentValues; ++c) output[c] = FloatToBf16(values[c]);
-        args_.lse[index] = lse * std::numbers::ln2_v<float>;
-      } else {
-        const int64_t index = int64_t{split_.partial} + q;
-        std::memcpy(args_.partial_output + index * kLatentValues, values, sizeof(values));
-        args_.partial_lse[index] = lse;
-      }
+      StoreResult(args_, split_, q, values, {panel.largest[lane], panel.total[lane]});
     }
   }
 
@@ -289,11 +311,37 @@ class SplitPass {
   Products products_;
   const AttendArgs& args_;
   const Split& split_;
+  int lap_begin_ = split_.row_begin;
   int sample_rows_ = 8;  // Of the next tile.
   bool outliers_ = false;
   int row_ends_[Isa::kGroupQueries];
   int64_t slots_[2][Isa::kTileRows];  // Of this tile and the next.
-  const uint8_t* lines_[Isa::kTileRows * DataBytes(KvFormat::kBf16) / kLineBytes + kListBatch];
+  const uint8_t*
+      lines_[Isa::kTileRows * DataBytes(DType::kBf16, kKeyWidth) / kLineBytes + kListBatch];
+  Carry<Isa> carries_[Isa::kGroupQueries / kPanelQueries];
 };
+
+template <typename Base, template <typename> typename Products, RowShape kShape>
+using PassOf = SplitPass<Shaped<Base, kShape>, Products<Shaped<Base, kShape>>>;
+
+template <typename Base, template <typename> typename Products>
+void AttendSplit(const AttendArgs& args, const Split& split, void* scratch) {
+  WithLayout(args.cache.layout, [&]<RowLayout kRows>() {
+    PassOf<Base, Products, kRows.shape()>::Attend(args, split, scratch);
+  });
+}
+
+// An instruction set's kernels, for every layout.
+template <typename Base, template <typename> typename Products>
+constexpr KernelSet DescribeKernels(const char* name, int32_t row_ns) {
+  const auto pass_bytes = []<RowLayout kRows>() {
+    return sizeof(PassOf<Base, Products, kRows.shape()>);
+  };
+  size_t scratch_bytes = 0;
+  for (const RowLayout& rows : kRowLayouts) {
+    scratch_bytes = std::max(scratch_bytes, WithLayout(rows, pass_bytes));
+  }
+  return {name, Base::kGroupQueries, row_ns, scratch_bytes, &AttendSplit<Base, Products>};
+}
 
 }  // namespace mla::cpu

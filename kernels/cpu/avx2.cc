@@ -57,8 +57,7 @@ using Isa = FloatIsa<Avx2>;
 
 }  // namespace
 
-constinit const KernelSet kAvx2 =
-    SplitPass<Isa, VectorProducts<Isa>>::Describe("avx2", /*row_ns=*/480);
+constinit const KernelSet kAvx2 = DescribeKernels<Isa, VectorProducts>("avx2", /*row_ns=*/480);
 
 }  // namespace mla::cpu
 

@@ -46,8 +46,7 @@ using Isa = FloatIsa<Avx512>;
 
 }  // namespace
 
-constinit const KernelSet kAvx512 =
-    SplitPass<Isa, VectorProducts<Isa>>::Describe("avx512", /*row_ns=*/250);
+constinit const KernelSet kAvx512 = DescribeKernels<Isa, VectorProducts>("avx512", /*row_ns=*/250);
 
 }  // namespace mla::cpu
 

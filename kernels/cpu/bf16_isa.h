@@ -32,10 +32,17 @@ struct Bf16Isa : Avx512Base {
 
   static constexpr int kPieceValues = 64;
 
+  template <int kWidth>
   static float Widen(uint16_t* to, KvFormat format, const uint8_t* data, const uint8_t* scales) {
-    if (format == KvFormat::kBf16) return WidenRow<KvFormat::kBf16>(to, data, scales);
-    if (format == KvFormat::kFp8) return WidenRow<KvFormat::kFp8>(to, data, scales);
-    return WidenRow<KvFormat::kMxfp4>(to, data, scales);
+    switch (format) {
+      case KvFormat::kBf16:
+        return WidenRow<KvFormat::kBf16, kWidth>(to, data, scales);
+      case KvFormat::kFp8:
+        return WidenRow<KvFormat::kFp8, kWidth>(to, data, scales);
+      case KvFormat::kMxfp4:
+        return WidenRow<KvFormat::kMxfp4, kWidth>(to, data, scales);
+    }
+    __builtin_unreachable();
   }
 
   template <KvFormat kFormat>
@@ -53,20 +60,22 @@ struct Bf16Isa : Avx512Base {
     } else if constexpr (kFormat == KvFormat::kFp8) {
       WidenFp8(to, data);
     } else {
+      static_assert(kFormat == KvFormat::kMxfp4);
       WidenFp4(to, data, *scales++);
       WidenFp4(to + kMxGroupValues, data + kMxGroupValues / 2, *scales++);
     }
     to += kPieceValues;
-    data += DataBytes(kFormat) * kPieceValues / kRowValues;
+    data += DataBytes(ToDType(kFormat), kPieceValues);
   }
 
-  // Compares the mean magnitude with the root mean square, over the 512 values. The squared ratio
-  // is 0.64 +- 0.02 for normal data; one value of 12 deviations takes it to about 0.52, and 16 to
-  // 0.45. Returns the root mean square, or 0 if the row has such outliers.
+  // Compares the mean magnitude with the root mean square, over the values. With 512, the squared
+  // ratio is 0.64 +- 0.02 for normal data; one value of 12 deviations takes it to about 0.52, and
+  // 16 to 0.45. Returns the root mean square, or 0 if the row has such outliers.
+  template <int kWidth>
   static float EvenMagnitude(const uint16_t* row) {
     Floats magnitudes = {};
     Floats squares = {};
-    for (int c = 0; c < kLatentValues; c += 32) {
+    for (int c = 0; c < kWidth; c += 32) {
       const Words pairs = Load<Words>(row + c) & 0x7fff7fff;
       const auto even = Floats(pairs << 16);
       const auto odd = Floats(pairs & 0xffff0000);
@@ -79,16 +88,17 @@ struct Bf16Isa : Avx512Base {
       magnitude += magnitudes[lane];
       square += squares[lane];
     }
-    const bool outliers = magnitude * magnitude < 0.48f * kLatentValues * square;
-    return outliers ? 0 : std::sqrt(square / kLatentValues);
+    const bool outliers = magnitude * magnitude < 0.48f * kWidth * square;
+    return outliers ? 0 : std::sqrt(square / kWidth);
   }
 
-  // Each lane has the largest magnitude of some of the row's 512 values.
+  // Each lane has the largest magnitude of some of the row's values.
+  template <int kWidth>
   static Floats Peaks(const uint16_t* row) {
     using Codes [[gnu::vector_size(sizeof(Words))]] = uint16_t;
     Codes peaks = {};
     MLA_UNROLL
-    for (int c = 0; c < kLatentValues; c += 32) {
+    for (int c = 0; c < kWidth; c += 32) {
       const Codes magnitudes = Load<Codes>(row + c) & 0x7fff;
       peaks = magnitudes > peaks ? magnitudes : peaks;
     }
@@ -108,11 +118,11 @@ struct Bf16Isa : Avx512Base {
   static constexpr int OutputPosition(int column) { return column % 8 * 4 + column / 8 * 4; }
 
  private:
-  template <KvFormat kFormat>
+  template <KvFormat kFormat, int kWidth>
   static float WidenRow(uint16_t* to, const uint8_t* data, const uint8_t* scales) {
     const float factor = Factor<kFormat>(scales);
     MLA_UNROLL
-    for (int c = 0; c < kRowValues; c += kPieceValues) WidenPiece<kFormat>(to, data, scales);
+    for (int c = 0; c < kWidth; c += kPieceValues) WidenPiece<kFormat>(to, data, scales);
     return factor;
   }
 

@@ -38,8 +38,8 @@ struct WidenChore {
   const uint8_t* scales = nullptr;
 
   void BeginRow(int row) {
-    data = cache.rows + slots[row] * DataBytes(kFormat);
-    if (kFormat != KvFormat::kBf16) scales = cache.scales + slots[row] * cache.scale_stride;
+    data = cache.DataOf(slots[row]);
+    if (kFormat != KvFormat::kBf16) scales = cache.ScalesOf(slots[row]);
     factors[row] = Isa::template Factor<kFormat>(scales);
   }
   void Step() { Isa::template WidenPiece<kFormat>(to, data, scales); }

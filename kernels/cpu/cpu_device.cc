@@ -3,20 +3,15 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <chrono>
-#include <cmath>
-#include <cstring>
-#include <limits>
-#include <numbers>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/cpu/host.h"
+#include "kernels/cpu/results.h"
 #include "kernels/cpu/thread_pool.h"
-#include "kernels/rows/codec.h"
 #include "kernels/rows/host_rows.h"
 
 namespace mla::cpu {
@@ -37,30 +32,6 @@ class FlushSubnormals {
   const uint32_t saved_ = __builtin_ia32_stmxcsr();
 #endif
 };
-
-void MergeQuery(const AttendArgs& args, const Merge& merge, int query) {
-  constexpr float kEmpty = -std::numeric_limits<float>::infinity();
-  const auto partial = [&](int split) {
-    return int64_t{merge.partial_begin} + split * merge.query_count + query;
-  };
-  float largest = std::numeric_limits<float>::lowest();
-  for (int split = 0; split < merge.split_count; ++split) {
-    largest = std::max(largest, args.partial_lse[partial(split)]);
-  }
-  std::array<float, kLatentValues> sum = {};
-  float total = 0;
-  for (int split = 0; split < merge.split_count; ++split) {
-    const float weight = std::exp2(args.partial_lse[partial(split)] - largest);
-    const float* values = args.partial_output + partial(split) * kLatentValues;
-    for (int c = 0; c < kLatentValues; ++c) sum[c] += weight * values[c];
-    total += weight;
-  }
-  const int64_t index = merge.query_begin + query;
-  const float inverse = total == 0 ? 0 : 1 / total;
-  uint16_t* output = args.output + index * kLatentValues;
-  for (int c = 0; c < kLatentValues; ++c) output[c] = FloatToBf16(sum[c] * inverse);
-  args.lse[index] = total == 0 ? kEmpty : (largest + std::log2(total)) * std::numbers::ln2_v<float>;
-}
 
 class ClockEvent final : public Event {
  public:
@@ -83,7 +54,10 @@ class CpuDevice final : public Device {
  public:
   CpuDevice(const KernelSet& kernels, std::unique_ptr<ThreadPool> pool, size_t memory_bytes)
       : kernels_(kernels),
-        info_{"cpu", ProcessorName(), kernels.name},
+        info_{.backend = "cpu",
+              .device_name = ProcessorName(),
+              .kernels = kernels.name,
+              .capabilities = {.host_memory = true}},
         pool_(std::move(pool)),
         free_bytes_(memory_bytes),
         unclaimed_(pool_->threads()) {}
@@ -99,19 +73,21 @@ class CpuDevice final : public Device {
 
   // row_ns was measured on Zen 3 (portable, AVX2), Zen 5 (AVX-512 BF16) and Emerald Rapids (AMX).
   // All other times are guesses.
-  KernelModel Model(KvFormat format, Precision /*precision*/, int32_t max_queries) const override {
+  KernelModel Model(const RowLayout& layout, Precision /*precision*/,
+                    int32_t max_queries) const override {
     constexpr int kTileRows = 32;
     constexpr float kMemoryBytesPerNs = 100;
     const int panels = std::clamp((max_queries + kPanelQueries - 1) / kPanelQueries, 1,
                                   kernels_.group_queries / kPanelQueries);
-    return {.workers = pool_->threads(),
-            .tile_rows = kTileRows,
-            .group_queries = panels * kPanelQueries,
-            .tile_ns = kTileRows * panels * kernels_.row_ns,
-            .memory_tile_ns = kTileRows * RowBytes(format) / kMemoryBytesPerNs,
-            .split_ns = 8000 * panels,
-            .merge_ns = 3000,
-            .partial_ns = 1000.0f * panels};
+    return {
+        .workers = pool_->threads(),
+        .tile_rows = kTileRows,
+        .group_queries = panels * kPanelQueries,
+        .tile_ns = kTileRows * panels * kernels_.row_ns,
+        .memory_tile_ns = static_cast<float>(kTileRows * layout.row_bytes()) / kMemoryBytesPerNs,
+        .split_ns = 8000 * panels,
+        .merge_ns = 3000,
+        .partial_ns = 1000.0f * panels};
   }
 
   absl::StatusOr<size_t> FreeBytes() const override { return free_bytes_; }
@@ -165,32 +141,32 @@ class CpuDevice final : public Device {
 
   absl::Status CopyPages(Stream /*stream*/, const CopyPagesArgs& args) override {
     const CacheView& cache = args.cache;
+    const RowLayout& layout = cache.layout;
     ForEach(args.count * args.layers, /*grain=*/8, [&](int i) {
       const PageCopy copy = args.copies[i / args.layers];
       const int64_t layer_base = int64_t{i % args.layers} * args.layer_slots;
-      const int64_t from = layer_base + (int64_t{copy.from} << cache.page_shift);
-      const int64_t to = layer_base + (int64_t{copy.to} << cache.page_shift);
-      const auto copy_page = [&](uint8_t* array, int stride) {
-        std::copy_n(array + from * stride, stride << cache.page_shift, array + to * stride);
-      };
-      copy_page(cache.rows, DataBytes(cache.format));
-      copy_page(cache.scales, ScaleBytes(cache.format));
+      const int64_t from = layer_base + SlotInPage(layout, copy.from, 0);
+      const int64_t to = layer_base + SlotInPage(layout, copy.to, 0);
+      const int rows = layout.page_tokens();
+      std::copy_n(cache.DataOf(from), rows * layout.data_bytes(), cache.DataOf(to));
+      std::copy_n(cache.ScalesOf(from), rows * layout.scale_bytes(), cache.ScalesOf(to));
     });
     return absl::OkStatus();
   }
 
   absl::Status WriteRows(Stream /*stream*/, const TransferArgs& args) override {
     ForEachRow(args, [&](const RowTransfer& transfer, uint8_t* data, uint8_t* scales) {
-      StoreRow(args.cache.format, data, scales, transfer.dtype, args.buffer + transfer.data_offset,
-               args.buffer + transfer.scale_offset);
+      StoreRow(args.cache.layout.format, data, scales, transfer.dtype,
+               args.buffer + transfer.data_offset, args.buffer + transfer.scale_offset,
+               args.cache.layout);
     });
     return absl::OkStatus();
   }
 
   absl::Status ReadRows(Stream /*stream*/, const TransferArgs& args) override {
     ForEachRow(args, [&](const RowTransfer& transfer, uint8_t* data, uint8_t* scales) {
-      std::copy_n(data, DataBytes(args.cache.format), args.buffer + transfer.data_offset);
-      std::copy_n(scales, ScaleBytes(args.cache.format), args.buffer + transfer.scale_offset);
+      std::copy_n(data, args.cache.layout.data_bytes(), args.buffer + transfer.data_offset);
+      std::copy_n(scales, args.cache.layout.scale_bytes(), args.buffer + transfer.scale_offset);
     });
     return absl::OkStatus();
   }
@@ -206,7 +182,7 @@ class CpuDevice final : public Device {
   }
 
   absl::Status Attend(Stream /*stream*/, const AttendArgs& args) override {
-    const int workers = args.worker_count;
+    const int workers = args.plan.worker_count;
     if (std::ssize(unclaimed_) < workers) unclaimed_ = std::vector<std::atomic<int32_t>>(workers);
     for (int worker = 0; worker < workers; ++worker) unclaimed_[worker] = worker;
     // Cores differ in speed, by design or by their neighbours' load. So a thread that has finished
@@ -214,10 +190,10 @@ class CpuDevice final : public Device {
     pool_->Run(workers, [&](int first, int thread) {
       for (int i = 0; i < workers; ++i) AttendSplits(args, (first + i) % workers, thread);
     });
-    ForEach(args.merge_count * args.group_queries, /*grain=*/8, [&](int i) {
+    ForEach(args.plan.merge_count * args.plan.group_queries, /*grain=*/8, [&](int i) {
       [[maybe_unused]] const FlushSubnormals flush;
-      const Merge& merge = args.merges[i / args.group_queries];
-      const int query = i % args.group_queries;
+      const Merge& merge = args.plan.merges[i / args.plan.group_queries];
+      const int query = i % args.plan.group_queries;
       if (query < merge.query_count) MergeQuery(args, merge, query);
     });
     return absl::OkStatus();
@@ -240,9 +216,10 @@ class CpuDevice final : public Device {
   void AttendSplits(const AttendArgs& args, int worker, int thread) {
     std::atomic<int32_t>& unclaimed = unclaimed_[worker];
     for (int32_t split = unclaimed; split != kNoSplit; split = unclaimed) {
-      if (!unclaimed.compare_exchange_weak(split, args.splits[split].next)) continue;
+      if (!unclaimed.compare_exchange_weak(split, args.plan.splits[split].next)) continue;
       [[maybe_unused]] const FlushSubnormals flush;
-      kernels_.attend(args, args.splits[split], scratch_.get() + thread * kernels_.scratch_bytes);
+      kernels_.attend(args, args.plan.splits[split],
+                      scratch_.get() + thread * kernels_.scratch_bytes);
     }
   }
 
@@ -262,8 +239,7 @@ class CpuDevice final : public Device {
     ForEach(args.count, /*grain=*/64, [&](int i) {
       const RowTransfer& transfer = args.transfers[i];
       const int64_t slot = SlotOf(cache, transfer.map, transfer.row);
-      visit(transfer, cache.rows + slot * DataBytes(cache.format),
-            cache.scales + slot * cache.scale_stride);
+      visit(transfer, cache.DataOf(slot), cache.ScalesOf(slot));
     });
   }
 

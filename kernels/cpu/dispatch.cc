@@ -79,6 +79,7 @@ std::vector<std::string> KernelSets() {
 }
 
 absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const DeviceOptions& options) {
+  MLA_RETURN_IF_ERROR(CheckDeviceIndex(options, 1));
   const bool named = !options.kernels.empty();
   for (const auto& [kernels, enable] : kChoices) {
     if (named && options.kernels != kernels->name) continue;

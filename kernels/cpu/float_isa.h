@@ -15,30 +15,34 @@ struct FloatIsa : Base {
   using Element = float;
   using Floats = typename Base::Floats;
 
+  template <int kWidth>
   static float Widen(float* to, KvFormat format, const uint8_t* data, const uint8_t* scales) {
-    if (format == KvFormat::kBf16) {
-      MLA_UNROLL
-      for (int c = 0; c < kRowValues; c += kLanes<Base>) Base::WidenBf16(to + c, data + 2 * c);
-      return 1;
+    switch (format) {
+      case KvFormat::kBf16:
+        MLA_UNROLL
+        for (int c = 0; c < kWidth; c += kLanes<Base>) Base::WidenBf16(to + c, data + 2 * c);
+        return 1;
+      case KvFormat::kFp8:
+        MLA_UNROLL
+        for (int c = 0; c < kWidth; c += 16) Base::WidenFp8(to + c, data + c);
+        // One NaN in a row makes its score NaN, and so every output: the factor can stand for it.
+        return HasFp8Nan<kWidth>(data) ? FloatOf(kNanBits) : Load<float>(scales) * Base::kFp8Factor;
+      case KvFormat::kMxfp4:
+        for (int group = 0; group < kWidth / kMxGroupValues; ++group) {
+          Base::WidenFp4(to + group * kMxGroupValues, data + group * kMxGroupValues / 2,
+                         kMxValues[scales[group]].data());
+        }
+        return 1;
     }
-    if (format == KvFormat::kFp8) {
-      MLA_UNROLL
-      for (int c = 0; c < kRowValues; c += 16) Base::WidenFp8(to + c, data + c);
-      // One NaN in a row makes its score NaN, and so every output: the factor can stand for it.
-      return HasFp8Nan(data) ? FloatOf(kNanBits) : Load<float>(scales) * Base::kFp8Factor;
-    }
-    for (int group = 0; group < kMxGroups; ++group) {
-      Base::WidenFp4(to + group * kMxGroupValues, data + group * kMxGroupValues / 2,
-                     kMxValues[scales[group]].data());
-    }
-    return 1;
+    __builtin_unreachable();
   }
 
+  template <int kWidth>
   static bool HasFp8Nan(const uint8_t* data) {
     using Words = typename Base::Words;
     Words carries = {};  // Only the magnitude 0x7f carries into its byte's top bit.
     MLA_UNROLL
-    for (int c = 0; c < kRowValues; c += int{sizeof(Words)}) {
+    for (int c = 0; c < kWidth; c += int{sizeof(Words)}) {
       carries |= (Load<Words>(data + c) & 0x7f7f7f7f) + 0x01010101;
     }
     uint32_t any = 0;

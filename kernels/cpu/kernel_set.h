@@ -16,8 +16,8 @@ struct KernelSet {
   int32_t group_queries;  // The most that a split may have; a multiple of kPanelQueries.
   int32_t row_ns;         // A core's time for one row and one panel of queries, for the planner.
   size_t scratch_bytes;
-  // Leaves outputs, or partials: normalised floats in column order and a base-2 log-sum-exp.
-  // `scratch` is 64-byte aligned and belongs to the calling thread.
+  // Leaves its results as results.h does. `scratch` is 64-byte aligned and belongs to the calling
+  // thread.
   void (*attend)(const AttendArgs& args, const Split& split, void* scratch);
 };
 

@@ -49,6 +49,6 @@ using Isa = FloatIsa<Portable>;
 }  // namespace
 
 constinit const KernelSet kPortable =
-    SplitPass<Isa, VectorProducts<Isa>>::Describe("portable", /*row_ns=*/1800);
+    DescribeKernels<Isa, VectorProducts>("portable", /*row_ns=*/1800);
 
 }  // namespace mla::cpu

@@ -47,7 +47,7 @@ Floats RaiseLargest(Panel<Isa>& panel, const Tile<Isa>& tile, int first) {
     if (factor == 1) continue;
     panel.total[first + lane] *= factor;
     float* output = panel.output[first + lane];
-    for (int c = 0; c < kLatentValues; c += kLanes<Isa>) {
+    for (int c = 0; c < Isa::kValueWidth; c += kLanes<Isa>) {
       Store(output + c, Load<Floats>(output + c) * factor);
     }
   }

@@ -19,7 +19,9 @@
 
 #include "kernels/args.h"
 #include "kernels/cpu/kernel_set.h"
+#include "kernels/cpu/results.h"
 #include "kernels/rows/codec.h"
+#include "kernels/rows/dispatch.h"
 
 #define MLA_PRAGMA(text) _Pragma(#text)
 

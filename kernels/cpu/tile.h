@@ -3,6 +3,7 @@
 // `Isa` describes an instruction set:
 //   Floats, Words   vectors of floats and of uint32_t, of the same size
 //   Element         what the products multiply: float, or uint16_t for bf16
+//   kKeyWidth, kValueWidth   of a row; Shaped adds them
 //   kTileRows       rows between two updates of the softmax
 //   kStripRows      rows scored at a time; divides kTileRows
 //   kDepthRows      rows accumulated at a time; divides kTileRows
@@ -32,12 +33,18 @@ void Store(void* to, T value) {
   std::memcpy(to, &value, sizeof(T));
 }
 
+template <typename Base, RowShape kShape>
+struct Shaped : Base {
+  static constexpr int kKeyWidth = kShape.key_width;
+  static constexpr int kValueWidth = kShape.value_width;
+};
+
 template <typename Isa>
 constexpr int kLanes = sizeof(typename Isa::Floats) / sizeof(float);
 template <typename Isa>
 constexpr int kWordElements = sizeof(uint32_t) / sizeof(typename Isa::Element);
 template <typename Isa>
-constexpr int kRowWords = kRowValues / kWordElements<Isa>;
+constexpr int kRowWords = Isa::kKeyWidth / kWordElements<Isa>;
 
 constexpr int kLineBytes = 64;
 
@@ -45,7 +52,7 @@ constexpr int kLineBytes = 64;
 // and the last depth are zero.
 template <typename Isa>
 struct alignas(64) Tile {
-  typename Isa::Element buffer[Isa::kTileRows][kRowValues];
+  typename Isa::Element buffer[Isa::kTileRows][Isa::kKeyWidth];
   // Into the buffer, or straight into the cache.
   const typename Isa::Element* rows[Isa::kTileRows];
   float factors[Isa::kTileRows];
@@ -56,7 +63,7 @@ struct alignas(64) Tile {
 template <typename Isa>
 struct alignas(64) Panel {
   // Lets a product's last block of columns overhang, and spreads the queries over the cache's sets.
-  static constexpr int kOutputStride = kLatentValues + 16;
+  static constexpr int kOutputStride = Isa::kValueWidth + 16;
 
   uint32_t queries[kRowWords<Isa> / Isa::kStepWords][kPanelQueries][Isa::kStepWords];
   float output[kPanelQueries][kOutputStride];  // Not yet divided by `total`.
@@ -67,6 +74,14 @@ struct alignas(64) Panel {
   float largest[kPanelQueries];
   float total[kPanelQueries];
   int count;
+};
+
+// A Panel's sums over the laps that it has finished, relative to the largest score at that time.
+template <typename Isa>
+struct alignas(64) Carry {
+  float output[kPanelQueries][Isa::kValueWidth];
+  float largest[kPanelQueries];
+  float total[kPanelQueries];
 };
 
 // Where one accumulation stands among a tile's: there is one for each term of each panel.

@@ -19,7 +19,7 @@ class VectorProducts {
   void Score(Panel<Isa>& panel, const Tile<Isa>& tile, int strip, Prefetcher& prefetcher,
              const Chore& chore = {}) {
     static_assert(std::is_same_v<Chore, NoChore> ||
-                  (kPanelQueries == 2 * kVectorQueries && kPieces == 9));
+                  (kPanelQueries == 2 * kVectorQueries && kPieces * 64 == Isa::kKeyWidth));
     for (int first = 0; first < panel.count; first += 2 * kVectorQueries) {
       if (panel.count - first > kVectorQueries) {
         ScoreBlock<2>(panel, tile, strip, first, prefetcher, chore);
@@ -32,8 +32,8 @@ class VectorProducts {
   // The queries are the inner loop, so that a block of columns comes from L2 only once.
   void Accumulate(Panel<Isa>& panel, int term, const Tile<Isa>& tile, Pass /*pass*/,
                   Prefetcher& prefetcher) {
-    static_assert(RoundUp(kLatentValues, kBlockColumns) <= Panel<Isa>::kOutputStride);
-    for (int column = 0; column < kLatentValues; column += kBlockColumns) {
+    static_assert(RoundUp(Isa::kValueWidth, kBlockColumns) <= Panel<Isa>::kOutputStride);
+    for (int column = 0; column < Isa::kValueWidth; column += kBlockColumns) {
       for (int first = 0; first < panel.count; first += Isa::kValueQueries) {
         AccumulateBlock(panel, term, tile, first, column, prefetcher);
       }
@@ -48,8 +48,8 @@ class VectorProducts {
   static constexpr int kSteps = Isa::kDepthRows / kWordElements<Isa>;
   static constexpr int kStepElements = Isa::kStepWords * kWordElements<Isa>;
   // Of each row of a chore.
-  static constexpr int kPieces = kRowValues / (kSteps * kStepElements) / Isa::kStripRows;
-  static_assert(kPieces * Isa::kStripRows * kSteps * kStepElements == kRowValues);
+  static constexpr int kPieces = Isa::kKeyWidth / (kSteps * kStepElements) / Isa::kStripRows;
+  static_assert(kPieces * Isa::kStripRows * kSteps * kStepElements == Isa::kKeyWidth);
 
   template <int kVectors, typename Chore>
   [[gnu::noinline]] static void ScoreBlock(Panel<Isa>& panel, const Tile<Isa>& tile, int strip,
@@ -70,7 +70,7 @@ class VectorProducts {
           for (int v = 0; v < kVectors; ++v) queries[v] = Load<Floats>(query + v * kLanes<Isa>);
           MLA_UNROLL
           for (int r = 0; r < Isa::kStripRows; ++r) {
-            const Floats key = Isa::BroadcastStep(keys + r * kRowValues);
+            const Floats key = Isa::BroadcastStep(keys + r * Isa::kKeyWidth);
             MLA_UNROLL
             for (int v = 0; v < kVectors; ++v) sums[r][v] = Isa::Dot(sums[r][v], key, queries[v]);
           }

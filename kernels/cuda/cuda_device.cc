@@ -22,6 +22,14 @@ absl::Status Check(cudaError_t error, const char* what,
   return {code, absl::StrCat("CUDA failed to ", what, ": ", cudaGetErrorString(error))};
 }
 
+// The runtime keeps a current GPU for each thread. A device that was opened by its index makes that
+// GPU current before each call, so that any thread can use it.
+cudaError_t Select(std::optional<int> index) { return index ? cudaSetDevice(*index) : cudaSuccess; }
+
+// As Check, in a class that has an `index_`.
+#define MLA_CUDA(call, what) \
+  Check(Select(index_) == cudaSuccess ? (call) : cudaGetLastError(), what)
+
 cudaStream_t Native(Stream stream) { return static_cast<cudaStream_t>(stream.native); }
 
 // Owns a handle of the runtime.
@@ -30,42 +38,52 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cudaError_t (*)(Han
 
 class CudaEvent final : public Event {
  public:
-  explicit CudaEvent(cudaEvent_t event) : event_(event, cudaEventDestroy) {}
+  CudaEvent(std::optional<int> index, cudaEvent_t event)
+      : index_(index), event_(event, cudaEventDestroy) {}
 
   absl::Status Record(Stream stream) override {
-    return Check(cudaEventRecord(event_.get(), Native(stream)), "record an event");
+    return MLA_CUDA(cudaEventRecord(event_.get(), Native(stream)), "record an event");
   }
 
   absl::StatusOr<bool> Done() override {
+    MLA_RETURN_IF_ERROR(Check(Select(index_), "select the GPU"));
     const cudaError_t error = cudaEventQuery(event_.get());
     if (error == cudaErrorNotReady) return false;
     MLA_RETURN_IF_ERROR(Check(error, "run a step"));
     return true;
   }
 
-  absl::Status Wait() override { return Check(cudaEventSynchronize(event_.get()), "run a step"); }
+  absl::Status Wait() override {
+    return MLA_CUDA(cudaEventSynchronize(event_.get()), "run a step");
+  }
 
   absl::Status Precede(Stream stream) override {
-    return Check(cudaStreamWaitEvent(Native(stream), event_.get()), "order two streams");
+    return MLA_CUDA(cudaStreamWaitEvent(Native(stream), event_.get()), "order two streams");
   }
 
   absl::StatusOr<double> SecondsSince(const Event& earlier) override {
     float milliseconds = 0;
-    MLA_RETURN_IF_ERROR(
-        Check(cudaEventElapsedTime(
-                  &milliseconds, static_cast<const CudaEvent&>(earlier).event_.get(), event_.get()),
-              "time an event"));
+    MLA_RETURN_IF_ERROR(MLA_CUDA(
+        cudaEventElapsedTime(&milliseconds, static_cast<const CudaEvent&>(earlier).event_.get(),
+                             event_.get()),
+        "time an event"));
     return milliseconds * 1e-3;
   }
 
  private:
+  const std::optional<int> index_;
   Owned<cudaEvent_t> event_;
 };
 
 class CudaDevice final : public Device {
  public:
-  CudaDevice(const cudaDeviceProp& properties, float bytes_per_ns, cudaStream_t stream)
-      : info_{"cuda", properties.name, kKernels},
+  CudaDevice(std::optional<int> index, const cudaDeviceProp& properties, float bytes_per_ns,
+             cudaStream_t stream)
+      : index_(index),
+        info_{.backend = "cuda",
+              .device_name = properties.name,
+              .kernels = kKernels,
+              .capabilities = {.asynchronous = true, .needs_self_test = true}},
         multiprocessors_(properties.multiProcessorCount),
         bytes_per_ns_(bytes_per_ns),
         stream_(stream, cudaStreamDestroy) {}
@@ -74,7 +92,7 @@ class CudaDevice final : public Device {
     for (Owned<cudaStream_t>* owner : {&in_stream_, &out_stream_}) {
       cudaStream_t stream = nullptr;
       MLA_RETURN_IF_ERROR(
-          Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream"));
+          MLA_CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream"));
       owner->reset(stream);
     }
     return absl::OkStatus();
@@ -83,14 +101,15 @@ class CudaDevice final : public Device {
   const DeviceInfo& info() const override { return info_; }
   Stream stream() const override { return {stream_.get()}; }
 
-  KernelModel Model(KvFormat format, Precision precision, int32_t max_queries) const override {
-    return CostModel(format, precision, max_queries, multiprocessors_, bytes_per_ns_);
+  KernelModel Model(const RowLayout& layout, Precision precision,
+                    int32_t max_queries) const override {
+    return CostModel(layout, precision, max_queries, multiprocessors_, bytes_per_ns_);
   }
 
   absl::StatusOr<size_t> FreeBytes() const override {
     size_t free = 0;
     size_t total = 0;
-    MLA_RETURN_IF_ERROR(Check(cudaMemGetInfo(&free, &total), "measure the free memory"));
+    MLA_RETURN_IF_ERROR(MLA_CUDA(cudaMemGetInfo(&free, &total), "measure the free memory"));
     return free;
   }
 
@@ -98,42 +117,43 @@ class CudaDevice final : public Device {
     const bool pinned = memory == Memory::kPinned;
     void* pointer = nullptr;
     MLA_RETURN_IF_ERROR(
-        Check(pinned ? cudaMallocHost(&pointer, bytes) : cudaMalloc(&pointer, bytes),
-              absl::StrCat("allocate ", bytes, " bytes").c_str()));
-    return Buffer(static_cast<uint8_t*>(pointer), pinned ? cudaFreeHost : cudaFree);
+        MLA_CUDA(pinned ? cudaMallocHost(&pointer, bytes) : cudaMalloc(&pointer, bytes),
+                 absl::StrCat("allocate ", bytes, " bytes").c_str()));
+    return Own(pointer, pinned ? cudaFreeHost : cudaFree);
   }
 
   absl::StatusOr<std::unique_ptr<Event>> CreateEvent() override {
     cudaEvent_t event = nullptr;
-    MLA_RETURN_IF_ERROR(Check(cudaEventCreate(&event), "create an event"));
-    return std::make_unique<CudaEvent>(event);
+    MLA_RETURN_IF_ERROR(MLA_CUDA(cudaEventCreate(&event), "create an event"));
+    return std::make_unique<CudaEvent>(index_, event);
   }
 
   absl::Status CopyToDevice(Stream stream, void* to, const void* from, size_t bytes) override {
-    return Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, Native(stream)),
-                 "copy to the device");
+    return MLA_CUDA(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, Native(stream)),
+                    "copy to the device");
   }
 
   absl::Status CopyToHost(Stream stream, void* to, const void* from, size_t bytes) override {
-    return Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, Native(stream)),
-                 "copy to the host");
+    return MLA_CUDA(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, Native(stream)),
+                    "copy to the host");
   }
 
   absl::Status Fill(Stream stream, void* to, uint8_t value, size_t bytes) override {
-    return Check(cudaMemsetAsync(to, value, bytes, Native(stream)), "fill memory");
+    return MLA_CUDA(cudaMemsetAsync(to, value, bytes, Native(stream)), "fill memory");
   }
 
   absl::Status Synchronize(Stream stream) override {
-    return Check(cudaStreamSynchronize(Native(stream)), "run a stream");
+    return MLA_CUDA(cudaStreamSynchronize(Native(stream)), "run a stream");
   }
 
   // The copy kernel uses host addresses, so they must be the device's too.
   absl::StatusOr<Buffer> Pin(std::span<uint8_t> memory) override {
-    MLA_RETURN_IF_ERROR(Check(
+    MLA_RETURN_IF_ERROR(MLA_CUDA(
         cudaHostRegister(memory.data(), memory.size(), cudaHostRegisterMapped), "pin memory"));
-    Buffer pinned(memory.data(), cudaHostUnregister);
+    Buffer pinned = Own(memory.data(), cudaHostUnregister);
     void* address = nullptr;
-    MLA_RETURN_IF_ERROR(Check(cudaHostGetDevicePointer(&address, memory.data(), 0), "map memory"));
+    MLA_RETURN_IF_ERROR(
+        MLA_CUDA(cudaHostGetDevicePointer(&address, memory.data(), 0), "map memory"));
     if (address == memory.data()) return pinned;
     return absl::UnimplementedError("this GPU sees pinned memory at addresses of its own");
   }
@@ -151,7 +171,8 @@ class CudaDevice final : public Device {
         short_copies <= kShortEngineCopies) {
       return Device::CopyPinned(stream, direction, copies);
     }
-    return Check(LaunchPinnedCopies(Native(stream), copies.data(), copies.size()), "launch a copy");
+    return MLA_CUDA(LaunchPinnedCopies(Native(stream), copies.data(), copies.size()),
+                    "launch a copy");
   }
 
   size_t min_pinned_copy_bytes() const override { return 2 << 10; }
@@ -160,44 +181,44 @@ class CudaDevice final : public Device {
   }
 
   absl::Status UpdateTable(Stream stream, const UpdateTableArgs& args) override {
-    return Check(LaunchUpdateTable(Native(stream), args), "launch the table update");
+    return MLA_CUDA(LaunchUpdateTable(Native(stream), args), "launch the table update");
   }
 
   absl::Status CopyPages(Stream stream, const CopyPagesArgs& args) override {
-    return Check(LaunchCopyPages(Native(stream), args), "launch the page copy");
+    return MLA_CUDA(LaunchCopyPages(Native(stream), args), "launch the page copy");
   }
 
   absl::Status WriteRows(Stream stream, const TransferArgs& args) override {
-    return Check(LaunchWriteRows(Native(stream), args), "launch the row writer");
+    return MLA_CUDA(LaunchWriteRows(Native(stream), args), "launch the row writer");
   }
 
   absl::Status ReadRows(Stream stream, const TransferArgs& args) override {
-    return Check(LaunchReadRows(Native(stream), args), "launch the row reader");
+    return MLA_CUDA(LaunchReadRows(Native(stream), args), "launch the row reader");
   }
 
   absl::Status LocateRows(Stream stream, const LocateRowsArgs& args) override {
-    return Check(LaunchLocateRows(Native(stream), args), "launch the row look-up");
+    return MLA_CUDA(LaunchLocateRows(Native(stream), args), "launch the row look-up");
   }
 
   absl::Status Attend(Stream stream, const AttendArgs& args) override {
     MLA_RETURN_IF_ERROR(
-        Check(LaunchAttention(Native(stream), args, multiprocessors_), "launch attention"));
-    if (args.merge_count == 0) return absl::OkStatus();
-    return Check(LaunchReduce(Native(stream), args, multiprocessors_), "launch the reduce");
+        MLA_CUDA(LaunchAttention(Native(stream), args, multiprocessors_), "launch attention"));
+    if (args.plan.merge_count == 0) return absl::OkStatus();
+    return MLA_CUDA(LaunchReduce(Native(stream), args, multiprocessors_), "launch the reduce");
   }
 
   absl::Status StreamRead(Stream stream, const void* from, size_t bytes) override {
-    return Check(LaunchStreamRead(Native(stream), from, bytes), "launch the stream read");
+    return MLA_CUDA(LaunchStreamRead(Native(stream), from, bytes), "launch the stream read");
   }
 
   absl::StatusOr<bool> Capturing(Stream stream) override {
     cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-    MLA_RETURN_IF_ERROR(Check(cudaStreamIsCapturing(Native(stream), &status), "query a stream"));
+    MLA_RETURN_IF_ERROR(MLA_CUDA(cudaStreamIsCapturing(Native(stream), &status), "query a stream"));
     return status != cudaStreamCaptureStatusNone;
   }
 
   absl::StatusOr<Work> Capture(Stream stream, Work work) override {
-    MLA_RETURN_IF_ERROR(Check(
+    MLA_RETURN_IF_ERROR(MLA_CUDA(
         cudaStreamBeginCapture(Native(stream), cudaStreamCaptureModeThreadLocal), "begin a graph"));
     const absl::Status queued = work();
     cudaGraph_t graph = nullptr;
@@ -206,14 +227,23 @@ class CudaDevice final : public Device {
     MLA_RETURN_IF_ERROR(queued);
     MLA_RETURN_IF_ERROR(Check(ended, "end a graph"));
     cudaGraphExec_t executable = nullptr;
-    MLA_RETURN_IF_ERROR(Check(cudaGraphInstantiate(&executable, graph, 0), "instantiate a graph"));
+    MLA_RETURN_IF_ERROR(
+        MLA_CUDA(cudaGraphInstantiate(&executable, graph, 0), "instantiate a graph"));
     const std::shared_ptr<CUgraphExec_st> shared(executable, cudaGraphExecDestroy);
-    return [shared, stream] {
-      return Check(cudaGraphLaunch(shared.get(), Native(stream)), "launch a graph");
+    return [this, shared, stream] {
+      return MLA_CUDA(cudaGraphLaunch(shared.get(), Native(stream)), "launch a graph");
     };
   }
 
  private:
+  // Owns `memory` until `release` is called on it.
+  Buffer Own(void* memory, cudaError_t (*release)(void*)) const {
+    return Buffer(static_cast<uint8_t*>(memory), [index = index_, release](uint8_t* owned) {
+      if (Select(index) == cudaSuccess) release(owned);
+    });
+  }
+
+  const std::optional<int> index_;
   const DeviceInfo info_;
   const int multiprocessors_;
   const float bytes_per_ns_;
@@ -241,6 +271,10 @@ absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const DeviceOptions& options)
   if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) {
     return absl::UnavailableError("no NVIDIA driver is installed");
   }
+  int count = 0;
+  MLA_RETURN_IF_ERROR(Check(cudaGetDeviceCount(&count), "find a GPU", kUnavailable));
+  MLA_RETURN_IF_ERROR(CheckDeviceIndex(options, count));
+  MLA_RETURN_IF_ERROR(Check(Select(options.index), "select the GPU", kUnavailable));
   int device = 0;
   cudaDeviceProp properties{};
   MLA_RETURN_IF_ERROR(Check(cudaGetDevice(&device), "find a GPU", kUnavailable));
@@ -259,7 +293,7 @@ absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const DeviceOptions& options)
   cudaStream_t stream = nullptr;
   MLA_RETURN_IF_ERROR(
       Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream"));
-  auto opened = std::make_unique<CudaDevice>(properties, bytes_per_ns, stream);
+  auto opened = std::make_unique<CudaDevice>(options.index, properties, bytes_per_ns, stream);
   MLA_RETURN_IF_ERROR(opened->CreateCopyStreams());
   return opened;
 }

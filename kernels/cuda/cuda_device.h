@@ -1,4 +1,4 @@
-// The cuda backend's device: an sm90 GPU, the first that the process can see.
+// The cuda backend's device: an sm90 GPU.
 #pragma once
 
 #include <memory>

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstddef>
 #include <cstring>
+#include <type_traits>
 
 #include "absl/strings/str_cat.h"
 
@@ -62,6 +63,21 @@ absl::StatusOr<HipApi> LoadHip(std::span<const char* const> libraries) {
   }
   return absl::UnavailableError(
       absl::StrCat("no HIP runtime (", reason, "); an MI355X needs ROCm 7 or later"));
+}
+
+HipApi OnGpu(HipApi api, int index) {
+  const auto select = api.hipSetDevice;
+#define MLA_SELECT_FIRST(name)                                                \
+  api.name = [=, call = api.name](auto... arguments) {                        \
+    const hipError_t error = select(index);                                   \
+    if constexpr (std::is_same_v<decltype(call(arguments...)), hipError_t>) { \
+      if (error != hipSuccess) return error;                                  \
+    }                                                                         \
+    return call(arguments...);                                                \
+  };
+  MLA_HIP_FUNCTIONS(MLA_SELECT_FIRST)
+#undef MLA_SELECT_FIRST
+  return api;
 }
 
 }  // namespace mla::gfx950

@@ -16,6 +16,7 @@
   X(hipGetLastError)          \
   X(hipGetDeviceCount)        \
   X(hipGetDevice)             \
+  X(hipSetDevice)             \
   X(hipDeviceGetAttribute)    \
   X(hipMemGetInfo)            \
   X(hipMalloc)                \
@@ -63,6 +64,7 @@ struct HipApi {
 
   // Stands for hipGetDeviceProperties, whose name and struct differ between versions.
   std::function<hipError_t(GpuIdentity* identity, int device)> get_identity;
+  bool simulated = false;
 };
 
 inline constexpr const char* kHipLibraries[] = {
@@ -73,5 +75,8 @@ inline constexpr const char* kHipLibraries[] = {
 // Binds the first of `libraries` that loads, and leaves it loaded. UNAVAILABLE if none does, or if
 // that one lacks a function.
 absl::StatusOr<HipApi> LoadHip(std::span<const char* const> libraries = kHipLibraries);
+
+// The same functions, but each first makes GPU `index` the calling thread's current one.
+HipApi OnGpu(HipApi api, int index);
 
 }  // namespace mla::gfx950

@@ -71,6 +71,9 @@ absl::StatusOr<std::unique_ptr<HipDevice>> HipDevice::Create(HipApi api, const s
   }
   std::unique_ptr<HipDevice> device(new HipDevice(std::move(api)));
   device->info_.backend = backend;
+  const bool simulated = device->api_.simulated;
+  device->info_.capabilities = {
+      .asynchronous = !simulated, .simulated = simulated, .needs_self_test = true};
   device->info_.kernels = kernels.empty() ? kTunedKernels : kernels;
   MLA_RETURN_IF_ERROR(device->Identify());
   MLA_RETURN_IF_ERROR(device->LoadKernels());
@@ -128,9 +131,10 @@ bool HipDevice::FallBack(const std::string& reason) {
   return true;
 }
 
-KernelModel HipDevice::Model(KvFormat format, Precision precision, int32_t max_queries) const {
-  return plain() ? PlainModel(format, compute_units_)
-                 : TunedModel(ShapeFor(format, precision, max_queries), compute_units_);
+KernelModel HipDevice::Model(const RowLayout& layout, Precision precision,
+                             int32_t max_queries) const {
+  return plain() ? PlainModel(layout, compute_units_)
+                 : TunedModel(ShapeFor(layout, precision, max_queries), compute_units_);
 }
 
 absl::StatusOr<size_t> HipDevice::FreeBytes() const {
@@ -225,16 +229,16 @@ absl::Status HipDevice::LocateRows(Stream stream, const LocateRowsArgs& args) {
 absl::Status HipDevice::Attend(Stream stream, const AttendArgs& args) {
   const Kernel kernel =
       plain() ? Kernel::mla_attend_plain
-              : KernelFor(ShapeFor(args.cache.format, args.precision, args.group_queries));
-  MLA_RETURN_IF_ERROR(Launch(stream, kernel, args.worker_count, &args));
-  if (args.merge_count == 0) return absl::OkStatus();
+              : KernelFor(ShapeFor(args.cache.layout, args.precision, args.plan.group_queries));
+  MLA_RETURN_IF_ERROR(Launch(stream, kernel, args.plan.worker_count, &args));
+  if (args.plan.merge_count == 0) return absl::OkStatus();
   // A workgroup for each query that a group could have, and no more than an item has.
   AttendArgs reduce = args;
-  reduce.group_queries = std::min(args.group_queries, args.max_queries);
-  return Launch(
-      stream, Kernel::mla_reduce,
-      int64_t{args.merge_count} * reduce.group_queries * 2 * ReduceWays(args.max_split_count),
-      &reduce);
+  reduce.plan.group_queries = std::min(args.plan.group_queries, args.plan.max_queries);
+  return Launch(stream, Kernel::mla_reduce,
+                int64_t{args.plan.merge_count} * reduce.plan.group_queries *
+                    ReduceWaves(args.cache.layout, ReduceWays(args.plan.max_split_count)),
+                &reduce);
 }
 
 absl::Status HipDevice::StreamRead(Stream stream, const void* from, size_t bytes) {

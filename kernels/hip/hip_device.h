@@ -22,7 +22,8 @@ class HipDevice final : public Device {
 
   const DeviceInfo& info() const override { return info_; }
   Stream stream() const override { return {stream_}; }
-  KernelModel Model(KvFormat format, Precision precision, int32_t max_queries) const override;
+  KernelModel Model(const RowLayout& layout, Precision precision,
+                    int32_t max_queries) const override;
   bool FallBack(const std::string& reason) override;
 
   absl::StatusOr<size_t> FreeBytes() const override;

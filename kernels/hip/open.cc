@@ -24,16 +24,26 @@ absl::StatusOr<model::Defects> DefectsFromEnvironment() {
       "MLA_SIM_DEFECT is \"", name, "\", expected transposed-read, fp8-k-order or shuffle"));
 }
 
+absl::StatusOr<std::unique_ptr<Device>> Open(HipApi api, const char* backend,
+                                             const DeviceOptions& options) {
+  // With no GPU at all, Create says what is missing.
+  if (int count = 0; options.index && api.hipGetDeviceCount(&count) == hipSuccess && count > 0) {
+    MLA_RETURN_IF_ERROR(CheckDeviceIndex(options, count));
+    api = OnGpu(std::move(api), *options.index);
+  }
+  return HipDevice::Create(std::move(api), backend, options.kernels);
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const DeviceOptions& options) {
   MLA_ASSIGN_OR_RETURN(HipApi api, LoadHip());
-  return HipDevice::Create(std::move(api), "hip", options.kernels);
+  return Open(std::move(api), "hip", options);
 }
 
 absl::StatusOr<std::unique_ptr<Device>> OpenSimulator(const DeviceOptions& options) {
   MLA_ASSIGN_OR_RETURN(const model::Defects defects, DefectsFromEnvironment());
-  return HipDevice::Create(model::SimulateHip({.defects = defects}), "gfx950-sim", options.kernels);
+  return Open(model::SimulateHip({.defects = defects}), "gfx950-sim", options);
 }
 
 }  // namespace mla::gfx950

@@ -96,11 +96,11 @@ class PlanWriter {
         gang_size_(gang_size),
         plan_(plan),
         last_(static_cast<size_t>(gangs) * gang_size, kNoSplit) {
-    plan.worker_count = gangs * gang_size;
+    static_cast<PlanCounts&>(plan) = {.worker_count = gangs * gang_size,
+                                      .group_queries = model.group_queries};
+    for (const PlanItem& item : items) plan.max_queries = std::max(plan.max_queries, item.queries);
     plan.splits.resize(plan.worker_count);
     plan.merges.clear();
-    plan.partial_count = 0;
-    plan.max_split_count = 0;
   }
 
   void Add(const Job& job, const Cut& cut) {
@@ -135,6 +135,7 @@ class PlanWriter {
           .next = kNoSplit};
       if (piece.index == 0 && piece.count > 1) {
         plan_.merges.emplace_back() = {begin, count, partials, piece.count};
+        ++plan_.merge_count;
         plan_.partial_count += count * piece.count;
         plan_.max_split_count = std::max(plan_.max_split_count, piece.count);
       }

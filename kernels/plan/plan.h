@@ -31,18 +31,24 @@ struct PlanItem {
   bool operator==(const PlanItem&) const = default;
 };
 
-struct Plan {
+// A plan on the host. Once its tables are on the device, `PlanView{plan, splits, merges, scratch}`
+// launches it.
+struct Plan : PlanCounts {
   std::vector<Split> splits;  // The first worker_count are the workers' first splits.
   std::vector<Merge> merges;
-  int32_t worker_count = 0;
-  int32_t partial_count = 0;
-  int32_t max_split_count = 0;
 };
 
 // No plan of PlanSplits has more partials than this: a worker shares at most its first and its
 // last group with others.
 constexpr int32_t MaxPartials(const KernelModel& model) {
   return 2 * model.workers * model.group_queries;
+}
+
+// Nor does one need more scratch than this.
+constexpr uint64_t MaxScratchBytes(RowShape shape, const KernelModel& model) {
+  return ScratchBytes(shape, {.worker_count = model.workers,
+                              .partial_count = MaxPartials(model),
+                              .group_queries = model.group_queries});
 }
 
 // Replaces `plan` with the cheapest way to deal `items` to the workers, reusing its storage.

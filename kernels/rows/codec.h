@@ -132,10 +132,11 @@ constexpr float RowValue(DType dtype, const uint8_t* data, const uint8_t* scales
       return LoadF32(data + 4 * column);
     case DType::kFp8:
       return Fp8ToFloat(data[column]) * LoadF32(scales);
-    default:
+    case DType::kMxfp4:
       return Fp4ToFloat(data[column / 2] >> (column % 2 * 4)) *
              E8m0ToFloat(scales[column / kMxGroupValues]);
   }
+  __builtin_unreachable();
 }
 
 }  // namespace mla

@@ -12,7 +12,8 @@
 namespace mla {
 namespace {
 
-constexpr int kFlashMlaGroupValues = 128;
+constexpr int kWidth = kForeignShape.key_width;
+constexpr int kLatent = kForeignShape.value_width;
 
 using CodeTable = std::array<float, 256>;
 
@@ -44,28 +45,40 @@ struct WideRow {
     return LargestOf(std::span(values).subspan(first, count));
   }
 
-  std::array<float, kRowValues> values;
+  std::array<float, kWidth> values;
   float source_scale = 0;  // Of the codes that give the largest value.
 };
 
-WideRow Widen(ForeignFormat from, const uint8_t* data, const uint8_t* scales) {
+WideRow WidenFnuz(const uint8_t* data, const uint8_t* scales) {
   WideRow row;
-  if (from == ForeignFormat::kFnuz) {
-    row.source_scale = LoadF32(scales);
-    row.AddCodes(kFnuzValues, data, 0, kRowValues, row.source_scale);
-    return row;
-  }
-  const uint8_t* tail = data + kLatentValues;
+  row.source_scale = LoadF32(scales);
+  row.AddCodes(kFnuzValues, data, 0, kWidth, row.source_scale);
+  return row;
+}
+
+WideRow WidenFlashMla(const uint8_t* data) {
+  WideRow row;
+  const uint8_t* tail = data + kLatent;
   int32_t largest = -1;
-  for (int first = 0; first < kLatentValues; first += kFlashMlaGroupValues, tail += sizeof(float)) {
+  for (int first = 0; first < kLatent; first += kFlashMlaGroupValues, tail += sizeof(float)) {
     const int32_t own = row.AddCodes(kOcpValues, data, first, kFlashMlaGroupValues, LoadF32(tail));
     if (own > largest) row.source_scale = LoadF32(tail);
     largest = std::max(largest, own);
   }
-  for (int i = kLatentValues; i < kRowValues; ++i, tail += sizeof(uint16_t)) {
+  for (int i = kLatent; i < kWidth; ++i, tail += sizeof(uint16_t)) {
     row.values[i] = Bf16ToFloat(LoadU16(tail));
   }
   return row;
+}
+
+WideRow Widen(ForeignFormat from, const uint8_t* data, const uint8_t* scales) {
+  switch (from) {
+    case ForeignFormat::kFnuz:
+      return WidenFnuz(data, scales);
+    case ForeignFormat::kFlashMla:
+      return WidenFlashMla(data);
+  }
+  __builtin_unreachable();
 }
 
 // The least power of two times the source's scale under which nothing clips.
@@ -88,11 +101,11 @@ void StoreForeignRow(KvFormat format, uint8_t* to_data, uint8_t* to_scales, Fore
   const WideRow row = Widen(from, data, scales);
   if (format != KvFormat::kFp8) {
     return StoreRow(format, to_data, to_scales, DType::kF32,
-                    reinterpret_cast<const uint8_t*>(row.values.data()), nullptr);
+                    reinterpret_cast<const uint8_t*>(row.values.data()), nullptr, kForeignShape);
   }
   const float scale = AlignedScale(row);
-  std::array<uint8_t, kRowValues> codes;
-  for (int i = 0; i < kRowValues; ++i) codes[i] = QuantiseFp8(row.values[i], scale);
+  std::array<uint8_t, kWidth> codes;
+  for (int i = 0; i < kWidth; ++i) codes[i] = QuantiseFp8(row.values[i], scale);
   std::memcpy(to_data, codes.data(), sizeof(codes));
   std::memcpy(to_scales, &scale, sizeof(scale));
 }

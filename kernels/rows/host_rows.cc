@@ -9,26 +9,26 @@
 namespace mla {
 namespace {
 
-using Row = std::array<float, kRowValues>;
+using Row = std::span<const float>;
 
-void StoreBf16(uint8_t* data, const Row& row) {
-  std::array<uint16_t, kRowValues> codes;
-  for (int i = 0; i < kRowValues; ++i) codes[i] = FloatToBf16(row[i]);
-  std::memcpy(data, codes.data(), sizeof(codes));
+void StoreBf16(uint8_t* data, Row row) {
+  std::array<uint16_t, kMaxKeyWidth> codes;
+  for (size_t i = 0; i < row.size(); ++i) codes[i] = FloatToBf16(row[i]);
+  std::memcpy(data, codes.data(), row.size() * sizeof(uint16_t));
 }
 
-void StoreFp8(uint8_t* data, uint8_t* scales, const Row& row) {
+void StoreFp8(uint8_t* data, uint8_t* scales, Row row) {
   int32_t largest = 0;  // Signed, which SSE2 can compare.
   for (const float value : row) largest = std::max<int32_t>(largest, FiniteMagnitudeBits(value));
   const float scale = Fp8Scale(largest);
-  std::array<uint8_t, kRowValues> codes;
-  for (int i = 0; i < kRowValues; ++i) codes[i] = QuantiseFp8(row[i], scale);
-  std::memcpy(data, codes.data(), sizeof(codes));
+  std::array<uint8_t, kMaxKeyWidth> codes;
+  for (size_t i = 0; i < row.size(); ++i) codes[i] = QuantiseFp8(row[i], scale);
+  std::memcpy(data, codes.data(), row.size());
   std::memcpy(scales, &scale, sizeof(scale));
 }
 
-void StoreMxfp4(uint8_t* data, uint8_t* scales, const Row& row) {
-  for (int group = 0; group < kMxGroups; ++group) {
+void StoreMxfp4(uint8_t* data, uint8_t* scales, Row row) {
+  for (size_t group = 0; group < row.size() / kMxGroupValues; ++group) {
     const float* values = &row[group * kMxGroupValues];
     uint32_t largest = 0;
     for (int i = 0; i < kMxGroupValues; ++i) largest = std::max(largest, MagnitudeBits(values[i]));
@@ -43,22 +43,24 @@ void StoreMxfp4(uint8_t* data, uint8_t* scales, const Row& row) {
 }  // namespace
 
 void StoreRow(KvFormat format, uint8_t* to_data, uint8_t* to_scales, DType dtype,
-              const uint8_t* data, const uint8_t* scales) {
+              const uint8_t* data, const uint8_t* scales, RowShape shape) {
+  const int width = shape.key_width;
   if (dtype == ToDType(format)) {
-    std::copy_n(data, DataBytes(format), to_data);
-    std::copy_n(scales, ScaleBytes(format), to_scales);
+    std::copy_n(data, DataBytes(dtype, width), to_data);
+    std::copy_n(scales, ScaleBytes(dtype, width), to_scales);
     return;
   }
-  Row row;
+  std::array<float, kMaxKeyWidth> values;
   if (dtype == DType::kF32) {
-    std::memcpy(row.data(), data, sizeof(row));
+    std::memcpy(values.data(), data, width * sizeof(float));
   } else if (dtype == DType::kBf16) {
-    std::array<uint16_t, kRowValues> codes;
-    std::memcpy(codes.data(), data, sizeof(codes));
-    std::ranges::transform(codes, row.begin(), [](uint16_t code) { return Bf16ToFloat(code); });
+    std::array<uint16_t, kMaxKeyWidth> codes;
+    std::memcpy(codes.data(), data, width * sizeof(uint16_t));
+    for (int i = 0; i < width; ++i) values[i] = Bf16ToFloat(codes[i]);
   } else {
-    for (int i = 0; i < kRowValues; ++i) row[i] = RowValue(dtype, data, scales, i);
+    for (int i = 0; i < width; ++i) values[i] = RowValue(dtype, data, scales, i);
   }
+  const Row row(values.data(), width);
   switch (format) {
     case KvFormat::kBf16:
       return StoreBf16(to_data, row);
@@ -69,14 +71,15 @@ void StoreRow(KvFormat format, uint8_t* to_data, uint8_t* to_scales, DType dtype
   }
 }
 
-EncodedRows EncodeRows(KvFormat format, std::span<const float> values) {
-  const size_t count = values.size() / kRowValues;
-  EncodedRows rows{ToDType(format), std::vector<uint8_t>(count * DataBytes(format)),
-                   std::vector<uint8_t>(count * ScaleBytes(format))};
+EncodedRows EncodeRows(KvFormat format, std::span<const float> values, RowShape shape) {
+  const RowLayout layout = PackedLayout(format, shape);
+  const size_t count = values.size() / shape.key_width;
+  EncodedRows rows{ToDType(format), std::vector<uint8_t>(count * layout.data_bytes()),
+                   std::vector<uint8_t>(count * layout.scale_bytes())};
   for (size_t i = 0; i < count; ++i) {
-    StoreRow(format, rows.data.data() + i * DataBytes(format),
-             rows.scales.data() + i * ScaleBytes(format), DType::kF32,
-             reinterpret_cast<const uint8_t*>(&values[i * kRowValues]), nullptr);
+    StoreRow(format, rows.data.data() + i * layout.data_bytes(),
+             rows.scales.data() + i * layout.scale_bytes(), DType::kF32,
+             reinterpret_cast<const uint8_t*>(&values[i * shape.key_width]), nullptr, shape);
   }
   return rows;
 }

@@ -11,7 +11,7 @@ namespace mla {
 
 // Stores one row of any type as a cache of `format` holds it: bit for bit if the types agree.
 void StoreRow(KvFormat format, uint8_t* to_data, uint8_t* to_scales, DType dtype,
-              const uint8_t* data, const uint8_t* scales);
+              const uint8_t* data, const uint8_t* scales, RowShape shape = kDefaultShape);
 
 // Rows as they travel on the wire, with scales for each.
 struct EncodedRows {
@@ -20,7 +20,8 @@ struct EncodedRows {
   std::vector<uint8_t> scales;
 };
 
-// Rounds `values` [n, 576] to `format`.
-EncodedRows EncodeRows(KvFormat format, std::span<const float> values);
+// Rounds `values` [n, key_width] to `format`.
+EncodedRows EncodeRows(KvFormat format, std::span<const float> values,
+                       RowShape shape = kDefaultShape);
 
 }  // namespace mla

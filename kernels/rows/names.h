@@ -8,16 +8,46 @@
 
 namespace mla {
 
+constexpr const char* NameOf(KvFormat format) {
+  switch (format) {
+    case KvFormat::kBf16:
+      return "bf16";
+    case KvFormat::kFp8:
+      return "fp8";
+    case KvFormat::kMxfp4:
+      return "mxfp4";
+  }
+  __builtin_unreachable();
+}
+
+constexpr const char* NameOf(Precision precision) {
+  switch (precision) {
+    case Precision::kDefault:
+      return "default";
+    case Precision::kBf16:
+      return "bf16";
+    case Precision::kFp8:
+      return "fp8";
+    case Precision::kMxfp4:
+      return "mxfp4";
+  }
+  __builtin_unreachable();
+}
+
 inline std::map<std::string, KvFormat> KvFormatsByName() {
-  return {{"bf16", KvFormat::kBf16}, {"fp8", KvFormat::kFp8}, {"mxfp4", KvFormat::kMxfp4}};
+  std::map<std::string, KvFormat> formats;
+  for (const RowLayout& rows : kRowLayouts) formats[NameOf(rows.format)] = rows.format;
+  return formats;
 }
 
 inline std::map<std::string, Precision> PrecisionsByName() {
-  return {{"default", Precision::kDefault}, {"fp8", Precision::kFp8}, {"mxfp4", Precision::kMxfp4}};
+  std::map<std::string, Precision> precisions;
+  for (const Precision precision : kPrecisions) precisions[NameOf(precision)] = precision;
+  return precisions;
 }
 
-constexpr const char* NameOf(KvFormat format) {
-  return format == KvFormat::kBf16 ? "bf16" : format == KvFormat::kFp8 ? "fp8" : "mxfp4";
+inline std::map<std::string, OutputType> OutputTypesByName() {
+  return {{"bf16", OutputType::kBf16}, {"f32", OutputType::kF32}};
 }
 
 }  // namespace mla

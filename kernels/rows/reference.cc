@@ -43,9 +43,9 @@ T Element(std::span<const uint8_t> bytes, size_t index) {
   return value;
 }
 
-double Dot(const double* a, const double* b) {
+double Dot(const double* a, const double* b, size_t width) {
   std::array<double, 4> sums = {};  // Four chains, for speed alone.
-  for (int i = 0; i < kRowValues; i += 4) {
+  for (size_t i = 0; i < width; i += 4) {
     for (int j = 0; j < 4; ++j) sums[j] += a[i + j] * b[i + j];
   }
   return sums[0] + sums[1] + sums[2] + sums[3];
@@ -54,13 +54,14 @@ double Dot(const double* a, const double* b) {
 }  // namespace
 
 std::vector<double> Decode(DType dtype, std::span<const uint8_t> data,
-                           std::span<const uint8_t> scales) {
+                           std::span<const uint8_t> scales, RowShape shape) {
   static const std::vector<double> bf16 = ValueTable(8, 7, Specials::kIeee);
   static const std::vector<double> f16 = ValueTable(5, 10, Specials::kIeee);
   static const std::vector<double> e4m3 = ValueTable(4, 3, Specials::kAllOnesIsNan);
   static const std::vector<double> e2m1 = ValueTable(2, 1, Specials::kNone);
 
-  std::vector<double> values(data.size() * kRowValues / DataBytes(dtype));
+  const size_t width = shape.key_width;
+  std::vector<double> values(data.size() * width / DataBytes(dtype, shape.key_width));
   double group_scale = 0;
   for (size_t i = 0; i < values.size(); ++i) {
     switch (dtype) {
@@ -74,7 +75,7 @@ std::vector<double> Decode(DType dtype, std::span<const uint8_t> data,
         values[i] = Element<float>(data, i);
         break;
       case DType::kFp8:
-        values[i] = e4m3[data[i]] * Element<float>(scales, scales.size() == 4 ? 0 : i / kRowValues);
+        values[i] = e4m3[data[i]] * Element<float>(scales, scales.size() == 4 ? 0 : i / width);
         break;
       case DType::kMxfp4:
         if (i % kMxGroupValues == 0) {
@@ -88,15 +89,19 @@ std::vector<double> Decode(DType dtype, std::span<const uint8_t> data,
   return values;
 }
 
-Answer Attend(std::span<const double> queries, std::span<const double> rows, double softmax_scale) {
-  const auto row_at = [&](size_t row) { return &rows[row * kRowValues]; };
-  return Attend(queries, rows.size() / kRowValues, row_at, softmax_scale);
+Answer Attend(std::span<const double> queries, std::span<const double> rows, double softmax_scale,
+              RowShape shape) {
+  const auto row_at = [&](size_t row) { return &rows[row * shape.key_width]; };
+  return Attend(queries, rows.size() / shape.key_width, row_at, softmax_scale, shape);
 }
 
 Answer Attend(std::span<const double> queries, size_t length,
-              const std::function<const double*(size_t)>& row_at, double softmax_scale) {
-  const size_t count = queries.size() / kRowValues;
-  Answer answer{std::vector<double>(count * kLatentValues), std::vector<double>(count, -kInfinity)};
+              const std::function<const double*(size_t)>& row_at, double softmax_scale,
+              RowShape shape) {
+  const size_t width = shape.key_width;
+  const size_t columns = shape.value_width;
+  const size_t count = queries.size() / width;
+  Answer answer{std::vector<double>(count * columns), std::vector<double>(count, -kInfinity)};
   if (length == 0) return answer;
 
   // Rows are the outer loops because the queries fit a cache and the rows may not.
@@ -105,23 +110,25 @@ Answer Attend(std::span<const double> queries, size_t length,
   for (size_t r = 0; r < length; ++r) {
     const double* row = row_at(r);
     for (size_t q = 0; q < count; ++q) {
-      scores[r * count + q] = softmax_scale * Dot(&queries[q * kRowValues], row);
+      scores[r * count + q] = softmax_scale * Dot(&queries[q * width], row, width);
       largest[q] = std::max(largest[q], scores[r * count + q]);
     }
   }
   std::vector<double> total(count);
   for (size_t r = 0; r < length; ++r) {
-    std::array<double, kLatentValues> value;
-    std::copy_n(row_at(r), kLatentValues, value.begin());
+    std::array<double, kMaxKeyWidth> value;
+    std::copy_n(row_at(r), columns, value.begin());
     for (size_t q = 0; q < count; ++q) {
       const double weight = std::exp(scores[r * count + q] - largest[q]);
       total[q] += weight;
-      double* output = &answer.output[q * kLatentValues];
-      for (int c = 0; c < kLatentValues; ++c) output[c] += weight * value[c];
+      double* output = &answer.output[q * columns];
+      for (size_t c = 0; c < columns; c += 4) {  // In fours, so that it is vectorised.
+        for (size_t j = 0; j < 4; ++j) output[c + j] += weight * value[c + j];
+      }
     }
   }
   for (size_t q = 0; q < count; ++q) {
-    for (int c = 0; c < kLatentValues; ++c) answer.output[q * kLatentValues + c] /= total[q];
+    for (size_t c = 0; c < columns; ++c) answer.output[q * columns + c] /= total[q];
     answer.lse[q] = largest[q] + std::log(total[q]);
   }
   return answer;
@@ -140,12 +147,14 @@ double RelativeError(std::span<const double> actual, std::span<const double> exp
   return std::isnan(error) ? kInfinity : error;
 }
 
-double WorstQueryError(std::span<const double> actual, std::span<const double> expected) {
+double WorstQueryError(std::span<const double> actual, std::span<const double> expected,
+                       RowShape shape) {
+  const size_t columns = shape.value_width;
   if (actual.size() != expected.size()) return kInfinity;
   double worst = 0;
-  for (size_t i = 0; i < actual.size(); i += kLatentValues) {
-    worst = std::max(
-        worst, RelativeError(actual.subspan(i, kLatentValues), expected.subspan(i, kLatentValues)));
+  for (size_t i = 0; i < actual.size(); i += columns) {
+    worst =
+        std::max(worst, RelativeError(actual.subspan(i, columns), expected.subspan(i, columns)));
   }
   return worst;
 }

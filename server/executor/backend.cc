@@ -83,7 +83,7 @@ class StreamBackend final : public Backend {
   const DeviceInfo& info() const override { return device_->info(); }
 
   KernelModel Model(Precision precision, int32_t queries) const override {
-    return device_->Model(options_.format, precision, queries);
+    return device_->Model(cache_.layout, precision, queries);
   }
 
   absl::StatusOr<Buffer> Pin(std::span<uint8_t> memory) override { return device_->Pin(memory); }
@@ -155,10 +155,9 @@ class StreamBackend final : public Backend {
   Buffer rows_;
   Buffer scales_;
   Buffer page_table_;
-  Buffer partial_output_;
-  Buffer partial_lse_;
+  Buffer scratch_;
   Buffer device_staging_;
-  CacheView cache_{.format = KvFormat::kBf16};
+  CacheView cache_ = {};
 
   std::array<Slot, kSlots> slots_;
   std::vector<PinnedCopy> copies_;
@@ -180,22 +179,21 @@ absl::Status StreamBackend::Allocate() {
     buffer = *std::move(result);
     return absl::OkStatus();
   };
-  const KvFormat format = options_.format;
+  const RowLayout layout = PackedLayout(options_.format).Paged(options_.page_tokens);
   const size_t slots = static_cast<size_t>(layer_slots()) * options_.layers;
   const size_t staging = options_.staging_bytes;
-  size_t partials = 0;
-  for (const Precision precision : {Precision::kDefault, Precision::kFp8, Precision::kMxfp4}) {
-    const KernelModel widest = device_->Model(format, precision, kMaxQueryTokens * kMaxHeads);
-    partials = std::max<size_t>(partials, MaxPartials(widest));
+  size_t scratch_bytes = 0;
+  for (const Precision precision : kPrecisions) {
+    const KernelModel widest = device_->Model(layout, precision, kMaxQueryTokens * kMaxHeads);
+    scratch_bytes = std::max<size_t>(scratch_bytes, MaxScratchBytes(layout, widest));
   }
   constexpr Memory kDevice = Memory::kDevice;
-  MLA_RETURN_IF_ERROR(allocate(rows_, "the cache", kDevice, slots * DataBytes(format)));
-  MLA_RETURN_IF_ERROR(allocate(scales_, "the cache's scales", kDevice, slots * ScaleBytes(format)));
+  MLA_RETURN_IF_ERROR(allocate(rows_, "the cache", kDevice, slots * layout.data_bytes()));
+  MLA_RETURN_IF_ERROR(
+      allocate(scales_, "the cache's scales", kDevice, slots * layout.scale_bytes()));
   MLA_RETURN_IF_ERROR(
       allocate(page_table_, "the page table", kDevice, options_.table_entries * sizeof(int32_t)));
-  MLA_RETURN_IF_ERROR(
-      allocate(partial_output_, "scratch", kDevice, partials * kLatentValues * sizeof(float)));
-  MLA_RETURN_IF_ERROR(allocate(partial_lse_, "scratch", kDevice, partials * sizeof(float)));
+  MLA_RETURN_IF_ERROR(allocate(scratch_, "scratch", kDevice, scratch_bytes));
   // On one stream, chunks can share the device's side of the staging.
   const size_t pairs = copy_streams_ ? kSlots : 1;
   const size_t stride = (staging + 255) / 256 * 256;
@@ -213,9 +211,7 @@ absl::Status StreamBackend::Allocate() {
   cache_ = {.rows = rows_.get(),
             .scales = scales_.get(),
             .page_table = reinterpret_cast<int32_t*>(page_table_.get()),
-            .scale_stride = ScaleBytes(format),
-            .page_shift = std::countr_zero(static_cast<uint32_t>(options_.page_tokens)),
-            .format = format};
+            .layout = layout};
   return absl::OkStatus();
 }
 
@@ -299,29 +295,24 @@ absl::Status StreamBackend::LaunchKernels(const Step& step, const Slot& slot) {
   CacheView cache = CacheFrom(cache_, int64_t{chunk.base_layer} * layer_slots());
   if (const Section lists = chunk.row_lists; lists.count > 0) {
     cache.page_table = reinterpret_cast<int32_t*>(slot.device_input + chunk.listed_rows_offset);
-    cache.page_shift = 0;
+    cache.layout = cache.layout.Paged(1);
     MLA_RETURN_IF_ERROR(device_->LocateRows(
         stream, {cache_, InInput<RowList>(slot, lists), cache.page_table, lists.count}));
   }
   return device_->Attend(
-      stream, {.cache = cache,
-               .splits = InInput<Split>(slot, chunk.splits),
-               .merges = InInput<Merge>(slot, chunk.merges),
-               .query = InInput<uint16_t>(slot, chunk.query),
-               .query_scales = InInput<float>(slot, chunk.query_scales),
-               .visible = InInput<int32_t>(slot, chunk.visible),
-               .output = reinterpret_cast<uint16_t*>(slot.device_output + chunk.output_offset),
-               .lse = reinterpret_cast<float*>(slot.device_output + chunk.lse_offset),
-               .partial_output = reinterpret_cast<float*>(partial_output_.get()),
-               .partial_lse = reinterpret_cast<float*>(partial_lse_.get()),
-               .worker_count = chunk.worker_count,
-               .merge_count = chunk.merges.count,
-               .max_split_count = chunk.max_split_count,
-               .group_queries = chunk.group_queries,
-               .max_queries = chunk.max_queries,
-               .heads = step.heads,
-               .softmax_scale = step.softmax_scale,
-               .precision = step.precision});
+      stream,
+      {.cache = cache,
+       .plan = {chunk.plan, InInput<Split>(slot, chunk.splits), InInput<Merge>(slot, chunk.merges),
+                reinterpret_cast<float*>(scratch_.get())},
+       .query = InInput<uint16_t>(slot, chunk.query),
+       .query_scales = InInput<float>(slot, chunk.query_scales),
+       .visible = InInput<int32_t>(slot, chunk.visible),
+       .output = slot.device_output + chunk.output_offset,
+       .lse = reinterpret_cast<float*>(slot.device_output + chunk.lse_offset),
+       .output_type = OutputType::kBf16,
+       .heads = step.heads,
+       .softmax_scale = step.softmax_scale,
+       .precision = step.precision});
 }
 
 absl::Status StreamBackend::RetireFinished() {

@@ -240,7 +240,7 @@ bool Stager::StageItems(const std::vector<AttendItem>& all, size_t& next, bool s
   if (chunk_->splits.count > 0) return false;  // A chunk has one launch, and one page table.
   // A plan has at most a split for each query, and one more for each worker.
   const KernelModel widest =
-      device_.Model(options_.format, step_->precision, kMaxQueryTokens * kMaxHeads);
+      device_.Model(PackedLayout(options_.format), step_->precision, kMaxQueryTokens * kMaxHeads);
   const size_t query_bytes = kQueryBytes + sizeof(float) + sizeof(int32_t) + kPlanBytes +
                              (sparse ? kListBytes / step_->heads + 1 : 0);
   const size_t room = std::min(InputRoom(MaxPartials(widest) / 2 * kPlanBytes) / query_bytes,
@@ -322,15 +322,17 @@ void Stager::StagePlan(std::span<const AttendItem> items) {
     chunk.base_layer = std::min(chunk.base_layer, item.where.layer);
   }
   plan_items_.clear();
+  int32_t max_queries = 0;
   for (const AttendItem& item : items) {
     const int32_t rows = std::ranges::max(std::span(item.visible).first(item.query_tokens));
     const int32_t queries = item.query_tokens * step_->heads;
     RowMap map = MapOf(item.where, chunk.base_layer);
     if (!lists_.empty()) map.table_begin = lists_[plan_items_.size()].first;
     plan_items_.push_back({map, rows, queries});
-    chunk.max_queries = std::max(chunk.max_queries, queries);
+    max_queries = std::max(max_queries, queries);
   }
-  const KernelModel model = device_.Model(options_.format, step_->precision, chunk.max_queries);
+  const KernelModel model =
+      device_.Model(PackedLayout(options_.format), step_->precision, max_queries);
   KeptPlan& kept = plans_[cursor_.piece++ % kMaxPieces];
   if (model != kept.model || plan_items_ != kept.items) {
     PlanSplits(plan_items_, model, kept.plan);
@@ -339,9 +341,7 @@ void Stager::StagePlan(std::span<const AttendItem> items) {
   }
   chunk.splits = Append<Split>(kept.plan.splits);
   chunk.merges = Append<Merge>(kept.plan.merges);
-  chunk.worker_count = kept.plan.worker_count;
-  chunk.max_split_count = kept.plan.max_split_count;
-  chunk.group_queries = model.group_queries;
+  chunk.plan = kept.plan;
 }
 
 }  // namespace mla

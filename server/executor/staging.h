@@ -60,10 +60,7 @@ struct Chunk {
   std::vector<DirectRange<uint8_t>> direct_outputs;  // By offset.
 
   int32_t base_layer = 0;  // The splits' slots count from the start of this layer.
-  int32_t worker_count = 0;
-  int32_t max_split_count = 0;
-  int32_t group_queries = 0;
-  int32_t max_queries = 0;
+  PlanCounts plan;
 };
 
 class Stager {

@@ -12,7 +12,7 @@
 namespace mla {
 namespace {
 
-struct RowLayout {
+struct RowSize {
   int data_bytes;
   int scale_bytes;
 };
@@ -23,8 +23,8 @@ bool IsForeign(v1::DType dtype) {
   return dtype == v1::DTYPE_FP8_E4M3_FNUZ || dtype == v1::DTYPE_FLASHMLA_FP8;
 }
 
-std::optional<RowLayout> LayoutOf(v1::DType dtype) {
-  const auto of = [](auto type) { return RowLayout{DataBytes(type), ScaleBytes(type)}; };
+std::optional<RowSize> LayoutOf(v1::DType dtype) {
+  const auto of = [](auto type) { return RowSize{DataBytes(type), ScaleBytes(type)}; };
   if (IsNative(dtype)) return of(static_cast<DType>(dtype));
   if (IsForeign(dtype)) return of(static_cast<ForeignFormat>(dtype));
   return std::nullopt;
@@ -46,7 +46,7 @@ absl::Status CheckTensor(absl::string_view field, const InputTensor& tensor, int
     return InvalidRequest(field, ".dtype is ", tensor.dtype, ", expected 1 (DTYPE_BF16) to ",
                           last_dtype, " (", v1::DType_Name(last_dtype), ")");
   }
-  const RowLayout layout = *LayoutOf(tensor.dtype);
+  const RowSize layout = *LayoutOf(tensor.dtype);
   const auto wrong = [&](const char* part, size_t bytes, const char* other, int64_t expected) {
     return InvalidRequest(field, part, " has ", bytes, " bytes, expected ", other, expected,
                           " for [", rows, ", 576] of ", v1::DType_Name(tensor.dtype));
@@ -102,7 +102,7 @@ ListedRows CopyList(const uint8_t* from, int32_t count, int32_t* to) {
 }  // namespace
 
 int64_t WholeRows(const InputTensor& tensor) {
-  const std::optional<RowLayout> layout = LayoutOf(tensor.dtype);
+  const std::optional<RowSize> layout = LayoutOf(tensor.dtype);
   return layout ? std::ssize(tensor.data) / layout->data_bytes : 0;
 }
 
@@ -112,7 +112,7 @@ absl::Status CheckQuery(absl::string_view field, const InputTensor& tensor, int6
 
 absl::StatusOr<int64_t> CheckRows(absl::string_view field, const InputTensor& tensor, int64_t rows,
                                   KvFormat format) {
-  if (const std::optional<RowLayout> layout = LayoutOf(tensor.dtype);
+  if (const std::optional<RowSize> layout = LayoutOf(tensor.dtype);
       layout && rows == WholeRows(tensor) && tensor.data.size() % layout->data_bytes != 0) {
     return InvalidRequest(field, ".data has ", tensor.data.size(),
                           " bytes, expected a multiple of ", layout->data_bytes,

@@ -113,7 +113,7 @@ TEST_F(ArgumentsTest, PlanOptions) {
   Refuses(kCreate, options_.max_query_tokens, 9, "max_query_tokens is 9, expected 1 to 8");
   Refuses(kCreate, options_.max_items, 0, "max_items is 0");
   Refuses(kCreate, options_.max_items, INT32_MAX, "max_items is 2147483647, expected 1 to 1048576");
-  Refuses(kCreate, options_.precision, 3, "precision is 3");
+  Refuses(kCreate, options_.precision, 4, "precision is 4");
   Refuses(kCreate, options_.flags, 2, "flags is 2");
 }
 

@@ -47,7 +47,7 @@ class LibraryTest : public testing::TestWithParam<const char*> {
   void RecordCpuLaunches() {
     static cpu::KernelSet recording = cpu::kPortable;
     recording.attend = [](const AttendArgs& args, const Split& split, void* scratch) {
-      if (&split == args.splits) last_cpu_launch = args;
+      if (&split == args.plan.splits) last_cpu_launch = args;
       cpu::kPortable.attend(args, split, scratch);
     };
     handle_->shared->device = cpu::OpenDeviceWith(recording, /*threads=*/5).value();

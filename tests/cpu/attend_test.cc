@@ -80,31 +80,23 @@ class CpuAttendTest : public testing::TestWithParam<std::tuple<std::string, KvFo
                     (cache.*array).data() + table[row] * bytes);
       }
     }
-    const KernelModel model = device_->Model(format_, Precision::kDefault, queries);
+    const KernelModel model = device_->Model(PackedLayout(format_), Precision::kDefault, queries);
     const PlanItem plan_item = {{}, length, queries};
     Plan plan;
     PlanFixedSplits({&plan_item, 1}, model, item.split_count, plan);
 
     std::vector<uint16_t> query(item.query.size()), output(queries * kLatentValues, 0x7fc0);
     std::ranges::transform(item.query, query.begin(), FloatToBf16);
-    std::vector<float> lse(queries, NAN), partial_lse(plan.partial_count, NAN);
-    std::vector<float> partial_output(plan.partial_count * kLatentValues, NAN);
+    std::vector<float> lse(queries, NAN);
+    std::vector<float> scratch(ScratchBytes(kDefaultShape, plan) / sizeof(float), NAN);
     const AttendArgs args = {
         .cache = {cache.data.data(), cache.scales.data(), item.scattered ? table.data() : nullptr,
-                  ScaleBytes(format_), 0, format_},
-        .splits = plan.splits.data(),
-        .merges = plan.merges.data(),
+                  PackedLayout(format_)},
+        .plan = {plan, plan.splits.data(), plan.merges.data(), scratch.data()},
         .query = query.data(),
         .visible = item.visible.data(),
         .output = output.data(),
         .lse = lse.data(),
-        .partial_output = partial_output.data(),
-        .partial_lse = partial_lse.data(),
-        .worker_count = plan.worker_count,
-        .merge_count = static_cast<int32_t>(plan.merges.size()),
-        .max_split_count = plan.max_split_count,
-        .group_queries = model.group_queries,
-        .max_queries = queries,
         .heads = item.heads,
         .softmax_scale = item.softmax_scale};
     EXPECT_TRUE(device_->Attend({}, args).ok());

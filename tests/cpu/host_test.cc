@@ -64,7 +64,7 @@ TEST(CpuDeviceTest, ThreadsFollowTheAffinityMask) {
     cpu_set_t mask = {};
     CPU_SET(sched_getcpu(), &mask);
     ASSERT_EQ(sched_setaffinity(0, sizeof(mask), &mask), 0);
-    EXPECT_EQ((*cpu::OpenDevice({}))->Model(KvFormat::kFp8, Precision::kDefault, 1).workers, 1);
+    EXPECT_EQ((*cpu::OpenDevice({}))->Model(kFp8Rows, Precision::kDefault, 1).workers, 1);
   });
 }
 

@@ -91,12 +91,12 @@ TEST_F(Compiled, EachKernelIsRightUnderItsOwnWaits) {
 TEST_F(Compiled, ShortSplitsAndOddLayoutsAreRightToo) {
   for (const Shape shape : kShapes) {
     if (shape.precision != Precision::kDefault) continue;
-    test::Problem problem = {.format = shape.format,
+    test::Problem problem = {.format = shape.rows.format,
                              .heads = shape.panels == 1 ? 3 : 11,
                              .scale_padding = shape.mxfp4() ? 1 : 4};
     for (const int tiles : {0, 1, 2, 3}) {
       const int rows = std::max(tiles * shape.tile_rows() - 7, 0);
-      problem.items.push_back(test::NormalItem(shape.format, rows, problem.heads, 2, tiles));
+      problem.items.push_back(test::NormalItem(shape.rows.format, rows, problem.heads, 2, tiles));
     }
     for (int i = 0; i < 8 * problem.heads; ++i)
       problem.query_scales.push_back(0.3f * (i % 5) - 0.5f);
@@ -113,7 +113,7 @@ TEST_F(Compiled, ShortSplitsAndOddLayoutsAreRightToo) {
 TEST_F(Compiled, BothKernelSetsPassTheSelfTest) {
   for (const char* kernels : {kTunedKernels, kPlainKernels}) {
     for (const auto& [name, format] : KvFormatsByName()) {
-      EXPECT_EQ(SelfTest(*Open({}, kernels), format, 16), absl::OkStatus());
+      EXPECT_EQ(SelfTest(*Open({}, kernels), PackedLayout(format).Paged(16)), absl::OkStatus());
     }
   }
 }
@@ -123,8 +123,8 @@ TEST_F(Compiled, RowsMayLieBeyondFourAndEightGibibytes) {
   for (const Shape shape : kShapes) {
     if (shape.precision != Precision::kDefault) continue;
     // The model maps only the pages that are touched.
-    const int32_t slot = (int64_t{9} << 30) / DataBytes(shape.format);
-    const EncodedRows row = EncodeRows(shape.format, test::ConstantRows({6}));
+    const int32_t slot = (int64_t{9} << 30) / DataBytes(shape.rows.format);
+    const EncodedRows row = EncodeRows(shape.rows.format, test::ConstantRows({6}));
     const auto place = [&](const std::vector<uint8_t>& bytes) {
       Buffer pool =
           device->Allocate(Memory::kDevice, (slot + size_t{1}) * bytes.size() + 1).value();
@@ -141,18 +141,16 @@ TEST_F(Compiled, RowsMayLieBeyondFourAndEightGibibytes) {
     const Buffer visible = Upload<int32_t>(*device, {1}).value();
     const Buffer output = AllocatePoisoned(*device, 2 * kLatentValues).value();
     const Buffer lse = AllocatePoisoned(*device, 4).value();
-    ASSERT_EQ(
-        device->Attend(device->stream(), {.cache = {rows.get(), scales.get(), As<int32_t>(table),
-                                                    ScaleBytes(shape.format), 0, shape.format},
-                                          .splits = As<Split>(splits),
-                                          .query = As<uint16_t>(query),
-                                          .visible = As<int32_t>(visible),
-                                          .output = As<uint16_t>(output),
-                                          .lse = As<float>(lse),
-                                          .worker_count = 1,
-                                          .group_queries = shape.group_queries(),
-                                          .heads = 1}),
-        absl::OkStatus());
+    ASSERT_EQ(device->Attend(device->stream(),
+                             {.cache = {rows.get(), scales.get(), As<int32_t>(table), shape.rows},
+                              .plan = {{.worker_count = 1, .group_queries = shape.group_queries()},
+                                       As<Split>(splits)},
+                              .query = As<uint16_t>(query),
+                              .visible = As<int32_t>(visible),
+                              .output = As<uint16_t>(output),
+                              .lse = As<float>(lse),
+                              .heads = 1}),
+              absl::OkStatus());
     const auto result = Download<uint16_t>(*device, output.get(), kLatentValues);
     ASSERT_TRUE(result.ok()) << result.status();
     EXPECT_THAT(*result, ::testing::Each(FloatToBf16(6))) << NameOf(shape);

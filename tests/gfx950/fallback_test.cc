@@ -11,10 +11,11 @@ TEST(Fallback, AWrongTransposeLeadsToPlainKernelsThatAnswerRightly) {
   for (const auto& [name, format] : KvFormatsByName()) {
     SCOPED_TRACE(name);
     const std::unique_ptr<HipDevice> device = OpenModel({{.transposed_read = true}});
-    EXPECT_THAT(MessageOf(SelfTest(*device, format, 64)), HasSubstr("the error is"));
+    EXPECT_THAT(MessageOf(SelfTest(*device, PackedLayout(format).Paged(64))),
+                HasSubstr("the error is"));
     EXPECT_EQ(device->info().kernels, kTunedKernels);
 
-    ASSERT_EQ(SelfTestOrFallBack(*device, format, 64), absl::OkStatus());
+    ASSERT_EQ(SelfTestOrFallBack(*device, PackedLayout(format).Paged(64)), absl::OkStatus());
     EXPECT_EQ(device->info().kernels, kPlainKernels);
     EXPECT_THAT(device->info().fallback_reason, HasSubstr(name + " rows"));
     test::Problem problem = {.format = format, .heads = 5};
@@ -32,7 +33,7 @@ TEST(Fallback, OnlyTheKernelsThatTheFormatUsesAreJudged) {
   const model::Options wrong = {{.fp8_k_order = true}};
   for (const KvFormat format : {KvFormat::kBf16, KvFormat::kMxfp4}) {
     const std::unique_ptr<HipDevice> device = OpenModel(wrong);
-    ASSERT_EQ(SelfTestOrFallBack(*device, format, 1), absl::OkStatus());
+    ASSERT_EQ(SelfTestOrFallBack(*device, PackedLayout(format).Paged(1)), absl::OkStatus());
     EXPECT_EQ(device->info().kernels, format == KvFormat::kBf16 ? kTunedKernels : kPlainKernels);
   }
 }
@@ -46,10 +47,10 @@ TEST_F(Compiled, TheSelfTestNoticesAnyOneKernelFailing) {
       const bool spoilt = info.name == std::string(InfoOf(kernel).name);
       return spoilt ? absl::OkStatus() : run(memory, info, index, args);
     };
-    return MessageOf(SelfTest(*OpenModel(options), format, 256));
+    return MessageOf(SelfTest(*OpenModel(options), PackedLayout(format).Paged(256)));
   };
   for (const Shape shape : kShapes) {
-    EXPECT_THAT(without(KernelFor(shape), shape.format), HasSubstr("the error is"))
+    EXPECT_THAT(without(KernelFor(shape), shape.rows.format), HasSubstr("the error is"))
         << NameOf(shape);
   }
   for (const Kernel kernel :
@@ -62,7 +63,7 @@ TEST_F(Compiled, TheSelfTestNoticesAnyOneKernelFailing) {
 
 TEST(Fallback, APrimitiveThatBothSetsUseIsFatal) {
   const absl::Status status =
-      SelfTestOrFallBack(*OpenModel({{.shuffle = true}}), KvFormat::kBf16, 64);
+      SelfTestOrFallBack(*OpenModel({{.shuffle = true}}), kBf16Rows.Paged(64));
   EXPECT_THAT(MessageOf(status), ::testing::AllOf(HasSubstr("the mfma kernels failed"),
                                                   HasSubstr("then the plain kernels failed")));
 }
@@ -71,7 +72,7 @@ TEST(Fallback, LackOfMemoryIsNotHeldAgainstTheKernels) {
   HipApi api = model::SimulateHip({});
   api.hipMalloc = [](void**, size_t) { return hipErrorOutOfMemory; };
   const std::unique_ptr<HipDevice> device = HipDevice::Create(api, "hip", "").value();
-  EXPECT_TRUE(absl::IsResourceExhausted(SelfTestOrFallBack(*device, KvFormat::kFp8, 64)));
+  EXPECT_TRUE(absl::IsResourceExhausted(SelfTestOrFallBack(*device, kFp8Rows.Paged(64))));
   EXPECT_EQ(device->info().kernels, kTunedKernels);
 }
 

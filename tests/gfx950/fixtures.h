@@ -31,13 +31,13 @@ inline const char* NameOf(Shape shape) { return InfoOf(KernelFor(shape)).name; }
 
 // Items of these lengths, unsplit, with the most queries that select the kernel.
 inline test::Problem ProblemFor(Shape shape, const std::vector<int>& lengths) {
-  test::Problem problem = {.format = shape.format,
+  test::Problem problem = {.format = shape.rows.format,
                            .heads = shape.group_queries(),
                            .softmax_scale = 1.0f / 24,
                            .precision = shape.precision,
                            .fixed_splits = 1};
   for (const int length : lengths) {
-    problem.items.push_back(test::NormalItem(shape.format, length, problem.heads, 1, length));
+    problem.items.push_back(test::NormalItem(shape.rows.format, length, problem.heads, 1, length));
   }
   return problem;
 }

@@ -48,7 +48,7 @@ TEST(Hip, AnotherArchitectureIsRefusedByName) {
 // Makes every call that can fail, apart from those that release something.
 absl::Status UseEverything(const HipApi& api) {
   std::array<uint8_t, 64> host = {};  // Outlives a copy whose wait fails.
-  MLA_ASSIGN_OR_RETURN(const auto device, HipDevice::Create(api, "hip", ""));
+  MLA_ASSIGN_OR_RETURN(const auto device, HipDevice::Create(OnGpu(api, 0), "hip", ""));
   const Stream stream = device->stream();
   MLA_RETURN_IF_ERROR(device->FreeBytes().status());
   MLA_RETURN_IF_ERROR(device->Allocate(Memory::kPinned, 64).status());
@@ -84,8 +84,10 @@ TEST(Hip, EveryErrorBecomesAStatus) {
     const std::string message = MessageOf(UseEverything(api));
     // A destructor has nobody to tell, and the calls about errors have none of their own.
     if (::testing::Value(name, ::testing::ContainsRegex("Free|Destroy|Un|Error"))) return;
-    EXPECT_THAT(message, HasSubstr((name == "hipModuleLaunchKernel" ? "mla_stream_read" : name) +
-                                   ": refused by the model (HIP error 999)"));
+    const std::string culprit = name == "hipModuleLaunchKernel" ? "mla_stream_read"
+                                : name == "hipSetDevice" ? "hipGetDeviceCount"  // The first call.
+                                                         : name;
+    EXPECT_THAT(message, HasSubstr(culprit + ": refused by the model (HIP error 999)"));
   };
 #define MLA_CHECK(name) check(#name, &HipApi::name);
   MLA_HIP_FUNCTIONS(MLA_CHECK)
@@ -153,7 +155,7 @@ TEST(Hip, TheGpuIsTheThreadsCurrentOne) {
   const auto device = HipDevice::Create(api, "hip", "");
   ASSERT_TRUE(device.ok()) << device.status();
   EXPECT_EQ((*device)->info().device_name, "Ours");
-  EXPECT_EQ((*device)->Model(KvFormat::kFp8, Precision::kDefault, 16).workers, 32);
+  EXPECT_EQ((*device)->Model(kFp8Rows, Precision::kDefault, 16).workers, 32);
 }
 
 // The model never gives this answer, since asking is what makes it run the work.

@@ -87,11 +87,11 @@ TEST_F(Report, MainLoopsKeepTheirBudgets) {
     std::cout << absl::StrFormat(
         "| `%s` | %d | %.1f | %.3f | %g | %.0f | %.0f | %.0f | %d | %.0f%% |\n", NameOf(shape),
         interpreter_.listing().kernels.at(NameOf(shape)).notes.at("vgpr_count"), cost.bytes,
-        cost.bytes / RowBytes(shape.format), cost.conflict_cycles, cost.matrix_cycles,
+        cost.bytes / shape.rows.row_bytes(), cost.conflict_cycles, cost.matrix_cycles,
         cost.vector_cycles, cost.lds_cycles, BudgetCycles(shape), 100 * load);
 
-    EXPECT_GE(cost.bytes, RowBytes(shape.format));
-    EXPECT_LE(cost.bytes, 1.02 * RowBytes(shape.format));
+    EXPECT_GE(cost.bytes, shape.rows.row_bytes());
+    EXPECT_LE(cost.bytes, 1.02 * shape.rows.row_bytes());
     EXPECT_EQ(cost.conflict_cycles, 0);
     EXPECT_GT(std::min({cost.matrix_cycles, cost.vector_cycles, cost.lds_cycles}), 0);
     if (shape.panels == 1) {
@@ -116,7 +116,7 @@ TEST_F(Report, MainLoopsKeepTheRingInFlight) {
     // One wait, and not for zero: it leaves the loads of all later tiles in flight.
     EXPECT_THAT(waits, ::testing::ElementsAre((shape.stages() - 2) * loads));
     if (shape.panels == 1) {
-      EXPECT_GE((shape.stages() - 1) * shape.tile_rows() * RowBytes(shape.format), 64 << 10);
+      EXPECT_GE((shape.stages() - 1) * shape.tile_rows() * shape.rows.row_bytes(), 64 << 10);
     }
   }
 }
@@ -125,7 +125,7 @@ TEST_F(Report, PagesOfOneTokenCostOnlyTheirPageNumbers) {
   for (const Shape shape : kShapes) {
     if (shape.panels > 1 || shape.precision != Precision::kDefault) continue;
     const RowCost cost = Measure(shape, 1);
-    EXPECT_EQ(cost.bytes, RowBytes(shape.format) + 4) << NameOf(shape);
+    EXPECT_EQ(cost.bytes, shape.rows.row_bytes() + 4) << NameOf(shape);
     EXPECT_EQ(cost.busiest(), Measure(shape, 64).busiest()) << NameOf(shape);
   }
 }

@@ -28,7 +28,7 @@ TEST(Bench, TimesARightAnswerAndRefusesAWrongOne) {
   const std::unique_ptr<Device> device = OpenDevice({.backend = "cpu"}).value();
   const Shape shape = ParseShape("3x20-200x4x2").value();
   const MeasureOptions options = {.workload = {.rotate_bytes = 1 << 20}, .max_seconds = 0.05};
-  RowBank bank(KvFormat::kFp8);
+  RowBank bank(kFp8Rows);
   const absl::StatusOr<Measurement> result = Measure(*device, bank, shape, options);
   ASSERT_TRUE(result.ok()) << result.status();
   EXPECT_GT(result->step_us, 0);
@@ -46,7 +46,7 @@ TEST(Bench, RefusesToTimeAGraphThatDoesNothing) {
     }
   } device(OpenDevice({.backend = "cpu"}).value(), {});
   const absl::StatusOr<Measurement> result =
-      Measure(device, RowBank(KvFormat::kFp8), ParseShape("2x20").value(),
+      Measure(device, RowBank(kFp8Rows), ParseShape("2x20").value(),
               {.workload = {.rotate_bytes = 1 << 20}, .max_seconds = 0.05});
   EXPECT_THAT(std::string(result.status().message()), HasSubstr("wrong answer"));
 }

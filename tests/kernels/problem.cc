@@ -1,7 +1,6 @@
 #include "tests/kernels/problem.h"
 
 #include <algorithm>
-#include <bit>
 #include <numeric>
 #include <random>
 
@@ -20,7 +19,7 @@ struct CacheImage {
   std::vector<uint8_t> scales;
   std::vector<int32_t> page_table = {kWildPage};
   std::vector<RowMap> maps;
-  int32_t scale_stride = 0;
+  RowLayout layout;
 };
 
 int32_t LengthOf(const Item& item) { return item.rows.data.size() / DataBytes(item.rows.dtype); }
@@ -36,11 +35,14 @@ CacheImage LayOut(const Problem& problem) {
   std::iota(free_pages.rbegin(), free_pages.rend(), 1);
   if (paged) std::shuffle(free_pages.begin(), free_pages.end(), std::mt19937(pages));
 
-  CacheImage image;
-  image.scale_stride = problem.one_scale ? 0 : scale_bytes + problem.scale_padding;
-  const size_t slots = static_cast<size_t>(pages) * page_tokens;
-  image.rows.assign(slots * data_bytes, kPoison);
-  image.scales.assign((slots - 1) * image.scale_stride + scale_bytes, kPoison);
+  CacheImage image = {.layout = PackedLayout(problem.format).Paged(page_tokens)};
+  RowLayout& layout = image.layout;
+  layout.row_stride += problem.row_padding;
+  layout.page_stride += problem.page_padding;
+  layout.scale_stride = problem.one_scale ? 0 : layout.scale_stride + problem.scale_padding;
+  const size_t slots = static_cast<size_t>(pages) * layout.page_stride;
+  image.rows.assign(slots * layout.row_stride, kPoison);
+  image.scales.assign((slots - 1) * layout.scale_stride + scale_bytes, kPoison);
   for (const Item& item : problem.items) {
     image.maps.push_back(paged ? RowMap{static_cast<int32_t>(image.page_table.size()), 0}
                                : RowMap{0, free_pages.back()});
@@ -49,10 +51,11 @@ CacheImage LayOut(const Problem& problem) {
         image.page_table.push_back(free_pages.back());
         free_pages.pop_back();
       }
-      const size_t slot = image.page_table.back() * page_tokens + row % page_tokens;
-      std::copy_n(&item.rows.data[row * data_bytes], data_bytes, &image.rows[slot * data_bytes]);
+      const size_t slot = image.page_table.back() * layout.page_stride + row % page_tokens;
+      std::copy_n(&item.rows.data[row * data_bytes], data_bytes,
+                  &image.rows[slot * layout.row_stride]);
       std::copy_n(item.rows.scales.data() + (problem.one_scale ? 0 : row * scale_bytes),
-                  scale_bytes, image.scales.data() + slot * image.scale_stride);
+                  scale_bytes, image.scales.data() + slot * layout.scale_stride);
     }
     image.page_table.push_back(kWildPage);
   }
@@ -143,7 +146,7 @@ absl::StatusOr<reference::Answer> Solve(Device& device, const Problem& problem) 
     Extend(query, item.query);
     Extend(visible, item.visible);
   }
-  const KernelModel model = device.Model(problem.format, problem.precision, max_queries);
+  const KernelModel model = device.Model(image.layout, problem.precision, max_queries);
   Plan plan;
   if (problem.fixed_splits > 0) {
     PlanFixedSplits(items, model, problem.fixed_splits, plan);
@@ -161,42 +164,31 @@ absl::StatusOr<reference::Answer> Solve(Device& device, const Problem& problem) 
   MLA_ASSIGN_OR_RETURN(const Buffer query_scales, Upload(device, problem.query_scales));
   MLA_ASSIGN_OR_RETURN(const Buffer visible_rows, Upload(device, visible));
   const size_t count = query.size() / kRowValues;
-  Guarded output, lse, partial_output, partial_lse;
-  MLA_RETURN_IF_ERROR(output.Allocate(device, count * kLatentValues * sizeof(uint16_t)));
-  MLA_RETURN_IF_ERROR(lse.Allocate(device, count * sizeof(float)));
+  Guarded output, lse, scratch;
   MLA_RETURN_IF_ERROR(
-      partial_output.Allocate(device, plan.partial_count * sizeof(float) * kLatentValues));
-  MLA_RETURN_IF_ERROR(partial_lse.Allocate(device, plan.partial_count * sizeof(float)));
+      output.Allocate(device, count * image.layout.output_bytes(problem.output_type)));
+  MLA_RETURN_IF_ERROR(lse.Allocate(device, count * sizeof(float)));
+  MLA_RETURN_IF_ERROR(scratch.Allocate(device, ScratchBytes(image.layout, plan)));
+  if (problem.split_hint > 0) plan.max_split_count = problem.split_hint;
 
   const bool paged = problem.page_tokens > 0;
   MLA_RETURN_IF_ERROR(device.Attend(
       device.stream(),
-      {.cache = {rows.get(), scales.get(), paged ? As<int32_t>(page_table) : nullptr,
-                 image.scale_stride,
-                 paged ? std::countr_zero(static_cast<uint32_t>(problem.page_tokens)) : 0,
-                 problem.format},
-       .splits = As<Split>(splits),
-       .merges = As<Merge>(merges),
+      {.cache = {rows.get(), scales.get(), paged ? As<int32_t>(page_table) : nullptr, image.layout},
+       .plan = {plan, As<Split>(splits), As<Merge>(merges), scratch.data<float>()},
        .query = As<uint16_t>(queries),
        .query_scales = problem.query_scales.empty() ? nullptr : As<float>(query_scales),
        .visible = As<int32_t>(visible_rows),
-       .output = output.data<uint16_t>(),
+       .output = output.data<void>(),
        .lse = lse.data<float>(),
-       .partial_output = partial_output.data<float>(),
-       .partial_lse = partial_lse.data<float>(),
-       .worker_count = plan.worker_count,
-       .merge_count = static_cast<int32_t>(plan.merges.size()),
-       .max_split_count = problem.split_hint > 0 ? problem.split_hint : plan.max_split_count,
-       .group_queries = model.group_queries,
-       .max_queries = max_queries,
+       .output_type = problem.output_type,
        .heads = problem.heads,
        .softmax_scale = problem.softmax_scale,
        .precision = problem.precision}));
-  MLA_RETURN_IF_ERROR(partial_output.Read(device).status());
-  MLA_RETURN_IF_ERROR(partial_lse.Read(device).status());
+  MLA_RETURN_IF_ERROR(scratch.Read(device).status());
   MLA_ASSIGN_OR_RETURN(const std::vector<uint8_t> output_bytes, output.Read(device));
   MLA_ASSIGN_OR_RETURN(const std::vector<uint8_t> lse_bytes, lse.Read(device));
-  return reference::Answer{reference::Decode(DType::kBf16, output_bytes),
+  return reference::Answer{reference::Decode(ToDType(problem.output_type), output_bytes),
                            reference::Decode(DType::kF32, lse_bytes)};
 }
 

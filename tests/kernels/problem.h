@@ -33,9 +33,12 @@ struct Problem {
   std::vector<Item> items;
   float softmax_scale = 0.135234f;
   Precision precision = Precision::kDefault;
+  OutputType output_type = OutputType::kBf16;
   std::vector<float> query_scales;
 
   int32_t page_tokens = 64;   // 0 lays each item's rows out contiguously.
+  int32_t row_padding = 0;    // Bytes between rows.
+  int32_t page_padding = 0;   // Slots between pages.
   int32_t scale_padding = 0;  // Bytes between rows' scales.
   bool one_scale = false;     // The first fp8 scale serves every row.
   int32_t fixed_splits = 0;   // 0 leaves it to the planner.

@@ -83,6 +83,33 @@ TEST_P(Shapes, ScalesWithAnyStride) {
   EXPECT_TRUE(SolvesAccurately(*device_, problem));
 }
 
+TEST_P(Shapes, GapsBetweenRowsAndBetweenPages) {
+  for (const int heads : {16, Sized(17, 32, 32), Sized(1, 1, 64)}) {
+    Problem problem = WithLengths({200, 3}, heads);
+    problem.page_padding = 5;
+    for (const int row_padding : {0, 48}) {
+      problem.row_padding = row_padding;
+      EXPECT_TRUE(SolvesAccurately(*device_, problem)) << heads << " heads, " << row_padding;
+    }
+  }
+}
+
+// A bf16 output is off by about 0.0017, and a float32 one by what the kernel itself loses.
+TEST_P(Shapes, Float32OutputsAreNotRoundedToBf16) {
+  for (const int heads : {5, Sized(17, 32, 32), Sized(1, 70, 70)}) {
+    Problem problem = WithLengths({150, 0, 9}, heads);
+    problem.output_type = OutputType::kF32;
+    const reference::Answer expected = Expected(problem);
+    for (const int splits : {1, 3}) {
+      problem.fixed_splits = splits;
+      const absl::StatusOr<reference::Answer> actual = Solve(*device_, problem);
+      ASSERT_TRUE(actual.ok()) << actual.status();
+      EXPECT_TRUE(IsAccurate(*actual, expected)) << heads << " heads, " << splits << " splits";
+      EXPECT_LT(reference::RelativeError(actual->output, expected.output), 0.001);
+    }
+  }
+}
+
 TEST_P(Shapes, AnySplitCountGivesTheAnswer) {
   for (const int heads : {16, Sized(3, 24, 24), Sized(1, 70, 70)}) {
     Problem problem = WithLengths({Sized(200, 700, 10000), 70}, heads);
@@ -136,7 +163,9 @@ TEST_P(Shapes, ManyRaggedItems) {
   }
 }
 
-TEST_P(Shapes, TheSelfTestPasses) { EXPECT_EQ(SelfTest(*device_, format(), 64), absl::OkStatus()); }
+TEST_P(Shapes, TheSelfTestPasses) {
+  EXPECT_EQ(SelfTest(*device_, PackedLayout(format()).Paged(64)), absl::OkStatus());
+}
 
 MLA_ON_EVERY_TARGET(Shapes);
 

@@ -25,8 +25,9 @@ class FaultyDevice : public Device {
 
   const DeviceInfo& info() const override { return real_->info(); }
   Stream stream() const override { return real_->stream(); }
-  KernelModel Model(KvFormat format, Precision precision, int32_t max_queries) const override {
-    return real_->Model(format, precision, max_queries);
+  KernelModel Model(const RowLayout& layout, Precision precision,
+                    int32_t max_queries) const override {
+    return real_->Model(layout, precision, max_queries);
   }
   absl::StatusOr<size_t> FreeBytes() const override { return real_->FreeBytes(); }
   absl::StatusOr<Buffer> Allocate(Memory memory, size_t bytes) override {

@@ -37,7 +37,15 @@ enum {
 };
 
 // How coarsely the query and the softmax weights may be rounded.
-enum { MLA_PRECISION_DEFAULT = 0, MLA_PRECISION_FP8 = 1, MLA_PRECISION_MXFP4 = 2 };
+enum {
+  MLA_PRECISION_DEFAULT = 0,
+  MLA_PRECISION_FP8 = 1,
+  MLA_PRECISION_MXFP4 = 2,
+  MLA_PRECISION_BF16 = 3,  // Between the default and fp8: the query stays as it is.
+};
+
+// Types of the output. Take float32 for results that will be merged with others.
+enum { MLA_OUTPUT_BF16 = 0, MLA_OUTPUT_F32 = 1 };
 
 enum {
   // Launches only what the current batch needs, which saves a reduce when nothing is split. A graph
@@ -87,7 +95,7 @@ typedef struct mla_run_args {
   size_t struct_size;
   const void* query;          // bf16 [query_tokens, heads, 576], 16-byte aligned.
   const float* query_scales;  // [query_tokens, heads] factors of the queries; NULL means 1.
-  void* output;               // bf16 [query_tokens, heads, 512], 16-byte aligned.
+  void* output;               // [query_tokens, heads, 512] of output_dtype, 16-byte aligned.
   float* lse;                 // [query_tokens, heads] natural log-sum-exp; may be NULL.
   int64_t query_tokens;
   const void* kv;  // [kv_rows, bytes of a row], 16-byte aligned. Page p starts at p * page_tokens.
@@ -97,6 +105,7 @@ typedef struct mla_run_args {
   const int32_t* kv_indices;  // Page numbers, which are not checked. NULL for a contiguous cache.
   int64_t kv_indices_count;
   double softmax_scale;  // Finite and above 0.
+  int64_t output_dtype;  // MLA_OUTPUT_BF16 or MLA_OUTPUT_F32.
 } mla_run_args;
 
 // The library's version, such as "1.2.3".

@@ -3,7 +3,7 @@
 //   4 load warps    tile of 64 rows: memory -> ring in shared memory
 //   4 key warps     the first columns' share of the scores (narrow fp8 and MXFP4 kernels only)
 //   4 score warps   scores[64 rows, N queries] = K * Q^T, then base-2 softmax weights
-//   8 value warps   output[512, N queries] += V^T * weights
+//   8 value warps   output[columns, N queries] += V^T * weights
 //
 // Rows lie on the long side of wgmma and queries on the short one, so N can be 16, 32 or 64 with
 // nothing padded. Rows are its A operand, which may come from registers, where they are widened.
@@ -43,7 +43,7 @@ __global__ __maxnreg__(V::kLaunchRegisters) void Attention(
       __cvta_shared_to_generic(__shfl_sync(kAllLanes, SharedAddress(memory), 0)));
 
   StartDependents();
-  if (blockIdx.x >= args.worker_count) return HoldPlace();
+  if (blockIdx.x >= args.plan.worker_count) return HoldPlace();
   // The shuffle tells the compiler that the whole warp takes the same branch.
   const uint32_t warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpThreads, 0);
   const Lane lane = {warp % kGroupWarps, threadIdx.x % kWarpThreads};
@@ -56,7 +56,7 @@ __global__ __maxnreg__(V::kLaunchRegisters) void Attention(
     shared.share_ring.Init(warp - 2 * kGroupWarps, kWarpgroupThreads, kWarpgroupThreads);
     shared.note_ring.Init(warp - 3 * kGroupWarps, kWarpgroupThreads, kValueThreads);
   }
-  const Split first = args.splits[blockIdx.x];
+  const Split first = args.plan.splits[blockIdx.x];
   __syncthreads();
   if (warp == 4 * kGroupWarps - 1) LoadWarp<V>::Prefetch(args, first, lane.index);
 
@@ -77,7 +77,7 @@ __global__ __maxnreg__(V::kLaunchRegisters) void Attention(
 }
 
 struct Kernel {
-  KvFormat format;
+  RowLayout rows;
   int queries;
   int terms;
   void (*entry)(AttendArgs);
@@ -85,10 +85,10 @@ struct Kernel {
   size_t shared_bytes;
 };
 
-template <KvFormat kFormat, int kQueries, int kTerms = 2>
+template <RowLayout kRows, int kQueries, int kTerms = 2>
 constexpr Kernel KernelOf() {
-  using V = Variant<kFormat, kQueries, kTerms>;
-  return {kFormat,
+  using V = Variant<kRows, kQueries, kTerms>;
+  return {kRows,
           kQueries,
           kTerms,
           Attention<V>,
@@ -96,12 +96,11 @@ constexpr Kernel KernelOf() {
           sizeof(SharedState<V>)};
 }
 
-using enum KvFormat;
 const Kernel kKernels[] = {
-    KernelOf<kBf16, 16>(),  KernelOf<kFp8, 16>(),      KernelOf<kMxfp4, 16>(),
-    KernelOf<kBf16, 32>(),  KernelOf<kFp8, 32>(),      KernelOf<kMxfp4, 32>(),
-    KernelOf<kMxfp4, 64>(), KernelOf<kMxfp4, 64, 1>(), KernelOf<kBf16, 64>(),
-    KernelOf<kFp8, 64>(),   KernelOf<kBf16, 64, 1>(),  KernelOf<kFp8, 64, 1>(),
+    KernelOf<kBf16Rows, 16>(),  KernelOf<kFp8Rows, 16>(),      KernelOf<kMxfp4Rows, 16>(),
+    KernelOf<kBf16Rows, 32>(),  KernelOf<kFp8Rows, 32>(),      KernelOf<kMxfp4Rows, 32>(),
+    KernelOf<kMxfp4Rows, 64>(), KernelOf<kMxfp4Rows, 64, 1>(), KernelOf<kBf16Rows, 64>(),
+    KernelOf<kFp8Rows, 64>(),   KernelOf<kBf16Rows, 64, 1>(),  KernelOf<kFp8Rows, 64, 1>(),
 };
 
 }  // namespace
@@ -116,10 +115,11 @@ cudaError_t PrepareAttention() {
 }
 
 cudaError_t LaunchAttention(cudaStream_t stream, const AttendArgs& args, int multiprocessors) {
-  const int blocks = std::max(args.worker_count, args.merge_count > 0 ? multiprocessors : 0);
-  const int terms = WeightTerms(args.group_queries, args.precision);
+  const int blocks =
+      std::max(args.plan.worker_count, args.plan.merge_count > 0 ? multiprocessors : 0);
+  const int terms = WeightTerms(args.plan.group_queries, args.precision);
   for (const Kernel& kernel : kKernels) {
-    if (kernel.format == args.cache.format && kernel.queries == args.group_queries &&
+    if (kernel.rows.SameRows(args.cache.layout) && kernel.queries == args.plan.group_queries &&
         kernel.terms == terms) {
       const cudaLaunchConfig_t config = {dim3(blocks), dim3(kernel.threads), kernel.shared_bytes,
                                          stream};

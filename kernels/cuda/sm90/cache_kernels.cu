@@ -4,6 +4,7 @@
 #include "kernels/cuda/sm90/launch.h"
 #include "kernels/cuda/sm90/ptx.cuh"
 #include "kernels/rows/codec.h"
+#include "kernels/rows/dispatch.h"
 
 namespace mla::sm90 {
 namespace {
@@ -13,29 +14,29 @@ constexpr int kBlockRows = kThreads / kWarpThreads;  // A warp moves one row.
 
 // Copies neighbouring rows and their scales with `threads` threads, of which this is `thread`.
 __device__ void CopyRows(uint8_t* to_data, uint8_t* to_scales, const uint8_t* data,
-                         const uint8_t* scales, KvFormat format, int rows, int thread,
+                         const uint8_t* scales, const RowLayout& layout, int rows, int thread,
                          int threads) {
-  for (int i = thread; i < rows * DataBytes(format) / 16; i += threads) {
+  for (int i = thread; i < rows * layout.data_bytes() / 16; i += threads) {
     reinterpret_cast<uint4*>(to_data)[i] = reinterpret_cast<const uint4*>(data)[i];
   }
-  for (int i = thread; i < rows * ScaleBytes(format); i += threads) to_scales[i] = scales[i];
+  for (int i = thread; i < rows * layout.scale_bytes(); i += threads) to_scales[i] = scales[i];
 }
 
 // Lane l takes value l of each group of 32.
-using LaneValues = float[kMxGroups];
-
+//
 // With the type fixed, no branch comes between the loads, and they are all in flight at once.
-template <DType kDType>
-__device__ void LoadValues(LaneValues& values, const uint8_t* data, const uint8_t* scales,
+template <DType kDType, int kGroups>
+__device__ void LoadValues(float (&values)[kGroups], const uint8_t* data, const uint8_t* scales,
                            int lane) {
   static_assert(kMxGroupValues == kWarpThreads);
 #pragma unroll
-  for (int group = 0; group < kMxGroups; ++group) {
+  for (int group = 0; group < kGroups; ++group) {
     values[group] = RowValue(kDType, data, scales, group * kMxGroupValues + lane);
   }
 }
 
-__device__ void LoadValues(LaneValues& values, DType dtype, const uint8_t* data,
+template <int kGroups>
+__device__ void LoadValues(float (&values)[kGroups], DType dtype, const uint8_t* data,
                            const uint8_t* scales, int lane) {
   switch (dtype) {
     case DType::kBf16:
@@ -46,31 +47,33 @@ __device__ void LoadValues(LaneValues& values, DType dtype, const uint8_t* data,
       return LoadValues<DType::kF32>(values, data, scales, lane);
     case DType::kFp8:
       return LoadValues<DType::kFp8>(values, data, scales, lane);
-    default:
+    case DType::kMxfp4:
       return LoadValues<DType::kMxfp4>(values, data, scales, lane);
   }
 }
 
-__device__ void StoreValues(const CacheView& row, const LaneValues& values, int lane) {
-  if (row.format == KvFormat::kBf16) {
+template <KvFormat kFormat, int kGroups>
+__device__ void StoreValues(const CacheView& row, const float (&values)[kGroups], int lane) {
+  if constexpr (kFormat == KvFormat::kBf16) {
 #pragma unroll
-    for (int group = 0; group < kMxGroups; ++group) {
+    for (int group = 0; group < kGroups; ++group) {
       reinterpret_cast<uint16_t*>(row.rows)[group * kMxGroupValues + lane] =
           FloatToBf16(values[group]);
     }
-  } else if (row.format == KvFormat::kFp8) {
+  } else if constexpr (kFormat == KvFormat::kFp8) {
     uint32_t largest = 0;
 #pragma unroll
     for (const float value : values) largest = max(largest, FiniteMagnitudeBits(value));
     const float scale = Fp8Scale(__reduce_max_sync(kAllLanes, largest));
     if (lane == 0) *reinterpret_cast<float*>(row.scales) = scale;
 #pragma unroll
-    for (int group = 0; group < kMxGroups; ++group) {
+    for (int group = 0; group < kGroups; ++group) {
       row.rows[group * kMxGroupValues + lane] = QuantiseFp8(values[group], scale);
     }
   } else {
+    static_assert(kFormat == KvFormat::kMxfp4);
 #pragma unroll
-    for (int group = 0; group < kMxGroups; ++group) {
+    for (int group = 0; group < kGroups; ++group) {
       const uint8_t scale = MxScale(__reduce_max_sync(kAllLanes, MagnitudeBits(values[group])));
       const uint32_t code = QuantiseFp4(values[group], scale);
       const uint32_t neighbour = __shfl_down_sync(kAllLanes, code, 1);
@@ -80,8 +83,9 @@ __device__ void StoreValues(const CacheView& row, const LaneValues& values, int 
   }
 }
 
-template <bool kWrite>
+template <typename R, bool kWrite>
 __global__ __launch_bounds__(kThreads) void TransferRows(const TransferArgs args) {
+  constexpr RowLayout kRows = R::kRows;
   const int index = blockIdx.x * kBlockRows + threadIdx.x / kWarpThreads;
   const int lane = threadIdx.x % kWarpThreads;
   if (index >= args.count) return;
@@ -90,13 +94,13 @@ __global__ __launch_bounds__(kThreads) void TransferRows(const TransferArgs args
   uint8_t* data = args.buffer + transfer.data_offset;
   uint8_t* scales = args.buffer + transfer.scale_offset;
   if constexpr (!kWrite) {
-    CopyRows(data, scales, row.rows, row.scales, row.format, 1, lane, kWarpThreads);
-  } else if (transfer.dtype == ToDType(row.format)) {
-    CopyRows(row.rows, row.scales, data, scales, row.format, 1, lane, kWarpThreads);
+    CopyRows(data, scales, row.rows, row.scales, kRows, 1, lane, kWarpThreads);
+  } else if (transfer.dtype == ToDType(kRows.format)) {
+    CopyRows(row.rows, row.scales, data, scales, kRows, 1, lane, kWarpThreads);
   } else {
-    LaneValues values;
+    float values[kRows.mx_groups()];
     LoadValues(values, transfer.dtype, data, scales, lane);
-    StoreValues(row, values, lane);
+    StoreValues<kRows.format>(row, values, lane);
   }
 }
 
@@ -117,11 +121,12 @@ __global__ __launch_bounds__(kThreads) void LocateRows(const LocateRowsArgs args
 // Block (copy, first layer).
 __global__ __launch_bounds__(kThreads) void CopyPages(const CopyPagesArgs args) {
   const PageCopy copy = args.copies[blockIdx.x];
-  const int shift = args.cache.page_shift;
+  const RowLayout& layout = args.cache.layout;
   for (int64_t layer = blockIdx.y; layer < args.layers; layer += gridDim.y) {
-    const CacheView from = CacheFrom(args.cache, layer * args.layer_slots + (copy.from << shift));
-    const CacheView to = CacheFrom(args.cache, layer * args.layer_slots + (copy.to << shift));
-    CopyRows(to.rows, to.scales, from.rows, from.scales, to.format, 1 << shift, threadIdx.x,
+    const int64_t base = layer * args.layer_slots;
+    const CacheView from = CacheFrom(args.cache, base + SlotInPage(layout, copy.from, 0));
+    const CacheView to = CacheFrom(args.cache, base + SlotInPage(layout, copy.to, 0));
+    CopyRows(to.rows, to.scales, from.rows, from.scales, layout, layout.page_tokens(), threadIdx.x,
              kThreads);
   }
 }
@@ -134,6 +139,14 @@ cudaError_t Launch(void (*kernel)(Args), dim3 grid, cudaStream_t stream, const A
 
 dim3 BlocksFor(int count, int per_block) {
   return {static_cast<unsigned>(count - 1) / per_block + 1};
+}
+
+template <bool kWrite>
+cudaError_t LaunchTransfer(cudaStream_t stream, const TransferArgs& args) {
+  return WithLayout(args.cache.layout, [&]<RowLayout kRows>() {
+    return Launch(TransferRows<Rows<kRows>, kWrite>, BlocksFor(args.count, kBlockRows), stream,
+                  args);
+  });
 }
 
 }  // namespace
@@ -153,11 +166,11 @@ cudaError_t LaunchCopyPages(cudaStream_t stream, const CopyPagesArgs& args) {
 }
 
 cudaError_t LaunchWriteRows(cudaStream_t stream, const TransferArgs& args) {
-  return Launch(TransferRows<true>, BlocksFor(args.count, kBlockRows), stream, args);
+  return LaunchTransfer<true>(stream, args);
 }
 
 cudaError_t LaunchReadRows(cudaStream_t stream, const TransferArgs& args) {
-  return Launch(TransferRows<false>, BlocksFor(args.count, kBlockRows), stream, args);
+  return LaunchTransfer<false>(stream, args);
 }
 
 }  // namespace mla::sm90

@@ -61,11 +61,11 @@ class KeyProduct {
 
  private:
   using Codec = std::conditional_t<V::kRoundsQuery, Fp8Keys, Widen<V::kFormat>>;
-  using Layout = Tile<V::kFormat>;
+  using Layout = Tile<V::kRows>;
   static constexpr int kSteps = V::kRoundsQuery ? kSlabSteps / 2 : kSlabSteps;
   static constexpr int kSlabs = kEnd - kBegin;
 
-  __device__ float* factors() const { return shared_.score_factor[kEnd == kKeySlabs]; }
+  __device__ float* factors() const { return shared_.score_factor[kEnd == V::kKeySlabs]; }
 
   __device__ uint64_t Query(int slab, int step) const {
     const int steps = slab * kSteps + step;
@@ -76,7 +76,7 @@ class KeyProduct {
   // Eight lanes share a query.
   __device__ void LoadQuery(int line, int query) {
     const int piece = lane_.index % 8;
-    const auto* from = reinterpret_cast<const uint4*>(args_.query + int64_t{query} * kRowValues);
+    const auto* from = reinterpret_cast<const uint4*>(args_.query + int64_t{query} * V::kKeyWidth);
     uint4 pairs[kSlabs];
 #pragma unroll
     for (int i = 0; i < kSlabs; ++i) pairs[i] = __ldg(from + 8 * (kBegin + i) + piece);
@@ -139,8 +139,8 @@ class KeyProduct {
   // Loads one slab and widens the one before, while the tensor cores multiply the one before that.
   __device__ void WidenAndMultiply(Scores& scores, int stage) const {
     const uint32_t keys = SharedAddress(shared_.tiles[stage].slabs);
-    uint32_t raw[kKeySlabs][Codec::kLoads][4];
-    uint2 scales[kKeySlabs + 3] = {};
+    uint32_t raw[V::kKeySlabs][Codec::kLoads][4];
+    uint2 scales[V::kKeySlabs + 3] = {};
 #pragma unroll
     for (int slab = kBegin - 1; slab < kEnd; ++slab) {
       if (const int next = slab + 1; next < kEnd) {

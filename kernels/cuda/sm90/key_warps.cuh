@@ -13,7 +13,7 @@ class KeyWarp {
       : args_(args), shared_(shared), lane_(lane), product_(args, shared, lane) {}
 
   __device__ void Run(Split split) {
-    for (;; split = args_.splits[split.next]) {
+    for (;; split = args_.plan.splits[split.next]) {
       product_.LoadQueries(split);
       BarrierSync(kKeyBarrier, kWarpgroupThreads);
       for (int left = split.row_end - split.row_begin; left > 0; left -= kTileRows) SendShare();
@@ -28,13 +28,13 @@ class KeyWarp {
   __device__ void SendShare() {
     shared_.tile_ring.WaitFilled(stage_);
     typename Product::Scores scores;
-    product_.Multiply(scores, stage_.slot, [] {});
+    product_.Multiply(scores, stage_.buffer, [] {});
     stage_.Advance();
     shared_.share_ring.WaitDrained(share_);
 #pragma unroll
     for (int i = 0; i < V::kQueries / 2; i += 4) {
-      shared_.shares[share_.slot][i / 4][lane_.thread()] = {scores[i], scores[i + 1], scores[i + 2],
-                                                            scores[i + 3]};
+      shared_.shares[share_.buffer][i / 4][lane_.thread()] = {scores[i], scores[i + 1],
+                                                              scores[i + 2], scores[i + 3]};
     }
     shared_.share_ring.MarkFilled(share_);
     share_.Advance();

@@ -9,12 +9,18 @@ namespace mla::sm90 {
 
 inline constexpr int kTileRows = 64;
 
+// A layout as a type: nvcc cannot launch a kernel whose own template argument is a struct's value.
+template <RowLayout kLayout>
+struct Rows {
+  static constexpr RowLayout kRows = kLayout;
+};
+
 // The narrowest attention kernel that serves `queries` queries in one pass, or else the widest.
 constexpr int GroupQueries(int queries) { return queries <= 16 ? 16 : queries <= 32 ? 32 : 64; }
 
 // The bf16 terms of each softmax weight. Dropping the second pays only in the widest kernel.
 constexpr int WeightTerms(int group_queries, Precision precision) {
-  return group_queries == 64 && precision != Precision::kDefault ? 1 : 2;
+  return group_queries == 64 && AllowsRoundedQuery(precision) ? 1 : 2;
 }
 
 // Loads the attention kernels and grants them their shared memory. Once, before any launch.

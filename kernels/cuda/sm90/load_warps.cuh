@@ -5,41 +5,49 @@
 
 namespace mla::sm90 {
 
-// An MXFP4 row's 18 scales on their way from any address. Nothing waits for them until Spread.
+// An MXFP4 row's scales on their way from any address. Nothing waits for them until Spread.
+template <int kGroups>
 class MxScales {
  public:
   __device__ void Fetch(const uint8_t* from) {
     const uint32_t misalignment = reinterpret_cast<uintptr_t>(from) % 4;
-    pair_first_ = misalignment == 2;
-    if (misalignment % 2 == 0) {
+    pair_first_ = kHasPair && misalignment == 2;
+    if (misalignment % (kHasPair ? 2 : 4) == 0) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
+      for (int i = 0; i < kWords; ++i) {
         words_[i] = __ldg(reinterpret_cast<const uint32_t*>(from + misalignment) + i);
       }
-      pair_ = __ldg(reinterpret_cast<const uint16_t*>(pair_first_ ? from : from + 16));
+      const uint8_t* pair = pair_first_ ? from : from + 4 * kWords;
+      if constexpr (kHasPair) pair_ = __ldg(reinterpret_cast<const uint16_t*>(pair));
     } else {
       const auto pair = [&](int i) { return __ldg(from + i) | __ldg(from + i + 1) << 8; };
 #pragma unroll
-      for (int i = 0; i < 4; ++i) words_[i] = pair(4 * i) | pair(4 * i + 2) << 16;
-      pair_ = pair(16);
+      for (int i = 0; i < kWords; ++i) words_[i] = pair(4 * i) | pair(4 * i + 2) << 16;
+      if constexpr (kHasPair) pair_ = pair(4 * kWords);
     }
   }
 
   // pairs[i] gets scales 2i and 2i + 1, one in each half.
-  __device__ void Spread(uint32_t (&pairs)[kMxGroups / 2]) const {
+  __device__ void Spread(uint32_t (&pairs)[kGroups / 2]) const {
     const uint32_t order = pair_first_ ? 0x1076 : 0x3210;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
+    for (int i = 0; i < kWords; ++i) {
       const uint32_t four = Permute(words_[i], i == 0 ? pair_ << 16 : words_[i - 1], order);
       pairs[2 * i] = Permute(four, 0, 0x4140);
       pairs[2 * i + 1] = Permute(four, 0, 0x4342);
     }
-    pairs[8] = Permute(pair_first_ ? words_[3] >> 16 : pair_, 0, 0x4140);
+    if constexpr (kHasPair) {
+      pairs[2 * kWords] = Permute(pair_first_ ? words_[kWords - 1] >> 16 : pair_, 0, 0x4140);
+    }
   }
 
  private:
-  uint32_t words_[4];
-  uint32_t pair_;
+  // The scales are whole words, and perhaps two more: before the words, if that aligns them.
+  static constexpr int kWords = kGroups / 4;
+  static constexpr bool kHasPair = kGroups % 4 != 0;
+
+  uint32_t words_[kWords];
+  uint32_t pair_ = 0;
   bool pair_first_;
 };
 
@@ -47,7 +55,7 @@ class MxScales {
 // turns, which hides their waits for page numbers and scales.
 template <typename V>
 class LoadWarp {
-  using Layout = Tile<V::kFormat>;
+  using Layout = Tile<V::kRows>;
   static constexpr bool kMxfp4 = V::kFormat == KvFormat::kMxfp4;
   static constexpr int kWarpBundles = 16;
   static constexpr int kTeamWarps = Layout::kBundles / kWarpBundles;
@@ -70,19 +78,19 @@ class LoadWarp {
     const int64_t slot = SlotOf(cache, split.map, split.row_begin);
     if (lane == 0) PrefetchToL2(cache.rows + slot * kDataBytes, rows * kDataBytes, Policy(args));
     if (!V::kBf16 && 2 * lane < rows) {
-      PrefetchLineToL2(cache.scales + (slot + 2 * lane) * cache.scale_stride);
+      PrefetchLineToL2(cache.ScalesOf(slot + 2 * lane));
     }
   }
 
   __device__ void Run(Split split) {
-    for (int turn = 0;; split = args_.splits[split.next]) {
+    for (int turn = 0;; split = args_.plan.splits[split.next]) {
       for (int row = split.row_begin; row < split.row_end; row += kTileRows) {
         if (turn == team()) LoadTile(split.map, row, split.row_end - 1 - row);
         turn = (turn + 1) % kTeams;
         stage_.Advance();
       }
       if (split.next == kNoSplit) break;
-      if (lane_.thread() == 0) PrefetchQuery(args_.splits[split.next]);
+      if (lane_.thread() == 0) PrefetchQuery(args_.plan.splits[split.next]);
     }
     if (first_turn_) {
       AwaitTurn();
@@ -92,16 +100,19 @@ class LoadWarp {
   }
 
  private:
-  static constexpr int kDataBytes = DataBytes(V::kFormat);
+  static constexpr int kDataBytes = Layout::kRowChunks * kChunkBytes;
+  static constexpr int kBundleLines = Layout::kBundleLines;
+  static constexpr int kGroups = V::kKeyWidth / kMxGroupValues;
   // A lane looks up the slots, and fetches the scales, of this many neighbouring positions.
   static constexpr int kOwnRows = kMxfp4 ? 2 : 1;
 
   __device__ static bool TilesAreRuns(const CacheView& cache) {
-    return cache.page_table == nullptr || 1 << cache.page_shift >= kTileRows;
+    return cache.layout.row_stride == kDataBytes &&
+           (cache.page_table == nullptr || cache.layout.page_tokens() >= kTileRows);
   }
 
   __device__ static uint64_t Policy(const AttendArgs& args) {
-    return CachePolicy(/*read_once=*/args.max_queries <= V::kQueries);
+    return CachePolicy(/*read_once=*/args.plan.max_queries <= V::kQueries);
   }
 
   __device__ int team() const { return lane_.warp / kTeamWarps; }
@@ -114,8 +125,8 @@ class LoadWarp {
   }
 
   __device__ void PrefetchQuery(const Split& split) const {
-    PrefetchToL2(args_.query + int64_t{split.query_begin} * kRowValues,
-                 split.query_count * DataBytes(DType::kBf16), CachePolicy(false));
+    PrefetchToL2(args_.query + int64_t{split.query_begin} * V::kKeyWidth,
+                 split.query_count * DataBytes(DType::kBf16, V::kKeyWidth), CachePolicy(false));
   }
 
   // The first tiles are requested in order, so that work on one can start while the rest arrive.
@@ -145,9 +156,7 @@ class LoadWarp {
     lane_.Forget();
     const CacheView& cache = args_.cache;
     int32_t slots[kOwnRows] = {};
-    const auto scales = [&](int own) {
-      return cache.scales + int64_t{slots[own]} * cache.scale_stride;
-    };
+    const auto scales = [&](int own) { return cache.ScalesOf(slots[own]); };
 #pragma unroll
     for (int own = 0; own < kOwnRows; ++own) {
       slots[own] = SlotOf(cache, map, first_row + min(Layout::RowAt(OwnPosition(own)), last));
@@ -167,10 +176,11 @@ class LoadWarp {
       CopyRun<0, kBundleLines>(first);
     }
     if constexpr (V::kFormat == KvFormat::kFp8) {
-      CopyWord(SharedAddress(&shared_.scales[stage_.slot].by_position[OwnPosition(0)]), scales(0));
+      CopyWord(SharedAddress(&shared_.scales[stage_.buffer].by_position[OwnPosition(0)]),
+               scales(0));
     }
     shared_.tile_ring.filled(stage_).ArriveAfterCopies();
-    MxScales mx_scales[2];
+    MxScales<kGroups> mx_scales[2];
     if constexpr (kMxfp4) {
       mx_scales[0].Fetch(scales(0));
       mx_scales[1].Fetch(scales(1));
@@ -195,7 +205,7 @@ class LoadWarp {
   template <int kBegin, int kEnd>
   __device__ void CopyRun(int64_t first_slot) {
     const uint64_t policy = Policy(args_);
-    const uint32_t tile = SharedAddress(shared_.tiles[stage_.slot].slabs);
+    const uint32_t tile = SharedAddress(shared_.tiles[stage_.buffer].slabs);
     const uint32_t chunk = lane_.index % kLineChunks;
     const uint32_t bundle = first_bundle() + lane_.index / kLineChunks;
     const uint8_t* from = args_.cache.rows + first_slot * kDataBytes +
@@ -215,18 +225,20 @@ class LoadWarp {
   // The same for rows that lie anywhere.
   __device__ void CopyRows(const int32_t (&slots)[kOwnRows]) {
     const uint64_t policy = Policy(args_);
-    const uint32_t tile = SharedAddress(shared_.tiles[stage_.slot].slabs);
+    const uint32_t tile = SharedAddress(shared_.tiles[stage_.buffer].slabs);
     const uint32_t chunk = lane_.index % kLineChunks;
     const uint8_t* rows = args_.cache.rows + chunk * kChunkBytes;
 #pragma unroll 1
     for (int pass = 0; pass < 4; ++pass) {
       const uint32_t bundle = lane_.index / kLineChunks * 4 + pass;
       const int32_t offered = pass % kOwnRows == 0 ? slots[0] : slots[kOwnRows - 1];
-      // The bundle would start at this slot if all its rows lay around row `i`.
-      int32_t starts[Layout::kBundleRows];
+      // The bundle would start here if all its rows lay around row `i`, with no gaps.
+      const uint8_t* starts[Layout::kBundleRows];
 #pragma unroll
       for (int i = 0; i < Layout::kBundleRows; ++i) {
-        starts[i] = __shfl_sync(kAllLanes, offered, (i * kWarpBundles + bundle) / kOwnRows) - i;
+        const int64_t slot =
+            __shfl_sync(kAllLanes, offered, (i * kWarpBundles + bundle) / kOwnRows);
+        starts[i] = rows + slot * args_.cache.layout.row_stride - i * kDataBytes;
       }
       const uint32_t to = tile + SlabOffset(first_bundle() + bundle, chunk);
 #pragma unroll
@@ -234,27 +246,30 @@ class LoadWarp {
         const int first = line * kLineChunks / Layout::kRowChunks;
         const int last = (line * kLineChunks + kLineChunks - 1) / Layout::kRowChunks;
         const bool in_last = line * kLineChunks + chunk >= last * Layout::kRowChunks;
-        const int64_t start = in_last ? starts[last] : starts[first];
-        CopyChunk(to + line * Layout::kSlabBytes, rows + start * kDataBytes + line * kSlabLineBytes,
-                  policy);
+        const uint8_t* start = in_last ? starts[last] : starts[first];
+        CopyChunk(to + line * Layout::kSlabBytes, start + line * kSlabLineBytes, policy);
       }
       if (V::kPaced && pass + 1 == V::kPaceQuarters) EndCopyGroup();
     }
   }
 
-  __device__ void StoreScales(const MxScales (&rows)[2]) {
-    TileScales<V::kFormat>& to = shared_.scales[stage_.slot];
-    uint32_t factors[2][kMxGroups / 2];
+  __device__ void StoreScales(const MxScales<kGroups> (&rows)[2]) {
+    auto& to = shared_.scales[stage_.buffer];
+    uint32_t factors[2][kGroups / 2];
 #pragma unroll
     for (int own = 0; own < 2; ++own) {
-      uint32_t (&row)[kMxGroups / 2] = factors[own];
+      uint32_t (&row)[kGroups / 2] = factors[own];
       rows[own].Spread(row);
 #pragma unroll
       for (uint32_t& pair : row) pair = Widen<V::kFormat>::Scales(pair);
       uint4* keys = to.keys[OwnPosition(own)];
-      keys[0] = {row[0], row[1], row[2], row[3]};
-      keys[1] = {row[4], row[5], row[6], row[7]};
-      keys[2].x = row[8];
+#pragma unroll
+      for (int i = 0; i < kGroups / 8; ++i) {
+        keys[i] = {row[4 * i], row[4 * i + 1], row[4 * i + 2], row[4 * i + 3]};
+      }
+#pragma unroll
+      for (int i = kGroups / 8 * 4; i < kGroups / 2; ++i)
+        reinterpret_cast<uint32_t*>(keys)[i] = row[i];
     }
 #pragma unroll
     for (int warp = 0; warp < kValueWarps; ++warp) {

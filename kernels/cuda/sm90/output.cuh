@@ -14,7 +14,6 @@ inline constexpr float kLn2 = 0.6931471805599453f;
 inline constexpr float kLowestScore = -3.4028234e38f;
 
 inline constexpr int kOctetValues = 8;
-inline constexpr int kOctets = kLatentValues / kOctetValues;
 inline constexpr int kWarpOctets = 8;
 
 // One thread's values of a result. Eight octets share a value warp's 64 columns; which are whose
@@ -26,60 +25,113 @@ struct Octet {
 // One thread's part of a query's answer, which is `octet` times `factor`.
 struct Result {
   Octet octet;
-  float factor;  // Zero for a query that sees no row. Its octet may then hold others' NaN.
-  float lse;     // Base 2.
+  float factor;   // Zero for a query that sees no row. Its octet may then hold others' NaN.
+  float largest;  // The base-2 score whose weight is 1.
+  float total;    // Of the weights.
 };
 
-template <KvFormat kFormat>
-__device__ inline void StoreOutput(const AttendArgs& args, int64_t query, uint32_t index,
-                                   const Result& result) {
-  const auto& [octet, factor, lse] = result;
-  uint16_t* columns = args.output + query * kLatentValues + index / kWarpOctets * 64;
-  const uint32_t lane = index % kWarpOctets;
-  uint32_t pairs[4];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    pairs[i] =
-        factor == 0 ? 0 : PackBf16(octet.values[2 * i] * factor, octet.values[2 * i + 1] * factor);
+// How many of an octet's values in a row are neighbouring columns.
+constexpr int RunValues(KvFormat format) {
+  switch (format) {
+    case KvFormat::kBf16:
+      return 1;
+    case KvFormat::kFp8:
+      return 2;
+    case KvFormat::kMxfp4:
+      return 4;
   }
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if constexpr (kFormat == KvFormat::kBf16) {
-      columns[16 * i + lane] = pairs[i];
-      columns[16 * i + 8 + lane] = pairs[i] >> 16;
-    } else if constexpr (kFormat == KvFormat::kFp8) {
-      reinterpret_cast<uint32_t*>(columns)[8 * i + lane] = pairs[i];
-    } else if (i % 2 == 0) {
-      reinterpret_cast<uint2*>(columns)[4 * i + lane] = {pairs[i], pairs[i + 1]};
-    }
-  }
-  if (index == 0) args.lse[query] = lse * kLn2;
+  __builtin_unreachable();
 }
 
-// Partials are f16 fractions of the largest of a warp's columns: half the traffic of floats, with
-// an eighth of the error of the output's own rounding.
+// Elements that one instruction stores.
+template <typename T, int kCount>
+struct alignas(kCount * sizeof(T)) Vector {
+  T items[kCount];
+};
+
+// Stores octet `index` of a query's output. A value warp's eight octets take turns, a run each.
+template <RowLayout kRows, OutputType kType>
+__device__ inline void StoreOutput(const AttendArgs& args, int64_t query, uint32_t index,
+                                   const Result& result) {
+  constexpr int kRun = RunValues(kRows.format);
+  const int64_t first = query * kRows.value_width + index / kWarpOctets * 64;
+  const uint32_t lane = index % kWarpOctets;
+  const auto& [octet, factor, largest, total] = result;
+  if constexpr (kType == OutputType::kF32) {
+    auto* runs = reinterpret_cast<Vector<float, kRun>*>(static_cast<float*>(args.output) + first);
+#pragma unroll
+    for (int i = 0; i < kOctetValues / kRun; ++i) {
+      Vector<float, kRun> run;
+#pragma unroll
+      for (int j = 0; j < kRun; ++j)
+        run.items[j] = factor == 0 ? 0 : octet.values[i * kRun + j] * factor;
+      runs[kWarpOctets * i + lane] = run;
+    }
+  } else {
+    static_assert(kType == OutputType::kBf16);
+    uint16_t* columns = static_cast<uint16_t*>(args.output) + first;
+    uint32_t pairs[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      pairs[i] = factor == 0
+                     ? 0
+                     : PackBf16(octet.values[2 * i] * factor, octet.values[2 * i + 1] * factor);
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if constexpr (kRun == 1) {
+        columns[16 * i + lane] = pairs[i];
+        columns[16 * i + 8 + lane] = pairs[i] >> 16;
+      } else if constexpr (kRun == 2) {
+        reinterpret_cast<uint32_t*>(columns)[8 * i + lane] = pairs[i];
+      } else if (i % 2 == 0) {
+        reinterpret_cast<uint2*>(columns)[4 * i + lane] = {pairs[i], pairs[i + 1]};
+      }
+    }
+  }
+  if (index == 0) args.lse[query] = (largest + Log2(total)) * kLn2;
+}
+
+// Partials are f16 multiples of a power of two, the *scale*, which a warp's columns share: half the
+// traffic of floats, with an eighth of the error of a bf16 output's own rounding.
+//
+// The reduce has no register for a third float, so the scale's exponent takes the place of the
+// total's last eight bits. That leaves the total 32 times as precise as the values.
 struct PackedOctet {
   uint4 fractions;
-  float2 lse_and_scale;
+  float2 header;
+
+  __device__ float largest() const { return header.x; }
+  __device__ float total() const { return __uint_as_float(__float_as_uint(header.y) & ~0xffu); }
+  __device__ float scale() const {
+    return __uint_as_float((__float_as_uint(header.y) & 0xff) << 23);
+  }
 };
+
+// `peak` is the largest magnitude among the octets that share the scale.
+__device__ inline PackedOctet Pack(const Result& result, float peak) {
+  // The limits keep the scale and its inverse normal.
+  const float magnitude = fminf(fmaxf(peak, 0x1p-126f), 0x1p126f) * result.factor;
+  const uint32_t exponent = min(max(__float_as_uint(magnitude) >> 23, 1u), 253u);
+  const float factor = result.factor * __uint_as_float((254 - exponent) << 23);
+  const auto pair = [&](int i) {
+    const float* values = result.octet.values + i;
+    return result.factor == 0 ? 0 : PackF16(values[0] * factor, values[1] * factor);
+  };
+  return {{pair(0), pair(2), pair(4), pair(6)},
+          {result.largest, __uint_as_float((__float_as_uint(result.total) & ~0xffu) | exponent)}};
+}
 
 // Called by a whole value warp.
 __device__ inline PackedOctet Pack(const Result& result) {
-  const auto& [octet, factor, lse] = result;
-  float largest = 0x1p-126f;
+  float peak = 0;
 #pragma unroll
-  for (const float value : octet.values) largest = fmaxf(largest, fabsf(value));
+  for (const float value : result.octet.values) peak = fmaxf(peak, fabsf(value));
 #pragma unroll
   for (int step = 4; step < kWarpThreads; step *= 2) {
-    largest = fmaxf(largest, __shfl_xor_sync(kAllLanes, largest, step));
+    peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, step));
   }
-  largest = fminf(largest, 0x1p126f);  // Its reciprocal must not flush to zero.
-  const float inverse = Reciprocal(largest);
-  const auto pair = [&](int i) {
-    const float* values = result.octet.values + i;
-    return result.factor == 0 ? 0 : PackF16(values[0] * inverse, values[1] * inverse);
-  };
-  return {{pair(0), pair(2), pair(4), pair(6)}, {lse, largest * factor}};
+  return Pack(result, peak);
 }
 
 // The values over their scale.
@@ -89,25 +141,36 @@ __device__ inline Octet Fractions(const PackedOctet& packed) {
            HighF16(pairs.z), LowF16(pairs.w), HighF16(pairs.w)}};
 }
 
+template <RowLayout kRows>
 class Partial {
  public:
+  static constexpr int kOctets = kRows.value_width / kOctetValues;
+
   __device__ void Store(uint32_t index, const PackedOctet& packed) {
     fractions_[index] = packed.fractions;
-    if (index % kWarpOctets == 0) lse_and_scale_[index / kWarpOctets] = packed.lse_and_scale;
+    if (index % kWarpOctets == 0) headers_[index / kWarpOctets] = packed.header;
   }
 
   __device__ PackedOctet Load(uint32_t index) const {
-    return {__ldcg(&fractions_[index]), __ldcg(&lse_and_scale_[index / kWarpOctets])};
+    return {__ldcg(&fractions_[index]), __ldcg(&headers_[index / kWarpOctets])};
   }
 
  private:
   uint4 fractions_[kOctets];
-  float2 lse_and_scale_[2 * kOctets / kWarpOctets];  // Padded to a whole line.
+  float2 headers_[2 * kOctets / kWarpOctets];  // Padded to a whole line.
 };
-static_assert(sizeof(Partial) <= kLatentValues * sizeof(float));
 
-__device__ inline Partial* PartialsOf(const AttendArgs& args) {
-  return reinterpret_cast<Partial*>(args.partial_output);
+template <RowLayout kRows>
+__device__ inline Partial<kRows>* PartialsOf(const AttendArgs& args) {
+  static_assert(sizeof(Partial<kRows>) <= PartialFloats(kRows) * sizeof(float));
+  return reinterpret_cast<Partial<kRows>*>(args.plan.scratch);
+}
+
+// This block's carry, which has a float for each column of each query of its group.
+template <RowLayout kRows>
+__device__ inline float* CarryOf(const AttendArgs& args) {
+  constexpr int64_t kFloats = PartialFloats(kRows);
+  return args.plan.scratch + FirstCarry(args.plan, blockIdx.x) * kFloats;
 }
 
 }  // namespace mla::sm90

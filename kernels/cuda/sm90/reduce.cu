@@ -4,6 +4,7 @@
 // their work and fetch their instructions. Then every thread issues all its loads at once.
 #include "kernels/cuda/sm90/launch.h"
 #include "kernels/cuda/sm90/output.cuh"
+#include "kernels/rows/dispatch.h"
 
 namespace mla::sm90 {
 namespace {
@@ -29,10 +30,10 @@ struct Blend {
     for (float& value : sum.values) value *= factor;
   }
 
-  // Its log-sum-exp must not be above the reference.
+  // Its largest score must not be above the reference.
   __device__ void Add(const PackedOctet& partial) {
-    const float weight = Exp2(partial.lse_and_scale.x - reference);
-    const float factor = weight * partial.lse_and_scale.y;
+    const float weight = Exp2(partial.largest() - reference) * partial.total();
+    const float factor = weight * partial.scale();
     const Octet fractions = Fractions(partial);
     total += weight;
 #pragma unroll
@@ -45,7 +46,7 @@ __device__ Blend BlendOf(const PackedOctet (&partials)[kCount]) {
   Blend blend;
 #pragma unroll
   for (const PackedOctet& one : partials) {
-    blend.reference = fmaxf(blend.reference, one.lse_and_scale.x);
+    blend.reference = fmaxf(blend.reference, one.largest());
   }
 #pragma unroll
   for (const PackedOctet& one : partials) blend.Add(one);
@@ -54,13 +55,14 @@ __device__ Blend BlendOf(const PackedOctet (&partials)[kCount]) {
 
 // How a merge is dealt out in *tasks*, each for a warp whose lanes make up to `kLoads` loads. With
 // few splits a lane takes the same octet of several queries; with many, lanes share an octet.
+template <RowLayout kRows>
 struct Division {
   __device__ explicit Division(const Merge& merge) {
     const int splits = merge.split_count;
     queries = splits <= 2 ? kLoads / 2 : splits <= 4 ? kLoads / 4 : 1;
     while (splits > kLoads << sharer_bits && sharer_bits < kMaxSharerBits) ++sharer_bits;
     tasks = (merge.query_count + queries - 1) >> (__ffs(queries) - 1);
-    tasks *= kOctets / kWarpThreads << sharer_bits;
+    tasks *= Partial<kRows>::kOctets / kWarpThreads << sharer_bits;
   }
 
   int queries;
@@ -74,10 +76,12 @@ struct Task {
 };
 
 // Called by a whole warp, for a task that exists.
+template <RowLayout kRows>
 __device__ Task FindTask(const AttendArgs& args, int index, int lane) {
   for (int first = 0;; first += kWarpThreads) {
-    const Merge own = first + lane < args.merge_count ? args.merges[first + lane] : Merge{};
-    const int tasks = Division(own).tasks;
+    const Merge own =
+        first + lane < args.plan.merge_count ? args.plan.merges[first + lane] : Merge{};
+    const int tasks = Division<kRows>(own).tasks;
     int end = tasks;
 #pragma unroll
     for (int step = 1; step < kWarpThreads; step *= 2) {
@@ -119,8 +123,9 @@ struct Run {
   bool rehearse;  // First goes through a task without touching memory, to fetch the instructions.
 };
 
-template <KvFormat kFormat, int kQueries, int kBatch>
+template <RowLayout kRows, OutputType kType, int kQueries, int kBatch>
 __device__ void DoTasks(const AttendArgs& args, const Run& run, int sharer_bits, int lane) {
+  constexpr int kOctets = Partial<kRows>::kOctets;
   const Merge& merge = run.merge;
   const int lane_bits = 5 - sharer_bits;  // Of the lanes that have an octet each.
   const int sharer = lane >> lane_bits;
@@ -133,13 +138,13 @@ __device__ void DoTasks(const AttendArgs& args, const Run& run, int sharer_bits,
     const int query = place / kOctets * kQueries;
     const uint32_t octet = place % kOctets;
     const int queries = live ? merge.query_count - query : 0;
-    const Partial* first =
-        PartialsOf(args) + merge.partial_begin + sharer * merge.query_count + query;
+    const Partial<kRows>* first =
+        PartialsOf<kRows>(args) + merge.partial_begin + sharer * merge.query_count + query;
     if (live) WaitForPrimary();
     PackedOctet partials[kQueries][kBatch];
 #pragma unroll
     for (int i = 0; i < kQueries; ++i) {
-      const Partial* next = first + i;
+      const Partial<kRows>* next = first + i;
 #pragma unroll
       for (int split = 0; split < kBatch; ++split, next += stride) {
         partials[i][split] =
@@ -153,7 +158,7 @@ __device__ void DoTasks(const AttendArgs& args, const Run& run, int sharer_bits,
 #pragma unroll 1
       for (int split = kBatch; live && split < count; ++split) {
         const PackedOctet one = first[int64_t{split} * stride].Load(octet);
-        blends[0].Raise(one.lse_and_scale.x);
+        blends[0].Raise(one.largest());
         blends[0].Add(one);
       }
       Pool(blends[0], sharer_bits);
@@ -162,19 +167,20 @@ __device__ void DoTasks(const AttendArgs& args, const Run& run, int sharer_bits,
     for (int i = 0; i < kQueries; ++i) {
       if (i >= queries || sharer > 0) continue;
       const Blend& blend = blends[i];
-      StoreOutput<kFormat>(args, merge.query_begin + query + i, octet,
-                           {blend.sum, blend.total == 0 ? 0 : Reciprocal(blend.total),
-                            blend.reference + Log2(blend.total)});
+      StoreOutput<kRows, kType>(args, merge.query_begin + query + i, octet,
+                                {blend.sum, blend.total == 0 ? 0 : Reciprocal(blend.total),
+                                 blend.reference, blend.total});
     }
   }
 }
 
-template <KvFormat kFormat>
+template <typename R, OutputType kType>
 __global__ __maxnreg__(kRegisters) void Reduce(const __grid_constant__ AttendArgs args) {
+  constexpr RowLayout kRows = R::kRows;
   const int lane = threadIdx.x % kWarpThreads;
   int tasks = 0;
-  for (int i = lane; i < args.merge_count; i += kWarpThreads) {
-    tasks += Division(args.merges[i]).tasks;
+  for (int i = lane; i < args.plan.merge_count; i += kWarpThreads) {
+    tasks += Division<kRows>(args.plan.merges[i]).tasks;
   }
   tasks = __reduce_add_sync(kAllLanes, tasks);
   // Each warp takes a run of tasks, and neighbouring runs go to different SMs.
@@ -183,42 +189,47 @@ __global__ __maxnreg__(kRegisters) void Reduce(const __grid_constant__ AttendArg
   const int each = (tasks + warps - 1) / warps;
   const int end = min(tasks, (warp + 1) * each);
   for (int index = warp * each; index < end;) {
-    const Task task = FindTask(args, index, lane);
-    const Division division(task.merge);
+    const Task task = FindTask<kRows>(args, index, lane);
+    const Division<kRows> division(task.merge);
     const Run run = {task.merge, task.index, min(division.tasks, task.index + end - index),
                      index == warp * each};
     if (division.queries == 1) {
-      DoTasks<kFormat, 1, kLoads>(args, run, division.sharer_bits, lane);
+      DoTasks<kRows, kType, 1, kLoads>(args, run, division.sharer_bits, lane);
     } else if (division.queries == kLoads / 2) {
-      DoTasks<kFormat, kLoads / 2, 2>(args, run, 0, lane);
+      DoTasks<kRows, kType, kLoads / 2, 2>(args, run, 0, lane);
     } else {
-      DoTasks<kFormat, kLoads / 4, 4>(args, run, 0, lane);
+      DoTasks<kRows, kType, kLoads / 4, 4>(args, run, 0, lane);
     }
     index += run.end - run.begin;
   }
   WaitForPrimary();  // Even with no task, or later work could overtake attention.
 }
 
-template <KvFormat kFormat>
+template <RowLayout kRows, OutputType kType>
 cudaError_t Launch(cudaStream_t stream, const AttendArgs& args, int multiprocessors) {
   cudaLaunchAttribute dependent = {cudaLaunchAttributeProgrammaticStreamSerialization};
   dependent.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config = {
-      dim3(multiprocessors * args.group_queries / 16), dim3(kThreads), 0, stream, &dependent, 1};
-  return cudaLaunchKernelEx(&config, Reduce<kFormat>, args);
+  const cudaLaunchConfig_t config = {dim3(multiprocessors * args.plan.group_queries / 16),
+                                     dim3(kThreads),
+                                     0,
+                                     stream,
+                                     &dependent,
+                                     1};
+  return cudaLaunchKernelEx(&config, Reduce<Rows<kRows>, kType>, args);
 }
 
 }  // namespace
 
 cudaError_t LaunchReduce(cudaStream_t stream, const AttendArgs& args, int multiprocessors) {
-  switch (args.cache.format) {
-    case KvFormat::kBf16:
-      return Launch<KvFormat::kBf16>(stream, args, multiprocessors);
-    case KvFormat::kFp8:
-      return Launch<KvFormat::kFp8>(stream, args, multiprocessors);
-    default:
-      return Launch<KvFormat::kMxfp4>(stream, args, multiprocessors);
-  }
+  return WithLayout(args.cache.layout, [&]<RowLayout kRows>() {
+    switch (args.output_type) {
+      case OutputType::kBf16:
+        return Launch<kRows, OutputType::kBf16>(stream, args, multiprocessors);
+      case OutputType::kF32:
+        return Launch<kRows, OutputType::kF32>(stream, args, multiprocessors);
+    }
+    return cudaErrorInvalidValue;
+  });
 }
 
 }  // namespace mla::sm90

@@ -15,7 +15,7 @@ class ScoreWarp {
       : args_(args), shared_(shared), lane_(lane), product_(args, shared, lane) {}
 
   __device__ void Run(Split split) {
-    for (;; split = args_.splits[split.next]) {
+    for (;; split = args_.plan.splits[split.next]) {
       LoadQueries(split);
 #pragma unroll
       for (int i = 0; i < kOwnQueries; ++i) {
@@ -31,7 +31,7 @@ class ScoreWarp {
   }
 
  private:
-  using Product = KeyProduct<V, V::kKeyWarpSlabs, kKeySlabs>;
+  using Product = KeyProduct<V, V::kKeyWarpSlabs, V::kKeySlabs>;
   using Scores = typename Product::Scores;
   static constexpr bool kFp8 = V::kFormat == KvFormat::kFp8;
   static constexpr int kOwnQueries = V::kQueries / 4;
@@ -64,7 +64,7 @@ class ScoreWarp {
     if (V::kHoldsWeights && held_ && !shared_.tile_ring.IsFilled(stage_)) SendWeights();
     shared_.tile_ring.WaitFilled(stage_);
     Scores scores;
-    product_.Multiply(scores, stage_.slot, [&] {
+    product_.Multiply(scores, stage_.buffer, [&] {
       if (V::kHoldsWeights && held_) SendWeights();
     });
     lane_.Forget();
@@ -77,9 +77,9 @@ class ScoreWarp {
     if (raise) RaiseReferences(scores, first_tile);
     Weights weights;
     Exponentiate(weights, scores, row_scale);
-    // Until then the value warps are still reading this slot's last weights.
+    // Until then the value warps are still reading this buffer's last weights.
     shared_.note_ring.WaitDrained(note_);
-    if (lane_.thread() == 0) shared_.notes[note_.slot].rescaled = raise && !first_tile;
+    if (lane_.thread() == 0) shared_.notes[note_.buffer].rescaled = raise && !first_tile;
     StoreWeights(weights);
     held_ = V::kHoldsWeights && !last_tile;
     if (!V::kHoldsWeights || !held_) SendWeights();
@@ -96,7 +96,7 @@ class ScoreWarp {
     shared_.share_ring.WaitFilled(share_);
 #pragma unroll
     for (int i = 0; i < kScores; i += 4) {
-      const float4 share = shared_.shares[share_.slot][i / 4][lane_.thread()];
+      const float4 share = shared_.shares[share_.buffer][i / 4][lane_.thread()];
       scores[i] += share.x;
       scores[i + 1] += share.y;
       scores[i + 2] += share.z;
@@ -108,7 +108,8 @@ class ScoreWarp {
 
   __device__ void ScaleRows(Scores& scores, float (&row_scale)[2]) const {
 #pragma unroll
-    for (int h = 0; h < 2; ++h) row_scale[h] = shared_.scales[stage_.slot].by_position[Position(h)];
+    for (int h = 0; h < 2; ++h)
+      row_scale[h] = shared_.scales[stage_.buffer].by_position[Position(h)];
 #pragma unroll
     for (int i = 0; i < kScores; ++i) scores[i] = __fmul_rn(scores[i], row_scale[OwnRow(i)]);
   }
@@ -116,7 +117,7 @@ class ScoreWarp {
   __device__ void Mask(Scores& scores, int first_row) const {
 #pragma unroll
     for (int i = 0; i < kScores; ++i) {
-      const int row = first_row + Tile<V::kFormat>::RowAt(Position(OwnRow(i)));
+      const int row = first_row + Tile<V::kRows>::RowAt(Position(OwnRow(i)));
       if (row >= shared_.row_limit[QueryOf(lane_, OwnQuery(i))]) scores[i] = -INFINITY;
     }
   }
@@ -164,7 +165,7 @@ class ScoreWarp {
     if (lane_.warp == 0 && lane_.g() == 0) {
 #pragma unroll
       for (int own = 0; own < kOwnQueries; ++own) {
-        shared_.notes[note_.slot].factor[QueryOf(lane_, own)] = rescale[own];
+        shared_.notes[note_.buffer].factor[QueryOf(lane_, own)] = rescale[own];
       }
     }
   }
@@ -196,7 +197,7 @@ class ScoreWarp {
         SlabOffset(lane_.index / 16 * 8 + lane_.index % 8, 2 * lane_.warp + lane_.index / 8 % 2);
 #pragma unroll
     for (int term = 0; term < V::kTerms; ++term) {
-      const uint32_t to = shared_.WeightSlab(note_.slot, stage_.slot, term) + offset;
+      const uint32_t to = shared_.WeightSlab(note_.buffer, stage_.buffer, term) + offset;
 #pragma unroll
       for (int i = 0; i < kScores / 8; ++i) {
         StoreMatricesTransposed(to + 16 * i * kSlabLineBytes, weights[term][i]);
@@ -216,12 +217,12 @@ class ScoreWarp {
     }
     BarrierSync(kScoreBarrier, kWarpgroupThreads);  // Until then others may still read maxima.
     shared_.note_ring.WaitDrained(note_);
-    Note<V::kQueries>& note = shared_.notes[note_.slot];
+    Note<V::kQueries>& note = shared_.notes[note_.buffer];
     if (lane_.g() == 0) {
 #pragma unroll
       for (int own = 0; own < kOwnQueries; ++own) {
         shared_.by_warp[lane_.warp][QueryOf(lane_, own)] = total_[own];
-        if (lane_.warp == 0) note.lse[QueryOf(lane_, own)] = reference_[own];
+        if (lane_.warp == 0) note.largest[QueryOf(lane_, own)] = reference_[own];
       }
     }
     BarrierSync(kScoreBarrier, kWarpgroupThreads);
@@ -229,7 +230,7 @@ class ScoreWarp {
       const auto& totals = shared_.by_warp;
       const float total = totals[0][query] + totals[1][query] + totals[2][query] + totals[3][query];
       note.factor[query] = total == 0 ? 0 : Widen<V::kFormat>::kOutputFactor * Reciprocal(total);
-      note.lse[query] += Log2(total);
+      note.total[query] = total;
     }
     shared_.note_ring.MarkFilled(note_);
     note_.Advance();

@@ -17,17 +17,20 @@ inline constexpr int kFirstLoadBarrier = 3;  // One for each team of load warps.
 inline constexpr int kPaceBarrier = 7;       // One for each load warp.
 
 // The scales of a tile's rows, in the form that their readers multiply by.
-template <KvFormat kFormat>
-struct TileScales {};
+template <KvFormat kFormat, int kKeyWidth>
+struct TileScales;
 
-template <>
-struct TileScales<KvFormat::kFp8> {
+template <int kKeyWidth>
+struct TileScales<KvFormat::kBf16, kKeyWidth> {};
+
+template <int kKeyWidth>
+struct TileScales<KvFormat::kFp8, kKeyWidth> {
   float by_position[kTileRows];
 };
 
-template <>
-struct TileScales<KvFormat::kMxfp4> {
-  uint4 keys[kTileRows][3];                  // bf16 [position][group], padded to 24 groups.
+template <int kKeyWidth>
+struct TileScales<KvFormat::kMxfp4, kKeyWidth> {
+  uint4 keys[kTileRows][(kKeyWidth / kMxGroupValues + 7) / 8];  // bf16 [position][group]
   uint4 values[kValueWarps][kSlabSteps][4];  // [warp][step][lane % 4]: one factor for each of the
                                              // four matrices that the lane loads in that step.
 };
@@ -36,8 +39,9 @@ struct TileScales<KvFormat::kMxfp4> {
 // comes one more note, with no weights, that completes its results.
 template <int kQueries>
 struct alignas(16) Note {
-  float factor[kQueries];  // Multiplies the output so far: if `rescaled`, and in the last note.
-  float lse[kQueries];     // In the last note.
+  float factor[kQueries];   // Multiplies the output so far: if `rescaled`, and in the last note.
+  float largest[kQueries];  // This and the next are in the last note alone.
+  float total[kQueries];
   int32_t rescaled;
 };
 
@@ -47,19 +51,19 @@ struct SharedState {
   // The wide bf16 kernel has no room for the weights' second terms. They take the place of their
   // tile's rotary columns, which only the scores need.
   static constexpr bool kTermInTile = V::kBf16 && V::kWide && V::kTerms == 2;
-  static constexpr int kQuerySlabs = V::kRoundsQuery ? (kKeySlabs + 1) / 2 : kKeySlabs;
+  static constexpr int kQuerySlabs = V::kRoundsQuery ? (V::kKeySlabs + 1) / 2 : V::kKeySlabs;
   static constexpr int kShares = 2;
 
   // bf16 [query][position]
   __device__ uint32_t WeightSlab(int note, int stage, int term) {
-    return SharedAddress(kTermInTile && term == 1 ? tiles[stage].slabs[kBundleLines - 1]
+    return SharedAddress(kTermInTile && term == 1 ? tiles[stage].slabs[V::kKeySlabs - 1]
                                                   : weights[note][term]);
   }
 
   alignas(kSlabAlignment) uint8_t query[kQuerySlabs][kSlabBytes];  // [query][column]
   alignas(kSlabAlignment) uint8_t weights[V::kNotes][kTermInTile ? 1 : V::kTerms][kSlabBytes];
-  Tile<V::kFormat> tiles[V::kStages];
-  TileScales<V::kFormat> scales[V::kStages];
+  Tile<V::kRows> tiles[V::kStages];
+  TileScales<V::kFormat, V::kKeyWidth> scales[V::kStages];
   // The key warps' share of a tile's scores, thread by thread.
   float4 shares[kShares][V::kQueries / 8][V::kHasKeyWarps ? kWarpgroupThreads : 1];
   Note<V::kQueries> notes[V::kNotes];

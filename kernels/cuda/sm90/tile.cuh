@@ -1,10 +1,11 @@
 // How a tile of rows lies in shared memory.
 //
 // Copies run at full speed only from whole 128-byte lines to whole lines. In every format some
-// rows, a *bundle*, fill exactly nine: one in bf16, two in fp8, four in MXFP4. Slab i of a tile
-// holds line i of each bundle, under wgmma's swizzle. A matrix takes the same row of eight bundles,
-// which is free of bank conflicts. So the *positions* of the matrix instructions count the bundles'
-// first rows, then their second, and so on. The order does not matter to a softmax.
+// rows, a *bundle*, fill a line for each 64 columns: one in bf16, two in fp8, four in MXFP4. Slab i
+// of a tile holds line i of each bundle, under wgmma's swizzle. A matrix takes the same row of
+// eight bundles, which is free of bank conflicts. So the *positions* of the matrix instructions
+// count the bundles' first rows, then their second, and so on. The order does not matter to a
+// softmax.
 #pragma once
 
 #include <stdint.h>
@@ -17,11 +18,11 @@ namespace mla::sm90 {
 
 inline constexpr int kChunkBytes = 16;
 inline constexpr int kLineChunks = kSlabLineBytes / kChunkBytes;
-inline constexpr int kBundleLines = 9;
 
-template <KvFormat kFormat>
+template <RowLayout kRows>
 struct Tile {
-  static constexpr int kRowChunks = DataBytes(kFormat) / kChunkBytes;
+  static constexpr int kBundleLines = DataBytes(DType::kBf16, kRows.key_width) / kSlabLineBytes;
+  static constexpr int kRowChunks = kRows.data_bytes() / kChunkBytes;
   static constexpr int kBundleRows = kBundleLines * kLineChunks / kRowChunks;
   static constexpr int kBundles = kTileRows / kBundleRows;
   static constexpr int kSlabBytes = kBundles * kSlabLineBytes;

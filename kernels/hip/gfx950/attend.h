@@ -18,7 +18,7 @@
 
 namespace mla::gfx950 {
 
-// One wave's share of one split.
+// One wave's share of one lap, which is given as a split of its own.
 template <Shape kShape>
 class SplitWave {
  public:
@@ -32,12 +32,13 @@ class SplitWave {
         index_(panel_ * kPanelQueries + LaneRow()),
         // Lanes beyond the group's queries repeat the last one, and store nothing.
         query_(split.query_begin + Lesser(index_, split.query_count - 1)),
-        scorer_(MakeScorer<kShape>(args.query + int64_t{query_} * kRowValues, part_)),
+        scorer_(MakeScorer<kShape>(args.query + int64_t{query_} * kShape.rows.key_width, part_)),
         loader_(args, split, wave),
         buffer_(panel_),
         accumulator_(part_) {}
 
-  MLA_DEVICE void Run() {
+  // If `carried`, the result includes the earlier laps', which this wave left in the carry.
+  MLA_DEVICE void Run(bool carried) {
     const float factor = ScoreFactor(args_, query_);
     const int visible = VisibleEnd(args_, split_, query_);
     FillRing();
@@ -62,17 +63,30 @@ class SplitWave {
       ConsumeTile<false>(tile, softmax);
     }
 
+    const Mass earlier = carried ? Load<Mass>(PartialMass(args_, rows_, Carry(), part_)) : Mass{};
     softmax.OfferTotals();
     Barrier();  // Publishes the totals, and frees the ring for the next split.
     const Normaliser normaliser = softmax.Finish();
     Barrier();  // The next split may reuse the exchange.
-    if (index_ < split_.query_count) StoreResult(normaliser);
+    if (index_ >= split_.query_count) return;
+    Result result = {.mass = normaliser.mass};
+    MLA_UNROLL
+    for (int i = 0; i < kQuads; ++i) result.quads[i] = normaliser.Apply(accumulator_.Quad(i));
+    if (carried) AddCarry(result, earlier);
+    StoreResult(result);
   }
 
  private:
   static constexpr int kAhead = kShape.stages() - 1;  // Tiles in flight.
   static_assert(kAhead == 2 || kAhead == 3);
   static_assert(kShape.lds_bytes() <= kLdsBytes);
+  static constexpr int kQuads = Accumulator<kShape>::kQuads;
+
+  // The lane's columns of its query's output.
+  struct Result {
+    Array<Floats<4>, kQuads> quads;
+    Mass mass;
+  };
 
   MLA_DEVICE bool Loads() const {
     return kShape.threads() == kShape.strips() * kLanes || wave_ < kShape.strips();
@@ -124,26 +138,56 @@ class SplitWave {
     softmax.OfferMaximum();
   }
 
-  MLA_DEVICE void StoreResult(Normaliser normaliser) const {
-    if (part_ == 0 && Quarter() == 0) StoreLse(args_, split_, index_, normaliser.lse);
-    if (split_.partial == kUnsplit) {
-      uint16_t* to = FinalOutput(args_, query_) + accumulator_.FirstColumn();
+  MLA_DEVICE int Carry() const { return FirstCarry(args_.plan, WorkgroupIndex()) + index_; }
+
+  MLA_DEVICE void AddCarry(Result& result, Mass earlier) const {
+    const float largest = Max(result.mass.largest, earlier.largest);
+    const float own = result.mass.TotalAt(largest);
+    const float other = earlier.TotalAt(largest);
+    result.mass = {largest, own + other};
+    const float inverse = own + other == 0 ? 0 : Reciprocal(own + other);
+    const float* from = PartialOutput(args_, rows_, Carry()) + accumulator_.FirstColumn();
+    MLA_UNROLL
+    for (int i = 0; i < kQuads; ++i) {
+      const auto carry = Load<Floats<4>>(from + accumulator_.QuadOffset(i));
       MLA_UNROLL
-      for (int i = 0; i < Accumulator<kShape>::kQuads; ++i) {
-        Store(to + accumulator_.QuadOffset(i),
-              FloatsToBf16(normaliser.Apply(accumulator_.Quad(i))));
+      for (int j = 0; j < 4; ++j) {
+        result.quads[i][j] = result.quads[i][j] * (own * inverse) + carry[j] * (other * inverse);
       }
-    } else {
-      float* to = PartialOutput(args_, split_.partial + index_) + accumulator_.FirstColumn();
-      MLA_UNROLL
-      for (int i = 0; i < Accumulator<kShape>::kQuads; ++i) {
-        Store(to + accumulator_.QuadOffset(i), normaliser.Apply(accumulator_.Quad(i)));
+    }
+  }
+
+  MLA_DEVICE void StoreResult(const Result& result) const {
+    if (split_.partial != kUnsplit) {
+      const int partial = split_.partial + index_;
+      if (Quarter() == 0) Store(PartialMass(args_, rows_, partial, part_), result.mass);
+      return StoreQuads(PartialOutput(args_, rows_, partial), result);
+    }
+    if (part_ == 0 && Quarter() == 0) StoreLse(args_, query_, result.mass);
+    switch (args_.output_type) {
+      case OutputType::kBf16:
+        return StoreQuads(FinalOutput<uint16_t>(args_, rows_, query_), result);
+      case OutputType::kF32:
+        return StoreQuads(FinalOutput<float>(args_, rows_, query_), result);
+    }
+  }
+
+  template <typename Element>
+  MLA_DEVICE void StoreQuads(Element* columns, const Result& result) const {
+    Element* to = columns + accumulator_.FirstColumn();
+    MLA_UNROLL
+    for (int i = 0; i < kQuads; ++i) {
+      if constexpr (sizeof(Element) == sizeof(float)) {
+        Store(to + accumulator_.QuadOffset(i), result.quads[i]);
+      } else {
+        Store(to + accumulator_.QuadOffset(i), FloatsToBf16(result.quads[i]));
       }
     }
   }
 
   const AttendArgs& args_;
   const Split& split_;
+  const RowShape rows_ = ShapeOfRows<kShape.rows>();
   int wave_;
   int panel_;
   int part_;
@@ -160,11 +204,21 @@ class SplitWave {
 
 template <Shape kShape>
 MLA_DEVICE void Attend(const AttendArgs& args) {
+  int rows_done = 0;  // Of the current split.
   for (int next = WorkgroupIndex(); next != kNoSplit;) {
     const int wave = Uniform(Opaque(ThreadIndex()) >> 6 & 7);
-    const Split split = LoadUniform(args.splits + next);
-    SplitWave<kShape>(args, split, wave).Run();
-    next = split.next;
+    Split lap = LoadUniform(args.plan.splits + next);
+    lap.row_begin += rows_done;
+    const bool carried = rows_done > 0;
+    if (lap.row_end - lap.row_begin > kLapRows) {
+      lap.row_end = lap.row_begin + kLapRows;
+      lap.partial = FirstCarry(args.plan, WorkgroupIndex());
+      rows_done += kLapRows;
+    } else {
+      rows_done = 0;
+      next = lap.next;
+    }
+    SplitWave<kShape>(args, lap, wave).Run(carried);
   }
 }
 

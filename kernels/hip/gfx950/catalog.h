@@ -8,20 +8,20 @@
 #include "kernels/hip/gfx950/probes.h"
 #include "kernels/hip/gfx950/shape.h"
 
-// X(name, format, precision, panels). Each takes AttendArgs.
-#define MLA_GFX950_ATTENTION_KERNELS(X)                 \
-  X(mla_attend_bf16_16, kBf16, kDefault, 1)             \
-  X(mla_attend_bf16_64, kBf16, kDefault, kWidePanels)   \
-  X(mla_attend_fp8_16, kFp8, kDefault, 1)               \
-  X(mla_attend_fp8_64, kFp8, kDefault, kWidePanels)     \
-  X(mla_attend_fp8_q8_16, kFp8, kFp8, 1)                \
-  X(mla_attend_fp8_q8_64, kFp8, kFp8, kWidePanels)      \
-  X(mla_attend_mxfp4_16, kMxfp4, kDefault, 1)           \
-  X(mla_attend_mxfp4_64, kMxfp4, kDefault, kWidePanels) \
-  X(mla_attend_mxfp4_q8_16, kMxfp4, kFp8, 1)            \
-  X(mla_attend_mxfp4_q8_64, kMxfp4, kFp8, kWidePanels)  \
-  X(mla_attend_mxfp4_q4_16, kMxfp4, kMxfp4, 1)          \
-  X(mla_attend_mxfp4_q4_64, kMxfp4, kMxfp4, kWidePanels)
+// X(name, rows, precision, panels). Each takes AttendArgs.
+#define MLA_GFX950_ATTENTION_KERNELS(X)                     \
+  X(mla_attend_bf16_16, kBf16Rows, kDefault, 1)             \
+  X(mla_attend_bf16_64, kBf16Rows, kDefault, kWidePanels)   \
+  X(mla_attend_fp8_16, kFp8Rows, kDefault, 1)               \
+  X(mla_attend_fp8_64, kFp8Rows, kDefault, kWidePanels)     \
+  X(mla_attend_fp8_q8_16, kFp8Rows, kFp8, 1)                \
+  X(mla_attend_fp8_q8_64, kFp8Rows, kFp8, kWidePanels)      \
+  X(mla_attend_mxfp4_16, kMxfp4Rows, kDefault, 1)           \
+  X(mla_attend_mxfp4_64, kMxfp4Rows, kDefault, kWidePanels) \
+  X(mla_attend_mxfp4_q8_16, kMxfp4Rows, kFp8, 1)            \
+  X(mla_attend_mxfp4_q8_64, kMxfp4Rows, kFp8, kWidePanels)  \
+  X(mla_attend_mxfp4_q4_16, kMxfp4Rows, kMxfp4, 1)          \
+  X(mla_attend_mxfp4_q4_64, kMxfp4Rows, kMxfp4, kWidePanels)
 
 // X(name, function, argument struct, threads, LDS bytes)
 #define MLA_GFX950_OTHER_KERNELS(X)                                        \
@@ -46,7 +46,7 @@ enum class Kernel {
 
 // The attention kernels come first in kKernels, in this order.
 inline constexpr Shape kShapes[] = {
-#define MLA_SHAPE(name, format, precision, panels) {KvFormat::format, Precision::precision, panels},
+#define MLA_SHAPE(name, rows, precision, panels) {rows, Precision::precision, panels},
     MLA_GFX950_ATTENTION_KERNELS(MLA_SHAPE)
 #undef MLA_SHAPE
 };

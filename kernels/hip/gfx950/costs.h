@@ -19,8 +19,8 @@ inline KernelModel TunedModel(Shape shape, int compute_units) {
   const double row_cycles = shape.precision == Precision::kDefault ? 130 : 90;
   const int simds = std::min(shape.threads() / kLanes, 4);
   const double compute_ns = row_cycles * shape.tile_rows() * shape.panels / simds / kCyclesPerNs;
-  const int tile_bytes = shape.tile_rows() * RowBytes(shape.format);
-  const int partial_bytes = shape.group_queries() * kLatentValues * 4;
+  const int tile_bytes = shape.tile_rows() * shape.rows.row_bytes();
+  const int partial_bytes = shape.group_queries() * shape.rows.value_width * 4;
   return {
       .workers = compute_units,
       .tile_rows = shape.tile_rows(),
@@ -34,17 +34,18 @@ inline KernelModel TunedModel(Shape shape, int compute_units) {
 }
 
 // The plain kernel waits out a memory latency for every row, so it wants many workers.
-inline KernelModel PlainModel(KvFormat format, int compute_units) {
+inline KernelModel PlainModel(const RowLayout& layout, int compute_units) {
   constexpr int kTileRows = 16;
   return {
       .workers = 4 * compute_units,
       .tile_rows = kTileRows,
       .group_queries = kPlainQueries,
       .tile_ns = 1000 * kTileRows,
-      .memory_tile_ns = static_cast<float>(kTileRows * RowBytes(format) / kMemoryBytesPerNs),
+      .memory_tile_ns = static_cast<float>(kTileRows * layout.row_bytes() / kMemoryBytesPerNs),
       .split_ns = 2000,
       .merge_ns = 3000,
-      .partial_ns = static_cast<float>(2 * kPlainQueries * kLatentValues * 4 / kMemoryBytesPerNs),
+      .partial_ns =
+          static_cast<float>(2 * kPlainQueries * layout.value_width * 4 / kMemoryBytesPerNs),
   };
 }
 

@@ -9,60 +9,66 @@
 
 namespace mla::gfx950 {
 
-inline constexpr int kPlainKeys = kRowValues / kLanes;
-inline constexpr int kPlainValues = kLatentValues / kLanes;
-
-MLA_DEVICE Floats<kPlainKeys> LoadColumns(const CachedRow& row, KvFormat format) {
-  Floats<kPlainKeys> values;
+template <DType kType, int kCount>
+MLA_DEVICE Floats<kCount> LoadColumns(const uint8_t* data, const uint8_t* scales) {
+  Floats<kCount> values;
   MLA_UNROLL
-  for (int i = 0; i < kPlainKeys; ++i) {
+  for (int i = 0; i < kCount; ++i) {
     const int column = i * kLanes + Lane();
-    if (format == KvFormat::kBf16) {
-      values[i] = Bf16ToFloat(Load<uint16_t>(row.data + 2 * column));
-    } else if (format == KvFormat::kFp8) {
-      values[i] = Fp8ToFloat(Load<uint8_t>(row.data + column)) * Load<float>(row.scales);
+    if constexpr (kType == DType::kBf16) {
+      values[i] = Bf16ToFloat(Load<uint16_t>(data + 2 * column));
+    } else if constexpr (kType == DType::kFp8) {
+      values[i] = Fp8ToFloat(Load<uint8_t>(data + column)) * Load<float>(scales);
     } else {
-      values[i] = Fp4ToFloat(Load<uint8_t>(row.data + column / 2) >> (column % 2 * 4)) *
-                  E8m0ToFloat(Load<uint8_t>(row.scales + column / kMxGroupValues));
+      static_assert(kType == DType::kMxfp4);
+      values[i] = Fp4ToFloat(Load<uint8_t>(data + column / 2) >> (column % 2 * 4)) *
+                  E8m0ToFloat(Load<uint8_t>(scales + column / kMxGroupValues));
     }
   }
   return values;
 }
 
+template <RowLayout kRows>
 MLA_DEVICE void AttendQueryPlainly(const AttendArgs& args, const Split& split, int index) {
+  constexpr DType kType = ToDType(kRows.format);
+  constexpr int kKeys = kRows.key_width / kLanes;
+  constexpr int kValues = kRows.value_width / kLanes;
+  const RowShape shape = ShapeOfRows<kRows>();
   const int query = split.query_begin + index;
-  Floats<kPlainKeys> own;
-  MLA_UNROLL
-  for (int i = 0; i < kPlainKeys; ++i) {
-    own[i] =
-        Bf16ToFloat(Load<uint16_t>(args.query + int64_t{query} * kRowValues + i * kLanes + Lane()));
-  }
+  const auto own = LoadColumns<DType::kBf16, kKeys>(
+      reinterpret_cast<const uint8_t*>(args.query + int64_t{query} * shape.key_width), nullptr);
   const float factor = ScoreFactor(args, query);
   const int end = VisibleEnd(args, split, query);
 
-  Mixture<kPlainValues> mixture;
-  for (int row = split.row_begin; row < end; ++row) {
-    const Floats<kPlainKeys> values =
-        LoadColumns(FindRow(args.cache, split.map, row), args.cache.format);
-    float dot = 0;
-    MLA_UNROLL
-    for (int i = 0; i < kPlainKeys; ++i) dot += own[i] * values[i];
-    MLA_UNROLL
-    for (int mask = 1; mask < kLanes; mask *= 2) dot += FromPartner(dot, mask);
-    Mixture<kPlainValues> term = {dot * factor, 1};
-    MLA_UNROLL
-    for (int i = 0; i < kPlainValues; ++i) term.sums[i] = values[i];
-    mixture.Add(term);
+  Mixture<kValues> carry;
+  for (int row = split.row_begin; row < end;) {
+    Mixture<kValues> lap;
+    for (const int lap_end = Lesser(end, row + kLapRows); row < lap_end; ++row) {
+      const CachedRow cached = FindRow(args.cache, split.map, row);
+      const auto values = LoadColumns<kType, kKeys>(cached.data, cached.scales);
+      float dot = 0;
+      MLA_UNROLL
+      for (int i = 0; i < kKeys; ++i) dot += own[i] * values[i];
+      MLA_UNROLL
+      for (int mask = 1; mask < kLanes; mask *= 2) dot += FromPartner(dot, mask);
+      Mixture<kValues> term = {dot * factor, 1};
+      MLA_UNROLL
+      for (int i = 0; i < kValues; ++i) term.sums[i] = values[i];
+      lap.Add(term);
+    }
+    carry.Add(lap);
   }
 
-  if (Lane() == 0) StoreLse(args, split, index, mixture.Lse());
+  const bool whole = split.partial == kUnsplit;
+  if (Lane() == 0 && whole) StoreLse(args, query, carry.mass());
+  if (Lane() == 0 && !whole) Store(PartialMass(args, shape, split.partial + index), carry.mass());
   MLA_UNROLL
-  for (int i = 0; i < kPlainValues; ++i) {
+  for (int i = 0; i < kValues; ++i) {
     const int column = i * kLanes + Lane();
-    if (split.partial == kUnsplit) {
-      Store(FinalOutput(args, query) + column, FloatToBf16(mixture.Mean(i)));
+    if (whole) {
+      StoreColumns(args, query, column, Floats<1>{carry.Mean(i)});
     } else {
-      Store(PartialOutput(args, split.partial + index) + column, mixture.Mean(i));
+      Store(PartialOutput(args, shape, split.partial + index) + column, carry.Mean(i));
     }
   }
 }
@@ -70,8 +76,13 @@ MLA_DEVICE void AttendQueryPlainly(const AttendArgs& args, const Split& split, i
 MLA_DEVICE void AttendPlainly(const AttendArgs& args) {
   const int wave = ThreadIndex() / kLanes;
   for (int next = WorkgroupIndex(); next != kNoSplit;) {
-    const Split split = LoadUniform(args.splits + next);
-    if (wave < split.query_count) AttendQueryPlainly(args, split, wave);
+    const Split split = LoadUniform(args.plan.splits + next);
+    Repeat<sizeof(kRowLayouts) / sizeof(RowLayout)>([&](auto i) MLA_INLINE_LAMBDA {
+      constexpr RowLayout kRows = kRowLayouts[i.value];
+      if (wave < split.query_count && args.cache.layout.SameRows(kRows)) {
+        AttendQueryPlainly<kRows>(args, split, wave);
+      }
+    });
     next = split.next;
   }
 }

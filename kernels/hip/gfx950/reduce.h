@@ -25,18 +25,19 @@ struct Mixture {
   }
 
   MLA_DEVICE float Mean(int index) const { return total == 0 ? 0 : sums[index] / total; }
-  MLA_DEVICE float Lse() const { return maximum + Log2(total); }
+  MLA_DEVICE Mass mass() const { return {maximum, total}; }
 };
 
 // One wave takes a slice of one query's columns, four to a lane. The more splits there are, the
 // narrower the slice and the more lanes share them, so that one long sequence still fills the GPU.
 MLA_DEVICE void Reduce(const AttendArgs& args) {
-  const int ways = ReduceWays(args.max_split_count);
-  const int slices = 2 * ways;
+  const RowShape shape = args.cache.layout;
+  const int ways = ReduceWays(args.plan.max_split_count);
+  const int slices = ReduceWaves(shape, ways);
   const int width = kLanes / ways;
   const int position = WorkgroupIndex() / slices;
-  const Merge merge = LoadUniform(args.merges + position / args.group_queries);
-  const int index = position % args.group_queries;
+  const Merge merge = LoadUniform(args.plan.merges + position / args.plan.group_queries);
+  const int index = position % args.plan.group_queries;
   if (index >= merge.query_count) return;
 
   const int way = Lane() / width;
@@ -49,12 +50,15 @@ MLA_DEVICE void Reduce(const AttendArgs& args) {
     for (int i = 0; i < kBatch; ++i) {
       const int split = Lesser(first + i * ways, merge.split_count - 1);
       const int partial = merge.partial_begin + split * merge.query_count + index;
-      batch[i] = {Load<float>(args.partial_lse + partial), 1,
-                  Load<Floats<4>>(PartialOutput(args, partial) + column)};
+      const auto mass = Load<Mass>(PartialMass(args, shape, partial));
+      batch[i] = {mass.largest, mass.total,
+                  Load<Floats<4>>(PartialOutput(args, shape, partial) + column)};
     }
     MLA_UNROLL
     for (int i = 0; i < kBatch; ++i) {
       if (first + i * ways >= merge.split_count) batch[i].maximum = kMinusInfinity;
+      MLA_UNROLL
+      for (int j = 0; j < 4; ++j) batch[i].sums[j] *= batch[i].total;
       mixture.Add(batch[i]);
     }
   }
@@ -67,11 +71,11 @@ MLA_DEVICE void Reduce(const AttendArgs& args) {
   if (way != 0) return;
 
   const int query = merge.query_begin + index;
-  Array<uint16_t, 4> output;
+  Floats<4> output;
   MLA_UNROLL
-  for (int i = 0; i < 4; ++i) output[i] = FloatToBf16(mixture.Mean(i));
-  Store(FinalOutput(args, query) + column, output);
-  if (column == 0) Store(args.lse + query, mixture.Lse() * kLogOf2);
+  for (int i = 0; i < 4; ++i) output[i] = mixture.Mean(i);
+  StoreColumns(args, query, column, output);
+  if (column == 0) StoreLse(args, query, mixture.mass());
 }
 
 }  // namespace mla::gfx950

@@ -1,5 +1,5 @@
 // Where a split leaves a query's result. A partial is a normalised float32 output in column order,
-// and a log-sum-exp in base 2.
+// and then its Mass. A carry is the same.
 #pragma once
 
 #include "kernels/args.h"
@@ -7,21 +7,52 @@
 
 namespace mla::gfx950 {
 
-MLA_DEVICE float* PartialOutput(const AttendArgs& args, int partial) {
-  return args.partial_output + int64_t{partial} * kLatentValues;
+// The weights behind a result add up to `total` times 2 to the power of `largest`.
+struct Mass {
+  float largest = kLowest;
+  float total = 0;
+
+  MLA_DEVICE float TotalAt(float reference) const { return total * Exp2(largest - reference); }
+};
+
+// A constant's shape as two numbers. The constant itself would be read from memory.
+template <RowLayout kRows>
+MLA_DEVICE RowShape ShapeOfRows() {
+  constexpr int kKeyWidth = kRows.key_width;
+  constexpr int kValueWidth = kRows.value_width;
+  return {kKeyWidth, kValueWidth};
 }
 
-MLA_DEVICE uint16_t* FinalOutput(const AttendArgs& args, int query) {
-  return args.output + int64_t{query} * kLatentValues;
+MLA_DEVICE float* PartialOutput(const AttendArgs& args, RowShape shape, int partial) {
+  return args.plan.scratch + int64_t{partial} * PartialFloats(shape);
 }
 
-// `index` counts from the split's first query, and `lse` is in base 2.
-MLA_DEVICE void StoreLse(const AttendArgs& args, const Split& split, int index, float lse) {
-  if (split.partial == kUnsplit) {
-    Store(args.lse + split.query_begin + index, lse * kLogOf2);
-  } else {
-    Store(args.partial_lse + split.partial + index, lse);
+// There is room for a copy for each wave that shares a query. The reduce reads the first.
+MLA_DEVICE float* PartialMass(const AttendArgs& args, RowShape shape, int partial, int copy = 0) {
+  return PartialOutput(args, shape, partial) + shape.value_width + 2 * copy;
+}
+
+template <typename Element>
+MLA_DEVICE Element* FinalOutput(const AttendArgs& args, RowShape shape, int query) {
+  return static_cast<Element*>(args.output) + int64_t{query} * shape.value_width;
+}
+
+// Stores neighbouring columns of the output, with no instruction that is special to gfx950.
+template <int kCount>
+MLA_DEVICE void StoreColumns(const AttendArgs& args, int query, int column, Floats<kCount> values) {
+  Array<uint16_t, kCount> codes;
+  switch (args.output_type) {
+    case OutputType::kBf16:
+      MLA_UNROLL
+      for (int i = 0; i < kCount; ++i) codes[i] = FloatToBf16(values[i]);
+      return Store(FinalOutput<uint16_t>(args, args.cache.layout, query) + column, codes);
+    case OutputType::kF32:
+      return Store(FinalOutput<float>(args, args.cache.layout, query) + column, values);
   }
+}
+
+MLA_DEVICE void StoreLse(const AttendArgs& args, int query, Mass mass) {
+  Store(args.lse + query, (mass.largest + Log2(mass.total)) * kLogOf2);
 }
 
 // What a query's dot products are multiplied by to give scores in base 2.

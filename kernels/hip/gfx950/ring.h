@@ -38,8 +38,9 @@ class StripLoader {
   MLA_DEVICE StripLoader(const AttendArgs& args, const Split& split, int strip)
       : cache_(args.cache),
         // With no table there must still be something to load.
-        entries_(args.cache.page_table != nullptr ? args.cache.page_table + split.map.table_begin
-                                                  : reinterpret_cast<const int32_t*>(args.splits)),
+        entries_(args.cache.page_table != nullptr
+                     ? args.cache.page_table + split.map.table_begin
+                     : reinterpret_cast<const int32_t*>(args.plan.splits)),
         slot_base_(split.map.slot_base),
         first_row_(split.row_begin + strip * kStripRows + LaneRow()),
         last_row_(split.row_end - 1),
@@ -54,9 +55,8 @@ class StripLoader {
 
   MLA_DEVICE void Start(int stage, int tile, int32_t entry) const {
     const int row = Row(tile);
-    const int in_page = row & ((1 << cache_.page_shift) - 1);
     const uint32_t slot =
-        slot_base_ + (cache_.page_table != nullptr ? (entry << cache_.page_shift) + in_page : row);
+        slot_base_ + (cache_.page_table != nullptr ? SlotInPage(cache_.layout, entry, row) : row);
     const int strip = stage + offset_;
     StartRows(strip, slot);
     StartScales(strip + kShape.scales_offset(), slot);
@@ -70,46 +70,47 @@ class StripLoader {
   }
 
   MLA_DEVICE const int32_t* Entry(int tile) const {
-    const uint32_t index = cache_.page_table != nullptr ? Row(tile) >> cache_.page_shift : 0;
+    const uint32_t index = cache_.page_table != nullptr ? PageIndexOf(cache_.layout, Row(tile)) : 0;
     return entries_ + index;
   }
 
   // Each instruction takes 64 consecutive chunks: 1 KiB of consecutive memory within a page.
   MLA_DEVICE void StartRows(int strip, uint32_t slot) const {
     constexpr int kChunks = kShape.row_chunks();
-    // Nine loads hold a whole number of rows, after which the lanes' columns repeat.
-    constexpr int kPeriod = 9;
+    // This many loads hold a whole number of rows, after which the lanes' columns repeat.
+    constexpr int kPeriod = kChunks / Lesser(kChunks & -kChunks, kLanes);
     // Where registers are scarcer than cycles, the lane's rows and columns are worked out anew.
     const uint32_t lane =
         kShape.panels > 1 || kShape.bf16() ? Opaque(Lane()) & (kLanes - 1) : Lane();
     const auto index = [lane](int load)
                            MLA_INLINE_LAMBDA { return load % kPeriod * kLanes + lane; };
+    const auto row = [index](int load) MLA_INLINE_LAMBDA {
+      return index(load) / kChunks + load / kPeriod * kPeriod * kLanes / kChunks;
+    };
     Regs<kShape.row_loads()> slots;
     MLA_UNROLL
-    for (int i = 0; i < kShape.row_loads(); ++i) {
-      const int rows_before = i / kPeriod * kPeriod * kLanes / kChunks;
-      slots[i] = Shuffle(slot, 4 * (index(i) / kChunks + rows_before));
-    }
+    for (int i = 0; i < kShape.row_loads(); ++i) slots[i] = Shuffle(slot, 4 * row(i));
     KeepOrder();
     // Items with many queries have several groups, which read the same rows.
     constexpr Reuse kReuse = kShape.panels == 1 ? Reuse::kNever : Reuse::kLikely;
     Repeat<kShape.row_loads()>([&](auto i) MLA_INLINE_LAMBDA {
       constexpr int kActive = Lesser(kLanes, kStripRows * kChunks - i.value * kLanes);
-      const uint32_t chunk = (index(i.value) % kChunks) ^ Swizzle<kShape>(index(i.value) / kChunks);
+      const uint32_t chunk = (index(i.value) % kChunks) ^ Swizzle<kShape>(row(i.value));
       LoadToLds<kChunkBytes, kActive, kReuse>(
           strip + i.value * kLanes * kChunkBytes,
-          cache_.rows + chunk * kChunkBytes + uint64_t{slots[i.value]} * DataBytes(kShape.format));
+          cache_.rows + chunk * kChunkBytes +
+              uint64_t{slots[i.value]} * static_cast<uint32_t>(cache_.layout.row_stride));
     });
   }
 
   // MXFP4 scales have no alignment, so they come a byte at a time, as [group][row] dwords.
   MLA_DEVICE void StartScales(int lds, uint32_t slot) const {
     const uint8_t* scales =
-        cache_.scales + uint64_t{slot} * static_cast<uint32_t>(cache_.scale_stride);
+        cache_.scales + uint64_t{slot} * static_cast<uint32_t>(cache_.layout.scale_stride);
     if constexpr (kShape.fp8()) LoadToLds<4, kStripRows>(lds, scales);
     if constexpr (kShape.mxfp4()) {
       Repeat<kShape.scale_loads()>([&](auto i) MLA_INLINE_LAMBDA {
-        constexpr int kActive = Lesser(kLanes, kStripRows * kMxGroups - i.value * kLanes);
+        constexpr int kActive = Lesser(kLanes, kStripRows * kShape.row_scales() - i.value * kLanes);
         LoadToLds<1, kActive>(lds + i.value * kLanes * 4, scales + Quarter() + 4 * i.value);
       });
     }

@@ -15,16 +15,15 @@ struct CachedRow {
 };
 
 MLA_DEVICE CachedRow RowAt(const CacheView& cache, int64_t slot) {
-  return {cache.rows + slot * DataBytes(cache.format), cache.scales + slot * cache.scale_stride};
+  return {cache.DataOf(slot), cache.ScalesOf(slot)};
 }
 
 // SlotOf, with its look-up made through Load so that the model checks it.
 MLA_DEVICE int64_t FindSlot(const CacheView& cache, RowMap map, int32_t row) {
   int64_t slot = row;
   if (cache.page_table != nullptr) {
-    const int64_t page =
-        Load<int32_t>(cache.page_table + map.table_begin + (row >> cache.page_shift));
-    slot = (page << cache.page_shift) + (row & ((1 << cache.page_shift) - 1));
+    const int32_t* entry = cache.page_table + map.table_begin + PageIndexOf(cache.layout, row);
+    slot = SlotInPage(cache.layout, Load<int32_t>(entry), row);
   }
   return map.slot_base + slot;
 }
@@ -34,23 +33,24 @@ MLA_DEVICE CachedRow FindRow(const CacheView& cache, RowMap map, int32_t row) {
 }
 
 // Copies `count` consecutive rows with a workgroup of `threads`.
-MLA_DEVICE void CopyRows(CachedRow to, CachedRow from, KvFormat format, int count, int threads) {
-  for (int i = ThreadIndex() * kChunkBytes; i < count * DataBytes(format);
+MLA_DEVICE void CopyRows(CachedRow to, CachedRow from, const RowLayout& layout, int count,
+                         int threads) {
+  for (int i = ThreadIndex() * kChunkBytes; i < count * layout.data_bytes();
        i += threads * kChunkBytes) {
     Store(to.data + i, Load<Regs<4>>(from.data + i));
   }
-  for (int i = ThreadIndex(); i < count * ScaleBytes(format); i += threads) {
+  for (int i = ThreadIndex(); i < count * layout.scale_bytes(); i += threads) {
     Store(to.scales + i, Load<uint8_t>(from.scales + i));
   }
 }
 
 // A lane of the writer converts a run of 16 values, which is half an MXFP4 group.
 inline constexpr int kRunValues = 16;
-inline constexpr int kRowRuns = kRowValues / kRunValues;
+static_assert(kMaxKeyWidth <= kLanes * kRunValues);
 
 template <DType kType>
 MLA_DEVICE Floats<kRunValues> LoadRunOf(CachedRow row, int run) {
-  constexpr int kBytes = DataBytes(kType) / kRowRuns;
+  constexpr int kBytes = DataBytes(kType, kRunValues);
   Array<Regs<2>, kBytes / 8> words;
   MLA_UNROLL
   for (int i = 0; i < kBytes / 8; ++i) words[i] = Load<Regs<2>>(row.data + run * kBytes + 8 * i);
@@ -74,28 +74,29 @@ MLA_DEVICE Floats<kRunValues> LoadRun(CachedRow row, DType dtype, int run) {
       return LoadRunOf<DType::kF32>(row, run);
     case DType::kFp8:
       return LoadRunOf<DType::kFp8>(row, run);
-    default:
+    case DType::kMxfp4:
       return LoadRunOf<DType::kMxfp4>(row, run);
   }
+  __builtin_unreachable();
 }
 
-MLA_DEVICE void StoreBf16Run(CachedRow row, const Floats<kRunValues>& values) {
+MLA_DEVICE void StoreBf16Run(CachedRow row, int runs, const Floats<kRunValues>& values) {
   Array<Array<uint16_t, 8>, 2> codes;
   MLA_UNROLL
   for (int i = 0; i < kRunValues; ++i) codes[i / 8][i % 8] = FloatToBf16(values[i]);
-  if (Lane() >= kRowRuns) return;
+  if (Lane() >= runs) return;
   Store(row.data + 32 * Lane(), codes[0]);
   Store(row.data + 32 * Lane() + 16, codes[1]);
 }
 
-MLA_DEVICE void StoreFp8Run(CachedRow row, const Floats<kRunValues>& values) {
+MLA_DEVICE void StoreFp8Run(CachedRow row, int runs, const Floats<kRunValues>& values) {
   uint32_t largest = 0;
   MLA_UNROLL
   for (int i = 0; i < kRunValues; ++i) largest = Greater(largest, FiniteMagnitudeBits(values[i]));
   MLA_UNROLL
   for (int mask = 1; mask < kLanes; mask *= 2)
     largest = Greater(largest, FromPartner(largest, mask));
-  if (Lane() >= kRowRuns) return;
+  if (Lane() >= runs) return;
   const float scale = Fp8Scale(largest);
   Array<uint8_t, kRunValues> codes;
   MLA_UNROLL
@@ -104,12 +105,12 @@ MLA_DEVICE void StoreFp8Run(CachedRow row, const Floats<kRunValues>& values) {
   if (Lane() == 0) Store(row.scales, scale);
 }
 
-MLA_DEVICE void StoreMxfp4Run(CachedRow row, const Floats<kRunValues>& values) {
+MLA_DEVICE void StoreMxfp4Run(CachedRow row, int runs, const Floats<kRunValues>& values) {
   uint32_t largest = 0;
   MLA_UNROLL
   for (int i = 0; i < kRunValues; ++i) largest = Greater(largest, MagnitudeBits(values[i]));
   const uint8_t scale = MxScale(Greater(largest, FromPartner(largest, 1)));
-  if (Lane() >= kRowRuns) return;
+  if (Lane() >= runs) return;
   Regs<2> codes = {};
   MLA_UNROLL
   for (int i = 0; i < kRunValues; ++i) {
@@ -128,31 +129,37 @@ MLA_DEVICE void WriteRow(const TransferArgs& args) {
   const RowTransfer transfer = LoadUniform(args.transfers + WorkgroupIndex());
   const CachedRow to = FindRow(args.cache, transfer.map, transfer.row);
   const CachedRow from = StagedRow(args, transfer);
-  const KvFormat format = args.cache.format;
-  if (transfer.dtype == ToDType(format)) return CopyRows(to, from, format, 1, kLanes);
+  const RowLayout& layout = args.cache.layout;
+  if (transfer.dtype == ToDType(layout.format)) return CopyRows(to, from, layout, 1, kLanes);
 
   // Spare lanes repeat the last run, so that they can take part in the shuffles.
-  const Floats<kRunValues> values = LoadRun(from, transfer.dtype, Lesser(Lane(), kRowRuns - 1));
-  if (format == KvFormat::kBf16) return StoreBf16Run(to, values);
-  if (format == KvFormat::kFp8) return StoreFp8Run(to, values);
-  StoreMxfp4Run(to, values);
+  const int runs = layout.key_width / kRunValues;
+  const Floats<kRunValues> values = LoadRun(from, transfer.dtype, Lesser(Lane(), runs - 1));
+  switch (layout.format) {
+    case KvFormat::kBf16:
+      return StoreBf16Run(to, runs, values);
+    case KvFormat::kFp8:
+      return StoreFp8Run(to, runs, values);
+    case KvFormat::kMxfp4:
+      return StoreMxfp4Run(to, runs, values);
+  }
 }
 
 // One wave for each row.
 MLA_DEVICE void ReadRow(const TransferArgs& args) {
   const RowTransfer transfer = LoadUniform(args.transfers + WorkgroupIndex());
   CopyRows(StagedRow(args, transfer), FindRow(args.cache, transfer.map, transfer.row),
-           args.cache.format, 1, kLanes);
+           args.cache.layout, 1, kLanes);
 }
 
 // One workgroup for each layer of each page.
 MLA_DEVICE void CopyPage(const CopyPagesArgs& args) {
   const PageCopy copy = LoadUniform(args.copies + WorkgroupIndex() / args.layers);
   const int64_t layer_base = int64_t{WorkgroupIndex() % args.layers} * args.layer_slots;
-  const int shift = args.cache.page_shift;
-  CopyRows(RowAt(args.cache, layer_base + (int64_t{copy.to} << shift)),
-           RowAt(args.cache, layer_base + (int64_t{copy.from} << shift)), args.cache.format,
-           1 << shift, kCopyThreads);
+  const RowLayout& layout = args.cache.layout;
+  CopyRows(RowAt(args.cache, layer_base + SlotInPage(layout, copy.to, 0)),
+           RowAt(args.cache, layer_base + SlotInPage(layout, copy.from, 0)), layout,
+           layout.page_tokens(), kCopyThreads);
 }
 
 // One lane for each entry.

@@ -82,7 +82,7 @@ class Bf16Scorer {
   }
 
  private:
-  static constexpr int kOperands = kRowValues / 32;
+  static constexpr int kOperands = kShape.rows.key_width / 32;
   Array<Regs<4>, kOperands> query_;
 };
 
@@ -120,7 +120,7 @@ class Fp8Scorer {
                            const Regs<4> high = Join(Fp8ToBf16(row[2]), Fp8ToBf16(row[3]));
                            scores = MfmaBf16(low, Half(query_[i], 0), scores);
                            scores = MfmaBf16(high, Half(query_[i], 1), scores);
-                         } else if (i == kRuns - 1) {
+                         } else if (i == kRuns - 1 && i % 2 == 0) {
                            // Half empty, and as quick as two short instructions. A sum that
                            // stays with one opcode relies on no forwarding between two kinds.
                            scores = MfmaLong<kE4m3, kE4m3>(Join(row, Regs<4>{}),
@@ -135,7 +135,7 @@ class Fp8Scorer {
   }
 
  private:
-  static constexpr int kRuns = kRowValues / 64;
+  static constexpr int kRuns = kShape.rows.key_width / 64;
   Array<Regs<8>, kRuns> query_;
   Array<Regs<4>, kRuns> codes_;
   float factor_ = 1;
@@ -143,7 +143,7 @@ class Fp8Scorer {
 
 // The packed rows and their scales go straight into the block-scaled instruction, 128 columns (a
 // *span*) at a time. The query is two fp8 terms by default, one at fp8 precision, and MXFP4 at
-// MXFP4 precision. The last span has only the 64 rotary columns: the row's are read twice, and
+// MXFP4 precision. If 64 columns are left for a last *half span*, the row's are read twice, and
 // meet both terms in one instruction.
 template <Shape kShape>
 class Mxfp4Scorer {
@@ -157,7 +157,7 @@ class Mxfp4Scorer {
       for (int run = 0; run < 2; ++run) {
         const int column = kFp4 ? 32 * quarter + 16 * run : 64 * run + 16 * quarter;
         fetched_[i][run] =
-            FetchRun(query + 128 * span + (span < kSpans - 1 ? column : column & 63));
+            FetchRun(query + 128 * span + (span < kWholeSpans ? column : column & 63));
       }
     }
   }
@@ -171,7 +171,7 @@ class Mxfp4Scorer {
       const auto scratch =
           LdsAddress((kShape.stages() - 1) * kShape.stage_bytes() + Lane() * kChunkBytes);
       if (part < kSpans) {
-        const Span span = Convert(fetched_[0], part == kSpans - 1);
+        const Span span = Convert(fetched_[0], part == kWholeSpans);
         const LdsAddress to = scratch + part * kSpanBytes;
         MLA_UNROLL
         for (int i = 0; i < kFields; ++i) LdsStore(to + i * kFieldBytes, span.fields[i]);
@@ -190,7 +190,7 @@ class Mxfp4Scorer {
       }
     } else {
       MLA_UNROLL
-      for (int s = 0; s < kSpans; ++s) spans_[s] = Convert(fetched_[s], s == kSpans - 1);
+      for (int s = 0; s < kSpans; ++s) spans_[s] = Convert(fetched_[s], s == kWholeSpans);
     }
   }
 
@@ -204,7 +204,7 @@ class Mxfp4Scorer {
     };
     Pipeline<kSpans, kShared ? kSpans : 3>(
         [&](int s) MLA_INLINE_LAMBDA {
-          const int quarter = s == kSpans - 1 ? Quarter() & 1 : Quarter();
+          const int quarter = s == kWholeSpans ? Quarter() & 1 : Quarter();
           const auto scales = strip.Indexed(4 * (quarter * kStripRows + LaneRow()));
           const auto codes =
               LdsLoad<Regs<4>>(ChunkAddress<kShape>(strip, LaneRow(), 4 * s, quarter));
@@ -216,7 +216,7 @@ class Mxfp4Scorer {
           const Span& span = spans_[s];
           scores = MfmaScaled<kE2m1, kFp4 ? kE2m1 : kE4m3>(
               row, operand.scale, Join(span.fields[0], span.fields[1]), span.scale, scores);
-          if (kTwoTerms && s < kSpans - 1) {
+          if (kTwoTerms && s < kWholeSpans) {
             scores =
                 MfmaScaled<kE2m1, kE4m3>(row, operand.scale, Join(span.fields[2], span.fields[3]),
                                          span.scale - kSecondTermShift, scores);
@@ -228,7 +228,8 @@ class Mxfp4Scorer {
  private:
   static constexpr bool kFp4 = kShape.precision == Precision::kMxfp4;
   static constexpr bool kTwoTerms = kShape.precision == Precision::kDefault;
-  static constexpr int kSpans = 5;
+  static constexpr int kSpans = (kShape.rows.key_width + 127) / 128;
+  static constexpr int kWholeSpans = kShape.rows.key_width / 128;
   static constexpr int kFields = kFp4 ? 1 : kTwoTerms ? 4 : 2;
   // With a wave for each span, each converts one and they trade through LDS.
   static constexpr bool kShared = kShape.parts() >= kSpans;
@@ -239,9 +240,9 @@ class Mxfp4Scorer {
     uint32_t scale;
   };
 
-  static MLA_DEVICE Span Convert(const Array<Regs<8>, 2>& runs, bool rotary) {
+  static MLA_DEVICE Span Convert(const Array<Regs<8>, 2>& runs, bool half) {
     const uint32_t largest = LargestOf(runs[1], LargestOf(runs[0], 0));
-    const bool repeated = rotary && Quarter() >= 2;  // Whether its k are the row's second reading.
+    const bool repeated = half && Quarter() >= 2;  // Whether its k are the row's second reading.
     Span span = {};
     if constexpr (kFp4) {
       span.scale = MxScale(largest);
@@ -256,7 +257,7 @@ class Mxfp4Scorer {
       const Fp8Terms low = ToFp8Terms(runs[0], scale);
       const Fp8Terms high = ToFp8Terms(runs[1], scale);
       span.fields = {low.first, high.first, low.second, high.second};
-      if (rotary) span.fields[1] = kTwoTerms ? low.second : Regs<4>{};
+      if (half) span.fields[1] = kTwoTerms ? low.second : Regs<4>{};
       span.scale = repeated ? scale - kSecondTermShift : scale;
     }
     return span;
@@ -273,6 +274,7 @@ MLA_DEVICE auto MakeScorer(const uint16_t* query, int part) {
   } else if constexpr (kShape.fp8()) {
     return Fp8Scorer<kShape>(query, part);
   } else {
+    static_assert(kShape.mxfp4());
     return Mxfp4Scorer<kShape>(query, part);
   }
 }

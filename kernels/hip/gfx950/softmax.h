@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/hip/gfx950/lanes.h"
+#include "kernels/hip/gfx950/results.h"
 #include "kernels/hip/gfx950/values.h"
 
 namespace mla::gfx950 {
@@ -46,12 +47,11 @@ struct Sum {
 // What turns a query's accumulator into its result.
 struct Normaliser {
   float factor;
-  float lse;  // Base 2.
-  bool empty;
+  Mass mass;
 
   MLA_DEVICE Floats<4> Apply(Floats<4> sums) const {
     MLA_UNROLL
-    for (int i = 0; i < 4; ++i) sums[i] = empty ? 0 : sums[i] * factor;
+    for (int i = 0; i < 4; ++i) sums[i] = mass.total == 0 ? 0 : sums[i] * factor;
     return sums;
   }
 };
@@ -116,8 +116,7 @@ class Softmax {
   MLA_DEVICE Normaliser Finish() const {
     const float total = Totals(panel_, 0).Collect();
     const float rounded_total = kOneTerm ? Totals(panel_, 1).Collect() : total;
-    return {(kShape.mxfp4() ? kMxOutputGain : inverse_gain_) / rounded_total,
-            maximum_ + Log2(total), total == 0};
+    return {(kShape.mxfp4() ? kMxOutputGain : inverse_gain_) / rounded_total, {maximum_, total}};
   }
 
  private:

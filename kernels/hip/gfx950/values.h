@@ -97,8 +97,8 @@ class Accumulator {
   }
 
   MLA_DEVICE void AddTile(int stage, const WeightBuffer<kShape>& buffer) {
-    const int columns = stage + (Quarter() & 1) * kShape.strip_bytes() + 8 * (LaneRow() & 1) +
-                        part_ * (kShape.part_columns() * DataBytes(kShape.format) / kRowValues);
+    const int columns =
+        stage + (Quarter() & 1) * kShape.strip_bytes() + 8 * (LaneRow() & 1) + part_ * kPartBytes;
     Array<Weights, kShape.steps()> weights;
     Pipeline<kShape.steps() * kSlices, kShape.fp8()    ? 8
                                        : kShape.bf16() ? 5
@@ -131,6 +131,7 @@ class Accumulator {
  private:
   using Weights = typename WeightBuffer<kShape>::EightWeights;
 
+  static constexpr int kPartBytes = DataBytes(ToDType(kShape.rows.format), kShape.part_columns());
   // A step is read in slices of 16 columns, or for MXFP4 a group of 32.
   static constexpr int kSlices = kShape.mxfp4() ? kQuads / 2 : kQuads;
 

@@ -98,6 +98,8 @@ void AddDeviceCalls(HipApi& api, const CardPointer& card) {
     *count = 1;
     return hipSuccess;
   };
+  api.simulated = true;
+  api.hipSetDevice = [](int device) { return device == 0 ? hipSuccess : hipErrorInvalidDevice; };
   api.hipGetDevice = [](int* device) {
     *device = 0;
     return hipSuccess;
