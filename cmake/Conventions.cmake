@@ -27,6 +27,7 @@ target_include_directories(mla_options INTERFACE "${PROJECT_SOURCE_DIR}")
 target_compile_definitions(mla_options INTERFACE MLA_VERSION="${PROJECT_VERSION}")
 target_compile_options(mla_options INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>"
+  "$<$<COMPILE_LANG_AND_ID:CXX,Clang>:-Wthread-safety>"
   "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${MLA_WERROR}>>:-Werror>")
 
 # mla_one_unit(target [source...]): compiles all but the named sources as one unit, so that their
@@ -66,23 +67,36 @@ function(mla_link_grpc_statically name)
   endif()
 endfunction()
 
-# mla_test(name SOURCES ... DEPS ...): a GoogleTest program whose cases CTest runs one by one,
-# or under a sanitizer, which is slow to start, in four shards.
+# mla_test_shards(name program count filter label [VARIABLE=value...]): CTest runs the program's
+# cases that match a GoogleTest filter in `count` processes. Each leaves a report for
+# scripts/lib/count_tests.py.
+function(mla_test_shards name program count filter label)
+  math(EXPR last "${count} - 1")
+  foreach(shard RANGE ${last})
+    add_test(NAME ${name}.${shard} COMMAND ${program} "--gtest_filter=${filter}"
+             "--gtest_output=xml:${PROJECT_BINARY_DIR}/test-reports/${name}.${shard}.xml")
+    set_tests_properties(${name}.${shard} PROPERTIES TIMEOUT 1200 LABELS "${label}"
+                         ENVIRONMENT "GTEST_TOTAL_SHARDS=${count};GTEST_SHARD_INDEX=${shard};${ARGN}")
+  endforeach()
+endfunction()
+
+# mla_test(name SOURCES ... DEPS ... [SLOW pattern...]): a GoogleTest program. The cases that match
+# a SLOW pattern get the label "slow", which `scripts/test --quick` leaves out.
 function(mla_test name)
-  cmake_parse_arguments(ARG "" "" "SOURCES;DEPS" ${ARGN})
+  cmake_parse_arguments(ARG "" "" "SOURCES;DEPS;SLOW" ${ARGN})
   add_executable(${name} ${ARG_SOURCES})
   target_link_libraries(${name} PRIVATE mla_options ${ARG_DEPS} GTest::gmock GTest::gtest_main)
   target_compile_options(${name} PRIVATE ${MLA_TEST_OPTIMISATION})
   mla_one_unit(${name})
-  if(NOT MLA_SANITIZE)
-    gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
-                         PROPERTIES TIMEOUT 600)
-    return()
+  list(JOIN ARG_SLOW : slow)
+  if(MLA_SANITIZE)
+    # These builds have no GPU backend.
+    mla_test_shards(${name} ${name} 4 "-*/cuda*:*/hip*:*/gfx950_sim*:*SelfTest*:*Simulat*" sanitized)
+    add_dependencies(sanitized_tests ${name})
+  elseif(slow)
+    mla_test_shards(${name} ${name} 2 "-${slow}" "")
+    mla_test_shards(${name}.slow ${name} 3 "${slow}" slow)
+  else()
+    mla_test_shards(${name} ${name} 2 "*" "")
   endif()
-  add_dependencies(sanitized_tests ${name})
-  foreach(shard RANGE 3)
-    add_test(NAME ${name}.${shard} COMMAND ${name} --gtest_brief=1)
-    set_tests_properties(${name}.${shard} PROPERTIES TIMEOUT 900 LABELS sanitized
-                         ENVIRONMENT "GTEST_TOTAL_SHARDS=4;GTEST_SHARD_INDEX=${shard}")
-  endforeach()
 endfunction()

@@ -19,20 +19,29 @@ mla_library(mla_engine
        absl::status absl::statusor absl::str_format absl::strings Threads::Threads)
 mla_one_unit(mla_engine)
 
+# Free of gRPC too, for the same reason.
+mla_library(mla_completion_loop SOURCES grpc/completion_loop.cc
+            DEPS absl::core_headers Threads::Threads)
+
+find_path(MLA_GRPC_PROTO_DIR grpc/health/v1/health.proto PATH_SUFFIXES share/grpc-proto REQUIRED)
+add_library(mla_health_proto STATIC)
+mla_generate(mla_health_proto "${MLA_GRPC_PROTO_DIR}" grpc/health/v1/health.proto)
+target_link_libraries(mla_health_proto PUBLIC protobuf::libprotobuf)
+
 mla_library(mla_server
   SOURCES flags.cc log.cc
-  DEPS mla_engine mla_kernels mla_proto absl::cleanup absl::inlined_vector absl::synchronization
-       CLI11::CLI11 gRPC::grpc++_reflection nlohmann_json::nlohmann_json
-       OpenSSL::SSL PkgConfig::microhttpd prometheus-cpp::core spdlog::spdlog ZLIB::ZLIB)
+  DEPS mla_completion_loop mla_engine mla_health_proto mla_kernels mla_proto absl::cleanup
+       absl::inlined_vector absl::synchronization $<TARGET_NAME_IF_EXISTS:absl::log_initialize>
+       CLI11::CLI11 gRPC::grpc++_reflection nlohmann_json::nlohmann_json OpenSSL::SSL
+       PkgConfig::microhttpd prometheus-cpp::core spdlog::spdlog ZLIB::ZLIB)
 # Each group is one unit, so that protobuf's and gRPC's headers are parsed as seldom as can be.
 set(plain metrics/endpoint.cc metrics/metrics.cc net/access.cc net/address.cc net/socket.cc
           start_backend.cc)
 set(with_protobuf memory/buffer_pool.cc memory/call_memory.cc memory/mapping.cc memory/regions.cc
-                  net/region_socket.cc serve.cc service/call_tensors.cc service/convert.cc service/input_tensors.cc
-                  supervisor.cc)
-set(with_grpc grpc/acceptor.cc grpc/refusal.cc
-              grpc/completion_loop.cc grpc/entrance.cc grpc/health.cc grpc/inflate.cc
-              grpc/probe_server.cc grpc/rich_status.cc grpc/rpc_server.cc
+                  net/region_socket.cc serve.cc service/call_tensors.cc service/convert.cc
+                  service/input_tensors.cc supervisor.cc)
+set(with_grpc grpc/acceptor.cc grpc/entrance.cc grpc/health.cc grpc/inflate.cc grpc/libraries.cc
+              grpc/probe_server.cc grpc/refusal.cc grpc/rich_status.cc grpc/rpc_server.cc
               grpc/stream_call.cc grpc/wire.cc)
 set_target_properties(mla_server PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 foreach(group plain with_protobuf with_grpc)

@@ -5,7 +5,6 @@
 #include <cstdlib>
 #include <map>
 
-#include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
@@ -46,24 +45,29 @@ absl::StatusOr<int32_t> PageTokens(const std::string& text) {
       absl::StrCat("expected a power of two from 1 to ", kMaxPageTokens));
 }
 
-// A number with one of `units`, in the smallest of them.
-std::optional<int64_t> Quantity(const std::string& text, const std::map<std::string, double>& units,
-                                double least, double most) {
+// A number and one of `units`, in the smallest of them. CLI11 is given only the unit, since it
+// would refuse the fraction of 1.5GiB, or round the result to six digits.
+std::optional<int64_t> Quantity(const std::string& text, const CLI::Validator& units, double least,
+                                double most) {
   const size_t digits = std::min(text.find_first_not_of("0123456789. "), text.size());
-  const auto unit = units.find(absl::AsciiStrToLower(text.substr(digits)));
+  std::string unit = "1" + text.substr(digits);
   double number = 0;
-  if (unit == units.end() || !absl::SimpleAtod(text.substr(0, digits), &number)) {
+  double factor = 0;
+  try {
+    units(unit);
+  } catch (const CLI::ValidationError&) {
     return std::nullopt;
   }
-  number *= unit->second;
+  if (!absl::SimpleAtod(unit, &factor) || !absl::SimpleAtod(text.substr(0, digits), &number)) {
+    return std::nullopt;
+  }
+  number *= factor;
   if (number < least || number > most) return std::nullopt;
   return static_cast<int64_t>(number);
 }
 
 absl::StatusOr<int64_t> Size(const std::string& text) {
-  const std::map<std::string, double> units = {
-      {"", 1},      {"b", 1},        {"kb", 1e3},     {"mb", 1e6},     {"gb", 1e9},
-      {"tb", 1e12}, {"kib", 0x1p10}, {"mib", 0x1p20}, {"gib", 0x1p30}, {"tib", 0x1p40}};
+  const CLI::AsSizeValue units(/*kb_is_1000=*/true);
   if (const std::optional<int64_t> bytes = Quantity(text, units, 1, 0x1p50)) return *bytes;
   return absl::InvalidArgumentError(
       "expected a size from 1 byte to 1024TiB, such as 1000000, 512MiB or 8GiB");
@@ -85,7 +89,10 @@ absl::StatusOr<int64_t> ReceiveSize(const std::string& text) {
 
 absl::StatusOr<Clock::duration> Duration(const std::string& text) {
   if (text == "0") return Clock::duration::zero();
-  const std::map<std::string, double> units = {{"ms", 1}, {"s", 1e3}, {"m", 6e4}, {"h", 3.6e6}};
+  const CLI::AsNumberWithUnit units(
+      std::map<std::string, int64_t>{{"ms", 1}, {"s", 1000}, {"m", 60'000}, {"h", 3'600'000}},
+      CLI::AsNumberWithUnit::Options(CLI::AsNumberWithUnit::CASE_INSENSITIVE |
+                                     CLI::AsNumberWithUnit::UNIT_REQUIRED));
   if (const std::optional<int64_t> time = Quantity(text, units, 0, 8760 * 3.6e6);
       time && (*time > 0 || text.find_first_of("123456789") == std::string::npos)) {
     return std::chrono::milliseconds(*time);

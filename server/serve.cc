@@ -17,6 +17,7 @@
 #include "kernels/rows/names.h"
 #include "server/engine/cache_layout.h"
 #include "server/grpc/acceptor.h"
+#include "server/grpc/libraries.h"
 #include "server/grpc/rpc_server.h"
 #include "server/log.h"
 #include "server/metrics/endpoint.h"

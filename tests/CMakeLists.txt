@@ -1,11 +1,11 @@
 find_package(GTest CONFIG REQUIRED)
-include(GoogleTest)
 
 # Builds what the tests with the label `sanitized` need.
 add_custom_target(sanitized_tests)
 
 add_subdirectory(support)
 add_subdirectory(c_api)
+add_subdirectory(compatibility)
 add_subdirectory(cpu)
 add_subdirectory(deploy)
 add_subdirectory(engine)

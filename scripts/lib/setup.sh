@@ -10,7 +10,7 @@ build_dir=$(realpath -m "${MLA_BUILD_DIR:-$root/build}")
 # Debian 12 names.
 build_packages=(
   g++ cmake ninja-build pkg-config
-  libabsl-dev libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
+  libabsl-dev libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc grpc-proto
   prometheus-cpp-dev libcivetweb-dev libcurl4-openssl-dev libmicrohttpd-dev libssl-dev zlib1g-dev
   libcli11-dev libspdlog-dev nlohmann-json3-dev libboost-context-dev
   libgtest-dev libgmock-dev
@@ -127,8 +127,13 @@ configure() {
 # Arguments go to ctest. Many tests spend their time waiting, so one more runs than there are jobs.
 # shellcheck disable=SC2120
 run_tests() {
+  local reports=$build_dir/test-reports status=0
+  rm -rf "$reports"
+  mkdir "$reports"
   ctest --test-dir "$build_dir" --parallel "$(($(job_count) + 1))" --output-on-failure \
-    --no-tests=error "$@"
+    --no-tests=error --output-junit "$reports/ctest.xml" "$@" || status=$?
+  python3 -B "$root/scripts/lib/count_tests.py" "$reports"
+  return "$status"
 }
 
 # Builds the named targets, or all.

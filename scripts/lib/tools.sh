@@ -2,13 +2,16 @@
 # Tools that the checks need and that are installed inside the checkout. Source setup.sh first.
 # shellcheck disable=SC2154  # setup.sh sets root and apt_options.
 
-# install_venv FOLDER REQUIREMENTS: a Python environment with exactly those packages.
+# install_venv FOLDER REQUIREMENTS: a Python environment with those packages. One that has them and
+# more is kept.
 install_venv() {
-  ! cmp -s "$2" "$1/installed.txt" || return 0
-  say "Installing with pip, into $1: $(xargs <"$2")"
+  local wanted
+  wanted=$(<"$2")
+  [[ ! -f $1/installed.txt ]] || grep -qvxFf "$1/installed.txt" <<<"$wanted" || return 0
+  say "Installing with pip, into $1: $(xargs <<<"$wanted")"
   /usr/bin/python3 -m venv --clear "$1"
-  "$1/bin/pip" install --quiet --no-compile --no-cache-dir --requirement "$2"
-  cp "$2" "$1/installed.txt"
+  xargs "$1/bin/pip" install --quiet --no-compile --no-cache-dir <<<"$wanted"
+  echo "$wanted" >"$1/installed.txt"
 }
 
 # Debian 12 has none of these. The chart's tests match the words of this helm's errors.
@@ -25,6 +28,14 @@ install_conda_tools() {
   rm -rf "$tools"
   micromamba create --quiet --yes --prefix "$tools" --channel conda-forge "${conda_tools[@]}" >&2
   echo "${conda_tools[*]}" >"$tools/installed.txt"
+}
+
+# install_current_grpc FOLDER: conda-forge's newest gRPC, with its protobuf and Abseil.
+install_current_grpc() {
+  [[ ! -x $1/bin/grpc_cpp_plugin ]] || return 0
+  command -v micromamba >/dev/null || die "gRPC from conda-forge needs micromamba on PATH"
+  say "Installing from conda-forge, into $1: libgrpc"
+  micromamba create --quiet --yes --prefix "$1" --channel conda-forge libgrpc >&2
 }
 
 # Unpacked and not installed, which would start a service.

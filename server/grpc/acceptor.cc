@@ -21,12 +21,18 @@ namespace {
 
 constexpr size_t kMaxRefused = 64;
 
-// A host that has vanished is noticed after two minutes.
-void TuneTcp(int socket) {
+void TuneSocket(int socket, bool is_unix) {
   const auto set = [&](int level, int name, int value) {
     setsockopt(socket, level, name, &value, sizeof value);
   };
+  if (is_unix) {
+    // Its buffer does not grow by itself, and each time that it fills, gRPC hands the rest of the
+    // write to a sleeping thread. The kernel caps the size at net.core.wmem_max, and doubles it.
+    set(SOL_SOCKET, SO_SNDBUF, 1 << 20);
+    return;
+  }
   set(IPPROTO_TCP, TCP_NODELAY, 1);
+  // A host that has vanished is noticed after two minutes.
   set(SOL_SOCKET, SO_KEEPALIVE, 1);
   set(IPPROTO_TCP, TCP_KEEPIDLE, 60);
   set(IPPROTO_TCP, TCP_KEEPINTVL, 10);
@@ -76,7 +82,7 @@ void Acceptor::Run() {
     for (int i = 0; i < count; ++i) {
       const int descriptor = events[i].data.fd;
       if (descriptor == stop_.get()) return;
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       if (const auto ended = connections_.extract(descriptor)) {
         epoll_ctl(poller_.get(), EPOLL_CTL_DEL, descriptor, nullptr);
         options_.on_count(-1);
@@ -96,22 +102,27 @@ void Acceptor::Run() {
   }
 }
 
+bool Acceptor::HasRoom() {
+  const MutexLock lock(mutex_);
+  return std::ssize(connections_) < options_.max_connections;
+}
+
 void Acceptor::Accept(int listener) {
   auto socket = std::make_shared<File>(AcceptConnection(listener));
   const int descriptor = socket->get();
   if (descriptor < 0) return;
-  std::unique_lock lock(mutex_);
   // With no events asked for, epoll tells only of a hang-up, and the calls' bytes wake nobody.
-  const bool room = std::ssize(connections_) < options_.max_connections;
-  const int copy = room && Watch(descriptor, 0) ? fcntl(descriptor, F_DUPFD_CLOEXEC, 0) : -1;
+  const int copy = HasRoom() && Watch(descriptor, 0) ? fcntl(descriptor, F_DUPFD_CLOEXEC, 0) : -1;
   if (copy < 0) {
     epoll_ctl(poller_.get(), EPOLL_CTL_DEL, descriptor, nullptr);
     return Refuse(std::move(*socket));
   }
-  connections_[descriptor] = std::move(socket);
-  lock.unlock();
+  {
+    const MutexLock lock(mutex_);
+    connections_[descriptor] = std::move(socket);
+  }
   options_.on_count(+1);
-  if (!sockets_.address().is_unix()) TuneTcp(copy);
+  TuneSocket(copy, sockets_.address().is_unix());
   options_.on_connection(listener, copy);
 }
 
@@ -126,7 +137,7 @@ void Acceptor::Refuse(File socket) {
 void Acceptor::DropUnwritable(std::chrono::milliseconds patience) {
   std::vector<std::shared_ptr<File>> stuck;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     for (const auto& connection : connections_) stuck.push_back(connection.second);
   }
   const auto writable = [](const std::shared_ptr<File>& socket) {

@@ -7,11 +7,11 @@
 #include <deque>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <thread>
 #include <unordered_map>
 
 #include "absl/status/statusor.h"
+#include "kernels/base/mutex.h"
 #include "server/grpc/refusal.h"
 #include "server/net/socket.h"
 
@@ -20,7 +20,7 @@ namespace mla {
 // Has one thread, which sleeps until a caller comes or goes.
 class Acceptor {
  public:
-  // A connection takes two, and those that are being refused one each.
+  // A connection takes two descriptors, and one that is being refused takes one.
   static int64_t MostDescriptors(int max_connections);
 
   struct Options {
@@ -44,6 +44,7 @@ class Acceptor {
 
   bool Watch(int descriptor, uint32_t events) const;
   void Run();
+  bool HasRoom();
   void Accept(int listener);
   void Refuse(File socket);
 
@@ -51,9 +52,9 @@ class Acceptor {
   const Options options_;
   const File poller_;  // An epoll set.
   const File stop_;    // An eventfd.
-  std::mutex mutex_;
-  // A second descriptor of each, by its number, to see it end. Guarded by mutex_.
-  std::unordered_map<int, std::shared_ptr<File>> connections_;
+  Mutex mutex_;
+  // gRPC does not say when a connection ends, so a second descriptor of each is watched here.
+  std::unordered_map<int, std::shared_ptr<File>> connections_ ABSL_GUARDED_BY(mutex_);
   std::deque<Refusal> refused_;
   std::thread thread_;
 };

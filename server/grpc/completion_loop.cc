@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <utility>
 
 namespace mla {
 namespace {
@@ -18,45 +19,46 @@ constexpr int kBacklogEvents = 6;
 }  // namespace
 
 void CompletionLoop::Stop() {
-  queue_->Shutdown();
+  queue_.Shutdown();
   for (std::thread& thread : threads_) thread.join();
+  threads_.clear();
 }
 
 void CompletionLoop::Start(int threads) {
-  slow_room_ = slow_threads_ = std::max(1, threads / 2);
+  slow_threads_ = std::max(1, threads / 2);
   for (int i = 0; i < threads; ++i) threads_.emplace_back([this] { Run(); });
 }
 
 void CompletionLoop::Post(const Completion& completion) {
-  const std::lock_guard lock(posted_mutex_);
+  const MutexLock lock(posted_mutex_);
   posted_.push_back(&completion);
   has_posted_ = true;
-  if (asleep_in_queue_ && !std::exchange(alarm_set_, true)) {
-    alarm_.Set(queue_.get(), gpr_inf_past(GPR_CLOCK_MONOTONIC), &on_alarm_);
-  }
+  if (asleep_in_queue_ && !std::exchange(waking_, true)) queue_.Push(on_woken_);
 }
 
 void CompletionLoop::ExpectDelay() {
   if (lookers_ > 0) return;
   {
-    const std::lock_guard lock(park_mutex_);
+    const MutexLock lock(park_mutex_);
     help_wanted_ = true;
   }
-  unparked_.notify_one();
+  unparked_.NotifyOne();
 }
 
 void CompletionLoop::RunSlowly(const Completion& completion) {
-  std::unique_lock lock(slow_mutex_);
+  const MutexLock lock(slow_mutex_);
   slow_.push_back(&completion);
-  if (slow_room_ == 0) return;
-  for (--slow_room_; !slow_.empty(); lock.lock()) {
+  if (slow_running_ == slow_threads_) return;
+  ++slow_running_;
+  while (!slow_.empty()) {
     const Completion next = *slow_.front();
     slow_.pop_front();
-    lock.unlock();
+    slow_mutex_.Unlock();
     ExpectDelay();
     next(true);
+    slow_mutex_.Lock();
   }
-  ++slow_room_;
+  --slow_running_;
 }
 
 void CompletionLoop::Run() {
@@ -76,8 +78,8 @@ void CompletionLoop::Run() {
     const Completion completion = *event.completion;
     completion(event.ok);
   }
-  const std::lock_guard lock(park_mutex_);
-  unparked_.notify_all();
+  const MutexLock lock(park_mutex_);
+  unparked_.NotifyAll();
 }
 
 CompletionLoop::Event CompletionLoop::Look(bool& waited) {
@@ -95,13 +97,8 @@ CompletionLoop::Event CompletionLoop::Look(bool& waited) {
         return {};
       }
     } else if (now - begin >= spin_time_) {
-      std::unique_lock lock(posted_mutex_);
-      if (has_posted_) continue;
-      asleep_in_queue_ = true;
-      lock.unlock();
-      event = WaitOnQueue(gpr_inf_future(GPR_CLOCK_MONOTONIC));
-      lock.lock();
-      asleep_in_queue_ = false;
+      event = SleepInQueue();
+      if (event.completion == nullptr) continue;
       break;
     }
     std::this_thread::yield();
@@ -111,35 +108,45 @@ CompletionLoop::Event CompletionLoop::Look(bool& waited) {
 }
 
 CompletionLoop::Event CompletionLoop::TakePosted() {
-  if (!has_posted_) return {};
-  const std::unique_lock lock(posted_mutex_, std::try_to_lock);  // To wait might be to sleep.
-  if (!lock || posted_.empty()) return {};
-  const Event event = {posted_.front()};
-  posted_.pop_front();
-  has_posted_ = !posted_.empty();
+  if (!has_posted_ || !posted_mutex_.TryLock()) return {};  // Waiting might put it to sleep.
+  Event event;
+  if (!posted_.empty()) {
+    event.completion = posted_.front();
+    posted_.pop_front();
+    has_posted_ = !posted_.empty();
+  }
+  posted_mutex_.Unlock();
   return event;
 }
 
 CompletionLoop::Event CompletionLoop::PollQueue(TimePoint now) {
   TimePoint since = polling_since_;
   if (now < since + kLongPoll || !polling_since_.compare_exchange_strong(since, now)) return {};
-  const Event event = WaitOnQueue(gpr_inf_past(GPR_CLOCK_MONOTONIC));
+  const Event event = NextInQueue(/*wait=*/false);
   polling_since_.compare_exchange_strong(now, TimePoint::min());
   return event;
 }
 
-CompletionLoop::Event CompletionLoop::WaitOnQueue(gpr_timespec deadline) {
-  void* tag = nullptr;
-  bool ok = false;
-  const grpc::CompletionQueue::NextStatus status = queue_->AsyncNext(&tag, &ok, deadline);
-  if (status == grpc::CompletionQueue::SHUTDOWN) stopped_ = true;
-  if (status != grpc::CompletionQueue::GOT_EVENT) return {};
-  return {static_cast<const Completion*>(tag), ok};
+CompletionLoop::Event CompletionLoop::SleepInQueue() {
+  const MutexLock lock(posted_mutex_);
+  if (has_posted_) return {};
+  asleep_in_queue_ = true;
+  posted_mutex_.Unlock();
+  const Event event = NextInQueue(/*wait=*/true);
+  posted_mutex_.Lock();
+  asleep_in_queue_ = false;
+  return event;
+}
+
+CompletionLoop::Event CompletionLoop::NextInQueue(bool wait) {
+  const std::optional<Event> event = queue_.Next(wait);
+  if (!event) stopped_ = true;
+  return event.value_or(Event());
 }
 
 void CompletionLoop::Park() {
-  std::unique_lock lock(park_mutex_);
-  unparked_.wait(lock, [&] { return help_wanted_ || stopped_; });
+  const MutexLock lock(park_mutex_);
+  while (!help_wanted_ && !stopped_) unparked_.Wait(park_mutex_);
   help_wanted_ = false;
 }
 

@@ -1,24 +1,16 @@
 // The threads that serve the completion queue.
 #pragma once
 
-#include <grpcpp/alarm.h>
-#include <grpcpp/completion_queue.h>
-
 #include <atomic>
-#include <condition_variable>
 #include <deque>
-#include <functional>
-#include <memory>
-#include <mutex>
 #include <thread>
 #include <vector>
 
+#include "kernels/base/mutex.h"
 #include "server/engine/clock.h"
+#include "server/grpc/event_queue.h"
 
 namespace mla {
-
-// What the completion queue's tags point to. It may destroy its owner.
-using Completion = std::function<void(bool ok)>;
 
 // Waking a thread costs as much as a whole small call. So one thread polls, runs what it finds, and
 // sleeps only when there has been nothing for a while. The others join in when it falls behind.
@@ -28,10 +20,8 @@ using Completion = std::function<void(bool ok)>;
 class CompletionLoop {
  public:
   // The last thread that is looking for work goes on for `spin_time`.
-  CompletionLoop(std::unique_ptr<grpc::ServerCompletionQueue> queue, Clock::duration spin_time)
-      : queue_(std::move(queue)), spin_time_(spin_time) {}
-
-  grpc::ServerCompletionQueue* queue() const { return queue_.get(); }
+  CompletionLoop(EventQueue& queue, Clock::duration spin_time)
+      : queue_(queue), spin_time_(spin_time) {}
 
   void Start(int threads);
   // How many of them RunSlowly uses at once.
@@ -43,25 +33,24 @@ class CompletionLoop {
   void Post(const Completion& completion);
   // Says that the running completion is about to be slow, so another thread should be looking.
   void ExpectDelay();
-  // For a running completion. Calls `completion` now, or leaves it to a thread that is doing such
-  // work if half of them are. The others stay free for quick calls.
+  // Lets a running completion go on with slow work. At most half of the threads do such work at
+  // once, so that the others stay free for quick calls. If that many are busy with it, one of them
+  // calls `completion` later; otherwise this thread calls it now.
   void RunSlowly(const Completion& completion);
 
  private:
-  struct Event {
-    const Completion* completion = nullptr;
-    bool ok = true;
-  };
+  using Event = EventQueue::Event;
 
   void Run();
   // These return an empty event if they find none. `waited` is set unless one was there at once.
   Event Look(bool& waited);
   Event TakePosted();
   Event PollQueue(TimePoint now);
-  Event WaitOnQueue(gpr_timespec deadline);
+  Event SleepInQueue();
+  Event NextInQueue(bool wait);
   void Park();
 
-  const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
+  EventQueue& queue_;
   const Clock::duration spin_time_;
   std::vector<std::thread> threads_;
   int slow_threads_ = 0;
@@ -70,24 +59,23 @@ class CompletionLoop {
   std::atomic<TimePoint> polling_since_ = TimePoint::min();  // The minimum if none is in gRPC.
   std::atomic<bool> stopped_ = false;
 
-  std::mutex posted_mutex_;
-  std::deque<const Completion*> posted_;  // Guarded by posted_mutex_.
+  Mutex posted_mutex_;
+  std::deque<const Completion*> posted_ ABSL_GUARDED_BY(posted_mutex_);
   std::atomic<bool> has_posted_ = false;  // Written under posted_mutex_.
-  bool asleep_in_queue_ = false;          // Guarded by posted_mutex_.
-  bool alarm_set_ = false;                // Guarded by posted_mutex_.
-  grpc::Alarm alarm_;                     // Wakes the thread that is asleep in the queue.
-  Completion on_alarm_ = [this](bool) {
-    const std::lock_guard lock(posted_mutex_);
-    alarm_set_ = false;
+  bool asleep_in_queue_ ABSL_GUARDED_BY(posted_mutex_) = false;
+  bool waking_ ABSL_GUARDED_BY(posted_mutex_) = false;  // Whether on_woken_ is in the queue.
+  const Completion on_woken_ = [this](bool) {
+    const MutexLock lock(posted_mutex_);
+    waking_ = false;
   };
 
-  std::mutex slow_mutex_;
-  std::deque<const Completion*> slow_;  // Guarded by slow_mutex_.
-  int slow_room_ = 0;                   // Threads. Guarded by slow_mutex_.
+  Mutex slow_mutex_;
+  std::deque<const Completion*> slow_ ABSL_GUARDED_BY(slow_mutex_);
+  int slow_running_ ABSL_GUARDED_BY(slow_mutex_) = 0;  // Threads.
 
-  std::mutex park_mutex_;
-  std::condition_variable unparked_;
-  bool help_wanted_ = false;  // Guarded by park_mutex_.
+  Mutex park_mutex_;
+  CondVar unparked_;
+  bool help_wanted_ ABSL_GUARDED_BY(park_mutex_) = false;
 };
 
 }  // namespace mla

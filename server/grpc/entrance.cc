@@ -15,6 +15,9 @@ namespace {
 // A restart would lose the cache, so renewed certificates are taken up while the server runs.
 constexpr int kTlsRereadSeconds = 1;
 
+// Recent versions of gRPC deprecate these calls, in favour of ones that Debian 12's lacks.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
 std::shared_ptr<grpc::ServerCredentials> CredentialsFor(const TlsFiles& tls) {
   if (!tls.enabled()) return grpc::InsecureServerCredentials();
   grpc::experimental::TlsServerCredentialsOptions options(
@@ -27,6 +30,7 @@ std::shared_ptr<grpc::ServerCredentials> CredentialsFor(const TlsFiles& tls) {
   }
   return grpc::experimental::TlsServerCredentials(options);
 }
+#pragma GCC diagnostic pop
 
 class TransportOption final : public grpc::ServerBuilderOption {
  public:
@@ -66,7 +70,6 @@ absl::Status Entrance::Open(int max_connections, const ServiceParts& parts) {
       Reason::kOverloaded,
       absl::UnavailableError(absl::StrCat("the server is at max_connections, ", max_connections)));
   const auto hand_over = [this](int listener, int socket) {
-    EnlargeUnixSocket(socket);
     grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters connection;
     connection.listener_fd = listener;
     connection.fd = socket;

@@ -20,6 +20,7 @@
 #include "server/grpc/rich_status.h"
 #include "server/grpc/rpc_server.h"
 #include "server/grpc/send_watch.h"
+#include "server/grpc/server_queue.h"
 #include "server/grpc/wire.h"
 #include "server/log.h"
 #include "server/service/convert.h"
@@ -59,6 +60,7 @@ struct CallEnvironment {
 
   ServiceParts parts;
   RawService service;
+  std::optional<ServerQueue> queue;
   std::optional<CompletionLoop> loop;
   // Requests that were given to the engine and whose answers are not yet sent.
   std::atomic<int64_t> owed_replies = 0;

@@ -1,6 +1,6 @@
 #include "server/grpc/health.h"
 
-#include <google/protobuf/unknown_field_set.h>
+#include "grpc/health/v1/health.pb.h"
 
 namespace mla {
 
@@ -8,26 +8,21 @@ enum class Question { kUnknown, kServing, kAccepting };
 
 namespace {
 
+using grpc::health::v1::HealthCheckRequest;
+using grpc::health::v1::HealthCheckResponse;
+
 constexpr size_t kMaxWatches = 1024;
 
-// The service is field 1 of a HealthCheckRequest.
 Question QuestionOf(grpc::ByteBuffer& request) {
   const absl::Cleanup clear = [&] { request.Clear(); };
-  using google::protobuf::UnknownField;
   grpc::Slice whole;
-  google::protobuf::UnknownFieldSet fields;
+  HealthCheckRequest parsed;
   if (!InflateIfCompressed(request, kMaxHealthRequestBytes).ok() ||
       request.Length() > kMaxHealthRequestBytes || !request.DumpToSingleSlice(&whole).ok() ||
-      !fields.ParseFromArray(whole.begin(), static_cast<int>(whole.size()))) {
+      !parsed.ParseFromArray(whole.begin(), static_cast<int>(whole.size()))) {
     return Question::kUnknown;
   }
-  std::string service;
-  for (int i = 0; i < fields.field_count(); ++i) {
-    const UnknownField& field = fields.field(i);
-    if (field.number() == 1 && field.type() == UnknownField::TYPE_LENGTH_DELIMITED) {
-      service = field.length_delimited();
-    }
-  }
+  const std::string& service = parsed.service();
   if (service == "accepting") return Question::kAccepting;
   const bool ours =
       service.empty() || service == "serving" || service == RawService::descriptor().full_name();
@@ -47,20 +42,21 @@ class HealthService::Call {
                                         queue, queue, &call->on_arrival_);
   }
 
-  // Sends what its caller has not heard yet. The service's mutex is held.
-  void Update() {
-    const Engine& engine = service_.parts_.engine;
+  // Sends what its caller has not heard yet.
+  void Update(HealthService& service) ABSL_EXCLUSIVE_LOCKS_REQUIRED(service.mutex_) {
+    const Engine& engine = service.parts_.engine;
     const bool yes =
         engine.serving().ok() && (question_ != Question::kAccepting || !engine.stats().draining);
-    Health health = yes ? Health::kServing : Health::kNotServing;
-    if (question_ == Question::kUnknown) health = Health::kServiceUnknown;
-    if (busy_ || ended_ || health == sent_ ||
-        ((method_ == kCheck || refused_) && sent_ != Health::kUnsent)) {
+    auto health = yes ? HealthCheckResponse::SERVING : HealthCheckResponse::NOT_SERVING;
+    if (question_ == Question::kUnknown) health = HealthCheckResponse::SERVICE_UNKNOWN;
+    if (busy_ || ended_ || health == sent_ || ((method_ == kCheck || refused_) && sent_)) {
       return;
     }
     busy_ = true;
     sent_ = health;
-    const grpc::Slice slice(std::string{'\x08', static_cast<char>(health)});
+    HealthCheckResponse message;
+    message.set_status(health);
+    const grpc::Slice slice(message.SerializeAsString());
     const grpc::ByteBuffer response(&slice, 1);
     if (refused_) {
       Fail(Reason::kOverloaded, absl::ResourceExhaustedError(absl::StrCat(
@@ -75,9 +71,6 @@ class HealthService::Call {
   }
 
  private:
-  // HealthCheckResponse.ServingStatus, which is that message's field 1.
-  enum class Health : char { kUnsent = 0, kServing = 1, kNotServing = 2, kServiceUnknown = 3 };
-
   Call(HealthService& service, HealthMethod method)
       : counted_(service.call_count_), service_(service), method_(method) {}
 
@@ -92,23 +85,33 @@ class HealthService::Call {
       return;
     }
     Expect(service_, method_);
-    Change([&] {
-      question_ = QuestionOf(request_);
-      refused_ = method_ == kWatch && service_.calls_.size() >= kMaxWatches;
-      service_.calls_.insert(this);
-      busy_ = false;
-    });
+    const Question question = QuestionOf(request_);
+    service_.mutex_.Lock();
+    question_ = question;
+    refused_ = method_ == kWatch && service_.calls_.size() >= kMaxWatches;
+    service_.calls_.insert(this);
+    busy_ = false;
+    AdvanceAndUnlock();
   }
 
-  template <typename Changer>
-  void Change(Changer change) {
-    std::unique_lock lock(service_.mutex_);
-    change();
-    Update();
-    if (busy_ || !ended_) return;
-    service_.calls_.erase(this);
-    lock.unlock();
-    delete this;
+  void OnSent() {
+    service_.mutex_.Lock();
+    busy_ = false;
+    AdvanceAndUnlock();
+  }
+
+  void OnEnd() {
+    service_.mutex_.Lock();
+    ended_ = true;
+    AdvanceAndUnlock();
+  }
+
+  void AdvanceAndUnlock() ABSL_UNLOCK_FUNCTION(service_.mutex_) {
+    Update(service_);
+    const bool over = ended_ && !busy_;
+    if (over) service_.calls_.erase(this);
+    service_.mutex_.Unlock();
+    if (over) delete this;
   }
 
   const Counted counted_;  // First, so that it is destroyed last.
@@ -119,13 +122,13 @@ class HealthService::Call {
   grpc::ByteBuffer request_;
   Question question_ = Question::kUnknown;
   bool refused_ = false;
-  Health sent_ = Health::kUnsent;
+  std::optional<HealthCheckResponse::ServingStatus> sent_;
   bool busy_ = true;  // Its arrival or a write has still to come out of the completion queue.
   bool ended_ = false;
 
   Completion on_arrival_ = [this](bool ok) { OnArrival(ok); };
-  Completion on_sent_ = [this](bool) { Change([&] { busy_ = false; }); };
-  Completion on_end_ = [this](bool) { Change([&] { ended_ = true; }); };
+  Completion on_sent_ = [this](bool) { OnSent(); };
+  Completion on_end_ = [this](bool) { OnEnd(); };
 };
 
 HealthService::HealthService(const ServiceParts& parts, std::atomic<int64_t>& calls)
@@ -143,8 +146,8 @@ void HealthService::Start(grpc::ServerCompletionQueue* queue) {
 }
 
 void HealthService::Refresh() {
-  const std::lock_guard lock(mutex_);
-  for (Call* call : calls_) call->Update();
+  const MutexLock lock(mutex_);
+  for (Call* call : calls_) call->Update(*this);
 }
 
 }  // namespace mla

@@ -4,9 +4,9 @@
 
 #include <grpcpp/impl/service_type.h>
 
-#include <mutex>
 #include <set>
 
+#include "kernels/base/mutex.h"
 #include "server/grpc/exchange.h"
 
 namespace mla {
@@ -30,8 +30,8 @@ class HealthService final : public grpc::Service {
   const ServiceParts& parts_;
   std::atomic<int64_t>& call_count_;
   grpc::ServerCompletionQueue* queue_ = nullptr;
-  std::mutex mutex_;       // Also guards the calls' own state.
-  std::set<Call*> calls_;  // Those that have arrived.
+  Mutex mutex_;                                    // Also guards the calls' own state.
+  std::set<Call*> calls_ ABSL_GUARDED_BY(mutex_);  // Those that have arrived.
 };
 
 }  // namespace mla

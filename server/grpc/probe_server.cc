@@ -17,10 +17,10 @@ absl::Status ProbeServer::Start(ListeningSockets sockets) {
   builder.SetResourceQuota(grpc::ResourceQuota().Resize(32 << 20));
   builder.RegisterService(&health_);
   entrance_.emplace(builder, std::move(sockets), TlsFiles());
-  queue_ = builder.AddCompletionQueue();
+  queue_.emplace(builder.AddCompletionQueue());
   server_ = builder.BuildAndStart();
   if (server_ == nullptr) return absl::UnavailableError("cannot start gRPC for --health-listen");
-  health_.Start(queue_.get());
+  health_.Start(queue_->get());
   thread_ = std::thread(&ProbeServer::Run, this);
   return entrance_->Open(kMaxConnections, parts_);
 }
@@ -36,16 +36,12 @@ ProbeServer::~ProbeServer() {
 
 void ProbeServer::Run() {
   pthread_setname_np(pthread_self(), "mla-probes");
-  for (;;) {
-    void* tag = nullptr;
-    bool ok = false;
-    const auto status = queue_->AsyncNext(&tag, &ok, gpr_inf_past(GPR_CLOCK_MONOTONIC));
-    if (status == grpc::CompletionQueue::SHUTDOWN) return;
-    if (status == grpc::CompletionQueue::TIMEOUT) {
+  while (const std::optional<EventQueue::Event> event = queue_->Next(/*wait=*/false)) {
+    if (event->completion == nullptr) {
       std::this_thread::sleep_for(kProbeInterval);
     } else {
-      const Completion completion = *static_cast<const Completion*>(tag);
-      completion(ok);
+      const Completion completion = *event->completion;
+      completion(event->ok);
     }
   }
 }

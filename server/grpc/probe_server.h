@@ -26,7 +26,7 @@ class ProbeServer {
   const ServiceParts& parts_;
   std::atomic<int64_t> calls_ = 0;
   HealthService health_;
-  std::unique_ptr<grpc::ServerCompletionQueue> queue_;
+  std::optional<ServerQueue> queue_;
   std::unique_ptr<grpc::Server> server_;
   std::optional<Entrance> entrance_;
   std::thread thread_;

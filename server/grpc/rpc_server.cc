@@ -1,13 +1,10 @@
 #include "server/grpc/rpc_server.h"
 
-#include <google/protobuf/stubs/logging.h>
-#include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/resource_quota.h>
 
 #include <deque>
 #include <thread>
 
-#include "absl/synchronization/mutex.h"
 #include "server/engine/cache_layout.h"
 #include "server/grpc/entrance.h"
 #include "server/grpc/health.h"
@@ -62,11 +59,12 @@ class CompletionQueueServer final : public RpcServer {
     if (options.local) entrances_.emplace_back(builder, *std::move(options.local), TlsFiles());
     builder.RegisterService(&environment_.service);
     builder.RegisterService(&health_);
-    environment_.loop.emplace(builder.AddCompletionQueue(), options.spin_time);
+    environment_.loop.emplace(environment_.queue.emplace(builder.AddCompletionQueue()),
+                              options.spin_time);
     server_ = builder.BuildAndStart();
     if (server_ == nullptr) return absl::UnavailableError("cannot start gRPC");
 
-    health_.Start(environment_.loop->queue());
+    health_.Start(environment_.queue->get());
     Serve<v1::GetInfoRequest, v1::GetInfoResponse>("GetInfo", threads);
     Serve<v1::CreateSequenceRequest, v1::CreateSequenceResponse>("CreateSequence", threads);
     Serve<v1::GetSequenceRequest, v1::GetSequenceResponse>("GetSequence", threads);
@@ -154,26 +152,6 @@ absl::StatusOr<std::unique_ptr<RpcServer>> RpcServer::Start(RpcOptions options,
   auto server = std::make_unique<CompletionQueueServer>(parts);
   MLA_RETURN_IF_ERROR(server->Start(std::move(options)));
   return server;
-}
-
-void ConfigureRpcLibraries() {
-  // Debian builds Abseil with its deadlock detector on, which slows every lock in gRPC and aborts
-  // on lock orders that gRPC is known to use.
-  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
-  gpr_set_log_function([](gpr_log_func_args* entry) {
-    Log(entry->severity == GPR_LOG_SEVERITY_ERROR ? LogLevel::kWarning : LogLevel::kInfo, "grpc",
-        {{"detail", entry->message}});
-  });
-  // Its only errors here are about requests that do not parse, whose senders are told.
-  google::protobuf::SetLogHandler(
-      [](google::protobuf::LogLevel level, const char*, int, const std::string& message) {
-        Log(level == google::protobuf::LOGLEVEL_FATAL ? LogLevel::kError : LogLevel::kDebug,
-            "protobuf", {{"detail", message}});
-      });
-  // This call also keeps the linker from dropping the reflection library.
-  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-  // Never matched by grpc_shutdown, which can take ten seconds.
-  grpc_init();
 }
 
 }  // namespace mla

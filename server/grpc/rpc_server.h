@@ -62,8 +62,4 @@ class RpcServer {
   virtual void WaitForReplies(TimePoint deadline) const = 0;
 };
 
-// Sets up gRPC and protobuf for a server process, and sends their messages to our log. Call it
-// once, before any other thread exists.
-void ConfigureRpcLibraries();
-
 }  // namespace mla

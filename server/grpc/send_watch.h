@@ -4,8 +4,8 @@
 #include <grpcpp/server_context.h>
 
 #include <list>
-#include <mutex>
 
+#include "kernels/base/mutex.h"
 #include "server/engine/clock.h"
 
 namespace mla {
@@ -23,12 +23,12 @@ class SendWatch {
 
   // `context` must stay valid until End.
   Handle Begin(grpc::ServerContext& context) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     return sending_.insert(sending_.end(), {&context, Clock::now()});
   }
 
   void End(Handle handle) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     sending_.erase(handle);
   }
 
@@ -39,7 +39,7 @@ class SendWatch {
 
   // Cancels the calls whose reply began before `cutoff`.
   Stalled CancelBefore(TimePoint cutoff) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     Stalled stalled;
     for (Sending& sending : sending_) {
       if (sending.since >= cutoff) break;
@@ -54,8 +54,8 @@ class SendWatch {
   }
 
  private:
-  std::mutex mutex_;
-  std::list<Sending> sending_;  // Oldest first. Guarded by mutex_.
+  Mutex mutex_;
+  std::list<Sending> sending_ ABSL_GUARDED_BY(mutex_);  // Oldest first.
 };
 
 }  // namespace mla

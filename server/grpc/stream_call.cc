@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <deque>
-#include <mutex>
 
 namespace mla {
 namespace {
@@ -27,14 +26,13 @@ class StreamCall {
                                           1, kWindowBytes)) {}
 
   void Offer() {
-    grpc::ServerCompletionQueue* queue = environment_.loop->queue();
+    grpc::ServerCompletionQueue* queue = environment_.queue->get();
     context_.AsyncNotifyWhenDone(&on_end_);
     environment_.service.RequestAsyncBidiStreaming(method_.index, &context_, &stream_, queue, queue,
                                                    &on_arrival_);
   }
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
   using Message = std::unique_ptr<v1::DecodeStreamRequest>;
 
   struct Entry {
@@ -87,17 +85,17 @@ class StreamCall {
 
   void EndRead(bool ok) {
     if (ok) Accept();
-    Lock lock(mutex_);
+    mutex_.Lock();
     reading_ = false;
     if (!ok) reads_over_ = true;
-    Advance(std::move(lock));
+    UnlockAndAdvance();
   }
 
   void Accept() {
     auto owned = std::make_unique<Entry>(environment_, method_);
     Entry& entry = *owned;
     {
-      const Lock lock(mutex_);
+      const MutexLock lock(mutex_);
       entry.message = std::move(kept_message_);
       if (broken_) entry.exchange.Cancel();
     }
@@ -111,7 +109,7 @@ class StreamCall {
       entry.message.reset();
     }
     {
-      const Lock lock(mutex_);
+      const MutexLock lock(mutex_);
       if (!status.ok()) entry.answer = status;
       if (broken_) entry.exchange.Cancel();
       unsent_bytes_ += entry.exchange.charged_bytes();
@@ -119,25 +117,26 @@ class StreamCall {
     }
     if (!status.ok()) return;
     entry.exchange.Submit(deadline_, [this, &entry](absl::Status answer) {
-      Lock lock(mutex_);
+      mutex_.Lock();
       entry.answer = std::move(answer);
       const bool write = TakeTurnToWrite();
-      lock.unlock();
+      mutex_.Unlock();
       if (write) environment_.loop->Post(on_answer_);  // Too slow for the engine's thread.
     });
   }
 
-  bool TakeTurnToWrite() {
+  bool TakeTurnToWrite() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (writing_ || unsent_.empty() || !unsent_.front()->answer) return false;
     writing_ = true;
     return true;
   }
 
-  // On a broken stream too: the write fails at once, and the reply is counted and dropped.
+  // This also serves a broken stream: the write fails at once, and the reply is counted and
+  // dropped.
   void WriteOldest() {
-    Lock lock(mutex_);
+    mutex_.Lock();
     Entry& entry = *unsent_.front();
-    lock.unlock();
+    mutex_.Unlock();
     const absl::Status& status = *entry.answer;
     WireReply reply = entry.exchange.Finish(status, context_);
     v1::DecodeStreamResponse envelope;
@@ -156,12 +155,12 @@ class StreamCall {
 
   void OnWritten(bool ok) {
     environment_.sends.End(sending_);
-    Lock lock(mutex_);
+    mutex_.Lock();
     std::unique_ptr<Entry> entry = std::move(unsent_.front());
     unsent_.pop_front();
     unsent_bytes_ -= entry->exchange.charged_bytes();
     if (!ok) Break();
-    lock.unlock();
+    mutex_.Unlock();
 
     Message kept;
     if (entry->keep_message) {
@@ -174,34 +173,34 @@ class StreamCall {
     }
     entry.reset();
 
-    lock.lock();
+    mutex_.Lock();
     if (kept_message_ == nullptr) kept_message_ = std::move(kept);
     writing_ = false;
-    Advance(std::move(lock));
+    UnlockAndAdvance();
   }
 
   void OnEnd() {
     if (context_.IsCancelled()) {
-      const Lock lock(mutex_);
+      const MutexLock lock(mutex_);
       Break();
     }
     Release();
   }
 
-  void Break() {
+  void Break() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     broken_ = true;
     for (const std::unique_ptr<Entry>& entry : unsent_) entry->exchange.Cancel();
   }
 
   // Starts whatever can start. Each flag that it sets keeps the call alive until that is over.
-  void Advance(Lock lock) {
+  void UnlockAndAdvance() ABSL_UNLOCK_FUNCTION(mutex_) {
     const bool write = TakeTurnToWrite();
     const bool wants_more = !reads_over_ && !broken_;
     const bool read = wants_more && !reading_ && unsent_.size() < kWindowRequests &&
                       unsent_bytes_ < window_bytes_;
     if (read) reading_ = true;
     const bool finish = !wants_more && !reading_ && !writing_ && unsent_.empty();
-    lock.unlock();
+    mutex_.Unlock();
     if (write) WriteOldest();
     if (read) stream_.Read(&serialised_, &on_read_);
     if (finish) stream_.Finish(environment_.ToGrpc(last_status_), &on_finished_);
@@ -226,14 +225,14 @@ class StreamCall {
   SendWatch::Handle sending_;         // While a reply is being written.
   std::atomic<int> events_left_ = 2;  // on_finished_ and on_end_, in either order.
 
-  std::mutex mutex_;  // Guards the rest.
-  std::deque<std::unique_ptr<Entry>> unsent_;
-  int64_t unsent_bytes_ = 0;
-  Message kept_message_;
-  bool reading_ = true;  // Until the request that was read has been submitted.
-  bool writing_ = false;
-  bool reads_over_ = false;
-  bool broken_ = false;  // Cancelled, expired or disconnected.
+  Mutex mutex_;
+  std::deque<std::unique_ptr<Entry>> unsent_ ABSL_GUARDED_BY(mutex_);
+  int64_t unsent_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  Message kept_message_ ABSL_GUARDED_BY(mutex_);
+  bool reading_ ABSL_GUARDED_BY(mutex_) = true;  // Until the request that was read is submitted.
+  bool writing_ ABSL_GUARDED_BY(mutex_) = false;
+  bool reads_over_ ABSL_GUARDED_BY(mutex_) = false;
+  bool broken_ ABSL_GUARDED_BY(mutex_) = false;  // Cancelled, expired or disconnected.
 
   Completion on_arrival_ = [this](bool ok) { OnArrival(ok); };
   Completion on_read_ = [this](bool ok) { OnRead(ok); };

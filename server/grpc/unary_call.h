@@ -13,7 +13,7 @@ class UnaryCall {
   // Makes room for one more call of `method` to arrive.
   static void Expect(CallEnvironment& environment, const Method& method) {
     auto* call = new UnaryCall(environment, method);
-    grpc::ServerCompletionQueue* queue = environment.loop->queue();
+    grpc::ServerCompletionQueue* queue = environment.queue->get();
     call->context_.AsyncNotifyWhenDone(&call->on_end_);
     environment.service.RequestAsyncUnary(method.index, &call->context_, &call->serialised_,
                                           &call->responder_, queue, queue, &call->on_arrival_);

@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <array>
+#include <tuple>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
@@ -59,12 +60,21 @@ bool ReadTensor(CodedInputStream& input, std::span<uint8_t> to) {
         __builtin_prefetch(from + i + 128);
         for (size_t j = i; j < i + 4; ++j) _mm_stream_si128(lines + j, _mm_loadu_si128(from + j));
       }
-      input.Skip(static_cast<int>(bytes));
+      if (!input.Skip(static_cast<int>(bytes))) return false;
     }
     to = to.subspan(bytes);
   }
 #endif
   return input.ReadRaw(to.data(), static_cast<int>(to.size()));
+}
+
+// `type` is null for a field that is not a message. None of ours contains itself.
+bool HoldsTensors(const google::protobuf::Descriptor* type) {
+  if (type == nullptr || type == v1::Tensor::descriptor()) return type != nullptr;
+  for (int i = 0; i < type->field_count(); ++i) {
+    if (HoldsTensors(type->field(i)->message_type())) return true;
+  }
+  return false;
 }
 
 // Walks down to the tensors, diverts their data, drops unknown fields, and leaves the others to
@@ -83,7 +93,7 @@ class Splitter {
       if (ReadField(message, others)) continue;
       valid_ = false;
       others.resize(whole_fields);
-      input_.Skip(input_.BytesUntilLimit());
+      std::ignore = input_.Skip(input_.BytesUntilLimit());
       break;
     }
     input_.PopLimit(outer);
@@ -97,6 +107,8 @@ class Splitter {
  private:
   // Protobuf's parser takes no longer a tag or a size, though its stream would.
   static constexpr int kMaxVarint32Bytes = 5;
+  // What each element of a repeated field of tensors counts as, so that they are at most 8,192.
+  static constexpr int kElementBytes = kMaxFieldBytes / 8192;
 
   // 0 if there is none, or if there have been too many: fields cost time, kept or not.
   uint32_t ReadTag() {
@@ -155,10 +167,13 @@ class Splitter {
     }
     if (field == items_field_) {
       if (++items_ > kMaxItems) return input_.Skip(bytes);
-    } else if (field->message_type() == data_field_->containing_type() ||
-               field->message_type() == items_field_->containing_type()) {
-      input_.IncrementRecursionDepth();
-      Read(*message.GetReflection()->MutableMessage(&message, field), bytes);
+    } else if (HoldsTensors(field->message_type())) {
+      if (field->is_repeated()) field_bytes_ += kElementBytes;
+      const google::protobuf::Reflection& reflection = *message.GetReflection();
+      std::ignore = input_.IncrementRecursionDepth();  // Our messages nest only a few deep.
+      Read(field->is_repeated() ? *reflection.AddMessage(&message, field)
+                                : *reflection.MutableMessage(&message, field),
+           bytes);
       input_.DecrementRecursionDepth();
       return true;
     }

@@ -17,7 +17,7 @@ HostBytes BufferPool::Allocate(size_t bytes) {
   if (bytes == 0) return {};
   std::optional<Extent> extent;
   if (bytes <= memory_->bytes().size() / 4) {  // A larger one would push the other callers out.
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     extent = units_.Allocate(static_cast<int32_t>((bytes - 1) / kUnitBytes + 1));
   }
   if (!extent) {
@@ -26,7 +26,7 @@ HostBytes BufferPool::Allocate(size_t bytes) {
   }
   const std::span<uint8_t> taken = memory_->bytes().subspan(extent->begin * kUnitBytes, bytes);
   const auto give_back = [this, units = *extent](void* /*data*/) {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     units_.Free(units);
   };
   return {taken, memory_->pinned(), std::shared_ptr<void>(taken.data(), give_back)};

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 
+#include "kernels/base/mutex.h"
 #include "server/engine/extent_allocator.h"
 #include "server/memory/host_bytes.h"
 #include "server/memory/mapping.h"
@@ -22,8 +22,8 @@ class BufferPool {
 
  private:
   const std::unique_ptr<Mapping> memory_;
-  std::mutex mutex_;
-  ExtentAllocator units_;  // Guarded by mutex_.
+  Mutex mutex_;
+  ExtentAllocator units_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace mla

@@ -49,7 +49,7 @@ absl::StatusOr<uint64_t> Regions::Register(int file) {
   usage_ = {usage_.regions + 1, usage_.bytes + bytes};
   const std::shared_ptr<Mapping> shared(mapping.release(), [this](Mapping* unused) {
     {
-      const std::lock_guard lock(mutex_);
+      const MutexLock lock(mutex_);
       unused_.emplace_back(unused);
     }
     on_unused_();
@@ -57,21 +57,23 @@ absl::StatusOr<uint64_t> Regions::Register(int file) {
   std::random_device random;
   for (;;) {
     const uint64_t id = std::uniform_int_distribution<uint64_t>(1)(random);
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (registered_.try_emplace(id, shared).second) return id;
   }
 }
 
 void Regions::Unregister(uint64_t id) {
-  std::unique_lock lock(mutex_);
-  const auto removed = registered_.extract(id);
-  lock.unlock();  // The region's deleter takes it.
+  std::shared_ptr<Mapping> region;  // Outlives the lock, which its deleter takes too.
+  const MutexLock lock(mutex_);
+  if (auto removed = registered_.extract(id)) region = std::move(removed.mapped());
 }
 
 void Regions::FreeUnused() {
-  std::unique_lock lock(mutex_);
-  const std::vector<std::unique_ptr<Mapping>> unused = std::exchange(unused_, {});
-  lock.unlock();
+  std::vector<std::unique_ptr<Mapping>> unused;
+  {
+    const MutexLock lock(mutex_);
+    unused.swap(unused_);
+  }
   for (const std::unique_ptr<Mapping>& mapping : unused) {
     usage_ = {usage_.regions - 1, usage_.bytes - std::ssize(mapping->bytes())};
   }
@@ -80,7 +82,7 @@ void Regions::FreeUnused() {
 absl::StatusOr<HostBytes> Regions::Find(uint64_t id, uint64_t offset, uint64_t bytes) const {
   std::shared_ptr<Mapping> region;
   {
-    const std::lock_guard lock(mutex_);
+    const MutexLock lock(mutex_);
     if (const auto found = registered_.find(id); found != registered_.end()) region = found->second;
   }
   if (region == nullptr) {

@@ -4,11 +4,11 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
+#include "kernels/base/mutex.h"
 #include "server/memory/host_bytes.h"
 #include "server/memory/mapping.h"
 
@@ -48,9 +48,9 @@ class Regions {
   const std::function<void()> on_unused_;
   Usage usage_;
 
-  mutable std::mutex mutex_;
-  std::vector<std::unique_ptr<Mapping>> unused_;                        // Guarded by mutex_.
-  absl::flat_hash_map<uint64_t, std::shared_ptr<Mapping>> registered_;  // Guarded by mutex_.
+  mutable Mutex mutex_;
+  std::vector<std::unique_ptr<Mapping>> unused_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<uint64_t, std::shared_ptr<Mapping>> registered_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace mla

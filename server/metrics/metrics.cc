@@ -6,8 +6,9 @@
 #include <prometheus/registry.h>
 #include <prometheus/text_serializer.h>
 
-#include <mutex>
+#include <algorithm>
 
+#include "kernels/base/mutex.h"
 #include "kernels/rows/names.h"
 #include "server/log.h"
 
@@ -73,7 +74,7 @@ struct Metrics::Series {
   Gauge& shared_regions = AddGauge("mla_shared_regions", "Regions of shared memory in use.");
   Gauge& shared_bytes = AddGauge("mla_shared_bytes", "The size of those regions.");
 
-  std::mutex render_mutex;  // Keeps one scrape's gauges consistent with one another.
+  Mutex render_mutex;  // Keeps one scrape's gauges consistent with one another.
   Counter& log_lines_dropped =
       Counters("mla_log_lines_dropped_total", "Log lines that stderr did not take in time.")
           .Add({});
@@ -162,7 +163,7 @@ void Metrics::SetSharedMemory(int64_t regions, int64_t bytes) {
 }
 
 std::string Metrics::Render(const Engine& engine, const QueueBudget& queue) {
-  const std::lock_guard lock(series_->render_mutex);
+  const MutexLock lock(series_->render_mutex);
   Counter& dropped = series_->log_lines_dropped;
   dropped.Increment(static_cast<double>(DroppedLogLines()) - dropped.Value());
   const CacheStats cache = engine.stats();

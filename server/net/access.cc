@@ -91,13 +91,13 @@ absl::Status Tokens::Reload() {
     if (!token.empty()) tokens.emplace_back(token);
   }
   if (tokens.empty()) return BadFile(kFlag, "the file has no token");
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   tokens_ = std::move(tokens);
   return absl::OkStatus();
 }
 
 bool Tokens::Accepts(absl::string_view token) const {
-  const std::lock_guard lock(mutex_);
+  const MutexLock lock(mutex_);
   return std::ranges::any_of(tokens_, [&](const std::string& known) {
     // In constant time, so that a refusal does not tell how much was right.
     return known.size() == token.size() &&

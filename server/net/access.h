@@ -3,12 +3,12 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "kernels/base/mutex.h"
 
 namespace mla {
 
@@ -39,8 +39,8 @@ class Tokens {
   explicit Tokens(std::string path) : path_(std::move(path)) {}
 
   const std::string path_;
-  mutable std::mutex mutex_;
-  std::vector<std::string> tokens_;  // Guarded by mutex_.
+  mutable Mutex mutex_;
+  std::vector<std::string> tokens_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace mla

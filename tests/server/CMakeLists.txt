@@ -1,15 +1,20 @@
 add_executable(mla-gated-server gated_server.cc)
 target_link_libraries(mla-gated-server PRIVATE mla_server)
 
+mla_test(poller_test SOURCES completion_loop_test.cc DEPS mla_completion_loop)
+
 mla_test(server_test
   SOURCES access_test.cc answers_test.cc batching_test.cc contract_test.cc fault_test.cc
           limits_test.cc process_test.cc reasons_test.cc sequences_test.cc shared_memory_test.cc
-          sparse_test.cc stream_test.cc surroundings_test.cc
-  DEPS mla_reference mla_server mla_server_process)
+          sparse_test.cc stream_test.cc surroundings_test.cc wire_test.cc
+  DEPS mla_reference mla_server mla_server_process
+  SLOW Large.* At/GatedFault.* Gated.SigtermExitsInTenSeconds* MemoryLimit.*)
 add_dependencies(server_test mla-server mla-gated-server)
 
 # The same tests through the gfx950 kernels, but for those that the model would take minutes over
 # and those that have nothing to do with the device.
-add_test(NAME ServerOnGfx950Sim COMMAND server_test
-         "--gtest_filter=-Large.*:SelfTested.*:Access.*:Surroundings.*:MemoryLimit.*:Variables.*:At/GatedFault.*")
-set_tests_properties(ServerOnGfx950Sim PROPERTIES ENVIRONMENT MLA_TEST_BACKEND=gfx950-sim)
+if(MLA_HIP)
+  mla_test_shards(ServerOnGfx950Sim server_test 2
+    "-Large.*:SelfTested.*:Access.*:Surroundings.*:MemoryLimit.*:Variables.*:At/GatedFault.*"
+    slow MLA_TEST_BACKEND=gfx950-sim)
+endif()

@@ -68,7 +68,8 @@ TEST_F(Access, EveryCallButHealthNeedsTheToken) {
           "--log-level=debug"});
   const auto& service = *v1::Tensor::descriptor()->file()->service(0);
   for (int i = 0; i < service.method_count(); ++i) {
-    const std::string method = "/mla.v1.DecodeService/" + service.method(i)->name();
+    const std::string name(service.method(i)->name());
+    const std::string method = "/mla.v1.DecodeService/" + name;
     EXPECT_THAT(RawCall(method, ""), Fails(Code::UNAUTHENTICATED, "needs a token")) << method;
     for (const char* wrong :
          {"Bearer first-secre", "Bearer first-secrets", "first-secret", "Bearer"}) {
@@ -76,7 +77,7 @@ TEST_F(Access, EveryCallButHealthNeedsTheToken) {
     }
     EXPECT_NE(RawCall(method, "", "Bearer first-secret").status.error_code(),
               Code::UNAUTHENTICATED);
-    EXPECT_EQ(Calls(service.method(i)->name(), "UNAUTHENTICATED"), 5);
+    EXPECT_EQ(Calls(name, "UNAUTHENTICATED"), 5);
   }
   EXPECT_THAT(Info(), FailsFor(v1::ERROR_REASON_ACCESS_DENIED));
   EXPECT_THAT(InfoWith("bearer second-secret"), Succeeds());

@@ -1,8 +1,11 @@
 // The meaning and the status codes of each RPC.
+#include <google/protobuf/text_format.h>
+
 #include <cmath>
 #include <functional>
 #include <limits>
 
+#include "absl/strings/str_join.h"
 #include "tests/server/wire_fixture.h"
 
 namespace mla {
@@ -30,7 +33,9 @@ TEST_F(Contract, InfoDescribesTheServer) {
   EXPECT_EQ(info.page_tokens(), 4);
   EXPECT_EQ(info.total_pages(), 10);
   EXPECT_EQ(info.free_pages(), 8);
-  EXPECT_EQ(info.limits().ShortDebugString(),
+  std::string limits;
+  ASSERT_TRUE(google::protobuf::TextFormat::PrintToString(info.limits(), &limits));
+  EXPECT_EQ(absl::StrJoin(Lines(limits), " "),
             "max_heads: 128 max_query_tokens: 8 max_items: 1024 max_sequence_tokens: 1048576 "
             "max_sequences: 65536 max_message_bytes: 268435456 max_listed_rows: 2048 "
             "max_streams: 1024 max_connections: 1024");
@@ -275,7 +280,6 @@ TEST_F(Contract, ARequestIsRefusedAsCorruptExactlyWhenProtobufWouldRefuseIt) {
   *request.mutable_query() = MakeTensor(v1::DTYPE_FP8_E4M3, "data", "scales");
   request.mutable_new_rows()->mutable_shared_data()->set_offset(300);
   const std::string whole = request.SerializeAsString();
-  const google::protobuf::LogSilencer quiet;
   std::mt19937 random(1);
   for (size_t i = 0; i < 8 * whole.size(); ++i) {
     std::string bytes = i < whole.size() ? whole.substr(0, i) : whole;

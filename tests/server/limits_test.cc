@@ -43,14 +43,19 @@ TEST_F(Large, TheLargestMessageEachWay) {
   *request.mutable_rows() = ZeroRows(rows);
   request.mutable_rows()->mutable_data()->back() = 1;
   // A field that the server does not know makes up the last few bytes.
-  std::string& padding =
-      *request.GetReflection()->MutableUnknownFields(&request)->AddLengthDelimited(99);
-  while (request.ByteSizeLong() < largest) padding += ' ';
+  std::string padding;
+  const auto pad = [&] {
+    google::protobuf::UnknownFieldSet& unknown =
+        *request.GetReflection()->MutableUnknownFields(&request);
+    unknown.Clear();
+    unknown.AddLengthDelimited(99, padding += ' ');
+  };
+  while (request.ByteSizeLong() < largest) pad();
   ASSERT_EQ(request.ByteSizeLong(), largest);
   EXPECT_EQ(Call(&Stub::WriteKv, request)->length(), rows);
   EXPECT_TRUE(Read("a", 0, rows)->rows().data() == request.rows().data());
 
-  padding += ' ';
+  pad();
   EXPECT_THAT(Call(&Stub::WriteKv, request),
               ::testing::AllOf(Fails(Code::RESOURCE_EXHAUSTED, "268435456"),
                                FailsFor(v1::ERROR_REASON_MESSAGE_TOO_LARGE)));

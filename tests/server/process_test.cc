@@ -41,6 +41,7 @@ TEST_F(Process, ABadValueStopsTheStartWithOneLine) {
       {"--page-tokens=512", "power of two"},
       {"--kv-format=int8", "one of bf16, fp8, mxfp4"},
       {"--cache-bytes=-1", "expected a size"},
+      {"--cache-bytes=1e9", "expected a size"},
       {"--cache-bytes=8GiBs", "expected a size"},
       {"--cache-bytes=99999999999999999999GiB", "expected a size"},
       {"--cache-bytes=1KiB", "less than one page of 37120 bytes"},

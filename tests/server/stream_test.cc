@@ -41,7 +41,7 @@ TEST_F(Streams, ABadRequestGetsItsOwnStatusAndTheStreamGoesOn) {
   while (crowded.items_size() < 2000) crowded.add_items();
   v1::DecodeStreamRequest corrupt;
   corrupt.set_tag(5);
-  *corrupt.GetReflection()->MutableUnknownFields(&corrupt)->AddLengthDelimited(2) = "\x2a\x7f";
+  corrupt.GetReflection()->MutableUnknownFields(&corrupt)->AddLengthDelimited(2, "\x2a\x7f");
 
   stream.Send(1, MeanRequest({{"a", 1, {3}}}));
   stream.Send(2, MeanRequest({{"nobody"}}));

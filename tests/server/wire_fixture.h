@@ -51,8 +51,8 @@ inline rpc::ErrorInfo ErrorInfoOf(const grpc::Status& status) {
 
 inline v1::ErrorReason ReasonIn(const grpc::Status& status) {
   v1::ErrorReason reason = v1::ERROR_REASON_UNSPECIFIED;
-  v1::ErrorReason_Parse("ERROR_REASON_" + ErrorInfoOf(status).reason(), &reason);
-  return reason;
+  const bool known = v1::ErrorReason_Parse("ERROR_REASON_" + ErrorInfoOf(status).reason(), &reason);
+  return known ? reason : v1::ERROR_REASON_UNSPECIFIED;
 }
 
 template <typename Message>
