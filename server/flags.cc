@@ -166,6 +166,8 @@ void AddFlags(CLI::App& app, Flags& flags) {
   AddFlag(app, "--backend", "NAME", flags.device.backend, text,
           "hip, cuda, cpu or gfx950-sim; auto takes the first of the first three that starts "
           "[auto]");
+  AddFlag(app, "--device", "N", flags.device.index, Integer(0, 1023),
+          "Which of the GPUs that the process can see [0]");
   AddFlag(app, "--kernels", "NAME", flags.device.kernels, text,
           "One of the backend's kernel sets, such as avx2 [the fastest]");
   AddFlag(app, "--on-self-test-failure", "ACTION", flags.self_test_fallback,

@@ -11,6 +11,6 @@ add_test(NAME InstalledLibrary COMMAND "${CMAKE_COMMAND}"
 
 add_test(NAME LibraryTorchExample COMMAND env python3
   "${PROJECT_SOURCE_DIR}/kernels/c_api/example/torch_decode.py" "$<TARGET_FILE:mla_shared>")
-set_tests_properties(LibraryTorchExample PROPERTIES
+set_tests_properties(LibraryTorchExample PROPERTIES LABELS torch
   ENVIRONMENT_MODIFICATION "PATH=path_list_prepend:${PROJECT_SOURCE_DIR}/.venv-test/bin"
   SKIP_REGULAR_EXPRESSION "No module named 'torch'")

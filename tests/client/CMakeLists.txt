@@ -37,3 +37,4 @@ add_test(NAME Packaging.Bundle
          COMMAND "${here}/install_test.sh" bundle "${PROJECT_BINARY_DIR}" "${python}")
 set_tests_properties(Examples.Python Scripts.BenchTransport Packaging.Install Packaging.Bundle
                      PROPERTIES TIMEOUT 600 SKIP_RETURN_CODE 77)
+set_tests_properties(Scripts.BenchTransport Packaging.Install Packaging.Bundle PROPERTIES LABELS slow)

@@ -10,4 +10,4 @@ mla_test(cpu_test SOURCES attend_test.cc host_test.cc DEPS mla_cpu_emulated mla_
 
 add_test(NAME Scripts.Bench
          COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/bench_script_test.sh" "${PROJECT_BINARY_DIR}")
-set_tests_properties(Scripts.Bench PROPERTIES TIMEOUT 600 SKIP_RETURN_CODE 77)
+set_tests_properties(Scripts.Bench PROPERTIES TIMEOUT 600 SKIP_RETURN_CODE 77 LABELS slow)

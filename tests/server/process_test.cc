@@ -52,6 +52,8 @@ TEST_F(Process, ABadValueStopsTheStartWithOneLine) {
       {"--metrics-listen=unix:x", "HOST:PORT"},
       {"--token-file=", "expected the path of a file"},  // And not the flag that follows it.
       {"--backend=tpu", "tpu"},
+      {"--device=-1", "expected 0 to 1023"},
+      {"--device=1023", "device is 1023, expected 0"},
       {"--kernels=none", "none"},
       {"--on-self-test-failure=ignore", "one of exit, fallback"},
       {"--idle-lease=10", "such as 500ms, 90s or 10m"},

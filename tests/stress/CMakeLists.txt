@@ -29,4 +29,5 @@ add_test(NAME Stress.Starvation COMMAND mla-stress starvation --seconds=0.5 --mo
 
 set(timed Stress.Limits Stress.Scaling Stress.Overload Stress.Starvation)
 set_tests_properties(${timed} PROPERTIES RUN_SERIAL ON)
-set_tests_properties(${timed} Stress.Memory Stress.Model Stress.Soak PROPERTIES TIMEOUT 600)
+set_tests_properties(${timed} Stress.Memory Stress.Model Stress.Soak
+                     PROPERTIES TIMEOUT 600 LABELS slow)
