@@ -9,6 +9,33 @@ import grpc
 from mla_client import contract
 
 LOST = grpc.StatusCode.UNAVAILABLE
+DETAILS = "grpc-status-details-bin"
+NEWER_METHODS = ("AttachSequence", "RenewLeases")
+NEWER_FIELDS = ("owner", "parent_owner", "output_dtype", "features")
+
+
+def status_with(reason):
+    """A google.rpc.Status that holds an ErrorInfo."""
+
+    def field(number, value):
+        return bytes([number << 3 | 2, len(value)]) + value
+
+    info = field(1, reason.encode()) + field(2, b"mla-serve")
+    return field(3, field(1, b"type.googleapis.com/google.rpc.ErrorInfo") + field(2, info))
+
+
+def reason_of(error):
+    details = dict(error.trailing_metadata() or ()).get(DETAILS, b"")
+    reasons = contract.enum_names("ErrorReason", "ERROR_REASON_").values()
+    return next((it for it in reasons if bytes([len(it)]) + it.encode() in details), "")
+
+
+def without_newer_fields(name, data):
+    message = contract.MESSAGES[name].FromString(data)
+    for part in (message, *getattr(message, "items", ())):
+        for field in set(NEWER_FIELDS) & set(part.DESCRIPTOR.fields_by_name):
+            part.ClearField(field)
+    return message.SerializeToString()
 
 
 class FaultyProxy(grpc.GenericRpcHandler):
@@ -17,18 +44,21 @@ class FaultyProxy(grpc.GenericRpcHandler):
     "drop": the call takes effect and its reply is lost.
     "delay": the caller sees a failure, and the request stays in `delayed` until `deliver`.
     "stall": the call takes effect, and its reply waits for `resume` or for the caller to give up.
-    (code, message): the call is refused.
+    (code, message) or (code, message, reason): the call is refused.
 
-    A request on a stream counts as a Decode.
+    A request on a stream counts as a Decode. With `as_released` set, the server looks like one of
+    the first release: it has no features, gives no reasons, and is sent none of the newer fields.
     """
 
     def __init__(self, upstream):
         self.calls = collections.Counter()
+        self.as_released = False
         self.delayed = []
         self.stalled = queue.SimpleQueue()
         self._plans = collections.defaultdict(collections.deque)
         options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
         self._channel = grpc.insecure_channel(upstream, options)
+        options.append(("grpc.http2.max_ping_strikes", 0))  # Allows any keepalive.
         self._server = grpc.server(ThreadPoolExecutor(32), [self], options=options)
         self.address = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
         self._server.start()
@@ -56,24 +86,34 @@ class FaultyProxy(grpc.GenericRpcHandler):
             return grpc.stream_stream_rpc_method_handler(self._stream)
 
         def unary(request, context):
-            code, message, reply = self._relay(method, request, context)
-            return reply if code is grpc.StatusCode.OK else context.abort(code, message)
+            code, message, reason, reply = self._relay(method, request, context)
+            if code is grpc.StatusCode.OK:
+                return reply
+            if reason:
+                context.set_trailing_metadata([(DETAILS, status_with(reason))])
+            return context.abort(code, message)
 
         return grpc.unary_unary_rpc_method_handler(unary)
 
     def _stream(self, messages, context):
         for data in messages:
             request = contract.MESSAGES["DecodeStreamRequest"].FromString(data).request
-            code, message, reply = self._relay("Decode", request.SerializeToString(), context)
+            code, message, reason, reply = self._relay(
+                "Decode", request.SerializeToString(), context
+            )
             yield contract.MESSAGES["DecodeStreamResponse"](
-                code=code.value[0], message=message, response=contract.response("Decode", reply)
+                code=code.value[0],
+                message=message,
+                response=contract.response("Decode", reply),
+                reason=f"ERROR_REASON_{reason or 'UNSPECIFIED'}",
             ).SerializeToString()
 
     def _relay(self, method, request, context):
         self.calls[method] += 1
         fault = self._plans[method].popleft() if self._plans[method] else None
         if isinstance(fault, tuple):
-            return *fault, b""
+            code, message, reason = (*fault, "")[:3]
+            return code, message, reason, b""
         if fault == "delay":
             self.delayed.append((method, request))
             context.abort(LOST, "the request is delayed")
@@ -88,8 +128,17 @@ class FaultyProxy(grpc.GenericRpcHandler):
         return result
 
     def _forward(self, method, request):
+        if not self.as_released:
+            return self._call(method, request)
+        if method in NEWER_METHODS:
+            return grpc.StatusCode.UNIMPLEMENTED, "", "", b""
+        request = without_newer_fields(f"{method}Request", request)
+        code, message, _, reply = self._call(method, request)
+        return code, message, "", without_newer_fields(f"{method}Response", reply)
+
+    def _call(self, method, request):
         try:
             reply = self._channel.unary_unary(contract.SERVICE + method)(request, timeout=60)
         except grpc.RpcError as error:
-            return error.code(), error.details(), b""
-        return grpc.StatusCode.OK, "", reply
+            return error.code(), error.details(), reason_of(error), b""
+        return grpc.StatusCode.OK, "", "", reply

@@ -44,6 +44,7 @@ def filled(three):
         ({"softmax_scale": float("nan")}, "softmax_scale is nan"),
         ({"softmax_scale": None}, "softmax_scale is None"),
         ({"precision": "int4"}, "precision is 'int4'"),
+        ({"output_dtype": "int8"}, "output_dtype is 'int8'"),
         ({"query_tokens": [0]}, "query_tokens is"),
         ({"query_tokens": [2]}, r"expected \(2, heads\)"),
         ({"visible_rows": [7]}, r"visible_rows has 7 for sequences\[0\], expected 0 to 6"),
@@ -102,6 +103,7 @@ def test_other_bad_calls(filled, server):
         ("localhost:1", {"transport": "udp"}, "transport is 'udp'"),
         ("localhost:1", {"timeout_seconds": 0}, "timeout_seconds is 0"),
         ("localhost:1", {"retry_seconds": float("nan")}, "retry_seconds is nan"),
+        ("localhost:1", {"give_up": "no"}, "give_up is 'no'"),
         ("localhost:1", {"chunk_bytes": 1}, "chunk_bytes is 1"),
         ("localhost:1", {"token_file": "/dev/null"}, "printable ASCII"),
         ("localhost:1", {"tls": True}, "expected a Tls"),
@@ -146,12 +148,12 @@ def test_a_server_too_old_for_listed_rows_is_not_asked(connect, proxy, monkeypat
     forward = proxy._forward
 
     def as_old_server(method, request):
-        code, message, reply = forward(method, request)
+        *status, reply = forward(method, request)
         if method == "GetInfo":
             info = mla_client.contract.response(method, reply)
             info.limits.ClearField("max_listed_rows")
             reply = info.SerializeToString()
-        return code, message, reply
+        return *status, reply
 
     monkeypatch.setattr(proxy, "_forward", as_old_server)
     client = connect(proxy)

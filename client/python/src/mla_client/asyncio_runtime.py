@@ -1,13 +1,14 @@
 """The Runtime for asyncio."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, cast
 
 import grpc
 from grpc import aio
 
+from .forks import OwningProcess
 from .runtime import (
     ENDING_SECONDS,
     CallFailed,
@@ -26,7 +27,7 @@ def _translated() -> Iterator[None]:
     try:
         yield
     except aio.AioRpcError as error:
-        raise CallFailed(error.code(), error.details()) from None
+        raise CallFailed(error.code(), error.details(), error.trailing_metadata()) from None
     except aio.UsageError:
         raise closed_channel() from None
     except asyncio.CancelledError:
@@ -45,7 +46,7 @@ class AsyncioStream:
         try:
             async with asyncio.timeout(self._seconds):
                 with _translated():
-                    # The stream has ended, and the read tells why.
+                    # A write fails if the stream has ended. The read then tells why.
                     with suppress(asyncio.InvalidStateError, aio.AioRpcError):
                         await self._call.write(request)
                     reply = await self._call.read()
@@ -85,9 +86,15 @@ class AsyncioChannel:
 
 
 class AsyncioRuntime:
+    _process = OwningProcess(
+        "asyncio calls", "use the blocking Client, or start processes with the 'spawn' method"
+    )
+
     def connect(
         self, target: str, credentials: grpc.ChannelCredentials | None, options: ChannelOptions
     ) -> AsyncioChannel:
+        # gRPC wakes event loops through one socket for the process, which a child would share.
+        AsyncioRuntime._process.claim()
         if credentials is None:
             return AsyncioChannel(aio.insecure_channel(target, options))
         return AsyncioChannel(aio.secure_channel(target, credentials, options))
@@ -105,5 +112,11 @@ class AsyncioRuntime:
             return [await outcome(work, jobs[0])]
         return await asyncio.gather(*(outcome(work, job) for job in jobs))
 
-    def close(self) -> None:
-        pass
+    def spawn(self, start: Callable[[], Coroutine[Any, Any, None]]) -> Callable[[], object]:
+        return asyncio.create_task(start()).cancel
+
+    async def on_caller_s_thread(self, function: Callable[[], T]) -> T:
+        return function()
+
+    def undo_if_unseen(self, undo: Callable[[], None]) -> None:
+        """A task is only cancelled while it waits, so its caller sees every result."""

@@ -12,9 +12,10 @@ from .contract import ENUMS
 from .errors import InvalidRequest
 from .tensors import BF16, Array, Encoded, Packed, like, pack, to_integers
 
-Precision = Literal["default", "fp8", "mxfp4"]
+Precision = Literal["default", "bf16", "fp8", "mxfp4"]
 PRECISIONS = {
     "default": ENUMS["PRECISION_UNSPECIFIED"],
+    "bf16": ENUMS["PRECISION_BF16"],
     "fp8": ENUMS["PRECISION_FP8"],
     "mxfp4": ENUMS["PRECISION_MXFP4"],
 }
@@ -59,12 +60,16 @@ class Batch:
     def heads(self) -> int:
         return self.query.shape[-1]
 
-    def like_query(self, answer: Attention[Array]) -> Attention[Any]:
+    def like_query(self, answer: Attention[Array], *, float32: bool) -> Attention[Any]:
         """From (tokens, heads, ...) to the axes, kind of tensor and dtype that the caller gave."""
         query = self.given_query
         example, dtype = (query.data, BF16) if isinstance(query, Encoded) else (query, None)
         return Attention(
-            like(example, answer.output.reshape(*self.query.shape, -1), dtype),
+            like(
+                example,
+                answer.output.reshape(*self.query.shape, -1),
+                np.float32 if float32 else dtype,
+            ),
             like(example, answer.lse.reshape(self.query.shape), np.float32),
         )
 
@@ -84,19 +89,34 @@ class Batch:
                         )
 
 
-def check_scale(softmax_scale: Any) -> float:
+@dataclass(frozen=True)
+class Arithmetic:
+    """How the servers are to compute a decode, and what they are to return."""
+
+    softmax_scale: float
+    precision: Precision
+    float32_output: bool
+
+    @classmethod
+    def check(cls, softmax_scale: Any, precision: Precision, output_dtype: Any) -> "Arithmetic":
+        if precision not in PRECISIONS:
+            raise InvalidRequest(f"precision is {precision!r}, expected {', '.join(PRECISIONS)}")
+        if output_dtype is not None and not _is_float32(output_dtype):
+            raise InvalidRequest(f"output_dtype is {output_dtype!r}, expected None or float32")
+        return cls(_check_scale(softmax_scale), precision, output_dtype is not None)
+
+
+def _is_float32(dtype: Any) -> bool:
+    return dtype is np.float32 or str(dtype) in ("float32", "torch.float32")
+
+
+def _check_scale(softmax_scale: Any) -> float:
     try:
         if 0 < float(softmax_scale) <= float(np.finfo(np.float32).max):
             return float(softmax_scale)
     except (TypeError, ValueError):
         pass
     raise InvalidRequest(f"softmax_scale is {softmax_scale!r}, expected a finite number above 0")
-
-
-def check_precision(precision: Precision) -> int:
-    if precision not in PRECISIONS:
-        raise InvalidRequest(f"precision is {precision!r}, expected {', '.join(PRECISIONS)}")
-    return PRECISIONS[precision]
 
 
 def _token_counts(size: int, shape: tuple[int, ...], query_tokens: Any) -> list[int]:

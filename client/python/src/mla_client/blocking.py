@@ -1,11 +1,12 @@
-"""The blocking client: the asyncio client's coroutines, on a runtime that never suspends them."""
+"""The blocking client: the asyncio client's coroutines, run on threads."""
 
 import functools
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Concatenate, Self, Unpack
 
-from .blocking_runtime import BlockingRuntime, drive
+from .blocking_runtime import BlockingRuntime
 from .client import AsyncClient
+from .interrupts import run_call
 from .options import Options
 from .runtime import T
 from .sequence import AsyncSequence, P, SequenceHandle
@@ -16,7 +17,7 @@ def _blocking(
 ) -> Callable[Concatenate[Any, P], T]:
     @functools.wraps(method)
     def wrapper(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return drive(method(self._inner, *args, **kwargs))
+        return run_call(lambda: method(self._inner, *args, **kwargs))
 
     return wrapper
 
@@ -26,7 +27,10 @@ def _opening(
 ) -> Callable[Concatenate[Any, P], "Sequence"]:
     @functools.wraps(method)
     def wrapper(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> "Sequence":
-        return Sequence(drive(method(self._inner, *args, **kwargs)))
+        async def opened() -> Sequence:
+            return Sequence(await method(self._inner, *args, **kwargs))
+
+        return run_call(opened)
 
     return wrapper
 
@@ -46,6 +50,13 @@ class Sequence(SequenceHandle):
     move = _blocking(AsyncSequence.move)
     release = _blocking(AsyncSequence.release)
 
+    @functools.wraps(SequenceHandle.detach)
+    def detach(self) -> None:
+        async def detached() -> None:
+            self._inner.detach()
+
+        run_call(detached)
+
     def __enter__(self) -> Self:
         return self
 
@@ -53,7 +64,7 @@ class Sequence(SequenceHandle):
         self.release()
 
 
-class _NeverSuspendingClient(AsyncClient):
+class _ThreadedClient(AsyncClient):
     _runtime = BlockingRuntime
 
 
@@ -65,7 +76,7 @@ class Client:
     """
 
     def __init__(self, addresses: str | Iterable[str], **options: Unpack[Options]) -> None:
-        self._inner = _NeverSuspendingClient(addresses, **options)
+        self._inner = _ThreadedClient(addresses, **options)
 
     info = _blocking(AsyncClient.info)
     servers = _blocking(AsyncClient.servers)

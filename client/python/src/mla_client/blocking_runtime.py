@@ -1,15 +1,17 @@
-"""A Runtime whose coroutines block the thread and never suspend."""
+"""A Runtime whose coroutines run on threads, and block them."""
 
+import functools
 import queue
+import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, cast
 
 import grpc
 
+from .interrupts import handed_call
 from .runtime import (
     ENDING_SECONDS,
     CallFailed,
@@ -21,17 +23,12 @@ from .runtime import (
     late_reply,
     outcome,
 )
+from .tasks import Task, blocking, drive
+from .workers import workers
+
+__all__ = ["BlockingRuntime", "drive"]
 
 SOCKET_ROOM_BYTES = 32 << 10  # Less than Linux gives any socket's send buffer by default.
-
-
-def drive(awaitable: Awaitable[T]) -> T:
-    """Runs a coroutine that awaits only this runtime."""
-    try:
-        next(awaitable.__await__())
-    except StopIteration as end:
-        return cast(T, end.value)
-    raise AssertionError("a coroutine of the blocking client suspended")
 
 
 @contextmanager
@@ -39,18 +36,24 @@ def _translated() -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
-        raise CallFailed(error.code(), error.details()) from None
-    except (ValueError, StopIteration):  # A closed channel, and a stream that has ended.
+        raise CallFailed(error.code(), error.details(), error.trailing_metadata()) from None
+    except ValueError:  # The channel has been closed.
         raise closed_channel() from None
 
 
-def _wait_for(call: Any, seconds: float) -> Any:
+async def _wait_for(call: Any, seconds: float) -> Any:
     try:
-        return call.result(seconds + ENDING_SECONDS)
+        return await blocking(lambda: call.result(seconds + ENDING_SECONDS))
     except grpc.FutureTimeoutError:
         raise late_reply(seconds) from None
     finally:
         call.cancel()
+
+
+def _can_start_threads() -> bool:
+    """A future needs one, which Python 3.12.0 to 3.12.2 refuse once the main thread has ended."""
+    is_strict = (3, 12) <= sys.version_info < (3, 12, 3)
+    return not sys.is_finalizing() and (not is_strict or threading.main_thread().is_alive())
 
 
 class BlockingStream:
@@ -64,7 +67,7 @@ class BlockingStream:
         threading.Thread(target=self._watch, name="mla-stream-deadline", daemon=True).start()
 
     def _watch(self) -> None:
-        """gRPC has no deadline for one read. This sleeps through exchanges that are on time."""
+        """Closes the stream when an exchange is late, since gRPC has no deadline for one read."""
         pause = self._seconds
         while not self._closed.wait(pause):
             deadline = self._deadline
@@ -78,13 +81,16 @@ class BlockingStream:
         self._requests.put(request)
         try:
             with _translated():
-                return cast(bytes, next(self._call))
+                reply = await blocking(lambda: next(self._call, None))
         except CallFailed:
             if self._expired:
                 raise late_reply(self._seconds) from None
             raise
         finally:
             self._deadline = None
+        if not isinstance(reply, bytes):
+            raise closed_channel()
+        return reply
 
     def close(self) -> None:
         self._closed.set()
@@ -98,10 +104,13 @@ class BlockingChannel:
         self._methods: dict[str, Any] = {}
         self._lock = threading.Lock()
         self._writers = 0  # The calls in flight, and every stream that has been opened.
-        self._was_answered = False  # The last call was, so the server has emptied the socket.
+        self._was_answered = False  # If the last call was, the server has emptied the socket.
 
     async def call(self, path: str, request: bytes, metadata: Metadata, seconds: float) -> bytes:
-        """A plain call costs half as much as a future, but cannot be left behind."""
+        """A plain call costs half as much as a future, but hangs if it cannot write its request.
+
+        So it is used only when the request is sure to fit in the socket's buffer.
+        """
         with self._lock:
             fits = self._was_answered and not self._writers and len(request) <= SOCKET_ROOM_BYTES
             self._was_answered = False
@@ -111,11 +120,10 @@ class BlockingChannel:
                 if path not in self._methods:
                     self._methods[path] = self._channel.unary_unary(path)
                 method, options = self._methods[path], {"metadata": metadata, "timeout": seconds}
-                # A future needs a thread, which Python 3.12.0 to 3.12.2 refuse to an exit handler.
-                if fits or not threading.current_thread().is_alive():
-                    reply = method(request, **options)
+                if fits or not _can_start_threads():
+                    reply = await blocking(lambda: method(request, **options))
                 else:
-                    reply = _wait_for(method.future(request, **options), seconds)
+                    reply = await _wait_for(method.future(request, **options), seconds)
             self._was_answered = True
             return cast(bytes, reply)
         finally:
@@ -129,17 +137,14 @@ class BlockingChannel:
             return BlockingStream(self._channel.stream_stream(path), metadata, seconds)
 
     async def close(self) -> None:
-        # It waits for the calls that were left behind.
+        # On a thread of its own, because gRPC's close waits for the calls that hang.
         closing = threading.Thread(target=self._channel.close, name="mla-close", daemon=True)
-        with suppress(RuntimeError):  # As above, an exit handler may get no thread.
+        with suppress(RuntimeError):  # An exit handler may get no thread.
             closing.start()
-            closing.join(ENDING_SECONDS)
+            await blocking(lambda: closing.join(ENDING_SECONDS))
 
 
 class BlockingRuntime:
-    def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(256, "mla-client")  # Started as they are needed.
-
     def connect(
         self, target: str, credentials: grpc.ChannelCredentials | None, options: ChannelOptions
     ) -> BlockingChannel:
@@ -148,24 +153,45 @@ class BlockingRuntime:
         return BlockingChannel(grpc.secure_channel(target, credentials, options))
 
     async def sleep(self, seconds: float) -> None:
-        time.sleep(seconds)
+        cancelled = threading.Event()
+        try:
+            await blocking(lambda: cancelled.wait(seconds))
+        finally:
+            cancelled.set()
 
     async def offload(self, function: Callable[[], T]) -> T:
-        return function()
+        return await blocking(function)
 
     async def gather(
         self, work: Callable[[Job], Awaitable[T]], jobs: Sequence[Job]
     ) -> list[T | Exception]:
-        def run(job: Job) -> T | Exception:
-            return drive(outcome(work, job))
+        if len(jobs) <= 1:
+            return [await outcome(work, job) for job in jobs]
+        tasks = [Task(functools.partial(outcome, work, job)) for job in jobs]
+        if workers.start():
+            for task in tasks[:-1]:
+                workers.jobs.put(task.run)
+        try:
+            for task in reversed(tasks):  # This thread runs any that no worker has taken yet.
+                await blocking(task.run)
+            for task in tasks:
+                await blocking(task.join)
+        except BaseException:
+            for task in tasks:
+                task.cancel()
+            raise
+        return [task.result() for task in tasks]
 
-        # The pool takes no work once the main thread has ended. What it refuses runs here.
-        started: list[Future[T | Exception]] = []
-        with suppress(RuntimeError):
-            for job in jobs[:-1]:
-                started.append(self._threads.submit(run, job))
-        own = [run(job) for job in jobs[len(started) :]]
-        return [future.result() for future in started] + own
+    def spawn(self, start: Callable[[], Coroutine[Any, Any, None]]) -> Callable[[], object]:
+        task = Task(start)
+        if workers.start():
+            workers.jobs.put(task.run)
+        return lambda: workers.jobs.put(task.cancel)
 
-    def close(self) -> None:
-        self._threads.shutdown(wait=False)
+    async def on_caller_s_thread(self, function: Callable[[], T]) -> T:
+        call = handed_call.get()
+        return function() if call is None else cast(T, await call.on_main_thread(function))
+
+    def undo_if_unseen(self, undo: Callable[[], None]) -> None:
+        if call := handed_call.get():
+            call.undos.append(undo)

@@ -6,25 +6,22 @@ from typing import Any, ClassVar, Self, Unpack
 from . import fan_out, placement
 from .asyncio_runtime import AsyncioRuntime
 from .attention import Attention
-from .batch import Batch, Precision, check_precision, check_scale
+from .batch import Arithmetic, Batch, Precision
 from .errors import (
-    CacheFull,
     InvalidRequest,
+    MlaError,
     SequenceBusy,
-    SequenceLost,
-    SequenceTakenOver,
     integer,
     text,
 )
-from .fleet import Fleet
 from .info import SequenceSummary, ServerInfo, from_message
 from .ledger import Ledger
 from .options import Options, Settings
-from .runtime import Runtime
+from .runtime import Runtime, near_tensors
 from .sequence import AsyncSequence, SequenceHandle, opening
 from .server import Server
-from .tensors import Encoded, Tensor
-from .tracking import Stripes, Tracked, claim
+from .tensors import Encoded, Tensor, any_on_device
+from .tracking import Stripes, Tracked
 
 
 class AsyncClient:
@@ -37,8 +34,8 @@ class AsyncClient:
     _runtime: ClassVar[Callable[[], Runtime]] = AsyncioRuntime
 
     def __init__(self, addresses: str | Iterable[str], **options: Unpack[Options]) -> None:
-        self._fleet = Fleet(addresses, Settings(**options), type(self)._runtime())
-        self._ledger = Ledger(self._fleet)
+        self._ledger = Ledger(addresses, Settings(**options), type(self)._runtime())
+        self._fleet = self._ledger.fleet
 
     async def info(self) -> ServerInfo:
         """Describes the first server that answers. It does not retry."""
@@ -65,13 +62,17 @@ class AsyncClient:
             integer("spread", spread, 1, 1024 if on is None else 1),
             integer("stripe_rows", stripe_rows, 1, 1 << 20),
         )
-        tracked = await placement.create(self._ledger, sequence_id, stripes, on)
+        with self._fleet.operation():
+            tracked = await placement.create(self._ledger, sequence_id, stripes, on)
         return AsyncSequence(self._ledger, tracked)
 
     @opening
     async def attach(self, sequence_id: str, *, on: str | None = None) -> AsyncSequence:
-        """Takes over a sequence that is on a server already. Its last owner can write no more."""
-        return AsyncSequence(self._ledger, await placement.attach(self._ledger, sequence_id, on))
+        """Takes over a sequence that is on a server already. Its last owner is shut out."""
+        with self._fleet.operation():
+            return AsyncSequence(
+                self._ledger, await placement.attach(self._ledger, sequence_id, on)
+            )
 
     async def decode(
         self,
@@ -85,6 +86,7 @@ class AsyncClient:
         visible_rows: Any = None,
         listed_rows: Any = None,
         precision: Precision = "default",
+        output_dtype: Any = None,
     ) -> Attention[Tensor]:
         """Appends `new_rows` to one layer of the sequences, then attends over it.
 
@@ -93,68 +95,73 @@ class AsyncClient:
         row, `visible_rows` how many rows it sees, and `listed_rows` which, padded with -1.
         By default the tokens are causal and belong to the last rows.
 
-        The output has the query's kind of tensor, device and dtype. If the call raises, no
-        sequence has grown, and it can be repeated.
+        The output has the query's kind of tensor, device and dtype. With an `output_dtype` of
+        float32 it is never rounded to bf16, which suits results that will be merged.
+        If the call raises, no sequence has grown, and it can be repeated.
         """
         tracked = self._own(sequences)
-        batch = Batch.check(len(tracked), query, new_rows, query_tokens, visible_rows, listed_rows)
+        tensors = (query, new_rows, query_tokens, visible_rows, listed_rows)
+        batch, arithmetic = await near_tensors(
+            self._fleet.runtime,
+            any_on_device(*tensors, softmax_scale),
+            lambda: (
+                Batch.check(len(tracked), *tensors),
+                Arithmetic.check(softmax_scale, precision, output_dtype),
+            ),
+        )
         return await fan_out.decode(
             self._ledger,
             tracked,
             min(tracked, key=lambda sequence: len(sequence.lengths)).layer(layer),
             batch,
-            softmax_scale=check_scale(softmax_scale),
-            precision=check_precision(precision),
+            arithmetic,
         )
 
     async def evacuate(self) -> list[str]:
         """Moves this client's sequences off draining servers, and returns their ids.
 
         Call it between steps. It passes over those that are in a call, or turn out to be lost.
-        If some fit nowhere, it moves the others before it raises CacheFull.
+        If some cannot be moved, it moves the others before it raises the first error.
         """
-        holders = self._fleet.holders()
-        infos = await self._fleet.runtime.gather(Server.refresh, holders)
-        draining = {it.address for it in infos if isinstance(it, ServerInfo) and it.draining}
-        moved = []
-        no_room = None
-        for sequence in self._ledger.sequences() if draining else ():
-            parts = [part for part in sequence.parts if part.server.address in draining]
-            if not parts or sequence.state != "open":
-                continue
-            try:
-                with claim([sequence], None, changes=True):
-                    for part in parts:
-                        await placement.move(self._ledger, part, None)
-            except (SequenceBusy, SequenceLost, SequenceTakenOver):
-                pass
-            except CacheFull as error:
-                no_room = error
-            else:
-                moved.append(sequence.id)
-        if no_room is not None:
-            raise no_room
-        return moved
+        with self._fleet.operation():
+            gather = self._fleet.runtime.gather
+            holders = await gather(self._fleet.refresh, self._fleet.holders())
+            up = [server for server in holders if isinstance(server, Server)]
+            draining = {server for server in up if server.info.draining}
+            if not draining:
+                return []
+            # The keeper's first renewal could be too late for a lease that has nearly run out.
+            await gather(lambda it: it.leases.renew(), [it for it in up if it.lease_seconds])
+            moved, errors = [], []
+            for sequence in self._ledger.sequences():
+                if not any(part.server in draining for part in sequence.parts):
+                    continue
+                try:
+                    await self._move_off(sequence, draining)
+                    moved.append(sequence.id)
+                except MlaError as error:
+                    if sequence.state == "open" and not isinstance(error, SequenceBusy):
+                        errors.append(error)
+            if errors:
+                raise errors[0]
+            return moved
 
     async def renew(self) -> list[str]:
         """Renews the idle lease of every open sequence, and returns the ids of those found lost."""
         sequences = self._ledger.sequences()
-        for error in await self._ledger.audit(part for it in sequences for part in it.parts):
-            raise error
+        with self._fleet.operation():
+            for error in await self._ledger.audit(part for it in sequences for part in it.parts):
+                raise error
         return [sequence.id for sequence in sequences if sequence.state == "lost"]
 
     async def list_sequences(self, prefix: str = "") -> list[SequenceSummary]:
         """Every caller's sequences whose ids start with `prefix`, on each server that answers."""
         text("prefix", prefix, shortest=0)
-        found: list[SequenceSummary] = []
-        for server in await self._fleet.survey(everyone=True):
-            token: str | None = None
-            while token != "":
-                page = await server.call("ListSequences", prefix=prefix, page_token=token)
-                token = page.next_page_token
-                for summary in page.sequences:
-                    found.append(from_message(SequenceSummary, summary, address=server.address))
-        return found
+        return [
+            from_message(SequenceSummary, summary, address=server.address)
+            for server in await self._fleet.survey(everyone=True)
+            for summary in await server.listing(prefix)
+        ]
 
     async def drain(self, address: str, *, resume: bool = False) -> int:
         """Makes a server refuse new sequences, or accept them again. Returns how many it has."""
@@ -162,7 +169,12 @@ class AsyncClient:
         return int((await server.call("Drain", resume=resume)).sequences)
 
     async def close(self) -> None:
-        """Releases the sequences that are still open, and disconnects."""
+        """Releases the sequences that are still open, and disconnects.
+
+        In a forked child it does nothing, as the sequences and connections are the parent's.
+        """
+        if self._fleet.process.is_another:
+            return
         for sequence in self._ledger.sequences():
             self._ledger.end(sequence, "released")
         await self._fleet.close()
@@ -172,6 +184,12 @@ class AsyncClient:
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    async def _move_off(self, sequence: Tracked, servers: set[Server]) -> None:
+        with self._ledger.claim([sequence], None, changes=True):
+            for part in list(sequence.parts):
+                if part.server in servers:
+                    await placement.move(self._ledger, part, None)
 
     def _own(self, sequences: Iterable[SequenceHandle]) -> list[Tracked]:
         if not isinstance(sequences, Iterable):

@@ -12,16 +12,26 @@ import numpy as np
 from . import contract
 from .addresses import Endpoint
 from .contract import Message
-from .errors import MlaError, NotFound, from_status
+from .errors import MlaError, NotFound
+from .forks import disown_in_children
 from .info import ServerInfo, server_info
 from .options import SecretFiles, Settings
 from .region import Region
 from .runtime import CallFailed, ChannelOptions, Runtime, Stream
+from .statuses import from_failure, from_reply
 from .tensors import Array, Packed
 
-MAX_LANES = 16  # For each server, whose streams and regions are few. Further calls go unary.
+MAX_LANES = 16  # For each server, which allows few streams and regions. Further calls go unary.
 SPAN_ALIGNMENT = 64
 MIN_REGION_BYTES = 1 << 20
+KEEPALIVE: ChannelOptions = [
+    ("grpc.keepalive_time_ms", 15_000),
+    # How long an answer may take. Which of the two names counts depends on gRPC's version.
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.max_pings_without_data", 0),
+]
 # Where a reply holds the result that a request's span would have taken.
 INLINE_RESULTS = {
     "output_to": attrgetter("output.data"),
@@ -86,7 +96,13 @@ class Lane:
 
 class Connection:
     def __init__(
-        self, endpoint: Endpoint, settings: Settings, secrets: SecretFiles, runtime: Runtime
+        self,
+        endpoint: Endpoint,
+        settings: Settings,
+        secrets: SecretFiles,
+        runtime: Runtime,
+        *,
+        keepalive: bool,
     ) -> None:
         self._address = endpoint.address
         self._settings = settings
@@ -106,6 +122,7 @@ class Connection:
             ("grpc.max_reconnect_backoff_ms", 1000),
             # Despite its name, the time that an attempt to connect is given.
             ("grpc.min_reconnect_backoff_ms", max(100, int(settings.connect_seconds * 1000))),
+            *(KEEPALIVE if keepalive else ()),
         ]
         credentials = None
         if settings.tls is not None and self.pems is not None:
@@ -113,6 +130,7 @@ class Connection:
             name = settings.tls.server_name or endpoint.host
             options.append(("grpc.ssl_target_name_override", name))
         self._channel = runtime.connect(endpoint.target, credentials, options)
+        disown_in_children(self)
 
     async def call(self, method: str, request: Message, seconds: float | None = None) -> Message:
         try:
@@ -125,7 +143,7 @@ class Connection:
             if not isinstance(reply, bytes):  # gRPC ended the call just as its reply came.
                 raise CallFailed(grpc.StatusCode.UNAVAILABLE, "the call's reply was lost")
         except CallFailed as failure:
-            raise from_status(self._address, failure.code, failure.details) from None
+            raise from_failure(self._address, failure) from None
         return contract.response(method, reply)
 
     async def info(self) -> ServerInfo:
@@ -149,6 +167,12 @@ class Connection:
         for lane in self._lanes:
             lane.reset()
         await self._channel.close()
+
+    def disown(self) -> None:
+        """A child's copy of a region's socket would keep it registered after the parent's close."""
+        for lane in self._lanes:
+            if lane.region is not None:
+                lane.region.close()
 
     @contextmanager
     def _lane(self) -> Iterator[Lane | None]:
@@ -204,7 +228,7 @@ class Connection:
             reply = contract.response("DecodeStream", await lane.stream.exchange(message))
         except CallFailed as failure:
             lane.reset()
-            raise from_status(self._address, failure.code, failure.details) from None
+            raise from_failure(self._address, failure) from None
         if reply.code != 0:
-            raise from_status(self._address, reply.code, reply.message)
+            raise from_reply(self._address, reply)
         return reply.response

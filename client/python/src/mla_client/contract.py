@@ -27,6 +27,12 @@ ENUMS: dict[str, int] = {
 }
 
 
+def enum_names(enum: str, prefix: str) -> dict[int, str]:
+    """An enum's names without their prefix, by number."""
+    values = _file.enum_types_by_name[enum].values
+    return {value.number: value.name.removeprefix(prefix) for value in values}
+
+
 def request(method: str, **fields: object) -> Message:
     return MESSAGES[f"{method}Request"](**fields)
 

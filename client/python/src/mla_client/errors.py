@@ -3,14 +3,14 @@
 import operator
 from typing import Any
 
-from grpc import StatusCode
-
 
 class MlaError(Exception):
     """The base of every error that this package raises."""
 
     # Whether an attempt at the call may have taken effect on the server, or yet may.
     ambiguous = False
+    # Whether the server itself sent it, which proves that it is alive.
+    answered = False
 
 
 class InvalidRequest(MlaError, ValueError):
@@ -18,7 +18,7 @@ class InvalidRequest(MlaError, ValueError):
 
 
 class SequenceLost(MlaError):
-    """The server no longer has these sequences. Open new ones and prefill them again."""
+    """These sequences are gone, or were given up. Open new ones and prefill them again."""
 
     def __init__(self, message: str, sequence_ids: tuple[str, ...] = ()) -> None:
         super().__init__(message)
@@ -66,7 +66,7 @@ class Unauthenticated(MlaError):
 
 
 class Unreachable(Unavailable):
-    """A server has not answered for the whole retry window, so its sequences count as lost."""
+    """A server was silent through the retries and on a new connection, and is given up."""
 
 
 class Mismatch(InvalidRequest):
@@ -77,39 +77,8 @@ class NotFound(Mismatch):
     """The server knows no such sequence or region."""
 
 
-_BY_CODE: dict[StatusCode, type[MlaError]] = {
-    StatusCode.INVALID_ARGUMENT: InvalidRequest,
-    StatusCode.UNIMPLEMENTED: InvalidRequest,
-    StatusCode.NOT_FOUND: NotFound,
-    StatusCode.FAILED_PRECONDITION: Mismatch,
-    StatusCode.OUT_OF_RANGE: Mismatch,
-    StatusCode.ABORTED: Mismatch,
-    StatusCode.ALREADY_EXISTS: SequenceExists,
-    StatusCode.DEADLINE_EXCEEDED: TimedOut,
-    StatusCode.UNAUTHENTICATED: Unauthenticated,
-    StatusCode.PERMISSION_DENIED: Unauthenticated,
-}
-_BY_NUMBER = {code.value[0]: code for code in StatusCode}
-
-
-def from_status(address: str, code: StatusCode | int, details: str | None) -> MlaError:
-    if isinstance(code, int):
-        code = _BY_NUMBER.get(code, StatusCode.UNKNOWN)
-    details = details or code.name
-    message = f"{address}: {details}"
-    if code is StatusCode.FAILED_PRECONDITION and details.startswith("the server is draining"):
-        return Draining(message)
-    if code is not StatusCode.RESOURCE_EXHAUSTED:
-        return _BY_CODE.get(code, Unavailable)(message)
-    if details.startswith(("the cache is full", "the page table is full")):
-        return CacheFull(message)
-    if "max_sequences" in details:
-        return CacheFull(message)
-    if "max_message_bytes" in details or "larger than max" in details:
-        return InvalidRequest(message)
-    error = Overloaded(message)
-    error.ambiguous = not details.startswith("the queue is full")  # gRPC's own can come late.
-    return error
+class NotOwner(Mismatch):
+    """The server's sequence of that id has another owner."""
 
 
 def integer(name: str, value: Any, lowest: int, highest: int) -> int:

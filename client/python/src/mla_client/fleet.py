@@ -2,10 +2,13 @@
 
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 from .addresses import Address, Endpoint
-from .errors import Draining, InvalidRequest, MlaError, Unavailable
+from .errors import Draining, InvalidRequest, MlaError, Overloaded, TimedOut, Unavailable
+from .forks import OwningProcess
+from .leases import Operations
 from .options import SecretFiles, Settings
 from .runtime import Runtime
 from .server import Backoff, Server, log
@@ -13,7 +16,11 @@ from .server import Backoff, Server, log
 
 class Fleet:
     def __init__(
-        self, addresses: str | Iterable[str], settings: Settings, runtime: Runtime
+        self,
+        addresses: str | Iterable[str],
+        settings: Settings,
+        runtime: Runtime,
+        on_restart: Callable[[Server], Awaitable[None]],
     ) -> None:
         given = [addresses] if isinstance(addresses, str) else addresses
         self._answers: dict[Address, list[Endpoint]] = {Address.parse(text): [] for text in given}
@@ -21,6 +28,9 @@ class Fleet:
             raise InvalidRequest("addresses is empty, expected at least one")
         self.settings = settings
         self.runtime = runtime
+        self.process = OwningProcess("calls with this client", "open a new client here")
+        self._on_restart = on_restart
+        self._operations = Operations()
         self._secrets = SecretFiles(settings)
         self._servers: dict[str, Server] = {}  # Also those that left DNS but hold our sequences.
         self._listed: list[Server] = []
@@ -28,17 +38,42 @@ class Fleet:
         self._lock = threading.Lock()
         self._closed = False
 
+    @contextmanager
+    def operation(self) -> Iterator[None]:
+        """Keeps the leases of all the client's sequences, if the body is slow or is refused."""
+        self.process.claim()
+        key, operations = object(), self._operations
+        operations.started_at[key] = time.monotonic()
+        try:
+            for server in list(self._servers.values()):
+                if server.lease_seconds:
+                    server.leases.start(server.lease_seconds)
+            yield
+        except (Overloaded, TimedOut, Unavailable):
+            operations.refused_at = time.monotonic()
+            raise
+        finally:
+            del operations.started_at[key]
+
+    async def refresh(self, server: Server) -> Server:
+        await server.refresh()
+        if server.restarted:
+            await self._on_restart(server)
+        return server
+
     async def survey(self, *, everyone: bool = False) -> list[Server]:
         """The listed servers that answer now, each once, with fresh info. There is at least one.
 
-        Unless `everyone`, it does not wait for those that were lately down while another is up.
+        Unless `everyone`, servers that were lately down are asked only if no other answers.
         """
+        self.process.claim()
         if self._closed:
             raise InvalidRequest("the client is closed")
         unresolved = await self._resolve() if time.monotonic() >= self._resolve_after else []
         listed = self._listed
         asked = [server for server in listed if everyone or server.skip_until <= time.monotonic()]
-        outcomes = await self.runtime.gather(self._visit, asked)
+        with self.operation():
+            outcomes = await self.runtime.gather(self._visit, asked)
         by_instance: dict[str, Server] = {}
         for server in outcomes:
             if isinstance(server, Server):
@@ -60,7 +95,7 @@ class Fleet:
         while True:
             try:
                 up = await self.survey(everyone=everyone)
-            except Unavailable:
+            except (Overloaded, Unavailable):
                 if await backoff.wait():
                     continue
                 raise
@@ -112,12 +147,10 @@ class Fleet:
         finally:
             for server in servers:
                 await server.close()
-            self.runtime.close()
 
-    @staticmethod
-    async def _visit(server: Server) -> Server:
+    async def _visit(self, server: Server) -> Server:
         try:
-            await server.refresh()
+            await self.refresh(server)
         except MlaError as error:
             if not isinstance(error, Unavailable):
                 log.warning("a server refuses us: %s", error)
@@ -139,9 +172,9 @@ class Fleet:
             listed = {it.address: it for answer in self._answers.values() for it in answer}
             for name in listed.keys() - self._servers.keys():
                 self._servers[name] = Server(
-                    listed[name], self.settings, self._secrets, self.runtime
+                    listed[name], self.settings, self._secrets, self.runtime, self._operations
                 )
-            # One that has only now left the list may be about to take a sequence.
+            # A server that has only now left the list is kept, as it may be taking a sequence.
             kept = listed.keys() | {server.address for server in self._listed + self.holders()}
             gone = [self._servers.pop(name) for name in self._servers.keys() - kept]
             self._listed = [self._servers[name] for name in listed]
@@ -153,5 +186,5 @@ class Fleet:
 
 
 def room(server: Server) -> float:
-    """Free pages for each sequence that is about to want some, so that a burst spreads."""
+    """Free pages, divided among our sequences that have none yet, so that a burst spreads."""
     return server.info.free_pages / (1 + len(server.empty))

@@ -3,10 +3,12 @@
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
-from .contract import Message
+from .contract import Message, enum_names
 from .tensors import Format, format_of
 
 T = TypeVar("T", bound="Limits | ServerInfo | SequenceSummary")
+
+_FEATURES = enum_names("Feature", "FEATURE_")
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class ServerInfo:
     draining: bool
     idle_lease_seconds: float
     limits: Limits
+    features: tuple[str, ...] = ()  # Such as "owners" for FEATURE_OWNERS.
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,8 @@ def from_message(kind: type[T], message: Message, **given: Any) -> T:
 
 def server_info(address: str, reply: Message) -> ServerInfo:
     limits = from_message(Limits, reply.limits)
+    features = tuple(_FEATURES[it].lower() for it in reply.features if it in _FEATURES)
+    kv_format = format_of(reply.kv_format)
     return from_message(
-        ServerInfo, reply, address=address, kv_format=format_of(reply.kv_format), limits=limits
+        ServerInfo, reply, address=address, kv_format=kv_format, limits=limits, features=features
     )

@@ -1,21 +1,31 @@
 """A client's open sequences, and the verdict on them when a call fails."""
 
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import cast
+import threading
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import NamedTuple, cast
 
-from .errors import Mismatch, NotFound, SequenceExists, Unreachable
+from .errors import Mismatch, MlaError, NotFound, SequenceBusy, SequenceExists, Unreachable
 from .fleet import Fleet
-from .runtime import Job, T
-from .server import Server
-from .tracking import Part, State, Tracked, require_open
+from .options import Settings
+from .runtime import Job, Runtime, T
+from .server import Server, log
+from .tracking import Claim, Part, State, Tracked, require_open
 
-Verdict = tuple[Part, State, str]
+
+class Verdict(NamedTuple):
+    state: State
+    reason: str
+    still_ours: bool = False  # Whether the part may be on its server yet, for us to release.
 
 
 class Ledger:
-    def __init__(self, fleet: Fleet) -> None:
-        self.fleet = fleet
+    def __init__(
+        self, addresses: str | Iterable[str], settings: Settings, runtime: Runtime
+    ) -> None:
+        self.fleet = Fleet(addresses, settings, runtime, self._notice_restart)
         self._open: dict[str, Tracked] = {}
+        self._claims_lock = threading.Lock()
 
     def sequences(self) -> list[Tracked]:
         return list(self._open.values())
@@ -30,9 +40,27 @@ class Ledger:
             return
         sequence.state = state
         for part in sequence.parts:
-            ours = state in ("released", "lost") and part is not not_ours
-            part.server.forget(part.id, release=ours)
+            part.forget(release=state != "detached" and part is not not_ours)
         self._open.pop(sequence.id, None)
+
+    @contextmanager
+    def claim(
+        self, sequences: Sequence[Tracked], layer: int | None, *, changes: bool
+    ) -> Iterator[None]:
+        """Holds a layer, or all with None, against calls that would change it or see it change."""
+        with self.fleet.operation():
+            self._take_claims(sequences, (layer, changes))
+            try:
+                yield
+            finally:
+                with self._claims_lock:
+                    for sequence in sequences:
+                        sequence.claims.remove((layer, changes))
+
+    def detach(self, sequence: Tracked) -> None:
+        self.fleet.process.claim()
+        self._take_claims([sequence], (None, True))  # For good.
+        self.end(sequence, "detached")
 
     async def run(
         self,
@@ -60,55 +88,94 @@ class Ledger:
         suspects: list[Part] = []
         for parts, error in failures:
             if isinstance(error, Unreachable):
-                for part in parts:
-                    self._condemn((part, "lost", str(error)), still_there=True)
+                self._give_up(parts, error)
             elif isinstance(error, Mismatch):
                 suspects += parts
-        await self.audit(suspects)
-        require_open([part.owner for parts, _ in failures for part in parts])
+        errors = await self.audit(suspects)
+        require_open([part.sequence for parts, _ in failures for part in parts])
+        for error in errors:  # It is not known what is wrong, so the call can only be repeated.
+            raise error
 
     async def audit(self, parts: Iterable[Part]) -> list[Exception]:
         """Ends the sequences that are not as tracked. Returns why any could not be checked."""
         by_server: dict[Server, list[Part]] = {}
         for part in parts:
             by_server.setdefault(part.server, []).append(part)
-        groups = list(by_server.values())
-        outcomes = await self.fleet.runtime.gather(_inspect_each, groups)
-        errors = []
-        for group, outcome in zip(groups, outcomes, strict=True):
-            if isinstance(outcome, Unreachable):
-                for part in group:
-                    self._condemn((part, "lost", str(outcome)), still_there=True)
-            elif isinstance(outcome, Exception):
-                errors.append(outcome)
-            else:
-                for verdict in outcome:
-                    self._condemn(verdict, still_there=False)
+        outcomes = await self.fleet.runtime.gather(self._audit_server, list(by_server.values()))
         await self.fleet.release_orphans()
-        return errors
+        return [outcome for outcome in outcomes if outcome is not None]
 
-    def _condemn(self, verdict: Verdict, *, still_there: bool) -> None:
-        part, state, reason = verdict
-        if part in part.owner.parts:  # Or else it has been moved meanwhile.
-            part.owner.loss = reason
-            self.end(part.owner, state, not_ours=None if still_there else part)
+    def _take_claims(self, sequences: Sequence[Tracked], claim: Claim) -> None:
+        require_open(sequences)
+        layer, changes = claim
+        with self._claims_lock:
+            for sequence in sequences:
+                for other_layer, other_changes in sequence.claims:
+                    overlaps = layer is None or other_layer in (None, layer)
+                    if overlaps and (changes or other_changes):
+                        raise SequenceBusy(f"sequence {sequence.id!r} is in another call")
+            for sequence in sequences:
+                sequence.claims.append(claim)
 
+    async def _audit_server(self, parts: list[Part]) -> None:
+        has_refreshed = False
+        try:
+            for part in parts:
+                if part.sequence.state != "open" or not (verdict := await _inspect(part)):
+                    continue
+                if not has_refreshed:  # The cause may be a restart, which concerns all the others.
+                    has_refreshed = True
+                    with suppress(MlaError):
+                        await self.fleet.refresh(part.server)
+                self._condemn(part, verdict)
+        except Unreachable as error:
+            self._give_up(parts, error)
 
-async def _inspect_each(parts: list[Part]) -> list[Verdict]:
-    return [verdict for part in parts if (verdict := await _inspect(part))]
+    async def _notice_restart(self, server: Server) -> None:
+        """Marks all that the server has lost. It may have some: a create can outlast a restart."""
+        server.restarted = False
+        parts = [part for it in self.sequences() for part in it.parts if part.server is server]
+        try:
+            found = {summary.sequence_id for summary in await server.listing()} if parts else ()
+            for part in parts:
+                gone = Verdict("lost", f"{server.address} has restarted")
+                if verdict := await _inspect(part) if part.id in found else gone:
+                    self._condemn(part, verdict)
+        except BaseException as error:
+            server.restarted = True
+            if not isinstance(error, MlaError):
+                raise
+            log.warning("cannot tell yet what a restart has lost: %s", error)
+
+    def _give_up(self, parts: Iterable[Part], error: Unreachable) -> None:
+        for part in parts:
+            self._condemn(part, Verdict("lost", str(error), still_ours=True))
+
+    def _condemn(self, part: Part, verdict: Verdict) -> None:
+        sequence = part.sequence
+        if sequence.state != "open" or part not in sequence.parts:  # It has ended or moved since.
+            return
+        state, sequence.loss = verdict.state, verdict.reason
+        if state == "taken over" and part.instance_id != part.server.info.instance_id:
+            state, sequence.loss = "lost", f"{part.server.address} has restarted"
+        self.end(sequence, state, not_ours=None if verdict.still_ours else part)
 
 
 async def _inspect(part: Part) -> Verdict | None:
-    sequence = part.owner
+    """Asks the server about a part. Returns None if it is as tracked."""
+    sequence, address = part.sequence, part.server.address
     revision = sequence.revision
     tracked = [part.length(length) for length in sequence.lengths]
     try:
         found = await part.server.call("GetSequence", sequence_id=part.id)
     except NotFound as error:
-        return part, "lost", str(error)
+        return Verdict("lost", str(error))
+    if found.owner not in (0, part.owner) or found.revision > sequence.revision:
+        return Verdict("taken over", "")
+    if found.owner != part.owner and part.server.has("owners"):
+        return Verdict("lost", f"{address} holds another sequence of that id")
     short = len(found.lengths) != len(tracked) or any(map(int.__lt__, found.lengths, tracked))
-    if short and revision == sequence.revision:  # Or else a rollback of ours may be the cause.
-        return part, "lost", f"{part.server.address} holds fewer rows than were written"
-    if found.revision > sequence.revision:
-        return part, "taken over", ""
+    if short and revision == sequence.revision:  # Otherwise a rollback of ours may be the cause.
+        reason = f"{address} holds fewer rows than were written"
+        return Verdict("lost", reason, still_ours=found.owner == part.owner)
     return None

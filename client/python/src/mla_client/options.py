@@ -34,6 +34,7 @@ class Options(TypedDict, total=False):
     timeout_seconds: float
     connect_seconds: float
     retry_seconds: float
+    give_up: bool
     resolve_seconds: float
     chunk_bytes: int
     tls: Tls | None
@@ -45,7 +46,8 @@ class Settings:
     transport: Transport = "unary"
     timeout_seconds: float = 60  # The deadline of each attempt at a call.
     connect_seconds: float = 3  # A server that does not answer GetInfo in this time is down.
-    retry_seconds: float = 10  # From a call's first failure to the start of its last attempt.
+    retry_seconds: float = 30  # From a call's first failure to the start of its last attempt.
+    give_up: bool = True  # Whether a call's sequences are lost when their server stays silent.
     resolve_seconds: float = 10  # How long a DNS answer is used.
     chunk_bytes: int = 2 << 20  # Of the rows in one WriteKv or ReadKv.
     tls: Tls | None = None
@@ -60,6 +62,8 @@ class Settings:
             value = getattr(self, f"{name}_seconds")
             if not (isinstance(value, int | float) and lowest <= value <= 86400):
                 raise InvalidRequest(f"{name}_seconds is {value!r}, expected {lowest} to 86400")
+        if not isinstance(self.give_up, bool):
+            raise InvalidRequest(f"give_up is {self.give_up!r}, expected True or False")
         integer("chunk_bytes", self.chunk_bytes, 4096, 128 << 20)
         if not isinstance(self.tls, Tls | None):
             raise InvalidRequest(f"tls is of type {type(self.tls).__name__}, expected a Tls")
@@ -83,7 +87,7 @@ class SecretFiles:
         self.current = self._read()
 
     def reload(self) -> None:
-        with suppress(InvalidRequest):  # Caught between two files of one rotation.
+        with suppress(InvalidRequest):  # The files may be halfway through being replaced.
             self.current = self._read()
 
     def _read(self) -> Secrets:

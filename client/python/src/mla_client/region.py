@@ -8,8 +8,9 @@ import socket
 import numpy as np
 
 from . import contract
-from .errors import InvalidRequest, Unavailable, from_status
+from .errors import InvalidRequest, Unavailable
 from .info import ServerInfo
+from .statuses import from_reply
 
 
 class Region:
@@ -48,10 +49,11 @@ class Region:
         except OSError as error:
             raise Unavailable(f"{failure}: {error}. Is the server on this host?") from None
         if reply.code != 0:
-            raise from_status(server.address, reply.code, reply.message)
+            raise from_reply(server.address, reply)
         if reply.region_id == 0:
             raise Unavailable(f"{failure}: the server hung up")
         return int(reply.region_id)
 
     def close(self) -> None:
+        """In a forked child this closes only the child's copy of the socket."""
         self._link.close()

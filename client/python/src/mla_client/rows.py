@@ -9,7 +9,7 @@ from .tracking import Part
 async def write_rows(
     part: Part, layer: int, position: int, rows: Packed, revision: int, chunk_bytes: int
 ) -> None:
-    """Uses up to len(rows) + 1 revisions. They rise, or a late chunk would cut off the next.
+    """Uses up to len(rows) + 1 revisions. They rise, so that a late copy of a chunk is refused.
 
     Even with no rows it makes a call, which cuts the layer on the server too.
     """
@@ -18,6 +18,7 @@ async def write_rows(
         request = contract.request(
             "WriteKv",
             sequence_id=part.id,
+            owner=part.owner,
             layer=layer,
             position=position + first,
             revision=revision + first,
@@ -27,12 +28,17 @@ async def write_rows(
 
 
 async def read_rows(part: Part, layer: int, position: int, count: int, chunk_bytes: int) -> Packed:
-    rows = empty_rows(part.owner.kv_format, count)
+    rows = empty_rows(part.sequence.kv_format, count)
     step = chunk_bytes // rows.line_bytes
     for first in range(0, count, step):
         chunk = rows.take(slice(first, first + step))
         request = contract.request(
-            "ReadKv", sequence_id=part.id, layer=layer, position=position + first, count=len(chunk)
+            "ReadKv",
+            sequence_id=part.id,
+            owner=part.owner,
+            layer=layer,
+            position=position + first,
+            count=len(chunk),
         )
         sizes = {"data_to": chunk.data.size, "scales_to": chunk.scales.size}
         data, scales = await part.server.transfer(Transfer("ReadKv", request, results=sizes))

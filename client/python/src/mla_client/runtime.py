@@ -1,10 +1,10 @@
 """What waiting means. All logic is written once, as coroutines over a Runtime.
 
-asyncio_runtime suspends them. blocking_runtime blocks instead, so they run without a loop.
+asyncio_runtime runs them on an event loop, and blocking_runtime on threads.
 """
 
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from typing import Any, Protocol, TypeVar
 
 import grpc
 
@@ -13,15 +13,18 @@ T = TypeVar("T")
 Metadata = tuple[tuple[str, str], ...]
 ChannelOptions = list[tuple[str, int | str]]
 
-# gRPC ends a call at its deadline, unless it is writing to a server that has stopped reading. One
-# that has not ended this much later may never do so, and is left behind.
+# gRPC ends a call at its deadline, unless it is writing to a server that has stopped reading.
+# A call that has not ended this long after its deadline may never end, so we stop waiting for it.
 ENDING_SECONDS = 0.25
 
 
 class CallFailed(Exception):
-    def __init__(self, code: grpc.StatusCode, details: str | None) -> None:
+    def __init__(
+        self, code: grpc.StatusCode, details: str | None, trailers: Iterable[Any] | None = None
+    ) -> None:
         self.code = code
         self.details = details
+        self.trailers: dict[str, Any] = dict(tuple(trailers or ()))
 
 
 class Stream(Protocol):
@@ -57,13 +60,16 @@ class Runtime(Protocol):
     async def gather(
         self, work: Callable[[Job], Awaitable[T]], jobs: Sequence[Job]
     ) -> list[T | Exception]:
-        """Runs the jobs at once, to their ends. `work` may not itself gather.
+        """Runs the jobs at once, to their ends. Cancelling the caller cancels them."""
 
-        If the caller is interrupted they may go on without it, so they must leave a sequence's
-        tracked state alone.
-        """
+    def spawn(self, start: Callable[[], Coroutine[Any, Any, None]]) -> Callable[[], object]:
+        """Starts a coroutine in the background. Returns a function that cancels it."""
 
-    def close(self) -> None: ...
+    async def on_caller_s_thread(self, function: Callable[[], T]) -> T:
+        """For copies to and from a GPU, which must be on the stream that the caller has chosen."""
+
+    def undo_if_unseen(self, undo: Callable[[], None]) -> None:
+        """Calls `undo` if this call ends well, but its caller gets an interrupt and no result."""
 
 
 async def outcome(work: Callable[[Job], Awaitable[T]], job: Job) -> T | Exception:
@@ -71,6 +77,11 @@ async def outcome(work: Callable[[Job], Awaitable[T]], job: Job) -> T | Exceptio
         return await work(job)
     except Exception as error:
         return error
+
+
+async def near_tensors(runtime: Runtime, on_device: bool, convert: Callable[[], T]) -> T:
+    """Converts a caller's tensors. Those in host memory can be converted on any thread."""
+    return await runtime.on_caller_s_thread(convert) if on_device else convert()
 
 
 def closed_channel() -> CallFailed:

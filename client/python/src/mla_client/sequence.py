@@ -8,8 +8,9 @@ from . import placement
 from .errors import InvalidRequest, integer
 from .ledger import Ledger
 from .rows import read_rows, write_rows
-from .tensors import Array, Encoded, empty_rows, pack, unpack
-from .tracking import Part, Tracked, claim
+from .runtime import near_tensors
+from .tensors import Array, Encoded, any_on_device, empty_rows, pack, unpack
+from .tracking import Part, Tracked
 
 P = ParamSpec("P")
 
@@ -49,8 +50,7 @@ class SequenceHandle:
         """Ends the handle but leaves the rows on the server, for a client to attach to."""
         if self._tracked.stripes.parts > 1:
             raise InvalidRequest(f"sequence {self.id!r} is spread, so nobody could attach to it")
-        with claim([self._tracked], None, changes=True):
-            self._ledger.end(self._tracked, "detached")
+        self._ledger.detach(self._tracked)
 
     def __repr__(self) -> str:
         where = ", ".join(self.addresses)
@@ -92,10 +92,11 @@ class AsyncSequence(SequenceHandle):
         """
         sequence = self._tracked
         layer = sequence.layer(layer)
-        packed = pack("rows", rows)
+        runtime = self._ledger.fleet.runtime
+        packed = await near_tensors(runtime, any_on_device(rows), lambda: pack("rows", rows))
         if len(packed.shape) != 1:
             raise InvalidRequest(f"rows has the leading axes {packed.shape}, expected one")
-        with claim([sequence], layer, changes=True):
+        with self._ledger.claim([sequence], layer, changes=True):
             held = sequence.lengths[layer]
             start = held if position is None else integer("position", position, 0, held)
             end = integer("position + len(rows)", start + len(packed), 0, sequence.max_length)
@@ -108,12 +109,13 @@ class AsyncSequence(SequenceHandle):
 
             await self._ledger.each_part(sequence, write_part)
             sequence.confirm(layer, end)
+            runtime.undo_if_unseen(lambda: sequence.cut(layer, start))
 
     async def read(self, layer: int, position: int = 0, count: int | None = None) -> Encoded[Array]:
         """Returns rows exactly as they are stored: `count` of them, or all from `position` on."""
         sequence = self._tracked
         layer = sequence.layer(layer)
-        with claim([sequence], layer, changes=False):
+        with self._ledger.claim([sequence], layer, changes=False):
             held = sequence.lengths[layer]
             start = integer("position", position, 0, held)
             end = held if count is None else start + integer("count", count, 0, held - start)
@@ -132,16 +134,13 @@ class AsyncSequence(SequenceHandle):
         """Cuts every layer that is longer. The cut holds even if freeing the pages fails."""
         sequence = self._tracked
         length = integer("length", length, 0, sequence.max_length)
-        with claim([sequence], None, changes=True):
+        with self._ledger.claim([sequence], None, changes=True):
             sequence.lengths = [min(held, length) for held in sequence.lengths]
             revision = sequence.take_revisions()
             await self._ledger.each_part(
                 sequence,
-                lambda part: part.server.call(
-                    "TruncateSequence",
-                    sequence_id=part.id,
-                    length=part.length(length),
-                    revision=revision,
+                lambda part: part.call(
+                    "TruncateSequence", length=part.length(length), revision=revision
                 ),
             )
 
@@ -149,12 +148,9 @@ class AsyncSequence(SequenceHandle):
         """Takes now the pages that it needs to grow to `tokens` rows, or raises CacheFull."""
         sequence = self._tracked
         tokens = integer("tokens", tokens, 0, sequence.max_length)
-        with claim([sequence], None, changes=False):
+        with self._ledger.claim([sequence], None, changes=False):
             await self._ledger.each_part(
-                sequence,
-                lambda part: part.server.call(
-                    "ReservePages", sequence_id=part.id, tokens=part.length(tokens)
-                ),
+                sequence, lambda part: part.call("ReservePages", tokens=part.length(tokens))
             )
             sequence.reserved = tokens
             for part in sequence.parts:
@@ -168,21 +164,24 @@ class AsyncSequence(SequenceHandle):
 
         It shares their pages. If the server is draining, it gets a copy on another instead.
         """
-        with claim([self._tracked], None, changes=False):
+        with self._ledger.claim([self._tracked], None, changes=False):
             length = None if length is None else integer("length", length, 0, self.length)
             child = await placement.fork(self._ledger, self._tracked, sequence_id, length)
         return AsyncSequence(self._ledger, child)
 
     async def move(self, to: str | None = None) -> None:
         """Moves the rows, bit for bit, to the server at `to`, or else to the roomiest other one."""
-        with claim([self._tracked], None, changes=True):
+        with self._ledger.claim([self._tracked], None, changes=True):
             server = None if to is None else await self._ledger.fleet.find(to)
             for part in list(self._tracked.parts):
                 await placement.move(self._ledger, part, server)
 
     async def release(self) -> None:
-        """Frees the pages, now or when their server next answers. It is harmless to repeat."""
-        if self._tracked.state == "open":
+        """Frees the pages, now or when their server next answers. It is harmless to repeat.
+
+        In a forked child it does nothing, as the sequence is the parent's.
+        """
+        if self._tracked.state == "open" and not self._ledger.fleet.process.is_another:
             self._ledger.end(self._tracked, "released")
             await self._ledger.fleet.release_orphans()
 

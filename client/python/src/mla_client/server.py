@@ -1,19 +1,22 @@
 """One server as a client sees it: calls with retries, and which of our sequences it holds."""
 
-import functools
 import logging
 import random
 import threading
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 from . import contract
 from .addresses import Endpoint
+from .call_limit import CallLimit
 from .connection import Connection, Transfer
 from .contract import Message
-from .errors import MlaError, Overloaded, TimedOut, Unauthenticated, Unavailable, Unreachable
+from .dialer import Dialer
+from .errors import MlaError, NotFound, NotOwner, Overloaded, TimedOut, Unavailable, Unreachable
 from .info import ServerInfo
+from .leases import LeaseKeeper, Operations
 from .options import SecretFiles, Settings
 from .runtime import Runtime, T
 from .tensors import Array
@@ -25,7 +28,7 @@ log = logging.getLogger("mla_client")
 
 
 class Backoff:
-    """Random pauses that grow, within a window that opens at the first."""
+    """Random pauses that grow, within a window of time that opens at the first pause."""
 
     def __init__(self, runtime: Runtime, seconds: float) -> None:
         self._runtime = runtime
@@ -45,134 +48,180 @@ class Backoff:
         return True
 
 
+class Orphan(NamedTuple):
+    """What proves that a sequence which awaits its release is still ours."""
+
+    owner: int
+    revision: int  # The highest that we can have sent.
+
+
 class Server:
     info: ServerInfo  # From the last refresh. Any server that holds a sequence has had one.
 
     def __init__(
-        self, endpoint: Endpoint, settings: Settings, secrets: SecretFiles, runtime: Runtime
+        self,
+        endpoint: Endpoint,
+        settings: Settings,
+        secrets: SecretFiles,
+        runtime: Runtime,
+        operations: Operations,
     ) -> None:
         self.address = endpoint.address
         self.held: set[str] = set()
         self.empty: set[str] = set()  # Of those, the ones whose pages are yet to be taken.
-        self.orphans: set[str] = set()  # To be released when the server next answers.
+        self.orphans: dict[str, Orphan] = {}  # To be released when the server next answers.
+        self.restarted = False  # Set when a refresh finds a new instance, for the ledger to clear.
+        self.has_warned_of_bf16 = False
+        self.lease_seconds = 0.0
+        self.leases = LeaseKeeper(operations, runtime, self._renew_leases)
         self.skip_until = 0.0  # Placement does not wait for it before this time.
         self._skip_seconds = 0.0
-        self._given_up_until = 0.0
+        self._instance_id = ""
+        self._given_up_at = 0.0
         self._settings = settings
-        self._secrets = secrets
         self._runtime = runtime
-        self._connect = functools.partial(Connection, endpoint, settings, secrets, runtime)
-        self._connection: Connection | None = None
-        self._closed = False
+        self._dialer = Dialer(endpoint, settings, secrets, runtime)
+        self._limit = CallLimit(settings.timeout_seconds)
         self._lock = threading.Lock()
 
     async def refresh(self) -> ServerInfo:
-        """Asks once, without retries."""
+        """Asks without retries. Raises Unavailable only if a new connection gets no info either."""
         try:
-            self.info = await self._attempt(Connection.info)
+            self.info = info = await self._dialer.probe(Connection.info)
         except (Unavailable, TimedOut) as error:
             if not self._skip_seconds:
                 log.info("a server is down: %s", error)
             self._skip_seconds = min(max(2 * self._skip_seconds, 0.25), MAX_SKIP_SECONDS)
             self.skip_until = time.monotonic() + self._skip_seconds
             raise Unavailable(str(error)) from None
-        self.skip_until = self._skip_seconds = self._given_up_until = 0
-        return self.info
+        self.skip_until = self._skip_seconds = 0
+        self.restarted |= self._instance_id not in ("", info.instance_id)
+        self._instance_id = info.instance_id
+        self.lease_seconds = info.idle_lease_seconds
+        await self._dialer.set_keepalive(self.has("keepalive"))  # Older servers hang up on pings.
+        return info
+
+    def has(self, feature: str) -> bool:
+        return feature in self.info.features
 
     async def call(self, method: str, **fields: object) -> Message:
         request = contract.request(method, **fields)
         return await self._retry(lambda connection: connection.call(method, request))
 
-    async def transfer(self, transfer: Transfer) -> list[Array]:
-        return await self._retry(lambda connection: connection.transfer(transfer))
+    async def call_briefly(self, method: str, seconds: float, **fields: object) -> Message:
+        """For housekeeping, which retries for `seconds` at most and gives no server up."""
+        request, deadline = contract.request(method, **fields), self._settings.connect_seconds
+        window = min(seconds, self._settings.retry_seconds)
+        return await self._retry(lambda it: it.call(method, request, deadline), window)
 
-    def forget(self, sequence_id: str, *, release: bool) -> None:
+    async def listing(self, prefix: str = "") -> list[Message]:
+        """A SequenceSummary of each of its sequences, whoever owns them."""
+        summaries: list[Message] = []
+        token: str | None = None
+        while token != "":
+            page = await self.call("ListSequences", prefix=prefix, page_token=token)
+            token = page.next_page_token
+            summaries += page.sequences
+        return summaries
+
+    async def transfer(self, transfer: Transfer) -> list[Array]:
+        return await self._retry(lambda connection: self._transfer(connection, transfer))
+
+    def forget(self, sequence_id: str, release: Orphan | None) -> None:
         self.held.discard(sequence_id)
         self.empty.discard(sequence_id)
-        if release:
-            self.orphans.add(sequence_id)
+        if release is not None:
+            self.orphans[sequence_id] = release
+
+    async def release(self, sequence_id: str, orphan: Orphan, seconds: float) -> None:
+        """Leaves alone a sequence that another client has taken over."""
+        with suppress(NotFound, NotOwner):
+            if not self.has("owners"):  # It would not refuse, so we have to look first.
+                found = await self.call_briefly("GetSequence", seconds, sequence_id=sequence_id)
+                if found.revision > orphan.revision:
+                    return
+            await self.call_briefly(
+                "ReleaseSequence", seconds, sequence_id=sequence_id, owner=orphan.owner
+            )
 
     async def release_orphans(self) -> None:
         """Does what it can without holding the caller up, and leaves the rest for next time."""
-        seconds = min(self._settings.retry_seconds, RELEASE_RETRY_SECONDS)
         while time.monotonic() >= self.skip_until:
             with self._lock:
                 if not self.orphans:
                     return
-                sequence_id = self.orphans.pop()
+                sequence_id, orphan = self.orphans.popitem()
             try:
-                await self._release(sequence_id, seconds)
+                await self.release(sequence_id, orphan, RELEASE_RETRY_SECONDS)
             except BaseException as error:
                 if sequence_id not in self.held:
-                    self.orphans.add(sequence_id)
+                    self.orphans.setdefault(sequence_id, orphan)
                 if not isinstance(error, MlaError):
                     raise
                 log.warning("cannot release sequence %r yet: %s", sequence_id, error)
                 return
 
     async def close(self) -> None:
-        self._closed = True
-        if self._connection is not None:
-            await self._connection.close()
+        self.leases.stop()
+        await self._dialer.close()
 
-    async def _release(self, sequence_id: str, seconds: float) -> None:
-        request = contract.request("ReleaseSequence", sequence_id=sequence_id)
-        deadline = self._settings.connect_seconds
-        await self._retry(lambda it: it.call("ReleaseSequence", request, deadline), seconds)
+    async def _renew_leases(self) -> None:
+        held = list(self.held)
+        if self.has("renew_leases"):
+            most = self.info.limits.max_items
+            for first in range(0, len(held), most):
+                await self.call_briefly("RenewLeases", 0, sequence_ids=held[first : first + most])
+        else:
+            for sequence_id in held:
+                with suppress(NotFound):
+                    await self.call_briefly("GetSequence", 0, sequence_id=sequence_id)
 
-    async def _attempt(self, call: Callable[[Connection], Awaitable[T]]) -> T:
-        """Makes the call, and once more if it was refused for secrets that have been replaced."""
-        secrets = self._secrets.current
+    async def _transfer(self, connection: Connection, transfer: Transfer) -> list[Array]:
+        if (ticket := self._limit.admit(time.monotonic())) is None:
+            raise Overloaded(
+                f"{self.address}: the queue is full: no more than {self._limit.room:.0f} calls at "
+                f"once are answered within timeout_seconds of {self._settings.timeout_seconds}"
+            )
+        answered = timed_out = False
         try:
-            return await call(await self._connected())
-        except (Unauthenticated, Unavailable) as error:
-            self._secrets.reload()
-            if self._secrets.current == secrets:
-                raise
-            ambiguous = error.ambiguous
-        try:
-            return await call(await self._connected())
+            results = await connection.transfer(transfer)
+            answered = True
+            return results
         except MlaError as error:
-            error.ambiguous |= ambiguous
+            answered, timed_out = error.answered, isinstance(error, TimedOut)
             raise
-
-    async def _connected(self) -> Connection:
-        stale = None
-        with self._lock:
-            if self._closed:
-                raise Unavailable(f"{self.address}: the connection was closed")
-            if self._connection is None or self._connection.pems != self._secrets.current.pems:
-                stale, self._connection = self._connection, self._connect()
-            connection = self._connection
-        if stale is not None:
-            await stale.close()
-        return connection
+        finally:
+            self._limit.finish(ticket, time.monotonic(), answered=answered, timed_out=timed_out)
 
     async def _retry(
         self, call: Callable[[Connection], Awaitable[T]], seconds: float | None = None
     ) -> T:
         window = self._settings.retry_seconds if seconds is None else seconds
         # Once one call has waited in vain, the server's other sequences need not each wait too.
-        backoff = Backoff(self._runtime, 0 if time.monotonic() < self._given_up_until else window)
+        given_up = self._given_up_at > max(self._dialer.heard_at, time.monotonic() - window)
+        backoff = Backoff(self._runtime, 0 if given_up else window)
         ambiguous = False
         while True:
+            start = time.monotonic()
             try:
-                return await self._attempt(call)
+                return await self._dialer.attempt(call)
             except MlaError as error:
                 ambiguous = error.ambiguous = error.ambiguous or ambiguous
                 if not isinstance(error, Overloaded | TimedOut | Unavailable):
                     raise
-                if not self._closed and await backoff.wait():
+                if not self._dialer.closed and await backoff.wait():
                     log.debug("retrying after %s", error)
                     continue
-                if isinstance(error, Overloaded) or await self._answers():
+                if isinstance(error, Overloaded) or await self._is_alive(since=start):
                     raise
-                if seconds is None:
-                    self._given_up_until = time.monotonic() + window
+                if seconds is not None or not self._settings.give_up:
+                    raise Unavailable(str(error)) from None
+                self._given_up_at = time.monotonic()
                 raise Unreachable(str(error)) from None
 
-    async def _answers(self) -> bool:
-        with suppress(Unavailable):
-            await self.refresh()
-            return True
-        return False
+    async def _is_alive(self, since: float) -> bool:
+        """Any answer proves it, to any call, even a refusal."""
+        if self._dialer.heard_at < since:
+            with suppress(MlaError):
+                await self.refresh()
+        return self._dialer.heard_at >= since

@@ -105,6 +105,16 @@ def _is_torch(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def any_on_device(*values: Any) -> bool:
+    """Whether any is, or holds, a torch tensor outside host memory."""
+    return any(
+        any_on_device(value.data, value.scales)
+        if isinstance(value, Encoded)
+        else _is_torch(value) and not value.is_cpu
+        for value in values
+    )
+
+
 def to_numpy(name: str, value: Any) -> Array:
     if _is_torch(value):
         torch = sys.modules["torch"]
@@ -129,7 +139,7 @@ def to_integers(name: str, value: Any) -> Array:
 
 
 def like(example: Any, array: Array, dtype: npt.DTypeLike | None = None) -> Any:
-    """`array` as the kind of tensor that `example` is, on its device, in `dtype` or else its."""
+    """`array` with the kind of tensor and the device of `example`, and by default its dtype."""
     if not _is_torch(example):
         return array.astype(np.asarray(example).dtype if dtype is None else dtype, copy=False)
     torch = sys.modules["torch"]

@@ -1,22 +1,22 @@
 """What the client knows of a sequence. An answer only ever covers rows that this confirms."""
 
+import secrets
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
-from .errors import InvalidRequest, SequenceBusy, SequenceLost, SequenceTakenOver, integer
+from .contract import Message
+from .errors import InvalidRequest, SequenceLost, SequenceTakenOver, integer
 from .info import ServerInfo
-from .server import Server
+from .server import Orphan, Server
 from .tensors import Array
 
 State = Literal["open", "released", "detached", "lost", "taken over"]
-
-_lock = threading.Lock()  # For every sequence's claims and revision.
+Claim = tuple[int | None, bool]  # A layer, or None for all, and whether the call changes it.
 
 
 @dataclass(frozen=True)
@@ -48,20 +48,34 @@ class Stripes:
         return np.where((holder == part) & (positions >= 0), rounds * self.rows + offset, -1)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Part:
     """A sequence on a server: the whole of ours, or its share of a spread one."""
 
-    owner: "Tracked"
+    sequence: "Tracked"
     index: int
     server: Server
+    # Every call on the part carries it, and the server refuses those that carry another.
+    owner: int = field(default_factory=lambda: 1 + secrets.randbelow((1 << 64) - 1))
+    instance_id: str = field(init=False)  # The server's, as last heard when the part was made.
+
+    def __post_init__(self) -> None:
+        self.instance_id = self.server.info.instance_id
 
     @property
     def id(self) -> str:
-        return self.owner.part_id(self.index)
+        return self.sequence.part_id(self.index)
 
     def length(self, length: int) -> int:
-        return self.owner.stripes.length(self.index, length)
+        return self.sequence.stripes.length(self.index, length)
+
+    async def call(self, method: str, **fields: object) -> Message:
+        return await self.server.call(method, sequence_id=self.id, owner=self.owner, **fields)
+
+    def forget(self, *, release: bool) -> None:
+        """With `release`, it becomes an orphan, which the fleet will release."""
+        orphan = Orphan(self.owner, self.sequence.revision)
+        self.server.forget(self.id, orphan if release else None)
 
 
 class Tracked:
@@ -74,11 +88,12 @@ class Tracked:
         # Confirmed rows, by layer. A server may hold more, from calls that failed or are late.
         self.lengths = [0] * server.layers
         self.reserved = 0
-        # From the clock, so that late calls on an earlier sequence of this id are fenced too.
+        # Starts from the clock, so that it is above any that an earlier sequence of this id used.
         self.revision = time.time_ns()
         self.state: State = "open"
         self.loss = ""
-        self._claims: list[tuple[int | None, bool]] = []
+        self.claims: list[Claim] = []  # See Ledger.claim.
+        self._revision_lock = threading.Lock()
 
     def part_id(self, index: int) -> str:
         parts = self.stripes.parts
@@ -91,10 +106,13 @@ class Tracked:
         return integer("layer", layer, 0, len(self.lengths) - 1)
 
     def take_revisions(self, count: int = 1) -> int:
-        """Returns the first. A call takes all at once, so that it never outranks a later one."""
-        with _lock:
+        """Returns the first. A call takes all of its own at once, so later calls have higher."""
+        with self._revision_lock:
             self.revision += count
             return self.revision - count + 1
+
+    def cut(self, layer: int, length: int) -> None:
+        self.lengths[layer] = min(self.lengths[layer], length)
 
     def confirm(self, layer: int, length: int) -> None:
         self.lengths[layer] = length
@@ -113,26 +131,3 @@ def require_open(sequences: Sequence[Tracked]) -> None:
     if ended:
         kind = SequenceTakenOver if ended[0].state == "taken over" else InvalidRequest
         raise kind(f"sequence {ended[0].id!r} has been {ended[0].state}")
-
-
-@contextmanager
-def claim(sequences: Sequence[Tracked], layer: int | None, *, changes: bool) -> Iterator[None]:
-    """Holds a layer, or all with None, against calls that would change it or see it change."""
-    require_open(sequences)
-    mine = (layer, changes)
-    held = []
-    try:
-        with _lock:
-            for sequence in sequences:
-                for other_layer, other_changes in sequence._claims:
-                    if (changes or other_changes) and (
-                        layer is None or other_layer in (None, layer)
-                    ):
-                        raise SequenceBusy(f"sequence {sequence.id!r} is in another call")
-                sequence._claims.append(mine)
-                held.append(sequence)
-        yield
-    finally:
-        with _lock:
-            for sequence in held:
-                sequence._claims.remove(mine)

@@ -1,0 +1,110 @@
+"""Coroutines that run on threads, and can be cancelled while they block.
+
+A task is cancelled as in asyncio: CancelledError is raised at the `await` where it is waiting.
+If its thread stays blocked, the thread that cancels it takes the coroutine over.
+"""
+
+import contextvars
+import threading
+import types
+from asyncio import CancelledError
+from collections.abc import Awaitable, Callable, Generator
+from typing import Any, Generic, cast
+
+from .runtime import T
+
+# How long a cancelled task is given to come back from its wait before it is taken over.
+GRACE_SECONDS = 0.1
+
+Wait = Callable[[], Any]
+
+
+@types.coroutine
+def blocking(function: Callable[[], T]) -> Generator[Wait, Any, T]:
+    """Awaits a function that blocks. If the task is cancelled, the function is left to run on."""
+    return cast(T, (yield function))
+
+
+def _steps_of(start: Callable[[], Awaitable[T]]) -> Generator[Wait, Any, T]:
+    return (yield from start().__await__())
+
+
+class Task(Generic[T]):
+    """A coroutine that awaits nothing but `blocking`."""
+
+    def __init__(self, start: Callable[[], Awaitable[T]]) -> None:
+        self._context = contextvars.copy_context()
+        self._steps = _steps_of(start)
+        self._turn = threading.Lock()  # Held while the coroutine runs, but not while it waits.
+        self._thread: int | None = None  # The one that may resume it, once it has started.
+        self._must_cancel = False
+        self._has_ended = False
+        self._unfinished = threading.Lock()
+        self._unfinished.acquire()
+        self._value: Any = None
+        self._error: BaseException | None = None
+
+    def run(self) -> None:
+        """Runs the task on this thread, unless another has started it."""
+        with self._turn:
+            if self._thread is None:
+                self._advance()
+
+    def cancel(self) -> None:
+        """Returns once the task has ended."""
+        self._must_cancel = True
+        self.run()
+        if not self.join(GRACE_SECONDS):
+            with self._turn:
+                if self._must_cancel and not self._has_ended:
+                    self._advance()
+            self.join()
+
+    def join(self, seconds: float = -1) -> bool:
+        if ended := self._unfinished.acquire(timeout=seconds):
+            self._unfinished.release()
+        return ended
+
+    def result(self) -> T:
+        if self._error is None:
+            return cast(T, self._value)
+        try:
+            raise self._error
+        finally:
+            self._error = None  # Its traceback holds this task, which would make a cycle.
+
+    def _advance(self) -> None:
+        """Runs the coroutine until it ends, or until `cancel` takes it. The caller has the turn."""
+        self._thread = thread = threading.get_ident()
+        resume: Callable[[Any], Wait] = self._steps.send
+        value: Any = None
+        while self._thread == thread:
+            if self._must_cancel:
+                self._must_cancel = False
+                resume, value = self._steps.throw, CancelledError()
+            try:
+                wait = self._context.run(resume, value)
+            except StopIteration as end:
+                return self._finish(end.value, None)
+            except BaseException as error:
+                return self._finish(None, error)
+            self._turn.release()
+            try:
+                resume, value = self._steps.send, wait()
+            except BaseException as error:
+                resume, value = self._steps.throw, error
+            self._turn.acquire()
+        return None
+
+    def _finish(self, value: T | None, error: BaseException | None) -> None:
+        self._value, self._error = value, error
+        self._has_ended = True
+        self._context = contextvars.Context()  # The old one may hold this task, in a cycle.
+        self._unfinished.release()
+
+
+def drive(awaitable: Awaitable[T]) -> T:
+    """Runs a coroutine to its end on this thread."""
+    task = Task(lambda: awaitable)
+    task.run()
+    return task.result()
