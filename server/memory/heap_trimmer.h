@@ -1,5 +1,9 @@
 // glibc keeps what a burst of large requests was received into. Giving it back makes the next
 // burst slower, so that waits until the process has stopped growing and shrinking.
+//
+// jemalloc 5.3 and mimalloc 2.0 were measured in its place, on bursts of 150 MiB requests. mimalloc
+// kept the memory too, and took twice the CPU. jemalloc gave it back, but mostly peaked higher, and
+// by default it stays mapped, which RLIMIT_AS and RLIMIT_DATA count.
 #pragma once
 
 #include <malloc.h>
