@@ -8,8 +8,8 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "completions.h"
 #include "forks.h"
-#include "poller.h"
 #include "reasons.h"
 
 namespace mla {
@@ -87,9 +87,8 @@ void ClientConnection::Start(UnaryCall& call, const std::string& path,
                              std::chrono::milliseconds timeout) const {
   call.line = dialer.line();
   call.context.set_deadline(std::chrono::system_clock::now() + timeout);
-  call.reader =
-      grpc::GenericStub(call.line->channel)
-          .PrepareUnaryCall(WithToken(call.context), path, request, Poller::Get().queue());
+  call.reader = grpc::GenericStub(call.line->channel)
+                    .PrepareUnaryCall(WithToken(call.context), path, request, Completions::queue());
   call.reader->StartCall();
   call.reader->Finish(&call.reply, &call.status, call.finish.Begin());
 }
@@ -112,7 +111,7 @@ absl::Status ClientConnection::Call(const std::string& path, const Message& requ
     return late ? absl::DeadlineExceededError(why) : absl::UnavailableError(why);
   };
 
-  Poller& poller = Poller::Get();
+  Poller& poller = Completions::poller();
   const Clock::time_point give_up = Clock::now() + timeout + Poller::kEndingTime;
   absl::Status outcome;
   if (!poller.Wait(call->finish, give_up, spin_time, options.stop)) {
@@ -140,7 +139,7 @@ void ClientConnection::Post(const std::string& method, const Message& request) c
   const auto call = std::make_shared<UnaryCall>();
   Start(*call, MethodPath(method), Serialise({}, request, request.ByteSizeLong(), nullptr),
         CallLimit::kLongestTimeout);
-  Poller::Get().Abandon(call->finish, call);
+  Completions::poller().Abandon(call->finish, call);
 }
 
 absl::StatusOr<ClientConnection::Ticket> ClientConnection::TakeTicket(

@@ -3,12 +3,13 @@
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/impl/codegen/proto_utils.h>
 
+#include <array>
 #include <map>
 
 #include "absl/strings/str_cat.h"
+#include "completions.h"
 #include "connection.h"
 #include "forks.h"
-#include "poller.h"
 #include "reasons.h"
 #include "slice_writer.h"
 
@@ -39,7 +40,7 @@ class DecodeStream::Call {
   explicit Call(std::shared_ptr<ClientConnection> connection)
       : connection_(std::move(connection)),
         stream_(grpc::GenericStub(line_->channel)
-                    .PrepareCall(connection_->WithToken(context_), path_, poller_.queue())) {
+                    .PrepareCall(connection_->WithToken(context_), path_, Completions::queue())) {
     stream_->StartCall(write_.Begin());
   }
 
@@ -177,7 +178,7 @@ class DecodeStream::Call {
 
   const std::shared_ptr<ClientConnection> connection_;
   const std::shared_ptr<Dialer::Line> line_ = connection_->dialer.line();
-  Poller& poller_ = Poller::Get();
+  Poller& poller_ = Completions::poller();
   const std::string path_ = MethodPath("DecodeStream");
   grpc::ClientContext context_;
   const std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream_;

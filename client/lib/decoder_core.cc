@@ -104,10 +104,12 @@ absl::Status DecoderCore::Retry(const CallOptions& call, const Attempt& attempt)
     // A line that has never had an answer may still be connecting, so it gets until the end.
     const bool went_silent =
         absl::IsDeadlineExceeded(outcome) && dialer.line()->answered_at.load() != Dialer::kNever;
-    if (!CameFromServer(outcome) && (went_silent || is_last)) dialer.RedialIfSilent(begin);
+    if (CameFromServer(outcome)) {
+      holdings.RenewIfDue(call.stop);  // gRPC's own refusals come before the server sees any id.
+    } else if (went_silent || is_last) {
+      dialer.RedialIfSilent(begin);
+    }
     if (is_last) return outcome;
-
-    if (CameFromServer(outcome)) holdings.RenewIfDue(call.stop);
     // At random, so that callers who were refused together do not come back together.
     Pause(pause / 2 + std::chrono::microseconds(RandomBits() % (pause.count() / 2)), call.stop);
   }

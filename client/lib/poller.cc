@@ -12,11 +12,6 @@ constexpr std::chrono::microseconds kLingerTime(20);
 
 }  // namespace
 
-Poller& Poller::Get() {
-  static auto* const poller = new Poller;  // Never destroyed: streams may outlive main.
-  return *poller;
-}
-
 bool Poller::Wait(Operation& operation, Clock::time_point deadline, Clock::duration spin_time) {
   if (operation.done_) return true;
   std::shared_ptr<CondVar> successor;
@@ -68,7 +63,7 @@ void Poller::JoinPollers(const Operation& awaited, Clock::time_point deadline,
 void Poller::Poll(const Operation& awaited, Clock::time_point deadline, Clock::duration spin_time) {
   Clock::time_point last_event = Clock::now();
   for (Clock::time_point now = last_event; !awaited.done_ && now < deadline; now = Clock::now()) {
-    if (TakeEvent(gpr_inf_past(GPR_CLOCK_MONOTONIC))) {
+    if (TakeEvent(Clock::duration::zero())) {
       last_event = Clock::now();
       continue;
     }
@@ -91,19 +86,15 @@ void Poller::SleepInQueue(const Operation& awaited, Clock::duration longest) {
     if (pollers_ > 1 || awaited.done_) return;
     asleep_in_queue_ = true;
   }
-  const std::chrono::nanoseconds time = std::min<Clock::duration>(longest, std::chrono::hours(1));
-  TakeEvent(
-      gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC), gpr_time_from_nanos(time.count(), GPR_TIMESPAN)));
+  TakeEvent(std::min<Clock::duration>(longest, std::chrono::hours(1)));
   const MutexLock lock(mutex_);
   asleep_in_queue_ = false;
 }
 
-bool Poller::TakeEvent(gpr_timespec deadline) {
-  void* tag = nullptr;
-  bool ok = false;
-  if (queue_.AsyncNext(&tag, &ok, deadline) != grpc::CompletionQueue::GOT_EVENT) return false;
-  Complete(*static_cast<Operation*>(tag), ok);
-  return true;
+bool Poller::TakeEvent(Clock::duration wait) {
+  const std::optional<Event> event = source_.Next(wait);
+  if (event) Complete(*static_cast<Operation*>(event->tag), event->ok);
+  return event.has_value();
 }
 
 void Poller::Complete(Operation& operation, bool ok) {

@@ -1,12 +1,11 @@
-// The completion queue of all the process's calls. It has no thread of its own.
+// Lets any number of threads wait on one queue of events, with no thread of its own.
 #pragma once
-
-#include <grpcpp/completion_queue.h>
 
 #include <atomic>
 #include <chrono>
 #include <list>
 #include <memory>
+#include <optional>
 #include <stop_token>
 
 #include "kernels/base/mutex.h"
@@ -20,6 +19,21 @@ namespace mla {
 class Poller {
  public:
   using Clock = std::chrono::steady_clock;
+
+  struct Event {
+    void* tag = nullptr;  // From Operation::Begin.
+    bool ok = false;
+  };
+
+  // gRPC's completion queue, or a test's.
+  class Source {
+   public:
+    // Nothing if no event comes within `wait`, which may be 0. Any number of threads may call.
+    virtual std::optional<Event> Next(std::chrono::nanoseconds wait) = 0;
+
+   protected:
+    ~Source() = default;
+  };
 
   // One gRPC operation at a time. One thread at a time may begin it or wait for it.
   class Operation {
@@ -45,9 +59,7 @@ class Poller {
   // stopped reading. One that is not done this much later may never be: abandon it.
   static constexpr std::chrono::milliseconds kEndingTime{250};
 
-  static Poller& Get();
-
-  grpc::CompletionQueue* queue() { return &queue_; }
+  explicit Poller(Source& source) : source_(source) {}
 
   // Whether `operation` was done by `deadline`. Sleeps once `spin_time` has brought no event.
   bool Wait(Operation& operation, Clock::time_point deadline, Clock::duration spin_time);
@@ -58,8 +70,6 @@ class Poller {
   void Abandon(Operation& operation, std::shared_ptr<void> owner);
 
  private:
-  Poller() = default;
-
   // Polls as one of pollers_, with the lock released meanwhile.
   void JoinPollers(const Operation& awaited, Clock::time_point deadline, Clock::duration spin_time)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -67,10 +77,10 @@ class Poller {
   void Poll(const Operation& awaited, Clock::time_point deadline, Clock::duration spin_time);
   // Blocks in gRPC for one event, unless another thread polls or `awaited` is done.
   void SleepInQueue(const Operation& awaited, Clock::duration longest);
-  bool TakeEvent(gpr_timespec deadline);
+  bool TakeEvent(Clock::duration wait);
   void Complete(Operation& operation, bool ok);
 
-  grpc::CompletionQueue queue_;
+  Source& source_;
   Mutex mutex_;  // Also held while an operation is completed or abandoned.
   // It rises only under the lock, but falls and is read without it.
   std::atomic<int> pollers_ = 0;

@@ -15,9 +15,13 @@ mla_test(client_test
          SOURCES access_test.cc call_limit_test.cc command_test.cc decoder_test.cc faults_test.cc
                  files_test.cc library_test.cc ownership_test.cc process_test.cc transport_test.cc
                  workspace.cc
-         DEPS mla_client mla_client_files mla_server_process)
+         DEPS mla_client mla_client_files mla_server_process
+         SLOW *AThousandInterrupts* CommandTest.Decodes* TransportTest.Bench*)
 target_compile_definitions(client_test PRIVATE MLA_PYTHON="${python}")
 add_dependencies(client_test mla-client mla-server)
+
+# Apart from the library, which needs gRPC, so that it can run under TSan.
+mla_test(client_poller_test SOURCES poller_test.cc "${PROJECT_SOURCE_DIR}/client/lib/poller.cc")
 
 # The C++ side of the fault scenarios that tests/python runs against both clients.
 add_executable(mla-fault-driver fault_driver.cc)
