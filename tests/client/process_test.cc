@@ -5,7 +5,11 @@
 #include <fstream>
 #include <random>
 
+#include "client/lib/forks.h"
 #include "tests/client/decoding.h"
+
+// LeakSanitizer asks this at exit. A child frees nothing of its parent's, on purpose.
+extern "C" int __lsan_is_turned_off() { return mla::InForkedChild() ? 1 : 0; }
 
 namespace mla {
 namespace {
@@ -22,12 +26,11 @@ std::string InChild(const std::function<void(std::ostream&)>& child) {
       std::ofstream report("child");
       child(report);
     }
-    close(STDERR_FILENO);  // The leak checker would list what the parent's other threads hold.
     std::exit(EXIT_SUCCESS);
   }
   int status = 0;
   EXPECT_EQ(waitpid(pid, &status, 0), pid);
-  EXPECT_TRUE(WIFEXITED(status)) << "the child hung or crashed";
+  EXPECT_EQ(status, 0) << "the child hung or crashed";
   std::ifstream report("child");
   return {std::istreambuf_iterator<char>(report), {}};
 }
