@@ -159,6 +159,7 @@ TEST_F(ArgumentsTest, PagedTensors) {
   Refuses(kRun, args_.kv_scale_stride, -4, "kv_scale_stride is -4");
   Refuses(kRun, args_.kv_indices, nullptr, "kv_indices is NULL");
   Refuses(kRun, args_.kv_indices_count, 1, "kv_indices_count is 1, expected 2 to");
+  Refuses(kRun, args_.output_dtype, 2, "output_dtype is 2, expected MLA_OUTPUT_BF16 or");
   for (const double scale : {0.0, -1.0, 1e-60, 1e60, double{NAN}}) {
     Refuses(kRun, args_.softmax_scale, scale, "softmax_scale is ");
   }
@@ -180,6 +181,14 @@ TEST_F(ArgumentsTest, TensorsOfOtherLayouts) {
   ASSERT_EQ(Create(), MLA_OK);
   ASSERT_EQ(Update(), MLA_OK);
   ExpectRefused(RunPlan(), "kv_scales is set, expected NULL for a bf16 cache");
+}
+
+TEST_F(ArgumentsTest, AnOlderStructLacksTheOutputDtype) {
+  ASSERT_EQ(Create(), MLA_OK);
+  ASSERT_EQ(Update(), MLA_OK);
+  args_.struct_size = offsetof(mla_run_args, output_dtype);
+  args_.output_dtype = 77;
+  EXPECT_EQ(RunPlan(), MLA_OK);
 }
 
 TEST_F(ArgumentsTest, ANewerStructIsTakenUnlessItUsesItsNewFields) {

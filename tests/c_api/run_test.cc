@@ -160,6 +160,13 @@ class LibraryTest : public testing::TestWithParam<const char*> {
     return static_cast<T*>(address);
   }
 
+  template <typename T>
+  void Download(std::vector<T>& to, const void* from) {
+    const Stream stream = device_->stream();
+    ASSERT_TRUE(device_->CopyToHost(stream, to.data(), from, to.size() * sizeof(T)).ok());
+    ASSERT_EQ(device_->Synchronize(stream), absl::OkStatus());
+  }
+
   OwnedDevice handle_;
   Device* device_ = nullptr;
   OwnedPlan plan_;
@@ -180,13 +187,6 @@ class LibraryTest : public testing::TestWithParam<const char*> {
     ASSERT_TRUE(
         device_->CopyToDevice(stream, const_cast<void*>(to), from.data(), from.size() * sizeof(T))
             .ok());
-    ASSERT_EQ(device_->Synchronize(stream), absl::OkStatus());
-  }
-
-  template <typename T>
-  void Download(std::vector<T>& to, const void* from) {
-    const Stream stream = device_->stream();
-    ASSERT_TRUE(device_->CopyToHost(stream, to.data(), from, to.size() * sizeof(T)).ok());
     ASSERT_EQ(device_->Synchronize(stream), absl::OkStatus());
   }
 
@@ -262,6 +262,27 @@ TEST_P(LibraryTest, RaggedBatchInEveryLayout) {
     Update({{1, 65}, {0, 9}, {3, 300}, {1, 0}, {3, 2}, {2, 64}});
     CheckLayer();
   }
+}
+
+TEST_P(LibraryTest, Float32OutputsRoundToTheBf16Ones) {
+  Prepare({.kv_format = MLA_KV_FP8,
+           .heads = 3,
+           .max_items = 2,
+           .max_query_tokens = 1,
+           .precision = MLA_PRECISION_BF16},
+          4, 1024);
+  Update({{1, 900}, {1, 5}});
+  CheckLayer();
+  std::vector<uint16_t> codes(args_.query_tokens * 3 * kLatentValues);
+  Download(codes, args_.output);
+
+  std::vector<float> values(codes.size());
+  args_.output = Allocate<float>(values.size());
+  args_.output_dtype = MLA_OUTPUT_F32;
+  ASSERT_EQ(RunPlan(), absl::OkStatus());
+  Download(values, args_.output);
+  EXPECT_TRUE(std::ranges::equal(values, codes, {}, FloatToBf16));
+  EXPECT_FALSE(std::ranges::equal(values, codes, {}, {}, Bf16ToFloat));
 }
 
 TEST_P(LibraryTest, ContiguousCacheMayEndAtTheLastRow) {

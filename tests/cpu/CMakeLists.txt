@@ -6,7 +6,9 @@ target_compile_definitions(mla_cpu_emulated PRIVATE MLA_EMULATE_INTRINSICS
   kAvx512=kEmulatedAvx512 kAvx512Bf16=kEmulatedAvx512Bf16 kAmx=kEmulatedAmx)
 target_compile_options(mla_cpu_emulated PRIVATE -Wno-psabi)
 
-mla_test(cpu_test SOURCES attend_test.cc host_test.cc DEPS mla_cpu_emulated mla_reference)
+mla_test(cpu_test
+  SOURCES attend_test.cc host_test.cc ../kernels/long_context.cc ../kernels/problem.cc
+  DEPS mla_cpu_emulated mla_reference)
 
 add_test(NAME Scripts.Bench
          COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/bench_script_test.sh" "${PROJECT_BINARY_DIR}")

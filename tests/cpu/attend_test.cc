@@ -14,6 +14,7 @@
 #include "kernels/rows/names.h"
 #include "kernels/rows/reference.h"
 #include "tests/cpu/emulated/emulated.h"
+#include "tests/kernels/long_context.h"
 
 namespace mla::cpu {
 namespace {
@@ -229,6 +230,16 @@ TEST_P(CpuAttendTest, NanReachesExactlyTheTokensThatSeeIt) {
     const auto is_nan = [](double value) { return std::isnan(value); };
     EXPECT_EQ(std::ranges::count_if(answer.output, is_nan), 6 * kLatentValues);
     EXPECT_EQ(std::ranges::count_if(answer.lse, is_nan), 6);
+  }
+}
+
+// The sets that this machine has meet a million rows in tests/kernels. For the others, this is as
+// many as their emulation affords.
+TEST(EmulatedSets, ASinkDoesNotSwallowALongContext) {
+  const test::Problem problem = test::SinkProblem(KvFormat::kFp8, 8, 5 * kLapRows);
+  for (const KernelSet* set : kEmulatedSets) {
+    EXPECT_TRUE(test::SolvesAccurately(**OpenDeviceWith(*set, 1), problem, test::kSinkBound))
+        << set->name;
   }
 }
 

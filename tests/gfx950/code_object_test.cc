@@ -8,6 +8,7 @@
 #include "kernels/rows/names.h"
 #include "kernels/self_test.h"
 #include "tests/gfx950/fixtures.h"
+#include "tests/kernels/long_context.h"
 
 namespace mla::gfx950 {
 namespace {
@@ -107,6 +108,13 @@ TEST_F(Compiled, ShortSplitsAndOddLayoutsAreRightToo) {
           << NameOf(shape) << ", pages of " << page_tokens;
     }
   }
+}
+
+// The kernel with the fewest registers to spare.
+TEST_F(Compiled, ASplitOfTwoLapsIsRight) {
+  test::Problem problem = test::SinkProblem(KvFormat::kMxfp4, 17, kLapRows + 1000);
+  problem.softmax_scale = 0.1f;  // So that the second lap counts.
+  EXPECT_TRUE(test::SolvesAccurately(*Open(), problem, test::kSinkBound));
 }
 
 // This also runs the row writer, the reader, the page copy and the reduce.

@@ -2,7 +2,10 @@
 #include <cmath>
 #include <cstring>
 
+#include "kernels/base/status_macros.h"
+#include "kernels/rows/judge.h"
 #include "tests/kernels/devices.h"
+#include "tests/kernels/long_context.h"
 #include "tests/kernels/problem.h"
 
 namespace mla::test {
@@ -23,18 +26,77 @@ class Accuracy : public DeviceTest {
     return {format(), 16, {{EncodeRows(format(), rows_), query_, {kLength}}}, softmax_scale_};
   }
 
-  // In one pass and in three splits; on fast devices also with the kernel for many heads.
-  ::testing::AssertionResult Holds(Problem problem) {
-    for (const auto& [copies, splits] : {std::pair{1, 1}, {1, 3}, {Sized(0, 0, 4), 2}}) {
-      if (copies == 0) continue;
-      for (int copy = 1; copy < copies; ++copy) {
-        problem.items[0].query.insert(problem.items[0].query.end(), query_.begin(), query_.end());
+  // A count of queries that fills each of the device's kernels, and on fast ones two groups too.
+  std::vector<int> Widths() const {
+    if (!device_->info().capabilities.simulated) return {16, 32, 64, 128};
+    return GetParam().kernels == "plain" ? std::vector{16} : std::vector{16, 64};
+  }
+
+  // For long problems, which only a GPU can afford at every width.
+  std::vector<int> LongWidths() const {
+    return device_->info().capabilities.asynchronous ? Widths() : std::vector{Sized(4, 8, 0)};
+  }
+
+  // The precisions that could select a kernel of their own.
+  std::vector<Precision> Precisions() const {
+    using enum Precision;
+    if (device_->info().capabilities.asynchronous) return {kDefault, kBf16, kFp8, kMxfp4};
+    if (GetParam().backend == "cpu" || GetParam().kernels == "plain") return {kDefault};
+    switch (format()) {
+      case KvFormat::kBf16:
+        return {kDefault, kBf16};
+      case KvFormat::kFp8:
+        return {kDefault, kFp8};
+      case KvFormat::kMxfp4:
+        return {kDefault, kFp8, kMxfp4};
+    }
+    return {};
+  }
+
+  // With a rounded query, no bound holds on such data. The answer must still be made of numbers.
+  static ::testing::AssertionResult Keeps(Precision precision, const reference::Answer& actual,
+                                          const reference::Answer& expected) {
+    if (precision == Precision::kDefault) return IsAccurate(actual, expected);
+    if (precision == Precision::kBf16)
+      return IsAccurate(actual, expected, reference::kBf16QueryBound);
+    const auto finite = [](double value) { return std::isfinite(value); };
+    if (std::ranges::all_of(actual.output, finite) && std::ranges::all_of(actual.lse, finite)) {
+      return ::testing::AssertionSuccess();
+    }
+    return ::testing::AssertionFailure() << "the answer is not finite";
+  }
+
+  // The same 16 heads, over and over.
+  static Problem Widened(Problem problem, int heads) {
+    for (Item& item : problem.items) {
+      item.query.resize(static_cast<size_t>(heads) * kRowValues);
+      for (size_t i = 16 * kRowValues; i < item.query.size(); ++i) {
+        item.query[i] = item.query[i - 16 * kRowValues];
       }
-      problem.heads = 16 * copies;
-      problem.fixed_splits = splits;
-      if (!problem.query_scales.empty()) problem.query_scales.resize(problem.heads, 1);
-      ::testing::AssertionResult result = SolvesAccurately(*device_, problem);
-      if (!result) return result << " (" << problem.heads << " heads, " << splits << " splits)";
+    }
+    if (!problem.query_scales.empty()) problem.query_scales.resize(heads, 1);
+    problem.heads = heads;
+    return problem;
+  }
+
+  // With every kernel, in one pass and in three splits.
+  ::testing::AssertionResult Holds(const Problem& narrow) {
+    for (const int heads : Widths()) {
+      Problem problem = Widened(narrow, heads);
+      const reference::Answer expected = Expected(problem);
+      for (const Precision precision : Precisions()) {
+        for (const int splits : {1, 3}) {
+          problem.precision = precision;
+          problem.fixed_splits = splits;
+          const absl::StatusOr<reference::Answer> actual = Solve(*device_, problem);
+          if (!actual.ok()) return ::testing::AssertionFailure() << actual.status();
+          ::testing::AssertionResult result = Keeps(precision, *actual, expected);
+          if (!result) {
+            return result << " (" << heads << " heads, " << splits << " splits, "
+                          << NameOf(precision) << " precision)";
+          }
+        }
+      }
     }
     return ::testing::AssertionSuccess();
   }
@@ -50,12 +112,12 @@ class Accuracy : public DeviceTest {
     Row(row)[570] = gap / 16 / softmax_scale_;
   }
 
-  double TensorError(Precision precision, int heads) {
-    Problem problem{
-        format(), heads, {NormalItem(format(), 1024, heads, 1, 3)}, 1.0f / 24, precision};
-    const absl::StatusOr<reference::Answer> actual = Solve(*device_, problem);
-    EXPECT_TRUE(actual.ok()) << actual.status();
-    return actual.ok() ? reference::RelativeError(actual->output, Expected(problem).output) : 1;
+  // Holds N(0,1) data to all that `precision` promises.
+  absl::Status JudgeNormal(Precision precision, int heads, int length, float scale) {
+    const Problem problem{
+        format(), heads, {NormalItem(format(), length, heads, 1, 3)}, scale, precision};
+    MLA_ASSIGN_OR_RETURN(const reference::Answer actual, Solve(*device_, problem));
+    return reference::Judge(actual, Expected(problem), precision);
   }
 
  private:
@@ -87,6 +149,37 @@ TEST_P(Accuracy, ScoresThatKeepRisingOrFalling) {
 TEST_P(Accuracy, AllScoresFarBelowZero) {
   for (int row = 0; row < kLength; ++row) Lift(row, -300);
   EXPECT_TRUE(Holds());
+}
+
+// Every row has the same score, whose last place is worth far more than the logarithm of a split's
+// rows. So the splits can be weighed only by their sums.
+TEST_P(Accuracy, HugeScoresThatTie) {
+  std::ranges::fill(query_, 0);
+  for (int head = 0; head < 16; ++head)
+    query_[head * kRowValues + 570] = head % 2 ? 0x1p24f : -0x1p24f;
+  for (int row = 0; row < kLength; ++row) Row(row)[570] = 448;
+  EXPECT_TRUE(Holds());
+}
+
+TEST_P(Accuracy, ASinkDoesNotSwallowALongContext) {
+  for (const int heads : LongWidths()) {
+    Problem problem = SinkProblem(format(), heads, Sized(kLapRows + 1000, 1 << 20, 1 << 20));
+    EXPECT_TRUE(SolvesAccurately(*device_, problem, kSinkBound)) << heads << " heads";
+    if (!device_->info().capabilities.asynchronous) continue;
+    problem.precision = Precision::kBf16;
+    EXPECT_TRUE(SolvesAccurately(*device_, problem, reference::kBf16QueryBound))
+        << heads << " heads";
+  }
+}
+
+TEST_P(Accuracy, LapsOfUnevenWeight) {
+  for (const int queries : LongWidths()) {
+    Problem problem = UnevenLapsProblem(format(), queries / 2);
+    for (problem.fixed_splits = 1; problem.fixed_splits <= Sized(1, 2, 2); ++problem.fixed_splits) {
+      EXPECT_TRUE(SolvesAccurately(*device_, problem))
+          << queries << " queries, " << problem.fixed_splits << " splits";
+    }
+  }
 }
 
 // The sink takes nearly all the weight and adds nothing, so the tiny weights are the whole answer.
@@ -171,27 +264,36 @@ TEST_P(Accuracy, QueryScales) {
 TEST_P(Accuracy, NanReachesItsOwnItemAndNoOther) {
   for (const int column : {3, 575}) {
     Row(200)[column] = NAN;
-    Problem problem = Make();
+    Problem narrow = Make();
     Row(200)[column] = 0;
-    problem.items.push_back(NormalItem(format(), 70, 16, 1, 5));
-    problem.fixed_splits = column == 3 ? 1 : 3;
-    absl::StatusOr<reference::Answer> actual = Solve(*device_, problem);
-    ASSERT_TRUE(actual.ok()) << actual.status();
-    const auto second = actual->output.begin() + 16 * kLatentValues;
-    EXPECT_TRUE(
-        std::all_of(actual->output.begin(), second, [](double x) { return std::isnan(x); }));
-    actual->output.erase(actual->output.begin(), second);
-    actual->lse.erase(actual->lse.begin(), actual->lse.begin() + 16);
-    problem.items.erase(problem.items.begin());
-    EXPECT_TRUE(IsAccurate(*actual, Expected(problem)));
+    narrow.items.push_back(NormalItem(format(), 70, 16, 1, 5));
+    narrow.fixed_splits = column == 3 ? 1 : 3;
+    for (const int heads : Widths()) {
+      SCOPED_TRACE(::testing::Message() << heads << " heads, column " << column);
+      Problem problem = Widened(narrow, heads);
+      absl::StatusOr<reference::Answer> actual = Solve(*device_, problem);
+      ASSERT_TRUE(actual.ok()) << actual.status();
+      const auto second = actual->output.begin() + heads * kLatentValues;
+      EXPECT_TRUE(
+          std::all_of(actual->output.begin(), second, [](double x) { return std::isnan(x); }));
+      actual->output.erase(actual->output.begin(), second);
+      actual->lse.erase(actual->lse.begin(), actual->lse.begin() + heads);
+      problem.items.erase(problem.items.begin());
+      EXPECT_TRUE(IsAccurate(*actual, Expected(problem)));
+    }
   }
 }
 
 TEST_P(Accuracy, CoarserPrecisionsKeepTheirBounds) {
-  for (const int heads : {16, Sized(0, 0, 100)}) {
+  for (const int heads : {16, Sized(17, 32, 32), Sized(0, 0, 100)}) {
     if (heads == 0) continue;
-    EXPECT_LE(TensorError(Precision::kFp8, heads), reference::kFp8Bound) << heads << " heads";
-    EXPECT_LE(TensorError(Precision::kMxfp4, heads), reference::kMxfp4Bound) << heads << " heads";
+    SCOPED_TRACE(::testing::Message() << heads << " heads");
+    EXPECT_EQ(JudgeNormal(Precision::kFp8, heads, 1024, 1.0f / 24), absl::OkStatus());
+    EXPECT_EQ(JudgeNormal(Precision::kMxfp4, heads, 1024, 1.0f / 24), absl::OkStatus());
+    for (const float scale : {1.0f / 24, 0.135234f}) {
+      EXPECT_EQ(JudgeNormal(Precision::kBf16, heads, Sized(200, 1024, 1024), scale),
+                absl::OkStatus());
+    }
   }
 }
 

@@ -1,6 +1,8 @@
 #include "tests/kernels/problem.h"
 
 #include <algorithm>
+#include <cmath>
+#include <map>
 #include <numeric>
 #include <random>
 
@@ -57,6 +59,12 @@ CacheImage LayOut(const Problem& problem) {
       std::copy_n(item.rows.scales.data() + (problem.one_scale ? 0 : row * scale_bytes),
                   scale_bytes, image.scales.data() + slot * layout.scale_stride);
     }
+    if (!item.page_order.empty()) {
+      const auto first = image.page_table.begin() + image.maps.back().table_begin;
+      const std::vector<int32_t> own(first, image.page_table.end());
+      image.page_table.erase(first, image.page_table.end());
+      for (const int32_t page : item.page_order) image.page_table.push_back(own[page]);
+    }
     image.page_table.push_back(kWildPage);
   }
   return image;
@@ -95,6 +103,33 @@ class Guarded {
 template <typename T>
 void Extend(std::vector<T>& to, const std::vector<T>& more) {
   to.insert(to.end(), more.begin(), more.end());
+}
+
+// Attention over the first `visible` rows of an item with a page order. Each page is attended once,
+// and then weighed by how often it is seen.
+reference::Answer AttendRepeatedPages(const Problem& problem, const Item& item, int32_t visible,
+                                      std::span<const double> queries,
+                                      std::span<const double> rows) {
+  std::map<std::pair<size_t, size_t>, int> times;  // By first row and row count.
+  const int32_t page_tokens = problem.page_tokens;
+  for (int32_t row = 0; row < visible; row += page_tokens) {
+    ++times[{item.page_order[row / page_tokens] * page_tokens,
+             std::min(page_tokens, visible - row)}];
+  }
+  reference::Answer all = reference::Attend(queries, rows.first(0), problem.softmax_scale);
+  for (const auto& [run, count] : times) {
+    const reference::Answer page =
+        reference::Attend(queries, rows.subspan(run.first * kRowValues, run.second * kRowValues),
+                          problem.softmax_scale);
+    for (size_t query = 0; query < all.lse.size(); ++query) {
+      const double earlier = std::exp(all.lse[query] - page.lse[query]);
+      for (size_t i = query * kLatentValues; i < (query + 1) * kLatentValues; ++i) {
+        all.output[i] = (earlier * all.output[i] + count * page.output[i]) / (earlier + count);
+      }
+      all.lse[query] = page.lse[query] + std::log(earlier + count);
+    }
+  }
+  return all;
 }
 
 }  // namespace
@@ -205,10 +240,13 @@ reference::Answer Expected(const Problem& problem) {
     }
     const size_t token_values = static_cast<size_t>(problem.heads) * kRowValues;
     for (size_t token = 0; token < item.visible.size(); ++token) {
-      const reference::Answer answer = reference::Attend(
-          std::span(query).subspan(token * token_values, token_values),
-          std::span(rows).first(static_cast<size_t>(item.visible[token]) * kRowValues),
-          problem.softmax_scale);
+      const auto queries = std::span(query).subspan(token * token_values, token_values);
+      const size_t visible = item.visible[token];
+      const reference::Answer answer =
+          item.page_order.empty()
+              ? reference::Attend(queries, std::span(rows).first(visible * kRowValues),
+                                  problem.softmax_scale)
+              : AttendRepeatedPages(problem, item, item.visible[token], queries, rows);
       Extend(all.output, answer.output);
       Extend(all.lse, answer.lse);
     }
@@ -217,7 +255,7 @@ reference::Answer Expected(const Problem& problem) {
 }
 
 ::testing::AssertionResult IsAccurate(const reference::Answer& actual,
-                                      const reference::Answer& expected) {
+                                      const reference::Answer& expected, double bound) {
   if (actual.lse.size() != expected.lse.size() || actual.output.size() != expected.output.size()) {
     return ::testing::AssertionFailure() << "the sizes differ";
   }
@@ -225,8 +263,7 @@ reference::Answer Expected(const Problem& problem) {
     const double error = reference::RelativeError(
         std::span(actual.output).subspan(query * kLatentValues, kLatentValues),
         std::span(expected.output).subspan(query * kLatentValues, kLatentValues));
-    if (error > reference::kDefaultBound ||
-        !reference::LseMatches(actual.lse[query], expected.lse[query])) {
+    if (error > bound || !reference::LseMatches(actual.lse[query], expected.lse[query])) {
       return ::testing::AssertionFailure()
              << "query " << query << " has error " << error << " and log-sum-exp "
              << actual.lse[query] << ", expected " << expected.lse[query];
@@ -235,10 +272,10 @@ reference::Answer Expected(const Problem& problem) {
   return ::testing::AssertionSuccess();
 }
 
-::testing::AssertionResult SolvesAccurately(Device& device, const Problem& problem) {
+::testing::AssertionResult SolvesAccurately(Device& device, const Problem& problem, double bound) {
   const absl::StatusOr<reference::Answer> actual = Solve(device, problem);
   if (!actual.ok()) return ::testing::AssertionFailure() << actual.status();
-  return IsAccurate(*actual, Expected(problem));
+  return IsAccurate(*actual, Expected(problem), bound);
 }
 
 }  // namespace mla::test

@@ -22,6 +22,8 @@ struct Item {
   EncodedRows rows;
   std::vector<float> query;      // [tokens, heads, 576], to be rounded to bf16.
   std::vector<int32_t> visible;  // [tokens]
+  // If not empty, the sequence is these pages of `rows`, each as often as it is listed.
+  std::vector<int32_t> page_order;
 };
 
 // N(0,1) rows and queries under the causal rule.
@@ -51,9 +53,11 @@ absl::StatusOr<reference::Answer> Solve(Device& device, const Problem& problem);
 
 reference::Answer Expected(const Problem& problem);
 
-// The default precision's promise, for every query.
+// The log-sum-exp's promise, and `bound`, for every query.
 ::testing::AssertionResult IsAccurate(const reference::Answer& actual,
-                                      const reference::Answer& expected);
-::testing::AssertionResult SolvesAccurately(Device& device, const Problem& problem);
+                                      const reference::Answer& expected,
+                                      double bound = reference::kDefaultBound);
+::testing::AssertionResult SolvesAccurately(Device& device, const Problem& problem,
+                                            double bound = reference::kDefaultBound);
 
 }  // namespace mla::test

@@ -1,6 +1,9 @@
 // Every shape and layout within the limits has a kernel that gets it right.
+#include <gmock/gmock.h>
+
 #include <cmath>
 #include <random>
+#include <thread>
 
 #include "kernels/self_test.h"
 #include "tests/kernels/devices.h"
@@ -160,6 +163,20 @@ TEST_P(Shapes, ManyRaggedItems) {
     std::vector<int> lengths(Sized(8, 40, 600));
     for (int& length : lengths) length = std::exp2(random() % 1000 * 0.001 * Sized(7, 9, 10)) - 1;
     EXPECT_TRUE(SolvesAccurately(*device_, WithLengths(lengths, heads))) << heads << " heads";
+  }
+}
+
+TEST_P(Shapes, ADeviceOpenedByIndexServesAnotherThread) {
+  DeviceOptions options = {
+      .backend = GetParam().backend, .kernels = GetParam().kernels, .index = 0};
+  const absl::StatusOr<std::unique_ptr<Device>> device = OpenDevice(options);
+  ASSERT_TRUE(device.ok()) << device.status();
+  std::thread([&] { EXPECT_TRUE(SolvesAccurately(**device, WithLengths({9}, 2))); }).join();
+  for (const int index : {-1, 999}) {
+    options.index = index;
+    EXPECT_THAT(
+        OpenDevice(options).status().ToString(),
+        ::testing::HasSubstr(absl::StrCat("INVALID_ARGUMENT: device is ", index, ", expected 0")));
   }
 }
 

@@ -111,6 +111,7 @@ void AddLogic(Table& table) {
     MLA_OP("and" + width, U64, (U64 a, U64 b), a & b, kNonZero);
     MLA_OP("or" + width, U64, (U64 a, U64 b), a | b, kNonZero);
     MLA_OP("xor" + width, U64, (U64 a, U64 b), a ^ b, kNonZero);
+    MLA_OP("nor" + width, U64, (U64 a, U64 b), ~(a | b), kNonZero);
     MLA_OP("xnor" + width, U64, (U64 a, U64 b), ~(a ^ b), kNonZero);
     MLA_OP("andn2" + width, U64, (U64 a, U64 b), a & ~b, kNonZero);
     MLA_OP("orn2" + width, U64, (U64 a, U64 b), a | ~b, kNonZero);
