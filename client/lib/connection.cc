@@ -177,23 +177,21 @@ std::vector<std::string> ClientConnection::SequenceIds(const v1::DecodeRequest& 
   return ids;
 }
 
-void ClientConnection::RenewRefused(std::vector<std::string> ids) {
+void ClientConnection::RenewRefused(const std::vector<std::string>& ids) {
+  v1::RenewLeasesRequest renewal;
   {
     const MutexLock lock(mutex_);
     if (const Clock::time_point now = Clock::now(); now - renewed_since_ > renewal_interval()) {
       renewed_.clear();
       renewed_since_ = now;
     }
-    std::unordered_set<std::string>& renewed = renewed_;
-    std::erase_if(ids, [&](const std::string& id) { return !renewed.insert(id).second; });
+    for (const std::string& id : ids) {
+      if (renewed_.insert(id).second) renewal.add_sequence_ids(id);
+    }
   }
-  if (ids.empty()) return;
-  if (Supports(v1::FEATURE_RENEW_LEASES)) {
-    v1::RenewLeasesRequest request;
-    request.mutable_sequence_ids()->Add(ids.begin(), ids.end());
-    return Post("RenewLeases", request);
-  }
-  for (const std::string& id : ids) {
+  if (renewal.sequence_ids().empty()) return;
+  if (Supports(v1::FEATURE_RENEW_LEASES)) return Post("RenewLeases", renewal);
+  for (const std::string& id : renewal.sequence_ids()) {
     v1::GetSequenceRequest request;
     request.set_sequence_id(id);
     Post("GetSequence", request);

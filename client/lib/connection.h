@@ -103,7 +103,7 @@ class ClientConnection {
              std::chrono::milliseconds timeout) const;
   absl::StatusOr<Ticket> TakeTicket(std::chrono::milliseconds timeout);
   // The server never sees a call that we refuse, and its caller must not lose a lease by that.
-  void RenewRefused(std::vector<std::string> ids);
+  void RenewRefused(const std::vector<std::string>& ids);
   // Sends a call, and does not wait for its reply.
   void Post(const std::string& method, const Message& request) const;
 
