@@ -4,8 +4,6 @@
 
 #include <utility>
 
-#include "proto/transport.h"
-
 namespace mla {
 
 Dialer::Dialer(std::string target, std::shared_ptr<grpc::ChannelCredentials> credentials,
@@ -61,7 +59,7 @@ void Dialer::Dial() {
     arguments.SetInt(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
     arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);  // No limit.
   }
-  TuneTransport(arguments);
+  arguments.SetInt(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, (1 << 24) - 1);  // The most that HTTP/2 allows.
   line_ = std::make_shared<Line>();
   line_->channel = grpc::CreateCustomChannel(target_, credentials_, arguments);
   silent_since_ = kNever;

@@ -5,7 +5,6 @@
 #include <grpcpp/security/tls_credentials_options.h>
 
 #include "kernels/base/status_macros.h"
-#include "proto/transport.h"
 #include "server/base/errors.h"
 #include "server/grpc/rich_status.h"
 
@@ -37,7 +36,9 @@ class TransportOption final : public grpc::ServerBuilderOption {
   explicit TransportOption(bool reflection) : reflection_(reflection) {}
 
   void UpdateArguments(grpc::ChannelArguments* arguments) override {
-    TuneTransport(*arguments);
+    // The largest frames that HTTP/2 allows. The windows are left to gRPC's probing, without which
+    // a connection's stays at 64 KiB, whatever its streams' are.
+    arguments->SetInt(GRPC_ARG_HTTP2_MAX_FRAME_SIZE, (1 << 24) - 1);
     arguments->SetInt(GRPC_ARG_ENABLE_PER_MESSAGE_DECOMPRESSION, 0);  // See inflate.h.
     // Never cut a caller off for its keepalive pings, which cost less than any call.
     arguments->SetInt(GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0);
