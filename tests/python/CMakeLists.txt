@@ -1,12 +1,19 @@
 set(python "${PROJECT_SOURCE_DIR}/.venv-test/bin/python")
-foreach(suite IN ITEMS Client Models Install)
-  string(TOLOWER "${suite}" folder)
-  add_test(NAME Python.${suite}
+
+# python_test(NAME LABELS pytest-argument...)
+function(python_test name labels)
+  add_test(NAME Python.${name}
            COMMAND sh -c [[test -x "$0" || { echo "No $0: run scripts/test"; exit 77; }; "$0" "$@"]]
-                   "${python}" -m pytest "${folder}"
+                   "${python}" -m pytest ${ARGN}
            WORKING_DIRECTORY "${CMAKE_CURRENT_SOURCE_DIR}")
   # Each compiles the contract into the source tree.
-  set_tests_properties(Python.${suite} PROPERTIES TIMEOUT 900 SKIP_RETURN_CODE 77
-                       RESOURCE_LOCK python_package
+  set_tests_properties(Python.${name} PROPERTIES TIMEOUT 900 SKIP_RETURN_CODE 77
+                       RESOURCE_LOCK python_package LABELS "${labels}"
                        ENVIRONMENT "MLA_BIN=${CMAKE_RUNTIME_OUTPUT_DIRECTORY}")
-endforeach()
+endfunction()
+
+python_test(Client "" client -m "not slow")
+python_test(Client.slow slow client -m slow)
+python_test(Scenarios slow scenarios)
+python_test(Install slow install)
+python_test(Models torch models)

@@ -3,6 +3,7 @@
 import collections
 import queue
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -43,6 +44,7 @@ class FaultyProxy(grpc.GenericRpcHandler):
 
     "drop": the call takes effect and its reply is lost.
     "delay": the caller sees a failure, and the request stays in `delayed` until `deliver`.
+    "slow": the call takes a tenth of a second longer.
     "stall": the call takes effect, and its reply waits for `resume` or for the caller to give up.
     (code, message) or (code, message, reason): the call is refused.
 
@@ -56,7 +58,11 @@ class FaultyProxy(grpc.GenericRpcHandler):
         self.delayed = []
         self.stalled = queue.SimpleQueue()
         self._plans = collections.defaultdict(collections.deque)
-        options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
+        options = [
+            ("grpc.enable_http_proxy", 0),
+            ("grpc.max_receive_message_length", -1),
+            ("grpc.initial_reconnect_backoff_ms", 100),
+        ]
         self._channel = grpc.insecure_channel(upstream, options)
         options.append(("grpc.http2.max_ping_strikes", 0))  # Allows any keepalive.
         self._server = grpc.server(ThreadPoolExecutor(32), [self], options=options)
@@ -117,6 +123,8 @@ class FaultyProxy(grpc.GenericRpcHandler):
         if fault == "delay":
             self.delayed.append((method, request))
             context.abort(LOST, "the request is delayed")
+        if fault == "slow":
+            time.sleep(0.1)
         result = self._forward(method, request)
         if fault == "drop":
             context.abort(LOST, "the reply was dropped")

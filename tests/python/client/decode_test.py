@@ -7,7 +7,7 @@ import ml_dtypes
 import mla_client
 import numpy as np
 import pytest
-from mla_client import Encoded
+from mla_client import Encoded, contract
 from reference import (
     BF16,
     SCALE,
@@ -192,6 +192,67 @@ def test_an_answer_that_cannot_be_returned_appends_nothing(server):
         with np.errstate(over="raise"), pytest.raises(FloatingPointError):
             client.decode([sequence], 0, query, too_large, softmax_scale=SCALE)
         assert sequence.lengths == (0, 0)
+
+
+def outlier_case():
+    """One column is 100 times the others, and the servers' parts of it largely cancel."""
+    rows, query = normal(1024), normal(1, 128)
+    rows[:, 3] = (rows[:, 3] * 100).astype(BF16)
+    query[..., 3] = 0
+    return rows, query.astype(BF16)
+
+
+def test_a_spread_sequence_is_as_accurate_as_a_whole_one(connect, three, transport):
+    client = connect(*three, transport=transport)
+    sequence = client.sequence(spread=3, stripe_rows=16)
+    for _ in range(8):
+        rows, query = outlier_case()
+        sequence.write(0, rows, position=0)
+        output, lse = client.decode([sequence], 0, query, softmax_scale=SCALE)
+        assert output.dtype == BF16
+        assert_attends(output[0], lse[0], query[0], rows)
+
+
+@pytest.mark.parametrize("output_dtype", ["float32", np.float32, np.dtype("f4")])
+def test_float32_outputs_are_not_rounded(connect, three, transport, output_dtype):
+    client = connect(*three[:2], transport=transport)
+    sequences = [client.sequence(on=server.address) for server in three[:2]]
+    for sequence in sequences:
+        sequence.write(0, np.repeat([[1.0], [2**-10]], 576, axis=1))
+    query = np.zeros((2, 1, 576), BF16)
+    output, _ = client.decode(sequences, 0, query, softmax_scale=1, output_dtype=output_dtype)
+    assert output.dtype == np.float32
+    np.testing.assert_allclose(output, (1 + 2**-10) / 2, rtol=1e-5)  # bf16 would give a half.
+
+
+def test_precision_bf16_reaches_the_server(connect, proxy, monkeypatch):
+    def note_precision(method, request):
+        if method == "Decode":
+            sent.append(contract.MESSAGES["DecodeRequest"].FromString(request).precision)
+        return forward(method, request)
+
+    sent, forward = [], proxy._forward
+    monkeypatch.setattr(proxy, "_forward", note_precision)
+    client = connect(proxy)
+    (sequence, rows), query = prefilled(client, 100), normal(1, 4)
+    output, lse = client.decode([sequence], 0, query, softmax_scale=SCALE, precision="bf16")
+    assert_attends(output[0], lse[0], query[0], rows, bound=0.02)
+    assert sent == [contract.ENUMS["PRECISION_BF16"]]
+
+
+def test_a_released_server_is_not_asked_for_what_it_lacks(connect, three, make_proxy, caplog):
+    proxies = [make_proxy(server) for server in three[:2]]
+    proxies[0].as_released = True
+    client = connect(*proxies)
+    sequence, _ = prefilled(client, 5, on=proxies[0].address)
+    for newer in ({"precision": "bf16"}, {"output_dtype": "float32"}):
+        with pytest.raises(mla_client.InvalidRequest, match="too old"):
+            client.decode([sequence], 0, normal(1, 1), softmax_scale=SCALE, **newer)
+    assert proxies[0].calls["Decode"] == 0
+    spread, rows = prefilled(client, 9, spread=2, stripe_rows=2)
+    for _ in range(2):
+        [rows] = step(client, [spread], [rows])
+    assert caplog.text.count("spread sequences may pass the accuracy bound") == 1
 
 
 def test_threads_share_a_client(server, transport):

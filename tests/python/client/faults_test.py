@@ -88,6 +88,20 @@ def test_a_retried_create_does_not_adopt_a_stranger_s_sequence(connect, proxy, s
     assert_holds(owner, sequence, 0, rows)
 
 
+def test_nor_one_that_a_stranger_makes_between_its_attempts(connect, proxy, server):
+    client, stranger = connect(proxy), connect(server)
+    proxy.plan("GetSequence", "stall")
+    proxy.plan("CreateSequence", "delay")
+    with ThreadPoolExecutor() as threads:
+        creating = threads.submit(client.sequence, "raced")
+        resume = proxy.wait_for_stall()
+        sequence, rows = prefilled(stranger, 5, "raced")
+        resume()
+        assert isinstance(creating.exception(), mla_client.SequenceExists)
+    client.close()
+    assert_holds(stranger, sequence, 0, rows)
+
+
 def test_what_a_failed_call_leaves_is_released_later(connect, proxy):
     client = connect(proxy, retry_seconds=0)
     proxy.plan("CreateSequence", "drop")
@@ -126,6 +140,7 @@ def test_overload_is_retried_until_the_window_ends(connect, proxy, transport):
     assert proxy.calls["Decode"] < 20 and sequence.lengths[0] == 4 and not sequence.lost
 
 
+@pytest.mark.slow
 def test_a_late_reply_is_not_taken_for_the_next(connect, proxy, transport):
     client = connect(proxy, transport=transport, timeout_seconds=1.5, retry_seconds=0)
     sequence, rows = prefilled(client, 3)
@@ -232,6 +247,25 @@ def test_a_restart_between_the_chunks_of_a_prefill(connect, start_server, make_p
         resume()
         with pytest.raises(mla_client.SequenceLost):
             writing.result()
+
+
+def test_any_news_of_a_restart_marks_the_old_sequences_and_no_new_one(
+    connect, start_server, make_proxy
+):
+    server = start_server()
+    proxy = make_proxy(server)
+    client = connect(proxy, retry_seconds=60)
+    old = [client.sequence() for _ in range(3)]
+    proxy.plan("GetSequence", "stall")  # Between the survey and the create.
+    with ThreadPoolExecutor() as threads:
+        creating = threads.submit(client.sequence, "outlasts the restart")
+        resume = proxy.wait_for_stall()
+        server.restart()
+        resume()
+        new = creating.result()
+    client.info()
+    assert [sequence.lost for sequence in (*old, new)] == [True, True, True, False]
+    step(client, [new], [normal(0)])
 
 
 def test_a_region_that_died_with_its_server_is_not_a_loss(connect, start_server):

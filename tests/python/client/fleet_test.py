@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import mla_client
 import numpy as np
 import pytest
+from grpc import StatusCode
 from mla_client import contract
 from mla_client.blocking_runtime import BlockingRuntime, drive
 from reference import SCALE, assert_holds, normal, pages_used, prefilled, step
@@ -166,6 +167,19 @@ def test_a_sequence_that_fits_nowhere_does_not_hold_up_the_rest(
     assert [sequence.addresses for sequence in sequences] == [(server.address,), (small.address,)]
 
 
+def test_no_sequence_s_trouble_stops_an_evacuation(connect, three, proxy, drain):
+    client = connect(three[1], proxy, retry_seconds=0)
+    sequences = [prefilled(client, 5, on=three[1].address)[0] for _ in range(4)]
+    drain(three[1])
+    overloaded = (StatusCode.RESOURCE_EXHAUSTED, "busy", "OVERLOADED")
+    proxy.plan("WriteKv", overloaded, "drop", (StatusCode.INVALID_ARGUMENT, "a bad row"))
+    with pytest.raises(mla_client.Overloaded):
+        client.evacuate()
+    assert homes(sequences) == {three[1].address: 3, proxy.address: 1}
+    assert client.evacuate() == [sequence.id for sequence in sequences[:3]]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("fills_the_socket", [False, True])
 def test_a_frozen_server_loses_its_sequences_and_frees_them_later(
     connect, start_server, fills_the_socket

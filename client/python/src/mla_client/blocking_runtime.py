@@ -5,8 +5,8 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextlib import suppress
 from typing import Any, cast
 
 import grpc
@@ -31,19 +31,32 @@ __all__ = ["BlockingRuntime", "drive"]
 SOCKET_ROOM_BYTES = 32 << 10  # Less than Linux gives any socket's send buffer by default.
 
 
-@contextmanager
-def _translated() -> Iterator[None]:
+def _translated(function: Callable[[], T]) -> T:
+    """Calls into gRPC.
+
+    Its errors are also its calls, whose destructors would swallow an interrupt if they ran on the
+    main thread. So they are not left in a cycle, or as the context of the error that we raise.
+    """
     try:
-        yield
+        return function()
     except grpc.RpcError as error:
-        raise CallFailed(error.code(), error.details(), error.trailing_metadata()) from None
-    except ValueError:  # The channel has been closed.
-        raise closed_channel() from None
+        error.__traceback__ = None
+        failure = CallFailed(error.code(), error.details(), error.trailing_metadata())
+    except (ValueError, grpc.FutureCancelledError):
+        failure = closed_channel()
+    try:
+        raise failure
+    finally:
+        del failure
+
+
+async def _wait(function: Callable[[], T]) -> T:
+    return await blocking(lambda: _translated(function))
 
 
 async def _wait_for(call: Any, seconds: float) -> Any:
     try:
-        return await blocking(lambda: call.result(seconds + ENDING_SECONDS))
+        return await _wait(lambda: call.result(seconds + ENDING_SECONDS))
     except grpc.FutureTimeoutError:
         raise late_reply(seconds) from None
     finally:
@@ -80,8 +93,7 @@ class BlockingStream:
         self._deadline = time.monotonic() + self._seconds
         self._requests.put(request)
         try:
-            with _translated():
-                reply = await blocking(lambda: next(self._call, None))
+            reply = await _wait(lambda: next(self._call, None))
         except CallFailed:
             if self._expired:
                 raise late_reply(self._seconds) from None
@@ -116,14 +128,14 @@ class BlockingChannel:
             self._was_answered = False
             self._writers += 1
         try:
-            with _translated():
-                if path not in self._methods:
-                    self._methods[path] = self._channel.unary_unary(path)
-                method, options = self._methods[path], {"metadata": metadata, "timeout": seconds}
-                if fits or not _can_start_threads():
-                    reply = await blocking(lambda: method(request, **options))
-                else:
-                    reply = await _wait_for(method.future(request, **options), seconds)
+            if path not in self._methods:
+                self._methods[path] = _translated(lambda: self._channel.unary_unary(path))
+            method, options = self._methods[path], {"metadata": metadata, "timeout": seconds}
+            if fits or not _can_start_threads():
+                reply = await _wait(lambda: method(request, **options))
+            else:
+                future = functools.partial(method.future, request, **options)
+                reply = await _wait_for(_translated(future), seconds)
             self._was_answered = True
             return cast(bytes, reply)
         finally:
@@ -133,8 +145,9 @@ class BlockingChannel:
     def open_stream(self, path: str, metadata: Metadata, seconds: float) -> BlockingStream:
         with self._lock:
             self._writers += 1
-        with _translated():
-            return BlockingStream(self._channel.stream_stream(path), metadata, seconds)
+        return _translated(
+            lambda: BlockingStream(self._channel.stream_stream(path), metadata, seconds)
+        )
 
     async def close(self) -> None:
         # On a thread of its own, because gRPC's close waits for the calls that hang.

@@ -39,6 +39,7 @@ class HandedCall(Generic[T]):
         """Cancels the call, or undoes it if it has ended: its caller will not see the result."""
         try:
             self.task.cancel()
+            self.task.forget_error()
             for undo in self.undos:
                 undo()
         finally:

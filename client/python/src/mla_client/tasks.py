@@ -60,6 +60,10 @@ class Task(Generic[T]):
                     self._advance()
             self.join()
 
+    def forget_error(self) -> None:
+        """Destroys on this thread whatever the error's traceback holds."""
+        self._error = None
+
     def join(self, seconds: float = -1) -> bool:
         if ended := self._unfinished.acquire(timeout=seconds):
             self._unfinished.release()
@@ -88,12 +92,15 @@ class Task(Generic[T]):
                 return self._finish(end.value, None)
             except BaseException as error:
                 return self._finish(None, error)
+            finally:
+                value = None  # An error's traceback holds this frame, which would make a cycle.
             self._turn.release()
             try:
                 resume, value = self._steps.send, wait()
             except BaseException as error:
                 resume, value = self._steps.throw, error
             self._turn.acquire()
+        value = None
         return None
 
     def _finish(self, value: T | None, error: BaseException | None) -> None:
