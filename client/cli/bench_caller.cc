@@ -204,8 +204,8 @@ absl::StatusOr<double> Caller::CheckAnswer(const std::stop_token& stop) {
   const auto request = std::make_shared<v1::DecodeRequest>(*request_);
   request->set_layer(layers_ - 1);
   const int visible = options_.listed_rows > 0 ? 0 : std::min(options_.kv_len, 8192);
-  if (visible > 0) {
-    request->mutable_items(0)->mutable_visible_rows()->Resize(options_.query_tokens, visible);
+  for (int token = 0; visible > 0 && token < options_.query_tokens; ++token) {
+    request->mutable_items(0)->add_visible_rows(visible);
   }
   MLA_ASSIGN_OR_RETURN(const auto answer, Decode(request, stop));
 

@@ -12,8 +12,7 @@ constexpr const char* kReasonKey = "mla.v1.ErrorReason";
 
 v1::ErrorReason ReasonNamed(const std::string& name) {
   v1::ErrorReason reason = v1::ERROR_REASON_UNSPECIFIED;
-  v1::ErrorReason_Parse(name, &reason);
-  return reason;
+  return v1::ErrorReason_Parse(name, &reason) ? reason : v1::ERROR_REASON_UNSPECIFIED;
 }
 
 // The first release sends no reasons. These are its words for the errors that share a status code.
