@@ -22,10 +22,10 @@ struct Entry {
 
 // In the order that "auto" tries them.
 constexpr std::array kBackends = {
-    Entry{"hip", gfx950::OpenDevice, true},
+    Entry{"hip", hip::OpenDevice, true},
     Entry{"cuda", sm90::OpenDevice, true},
     Entry{"cpu", cpu::OpenDevice, true},
-    Entry{"gfx950-sim", gfx950::OpenSimulator, false},
+    Entry{"gfx950-sim", hip::OpenSimulator, false},
 };
 
 }  // namespace

@@ -18,7 +18,7 @@ find_package(Boost REQUIRED COMPONENTS context)
 
 set(code_object "${PROJECT_BINARY_DIR}/mla_gfx950.hsaco")
 # clang writes no dependency file for a device-only build.
-file(GLOB device_sources CONFIGURE_DEPENDS gfx950/* ../args.h ../rows/*.h)
+file(GLOB device_sources CONFIGURE_DEPENDS gfx950/*.h gfx950/*.hip ../args.h ../rows/*.h)
 # No contraction: a fused score * factor - maximum is not 0 at the maximum, and can overflow.
 add_custom_command(
   OUTPUT "${code_object}"
@@ -31,9 +31,9 @@ add_custom_command(
   VERBATIM)
 
 mla_library(mla_hip
-  SOURCES open.cc gfx950/code_object.cc hip_api.cc hip_device.cc sim/instructions.cc
-          sim/kernels.cc sim/lds.cc sim/machine.cc sim/memory.cc sim/runtime.cc
-          sim/workgroup.cc "${code_object}"
+  SOURCES open.cc hip_api.cc hip_device.cc gfx950/code_object.cc gfx950/gfx950_device.cc
+          sim/instructions.cc sim/kernels.cc sim/lds.cc sim/machine.cc sim/memory.cc
+          sim/runtime.cc sim/workgroup.cc "${code_object}"
   DEPS mla_core absl::str_format ${CMAKE_DL_LIBS})
 mla_one_unit(mla_hip gfx950/code_object.cc sim/kernels.cc)
 target_link_libraries(mla_hip PRIVATE Boost::context)

@@ -9,7 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 
-namespace mla::gfx950 {
+namespace mla::hip {
 namespace {
 
 // hipDeviceProp_t changed with ROCm 6, which gave the new call a new symbol and kept the old one.
@@ -80,4 +80,4 @@ HipApi OnGpu(HipApi api, int index) {
   return api;
 }
 
-}  // namespace mla::gfx950
+}  // namespace mla::hip

@@ -49,7 +49,7 @@
   X(hipModuleGetFunction)     \
   X(hipModuleLaunchKernel)
 
-namespace mla::gfx950 {
+namespace mla::hip {
 
 struct GpuIdentity {
   std::string name;
@@ -79,4 +79,4 @@ absl::StatusOr<HipApi> LoadHip(std::span<const char* const> libraries = kHipLibr
 // The same functions, but each first makes GPU `index` the calling thread's current one.
 HipApi OnGpu(HipApi api, int index);
 
-}  // namespace mla::gfx950
+}  // namespace mla::hip

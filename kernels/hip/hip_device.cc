@@ -1,20 +1,14 @@
 #include "kernels/hip/hip_device.h"
 
-#include <algorithm>
-#include <cstring>
 #include <utility>
 
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
-#include "kernels/hip/gfx950/code_object.h"
-#include "kernels/hip/gfx950/costs.h"
-#include "kernels/hip/open.h"
 
 // Calls a function of `api_`, and turns its result into a status that names it.
 #define MLA_HIP(function, ...) ToStatus(api_, api_.function(__VA_ARGS__), #function)
 
-namespace mla::gfx950 {
+namespace mla::hip {
 namespace {
 
 absl::Status ToStatus(const HipApi& api, hipError_t error, const char* what) {
@@ -62,25 +56,14 @@ class HipEvent final : public Event {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<HipDevice>> HipDevice::Create(HipApi api, const std::string& backend,
-                                                             const std::string& kernels) {
-  if (!kernels.empty() && kernels != kTunedKernels && kernels != kPlainKernels) {
-    return absl::InvalidArgumentError(absl::StrCat("kernels is \"", absl::CHexEscape(kernels),
-                                                   "\", but ", backend, " has ", kTunedKernels,
-                                                   " and ", kPlainKernels));
-  }
-  std::unique_ptr<HipDevice> device(new HipDevice(std::move(api)));
-  device->info_.backend = backend;
-  const bool simulated = device->api_.simulated;
-  device->info_.capabilities = {
-      .asynchronous = !simulated, .simulated = simulated, .needs_self_test = true};
-  device->info_.kernels = kernels.empty() ? kTunedKernels : kernels;
-  MLA_RETURN_IF_ERROR(device->Identify());
-  MLA_RETURN_IF_ERROR(device->LoadKernels());
-  return device;
-}
+HipDevice::HipDevice(HipApi api, const std::string& backend)
+    : info_{.backend = backend,
+            .capabilities = {.asynchronous = !api.simulated,
+                             .simulated = api.simulated,
+                             .needs_self_test = true}},
+      api_(std::move(api)) {}
 
-absl::Status HipDevice::Identify() {
+absl::Status HipDevice::Identify(const char* expected, const char* cards) {
   int count = 0;
   if (const absl::Status status = MLA_HIP(hipGetDeviceCount, &count); !status.ok() || count == 0) {
     return absl::UnavailableError(absl::StrCat(
@@ -92,25 +75,28 @@ absl::Status HipDevice::Identify() {
   GpuIdentity identity;
   MLA_RETURN_IF_ERROR(MLA_HIP(get_identity, &identity, current));
   const std::string architecture = identity.architecture.substr(0, identity.architecture.find(':'));
-  if (architecture != "gfx950") {
-    return absl::UnavailableError(
-        absl::StrCat("the GPU (", identity.name, ") is a ", architecture,
-                     ", but the kernels are for gfx950 (MI355X, MI350X)"));
+  if (architecture != expected) {
+    return absl::UnavailableError(absl::StrCat("the GPU (", identity.name, ") is a ", architecture,
+                                               ", but the kernels are for ", expected, " (", cards,
+                                               ")"));
   }
   info_.device_name = identity.name.empty() ? architecture : identity.name;
   return MLA_HIP(hipDeviceGetAttribute, &compute_units_, hipDeviceAttributeMultiprocessorCount,
                  current);
 }
 
-absl::Status HipDevice::LoadKernels() {
+absl::Status HipDevice::Start(const char* architecture, const char* cards,
+                              std::span<const uint8_t> code_object) {
+  MLA_RETURN_IF_ERROR(Identify(architecture, cards));
   for (hipStream_t* stream : {&stream_, &in_stream_, &out_stream_}) {
     MLA_RETURN_IF_ERROR(MLA_HIP(hipStreamCreateWithFlags, stream, hipStreamNonBlocking));
   }
-  MLA_RETURN_IF_ERROR(MLA_HIP(hipModuleLoadData, &module_, CodeObject().data()));
-  for (int i = 0; i < kKernelCount; ++i) {
-    MLA_RETURN_IF_ERROR(MLA_HIP(hipModuleGetFunction, &functions_[i], module_, kKernels[i].name));
-  }
-  return absl::OkStatus();
+  return MLA_HIP(hipModuleLoadData, &module_, code_object.data());
+}
+
+absl::Status HipDevice::AddKernel(const char* name, int threads) {
+  LoadedKernel& kernel = kernels_.emplace_back(LoadedKernel{name, threads});
+  return MLA_HIP(hipModuleGetFunction, &kernel.function, module_, name);
 }
 
 HipDevice::~HipDevice() {
@@ -120,21 +106,6 @@ HipDevice::~HipDevice() {
     MLA_HIP(hipStreamDestroy, stream).IgnoreError();
   }
   if (module_ != nullptr) MLA_HIP(hipModuleUnload, module_).IgnoreError();
-}
-
-bool HipDevice::plain() const { return info_.kernels == kPlainKernels; }
-
-bool HipDevice::FallBack(const std::string& reason) {
-  if (plain()) return false;
-  info_.kernels = kPlainKernels;
-  info_.fallback_reason = reason;
-  return true;
-}
-
-KernelModel HipDevice::Model(const RowLayout& layout, Precision precision,
-                             int32_t max_queries) const {
-  return plain() ? PlainModel(layout, compute_units_)
-                 : TunedModel(ShapeFor(layout, precision, max_queries), compute_units_);
 }
 
 absl::StatusOr<size_t> HipDevice::FreeBytes() const {
@@ -192,59 +163,18 @@ absl::StatusOr<Buffer> HipDevice::Pin(std::span<uint8_t> memory) {
                 [this](uint8_t* pinned) { MLA_HIP(hipHostUnregister, pinned).IgnoreError(); });
 }
 
-absl::Status HipDevice::Launch(Stream stream, Kernel kernel, int64_t workgroups, const void* args) {
-  const KernelInfo info = InfoOf(kernel);
-  if (workgroups > UINT32_MAX / info.threads) {
+absl::Status HipDevice::LaunchKernel(Stream stream, int index, int64_t workgroups,
+                                     const void* args) {
+  const LoadedKernel& kernel = kernels_[index];
+  if (workgroups > UINT32_MAX / kernel.threads) {
     return absl::InvalidArgumentError(absl::StrCat(
-        info.name, " needs ", workgroups, " workgroups, above ", UINT32_MAX / info.threads));
+        kernel.name, " needs ", workgroups, " workgroups, above ", UINT32_MAX / kernel.threads));
   }
   void* parameters[] = {const_cast<void*>(args)};
-  return ToStatus(
-      api_,
-      api_.hipModuleLaunchKernel(functions_[static_cast<int>(kernel)], workgroups, 1, 1,
-                                 info.threads, 1, 1, 0, Native(stream), parameters, nullptr),
-      info.name);
-}
-
-absl::Status HipDevice::UpdateTable(Stream stream, const UpdateTableArgs& args) {
-  return Launch(stream, Kernel::mla_update_table, (args.count - 1) / kLanes + 1, &args);
-}
-
-absl::Status HipDevice::CopyPages(Stream stream, const CopyPagesArgs& args) {
-  return Launch(stream, Kernel::mla_copy_pages, int64_t{args.count} * args.layers, &args);
-}
-
-absl::Status HipDevice::WriteRows(Stream stream, const TransferArgs& args) {
-  return Launch(stream, Kernel::mla_write_rows, args.count, &args);
-}
-
-absl::Status HipDevice::ReadRows(Stream stream, const TransferArgs& args) {
-  return Launch(stream, Kernel::mla_read_rows, args.count, &args);
-}
-
-absl::Status HipDevice::LocateRows(Stream stream, const LocateRowsArgs& args) {
-  return Launch(stream, Kernel::mla_locate_rows, args.count, &args);
-}
-
-absl::Status HipDevice::Attend(Stream stream, const AttendArgs& args) {
-  const Kernel kernel =
-      plain() ? Kernel::mla_attend_plain
-              : KernelFor(ShapeFor(args.cache.layout, args.precision, args.plan.group_queries));
-  MLA_RETURN_IF_ERROR(Launch(stream, kernel, args.plan.worker_count, &args));
-  if (args.plan.merge_count == 0) return absl::OkStatus();
-  // A workgroup for each query that a group could have, and no more than an item has.
-  AttendArgs reduce = args;
-  reduce.plan.group_queries = std::min(args.plan.group_queries, args.plan.max_queries);
-  return Launch(stream, Kernel::mla_reduce,
-                int64_t{args.plan.merge_count} * reduce.plan.group_queries *
-                    ReduceWaves(args.cache.layout, ReduceWays(args.plan.max_split_count)),
-                &reduce);
-}
-
-absl::Status HipDevice::StreamRead(Stream stream, const void* from, size_t bytes) {
-  if (bytes < kChunkBytes) return absl::OkStatus();
-  const StreamArgs args = {static_cast<const uint8_t*>(from), static_cast<int64_t>(bytes)};
-  return Launch(stream, Kernel::mla_stream_read, (args.bytes - 1) / kStreamBytes + 1, &args);
+  return ToStatus(api_,
+                  api_.hipModuleLaunchKernel(kernel.function, workgroups, 1, 1, kernel.threads, 1,
+                                             1, 0, Native(stream), parameters, nullptr),
+                  kernel.name);
 }
 
 absl::StatusOr<bool> HipDevice::Capturing(Stream stream) {
@@ -270,14 +200,4 @@ absl::StatusOr<Device::Work> HipDevice::Capture(Stream stream, Work work) {
       [this, owner, stream] { return MLA_HIP(hipGraphLaunch, owner.get(), Native(stream)); });
 }
 
-absl::Status HipDevice::Probe(int probe, ProbeData& data) {
-  std::memset(data.results, 0, sizeof(data.results));
-  MLA_ASSIGN_OR_RETURN(const Buffer buffer, Allocate(Memory::kDevice, sizeof(data)));
-  MLA_RETURN_IF_ERROR(CopyToDevice(stream(), buffer.get(), &data, sizeof(data)));
-  const ProbeArgs args = {reinterpret_cast<ProbeData*>(buffer.get()), probe};
-  MLA_RETURN_IF_ERROR(Launch(stream(), Kernel::mla_probe, 1, &args));
-  MLA_RETURN_IF_ERROR(CopyToHost(stream(), &data, buffer.get(), sizeof(data)));
-  return Synchronize(stream());
-}
-
-}  // namespace mla::gfx950
+}  // namespace mla::hip

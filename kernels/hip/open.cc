@@ -6,12 +6,14 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
+#include "kernels/hip/gfx950/gfx950_device.h"
 #include "kernels/hip/hip_api.h"
-#include "kernels/hip/hip_device.h"
 #include "kernels/hip/sim/runtime.h"
 
-namespace mla::gfx950 {
+namespace mla::hip {
 namespace {
+
+namespace model = gfx950::model;
 
 absl::StatusOr<model::Defects> DefectsFromEnvironment() {
   const char* variable = std::getenv("MLA_SIM_DEFECT");
@@ -31,7 +33,7 @@ absl::StatusOr<std::unique_ptr<Device>> Open(HipApi api, const char* backend,
     MLA_RETURN_IF_ERROR(CheckDeviceIndex(options, count));
     api = OnGpu(std::move(api), *options.index);
   }
-  return HipDevice::Create(std::move(api), backend, options.kernels);
+  return gfx950::Gfx950Device::Create(std::move(api), backend, options.kernels);
 }
 
 }  // namespace
@@ -46,4 +48,4 @@ absl::StatusOr<std::unique_ptr<Device>> OpenSimulator(const DeviceOptions& optio
   return Open(model::SimulateHip({.defects = defects}), "gfx950-sim", options);
 }
 
-}  // namespace mla::gfx950
+}  // namespace mla::hip

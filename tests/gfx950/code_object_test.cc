@@ -3,7 +3,6 @@
 #include <iterator>
 
 #include "kernels/device_memory.h"
-#include "kernels/hip/open.h"
 #include "kernels/rows/codec.h"
 #include "kernels/rows/names.h"
 #include "kernels/self_test.h"
@@ -127,7 +126,7 @@ TEST_F(Compiled, BothKernelSetsPassTheSelfTest) {
 }
 
 TEST_F(Compiled, RowsMayLieBeyondFourAndEightGibibytes) {
-  const std::unique_ptr<HipDevice> device = Open();
+  const std::unique_ptr<Gfx950Device> device = Open();
   for (const Shape shape : kShapes) {
     if (shape.precision != Precision::kDefault) continue;
     // The model maps only the pages that are touched.

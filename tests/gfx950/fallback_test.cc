@@ -1,5 +1,4 @@
 // The self-test, on a model with a wrong primitive. tests/server has what the server then does.
-#include "kernels/hip/open.h"
 #include "kernels/rows/names.h"
 #include "kernels/self_test.h"
 #include "tests/gfx950/fixtures.h"
@@ -10,7 +9,7 @@ namespace {
 TEST(Fallback, AWrongTransposeLeadsToPlainKernelsThatAnswerRightly) {
   for (const auto& [name, format] : KvFormatsByName()) {
     SCOPED_TRACE(name);
-    const std::unique_ptr<HipDevice> device = OpenModel({{.transposed_read = true}});
+    const std::unique_ptr<Gfx950Device> device = OpenModel({{.transposed_read = true}});
     EXPECT_THAT(MessageOf(SelfTest(*device, PackedLayout(format).Paged(64))),
                 HasSubstr("the error is"));
     EXPECT_EQ(device->info().kernels, kTunedKernels);
@@ -32,7 +31,7 @@ TEST(Fallback, AWrongTransposeLeadsToPlainKernelsThatAnswerRightly) {
 TEST(Fallback, OnlyTheKernelsThatTheFormatUsesAreJudged) {
   const model::Options wrong = {{.fp8_k_order = true}};
   for (const KvFormat format : {KvFormat::kBf16, KvFormat::kMxfp4}) {
-    const std::unique_ptr<HipDevice> device = OpenModel(wrong);
+    const std::unique_ptr<Gfx950Device> device = OpenModel(wrong);
     ASSERT_EQ(SelfTestOrFallBack(*device, PackedLayout(format).Paged(1)), absl::OkStatus());
     EXPECT_EQ(device->info().kernels, format == KvFormat::kBf16 ? kTunedKernels : kPlainKernels);
   }
@@ -71,7 +70,7 @@ TEST(Fallback, APrimitiveThatBothSetsUseIsFatal) {
 TEST(Fallback, LackOfMemoryIsNotHeldAgainstTheKernels) {
   HipApi api = model::SimulateHip({});
   api.hipMalloc = [](void**, size_t) { return hipErrorOutOfMemory; };
-  const std::unique_ptr<HipDevice> device = HipDevice::Create(api, "hip", "").value();
+  const std::unique_ptr<Gfx950Device> device = Gfx950Device::Create(api, "hip", "").value();
   EXPECT_TRUE(absl::IsResourceExhausted(SelfTestOrFallBack(*device, kFp8Rows.Paged(64))));
   EXPECT_EQ(device->info().kernels, kTunedKernels);
 }

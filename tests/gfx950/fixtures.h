@@ -8,7 +8,7 @@
 #include <string_view>
 
 #include "kernels/hip/gfx950/code_object.h"
-#include "kernels/hip/hip_device.h"
+#include "kernels/hip/gfx950/gfx950_device.h"
 #include "kernels/hip/sim/runtime.h"
 #include "kernels/rows/judge.h"
 #include "tests/gfx950/interpreter/interpreter.h"
@@ -16,15 +16,17 @@
 
 namespace mla::gfx950 {
 
+using hip::HipApi;
+using hip::LoadHip;
 using ::testing::HasSubstr;
 
 inline std::string MessageOf(const absl::Status& status) { return std::string(status.message()); }
 
 // With one CU, so that one worker goes through all of a problem's splits.
-inline std::unique_ptr<HipDevice> OpenModel(model::Options options = {},
-                                            const std::string& kernels = "") {
+inline std::unique_ptr<Gfx950Device> OpenModel(model::Options options = {},
+                                               const std::string& kernels = "") {
   options.compute_units = 1;
-  return HipDevice::Create(model::SimulateHip(options), "gfx950-sim", kernels).value();
+  return Gfx950Device::Create(model::SimulateHip(options), "gfx950-sim", kernels).value();
 }
 
 inline const char* NameOf(Shape shape) { return InfoOf(KernelFor(shape)).name; }
@@ -76,8 +78,8 @@ class Compiled : public ::testing::Test {
     }
   }
 
-  std::unique_ptr<HipDevice> Open(const model::Options& options = {},
-                                  const std::string& kernels = "") {
+  std::unique_ptr<Gfx950Device> Open(const model::Options& options = {},
+                                     const std::string& kernels = "") {
     return OpenModel(interpreter_.Drive(options), kernels);
   }
 

@@ -21,7 +21,7 @@ TEST(Hip, EverySymbolResolvesInTheInstalledRuntime) {
 
 TEST(Hip, AMachineWithNoAmdGpuIsToldSo) {
   if (std::filesystem::exists("/dev/kfd")) GTEST_SKIP() << "this machine has an AMD GPU driver";
-  const absl::Status status = OpenDevice({}).status();
+  const absl::Status status = hip::OpenDevice({}).status();
   EXPECT_TRUE(absl::IsUnavailable(status));
   EXPECT_THAT(MessageOf(status),
               HasSubstr("finds no AMD GPU; it needs ROCm 7 and access to /dev/kfd"));
@@ -38,7 +38,7 @@ TEST(Hip, AMissingOrIncompleteRuntimeIsNamed) {
 TEST(Hip, AnotherArchitectureIsRefusedByName) {
   for (const std::string name : {"gfx942", "gfx90a", "gfx1100", "gfx9500"}) {
     const absl::Status status =
-        HipDevice::Create(model::SimulateHip({.architecture = name + ":xnack-"}), "hip", "")
+        Gfx950Device::Create(model::SimulateHip({.architecture = name + ":xnack-"}), "hip", "")
             .status();
     EXPECT_TRUE(absl::IsUnavailable(status));
     EXPECT_THAT(MessageOf(status), HasSubstr("is a " + name + ", but the kernels are for gfx950"));
@@ -48,7 +48,7 @@ TEST(Hip, AnotherArchitectureIsRefusedByName) {
 // Makes every call that can fail, apart from those that release something.
 absl::Status UseEverything(const HipApi& api) {
   std::array<uint8_t, 64> host = {};  // Outlives a copy whose wait fails.
-  MLA_ASSIGN_OR_RETURN(const auto device, HipDevice::Create(OnGpu(api, 0), "hip", ""));
+  MLA_ASSIGN_OR_RETURN(const auto device, Gfx950Device::Create(hip::OnGpu(api, 0), "hip", ""));
   const Stream stream = device->stream();
   MLA_RETURN_IF_ERROR(device->FreeBytes().status());
   MLA_RETURN_IF_ERROR(device->Allocate(Memory::kPinned, 64).status());
@@ -96,7 +96,7 @@ TEST(Hip, EveryErrorBecomesAStatus) {
 }
 
 TEST(Hip, AKernelsFaultIsReportedByTheCallsAfterIt) {
-  const std::unique_ptr<HipDevice> device = OpenModel();
+  const std::unique_ptr<Gfx950Device> device = OpenModel();
   const Buffer buffer = device->Allocate(Memory::kDevice, 64).value();
   EXPECT_EQ(device->StreamRead(device->stream(), buffer.get(), 80), absl::OkStatus());
   const absl::Status status = device->Synchronize(device->stream());
@@ -106,7 +106,7 @@ TEST(Hip, AKernelsFaultIsReportedByTheCallsAfterIt) {
 
 TEST(Hip, OnTheModelAStreamSeesAnothersWorkOnlyIfItWaits) {
   for (const bool waits : {true, false}) {
-    const std::unique_ptr<HipDevice> device = OpenModel();
+    const std::unique_ptr<Gfx950Device> device = OpenModel();
     const Stream in = device->copy_streams()->in;
     const Buffer buffer = device->Allocate(Memory::kDevice, 1).value();
     const std::unique_ptr<Event> copied = device->CreateEvent().value();
@@ -123,7 +123,7 @@ TEST(Hip, OnTheModelAStreamSeesAnothersWorkOnlyIfItWaits) {
 }
 
 TEST(Hip, OnTheModelACopyMayNotLeaveThePinnedMemoryThatItStartsIn) {
-  const std::unique_ptr<HipDevice> device = OpenModel();
+  const std::unique_ptr<Gfx950Device> device = OpenModel();
   std::array<uint8_t, 64> host = {};
   const Buffer low = device->Pin(std::span(host).first(32)).value();
   const Buffer high = device->Pin(std::span(host).last(32)).value();
@@ -144,15 +144,16 @@ TEST(Hip, TheGpuIsTheThreadsCurrentOne) {
     *device = kCurrent;
     return hipSuccess;
   };
-  api.get_identity = [](GpuIdentity* identity, int device) {
-    *identity = device == kCurrent ? GpuIdentity{"Ours", "gfx950"} : GpuIdentity{"", "gfx1036"};
+  api.get_identity = [](hip::GpuIdentity* identity, int device) {
+    *identity =
+        device == kCurrent ? hip::GpuIdentity{"Ours", "gfx950"} : hip::GpuIdentity{"", "gfx1036"};
     return hipSuccess;
   };
   api.hipDeviceGetAttribute = [](int* compute_units, hipDeviceAttribute_t, int device) {
     *compute_units = device == kCurrent ? 32 : 2;
     return hipSuccess;
   };
-  const auto device = HipDevice::Create(api, "hip", "");
+  const auto device = Gfx950Device::Create(api, "hip", "");
   ASSERT_TRUE(device.ok()) << device.status();
   EXPECT_EQ((*device)->info().device_name, "Ours");
   EXPECT_EQ((*device)->Model(kFp8Rows, Precision::kDefault, 16).workers, 32);
@@ -162,7 +163,7 @@ TEST(Hip, TheGpuIsTheThreadsCurrentOne) {
 TEST(Hip, AnEventThatIsNotReadyIsNoError) {
   HipApi api = model::SimulateHip({});
   api.hipEventQuery = [](hipEvent_t) { return hipErrorNotReady; };
-  const std::unique_ptr<HipDevice> device = HipDevice::Create(api, "hip", "").value();
+  const std::unique_ptr<Gfx950Device> device = Gfx950Device::Create(api, "hip", "").value();
   EXPECT_EQ(device->CreateEvent().value()->Done(), absl::StatusOr<bool>(false));
 }
 
@@ -176,7 +177,7 @@ TEST(Hip, TheReduceIsLaunchedOnlyForSplitItems) {
     };
     test::Problem problem = ProblemFor(ShapeOf(Kernel::mla_attend_fp8_16), {200});
     problem.fixed_splits = splits;
-    EXPECT_EQ(Attempt(*HipDevice::Create(api, "hip", "").value(), problem), absl::OkStatus());
+    EXPECT_EQ(Attempt(*Gfx950Device::Create(api, "hip", "").value(), problem), absl::OkStatus());
     EXPECT_EQ(launches, splits == 1 ? 1 : 2);
   }
 }

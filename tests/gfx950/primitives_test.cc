@@ -31,8 +31,8 @@ void Deal(const std::string& hex, At at) {
 Case ParseCase(const nlohmann::json& json) {
   std::string name = json["instruction"];
   for (const auto& [key, value] : json["params"].items()) {
-    if (key == "lds_base" || key == "num_bytes") {
-      EXPECT_EQ(value, key == "lds_base" ? kProbeLdsBase : kProbeBufferBytes);
+    if (key == "lds_base") {
+      EXPECT_EQ(value, kProbeLdsBase);
     } else {
       name += " " + key + "=" + value.dump();
     }
@@ -97,7 +97,7 @@ class RandomOperands {
   }
 
   uint32_t MatrixWord(const Probe& probe, int side) {
-    if (probe.primitive == Primitive::kMfmaBf16 || probe.primitive == Primitive::kMfmaBf16Large) {
+    if (probe.primitive == Primitive::kMfmaBf16) {
       const uint32_t low = FloatToBf16(Small());
       return low | uint32_t{FloatToBf16(Small())} << 16;
     }
@@ -111,7 +111,6 @@ class RandomOperands {
     lane.b[0] = random_();
     switch (probe.primitive) {
       case kMfmaBf16:
-      case kMfmaBf16Large:
       case kMfmaFp8:
       case kMfmaLong:
       case kMfmaScaled:
@@ -125,7 +124,6 @@ class RandomOperands {
       case kFp8ToBf16:  // No NaN, whose bits are not specified.
         lane.a[0] = FourOf([&] { return random_() % 127 + random_() % 2 * 128; });
         [[fallthrough]];
-      case kFp4ToFloats:
       case kFp4ToBf16:
         lane.b[0] = BitsOf(Any(20));
         break;
@@ -146,11 +144,9 @@ class RandomOperands {
         lane.a[0] = random_() % (kProbeImageBytes / 8) * 8;
         break;
       case kLoadToLds:
-      case kBufferLoadToLds:
         lane.a[0] = random_() % kLanes * probe.parameters[0];
         break;
       case kSwap:
-      case kDpp:
       case kSubtractHalves:
         break;
     }
@@ -160,7 +156,7 @@ class RandomOperands {
 };
 
 std::vector<Case> ModelledCases() {
-  const std::unique_ptr<HipDevice> model = OpenModel();
+  const std::unique_ptr<Gfx950Device> model = OpenModel();
   RandomOperands operands;
   std::vector<Case> cases;
   for (int i = 0; i < 8 * kProbeCount; ++i) {
@@ -172,12 +168,11 @@ std::vector<Case> ModelledCases() {
 
 // The first difference of each primitive that has one, by its name. `ulps` is the slack of the
 // approximate functions.
-std::map<std::string, std::string> Differences(HipDevice& device, const std::vector<Case>& cases,
-                                               bool only_used, int ulps = 0) {
+std::map<std::string, std::string> Differences(Gfx950Device& device, const std::vector<Case>& cases,
+                                               int ulps = 0) {
   std::map<std::string, std::string> differences;
   for (const Case& expected : cases) {
     const Probe& probe = kProbes[expected.probe];
-    if (only_used && !probe.used) continue;
     ProbeData data = expected.data;
     if (const absl::Status status = device.Probe(expected.probe, data); !status.ok()) {
       differences.emplace(probe.name, status.ToString());
@@ -185,12 +180,13 @@ std::map<std::string, std::string> Differences(HipDevice& device, const std::vec
     const bool approximate = probe.primitive == Primitive::kExp2 ||
                              probe.primitive == Primitive::kLog2 ||
                              probe.primitive == Primitive::kReciprocal;
-    for (int i = 0; i < kLanes * 16; ++i) {
-      const int64_t actual = data.results[i / 16][i % 16];
-      const int64_t right = expected.data.results[i / 16][i % 16];
+    constexpr int kWords = kProbeResultWords;
+    for (int i = 0; i < kLanes * kWords; ++i) {
+      const int64_t actual = data.results[i / kWords][i % kWords];
+      const int64_t right = expected.data.results[i / kWords][i % kWords];
       if (std::abs(actual - right) <= (approximate ? ulps : 0)) continue;
       differences.emplace(probe.name, absl::StrFormat("lane %d, dword %d is %08x, expected %08x",
-                                                      i / 16, i % 16, actual, right));
+                                                      i / kWords, i % kWords, actual, right));
       break;
     }
   }
@@ -201,33 +197,31 @@ using ::testing::IsEmpty;
 
 TEST(Primitives, TheModelPassesTheVectorsBitForBit) {
   const std::vector<Case> cases = RecordedCases();
-  EXPECT_EQ(cases.size(), 37);
-  EXPECT_THAT(Differences(*OpenModel(), cases, /*only_used=*/false), IsEmpty());
+  EXPECT_EQ(cases.size(), 16);
+  EXPECT_THAT(Differences(*OpenModel(), cases), IsEmpty());
 }
 
 TEST(Primitives, VectorsAndRandomOperandsEachExposeAWrongPrimitive) {
   const std::pair<model::Defects, const char*> defects[] = {
-      {{.fp8_k_order = true}, "v_mfma_scale_f32_16x16x128_f8f6f4 fmt_a=4 fmt_b=0 sel_a=0 sel_b=0"},
+      {{.fp8_k_order = true}, "v_mfma_scale_f32_16x16x128_f8f6f4 fmt_a=4 fmt_b=0"},
       {{.transposed_read = true}, "ds_read_b64_tr_b8"},
       {{.shuffle = true}, "ds_bpermute_b32"}};
   for (const std::vector<Case>& cases : {RecordedCases(), ModelledCases()}) {
     for (const auto& [defect, name] : defects) {
-      EXPECT_TRUE(Differences(*OpenModel({defect}), cases, /*only_used=*/true).contains(name))
-          << name;
+      EXPECT_TRUE(Differences(*OpenModel({defect}), cases).contains(name)) << name;
     }
   }
 }
 
 TEST_F(Compiled, EachPrimitiveBecameTheRightInstruction) {
-  EXPECT_THAT(Differences(*Open(), RecordedCases(), /*only_used=*/true), IsEmpty());
-  EXPECT_THAT(Differences(*Open(), ModelledCases(), /*only_used=*/true), IsEmpty());
+  EXPECT_THAT(Differences(*Open(), RecordedCases()), IsEmpty());
+  EXPECT_THAT(Differences(*Open(), ModelledCases()), IsEmpty());
 }
 
-// A primitive that no kernel uses is reported, but may differ.
 TEST(Primitives, TheCardAgreesWithTheModel) {
-  const auto card = []() -> absl::StatusOr<std::unique_ptr<HipDevice>> {
+  const auto card = []() -> absl::StatusOr<std::unique_ptr<Gfx950Device>> {
     MLA_ASSIGN_OR_RETURN(HipApi api, LoadHip());
-    return HipDevice::Create(std::move(api), "hip", "");
+    return Gfx950Device::Create(std::move(api), "hip", "");
   }();
   const char* required = std::getenv("MLA_TEST_BACKEND");
   if (absl::IsUnavailable(card.status()) &&
@@ -235,14 +229,14 @@ TEST(Primitives, TheCardAgreesWithTheModel) {
     GTEST_SKIP() << card.status().message();
   }
   ASSERT_TRUE(card.ok()) << card.status();
-  auto differences = Differences(**card, RecordedCases(), /*only_used=*/false);
+  auto differences = Differences(**card, RecordedCases());
   // Each side is within 1 ulp of the true value.
-  differences.merge(Differences(**card, ModelledCases(), /*only_used=*/false, /*ulps=*/2));
+  differences.merge(Differences(**card, ModelledCases(), /*ulps=*/2));
   for (const Probe& probe : kProbes) {
     const bool agrees = !differences.contains(probe.name);
-    std::cout << absl::StrFormat("%-68s %-6s %s\n", probe.name, probe.used ? "used" : "unused",
+    std::cout << absl::StrFormat("%-52s %s\n", probe.name,
                                  agrees ? "agrees" : differences.at(probe.name));
-    EXPECT_TRUE(agrees || !probe.used) << probe.name;
+    EXPECT_TRUE(agrees) << probe.name;
   }
 }
 

@@ -36,7 +36,6 @@ MLA_DEVICE auto ProbeResult(const ProbeData* data) {
   constexpr Primitive kIs = kProbe.primitive;
   constexpr int kFirst = kProbe.parameters[0];
   constexpr int kSecond = kProbe.parameters[1];
-  constexpr int kThird = kProbe.parameters[2];
   const ProbeLane* lane = data->lanes + Lane();
   [[maybe_unused]] const auto a = LoadOperand<Regs<8>>(lane->a);
   [[maybe_unused]] const auto b = LoadOperand<Regs<8>>(lane->b);
@@ -44,23 +43,17 @@ MLA_DEVICE auto ProbeResult(const ProbeData* data) {
 
   if constexpr (kIs == kMfmaBf16) {
     return MfmaBf16(Half(a, 0), Half(b, 0), c);
-  } else if constexpr (kIs == kMfmaBf16Large) {
-    return MfmaBf16Large(Half(a, 0), Half(b, 0), LoadOperand<Floats<16>>(lane->c));
   } else if constexpr (kIs == kMfmaFp8) {
     return MfmaFp8({a[0], a[1]}, {b[0], b[1]}, c);
   } else if constexpr (kIs == kMfmaLong) {
     return MfmaLong<kFirst, kSecond>(a, b, c);
   } else if constexpr (kIs == kMfmaScaled) {
-    return MfmaScaled<kFirst, kSecond, kThird, kProbe.parameters[3]>(
-        a, Load<uint32_t>(&lane->scale_a), b, Load<uint32_t>(&lane->scale_b), c);
+    return MfmaScaled<kFirst, kSecond>(a, Load<uint32_t>(&lane->scale_a), b,
+                                       Load<uint32_t>(&lane->scale_b), c);
   } else if constexpr (kIs == kSwap) {
     return Swap<kFirst>(a[0], b[0]);
   } else if constexpr (kIs == kShuffle) {
     return Shuffle(b[0], a[0]);
-  } else if constexpr (kIs == kDpp) {
-    return Dpp<kFirst>(b[0], a[0]);
-  } else if constexpr (kIs == kFp4ToFloats) {
-    return Fp4ToFloats(a[0], FloatOf(b[0]));
   } else if constexpr (kIs == kFp4ToBf16) {
     return Fp4ToBf16(a[0], FloatOf(b[0]));
   } else if constexpr (kIs == kFp8ToFloats) {
@@ -86,13 +79,10 @@ MLA_DEVICE auto ProbeResult(const ProbeData* data) {
     }
     Barrier();
     return LdsLoadTransposed<kFirst>(kProbeImage + a[0]);
-  } else if constexpr (kIs == kLoadToLds) {
-    return ProbeLoad([&](int lds) MLA_INLINE_LAMBDA {
-      LoadToLds<kFirst, kSecond, Reuse::kNever, kThird>(lds, data->image + a[0]);
-    });
   } else {
+    static_assert(kIs == kLoadToLds);
     return ProbeLoad([&](int lds) MLA_INLINE_LAMBDA {
-      BufferLoadToLds<kThird>(lds, data->image, kProbeBufferBytes, a[0]);
+      LoadToLds<kFirst, kSecond, Reuse::kNever>(lds, data->image + a[0]);
     });
   }
 }

@@ -125,7 +125,9 @@ class Accumulator {
     const Floats<4>& even = sums_[index & ~1];
     const Floats<4>& odd = sums_[index | 1];
     const int i = 2 * (index % 2);
-    return {even[i], odd[i], even[i + 1], odd[i + 1]};
+    // Or the compiler pairs up these sums in the main loop too, and moves them for every tile.
+    const auto apart = [](float sum) MLA_INLINE_LAMBDA { return FloatOf(Opaque(BitsOf(sum))); };
+    return {apart(even[i]), apart(odd[i]), apart(even[i + 1]), apart(odd[i + 1])};
   }
 
  private:

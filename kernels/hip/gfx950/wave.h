@@ -1,5 +1,5 @@
 // The wave primitives: all that the kernels know of gfx950. wave_hardware.h defines them for the
-// GPU, and model/wave_model.h for the CPU. docs/mi355x.md gives the evidence for each.
+// GPU, and sim/wave_model.h for the CPU. docs/mi355x.md gives the evidence for each.
 //
 // Lane l is in row r = l % 16 of quarter g = l / 16. A lane's operand is one little-endian bit
 // string across its registers. A primitive that takes a Site is a *collective*: all 64 lanes must
@@ -51,19 +51,16 @@ MLA_DEVICE T LdsLoad(LdsAddress address, MLA_SITE);
 template <typename T>
 MLA_DEVICE void LdsStore(LdsAddress address, T value, bool active = true, MLA_SITE);
 // Each lane reads 8 aligned bytes. Laid end to end, a quarter's reads form rows of 16 elements of
-// kBits, and lane r receives column r.
+// kBits (8 or 16), and lane r receives column r.
 template <int kBits>
 MLA_DEVICE Regs<2> LdsLoadTransposed(LdsAddress address, MLA_SITE);
 
 enum class Reuse { kLikely, kNever };
 
-// Starts copying kBytes (1, 4 or 16) from each of the first kActive lanes' `source + kOffset` to
-// `lds + kOffset + max(kBytes, 4) * l`. A byte is zero-extended. `lds` is the same in all lanes.
-template <int kBytes, int kActive = kLanes, Reuse kReuse = Reuse::kLikely, int kOffset = 0>
+// Starts copying kBytes (1, 4 or 16) from each of the first kActive lanes' `source` to
+// `lds + max(kBytes, 4) * l`. A byte is zero-extended. `lds` is the same in all lanes.
+template <int kBytes, int kActive = kLanes, Reuse kReuse = Reuse::kLikely>
 MLA_DEVICE void LoadToLds(int lds, const void* source, MLA_SITE);
-// The same for 16 bytes at `buffer + offset + kOffset`. Dwords past `bytes` arrive as zeros.
-template <int kOffset>
-MLA_DEVICE void BufferLoadToLds(int lds, const void* buffer, int bytes, int offset, MLA_SITE);
 // Returns when all but the wave's kInFlight newest loads into LDS have landed.
 template <int kInFlight>
 MLA_DEVICE void WaitForLoads(MLA_SITE);
@@ -78,27 +75,22 @@ MLA_DEVICE uint32_t Shuffle(uint32_t value, int byte_index, MLA_SITE);
 // kDistance is 16 or 32. Gives (b[l ^ d], b[l]) if l & d, and otherwise (a[l], a[l ^ d]).
 template <int kDistance>
 MLA_DEVICE Regs<2> Swap(uint32_t a, uint32_t b, MLA_SITE);
-// `value` of the lane of the same quarter that kControl picks, or `old` if there is none.
-template <int kControl>
-MLA_DEVICE uint32_t Dpp(uint32_t old, uint32_t value, MLA_SITE);
 
 // D = C + A.B. A lane holds row r of A and column r of B, with k = 8g + j for element j. Element i
 // of C and D is at row 4g + i, column r.
 MLA_DEVICE Floats<4> MfmaBf16(Regs<4> a, Regs<4> b, Floats<4> c, MLA_SITE);
 MLA_DEVICE Floats<4> MfmaFp8(Regs<2> a, Regs<2> b, Floats<4> c, MLA_SITE);
-// 32x32x16: row l % 32, k = 8(l / 32) + j; element i of D is at row 8(i / 4) + 4(l / 32) + i % 4.
-MLA_DEVICE Floats<16> MfmaBf16Large(Regs<4> a, Regs<4> b, Floats<16> c, MLA_SITE);
 // 16x16x128. An E4M3 operand has k = 64(j / 16) + 16g + j % 16; an E2M1 operand has k = 32g + j
 // and fills four registers.
 template <int kFormatA, int kFormatB>
 MLA_DEVICE Floats<4> MfmaLong(Regs<8> a, Regs<8> b, Floats<4> c, MLA_SITE);
-// The same with E8M0 scales. Those of k in [32g, 32g + 32) come from quarter g, whatever it holds.
-template <int kFormatA, int kFormatB, int kByteA = 0, int kByteB = 0>
+// The same with E8M0 scales in the low bytes. Those of k in [32g, 32g + 32) come from quarter g,
+// whatever it holds.
+template <int kFormatA, int kFormatB>
 MLA_DEVICE Floats<4> MfmaScaled(Regs<8> a, uint32_t scale_a, Regs<8> b, uint32_t scale_b,
                                 Floats<4> c, MLA_SITE);
 
 // Widen a register of codes, times the power of two in `scale`'s exponent.
-MLA_DEVICE Floats<8> Fp4ToFloats(uint32_t codes, float scale = 1);
 MLA_DEVICE Regs<4> Fp4ToBf16(uint32_t codes, float scale = 1);
 MLA_DEVICE Floats<4> Fp8ToFloats(uint32_t codes, float scale = 1);
 MLA_DEVICE Regs<2> Fp8ToBf16(uint32_t codes, float scale = 1);

@@ -106,30 +106,29 @@ MLA_DEVICE Regs<2> LdsLoadTransposed(LdsAddress address, Site) {
   using namespace hardware;
   if constexpr (kBits == 16) {
     return As<Regs<2>>(__builtin_amdgcn_ds_read_tr16_b64_v4i16(Lds<Vector<short, 4>>(address)));
-  } else if constexpr (kBits == 8) {
-    return As<Regs<2>>(__builtin_amdgcn_ds_read_tr8_b64_v2i32(Lds<Vector<int, 2>>(address)));
   } else {
-    return As<Regs<2>>(__builtin_amdgcn_ds_read_tr4_b64_v2i32(Lds<Vector<int, 2>>(address)));
+    static_assert(kBits == 8);
+    return As<Regs<2>>(__builtin_amdgcn_ds_read_tr8_b64_v2i32(Lds<Vector<int, 2>>(address)));
   }
 }
 
 // In assembly, because with the builtin the compiler waits for all loads before each transposing
 // read. The first instruction is also the idle cycle that must follow a write of m0.
-#define MLA_LOAD_TO_LDS(width, policy)                                                        \
-  if constexpr (kActive == kLanes) {                                                          \
-    asm volatile("s_nop 0\n global_load_lds_" width " %0, off offset:%2" policy               \
-                 :                                                                            \
-                 : "v"(source), "{m0}"(lds), "n"(kOffset)                                     \
-                 : "memory");                                                                 \
-  } else {                                                                                    \
-    asm volatile("s_bfm_b64 exec, %3, 0\n global_load_lds_" width " %0, off offset:%2" policy \
-                 "\n s_mov_b64 exec, -1"                                                      \
-                 :                                                                            \
-                 : "v"(source), "{m0}"(lds), "n"(kOffset), "n"(kActive)                       \
-                 : "memory");                                                                 \
+#define MLA_LOAD_TO_LDS(width, policy)                                              \
+  if constexpr (kActive == kLanes) {                                                \
+    asm volatile("s_nop 0\n global_load_lds_" width " %0, off" policy               \
+                 :                                                                  \
+                 : "v"(source), "{m0}"(lds)                                         \
+                 : "memory");                                                       \
+  } else {                                                                          \
+    asm volatile("s_bfm_b64 exec, %2, 0\n global_load_lds_" width " %0, off" policy \
+                 "\n s_mov_b64 exec, -1"                                            \
+                 :                                                                  \
+                 : "v"(source), "{m0}"(lds), "n"(kActive)                           \
+                 : "memory");                                                       \
   }
 
-template <int kBytes, int kActive, Reuse kReuse, int kOffset>
+template <int kBytes, int kActive, Reuse kReuse>
 MLA_DEVICE void LoadToLds(int lds, const void* source, Site) {
   if constexpr (kBytes == 1) {
     MLA_LOAD_TO_LDS("ubyte", "")
@@ -143,19 +142,6 @@ MLA_DEVICE void LoadToLds(int lds, const void* source, Site) {
 }
 
 #undef MLA_LOAD_TO_LDS
-
-// In assembly, because LLVM 20 has no builtin for it. The idle cycles follow a write of m0 or of
-// the descriptor.
-template <int kOffset>
-MLA_DEVICE void BufferLoadToLds(int lds, const void* buffer, int bytes, int offset, Site) {
-  const auto address = reinterpret_cast<uintptr_t>(buffer);
-  const hardware::Vector<int, 4> descriptor = {Uniform(address), Uniform(address >> 32 & 0xffff),
-                                               bytes, 0x00020000};
-  asm volatile("s_nop 4\n buffer_load_dwordx4 %0, %1, 0 offen offset:%3 lds"
-               :
-               : "v"(offset), "s"(descriptor), "{m0}"(lds), "n"(kOffset)
-               : "memory");
-}
 
 template <int kInFlight>
 MLA_DEVICE void WaitForLoads(Site) {
@@ -188,11 +174,6 @@ MLA_DEVICE Regs<2> Swap(uint32_t a, uint32_t b, Site) {
   return pair;
 }
 
-template <int kControl>
-MLA_DEVICE uint32_t Dpp(uint32_t old, uint32_t value, Site) {
-  return __builtin_amdgcn_update_dpp(old, value, kControl, 15, 15, false);
-}
-
 MLA_DEVICE Floats<4> MfmaBf16(Regs<4> a, Regs<4> b, Floats<4> c, Site) {
   using namespace hardware;
   return As<Floats<4>>(__builtin_amdgcn_mfma_f32_16x16x32_bf16(
@@ -205,19 +186,13 @@ MLA_DEVICE Floats<4> MfmaFp8(Regs<2> a, Regs<2> b, Floats<4> c, Site) {
       As<long>(a), As<long>(b), As<Vector<float, 4>>(c), 0, 0, 0));
 }
 
-MLA_DEVICE Floats<16> MfmaBf16Large(Regs<4> a, Regs<4> b, Floats<16> c, Site) {
-  using namespace hardware;
-  return As<Floats<16>>(__builtin_amdgcn_mfma_f32_32x32x16_bf16(
-      As<Vector<__bf16, 8>>(a), As<Vector<__bf16, 8>>(b), As<Vector<float, 16>>(c), 0, 0, 0));
-}
-
-template <int kFormatA, int kFormatB, int kByteA, int kByteB>
+template <int kFormatA, int kFormatB>
 MLA_DEVICE Floats<4> MfmaScaled(Regs<8> a, uint32_t scale_a, Regs<8> b, uint32_t scale_b,
                                 Floats<4> c, Site) {
   using namespace hardware;
   return As<Floats<4>>(__builtin_amdgcn_mfma_scale_f32_16x16x128_f8f6f4(
-      As<Vector<int, 8>>(a), As<Vector<int, 8>>(b), As<Vector<float, 4>>(c), kFormatA, kFormatB,
-      kByteA, scale_a, kByteB, scale_b));
+      As<Vector<int, 8>>(a), As<Vector<int, 8>>(b), As<Vector<float, 4>>(c), kFormatA, kFormatB, 0,
+      scale_a, 0, scale_b));
 }
 
 // Two literal zero scales are how the compiler is asked for the unscaled instruction.
@@ -237,12 +212,6 @@ MLA_DEVICE Floats<4> MfmaLong(Regs<8> a, Regs<8> b, Floats<4> c, Site) {
   convert(codes, scale, 0), convert(__builtin_rotateleft32(codes, 16), scale, 3), \
       convert(__builtin_rotateleft32(codes, 16), scale, 0), convert(codes, scale, 3)
 #endif
-
-MLA_DEVICE Floats<8> Fp4ToFloats(uint32_t codes, float scale) {
-  using namespace hardware;
-  return As<Floats<8>>(
-      Array<Vector<float, 2>, 4>{MLA_EACH_BYTE(__builtin_amdgcn_cvt_scalef32_pk_f32_fp4)});
-}
 
 MLA_DEVICE Regs<4> Fp4ToBf16(uint32_t codes, float scale) {
   using namespace hardware;

@@ -9,13 +9,15 @@
 namespace mla::gfx950::model {
 namespace {
 
+constexpr int kSize = 16;  // Rows of A, and columns of B.
+
 // [k][row of A or column of B]
-template <int kSize, int kDepth>
+template <int kDepth>
 using Matrix = std::array<std::array<float, kSize>, kDepth>;
 
-template <int kSize, int kDepth>
+template <int kDepth>
 void Unpack(Wave wave, Regs<8> LaneState::* operand, int format, const Defects& defects,
-            Matrix<kSize, kDepth>& matrix) {
+            Matrix<kDepth>& matrix) {
   constexpr int kElements = kSize * kDepth / kLanes;
   for (int l = 0; l < kLanes; ++l) {
     const auto* bytes = reinterpret_cast<const uint8_t*>(&(wave[l].*operand));
@@ -42,14 +44,14 @@ void Unpack(Wave wave, Regs<8> LaneState::* operand, int format, const Defects& 
 // Two E8M0 scales, whose product a float could not hold.
 double BlockScale(uint8_t a, uint8_t b) { return double{E8m0ToFloat(a)} * E8m0ToFloat(b); }
 
-template <int kSize, int kDepth>
+template <int kDepth>
 void Multiply(Wave wave, const Defects& defects) {
-  Matrix<kSize, kDepth> a;
-  Matrix<kSize, kDepth> b;
-  Unpack<kSize, kDepth>(wave, &LaneState::a, wave[0].instruction.parameters[2], defects, a);
-  Unpack<kSize, kDepth>(wave, &LaneState::b, wave[0].instruction.parameters[3], defects, b);
+  Matrix<kDepth> a;
+  Matrix<kDepth> b;
+  Unpack<kDepth>(wave, &LaneState::a, wave[0].instruction.parameters[1], defects, a);
+  Unpack<kDepth>(wave, &LaneState::b, wave[0].instruction.parameters[2], defects, b);
 
-  constexpr int kRun = kDepth < 32 ? kDepth : 32;  // The k that share a scale.
+  constexpr int kRun = 32;  // The k that share a scale.
   for (int n = 0; n < kSize; ++n) {
     for (int run = 0; run < kDepth / kRun; ++run) {
       std::array<float, kSize> dots = {};
@@ -61,24 +63,11 @@ void Multiply(Wave wave, const Defects& defects) {
         if constexpr (kDepth == 128) {
           dots[m] = dots[m] * BlockScale(wave[m + 16 * run].scale_a, wave[n + 16 * run].scale_b);
         }
-        uint32_t& sum = kSize == 16 ? wave[n + 16 * (m / 4)].c[m % 4]
-                                    : wave[n + 32 * (m / 4 % 2)].c[4 * (m / 8) + m % 4];
+        uint32_t& sum = wave[n + 16 * (m / 4)].c[m % 4];
         sum = BitsOf(FloatOf(sum) + dots[m]);
       }
     }
   }
-}
-
-// The position within a quarter that position `r` reads; outside [0, 16) if there is none.
-int DppSource(int control, int r) {
-  const int n = control & 15;
-  if (control < 0x100) return (r & 12) + (control >> (2 * (r % 4)) & 3);
-  if (control < 0x110) return r + n;
-  if (control < 0x120) return r - n;
-  if (control < 0x130) return (r - n) & 15;
-  if (control == 0x140) return 15 - r;
-  if (control == 0x141) return r ^ 7;
-  return n;
 }
 
 template <int kBits>
@@ -100,14 +89,8 @@ void TransposeElements(Wave wave) {
 }  // namespace
 
 void MultiplyMatrices(Wave wave, const Defects& defects) {
-  switch (wave[0].instruction.parameters[1]) {
-    case 16:
-      return Multiply<32, 16>(wave, defects);
-    case 32:
-      return Multiply<16, 32>(wave, defects);
-    default:
-      return Multiply<16, 128>(wave, defects);
-  }
+  if (wave[0].instruction.parameters[0] == 32) return Multiply<32>(wave, defects);
+  Multiply<128>(wave, defects);
 }
 
 void ShuffleLanes(Wave wave, const Defects& defects) {
@@ -126,23 +109,10 @@ void SwapLanes(Wave wave) {
   }
 }
 
-void MoveWithinQuarters(Wave wave) {
-  for (int l = 0; l < kLanes; ++l) {
-    const int source = DppSource(wave[0].instruction.parameters[0], l % 16);
-    wave[l].c[0] = source >= 0 && source < 16 ? wave[(l & ~15) + source].a[0] : wave[l].b[0];
-  }
-}
-
 void Transpose(Wave wave, const Defects& defects) {
   if (defects.transposed_read) return;
-  switch (wave[0].instruction.parameters[0]) {
-    case 16:
-      return TransposeElements<16>(wave);
-    case 8:
-      return TransposeElements<8>(wave);
-    default:
-      return TransposeElements<4>(wave);
-  }
+  if (wave[0].instruction.parameters[0] == 16) return TransposeElements<16>(wave);
+  TransposeElements<8>(wave);
 }
 
 }  // namespace mla::gfx950::model

@@ -12,7 +12,6 @@ void MultiplyMatrices(Wave wave, const Defects& defects);
 
 void ShuffleLanes(Wave wave, const Defects& defects);
 void SwapLanes(Wave wave);
-void MoveWithinQuarters(Wave wave);
 
 // The exchange that follows a transposing read, whose 8 bytes are in `c`.
 void Transpose(Wave wave, const Defects& defects);

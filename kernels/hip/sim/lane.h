@@ -21,8 +21,7 @@ enum class Op {
   kBarrier,
   kShuffle,
   kSwap,  // Distance.
-  kDpp,   // Control.
-  kMfma,  // Rows of A, depth, format of A, format of B.
+  kMfma,  // Depth, format of A, format of B.
   kExit,
 };
 
@@ -32,7 +31,7 @@ inline constexpr int kBf16Elements = -1;  // A matrix operand's format, beside k
 struct Instruction {
   Op op;
   Site site;
-  std::array<int, 4> parameters;
+  std::array<int, 3> parameters;
 
   bool operator==(const Instruction&) const = default;
 };
@@ -41,13 +40,12 @@ struct LaneState {
   Instruction instruction;
   Regs<8> a;
   Regs<8> b;
-  Regs<16> c;  // Also every instruction's result.
+  Regs<4> c;  // Also every instruction's result.
   uint8_t scale_a;
   uint8_t scale_b;
   bool active;
   int lds;                // An LDS address.
-  const uint8_t* source;  // Of a load into LDS,
-  int source_bytes;       // which is filled up with zeros.
+  const uint8_t* source;  // Of a load into LDS.
   int thread;
   int workgroup;
 };

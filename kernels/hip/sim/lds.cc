@@ -83,7 +83,7 @@ absl::Status Lds::Write(Wave wave, int index, int bytes) {
 }
 
 absl::Status Lds::StartLoad(Wave wave, int index, int bytes) {
-  Load load{wave[0].lds, std::max(bytes, 4)};
+  Load load{wave[0].lds, bytes, std::max(bytes, 4)};
   if (loads_[index].size() == kMaxLoadsInFlight) return Refuse("a 64th load in flight", load.lds);
   for (int l = 0; l < kLanes; ++l) {
     if (wave[l].lds != load.lds) return Refuse("a load whose lanes disagree", wave[l].lds);
@@ -91,7 +91,6 @@ absl::Status Lds::StartLoad(Wave wave, int index, int bytes) {
     MLA_RETURN_IF_ERROR(
         Touch(Access::kLoad, index, load.lds + l * load.lane_bytes, load.lane_bytes));
     load.sources[l] = wave[l].source;
-    load.source_bytes[l] = wave[l].source_bytes;
   }
   loads_[index].push_back(load);
   return absl::OkStatus();
@@ -105,7 +104,7 @@ void Lds::LandLoads(int index, int left_in_flight) {
       if (load.sources[l] == nullptr) continue;
       const int address = load.lds + l * load.lane_bytes;
       std::memset(&bytes_[address], 0, load.lane_bytes);
-      std::memcpy(&bytes_[address], load.sources[l], load.source_bytes[l]);
+      std::memcpy(&bytes_[address], load.sources[l], load.source_bytes);
       for (int dword = address / 4; dword < (address + load.lane_bytes) / 4; ++dword) {
         history_[dword].awaited = false;
         history_[dword].write_epoch = epoch_;

@@ -38,9 +38,9 @@ class Lds {
 
   struct Load {
     int lds;
-    int lane_bytes;
+    int source_bytes;
+    int lane_bytes;                              // At least a dword, which is filled up with zeros.
     std::array<const uint8_t*, kLanes> sources;  // Null for an idle lane.
-    std::array<uint8_t, kLanes> source_bytes;
   };
 
   enum class Access { kRead, kWrite, kLoad };

@@ -17,6 +17,8 @@
 namespace mla::gfx950::model {
 namespace {
 
+using hip::GpuIdentity;
+using hip::HipApi;
 using Clock = std::chrono::steady_clock;
 using Graph = std::vector<std::function<void()>>;
 

@@ -8,6 +8,6 @@ namespace mla::gfx950::model {
 
 // One simulated card, which lives as long as any of the functions. Work runs as late as streams.h
 // says, and as on hardware a kernel's fault is reported by the calls that come after it.
-HipApi SimulateHip(const Options& options);
+hip::HipApi SimulateHip(const Options& options);
 
 }  // namespace mla::gfx950::model

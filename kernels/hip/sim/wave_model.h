@@ -1,4 +1,4 @@
-// The primitives of device/wave.h on the CPU. Each lane is a fiber: a collective leaves its
+// The primitives of gfx950/wave.h on the CPU. Each lane is a fiber: a collective leaves its
 // operands in the lane's state and suspends it, and machine.cc executes the instruction for the
 // whole wave.
 #pragma once
@@ -27,7 +27,7 @@ inline constexpr auto kFp4Values = [] {
 }();
 
 template <typename Result = uint32_t>
-Result Execute(Op op, Site site, std::array<int, 4> parameters = {}) {
+Result Execute(Op op, Site site, std::array<int, 3> parameters = {}) {
   LaneState& lane = *current_lane;
   lane.instruction = {op, site, parameters};
   Issue();
@@ -37,7 +37,7 @@ Result Execute(Op op, Site site, std::array<int, 4> parameters = {}) {
 }
 
 template <typename Operand, typename Sums>
-Sums Mfma(Site site, std::array<int, 4> parameters, Operand a, Operand b, Sums c,
+Sums Mfma(Site site, std::array<int, 3> parameters, Operand a, Operand b, Sums c,
           uint8_t scale_a = 127, uint8_t scale_b = 127) {
   LaneState& lane = *current_lane;
   std::memcpy(&lane.a, &a, sizeof(a));
@@ -46,17 +46,6 @@ Sums Mfma(Site site, std::array<int, 4> parameters, Operand a, Operand b, Sums c
   lane.scale_a = scale_a;
   lane.scale_b = scale_b;
   return Execute<Sums>(Op::kMfma, site, parameters);
-}
-
-inline void StartLoad(Site site, int bytes, bool active, int lds, const void* source, int offset,
-                      int source_bytes) {
-  LaneState& lane = *current_lane;
-  lane.active = active;
-  lane.lds = lds + offset;
-  lane.source = static_cast<const uint8_t*>(source) + offset;
-  lane.source_bytes = source_bytes;
-  if (active && source_bytes > 0) CheckAccess(lane.source, source_bytes, bytes, false);
-  Execute(Op::kLoadToLds, site, {bytes});
 }
 
 // For values that are bf16 already.
@@ -131,16 +120,14 @@ Regs<2> LdsLoadTransposed(LdsAddress address, Site site) {
   return model::Execute<Regs<2>>(model::Op::kLdsLoadTransposed, site, {kBits});
 }
 
-template <int kBytes, int kActive, Reuse kReuse, int kOffset>
+template <int kBytes, int kActive, Reuse kReuse>
 void LoadToLds(int lds, const void* source, Site site) {
-  model::StartLoad(site, kBytes, ThreadIndex() % kLanes < kActive, lds, source, kOffset, kBytes);
-}
-
-template <int kOffset>
-void BufferLoadToLds(int lds, const void* buffer, int bytes, int offset, Site site) {
-  const int inside = std::clamp((bytes - offset - kOffset) & ~3, 0, kChunkBytes);
-  model::StartLoad(site, kChunkBytes, true, lds, static_cast<const uint8_t*>(buffer) + offset,
-                   kOffset, inside);
+  model::LaneState& lane = *model::current_lane;
+  lane.active = ThreadIndex() % kLanes < kActive;
+  lane.lds = lds;
+  lane.source = static_cast<const uint8_t*>(source);
+  if (lane.active) model::CheckAccess(source, kBytes, kBytes, true);
+  model::Execute(model::Op::kLoadToLds, site, {kBytes});
 }
 
 template <int kInFlight>
@@ -164,43 +151,23 @@ Regs<2> Swap(uint32_t a, uint32_t b, Site site) {
   return model::Execute<Regs<2>>(model::Op::kSwap, site, {kDistance});
 }
 
-template <int kControl>
-uint32_t Dpp(uint32_t old, uint32_t value, Site site) {
-  model::current_lane->a[0] = value;
-  model::current_lane->b[0] = old;
-  return model::Execute(model::Op::kDpp, site, {kControl});
-}
-
 inline Floats<4> MfmaBf16(Regs<4> a, Regs<4> b, Floats<4> c, Site site) {
-  return model::Mfma(site, {16, 32, model::kBf16Elements, model::kBf16Elements}, a, b, c);
+  return model::Mfma(site, {32, model::kBf16Elements, model::kBf16Elements}, a, b, c);
 }
 
 inline Floats<4> MfmaFp8(Regs<2> a, Regs<2> b, Floats<4> c, Site site) {
-  return model::Mfma(site, {16, 32, kE4m3, kE4m3}, a, b, c);
-}
-
-inline Floats<16> MfmaBf16Large(Regs<4> a, Regs<4> b, Floats<16> c, Site site) {
-  return model::Mfma(site, {32, 16, model::kBf16Elements, model::kBf16Elements}, a, b, c);
+  return model::Mfma(site, {32, kE4m3, kE4m3}, a, b, c);
 }
 
 template <int kFormatA, int kFormatB>
 Floats<4> MfmaLong(Regs<8> a, Regs<8> b, Floats<4> c, Site site) {
-  return model::Mfma(site, {16, 128, kFormatA, kFormatB}, a, b, c);
+  return model::Mfma(site, {128, kFormatA, kFormatB}, a, b, c);
 }
 
-template <int kFormatA, int kFormatB, int kByteA, int kByteB>
+template <int kFormatA, int kFormatB>
 Floats<4> MfmaScaled(Regs<8> a, uint32_t scale_a, Regs<8> b, uint32_t scale_b, Floats<4> c,
                      Site site) {
-  return model::Mfma(site, {16, 128, kFormatA, kFormatB}, a, b, c, scale_a >> (8 * kByteA),
-                     scale_b >> (8 * kByteB));
-}
-
-inline Floats<8> Fp4ToFloats(uint32_t codes, float scale) {
-  Floats<8> values;
-  for (int i = 0; i < 8; ++i) {
-    values[i] = model::kFp4Values[codes >> (4 * i) & 15] * model::PowerOfTwoIn(scale);
-  }
-  return values;
+  return model::Mfma(site, {128, kFormatA, kFormatB}, a, b, c, scale_a, scale_b);
 }
 
 inline Floats<4> Fp8ToFloats(uint32_t codes, float scale) {
@@ -212,7 +179,11 @@ inline Floats<4> Fp8ToFloats(uint32_t codes, float scale) {
 }
 
 inline Regs<4> Fp4ToBf16(uint32_t codes, float scale) {
-  return model::Narrow(Fp4ToFloats(codes, scale));
+  Floats<8> values;
+  for (int i = 0; i < 8; ++i) {
+    values[i] = model::kFp4Values[codes >> (4 * i) & 15] * model::PowerOfTwoIn(scale);
+  }
+  return model::Narrow(values);
 }
 
 inline Regs<2> Fp8ToBf16(uint32_t codes, float scale) {

@@ -102,9 +102,6 @@ absl::Status Workgroup::Dispatch(Wave wave, int index) {
     case Op::kSwap:
       SwapLanes(wave);
       break;
-    case Op::kDpp:
-      MoveWithinQuarters(wave);
-      break;
     case Op::kMfma:
       MultiplyMatrices(wave, defects);
       break;

@@ -234,8 +234,6 @@ void AddFloats(Table& table) {
          half.value ? PackFp8<true>(a, b, old.value) : PackFp8<false>(a, b, old.value));
   MLA_OP("v_cvt_scalef32_pk_bf16_fp4", U32, (U32 a, float b, Control i), Fp4ToBf16(a, b)[i.value]);
   MLA_OP("v_cvt_scalef32_pk_bf16_fp8", U32, (U32 a, float b, Control i), Fp8ToBf16(a, b)[i.value]);
-  MLA_OP("v_cvt_scalef32_pk_f32_fp4", Floats<2>, (U32 a, float b, Control i),
-         Pair(Fp4ToFloats(a, b), i));
   MLA_OP("v_cvt_scalef32_pk_f32_fp8", Floats<2>, (U32 a, float b, Control i),
          Pair(Fp8ToFloats(a, b), i));
 }

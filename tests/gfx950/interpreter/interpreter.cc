@@ -294,11 +294,9 @@ class Interpreter::Wave {
       return Fault("m0 was written with no idle cycle");
     }
     for (LaneState& lane : lanes_) lane.lds = registers_.Scalar(kM0) + line.Modifier("offset");
-    MLA_RETURN_IF_ERROR(ForAddresses(line, line.operands[0], kChunkBytes,
-                                     [&](int lane, const uint8_t* from, int bytes) {
-                                       lanes_[lane].source = from;
-                                       lanes_[lane].source_bytes = bytes;
-                                     }));
+    MLA_RETURN_IF_ERROR(ForAddresses(
+        line, line.operands[0], kChunkBytes,
+        [&](int lane, const uint8_t* from, int /*bytes*/) { lanes_[lane].source = from; }));
     vector_memory_.Start({}, /*to_lds=*/true);
     return Issue(Op::kLoadToLds, {BytesOf(line.opcode)});
   }
@@ -315,7 +313,7 @@ class Interpreter::Wave {
     for (int i = 0; i < operand.count; ++i) registers_.Vector(operand.index + i, lane) = words[i];
   }
 
-  absl::Status Issue(Op op, std::array<int, 4> parameters = {}, const Operand& result = {}) {
+  absl::Status Issue(Op op, std::array<int, 3> parameters = {}, const Operand& result = {}) {
     const uint64_t exec = registers_.exec();
     if (exec != kAllLanes && (op == Op::kMfma || op == Op::kSwap || op == Op::kLdsLoadTransposed)) {
       return Fault("divergent collective");
@@ -393,8 +391,8 @@ class Interpreter::Wave {
     const size_t depth = line.opcode.rfind('x') + 1;  // As in 16x16x32.
     const int format = line.opcode.ends_with("bf16") ? model::kBf16Elements : kE4m3;
     return Issue(Op::kMfma,
-                 {std::stoi(line.opcode.substr(depth - 3)), std::stoi(line.opcode.substr(depth)),
-                  line.Modifier("cbsz", format), line.Modifier("blgp", format)},
+                 {std::stoi(line.opcode.substr(depth)), line.Modifier("cbsz", format),
+                  line.Modifier("blgp", format)},
                  operands[0]);
   }
 
