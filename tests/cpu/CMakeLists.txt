@@ -8,7 +8,8 @@ target_compile_options(mla_cpu_emulated PRIVATE -Wno-psabi)
 
 mla_test(cpu_test
   SOURCES attend_test.cc host_test.cc ../kernels/long_context.cc ../kernels/problem.cc
-  DEPS mla_cpu_emulated mla_reference)
+  DEPS mla_cpu_emulated mla_reference
+         SLOW */emulated_*)
 
 add_test(NAME Scripts.Bench
          COMMAND "${CMAKE_CURRENT_SOURCE_DIR}/bench_script_test.sh" "${PROJECT_BINARY_DIR}")

@@ -19,7 +19,8 @@ mla_test(gfx950_test
           primitives_test.cc report_test.cc ../kernels/long_context.cc ../kernels/problem.cc
           interpreter/arithmetic.cc interpreter/interpreter.cc interpreter/listing.cc
           "${stem}.notes"
-  DEPS mla_kernels mla_reference nlohmann_json::nlohmann_json)
+  DEPS mla_kernels mla_reference nlohmann_json::nlohmann_json
+  SLOW Compiled.*)
 target_compile_options(gfx950_test PRIVATE -ffp-contract=off)
 target_compile_definitions(gfx950_test PRIVATE MLA_CODE_OBJECT_STEM="${stem}"
                            MLA_VECTORS_DIR="${CMAKE_CURRENT_SOURCE_DIR}/vectors")
