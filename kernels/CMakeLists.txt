@@ -2,7 +2,8 @@ mla_library(mla_reference HOT SOURCES rows/judge.cc rows/reference.cc
             DEPS absl::status absl::str_format)
 
 # What the devices share: the interfaces, the number formats and the planner.
-mla_library(mla_core HOT SOURCES plan/plan.cc rows/foreign_rows.cc rows/host_rows.cc
+mla_library(mla_core HOT
+            SOURCES base/host_limits.cc plan/plan.cc rows/foreign_rows.cc rows/host_rows.cc
             DEPS absl::status absl::statusor absl::strings)
 # Lets the conversions vectorise. Neither flag changes a result.
 set_source_files_properties(rows/foreign_rows.cc rows/host_rows.cc

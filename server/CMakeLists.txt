@@ -6,15 +6,18 @@ find_package(nlohmann_json CONFIG REQUIRED)
 find_package(OpenSSL REQUIRED)
 find_package(ZLIB REQUIRED)
 
-mla_library(mla_executor SOURCES executor/backend.cc executor/staging.cc DEPS mla_core absl::cord)
+mla_library(mla_executor
+  SOURCES executor/backend.cc executor/backend_options.cc executor/staging.cc
+          executor/tensor_view.cc
+  DEPS mla_core absl::cord)
 mla_one_unit(mla_executor)
 
 # Free of gRPC, protobuf and Prometheus, so that it can run under ThreadSanitizer.
 mla_library(mla_engine
-  SOURCES cache/cache.cc cache/cost_model.cc cache/directory.cc cache/page_pool.cc
-          cache/page_table.cc cache/sequence.cc cache/step_builder.cc engine/backlog.cc
-          engine/batcher.cc engine/cache_layout.cc engine/call_order.cc engine/engine.cc
-          engine/engine_thread.cc engine/extent_allocator.cc engine/pace.cc
+  SOURCES base/extent_allocator.cc cache/cache.cc cache/cache_layout.cc cache/cost_model.cc
+          cache/directory.cc cache/page_pool.cc cache/page_table.cc cache/sequence.cc
+          cache/step_builder.cc engine/backlog.cc engine/batcher.cc engine/call_order.cc
+          engine/engine.cc engine/engine_thread.cc engine/pace.cc
   DEPS mla_executor absl::btree absl::flat_hash_map absl::flat_hash_set absl::node_hash_map
        absl::status absl::statusor absl::str_format absl::strings Threads::Threads)
 mla_one_unit(mla_engine)

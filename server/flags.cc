@@ -11,7 +11,7 @@
 #include "absl/strings/str_join.h"
 #include "kernels/base/command_line.h"
 #include "kernels/rows/names.h"
-#include "server/engine/cache_layout.h"
+#include "server/cache/cache_layout.h"
 
 namespace mla {
 namespace {

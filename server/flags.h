@@ -8,7 +8,7 @@
 #include "absl/status/statusor.h"
 #include "kernels/open_device.h"
 #include "kernels/rows/format.h"
-#include "server/engine/clock.h"
+#include "server/base/clock.h"
 #include "server/log.h"
 #include "server/net/access.h"
 #include "server/net/address.h"

@@ -12,10 +12,10 @@
 #include <new>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/base/host_limits.h"
 #include "kernels/base/status_macros.h"
-#include "kernels/cpu/host.h"
 #include "kernels/rows/names.h"
-#include "server/engine/cache_layout.h"
+#include "server/cache/cache_layout.h"
 #include "server/grpc/acceptor.h"
 #include "server/grpc/libraries.h"
 #include "server/grpc/rpc_server.h"
@@ -51,7 +51,7 @@ void ConfigureProcess() {
 }
 
 // Under a CPU quota, those that it pays for.
-int Cores() { return static_cast<int>(cpu::ProcessLimits().cores); }
+int Cores() { return static_cast<int>(ProcessLimits().cores); }
 
 int RpcThreads(const Flags& flags) {
   return flags.rpc_threads > 0 ? flags.rpc_threads : std::clamp(Cores() / 2, 2, 8);

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "server/engine/clock.h"
+#include "server/base/clock.h"
 
 namespace mla {
 

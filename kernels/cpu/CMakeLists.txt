@@ -5,7 +5,7 @@ endif()
 
 # No -m flags: each kernel set names its own instructions, for the reason given in target.h.
 mla_library(mla_cpu HOT
-  SOURCES cpu_device.cc dispatch.cc host.cc results.cc thread_pool.cc ${kernel_sets}
+  SOURCES cpu_device.cc dispatch.cc results.cc thread_pool.cc ${kernel_sets}
   DEPS mla_core absl::function_ref Threads::Threads)
 mla_one_unit(mla_cpu results.cc ${kernel_sets})
 set_source_files_properties(${kernel_sets} PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)

@@ -4,7 +4,7 @@
 
 #include "kernels/base/status_macros.h"
 #include "server/base/errors.h"
-#include "server/engine/cache_layout.h"
+#include "server/cache/cache_layout.h"
 
 namespace mla {
 namespace {
@@ -14,7 +14,7 @@ constexpr absl::StatusCode kOutOfRange = absl::StatusCode::kOutOfRange;
 }  // namespace
 
 Cache::Cache(const BackendOptions& layout, CostModel& costs)
-    : layout_(layout), costs_(costs), pool_(layout), builder_(layout.format, costs) {}
+    : layout_(layout), costs_(costs), pool_(layout), builder_(layout.rows(), costs) {}
 
 void Cache::BeginStep() {
   builder_.Begin();

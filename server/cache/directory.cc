@@ -5,7 +5,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "server/base/errors.h"
-#include "server/engine/cache_layout.h"
+#include "server/cache/cache_layout.h"
 
 namespace mla {
 

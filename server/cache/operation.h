@@ -15,8 +15,8 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
-#include "server/engine/clock.h"
-#include "server/executor/backend.h"
+#include "server/base/clock.h"
+#include "server/executor/step.h"
 
 namespace mla {
 
@@ -117,16 +117,14 @@ struct ReadOp {
   int32_t layer = 0;
   int64_t position = 0;
   int64_t count = 0;
-  uint8_t* data = nullptr;  // As in RowRead. Unused if `count` is above MaxReadRows.
+  HostSpan<uint8_t> data;  // As in RowRead. Unused if `count` is above MaxReadRows.
   uint8_t* scales = nullptr;
-  bool pinned = false;
   Owner owner = Owner::kNone;
 };
 
 // What one query token sees in sparse attention.
 struct ListedRows {
-  const int32_t* positions =
-      nullptr;  // As AttendItem::listed, in memory that no caller can change.
+  HostSpan<const int32_t> positions;  // As AttendItem::listed, where no caller can change them.
   int32_t count = 0;
   uint32_t largest = 0;  // As unsigned, so that a negative one is past any length.
 };
@@ -146,11 +144,10 @@ struct DecodeOp {
   float softmax_scale = 0;
   Precision precision = Precision::kDefault;
   std::vector<Item> items;
-  TensorView query;           // [tokens, heads, 576]
-  uint8_t* output = nullptr;  // bf16 [tokens, heads, 512]
-  uint8_t* lse = nullptr;     // float32 [tokens, heads], or null.
-  bool output_pinned = false;
-  bool listed_pinned = false;
+  QueryView query;           // [tokens, heads, key_width]
+  HostSpan<uint8_t> output;  // [tokens, heads, value_width]
+  uint8_t* lse = nullptr;    // float32 [tokens, heads], or null.
+  OutputType output_type = OutputType::kBf16;
 };
 
 using Operation = std::variant<CreateOp, GetOp, AttachOp, ForkOp, TruncateOp, ReleaseOp, ReserveOp,

@@ -7,6 +7,7 @@
 #include "absl/status/status.h"
 #include "server/cache/page_table.h"
 #include "server/cache/sequence.h"
+#include "server/executor/backend_options.h"
 
 namespace mla {
 

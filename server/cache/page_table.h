@@ -6,8 +6,9 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "server/engine/extent_allocator.h"
-#include "server/executor/backend.h"
+#include "absl/status/statusor.h"
+#include "server/base/extent_allocator.h"
+#include "server/executor/step.h"
 
 namespace mla {
 

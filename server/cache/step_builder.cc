@@ -20,6 +20,7 @@ void StepBuilder::Begin() {
   step_.reads.clear();
   step_.items.clear();
   step_.sparse_items.clear();
+  step_.visible.clear();
   work_ = 0;
   copy_sources_.clear();
   noted_copies_ = 0;
@@ -41,8 +42,9 @@ bool StepBuilder::CanChange(const Sequence& sequence, int32_t kept_pages) const 
 }
 
 bool StepBuilder::SuitsKernel(const DecodeOp& op) const {
-  return !step_.attends() || (op.heads == step_.heads && op.precision == step_.precision &&
-                              op.softmax_scale == step_.softmax_scale);
+  return !step_.attends() ||
+         (op.heads == step_.heads && op.precision == step_.precision &&
+          op.softmax_scale == step_.softmax_scale && op.output_type == step_.output_type);
 }
 
 void StepBuilder::AddWrite(Sequence& sequence, int32_t layer, const NewRows& write, int64_t first,
@@ -57,9 +59,8 @@ void StepBuilder::AddRead(Sequence& sequence, const ReadOp& op, int64_t first, i
   step_.reads.push_back({.where = Locate(sequence, op.layer),
                          .position = static_cast<int32_t>(op.position + first),
                          .count = count,
-                         .data = op.data + first * DataBytes(format_),
-                         .scales = op.scales + first * ScaleBytes(format_),
-                         .pinned = op.pinned});
+                         .data = op.data.subspan(first * rows_.data_bytes()),
+                         .scales = op.scales + first * rows_.scale_bytes()});
 }
 
 // Every pass reads the rows again, so it takes as many tokens as fit in a step. If even one does
@@ -87,6 +88,7 @@ bool StepBuilder::AddAttention(Sequence& sequence, const DecodeOp& op, int64_t r
   step_.heads = op.heads;
   step_.softmax_scale = op.softmax_scale;
   step_.precision = op.precision;
+  step_.output_type = op.output_type;
   const DecodeOp::Item& item = op.items[progress.item];
   const bool sparse = !item.listed_rows.empty();
   const int32_t length = sequence.lengths[op.layer];
@@ -96,18 +98,18 @@ bool StepBuilder::AddAttention(Sequence& sequence, const DecodeOp& op, int64_t r
     spent += work;
     work_ += work;
     const int64_t query = progress.query;
-    std::array<int32_t, kMaxQueryTokens> visible = {};
-    for (int32_t i = 0; i < tokens; ++i) visible[i] = VisibleRows(item, progress.token + i, length);
     (sparse ? step_.sparse_items : step_.items)
         .push_back({.where = Locate(sequence, op.layer),
                     .query_tokens = tokens,
-                    .visible = visible,
-                    .query = op.query.From(query),
-                    .output = op.output + query * kLatentValues * sizeof(uint16_t),
+                    .first_token = static_cast<int32_t>(step_.visible.size()),
+                    .query = op.query.From(query, rows_),
+                    .output = op.output.subspan(query * rows_.output_bytes(op.output_type)),
                     .lse = op.lse == nullptr ? nullptr : op.lse + query * sizeof(float),
-                    .output_pinned = op.output_pinned,
-                    .listed_pinned = op.listed_pinned,
-                    .listed = sparse ? item.listed_rows[progress.token].positions : nullptr});
+                    .listed = sparse ? item.listed_rows[progress.token].positions
+                                     : HostSpan<const int32_t>()});
+    for (int32_t i = 0; i < tokens; ++i) {
+      step_.visible.push_back(VisibleRows(item, progress.token + i, length));
+    }
     progress.token += tokens;
     progress.query += tokens * op.heads;
   }

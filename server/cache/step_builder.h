@@ -7,7 +7,7 @@
 #include "server/cache/cost_model.h"
 #include "server/cache/operation.h"
 #include "server/cache/sequence.h"
-#include "server/executor/backend.h"
+#include "server/executor/step.h"
 
 namespace mla {
 
@@ -24,7 +24,7 @@ namespace mla {
 // Engine thread only.
 class StepBuilder {
  public:
-  StepBuilder(KvFormat format, CostModel& costs) : format_(format), costs_(costs) {}
+  StepBuilder(const RowLayout& rows, CostModel& costs) : rows_(rows), costs_(costs) {}
 
   // Begins an empty step. The last one must have been submitted.
   void Begin();
@@ -61,7 +61,7 @@ class StepBuilder {
   Pass NextPass(const DecodeOp& op, const Progress& progress, int32_t length, int64_t room);
   SequenceLayer Locate(Sequence& sequence, int32_t layer) const;
 
-  const KvFormat format_;
+  const RowLayout rows_;
   CostModel& costs_;
   Step step_;
   int64_t work_ = 0;

@@ -15,12 +15,12 @@ struct Transfer {
   int64_t row_bytes = 1;
 };
 
-Transfer TransferLeft(const Request& request, KvFormat format) {
+Transfer TransferLeft(const Request& request, const RowLayout& rows) {
   if (const auto* op = std::get_if<WriteOp>(&request.operation)) {
-    return {op->write.count - request.progress.rows, DataBytes(op->write.rows.dtype)};
+    return {op->write.count - request.progress.rows, op->write.rows.data_bytes()};
   }
   if (const auto* op = std::get_if<ReadOp>(&request.operation)) {
-    return {op->count - request.progress.rows, DataBytes(format)};
+    return {op->count - request.progress.rows, rows.data_bytes()};
   }
   return {};
 }
@@ -94,7 +94,7 @@ void Batcher::GatherReady(TimePoint now, bool keep_all, Batch& batch, Answers& d
       Leave(request, std::move(wanted), now, dropped);
       continue;
     }
-    const Transfer left = TransferLeft(request, format_);
+    const Transfer left = TransferLeft(request, rows_);
     const bool small = left.rows * left.row_bytes <= kSmallTransferBytes;
     const int64_t rows = small ? left.rows : std::min(left.rows, transfer_room / left.row_bytes);
     const int64_t work = cache_.builder().work() - earlier_work;

@@ -39,8 +39,8 @@ class Batcher {
   // to launch the next, so a smaller one would cost throughput.
   static constexpr int64_t kStepTransferBytes = int64_t{2} << 20;
 
-  Batcher(Cache& cache, KvFormat format, const Pace& pace, Clock::duration max_wait)
-      : cache_(cache), format_(format), pace_(pace), backlog_(pace, max_wait) {}
+  Batcher(Cache& cache, const RowLayout& rows, const Pace& pace, Clock::duration max_wait)
+      : cache_(cache), rows_(rows), pace_(pace), backlog_(pace, max_wait) {}
 
   // RESOURCE_EXHAUSTED under overload. `alone` spares the estimate for one that will not wait.
   absl::Status Add(Request& request, TimePoint now, bool alone);
@@ -72,7 +72,7 @@ class Batcher {
   void MakeReady(Request& request);
 
   Cache& cache_;
-  const KvFormat format_;
+  const RowLayout rows_;
   const Pace& pace_;
   Backlog backlog_;
   CallOrder order_;

@@ -43,7 +43,8 @@ StepReport Describe(const Step& step, int32_t decode_calls, int64_t work) {
   StepReport report = {.decode_calls = decode_calls, .work = work};
   for (const std::vector<AttendItem>* items : {&step.items, &step.sparse_items}) {
     report.items += static_cast<int32_t>(items->size());
-    for (const AttendItem& item : *items) report.rows_read += std::ranges::max(item.visible);
+    for (const AttendItem& item : *items)
+      report.rows_read += std::ranges::max(step.VisibleTo(item));
   }
   for (const RowWrite& write : step.writes) report.rows_written += write.count;
   return report;
@@ -59,7 +60,7 @@ Engine::Engine(Backend& backend, const BackendOptions& layout, EngineObserver ob
       costs_(backend),
       pace_(costs_.LeastStepWork()),
       cache_(layout, costs_),
-      batcher_(cache_, layout.format, pace_, options.max_queue_wait) {
+      batcher_(cache_, layout.rows(), pace_, options.max_queue_wait) {
   stats_ = cache_.stats();
 }
 
@@ -239,13 +240,10 @@ bool Engine::Prefetch(TimePoint now) {
   const Request* request = running_.empty() ? batcher_.lone() : nullptr;
   if (request == nullptr || request->cancelled || now >= request->deadline) return false;
   const auto* op = std::get_if<DecodeOp>(&request->operation);
-  if (op == nullptr || op->items.size() < kPrefetchItems || !op->query.pinned ||
-      op->query.dtype != DType::kBf16) {
+  if (op == nullptr || op->items.size() < kPrefetchItems || !op->query.data.pinned()) {
     return false;
   }
-  size_t tokens = 0;
-  for (const DecodeOp::Item& item : op->items) tokens += item.query_tokens;
-  backend_.Prefetch({op->query.data, tokens * op->heads * DataBytes(DType::kBf16)});
+  backend_.Prefetch(op->query.data);
   return true;
 }
 

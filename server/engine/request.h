@@ -7,8 +7,8 @@
 #include <optional>
 
 #include "absl/status/status.h"
+#include "server/base/clock.h"
 #include "server/cache/operation.h"
-#include "server/engine/clock.h"
 
 namespace mla {
 

@@ -1,9 +1,8 @@
 #include "server/executor/backend.h"
 
 #include <algorithm>
-#include <bit>
+#include <array>
 #include <deque>
-#include <limits>
 #include <type_traits>
 
 #include "absl/strings/str_cat.h"
@@ -14,29 +13,7 @@ namespace mla {
 namespace {
 
 // One chunk runs, one waits behind it, and a third is being filled.
-constexpr int kSlots = 3;
-constexpr int64_t kMinStagingBytes = int64_t{2} << 20;
-constexpr int64_t kMaxStagingBytes = int64_t{1} << 30;
-
-absl::Status CheckRange(const char* name, int64_t value, int64_t low, int64_t high) {
-  if (value >= low && value <= high) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrCat(name, " is ", value, ", expected ", low, " to ", high));
-}
-
-absl::Status CheckOptions(const BackendOptions& options) {
-  constexpr int64_t kMaxSlots = std::numeric_limits<int32_t>::max();
-  MLA_RETURN_IF_ERROR(CheckRange("page_tokens", options.page_tokens, 1, kMaxPageTokens));
-  if (!std::has_single_bit(static_cast<uint32_t>(options.page_tokens))) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("page_tokens is ", options.page_tokens, ", expected a power of two"));
-  }
-  MLA_RETURN_IF_ERROR(CheckRange("layers", options.layers, 1, kMaxSlots));
-  MLA_RETURN_IF_ERROR(
-      CheckRange("pages", options.pages, 1, kMaxSlots / options.layers / options.page_tokens));
-  MLA_RETURN_IF_ERROR(CheckRange("table_entries", options.table_entries, 1, kMaxSlots));
-  return CheckRange("staging_bytes", options.staging_bytes, kMinStagingBytes, kMaxStagingBytes);
-}
+constexpr int kChunksInFlight = 3;
 
 // Lists the copies that move bytes [begin, limit) of a device buffer: the direct ranges, and
 // through `staging` all that lies between them.
@@ -83,7 +60,7 @@ class StreamBackend final : public Backend {
   const DeviceInfo& info() const override { return device_->info(); }
 
   KernelModel Model(Precision precision, int32_t queries) const override {
-    return device_->Model(cache_.layout, precision, queries);
+    return device_->Model(options_.rows(), precision, queries);
   }
 
   absl::StatusOr<Buffer> Pin(std::span<uint8_t> memory) override { return device_->Pin(memory); }
@@ -119,7 +96,16 @@ class StreamBackend final : public Backend {
     kMarks
   };
 
-  struct Slot {
+  struct Pool {
+    int32_t layers;
+    int32_t layer_slots;
+    Buffer rows;
+    Buffer scales;
+    CacheView view = {};
+  };
+
+  // Takes one chunk to the device and back.
+  struct Carrier {
     Buffer input;
     Buffer output;
     uint8_t* device_input = nullptr;
@@ -133,18 +119,19 @@ class StreamBackend final : public Backend {
 
   absl::Status StartPrefetch(std::span<const uint8_t> queries);
   absl::Status Enqueue(const Step& step);
-  absl::Status Launch(const Step& step, const Slot& slot);
-  absl::Status LaunchKernels(const Step& step, const Slot& slot);
+  absl::Status Launch(const Step& step, const Carrier& carrier);
+  absl::Status LaunchRowKernels(const Carrier& carrier);
+  absl::Status LaunchAttention(const Step& step, const Carrier& carrier);
   absl::Status RetireFinished();
   absl::Status RetireOldest();
 
-  Slot& oldest() { return slots_[retired_ % kSlots]; }
-  int32_t layer_slots() const { return options_.pages * options_.page_tokens; }
+  int32_t* page_table() const { return reinterpret_cast<int32_t*>(page_table_.get()); }
+  Carrier& oldest() { return carriers_[retired_ % kChunksInFlight]; }
 
   template <typename Record>
-  static const Record* InInput(const Slot& slot, Section section) {
+  static const Record* InInput(const Carrier& carrier, Section section) {
     if (section.count == 0) return nullptr;
-    return reinterpret_cast<const Record*>(slot.device_input + section.offset);
+    return reinterpret_cast<const Record*>(carrier.device_input + section.offset);
   }
 
   const std::unique_ptr<Device> device_;
@@ -152,14 +139,12 @@ class StreamBackend final : public Backend {
   const BackendOptions options_;
   Stager stager_;
 
-  Buffer rows_;
-  Buffer scales_;
+  std::vector<Pool> pools_;
   Buffer page_table_;
   Buffer scratch_;
   Buffer device_staging_;
-  CacheView cache_ = {};
 
-  std::array<Slot, kSlots> slots_;
+  std::array<Carrier, kChunksInFlight> carriers_;
   std::vector<PinnedCopy> copies_;
   std::span<const uint8_t> prefetched_;  // For the next step.
   uint64_t launched_ = 0;                // Counts of chunks.
@@ -179,140 +164,155 @@ absl::Status StreamBackend::Allocate() {
     buffer = *std::move(result);
     return absl::OkStatus();
   };
-  const RowLayout layout = PackedLayout(options_.format).Paged(options_.page_tokens);
-  const size_t slots = static_cast<size_t>(layer_slots()) * options_.layers;
-  const size_t staging = options_.staging_bytes;
-  size_t scratch_bytes = 0;
-  for (const Precision precision : kPrecisions) {
-    const KernelModel widest = device_->Model(layout, precision, kMaxQueryTokens * kMaxHeads);
-    scratch_bytes = std::max<size_t>(scratch_bytes, MaxScratchBytes(layout, widest));
-  }
   constexpr Memory kDevice = Memory::kDevice;
-  MLA_RETURN_IF_ERROR(allocate(rows_, "the cache", kDevice, slots * layout.data_bytes()));
-  MLA_RETURN_IF_ERROR(
-      allocate(scales_, "the cache's scales", kDevice, slots * layout.scale_bytes()));
   MLA_RETURN_IF_ERROR(
       allocate(page_table_, "the page table", kDevice, options_.table_entries * sizeof(int32_t)));
+  size_t scratch_bytes = 0;
+  for (const PoolOptions& options : options_.pools()) {
+    Pool& pool = pools_.emplace_back(Pool{options.layers, options_.LayerSlots(options)});
+    const RowLayout& rows = options.rows;
+    const size_t count = static_cast<size_t>(pool.layer_slots) * pool.layers;
+    MLA_RETURN_IF_ERROR(allocate(pool.rows, "the cache", kDevice, count * rows.row_stride));
+    MLA_RETURN_IF_ERROR(
+        allocate(pool.scales, "the cache's scales", kDevice, count * rows.scale_stride));
+    pool.view = {pool.rows.get(), pool.scales.get(), page_table(), rows};
+    for (const Precision precision : kPrecisions) {
+      const KernelModel widest = device_->Model(rows, precision, kMaxQueryTokens * kMaxHeads);
+      scratch_bytes = std::max<size_t>(scratch_bytes, MaxScratchBytes(rows, widest));
+    }
+  }
   MLA_RETURN_IF_ERROR(allocate(scratch_, "scratch", kDevice, scratch_bytes));
+  const size_t staging = options_.staging_bytes;
   // On one stream, chunks can share the device's side of the staging.
-  const size_t pairs = copy_streams_ ? kSlots : 1;
+  const size_t pairs = copy_streams_ ? kChunksInFlight : 1;
   const size_t stride = (staging + 255) / 256 * 256;
   MLA_RETURN_IF_ERROR(allocate(device_staging_, "staging", kDevice, 2 * pairs * stride));
-  for (size_t i = 0; i < kSlots; ++i) {
-    Slot& slot = slots_[i];
-    slot.device_input = device_staging_.get() + i % pairs * 2 * stride;
-    slot.device_output = slot.device_input + stride;
-    MLA_RETURN_IF_ERROR(allocate(slot.input, "staging", Memory::kPinned, staging));
-    MLA_RETURN_IF_ERROR(allocate(slot.output, "staging", Memory::kPinned, staging));
-    for (std::unique_ptr<Event>& event : slot.events) {
+  for (size_t i = 0; i < kChunksInFlight; ++i) {
+    Carrier& carrier = carriers_[i];
+    carrier.device_input = device_staging_.get() + i % pairs * 2 * stride;
+    carrier.device_output = carrier.device_input + stride;
+    MLA_RETURN_IF_ERROR(allocate(carrier.input, "staging", Memory::kPinned, staging));
+    MLA_RETURN_IF_ERROR(allocate(carrier.output, "staging", Memory::kPinned, staging));
+    for (std::unique_ptr<Event>& event : carrier.events) {
       MLA_ASSIGN_OR_RETURN(event, device_->CreateEvent());
     }
   }
-  cache_ = {.rows = rows_.get(),
-            .scales = scales_.get(),
-            .page_table = reinterpret_cast<int32_t*>(page_table_.get()),
-            .layout = layout};
   return absl::OkStatus();
 }
 
 absl::Status StreamBackend::StartPrefetch(std::span<const uint8_t> queries) {
-  const Slot& slot = slots_[launched_ % kSlots];
+  const Carrier& carrier = carriers_[launched_ % kChunksInFlight];
   prefetched_ = queries.first(stager_.PrefetchBytes(queries.size()));
-  const PinnedCopy copy = {slot.device_input, prefetched_.data(), prefetched_.size()};
-  MLA_RETURN_IF_ERROR(slot.events[kStarted]->Record(copy_streams_->in));
+  const PinnedCopy copy = {carrier.device_input, prefetched_.data(), prefetched_.size()};
+  MLA_RETURN_IF_ERROR(carrier.events[kStarted]->Record(copy_streams_->in));
   MLA_RETURN_IF_ERROR(device_->CopyPinned(copy_streams_->in, Direction::kToDevice, {&copy, 1}));
-  return slot.events[kPrefetched]->Record(copy_streams_->in);
+  return carrier.events[kPrefetched]->Record(copy_streams_->in);
 }
 
 absl::Status StreamBackend::Enqueue(const Step& step) {
   stager_.Begin(step, std::exchange(prefetched_, {}));
   do {
-    if (launched_ - retired_ == kSlots) {
+    if (launched_ - retired_ == kChunksInFlight) {
       MLA_RETURN_IF_ERROR(oldest().events[kCopiedOut]->Wait());
       MLA_RETURN_IF_ERROR(RetireOldest());
     }
-    Slot& slot = slots_[launched_ % kSlots];
-    stager_.StageNext(slot.input.get(), slot.chunk);
-    slot.ends_step = stager_.done();
-    if (!slot.ends_step && slot.chunk.input_bytes == 0) {
+    Carrier& carrier = carriers_[launched_ % kChunksInFlight];
+    stager_.StageNext(carrier.input.get(), carrier.chunk);
+    carrier.ends_step = stager_.done();
+    if (!carrier.ends_step && carrier.chunk.input_bytes == 0) {
       return absl::InternalError("staging_bytes is too small for one item on this device");
     }
-    slot.copies_in_apart = copy_streams_ && launched_ > retired_;
-    slot.copies_out_apart = copy_streams_ && (launched_ > retired_ || !slot.ends_step);
-    MLA_RETURN_IF_ERROR(Launch(step, slot));
+    carrier.copies_in_apart = copy_streams_ && launched_ > retired_;
+    carrier.copies_out_apart = copy_streams_ && (launched_ > retired_ || !carrier.ends_step);
+    MLA_RETURN_IF_ERROR(Launch(step, carrier));
     ++launched_;
   } while (!stager_.done());
   return absl::OkStatus();
 }
 
-absl::Status StreamBackend::Launch(const Step& step, const Slot& slot) {
-  const Chunk& chunk = slot.chunk;
+absl::Status StreamBackend::Launch(const Step& step, const Carrier& carrier) {
+  const Chunk& chunk = carrier.chunk;
   const Stream own = device_->stream();
   const bool prefetched = chunk.prefetched_bytes > 0;
-  const Stream in = slot.copies_in_apart ? copy_streams_->in : own;
-  const Stream out = slot.copies_out_apart ? copy_streams_->out : own;
+  const Stream in = carrier.copies_in_apart ? copy_streams_->in : own;
+  const Stream out = carrier.copies_out_apart ? copy_streams_->out : own;
   const auto hand_over = [&](Mark ended, Mark started, Stream to) -> absl::Status {
-    MLA_RETURN_IF_ERROR(slot.events[ended]->Precede(to));
-    return slot.events[started]->Record(to);
+    MLA_RETURN_IF_ERROR(carrier.events[ended]->Precede(to));
+    return carrier.events[started]->Record(to);
   };
 
-  if (!prefetched) MLA_RETURN_IF_ERROR(slot.events[kStarted]->Record(in));
-  ListCopies<const uint8_t>(slot.device_input, slot.input.get(), chunk.prefetched_bytes,
+  if (!prefetched) MLA_RETURN_IF_ERROR(carrier.events[kStarted]->Record(in));
+  ListCopies<const uint8_t>(carrier.device_input, carrier.input.get(), chunk.prefetched_bytes,
                             chunk.input_bytes, chunk.direct_inputs, copies_);
   MLA_RETURN_IF_ERROR(device_->CopyPinned(in, Direction::kToDevice, copies_));
-  if (prefetched) MLA_RETURN_IF_ERROR(slot.events[kPrefetched]->Precede(in));
-  MLA_RETURN_IF_ERROR(slot.events[kCopiedIn]->Record(in));
-  if (slot.copies_in_apart) MLA_RETURN_IF_ERROR(hand_over(kCopiedIn, kKernelsStarted, own));
-  MLA_RETURN_IF_ERROR(LaunchKernels(step, slot));
-  MLA_RETURN_IF_ERROR(slot.events[kComputed]->Record(own));
-  if (slot.copies_out_apart) MLA_RETURN_IF_ERROR(hand_over(kComputed, kCopyOutStarted, out));
-  ListCopies(slot.device_output, slot.output.get(), 0, chunk.output_bytes, chunk.direct_outputs,
-             copies_);
+  if (prefetched) MLA_RETURN_IF_ERROR(carrier.events[kPrefetched]->Precede(in));
+  MLA_RETURN_IF_ERROR(carrier.events[kCopiedIn]->Record(in));
+  if (carrier.copies_in_apart) MLA_RETURN_IF_ERROR(hand_over(kCopiedIn, kKernelsStarted, own));
+  MLA_RETURN_IF_ERROR(LaunchRowKernels(carrier));
+  MLA_RETURN_IF_ERROR(LaunchAttention(step, carrier));
+  MLA_RETURN_IF_ERROR(carrier.events[kComputed]->Record(own));
+  if (carrier.copies_out_apart) MLA_RETURN_IF_ERROR(hand_over(kComputed, kCopyOutStarted, out));
+  ListCopies(carrier.device_output, carrier.output.get(), 0, chunk.output_bytes,
+             chunk.direct_outputs, copies_);
   MLA_RETURN_IF_ERROR(device_->CopyPinned(out, Direction::kToHost, copies_));
-  return slot.events[kCopiedOut]->Record(out);
+  return carrier.events[kCopiedOut]->Record(out);
 }
 
-absl::Status StreamBackend::LaunchKernels(const Step& step, const Slot& slot) {
-  const Chunk& chunk = slot.chunk;
+absl::Status StreamBackend::LaunchRowKernels(const Carrier& carrier) {
+  const Chunk& chunk = carrier.chunk;
   const Stream stream = device_->stream();
   if (const Section updates = chunk.table_updates; updates.count > 0) {
     MLA_RETURN_IF_ERROR(device_->UpdateTable(
-        stream, {cache_.page_table, InInput<TableUpdate>(slot, updates), updates.count}));
+        stream, {page_table(), InInput<TableUpdate>(carrier, updates), updates.count}));
   }
-  if (const Section copies = chunk.page_copies; copies.count > 0) {
-    MLA_RETURN_IF_ERROR(device_->CopyPages(stream, {cache_, InInput<PageCopy>(slot, copies),
-                                                    copies.count, options_.layers, layer_slots()}));
+  for (size_t i = 0; i < pools_.size(); ++i) {
+    const Pool& pool = pools_[i];
+    if (const Section copies = chunk.page_copies; copies.count > 0) {
+      MLA_RETURN_IF_ERROR(
+          device_->CopyPages(stream, {pool.view, InInput<PageCopy>(carrier, copies), copies.count,
+                                      pool.layers, pool.layer_slots}));
+    }
+    if (const Section writes = chunk.writes[i]; writes.count > 0) {
+      MLA_RETURN_IF_ERROR(device_->WriteRows(
+          stream,
+          {pool.view, InInput<RowTransfer>(carrier, writes), carrier.device_input, writes.count}));
+    }
+    if (const Section reads = chunk.reads[i]; reads.count > 0) {
+      MLA_RETURN_IF_ERROR(device_->ReadRows(
+          stream,
+          {pool.view, InInput<RowTransfer>(carrier, reads), carrier.device_output, reads.count}));
+    }
   }
-  if (const Section writes = chunk.writes; writes.count > 0) {
-    MLA_RETURN_IF_ERROR(device_->WriteRows(
-        stream, {cache_, InInput<RowTransfer>(slot, writes), slot.device_input, writes.count}));
-  }
-  if (const Section reads = chunk.reads; reads.count > 0) {
-    MLA_RETURN_IF_ERROR(device_->ReadRows(
-        stream, {cache_, InInput<RowTransfer>(slot, reads), slot.device_output, reads.count}));
-  }
+  return absl::OkStatus();
+}
+
+absl::Status StreamBackend::LaunchAttention(const Step& step, const Carrier& carrier) {
+  const Chunk& chunk = carrier.chunk;
   if (chunk.splits.count == 0) return absl::OkStatus();
-  CacheView cache = CacheFrom(cache_, int64_t{chunk.base_layer} * layer_slots());
+  const Stream stream = device_->stream();
+  const Pool& pool = pools_[chunk.pool];
+  CacheView cache = CacheFrom(pool.view, int64_t{chunk.base_layer} * pool.layer_slots);
   if (const Section lists = chunk.row_lists; lists.count > 0) {
-    cache.page_table = reinterpret_cast<int32_t*>(slot.device_input + chunk.listed_rows_offset);
+    cache.page_table = reinterpret_cast<int32_t*>(carrier.device_input + chunk.listed_rows_offset);
     cache.layout = cache.layout.Paged(1);
     MLA_RETURN_IF_ERROR(device_->LocateRows(
-        stream, {cache_, InInput<RowList>(slot, lists), cache.page_table, lists.count}));
+        stream, {pool.view, InInput<RowList>(carrier, lists), cache.page_table, lists.count}));
   }
-  return device_->Attend(
-      stream,
-      {.cache = cache,
-       .plan = {chunk.plan, InInput<Split>(slot, chunk.splits), InInput<Merge>(slot, chunk.merges),
-                reinterpret_cast<float*>(scratch_.get())},
-       .query = InInput<uint16_t>(slot, chunk.query),
-       .query_scales = InInput<float>(slot, chunk.query_scales),
-       .visible = InInput<int32_t>(slot, chunk.visible),
-       .output = slot.device_output + chunk.output_offset,
-       .lse = reinterpret_cast<float*>(slot.device_output + chunk.lse_offset),
-       .output_type = OutputType::kBf16,
-       .heads = step.heads,
-       .softmax_scale = step.softmax_scale,
-       .precision = step.precision});
+  const PlanView plan = {chunk.plan, InInput<Split>(carrier, chunk.splits),
+                         InInput<Merge>(carrier, chunk.merges),
+                         reinterpret_cast<float*>(scratch_.get())};
+  return device_->Attend(stream,
+                         {.cache = cache,
+                          .plan = plan,
+                          .query = InInput<uint16_t>(carrier, chunk.query),
+                          .query_scales = InInput<float>(carrier, chunk.query_scales),
+                          .visible = InInput<int32_t>(carrier, chunk.visible),
+                          .output = carrier.device_output + chunk.output_offset,
+                          .lse = reinterpret_cast<float*>(carrier.device_output + chunk.lse_offset),
+                          .output_type = step.output_type,
+                          .heads = step.heads,
+                          .softmax_scale = step.softmax_scale,
+                          .precision = step.precision});
 }
 
 absl::Status StreamBackend::RetireFinished() {
@@ -325,21 +325,22 @@ absl::Status StreamBackend::RetireFinished() {
 }
 
 absl::Status StreamBackend::RetireOldest() {
-  Slot& slot = oldest();
+  Carrier& carrier = oldest();
   const auto add_time = [&](double& total, Mark from, Mark to) -> absl::Status {
-    MLA_ASSIGN_OR_RETURN(const double seconds, slot.events[to]->SecondsSince(*slot.events[from]));
+    MLA_ASSIGN_OR_RETURN(const double seconds,
+                         carrier.events[to]->SecondsSince(*carrier.events[from]));
     total += seconds;
     return absl::OkStatus();
   };
   MLA_RETURN_IF_ERROR(add_time(times_.copy_in_seconds, kStarted, kCopiedIn));
   MLA_RETURN_IF_ERROR(add_time(times_.kernel_seconds,
-                               slot.copies_in_apart ? kKernelsStarted : kCopiedIn, kComputed));
+                               carrier.copies_in_apart ? kKernelsStarted : kCopiedIn, kComputed));
   MLA_RETURN_IF_ERROR(add_time(times_.copy_out_seconds,
-                               slot.copies_out_apart ? kCopyOutStarted : kComputed, kCopiedOut));
-  for (const Delivery& delivery : slot.chunk.deliveries) {
-    std::copy_n(slot.output.get() + delivery.offset, delivery.bytes, delivery.to);
+                               carrier.copies_out_apart ? kCopyOutStarted : kComputed, kCopiedOut));
+  for (const Delivery& delivery : carrier.chunk.deliveries) {
+    std::copy_n(carrier.output.get() + delivery.offset, delivery.bytes, delivery.to);
   }
-  if (slot.ends_step) finished_.push_back(std::exchange(times_, {}));
+  if (carrier.ends_step) finished_.push_back(std::exchange(times_, {}));
   ++retired_;
   return absl::OkStatus();
 }

@@ -1,109 +1,19 @@
 // The seam between the engine and the hardware: one whole step at a time. The backend owns the
-// pool, the page table and all staging memory; the engine owns what pages and entries mean.
+// pools, the page table and all staging memory; the engine owns what pages and entries mean.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <span>
-#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "kernels/args.h"
 #include "kernels/device.h"
+#include "server/executor/backend_options.h"
+#include "server/executor/step.h"
 
 namespace mla {
-
-// Rows or queries of 576 values in host memory, with no alignment requirement.
-//
-// Here and below, *pinned* data is 16-byte aligned and lies in memory from Backend::Pin. The device
-// moves it with no copy by the host. Scales and log-sum-exps, which are small, are always staged.
-struct TensorView {
-  DType dtype = DType::kBf16;
-  const uint8_t* data = nullptr;
-  const uint8_t* scales = nullptr;
-  int32_t scale_stride = 0;  // ScaleBytes(dtype), or 0 when one fp8 scale serves every row.
-  bool pinned = false;       // Of `data`.
-
-  // The same tensor from row `row` on.
-  TensorView From(int64_t row) const {
-    return {dtype, data + row * DataBytes(dtype), scales + row * scale_stride, scale_stride,
-            pinned};
-  }
-};
-
-// One layer of a sequence whose pages are listed in the page table from `table_begin` on.
-struct SequenceLayer {
-  int32_t table_begin;
-  int32_t layer;
-};
-
-struct RowWrite {
-  SequenceLayer where;
-  int32_t position;
-  int32_t count;
-  TensorView rows;
-};
-
-struct RowRead {
-  SequenceLayer where;
-  int32_t position;
-  int32_t count;
-  uint8_t* data;        // [count, DataBytes(format)]
-  uint8_t* scales;      // [count, ScaleBytes(format)]
-  bool pinned = false;  // Of `data`.
-};
-
-struct AttendItem {
-  SequenceLayer where;
-  int32_t query_tokens;
-  std::array<int32_t, kMaxQueryTokens> visible;  // Token i sees rows [0, visible[i]).
-  TensorView query;                              // [query_tokens, heads, 576]
-  uint8_t* output;                               // bf16 [query_tokens, heads, 512]
-  uint8_t* lse;                                  // float32 [query_tokens, heads], or null.
-  bool output_pinned = false;
-  // In a sparse item, which has one token: the visible[0] positions that it sees, each below the
-  // length. They are readable up to the next multiple of 16 bytes.
-  bool listed_pinned = false;
-  const int32_t* listed = nullptr;
-};
-
-// The lists run in the order in which they are declared. The entries of one list run in no order,
-// so they must not depend on one another. Any list may be empty, and of any length.
-struct Step {
-  std::vector<TableUpdate> table_updates;
-  std::vector<PageCopy> page_copies;
-  std::vector<RowWrite> writes;
-  std::vector<RowRead> reads;
-  std::vector<AttendItem> items;
-  std::vector<AttendItem> sparse_items;
-
-  bool attends() const { return !items.empty() || !sparse_items.empty(); }
-
-  // Common to the items, which may differ in layer, query type and query tokens.
-  int32_t heads = 0;
-  float softmax_scale = 0;
-  Precision precision = Precision::kDefault;
-};
-
-// Times on the device's clock. Those of a step that passes in pieces overlap one another.
-struct StepTimes {
-  double copy_in_seconds = 0;
-  double kernel_seconds = 0;
-  double copy_out_seconds = 0;
-};
-
-struct BackendOptions {
-  KvFormat format = KvFormat::kFp8;
-  int32_t layers = 1;
-  int32_t page_tokens = 64;   // A power of two, up to kMaxPageTokens.
-  int32_t pages = 0;          // layers * pages * page_tokens must be below 2^31.
-  int32_t table_entries = 0;  // The size of the page table, which all sequences share.
-  // Of each staging buffer; at least 2 MiB. A step that needs more passes through in pieces.
-  int64_t staging_bytes = int64_t{32} << 20;
-};
 
 // Steps run in the order of their submission, each after the last has finished with the cache. So
 // a page or a table entry may be given a new use in the step after the last one that names it.
@@ -114,7 +24,7 @@ class Backend {
   virtual ~Backend() = default;
 
   virtual const DeviceInfo& info() const = 0;
-  // As Device::Model, for the cache's rows.
+  // As Device::Model, for the rows of pool 0.
   virtual KernelModel Model(Precision precision, int32_t queries) const = 0;
 
   // As Device::Pin, and like it open to any thread. The result must outlive the steps that use it.

@@ -1,20 +1,16 @@
 #include "server/executor/staging.h"
 
 #include <algorithm>
-#include <array>
-#include <cstring>
 
 #include "kernels/rows/codec.h"
-#include "kernels/rows/host_rows.h"
 
 namespace mla {
 namespace {
 
 constexpr size_t kAlignment = 16;
 constexpr size_t kQueryBytes = DataBytes(DType::kBf16);
-constexpr size_t kOutputBytes = kLatentValues * sizeof(uint16_t);
 // Room that is never handed out, so that padding between sections always fits.
-constexpr size_t kPaddingBytes = 16 * kAlignment;
+constexpr size_t kPaddingBytes = 64 * kAlignment;
 // The most that one split adds to a plan.
 constexpr size_t kPlanBytes = sizeof(Split) + sizeof(Merge);
 // The most that one sparse item's list takes.
@@ -33,13 +29,18 @@ size_t Take(size_t& used, size_t bytes) {
   return offset;
 }
 
-// An fp8 query keeps its scale apart, because its codes are exact in bf16 and the products are not.
-void StageQuery(uint8_t* to, float* scale, const TensorView& query) {
-  static constexpr std::array<uint8_t, 4> kUnitScale = {0x00, 0x00, 0x80, 0x3f};
-  const bool fp8 = query.dtype == DType::kFp8;
-  StoreRow(KvFormat::kBf16, to, nullptr, query.dtype, query.data,
-           fp8 ? kUnitScale.data() : query.scales);
-  if (scale != nullptr) *scale = fp8 ? LoadF32(query.scales) : 1.0f;
+// Keeps the vectors' storage.
+void Reset(Chunk& chunk, size_t pools) {
+  chunk.writes.assign(pools, {});
+  chunk.reads.assign(pools, {});
+  chunk.direct_inputs.clear();
+  chunk.deliveries.clear();
+  chunk.direct_outputs.clear();
+  chunk = Chunk{.writes = std::move(chunk.writes),
+                .reads = std::move(chunk.reads),
+                .direct_inputs = std::move(chunk.direct_inputs),
+                .deliveries = std::move(chunk.deliveries),
+                .direct_outputs = std::move(chunk.direct_outputs)};
 }
 
 template <typename Byte>
@@ -82,8 +83,7 @@ size_t Stager::PrefetchedQueries(std::span<const AttendItem> items) const {
   size_t bytes = 0;
   for (const AttendItem& item : items) {
     const size_t end = bytes + item.query_tokens * step_->heads * kQueryBytes;
-    if (end > prefetched_.size() || item.query.dtype != DType::kBf16 ||
-        item.query.data != prefetched_.data() + bytes) {
+    if (end > prefetched_.size() || item.query.data.data() != prefetched_.data() + bytes) {
       break;
     }
     bytes = end;
@@ -92,12 +92,7 @@ size_t Stager::PrefetchedQueries(std::span<const AttendItem> items) const {
 }
 
 void Stager::StageNext(uint8_t* input, Chunk& chunk) {
-  chunk.direct_inputs.clear();
-  chunk.deliveries.clear();
-  chunk.direct_outputs.clear();
-  chunk = Chunk{.direct_inputs = std::move(chunk.direct_inputs),
-                .deliveries = std::move(chunk.deliveries),
-                .direct_outputs = std::move(chunk.direct_outputs)};
+  Reset(chunk, pools_.size());
   chunk.input_bytes = chunk.prefetched_bytes = prefetched_.size();
   input_ = input;
   chunk_ = &chunk;
@@ -118,19 +113,19 @@ void Stager::StageNext(uint8_t* input, Chunk& chunk) {
   }
 }
 
-void Stager::PutInput(const uint8_t* from, bool pinned, size_t offset, size_t bytes) {
-  if (pinned) {
-    AddRange(chunk_->direct_inputs, {from, offset, bytes});
+void Stager::PutInput(HostSpan<const uint8_t> from, size_t offset) {
+  if (from.pinned()) {
+    AddRange(chunk_->direct_inputs, {from.data(), offset, from.size()});
   } else {
-    std::copy_n(from, bytes, input_ + offset);
+    std::copy_n(from.data(), from.size(), input_ + offset);
   }
 }
 
-void Stager::GetOutput(uint8_t* to, bool pinned, size_t offset, size_t bytes) {
-  if (pinned) {
-    AddRange(chunk_->direct_outputs, {to, offset, bytes});
+void Stager::GetOutput(HostSpan<uint8_t> to, size_t offset) {
+  if (to.pinned()) {
+    AddRange(chunk_->direct_outputs, {to.data(), offset, to.size()});
   } else {
-    chunk_->deliveries.push_back({to, offset, bytes});
+    chunk_->deliveries.push_back({to.data(), offset, to.size()});
   }
 }
 
@@ -138,11 +133,11 @@ void Stager::GetOutput(uint8_t* to, bool pinned, size_t offset, size_t bytes) {
 void Stager::StageShortRanges() {
   const size_t least = device_.min_pinned_copy_bytes();
   std::erase_if(chunk_->direct_inputs, [&](const DirectRange<const uint8_t>& range) {
-    if (range.bytes < least) PutInput(range.host, /*pinned=*/false, range.offset, range.bytes);
+    if (range.bytes < least) PutInput(std::span(range.host, range.bytes), range.offset);
     return range.bytes < least;
   });
   std::erase_if(chunk_->direct_outputs, [&](const DirectRange<uint8_t>& range) {
-    if (range.bytes < least) GetOutput(range.host, /*pinned=*/false, range.offset, range.bytes);
+    if (range.bytes < least) GetOutput(std::span(range.host, range.bytes), range.offset);
     return range.bytes < least;
   });
 }
@@ -152,6 +147,21 @@ Section Stager::Append(std::span<const Record> records) {
   const size_t offset = Take(chunk_->input_bytes, records.size_bytes());
   std::copy(records.begin(), records.end(), reinterpret_cast<Record*>(input_ + offset));
   return {offset, static_cast<int32_t>(records.size())};
+}
+
+void Stager::AddTransfer(SequenceLayer where, int32_t row, DType dtype, size_t data,
+                         size_t scales) {
+  transfers_[where.pool].push_back(
+      {MapOf(where), row, dtype, static_cast<uint32_t>(data), static_cast<uint32_t>(scales)});
+  transfer_bytes_ += sizeof(RowTransfer);
+}
+
+void Stager::AppendTransfers(std::vector<Section>& sections) {
+  for (size_t pool = 0; pool < pools_.size(); ++pool) {
+    sections[pool] = Append<RowTransfer>(transfers_[pool]);
+    transfers_[pool].clear();
+  }
+  transfer_bytes_ = 0;
 }
 
 size_t Stager::InputRoom(size_t promised) const {
@@ -165,7 +175,7 @@ size_t Stager::OutputRoom() const {
 }
 
 RowMap Stager::MapOf(SequenceLayer where, int32_t base_layer) const {
-  return {where.table_begin, (where.layer - base_layer) * options_.pages * options_.page_tokens};
+  return {where.table_begin, (where.layer - base_layer) * options_.LayerSlots(pools_[where.pool])};
 }
 
 template <typename Record>
@@ -178,78 +188,78 @@ bool Stager::StageRecords(const std::vector<Record>& records, size_t& next, Sect
 
 // The scales follow all the rows, so that neighbouring writes' rows stay neighbours.
 bool Stager::StageWrites() {
-  transfers_.clear();
   scales_.clear();
   for (; cursor_.write < step_->writes.size(); ++cursor_.write, cursor_.row = 0) {
     const RowWrite& write = step_->writes[cursor_.write];
     const TensorView rows = write.rows.From(cursor_.row);
-    const size_t data_bytes = DataBytes(rows.dtype);
-    const size_t room = InputRoom(transfers_.size() * sizeof(RowTransfer) + scales_.size());
+    const size_t data_bytes = rows.data_bytes();
+    const size_t room = InputRoom(transfer_bytes_ + scales_.size());
     const size_t count = std::min<size_t>(
         write.count - cursor_.row, room / (data_bytes + rows.scale_stride + sizeof(RowTransfer)));
     if (count > 0) {
-      const size_t scale_bytes = (count - 1) * rows.scale_stride + ScaleBytes(rows.dtype);
+      const size_t scale_bytes = (count - 1) * rows.scale_stride + rows.scale_bytes();
       const size_t data = Take(chunk_->input_bytes, count * data_bytes);
-      PutInput(rows.data, rows.pinned, data, count * data_bytes);
+      PutInput(rows.data.subspan(0, count * data_bytes), data);
       size_t scales_end = scales_.size();
       const size_t scales = Take(scales_end, scale_bytes);
       scales_.resize(scales_end);
       std::copy_n(rows.scales, scale_bytes, scales_.data() + scales);
       for (size_t i = 0; i < count; ++i) {
-        transfers_.push_back({MapOf(write.where), write.position + cursor_.row++, rows.dtype,
-                              static_cast<uint32_t>(data + i * data_bytes),
-                              static_cast<uint32_t>(scales + i * rows.scale_stride)});
+        AddTransfer(write.where, write.position + cursor_.row++, rows.dtype, data + i * data_bytes,
+                    scales + i * rows.scale_stride);
       }
     }
     if (cursor_.row < write.count) break;
   }
   const size_t scales = Append<uint8_t>(scales_).offset;
-  for (RowTransfer& transfer : transfers_) transfer.scale_offset += scales;
-  chunk_->writes = Append<RowTransfer>(transfers_);
+  for (std::vector<RowTransfer>& transfers : transfers_) {
+    for (RowTransfer& transfer : transfers) transfer.scale_offset += scales;
+  }
+  AppendTransfers(chunk_->writes);
   return cursor_.write == step_->writes.size();
 }
 
 bool Stager::StageReads() {
-  const size_t data_bytes = DataBytes(options_.format);
-  const size_t scale_bytes = ScaleBytes(options_.format);
-  transfers_.clear();
   for (; cursor_.read < step_->reads.size(); ++cursor_.read, cursor_.row = 0) {
     const RowRead& read = step_->reads[cursor_.read];
-    const size_t room = InputRoom(transfers_.size() * sizeof(RowTransfer));
-    const size_t count =
-        std::min({static_cast<size_t>(read.count - cursor_.row), room / sizeof(RowTransfer),
-                  OutputRoom() / (data_bytes + scale_bytes)});
+    const RowLayout& rows = pools_[read.where.pool].rows;
+    const size_t data_bytes = rows.data_bytes();
+    const size_t scale_bytes = rows.scale_bytes();
+    const size_t count = std::min({static_cast<size_t>(read.count - cursor_.row),
+                                   InputRoom(transfer_bytes_) / sizeof(RowTransfer),
+                                   OutputRoom() / (data_bytes + scale_bytes)});
     const size_t data = Take(chunk_->output_bytes, count * data_bytes);
     const size_t scales = Take(chunk_->output_bytes, count * scale_bytes);
-    GetOutput(read.data + cursor_.row * data_bytes, read.pinned, data, count * data_bytes);
-    chunk_->deliveries.push_back(
-        {read.scales + cursor_.row * scale_bytes, scales, count * scale_bytes});
+    GetOutput(read.data.subspan(cursor_.row * data_bytes, count * data_bytes), data);
+    GetOutput(std::span(read.scales + cursor_.row * scale_bytes, count * scale_bytes), scales);
     for (size_t i = 0; i < count; ++i) {
-      transfers_.push_back({MapOf(read.where), read.position + cursor_.row++,
-                            ToDType(options_.format), static_cast<uint32_t>(data + i * data_bytes),
-                            static_cast<uint32_t>(scales + i * scale_bytes)});
+      AddTransfer(read.where, read.position + cursor_.row++, ToDType(rows.format),
+                  data + i * data_bytes, scales + i * scale_bytes);
     }
     if (cursor_.row < read.count) break;
   }
-  chunk_->reads = Append<RowTransfer>(transfers_);
+  AppendTransfers(chunk_->reads);
   return cursor_.read == step_->reads.size();
 }
 
 bool Stager::StageItems(const std::vector<AttendItem>& all, size_t& next, bool sparse) {
   if (next == all.size()) return true;
-  if (chunk_->splits.count > 0) return false;  // A chunk has one launch, and one page table.
+  // A chunk has one attention launch, over one pool and one page table.
+  if (chunk_->splits.count > 0) return false;
+  chunk_->pool = all[next].where.pool;
+  const RowLayout& rows = pools_[chunk_->pool].rows;
   // A plan has at most a split for each query, and one more for each worker.
-  const KernelModel widest =
-      device_.Model(PackedLayout(options_.format), step_->precision, kMaxQueryTokens * kMaxHeads);
-  const size_t query_bytes = kQueryBytes + sizeof(float) + sizeof(int32_t) + kPlanBytes +
+  const KernelModel widest = device_.Model(rows, step_->precision, kMaxQueryTokens * kMaxHeads);
+  const size_t query_bytes = rows.query_bytes() + sizeof(float) + sizeof(int32_t) + kPlanBytes +
                              (sparse ? kListBytes / step_->heads + 1 : 0);
-  const size_t room = std::min(InputRoom(MaxPartials(widest) / 2 * kPlanBytes) / query_bytes,
-                               OutputRoom() / (kOutputBytes + sizeof(float)));
+  const size_t room =
+      std::min(InputRoom(MaxPartials(widest) / 2 * kPlanBytes) / query_bytes,
+               OutputRoom() / (rows.output_bytes(step_->output_type) + sizeof(float)));
   const size_t prefetched = PrefetchedQueries(std::span(all).subspan(next));
   const size_t most = prefetched > 0 ? prefetched : piece_queries_;
   const size_t begin = next;
   size_t queries = 0;
-  for (; next < all.size(); ++next) {
+  for (; next < all.size() && all[next].where.pool == chunk_->pool; ++next) {
     const size_t more = static_cast<size_t>(all[next].query_tokens) * step_->heads;
     if (queries + more > room || queries >= most) break;
     queries += more;
@@ -267,51 +277,56 @@ bool Stager::StageItems(const std::vector<AttendItem>& all, size_t& next, bool s
 void Stager::StageLists(std::span<const AttendItem> items) {
   const size_t begin = chunk_->listed_rows_offset = chunk_->input_bytes;
   for (const AttendItem& item : items) {
-    const size_t bytes = Aligned(item.visible[0] * sizeof(int32_t));
+    const int32_t count = step_->visible[item.first_token];
+    const size_t bytes = Aligned(count * sizeof(int32_t));
     const size_t offset = Take(chunk_->input_bytes, bytes);
-    PutInput(reinterpret_cast<const uint8_t*>(item.listed), item.listed_pinned, offset, bytes);
-    lists_.push_back({item.where.table_begin,
-                      static_cast<int32_t>((offset - begin) / sizeof(int32_t)), item.visible[0]});
+    PutInput(item.listed.As<const uint8_t>().subspan(0, bytes), offset);
+    lists_.push_back(
+        {item.where.table_begin, static_cast<int32_t>((offset - begin) / sizeof(int32_t)), count});
   }
   chunk_->row_lists = Append<RowList>(lists_);
 }
 
 void Stager::StageQueries(std::span<const AttendItem> items, int32_t queries, bool prefetched) {
   Chunk& chunk = *chunk_;
+  const size_t query_bytes = pools_[chunk.pool].rows.query_bytes();
+  const size_t output_bytes = pools_[chunk.pool].rows.output_bytes(step_->output_type);
   const int32_t tokens = queries / step_->heads;
-  chunk.query = {prefetched ? 0 : Take(chunk.input_bytes, queries * kQueryBytes), queries};
+  chunk.query = {prefetched ? 0 : Take(chunk.input_bytes, queries * query_bytes), queries};
   chunk.visible = {Take(chunk.input_bytes, tokens * sizeof(int32_t)), tokens};
-  float* scales = nullptr;
-  if (std::ranges::any_of(items,
-                          [](const auto& item) { return item.query.dtype == DType::kFp8; })) {
-    chunk.query_scales = {Take(chunk.input_bytes, queries * sizeof(float)), queries};
-    scales = reinterpret_cast<float*>(input_ + chunk.query_scales.offset);
+  if (std::ranges::any_of(items, [](const auto& item) { return item.query.factors != nullptr; })) {
+    StageFactors(items, queries);
   }
-  chunk.output_offset = Take(chunk.output_bytes, queries * kOutputBytes);
+  chunk.output_offset = Take(chunk.output_bytes, queries * output_bytes);
   chunk.lse_offset = Take(chunk.output_bytes, queries * sizeof(float));
 
   auto* visible = reinterpret_cast<int32_t*>(input_ + chunk.visible.offset);
   size_t first = 0;
   for (const AttendItem& item : items) {
     const size_t count = static_cast<size_t>(item.query_tokens) * step_->heads;
-    const size_t offset = chunk.query.offset + first * kQueryBytes;
-    if (item.query.dtype == DType::kBf16) {
-      if (!prefetched) PutInput(item.query.data, item.query.pinned, offset, count * kQueryBytes);
-      if (scales != nullptr) std::fill_n(scales + first, count, 1.0f);
-    } else {
-      for (size_t i = 0; i < count; ++i) {
-        StageQuery(input_ + offset + i * kQueryBytes,
-                   scales == nullptr ? nullptr : scales + first + i, item.query.From(i));
-      }
+    if (!prefetched) {
+      PutInput(item.query.data.subspan(0, count * query_bytes),
+               chunk.query.offset + first * query_bytes);
     }
-    visible = std::copy_n(item.visible.begin(), item.query_tokens, visible);
-    GetOutput(item.output, item.output_pinned, chunk.output_offset + first * kOutputBytes,
-              count * kOutputBytes);
+    visible = std::ranges::copy(step_->VisibleTo(item), visible).out;
+    GetOutput(item.output.subspan(0, count * output_bytes),
+              chunk.output_offset + first * output_bytes);
     if (item.lse != nullptr) {
-      chunk.deliveries.push_back(
-          {item.lse, chunk.lse_offset + first * sizeof(float), count * sizeof(float)});
+      GetOutput(std::span(item.lse, count * sizeof(float)),
+                chunk.lse_offset + first * sizeof(float));
     }
     first += count;
+  }
+}
+
+void Stager::StageFactors(std::span<const AttendItem> items, int32_t queries) {
+  chunk_->query_scales = {Take(chunk_->input_bytes, queries * sizeof(float)), queries};
+  auto* to = reinterpret_cast<float*>(input_ + chunk_->query_scales.offset);
+  for (const AttendItem& item : items) {
+    const QueryView& query = item.query;
+    for (int32_t i = 0; i < item.query_tokens * step_->heads; ++i) {
+      *to++ = query.factors == nullptr ? 1.0f : LoadF32(query.factors + i * query.factor_stride);
+    }
   }
 }
 
@@ -324,15 +339,13 @@ void Stager::StagePlan(std::span<const AttendItem> items) {
   plan_items_.clear();
   int32_t max_queries = 0;
   for (const AttendItem& item : items) {
-    const int32_t rows = std::ranges::max(std::span(item.visible).first(item.query_tokens));
     const int32_t queries = item.query_tokens * step_->heads;
     RowMap map = MapOf(item.where, chunk.base_layer);
     if (!lists_.empty()) map.table_begin = lists_[plan_items_.size()].first;
-    plan_items_.push_back({map, rows, queries});
+    plan_items_.push_back({map, std::ranges::max(step_->VisibleTo(item)), queries});
     max_queries = std::max(max_queries, queries);
   }
-  const KernelModel model =
-      device_.Model(PackedLayout(options_.format), step_->precision, max_queries);
+  const KernelModel model = device_.Model(pools_[chunk.pool].rows, step_->precision, max_queries);
   KeptPlan& kept = plans_[cursor_.piece++ % kMaxPieces];
   if (model != kept.model || plan_items_ != kept.items) {
     PlanSplits(plan_items_, model, kept.plan);

@@ -7,8 +7,10 @@
 #include <span>
 #include <vector>
 
+#include "kernels/device.h"
 #include "kernels/plan/plan.h"
-#include "server/executor/backend.h"
+#include "server/executor/backend_options.h"
+#include "server/executor/step.h"
 
 namespace mla {
 
@@ -42,12 +44,12 @@ struct Chunk {
   size_t prefetched_bytes = 0;  // At its start, and not in staging.
   Section table_updates;
   Section page_copies;
-  Section writes;  // Of rows in the input buffer.
-  Section reads;   // Of rows to the output buffer.
+  std::vector<Section> writes;  // By pool: of rows in the input buffer.
+  std::vector<Section> reads;   // By pool: of rows to the output buffer.
   Section splits;
   Section merges;
   Section query;
-  Section query_scales;  // Empty unless some query is fp8.
+  Section query_scales;  // Empty unless some query has a factor.
   Section visible;
   Section row_lists;  // Empty unless the items are sparse.
   size_t listed_rows_offset = 0;
@@ -59,6 +61,7 @@ struct Chunk {
   std::vector<Delivery> deliveries;
   std::vector<DirectRange<uint8_t>> direct_outputs;  // By offset.
 
+  int32_t pool = 0;        // That its items attend over.
   int32_t base_layer = 0;  // The splits' slots count from the start of this layer.
   PlanCounts plan;
 };
@@ -66,7 +69,7 @@ struct Chunk {
 class Stager {
  public:
   Stager(const Device& device, const BackendOptions& options)
-      : device_(device), options_(options) {}
+      : device_(device), options_(options), pools_(options.pools()), transfers_(pools_.size()) {}
 
   // `step` must stay valid until it is done.
   // The device's input buffer for the first chunk starts with `prefetched`, which may be queries.
@@ -110,23 +113,27 @@ class Stager {
   bool StageItems(const std::vector<AttendItem>& all, size_t& next, bool sparse);
 
   void StageQueries(std::span<const AttendItem> items, int32_t queries, bool prefetched);
+  void StageFactors(std::span<const AttendItem> items, int32_t queries);
   void StageLists(std::span<const AttendItem> items);
   size_t PrefetchedQueries(std::span<const AttendItem> items) const;
   size_t PieceQueries(size_t queries) const;
   void StagePlan(std::span<const AttendItem> items);
 
-  void PutInput(const uint8_t* from, bool pinned, size_t offset, size_t bytes);
-  void GetOutput(uint8_t* to, bool pinned, size_t offset, size_t bytes);
+  void PutInput(HostSpan<const uint8_t> from, size_t offset);
+  void GetOutput(HostSpan<uint8_t> to, size_t offset);
   void StageShortRanges();
 
   template <typename Record>
   Section Append(std::span<const Record> records);
+  void AppendTransfers(std::vector<Section>& sections);
+  void AddTransfer(SequenceLayer where, int32_t row, DType dtype, size_t data, size_t scales);
   size_t InputRoom(size_t promised) const;
   size_t OutputRoom() const;
   RowMap MapOf(SequenceLayer where, int32_t base_layer = 0) const;
 
   const Device& device_;
   const BackendOptions options_;
+  const std::vector<PoolOptions> pools_;
 
   const Step* step_ = nullptr;
   Cursor cursor_;
@@ -135,9 +142,10 @@ class Stager {
   uint8_t* input_ = nullptr;
   Chunk* chunk_ = nullptr;
 
-  std::vector<RowTransfer> transfers_;
-  std::vector<uint8_t> scales_;  // Of the chunk's writes.
-  std::vector<RowList> lists_;   // Of the chunk's items, if they are sparse.
+  std::vector<std::vector<RowTransfer>> transfers_;  // By pool.
+  size_t transfer_bytes_ = 0;                        // What those will take.
+  std::vector<uint8_t> scales_;                      // Of the chunk's writes.
+  std::vector<RowList> lists_;                       // Of the chunk's items, if they are sparse.
   std::vector<PlanItem> plan_items_;
   std::array<KeptPlan, kMaxPieces> plans_;
 };

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "kernels/base/mutex.h"
-#include "server/engine/clock.h"
+#include "server/base/clock.h"
 #include "server/grpc/event_queue.h"
 
 namespace mla {

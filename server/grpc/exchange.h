@@ -14,7 +14,7 @@
 #include "kernels/base/status_macros.h"
 #include "mla/v1/decode.grpc.pb.h"
 #include "server/base/errors.h"
-#include "server/engine/cache_layout.h"
+#include "server/cache/cache_layout.h"
 #include "server/grpc/completion_loop.h"
 #include "server/grpc/inflate.h"
 #include "server/grpc/rich_status.h"

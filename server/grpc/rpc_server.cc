@@ -5,7 +5,7 @@
 #include <deque>
 #include <thread>
 
-#include "server/engine/cache_layout.h"
+#include "server/cache/cache_layout.h"
 #include "server/grpc/entrance.h"
 #include "server/grpc/health.h"
 #include "server/grpc/probe_server.h"

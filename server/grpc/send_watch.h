@@ -6,7 +6,7 @@
 #include <list>
 
 #include "kernels/base/mutex.h"
-#include "server/engine/clock.h"
+#include "server/base/clock.h"
 
 namespace mla {
 

@@ -22,14 +22,14 @@ HostBytes BufferPool::Allocate(size_t bytes) {
   }
   if (!extent) {
     std::shared_ptr<uint8_t[]> heap(new uint8_t[bytes]);
-    return {{heap.get(), bytes}, /*pinned=*/false, std::move(heap)};
+    return {std::span(heap.get(), bytes), std::move(heap)};
   }
-  const std::span<uint8_t> taken = memory_->bytes().subspan(extent->begin * kUnitBytes, bytes);
+  const HostSpan<uint8_t> taken = memory_->bytes().subspan(extent->begin * kUnitBytes, bytes);
   const auto give_back = [this, units = *extent](void* /*data*/) {
     const MutexLock lock(mutex_);
     units_.Free(units);
   };
-  return {taken, memory_->pinned(), std::shared_ptr<void>(taken.data(), give_back)};
+  return {taken, std::shared_ptr<void>(taken.data(), give_back)};
 }
 
 }  // namespace mla

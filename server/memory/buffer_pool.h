@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "kernels/base/mutex.h"
-#include "server/engine/extent_allocator.h"
+#include "server/base/extent_allocator.h"
 #include "server/memory/host_bytes.h"
 #include "server/memory/mapping.h"
 

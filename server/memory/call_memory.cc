@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "kernels/cpu/host.h"
+#include "kernels/base/host_limits.h"
 #include "server/log.h"
 #include "server/memory/buffer_pool.h"
 
@@ -45,7 +45,7 @@ CallMemory::CallMemory(Options options) : options_(std::move(options)), bounds_(
 
 void CallMemory::Refit() {
   const int64_t committed = idle_.resident_bytes + options_.untouched_bytes;
-  room_bytes_ = std::min(cpu::ProcessLimits().memory_bytes - committed, idle_.MappableBytes());
+  room_bytes_ = std::min(ProcessLimits().memory_bytes - committed, idle_.MappableBytes());
   const CallBounds bounds = FitCallBounds(options_.wanted, options_.parsers, room_bytes_);
   if (std::exchange(bounds_, bounds) == bounds) return;
   options_.apply(bounds);

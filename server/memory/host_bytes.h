@@ -3,13 +3,13 @@
 
 #include <cstdint>
 #include <memory>
-#include <span>
+
+#include "server/base/host_span.h"
 
 namespace mla {
 
 struct HostBytes {
-  std::span<uint8_t> bytes;
-  bool pinned = false;          // As server/executor/backend.h means it.
+  HostSpan<uint8_t> bytes;
   std::shared_ptr<void> owner;  // Keeps `bytes` valid. Null if they belong to a message.
 };
 

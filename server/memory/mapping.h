@@ -21,8 +21,7 @@ class Mapping {
   Mapping& operator=(const Mapping&) = delete;
   ~Mapping();
 
-  std::span<uint8_t> bytes() const { return bytes_; }
-  bool pinned() const { return pin_ != nullptr; }
+  HostSpan<uint8_t> bytes() const { return {bytes_, /*pinned=*/pin_ != nullptr}; }
 
  private:
   explicit Mapping(std::span<uint8_t> bytes) : bytes_(bytes) {}

@@ -96,8 +96,7 @@ absl::StatusOr<HostBytes> Regions::Find(uint64_t id, uint64_t offset, uint64_t b
         absl::OutOfRangeError(absl::StrCat("offset ", offset, " plus ", bytes,
                                            " bytes is past the region's ", size, " bytes")));
   }
-  return HostBytes{region->bytes().subspan(offset, bytes), region->pinned() && offset % 16 == 0,
-                   std::move(region)};
+  return HostBytes{region->bytes().subspan(offset, bytes), std::move(region)};
 }
 
 }  // namespace mla

@@ -39,8 +39,13 @@ std::span<uint8_t> CallTensors::Divert(const v1::Tensor& tensor, size_t bytes) {
   return held->memory.bytes;
 }
 
-HostBytes CallTensors::Allocate(size_t bytes) {
-  return held_.emplace_back(Held{.key = nullptr, .memory = pool_.Allocate(bytes)}).memory;
+void CallTensors::FreeDiverted(const v1::Tensor& tensor) {
+  const auto held = std::ranges::find(held_, &tensor, &Held::key);
+  if (held != held_.end()) held->memory = {};
+}
+
+HostSpan<uint8_t> CallTensors::Allocate(size_t bytes) {
+  return held_.emplace_back(Held{.key = nullptr, .memory = pool_.Allocate(bytes)}).memory.bytes;
 }
 
 absl::Status CallTensors::AddSpan(const char* field, const char* part, const v1::RegionSpan& span) {
@@ -92,20 +97,19 @@ InputTensor CallTensors::Input(const v1::Tensor& tensor) const {
   const HostBytes* data = Find(&tensor.shared_data());
   input.shared = data != nullptr;
   if (data == nullptr) data = Find(&tensor);
-  if (data != nullptr) {
-    input.data = data->bytes;
-    input.pinned = data->pinned;
-  }
+  if (data != nullptr) input.data = data->bytes;
   if (const HostBytes* scales = Find(&tensor.shared_scales())) input.scales = scales->bytes;
   return input;
 }
 
-HostBytes CallTensors::OutputData(const v1::RegionSpan& span, int64_t bytes, v1::Tensor& result) {
+HostSpan<uint8_t> CallTensors::OutputData(const v1::RegionSpan& span, int64_t bytes,
+                                          v1::Tensor& result) {
   if (const HostBytes* shared = Find(&span)) {
     *result.mutable_shared_data() = span;
-    return *shared;
+    return shared->bytes;
   }
-  return reply_data_ = pool_.Allocate(bytes);
+  reply_data_ = pool_.Allocate(bytes);
+  return reply_data_.bytes;
 }
 
 uint8_t* CallTensors::OutputScales(const v1::RegionSpan& span, int64_t bytes,

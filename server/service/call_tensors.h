@@ -18,10 +18,9 @@ namespace mla {
 // A v1::Tensor of the request, wherever its bytes are.
 struct InputTensor {
   v1::DType dtype = v1::DTYPE_UNSPECIFIED;
-  std::span<const uint8_t> data;
+  HostSpan<const uint8_t> data;
   std::span<const uint8_t> scales;
-  bool pinned = false;  // Of `data`, as is the next.
-  bool shared = false;
+  bool shared = false;  // Of `data`.
 };
 
 // Keeps the buffers and regions that it hands out valid for as long as it lives. It knows tensors
@@ -33,6 +32,8 @@ class CallTensors {
 
   // For the parser: room that stands for `tensor.data`, in place of any earlier.
   std::span<uint8_t> Divert(const v1::Tensor& tensor, size_t bytes);
+  // Frees that room, if `tensor` has any, once its data has been converted.
+  void FreeDiverted(const v1::Tensor& tensor);
 
   // These check the spans that a request names. Inputs come first, so that an output can be checked
   // against them.
@@ -41,7 +42,7 @@ class CallTensors {
 
   InputTensor Input(const v1::Tensor& tensor) const;  // Once it has been added.
   // Where a result's data or scales go: to `span` if that was added, or else into the reply.
-  HostBytes OutputData(const v1::RegionSpan& span, int64_t bytes, v1::Tensor& result);
+  HostSpan<uint8_t> OutputData(const v1::RegionSpan& span, int64_t bytes, v1::Tensor& result);
   uint8_t* OutputScales(const v1::RegionSpan& span, int64_t bytes, v1::Tensor& result) const;
 
   // What OutputData has left out of the reply's message, for the serialiser to put in. Only a
@@ -50,7 +51,7 @@ class CallTensors {
   uint8_t* OutputInMessage(const v1::RegionSpan& span, int64_t bytes, v1::Tensor& result) const;
 
   // Room for what the server derives from an input.
-  HostBytes Allocate(size_t bytes);
+  HostSpan<uint8_t> Allocate(size_t bytes);
   std::vector<ListedRows>& listed_rows() { return listed_rows_; }  // By sparse query token.
 
   int64_t shared_bytes() const { return shared_bytes_; }

@@ -11,13 +11,12 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
 #include "server/base/errors.h"
-#include "server/engine/cache_layout.h"
+#include "server/cache/cache_layout.h"
 #include "server/service/input_tensors.h"
 
 namespace mla {
 namespace {
 
-constexpr int64_t kOutputBytes = kLatentValues * sizeof(uint16_t);  // Of one query.
 constexpr int64_t kSummaryBytes = 768;  // The most that a listed sequence takes, parsed and not.
 
 absl::Status CheckCount(absl::string_view field, int64_t value, absl::string_view limit_name,
@@ -68,12 +67,12 @@ absl::Status CheckWrittenOnce(const v1::DecodeRequest& request) {
   std::fill_n(table.begin(), size, -1);
   for (int i = 0; i < request.items_size(); ++i) {
     const v1::DecodeItem& item = request.items(i);
-    size_t slot = absl::Hash<SequenceId>()(item.sequence_id()) & (size - 1);
-    while (table[slot] >= 0 && request.items(table[slot]).sequence_id() != item.sequence_id()) {
-      slot = (slot + 1) & (size - 1);
+    size_t bucket = absl::Hash<SequenceId>()(item.sequence_id()) & (size - 1);
+    while (table[bucket] >= 0 && request.items(table[bucket]).sequence_id() != item.sequence_id()) {
+      bucket = (bucket + 1) & (size - 1);
     }
-    if (table[slot] < 0) table[slot] = static_cast<int16_t>(i);
-    const int first = table[slot];
+    if (table[bucket] < 0) table[bucket] = static_cast<int16_t>(i);
+    const int first = table[bucket];
     if (first != i && (item.new_rows() > 0 || request.items(first).new_rows() > 0)) {
       return InvalidRequest("items[", i, "].sequence_id ", Quoted(item.sequence_id()),
                             " is also in items[", first,
@@ -95,6 +94,13 @@ absl::StatusOr<int64_t> CheckOutput(const char* field, bool is_set, const v1::Re
   if (!is_set) return bytes;
   MLA_RETURN_IF_ERROR(tensors.AddOutput(field, span, bytes));
   return 0;
+}
+
+absl::StatusOr<OutputType> OutputTypeOf(const v1::DecodeRequest& request) {
+  const v1::DType dtype = request.output_dtype();
+  if (dtype == v1::DTYPE_UNSPECIFIED || dtype == v1::DTYPE_BF16) return OutputType::kBf16;
+  if (dtype == v1::DTYPE_F32) return OutputType::kF32;
+  return InvalidRequest("output_dtype is ", dtype, ", expected 1 (DTYPE_BF16) or 3 (DTYPE_F32)");
 }
 
 // Nothing for a read that is too large: the engine refuses it, after any OUT_OF_RANGE.
@@ -205,6 +211,7 @@ absl::StatusOr<int64_t> Validate(const v1::DecodeRequest& request, const Convers
     return InvalidRequest("precision is ", request.precision(), ", expected 0 to ",
                           v1::Precision_MAX);
   }
+  MLA_ASSIGN_OR_RETURN(const OutputType output_type, OutputTypeOf(request));
   MLA_RETURN_IF_ERROR(CheckItemCount(request.items_size()));
   int64_t queries = 0;
   int64_t new_rows = 0;
@@ -217,14 +224,16 @@ absl::StatusOr<int64_t> Validate(const v1::DecodeRequest& request, const Convers
     new_rows += item.new_rows();
   }
   MLA_RETURN_IF_ERROR(CheckWrittenOnce(request));
-  const int64_t reply_bytes = queries * (kOutputBytes + (request.return_lse() ? 4 : 0));
+  const int64_t all_outputs = queries * call.layout.rows().output_bytes(output_type);
+  const int64_t all_lse = request.return_lse() ? queries * 4 : 0;
+  const int64_t reply_bytes = all_outputs + all_lse;
   if (reply_bytes > kMaxReplyTensorBytes) {
     return InvalidRequest("heads times the sum of query_tokens is ", queries, ", whose results of ",
                           reply_bytes, " bytes and their framing do not fit in max_message_bytes, ",
                           kMaxMessageBytes);
   }
   MLA_ASSIGN_OR_RETURN(const InputTensor query, call.tensors.AddInput("query", request.query()));
-  MLA_RETURN_IF_ERROR(CheckQuery("query", query, queries));
+  MLA_ASSIGN_OR_RETURN(const int64_t query_bytes, CheckQuery("query", query, queries));
   MLA_ASSIGN_OR_RETURN(const InputTensor rows,
                        call.tensors.AddInput("new_rows", request.new_rows()));
   MLA_ASSIGN_OR_RETURN(const int64_t row_bytes,
@@ -237,11 +246,11 @@ absl::StatusOr<int64_t> Validate(const v1::DecodeRequest& request, const Convers
   }
   MLA_ASSIGN_OR_RETURN(const int64_t output_bytes,
                        CheckOutput("output_to", request.has_output_to(), request.output_to(),
-                                   queries * kOutputBytes, call.tensors));
-  MLA_ASSIGN_OR_RETURN(const int64_t lse_bytes,
-                       CheckOutput("lse_to", request.has_lse_to(), request.lse_to(),
-                                   request.return_lse() ? queries * 4 : 0, call.tensors));
-  return output_bytes + lse_bytes + row_bytes + listed_bytes;
+                                   all_outputs, call.tensors));
+  MLA_ASSIGN_OR_RETURN(
+      const int64_t lse_bytes,
+      CheckOutput("lse_to", request.has_lse_to(), request.lse_to(), all_lse, call.tensors));
+  return output_bytes + lse_bytes + query_bytes + row_bytes + listed_bytes;
 }
 
 Operation ToOperation(const v1::CreateSequenceRequest& request, const Conversion&,
@@ -325,16 +334,13 @@ Operation ToOperation(const v1::ReadKvRequest& request, const Conversion& call,
   const KvFormat format = call.layout.format;
   tensor.set_dtype(static_cast<v1::DType>(format));
   const int64_t rows = ReplyRows(request, call.layout);
-  const HostBytes data =
-      call.tensors.OutputData(request.data_to(), rows * DataBytes(format), tensor);
   return ReadOp{
       .id = request.sequence_id(),
       .layer = static_cast<int32_t>(request.layer()),
       .position = request.position(),
       .count = request.count(),
-      .data = data.bytes.data(),
+      .data = call.tensors.OutputData(request.data_to(), rows * DataBytes(format), tensor),
       .scales = call.tensors.OutputScales(request.scales_to(), rows * ScaleBytes(format), tensor),
-      .pinned = data.pinned,
       .owner = Owner{request.owner()}};
 }
 
@@ -344,11 +350,12 @@ Operation ToOperation(const v1::DecodeRequest& request, const Conversion& call,
                  .heads = static_cast<int32_t>(request.heads()),
                  .softmax_scale = request.softmax_scale(),
                  .precision = static_cast<Precision>(request.precision()),
-                 .query = ViewOf(call.tensors.Input(request.query()))};
+                 .query = QueriesFor(request.query(), call.tensors),
+                 .output_type = *OutputTypeOf(request)};
   op.items.reserve(request.items_size());
   TensorView rows =
       RowsFor(call.layout.format, call.tensors.Input(request.new_rows()), call.tensors);
-  if (request.has_listed_rows()) op.listed_pinned = CopyListedRows(request, call.tensors);
+  if (request.has_listed_rows()) CopyListedRows(request, call.tensors);
   std::span<const ListedRows> listed = call.tensors.listed_rows();
   int64_t queries = 0;
   for (const v1::DecodeItem& item : request.items()) {
@@ -364,11 +371,10 @@ Operation ToOperation(const v1::DecodeRequest& request, const Conversion& call,
     rows = rows.From(item.new_rows());
     queries += item.query_tokens() * request.heads();
   }
-  response.mutable_output()->set_dtype(v1::DTYPE_BF16);
-  const HostBytes output = call.tensors.OutputData(request.output_to(), queries * kOutputBytes,
-                                                   *response.mutable_output());
-  op.output = output.bytes.data();
-  op.output_pinned = output.pinned;
+  response.mutable_output()->set_dtype(static_cast<v1::DType>(ToDType(op.output_type)));
+  op.output = call.tensors.OutputData(request.output_to(),
+                                      queries * call.layout.rows().output_bytes(op.output_type),
+                                      *response.mutable_output());
   if (request.return_lse()) {
     response.mutable_lse()->set_dtype(v1::DTYPE_F32);
     op.lse = call.tensors.OutputInMessage(request.lse_to(), queries * 4, *response.mutable_lse());
@@ -403,7 +409,8 @@ v1::GetInfoResponse DescribeServer(const DeviceInfo& device, const BackendOption
   info.set_layers(layout.layers);
   info.set_page_tokens(layout.page_tokens);
   info.set_total_pages(layout.pages);
-  for (const v1::Feature feature : {v1::FEATURE_OWNERS, v1::FEATURE_RENEW_LEASES}) {
+  for (const v1::Feature feature : {v1::FEATURE_OWNERS, v1::FEATURE_RENEW_LEASES,
+                                    v1::FEATURE_F32_OUTPUT, v1::FEATURE_PRECISION_BF16}) {
     info.add_features(feature);
   }
   v1::Limits& limits = *info.mutable_limits();

@@ -7,7 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "mla/v1/decode.pb.h"
-#include "server/engine/cache_layout.h"
+#include "server/cache/cache_layout.h"
 #include "server/engine/request.h"
 #include "server/executor/backend.h"
 #include "server/service/call_tensors.h"

@@ -91,12 +91,20 @@ uint32_t PadAndFindLargest(int32_t* positions, int32_t count) {
   return std::max({largest[0], largest[1], largest[2], largest[3]});
 }
 
-ListedRows CopyList(const uint8_t* from, int32_t count, int32_t* to) {
+ListedRows CopyList(const uint8_t* from, int32_t count, HostSpan<int32_t> room) {
+  int32_t* const to = room.data();
   std::memcpy(to, from, count * sizeof(int32_t));
-  const uint32_t largest = PadAndFindLargest(to, count);
-  if (largest != UINT32_MAX) return {to, count, largest};
-  count = static_cast<int32_t>(std::remove(to, to + count, -1) - to);
-  return {to, count, PadAndFindLargest(to, count)};
+  uint32_t largest = PadAndFindLargest(to, count);
+  if (largest == UINT32_MAX) {
+    count = static_cast<int32_t>(std::remove(to, to + count, -1) - to);
+    largest = PadAndFindLargest(to, count);
+  }
+  return {room.subspan(0, Padded(count)), count, largest};
+}
+
+TensorView ViewOf(const InputTensor& tensor) {
+  if (tensor.data.empty()) return {};
+  return {static_cast<DType>(tensor.dtype), tensor.data, tensor.scales.data(), ScaleStride(tensor)};
 }
 
 }  // namespace
@@ -106,8 +114,11 @@ int64_t WholeRows(const InputTensor& tensor) {
   return layout ? std::ssize(tensor.data) / layout->data_bytes : 0;
 }
 
-absl::Status CheckQuery(absl::string_view field, const InputTensor& tensor, int64_t queries) {
-  return CheckTensor(field, tensor, queries, v1::DTYPE_MXFP4);
+absl::StatusOr<int64_t> CheckQuery(absl::string_view field, const InputTensor& tensor,
+                                   int64_t queries) {
+  MLA_RETURN_IF_ERROR(CheckTensor(field, tensor, queries, v1::DTYPE_MXFP4));
+  const int64_t freed = tensor.shared ? 0 : std::ssize(tensor.data);
+  return std::max<int64_t>(0, QueryRoom(ViewOf(tensor)) - freed);
 }
 
 absl::StatusOr<int64_t> CheckRows(absl::string_view field, const InputTensor& tensor, int64_t rows,
@@ -152,21 +163,21 @@ absl::StatusOr<int64_t> CheckListedRows(const v1::DecodeRequest& request,
   return CopyBytes(request);
 }
 
-TensorView ViewOf(const InputTensor& tensor) {
-  if (tensor.data.empty()) return {};
-  return {.dtype = static_cast<DType>(tensor.dtype),
-          .data = tensor.data.data(),
-          .scales = tensor.scales.data(),
-          .scale_stride = ScaleStride(tensor),
-          .pinned = tensor.pinned};
+QueryView QueriesFor(const v1::Tensor& tensor, CallTensors& tensors) {
+  const TensorView view = ViewOf(tensors.Input(tensor));
+  const int64_t room = QueryRoom(view);
+  if (room == 0) return ToQueries(view, {});
+  const QueryView queries = ToQueries(view, tensors.Allocate(room));
+  tensors.FreeDiverted(tensor);
+  return queries;
 }
 
 TensorView RowsFor(KvFormat format, const InputTensor& tensor, CallTensors& tensors) {
   if (!IsForeign(tensor.dtype) || tensor.data.empty()) return ViewOf(tensor);
   const auto from = static_cast<ForeignFormat>(tensor.dtype);
   const int64_t rows = WholeRows(tensor);
-  const HostBytes memory = tensors.Allocate(rows * RowBytes(format));
-  uint8_t* const data = memory.bytes.data();
+  const HostSpan<uint8_t> memory = tensors.Allocate(rows * RowBytes(format));
+  uint8_t* const data = memory.data();
   uint8_t* const scales = data + rows * DataBytes(format);
   const int32_t stride = ScaleStride(tensor);
   for (int64_t row = 0; row < rows; ++row) {
@@ -174,21 +185,20 @@ TensorView RowsFor(KvFormat format, const InputTensor& tensor, CallTensors& tens
                     tensor.data.data() + row * DataBytes(from),
                     tensor.scales.data() + row * stride);
   }
-  return {ToDType(format), data, scales, ScaleBytes(format), memory.pinned};
+  return {ToDType(format), memory, scales, ScaleBytes(format)};
 }
 
-bool CopyListedRows(const v1::DecodeRequest& request, CallTensors& tensors) {
+void CopyListedRows(const v1::DecodeRequest& request, CallTensors& tensors) {
   const uint8_t* from = tensors.Input(request.listed_rows()).data.data();
-  const HostBytes memory = tensors.Allocate(CopyBytes(request));
-  auto* to = reinterpret_cast<int32_t*>(memory.bytes.data());
+  HostSpan<int32_t> room = tensors.Allocate(CopyBytes(request)).As<int32_t>();
   for (const v1::DecodeItem& item : request.items()) {
     const auto count = static_cast<int32_t>(item.listed_rows());
     for (uint32_t token = 0; count > 0 && token < item.query_tokens(); ++token) {
-      to += Padded(tensors.listed_rows().emplace_back(CopyList(from, count, to)).count);
+      const ListedRows& copy = tensors.listed_rows().emplace_back(CopyList(from, count, room));
+      room = room.subspan(copy.positions.size());
       from += count * sizeof(int32_t);
     }
   }
-  return memory.pinned;
 }
 
 }  // namespace mla

@@ -12,20 +12,22 @@ namespace mla {
 // How many whole rows it has. 0 if its type is not one for rows.
 int64_t WholeRows(const InputTensor& tensor);
 
-// A tensor of nothing may be left out altogether. Errors start with `field`.
-absl::Status CheckQuery(absl::string_view field, const InputTensor& tensor, int64_t queries);
-// These two return the bytes that the matching function below will allocate.
+// These return the bytes that the matching function below adds to the call's memory. A tensor of
+// nothing may be left out altogether. Errors start with `field`.
+absl::StatusOr<int64_t> CheckQuery(absl::string_view field, const InputTensor& tensor,
+                                   int64_t queries);
 absl::StatusOr<int64_t> CheckRows(absl::string_view field, const InputTensor& tensor, int64_t rows,
                                   KvFormat format);
 absl::StatusOr<int64_t> CheckListedRows(const v1::DecodeRequest& request,
                                         const InputTensor& tensor);
 
 // The rest take what has passed its check.
-TensorView ViewOf(const InputTensor& tensor);
+// Queries that are not bf16 are converted here, so that the engine's thread does not have to.
+QueryView QueriesFor(const v1::Tensor& tensor, CallTensors& tensors);
 // Rows of another engine's format are converted to `format`.
 TensorView RowsFor(KvFormat format, const InputTensor& tensor, CallTensors& tensors);
 // Fills `tensors.listed_rows()`, without the padding. It copies them first, since a caller could
-// change a list in shared memory after it had been checked. Returns whether the copy is pinned.
-bool CopyListedRows(const v1::DecodeRequest& request, CallTensors& tensors);
+// change a list in shared memory after it had been checked.
+void CopyListedRows(const v1::DecodeRequest& request, CallTensors& tensors);
 
 }  // namespace mla

@@ -1,5 +1,5 @@
 // The CPU device's use of its host: limits, threads, memory and the choice of kernels.
-#include "kernels/cpu/host.h"
+#include "kernels/base/host_limits.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

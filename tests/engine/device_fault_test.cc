@@ -34,15 +34,15 @@ class FaultAtOneCall {
   // Returns the call that failed. Empty if the history is shorter than that.
   std::string Run() {
     const auto rows = [&](int64_t position, int64_t count) {
-      return NewRows{position, count, 0, {.data = twos_.data.data()}};
+      return NewRows{position, count, 0, {.data = std::span(twos_.data)}};
     };
     const std::array<int32_t, 4> positions = {1, 0};
-    const ListedRows listed = {positions.data(), 2, 1};
+    const ListedRows listed = {std::span(positions), 2, 1};
     Submit(CreateOp{"a"});
     Submit(WriteOp{"a", 0, rows(0, 3)});
     Submit(ForkOp{"a", "b"});
     SubmitDecode({{"b", 1, rows(3, 1)}});
-    Submit(ReadOp{"b", 0, 0, 4, read_.data()});
+    Submit(ReadOp{"b", 0, 0, 4, std::span(read_)});
     Finish();
     // These take several chunks and several steps.
     std::vector<DecodeOp::Item> sparse(backend_->info().backend == "cpu" ? 900 : 1,
@@ -92,8 +92,8 @@ class FaultAtOneCall {
     const DecodeOp op = {.heads = 1,
                          .softmax_scale = 1,
                          .items = items,
-                         .query = {.data = zeros_.data()},
-                         .output = output.data()};
+                         .query = {.data = std::span(zeros_)},
+                         .output = std::span(output)};
     Submit(op, std::move(output));
   }
 

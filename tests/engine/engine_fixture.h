@@ -47,7 +47,7 @@ class EngineTest : public ::testing::Test {
     std::vector<float> wide;
     for (const float value : values) wide.insert(wide.end(), kRowValues, value);
     rows_.push_back(EncodeRows(KvFormat::kBf16, wide));
-    return {position, std::ssize(values), revision, {.data = rows_.back().data.data()}};
+    return {position, std::ssize(values), revision, {.data = std::span(rows_.back().data)}};
   }
 
   DecodeOp Decode(std::vector<DecodeOp::Item> items, int heads = 1, int layer = 0) const {
@@ -55,14 +55,15 @@ class EngineTest : public ::testing::Test {
             .heads = heads,
             .softmax_scale = 1,
             .items = std::move(items),
-            .query = {.data = zeros_.data()}};
+            .query = {.data = std::span(zeros_)}};
   }
 
   Call& Submit(Operation operation) {
     Call& call = calls_.emplace_back();
     if (auto* op = std::get_if<DecodeOp>(&operation)) {
-      call.output.resize(op->items.size() * kMaxQueryTokens * op->heads * 1024);
-      op->output = call.output.data();
+      call.output.resize(op->items.size() * kMaxQueryTokens * op->heads *
+                         kDefaultShape.output_bytes(op->output_type));
+      op->output = std::span(call.output);
     }
     const auto keep_state = [&call](const SequenceState& state) {
       std::ranges::copy(state.lengths, call.lengths.begin());

@@ -1,5 +1,5 @@
 // The batcher and the cache's rules, stepped by hand.
-#include "server/engine/cache_layout.h"
+#include "server/cache/cache_layout.h"
 #include "server/engine/queue_budget.h"
 #include "tests/engine/engine_fixture.h"
 
@@ -57,6 +57,16 @@ TEST_F(EngineTest, OnlyCallsOnOtherSequencesOvertake) {
   Drain();
   EXPECT_EQ(behind_fork.Mean(), 5);
   EXPECT_EQ(backend_.steps.size(), 5);
+}
+
+TEST_F(EngineTest, Float32OutputsAreNotRoundedAndTakeAStepOfTheirOwn) {
+  DecodeOp wide = Decode({{"a", 2, Rows(0, {1, 0, 0})}});
+  wide.output_type = OutputType::kF32;
+  const Call& unrounded = Submit(wide);
+  const Call& rounded = Finish(Decode({{"a"}}));
+  EXPECT_FLOAT_EQ(LoadF32(&unrounded.output[kLatentValues * sizeof(float)]), 1.0f / 3);
+  EXPECT_EQ(rounded.Mean(), Bf16ToFloat(FloatToBf16(1.0f / 3)));
+  EXPECT_EQ(reports_.size(), 2);
 }
 
 TEST_F(EngineTest, AStreamOfCompatibleCallsStarvesNobody) {

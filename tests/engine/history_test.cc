@@ -44,6 +44,8 @@ class History {
     for (float& value : values) value = std::normal_distribution<float>()(random_);
     pool_ = EncodeRows(format, values);
     pool_values_ = reference::Decode(pool_.dtype, pool_.data, pool_.scales);
+    query_room_.resize(QueryRoom(Pool()));
+    queries_ = ToQueries(Pool(), std::span(query_room_));
   }
 
   const std::vector<std::string>& ids() const { return ids_; }
@@ -92,14 +94,13 @@ class History {
 
   uint64_t Revision() { return Below(4) == 0 ? revision_ - Below(30) : ++revision_; }
 
-  TensorView FromPool(int64_t rows) {
-    const TensorView all = {pool_.dtype, pool_.data.data(), pool_.scales.data(),
-                            ScaleBytes(format_)};
-    return all.From(Below(kPoolRows - rows));
+  TensorView Pool() const {
+    return {pool_.dtype, std::span(pool_.data), pool_.scales.data(), ScaleBytes(format_)};
   }
+  TensorView FromPool(int64_t rows) { return Pool().From(Below(kPoolRows - rows)); }
 
   int PoolIndex(const TensorView& view) const {
-    return static_cast<int>((view.data - pool_.data.data()) / DataBytes(format_));
+    return static_cast<int>((view.data.data() - pool_.data.data()) / DataBytes(format_));
   }
 
   NewRows MakeRows(SequenceId id, int layer, int count) {
@@ -127,14 +128,14 @@ class History {
     const int64_t count = NearLength(id, layer);
     call.data.resize(count * DataBytes(format_));
     call.scales.resize(count * ScaleBytes(format_));
-    return ReadOp{id, layer, Below(4) / 3, count, call.data.data(), call.scales.data()};
+    return ReadOp{id, layer, Below(4) / 3, count, std::span(call.data), call.scales.data()};
   }
 
   std::span<const ListedRows> MakeLists(HistoryCall& call, int tokens, int64_t length) {
     std::vector<ListedRows>& lists = call.listed_rows.emplace_back(tokens);
     for (ListedRows& list : lists) {
       std::vector<int32_t>& positions = call.positions.emplace_back(8);
-      list = {positions.data(), length == 0 ? 0 : Below(9)};
+      list = {std::span(positions), length == 0 ? 0 : Below(9)};
       for (int32_t& position : std::span(positions).first(list.count)) position = Below(length);
       list.largest = std::ranges::max(positions);
     }
@@ -160,10 +161,11 @@ class History {
         queries += item.query_tokens * op.heads;
       }
     }
-    call.data.resize(queries * 1024);
+    op.output_type = Below(8) == 0 ? OutputType::kF32 : OutputType::kBf16;
+    call.data.resize(queries * kDefaultShape.output_bytes(op.output_type));
     call.scales.resize(queries * 4);
-    op.query = FromPool(queries);
-    op.output = call.data.data();
+    op.query = queries_.From(Below(kPoolRows - queries), kDefaultShape);
+    op.output = std::span(call.data);
     op.lse = call.scales.data();
     return op;
   }
@@ -267,6 +269,9 @@ class History {
   }
 
   void CheckAttention(const DecodeOp& op, const HistoryCall& call) {
+    const int64_t first_query =
+        (op.query.data.data() - queries_.data.data()) / kDefaultShape.query_bytes();
+    const int bytes = kDefaultShape.output_bytes(op.output_type);
     int query = 0;
     for (const DecodeOp::Item& item : op.items) {
       const std::span<const int> rows = model_[item.id][op.layer].rows;
@@ -282,10 +287,10 @@ class History {
         }
         const reference::Answer expected = reference::Attend(
             std::span(pool_values_)
-                .subspan((PoolIndex(op.query) + query) * kRowValues, op.heads * kRowValues),
+                .subspan((first_query + query) * kRowValues, op.heads * kRowValues),
             Values(seen), op.softmax_scale);
         const std::vector<double> actual = reference::Decode(
-            DType::kBf16, std::span(call.data).subspan(query * 1024, op.heads * 1024));
+            ToDType(op.output_type), std::span(call.data).subspan(query * bytes, op.heads * bytes));
         EXPECT_LE(reference::WorstQueryError(actual, expected.output), reference::kDefaultBound);
         EXPECT_TRUE(reference::LseMatches(LoadF32(&call.scales[query * 4]), expected.lse[0]));
       }
@@ -297,6 +302,8 @@ class History {
   std::vector<std::string> ids_;
   EncodedRows pool_;  // Rows and queries are runs of these.
   std::vector<double> pool_values_;
+  std::vector<uint8_t> query_room_;
+  QueryView queries_;
   uint64_t revision_ = 30;
   Model model_;
   std::deque<HistoryCall> calls_;

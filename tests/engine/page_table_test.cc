@@ -8,8 +8,8 @@
 #include <random>
 #include <set>
 
-#include "server/engine/cache_layout.h"
-#include "server/engine/extent_allocator.h"
+#include "server/base/extent_allocator.h"
+#include "server/cache/cache_layout.h"
 
 namespace mla {
 namespace {

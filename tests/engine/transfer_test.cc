@@ -19,7 +19,7 @@ class LargeTransfers : public EngineTest {
   }
 
   Call& Write(SequenceId id, int64_t count, int64_t position = 0) {
-    return Submit(WriteOp{id, 0, {position, count, 0, {.data = written_.data.data()}}});
+    return Submit(WriteOp{id, 0, {position, count, 0, {.data = std::span(written_.data)}}});
   }
 
   EncodedRows written_;
@@ -31,7 +31,7 @@ TEST_F(LargeTransfers, OtherSequencesPassAndItsOwnWaits) {
   std::vector<uint8_t> stored(written_.data.size());
   const Call& get = Submit(GetOp{"long"});
   const Call& fork = Submit(ForkOp{"long", "child"});
-  const Call& read = Submit(ReadOp{"child", 0, 0, kRows, stored.data()});
+  const Call& read = Submit(ReadOp{"child", 0, 0, kRows, std::span(stored)});
   const Call& release = Submit(ReleaseOp{"child"});
   const Call& small = Write("other", 1);
   const Call& decode = Submit(Decode({{"other"}}));

@@ -5,7 +5,7 @@
 #include "absl/strings/str_split.h"
 #include "client/cli/flags.h"
 #include "client/cli/npy.h"
-#include "server/engine/cache_layout.h"
+#include "server/cache/cache_layout.h"
 #include "server/flags.h"
 #include "tests/fuzz/fuzz.h"
 

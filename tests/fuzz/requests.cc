@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "kernels/rows/foreign_rows.h"
+#include "server/base/errors.h"
 #include "server/engine/engine.h"
 #include "tests/fuzz/rig.h"
 
@@ -46,7 +47,7 @@ class CallHistory {
 
   void Poison() {
     static const std::vector<uint8_t> nans(24 * DataBytes(DType::kBf16), 0xff);
-    const NewRows rows = {0, 24, 0, {ToDType(rig_.layout.format), nans.data(), nans.data(), 0}};
+    const NewRows rows = {0, 24, 0, {ToDType(rig_.layout.format), std::span(nans), nans.data(), 0}};
     Do(CreateOp{"a"}).IgnoreError();
     for (int layer = 0; layer < 2; ++layer) Require(Do(WriteOp{"a", layer, rows}).ok(), "it fits");
     Do(TruncateOp{"a", 0}).IgnoreError();
@@ -56,6 +57,7 @@ class CallHistory {
   std::string Id() {
     return choices_.Rarely() ? std::string(choices_.Below(2) * 257, 'x') : kIds[choices_.Below(3)];
   }
+  uint64_t PickOwner() { return choices_.Below(4) == 3 ? Count(3) : 0; }
   uint32_t Count(uint32_t bound) { return choices_.Near(choices_.Below(bound)); }
 
   v1::RegionSpan Span(uint64_t bytes) {
@@ -103,7 +105,9 @@ class CallHistory {
     request.set_heads(1 + Count(2));
     request.set_softmax_scale(
         std::bit_cast<float>(static_cast<uint32_t>(choices_.Near(0x3d800000))));
-    request.set_precision(static_cast<v1::Precision>(Count(3)));
+    request.set_precision(static_cast<v1::Precision>(Count(4)));
+    request.set_output_dtype(
+        static_cast<v1::DType>(choices_.Near(choices_.Below(2) * v1::DTYPE_F32)));
     request.set_return_lse(choices_.Below(2) == 0);
     uint64_t queries = 0;
     uint64_t rows = 0;
@@ -115,6 +119,7 @@ class CallHistory {
       item.set_new_rows(Count(4));
       if (!choices_.Rarely()) item.set_position(Count(10));
       item.set_revision(Count(3));
+      item.set_owner(PickOwner());
       const uint32_t kind = choices_.Below(4);
       if (kind % 2 == 1) item.set_listed_rows(Count(7));
       for (uint32_t token = 0; token < item.query_tokens() % 10; ++token) {
@@ -130,7 +135,9 @@ class CallHistory {
       *request.mutable_listed_rows() = MakeTensor(
           v1::DTYPE_I32, std::string(reinterpret_cast<char*>(listed.data()), listed.size() * 4), 0);
     }
-    if (Share()) *request.mutable_output_to() = Span(queries * 1024);
+    if (Share())
+      *request.mutable_output_to() =
+          Span(queries * (request.output_dtype() == v1::DTYPE_F32 ? 2048 : 1024));
     if (Share()) *request.mutable_lse_to() = Span(queries * 4);
     return request;
   }
@@ -139,11 +146,12 @@ class CallHistory {
   Message About() {
     Message request;
     request.set_sequence_id(Id());
+    request.set_owner(PickOwner());
     return request;
   }
 
   void MakeCall() {
-    switch (choices_.Below(12)) {
+    switch (choices_.Below(14)) {
       case 0:
         return Call<v1::CreateSequenceResponse>(About<v1::CreateSequenceRequest>());
       case 1:
@@ -151,6 +159,7 @@ class CallHistory {
       case 2: {
         auto request = About<v1::ForkSequenceRequest>();
         request.set_parent_id(Id());
+        request.set_parent_owner(PickOwner());
         if (choices_.Below(2) == 0) request.set_length(Count(10));
         return Call<v1::ForkSequenceResponse>(request);
       }
@@ -192,10 +201,30 @@ class CallHistory {
         *request.mutable_rows() = Zeros(choices_.Below(10));
         return Call<v1::WriteKvResponse>(request);
       }
+      case 9: {
+        auto request = About<v1::AttachSequenceRequest>();
+        request.set_owner(Count(3));
+        request.set_previous_owner(Count(3));
+        return Call<v1::AttachSequenceResponse>(request);
+      }
+      case 10:
+        return RenewLeases();
       default:
         const v1::DecodeRequest request = MakeDecode();
         return Call<v1::DecodeResponse>(request, {request.output_to(), request.lse_to()});
     }
+  }
+
+  void RenewLeases() {
+    v1::RenewLeasesRequest request;
+    for (uint32_t ids = Count(4) % 2000; ids > 0; --ids) request.add_sequence_ids(Id());
+    CallTensors tensors(rig_.buffers, &rig_.regions);
+    const bool valid = Validate(request, {rig_.layout, tensors}).ok();
+    const std::vector<std::string> ids = NamedSequences(request);
+    Require(!valid || std::ranges::equal(ids, request.sequence_ids()), "every lease is renewed");
+    const auto before = State();
+    engine_.Renew(ids);
+    Require(State() == before, "a renewal changes nothing else");
   }
 
   static bool Fits(const v1::RegionSpan& span) {
@@ -227,6 +256,7 @@ class CallHistory {
     if (status.ok()) status = Do(ToOperation(request, conversion, response));
     Require(status.ok() || (State() == before && !absl::IsUnavailable(status)),
             "a refused call changes nothing");
+    Require(status.ok() || ReasonOf(status) != Reason::kUnspecified, "an error has a reason");
     if (!shared_) {
       // Zero has either sign, and in MXFP4 any scale.
       const std::span<const uint8_t> data = tensors.reply_data().bytes;

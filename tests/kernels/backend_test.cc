@@ -18,7 +18,8 @@ using Bytes = std::vector<uint8_t>;
 
 TensorView ViewOf(const EncodedRows& rows) {
   const bool one_scale = rows.dtype == DType::kFp8 && rows.scales.size() == sizeof(float);
-  return {rows.dtype, rows.data.data(), rows.scales.data(), one_scale ? 0 : ScaleBytes(rows.dtype)};
+  return {rows.dtype, std::span(rows.data), rows.scales.data(),
+          one_scale ? 0 : ScaleBytes(rows.dtype)};
 }
 
 int32_t CountOf(const EncodedRows& rows) { return rows.data.size() / DataBytes(rows.dtype); }
@@ -57,9 +58,11 @@ struct Question {
   EncodedRows query;  // Empty for zeros.
   Bytes output;
   Bytes lse;
+  Bytes query_room;
+  OutputType output_type = OutputType::kBf16;
 
   reference::Answer answer() const {
-    return {reference::Decode(DType::kBf16, output), reference::Decode(DType::kF32, lse)};
+    return {reference::Decode(ToDType(output_type), output), reference::Decode(DType::kF32, lse)};
   }
 };
 
@@ -73,6 +76,7 @@ class Steps : public DeviceTest {
     options.format = format();
     options.table_entries = 4 * kExtent;
     options.staging_bytes = 2 << 20;
+    pools_ = options.pools();
     backend_.reset();
     absl::StatusOr<std::unique_ptr<Backend>> backend = CreateBackend(Open().value(), options);
     ASSERT_TRUE(backend.ok()) << backend.status();
@@ -92,24 +96,27 @@ class Steps : public DeviceTest {
     Write(where, position, AsF32(ConstantRows(values)));
   }
   void Read(SequenceLayer where, int32_t position, int32_t count, EncodedRows& to) {
-    to = {ToDType(format()), Bytes(static_cast<size_t>(count) * DataBytes(format())),
-          Bytes(static_cast<size_t>(count) * ScaleBytes(format()))};
-    step_.reads.push_back({where, position, count, to.data.data(), to.scales.data()});
+    const RowLayout& rows = pools_[where.pool].rows;
+    to = {ToDType(rows.format), Bytes(static_cast<size_t>(count) * rows.data_bytes()),
+          Bytes(static_cast<size_t>(count) * rows.scale_bytes())};
+    step_.reads.push_back({where, position, count, std::span(to.data), to.scales.data()});
   }
   void Ask(Question& question, int32_t heads) {
     const size_t queries = question.visible.size() * heads;
     if (question.query.data.empty())
       question.query = AsF32(std::vector<float>(queries * kRowValues));
-    question.output.assign(queries * kLatentValues * 2, 0xff);
+    question.output.assign(queries * kDefaultShape.output_bytes(question.output_type), 0xff);
     question.lse.assign(queries * sizeof(float), 0xff);
-    AttendItem item{question.where,
-                    static_cast<int32_t>(question.visible.size()),
-                    {},
-                    ViewOf(question.query),
-                    question.output.data(),
-                    question.lse.data()};
-    std::ranges::copy(question.visible, item.visible.begin());
-    step_.items.push_back(item);
+    question.query_room.resize(QueryRoom(ViewOf(question.query)));
+    step_.items.push_back(
+        {.where = question.where,
+         .query_tokens = static_cast<int32_t>(question.visible.size()),
+         .first_token = static_cast<int32_t>(step_.visible.size()),
+         .query = ToQueries(ViewOf(question.query), std::span(question.query_room)),
+         .output = std::span(question.output),
+         .lse = question.lse.data()});
+    step_.visible.insert(step_.visible.end(), question.visible.begin(), question.visible.end());
+    step_.output_type = question.output_type;
     step_.heads = heads;
     step_.softmax_scale = kScale;
   }
@@ -152,6 +159,7 @@ class Steps : public DeviceTest {
 
   static constexpr float kScale = 0.135234f;
   std::unique_ptr<Backend> backend_;
+  std::vector<PoolOptions> pools_;
   Step step_;
   std::vector<EncodedRows> inputs_;
 };
@@ -196,7 +204,7 @@ TEST_P(Steps, SparseItemsSeeOnlyTheirListedRowsBesideADenseOne) {
     Ask(questions.emplace_back(
             Question{At(1, 1), {count}, EncodeRows(KvFormat::kBf16, Normal(9, count))}),
         9);
-    step_.items.back().listed = list.data();
+    step_.items.back().listed = std::span(list);
   }
   step_.sparse_items = std::exchange(step_.items, {});
   Map(0, {1});
@@ -338,7 +346,7 @@ TEST_P(Steps, TheWriterStoresTheSameBytesAsTheHost) {
     for (int row = 0; row < 12; ++row) {
       const TensorView from = ViewOf(rows).From(row);
       StoreRow(format(), &expected.data[row * DataBytes(format())],
-               expected.scales.data() + row * ScaleBytes(format()), from.dtype, from.data,
+               expected.scales.data() + row * ScaleBytes(format()), from.dtype, from.data.data(),
                from.scales);
     }
     EXPECT_TRUE(stored.data == expected.data) << "from type " << static_cast<int>(rows.dtype);
@@ -364,6 +372,57 @@ TEST_P(Steps, APageCopyTakesEveryLayerAndPrecedesTheWrites) {
     for (int i = 0; i < 4; ++i) {
       EXPECT_TRUE(ValuesOf(read[i]) == ValuesOf(i % 3 == 0 ? rows : other)) << i;
     }
+  }
+}
+
+TEST_P(Steps, SeveralPoolsShareOnePageTableAndItsCopies) {
+  const KvFormat other = format() == KvFormat::kFp8 ? KvFormat::kMxfp4 : KvFormat::kFp8;
+  // In pool 1 a row stands for four tokens.
+  ASSERT_NO_FATAL_FAILURE(
+      Start({.page_tokens = 16, .pages = 5, .more_pools = {{PackedLayout(other).Paged(4), 2}}}));
+  const std::array<EncodedRows, 2> rows = {EncodeRows(format(), Normal(32, 1)),
+                                           EncodeRows(other, Normal(8, 2))};
+  const auto in_pool = [](int pool, int sequence) {
+    return SequenceLayer{At(sequence).table_begin, /*layer=*/pool, pool};
+  };
+  Map(0, {3, 1});
+  for (int pool = 0; pool < 2; ++pool) Write(in_pool(pool, 0), 0, rows[pool]);
+  RunStep();
+
+  Map(1, {3, 4});
+  step_.page_copies.push_back({1, 4});
+  WriteConstants(in_pool(0, 0), 31, {7});
+  WriteConstants(in_pool(1, 0), 7, {7});
+  std::array<EncodedRows, 2> read;
+  std::array<Question, 2> questions;
+  for (int pool = 0; pool < 2; ++pool) {
+    Read(in_pool(pool, 1), 0, CountOf(rows[pool]), read[pool]);
+    questions[pool] = {
+        in_pool(pool, 1), {CountOf(rows[pool])}, EncodeRows(KvFormat::kBf16, Normal(3, 3))};
+    Ask(questions[pool], 3);
+  }
+  RunStep();
+  for (int pool = 0; pool < 2; ++pool) {
+    EXPECT_TRUE(read[pool].data == rows[pool].data && read[pool].scales == rows[pool].scales)
+        << pool;
+    EXPECT_TRUE(IsAccurate(
+        questions[pool].answer(),
+        reference::Attend(ValuesOf(questions[pool].query), ValuesOf(rows[pool]), kScale)))
+        << pool;
+  }
+}
+
+TEST_P(Steps, Float32OutputsPassInSeveralChunks) {
+  ASSERT_NO_FATAL_FAILURE(Start());
+  Map(0, {2});
+  WriteConstants(At(0), 0, {1, 0, 0});
+  std::vector<Question> questions(
+      9, {.where = At(0), .visible = {3}, .output_type = OutputType::kF32});
+  for (Question& question : questions) Ask(question, 128);
+  RunStep();
+  const double mean = Stored(1) / 3;
+  for (const Question& question : questions) {
+    for (const double value : question.answer().output) ASSERT_NEAR(value, mean, 1e-5);
   }
 }
 

@@ -120,6 +120,22 @@ TEST_P(Answers, CoarserPrecisionsKeepTheirBounds) {
   }
 }
 
+TEST_P(Answers, Float32OutputsAreNotRoundedToBf16) {
+  StartWith(64);
+  EXPECT_THAT(Info()->features(),
+              ::testing::IsSupersetOf({v1::FEATURE_F32_OUTPUT, v1::FEATURE_PRECISION_BF16}));
+  v1::DecodeRequest request = MeanRequest({{"a", 1, {1, 0, 0}}}, 3);
+  request.set_output_dtype(v1::DTYPE_F32);
+  for (const v1::Precision precision : {v1::PRECISION_UNSPECIFIED, v1::PRECISION_BF16}) {
+    request.set_precision(precision);
+    const Reply<v1::DecodeResponse> reply = Decode(request);
+    EXPECT_EQ(reply->output().dtype(), v1::DTYPE_F32);
+    EXPECT_THAT(ValuesOf(reply->output()),
+                ::testing::AllOf(::testing::SizeIs(3 * kLatentValues),
+                                 ::testing::Each(::testing::DoubleNear(1.0 / 3, 1e-5))));
+  }
+}
+
 TEST_P(Answers, NanReachesOnlySequencesThatStillHoldIt) {
   StartWith(64);
   const std::vector<double> both =

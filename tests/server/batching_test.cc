@@ -39,6 +39,25 @@ TEST_F(Gated, AFullQueueRefusesAtOnceAndRecovers) {
   ExpectMeans(Decode(big), {2}, 64);
 }
 
+TEST_F(Gated, RefusedCallsAndRenewalsKeepTheirLeasesBehindAFullQueue) {
+  StartGated({"--queue-bytes=100KiB", "--idle-lease=4s"});
+  for (const char* id : {"invalid", "renewed", "idle"}) ASSERT_THAT(Create(id), Succeeds());
+  Pending first = Stall();
+  v1::RenewLeasesRequest renewal;
+  for (const char* id : {"nobody", "renewed"}) renewal.add_sequence_ids(id);
+  EXPECT_TRUE(Eventually([&] {
+    EXPECT_THAT(Decode(MeanRequest({{"b"}}, 64)), FailsFor(v1::ERROR_REASON_OVERLOADED));
+    EXPECT_THAT(Write("invalid", 0, ZeroRows(1), /*layer=*/9),
+                FailsFor(v1::ERROR_REASON_INVALID_REQUEST));
+    EXPECT_THAT(Call(&Stub::RenewLeases, renewal), Succeeds());
+    return Metric("mla_sequences_expired_total") > 0;
+  }));
+  SetGate("open");
+  ExpectMeans(first.get(), {1});
+  EXPECT_THAT(Get("idle"), Fails(Code::NOT_FOUND, ""));
+  for (const char* id : {"b", "invalid", "renewed"}) EXPECT_THAT(Get(id), Succeeds()) << id;
+}
+
 TEST_F(Gated, ExpiredAndCancelledCallsChangeNothing) {
   StartGated();
   [[maybe_unused]] const Pending first = Stall();

@@ -174,6 +174,8 @@ TEST_F(Contract, AMalformedDecodeIsNamedAndChangesNothing) {
       {"softmax_scale is inf,", [](Request& r) { r.set_softmax_scale(INFINITY); }},
       {"softmax_scale is nan,", [](Request& r) { r.set_softmax_scale(NAN); }},
       {"precision is 4,", [](Request& r) { r.set_precision(static_cast<v1::Precision>(4)); }},
+      {"output_dtype is 2, expected 1 (DTYPE_BF16) or 3",
+       [](Request& r) { r.set_output_dtype(v1::DTYPE_F16); }},
       {"number of items is 0,", [](Request& r) { r.clear_items(); }},
       {"items is 1025, expected 1 to 1024 (max_items)",
        [](Request& r) {

@@ -9,7 +9,7 @@
 #include <fstream>
 #include <sstream>
 
-#include "kernels/cpu/host.h"
+#include "kernels/base/host_limits.h"
 #include "tests/server/wire_fixture.h"
 
 namespace mla {
@@ -87,7 +87,7 @@ TEST_F(Process, SizesTakeUnits) {
 TEST_F(Process, AnAutomaticCacheTakesItsShare) {
   Start({"--backend=cpu", "--cache-bytes=auto"});
   const double bytes = static_cast<double>(Info()->total_pages()) * 64 * 580;
-  EXPECT_NEAR(bytes / static_cast<double>(cpu::ProcessLimits().memory_bytes), 0.5, 0.01);
+  EXPECT_NEAR(bytes / static_cast<double>(ProcessLimits().memory_bytes), 0.5, 0.01);
 }
 
 class Variables : public Process {

@@ -79,6 +79,27 @@ TEST_F(Sequences, ADeadCallersPagesComeBackAndAreCounted) {
   EXPECT_THAT(server_->Log(), HasSubstr(R"("sequences":1,"first_id":"a")"));
 }
 
+TEST_F(Sequences, AreTakenOverByAttaching) {
+  Start();
+  EXPECT_THAT(Info()->features(), ::testing::Contains(v1::FEATURE_OWNERS));
+  ASSERT_THAT(Write("a", 0, ZeroRows(3), 0, /*revision=*/7), Succeeds());
+  auto attach = About<v1::AttachSequenceRequest>("a");
+  EXPECT_THAT(Call(&Stub::AttachSequence, attach), Fails(Code::INVALID_ARGUMENT, "owner is 0"));
+  attach.set_owner(5);
+  const auto attached = Call(&Stub::AttachSequence, attach);
+  EXPECT_THAT(attached->lengths(), ElementsAre(3));
+  EXPECT_EQ(attached->revision(), 7);
+  EXPECT_EQ(Get("a")->owner(), 5);
+
+  v1::DecodeRequest late = MeanRequest({{"b"}, {"a"}});
+  late.mutable_items(1)->set_owner(4);
+  EXPECT_THAT(
+      Decode(late),
+      ::testing::AllOf(
+          FailsFor(v1::ERROR_REASON_NOT_OWNER),
+          Fails(Code::ABORTED, R"(items[1].owner is 4, but sequence "a" has another owner)")));
+}
+
 TEST_F(Sequences, ADrainingServerServesButDoesNotAccept) {
   Start();
   EXPECT_EQ(Health("accepting"), "SERVING");

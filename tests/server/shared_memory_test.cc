@@ -70,7 +70,8 @@ struct TestRegion {
   v1::DecodeRequest Share(v1::DecodeRequest request) {
     const int64_t queries =
         std::ssize(request.query().data()) / DataBytes(static_cast<DType>(request.query().dtype()));
-    *request.mutable_output_to() = Take(queries * 1024);
+    *request.mutable_output_to() =
+        Take(queries * (request.output_dtype() == v1::DTYPE_F32 ? 2048 : 1024));
     Share(*request.mutable_query());
     Share(*request.mutable_new_rows());
     *request.mutable_lse_to() = Take(queries * 4);
@@ -170,6 +171,18 @@ TEST_F(SharedMemory, ListedRowsThatChangeOnceTheyAreCheckedCannotReachAnothersRo
   SetGate("open");
   const Reply<v1::DecodeResponse> reply = listed.get();
   if (reply.status.error_code() != Code::OUT_OF_RANGE) ExpectMeans(reply, {6});
+}
+
+TEST_F(SharedMemory, TakesFloat32QueriesAndOutputs) {
+  Start({kAllow});
+  const std::unique_ptr<TestRegion> region = Offer({MakeMemfd(1 << 20)});
+  v1::DecodeRequest request = MeanRequest({{"a", 2, {1, 2}}}, 64, DType::kF32);
+  request.set_output_dtype(v1::DTYPE_F32);
+  request = region->Share(request);
+  ExpectMeans(region->Unshare(Decode(request)), {1, 1.5}, 64);
+  request.clear_output_dtype();
+  EXPECT_THAT(Decode(request),
+              Fails(Code::INVALID_ARGUMENT, "output_to.bytes is 262144, expected 131072"));
 }
 
 // A GPU's runtime refuses a copy that runs from one pinned range into the next, and the backend

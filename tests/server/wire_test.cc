@@ -6,7 +6,7 @@
 #include <google/protobuf/text_format.h>
 
 #include "kernels/open_device.h"
-#include "server/engine/cache_layout.h"
+#include "server/cache/cache_layout.h"
 #include "tests/server/wire_fixture.h"
 
 namespace mla {

@@ -21,6 +21,7 @@ Code CacheModel::Predict(const Effect& effect) const {
     const auto found = sequences.find(access.id);
     if (found == sequences.end()) return Code::kNotFound;
     const ModelSequence& sequence = found->second;
+    if (!sequence.Admits(access.owner)) return Code::kAborted;
     if (access.cut && access.revision < std::ranges::max(sequence.revisions)) return Code::kAborted;
     size_t length = sequence.layers[access.layer].size();
     if (access.position) {
@@ -45,6 +46,7 @@ bool CacheModel::MayNeedPages(const Effect& effect, uint32_t page_tokens) const 
 void CacheModel::Apply(const Effect& effect) {
   for (const Access& access : effect) {
     ModelSequence& sequence = sequences.at(access.id);
+    const auto earlier_revisions = sequence.revisions;
     if (access.position) {
       Rows& rows = sequence.layers[access.layer];
       rows.resize(*access.position);
@@ -55,6 +57,7 @@ void CacheModel::Apply(const Effect& effect) {
       for (Rows& rows : sequence.layers) rows.resize(std::min<size_t>(rows.size(), *access.cut));
       sequence.revisions.fill(access.revision);
     }
+    if (access.owner == 0 && sequence.revisions != earlier_revisions) sequence.owner = 0;
   }
 }
 

@@ -1,6 +1,7 @@
 // What one caller's sequences must hold, by the rules of docs/api.md.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -18,9 +19,16 @@ struct ModelSequence {
   uint32_t Longest() const;
   uint32_t Shortest() const;
   uint32_t Pages(uint32_t page_tokens) const;
+  bool Admits(uint64_t caller) const { return caller == 0 || caller == owner; }
+  // Whether a reply to GetSequence or AttachSequence has these lengths and this revision.
+  bool Matches(const auto& reply) const {
+    return std::ranges::equal(reply.lengths(), layers, {}, {}, &Rows::size) &&
+           reply.revision() == std::ranges::max(revisions);
+  }
 
   std::array<Rows, kLayers> layers;
   std::array<uint64_t, kLayers> revisions = {};
+  uint64_t owner = 0;
   uint32_t reserved_tokens = 0;
   bool may_share = false;  // It has been a fork's parent or child.
 };
@@ -28,6 +36,7 @@ struct ModelSequence {
 // What a call asks of one sequence.
 struct Access {
   std::string id;
+  uint64_t owner = 0;
   uint32_t layer = 0;
   uint64_t revision = 0;
   std::optional<uint32_t> position;  // Set to write `rows` there.

@@ -29,16 +29,18 @@ constexpr int kPhases = 5;  // In a round. No call is abandoned in the first.
 // Each of these must have happened, or the run has not shown what it claims to.
 const std::map<std::string, std::vector<std::string>> kCoverage = {
     {"CreateSequence ", {"OK", "ALREADY_EXISTS"}},
-    {"ForkSequence ", {"OK", "ALREADY_EXISTS", "OUT_OF_RANGE"}},
+    {"ForkSequence ", {"OK", "ALREADY_EXISTS", "ABORTED", "OUT_OF_RANGE"}},
     {"GetSequence ", {"OK", "NOT_FOUND"}},
     {"TruncateSequence ", {"OK", "NOT_FOUND", "ABORTED"}},
-    {"ReleaseSequence ", {"OK"}},
-    {"ReservePages ", {"OK", "RESOURCE_EXHAUSTED"}},
+    {"AttachSequence ", {"OK", "ABORTED"}},
+    {"RenewLeases ", {"OK"}},
+    {"ReleaseSequence ", {"OK", "ABORTED"}},
+    {"ReservePages ", {"OK", "ABORTED", "RESOURCE_EXHAUSTED"}},
     {"ListSequences ", {"OK"}},
     {"WriteKv ",
      {"OK", "NOT_FOUND", "ABORTED", "FAILED_PRECONDITION", "RESOURCE_EXHAUSTED",
       "in shared memory"}},
-    {"ReadKv ", {"OK", "NOT_FOUND", "OUT_OF_RANGE", "in shared memory"}},
+    {"ReadKv ", {"OK", "NOT_FOUND", "ABORTED", "OUT_OF_RANGE", "in shared memory"}},
     {"Decode ",
      {"OK", "NOT_FOUND", "ABORTED", "FAILED_PRECONDITION", "OUT_OF_RANGE", "RESOURCE_EXHAUSTED",
       "in shared memory"}},
@@ -46,8 +48,8 @@ const std::map<std::string, std::vector<std::string>> kCoverage = {
      {"OK", "NOT_FOUND", "FAILED_PRECONDITION", "OUT_OF_RANGE", "RESOURCE_EXHAUSTED"}},
     {"abandoned ", {"CANCELLED", "DEADLINE_EXCEEDED", "UNAVAILABLE", "stream"}},
     {"",
-     {"dense item", "sparse item", "retry", "duplicate", "duplicate, late", "fenced out",
-      "ran unheard"}}};
+     {"dense item", "sparse item", "float32 item", "retry", "duplicate", "duplicate, late",
+      "fenced out", "ran unheard"}}};
 
 void AddTallies(const std::deque<RandomCaller>& callers, Tally& total) {
   for (const RandomCaller& caller : callers) {

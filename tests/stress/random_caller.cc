@@ -49,9 +49,14 @@ void RandomCaller::Step(bool may_abandon) {
   if (rolled(3)) return Reserve();
   if (rolled(2)) return static_cast<void>(List());
   if (rolled(3)) return Run(MakeGet(), PickMishap());
-  if (rolled(4)) return Run(MakeTruncate(PickId(), UpTo(shape_.max_length)), PickMishap());
-  if (rolled(13)) return Run(MakeRead(), PickMishap());
-  if (rolled(26)) return Run(MakeWrite(), PickMishap());
+  if (rolled(3)) return Attach();
+  if (rolled(1)) return Percent(50) ? ReleaseAsStranger() : RenewLeases();
+  if (rolled(4)) {
+    const std::string id = PickId();
+    return Run(MakeTruncate(id, UpTo(shape_.max_length), PickOwner(model_, id)), PickMishap());
+  }
+  if (rolled(11)) return Run(MakeRead(), PickMishap());
+  if (rolled(24)) return Run(MakeWrite(), PickMishap());
   if (rolled(24)) return Run(MakeDecode(model_), PickMishap());
   if (rolled(6) && !recent_.empty()) {
     const Operation duplicate = recent_[UpTo(recent_.size() - 1)];
@@ -224,7 +229,7 @@ void RandomCaller::Resolve(std::span<const Operation> abandoned) {
   }
   if (changed.empty()) return;
   for (const std::string& id : changed) {
-    const Operation fence = MakeTruncate(id, kLongestSequence);
+    const Operation fence = MakeTruncate(id, kLongestSequence, /*owner=*/0);
     Must(Send(fence.method, *fence.request, nullptr));
     for (CacheModel& outcome : outcomes) outcome.Apply(fence.effect);
   }
@@ -275,6 +280,15 @@ Rows RandomCaller::PickRows(size_t count) {
 std::string RandomCaller::PickId() {
   if (Percent(2)) return unknown_id_;
   return std::next(model_.sequences.begin(), UpTo(model_.sequences.size() - 1))->first;
+}
+
+uint64_t RandomCaller::PickOwner(const CacheModel& model, const std::string& id) {
+  return Percent(4) ? 0 : Percent(3) ? random_() : OwnerOf(model, id);
+}
+
+uint64_t RandomCaller::OwnerOf(const CacheModel& model, const std::string& id) {
+  const auto found = model.sequences.find(id);
+  return found == model.sequences.end() ? 0 : found->second.owner;
 }
 
 uint32_t RandomCaller::LengthOf(const CacheModel& model, const std::string& id, uint32_t layer) {

@@ -77,12 +77,15 @@ class RandomCaller {
   // random_sequences.cc: the lives of sequences.
   void Create(bool fork);
   void Release(const std::string& id, Mishap mishap);
+  void Attach();
+  void ReleaseAsStranger();
+  void RenewLeases();
   void Reserve();
   int64_t List();
 
   // random_operations.cc: calls on rows.
   Operation MakeGet();
-  Operation MakeTruncate(const std::string& id, uint32_t length);
+  Operation MakeTruncate(const std::string& id, uint32_t length, uint64_t owner);
   Operation MakeWrite();
   Operation MakeRead();
   Operation MakeDecode(const CacheModel& model);
@@ -102,6 +105,9 @@ class RandomCaller {
   Rows PickRows(size_t count);
   // Now and then, one that names no sequence.
   std::string PickId();
+  // Mostly the sequence's own; now and then none, or a wrong one.
+  uint64_t PickOwner(const CacheModel& model, const std::string& id);
+  static uint64_t OwnerOf(const CacheModel& model, const std::string& id);
   static uint32_t LengthOf(const CacheModel& model, const std::string& id, uint32_t layer);
 
   template <typename... Parts>

@@ -7,7 +7,9 @@
 namespace mla::stress {
 namespace {
 
-constexpr size_t kOutputBytes = kLatentValues * sizeof(uint16_t);  // Of one query.
+OutputType OutputTypeOf(const v1::DecodeRequest& request) {
+  return request.output_dtype() == v1::DTYPE_F32 ? OutputType::kF32 : OutputType::kBf16;
+}
 
 std::span<const uint8_t> ResultOf(const std::optional<SharedBuffer>& shared,
                                   const std::string& in_reply) {
@@ -22,19 +24,23 @@ RandomCaller::Operation RandomCaller::MakeGet() {
   request->set_sequence_id(PickId());
   const auto check = [=, this] {
     const ModelSequence& sequence = model_.sequences.at(request->sequence_id());
-    Check(std::ranges::equal(response->lengths(), sequence.layers, {}, {}, &Rows::size) &&
-              response->revision() == std::ranges::max(sequence.revisions),
-          "GetSequence gave ", response->ShortDebugString());
+    Check(sequence.Matches(*response) && response->owner() == sequence.owner, "GetSequence gave ",
+          response->ShortDebugString());
   };
   return {"GetSequence", request, response, {{.id = request->sequence_id()}}, check};
 }
 
-RandomCaller::Operation RandomCaller::MakeTruncate(const std::string& id, uint32_t length) {
+RandomCaller::Operation RandomCaller::MakeTruncate(const std::string& id, uint32_t length,
+                                                   uint64_t owner) {
   const auto request = std::make_shared<v1::TruncateSequenceRequest>();
   request->set_sequence_id(id);
+  request->set_owner(owner);
   request->set_length(length);
   request->set_revision(++revision_);
-  return {"TruncateSequence", request, nullptr, {{.id = id, .revision = revision_, .cut = length}}};
+  return {"TruncateSequence",
+          request,
+          nullptr,
+          {{.id = id, .owner = owner, .revision = revision_, .cut = length}}};
 }
 
 RandomCaller::Operation RandomCaller::MakeWrite() {
@@ -45,6 +51,7 @@ RandomCaller::Operation RandomCaller::MakeWrite() {
   const Access write = PickWrite(model_, PickId(), layer, count);
   Operation operation = {"WriteKv", request, response, {write}};
   request->set_sequence_id(write.id);
+  request->set_owner(write.owner);
   request->set_layer(layer);
   request->set_position(*write.position);
   request->set_revision(write.revision);
@@ -68,8 +75,12 @@ RandomCaller::Operation RandomCaller::MakeRead() {
   request->set_layer(layer);
   request->set_position(position);
   request->set_count(count);
+  request->set_owner(PickOwner(model_, id));
   Operation operation = {
-      "ReadKv", request, response, {{.id = id, .layer = layer, .rows_needed = position + count}}};
+      "ReadKv",
+      request,
+      response,
+      {{.id = id, .owner = request->owner(), .layer = layer, .rows_needed = position + count}}};
   const auto data = MaybeShareOutput(count * DataBytes(shape_.format), operation);
   const auto scales = MaybeShareOutput(count * ScaleBytes(shape_.format), operation);
   if (data) *request->mutable_data_to() = data->span();
@@ -94,6 +105,7 @@ RandomCaller::Operation RandomCaller::MakeDecode(const CacheModel& model) {
   request->set_softmax_scale(Percent(10) ? 0.05F : 0.03F);
   request->set_layer(UpTo(ModelSequence::kLayers - 1));
   request->set_return_lse(Percent(50));
+  if (Percent(20)) request->set_output_dtype(Percent(70) ? v1::DTYPE_F32 : v1::DTYPE_BF16);
   std::set<std::string> ids = {PickId()};
   while (Percent(30)) ids.insert(PickId());
   std::vector<int32_t> listed;
@@ -114,7 +126,8 @@ RandomCaller::Operation RandomCaller::MakeDecode(const CacheModel& model) {
     request->mutable_listed_rows()->set_data(listed.data(), listed.size() * sizeof(int32_t));
     MaybeShareInput(*request->mutable_listed_rows(), operation);
   }
-  const auto output = MaybeShareOutput(queries.size() * kOutputBytes, operation);
+  const auto output = MaybeShareOutput(
+      queries.size() * kDefaultShape.output_bytes(OutputTypeOf(*request)), operation);
   const size_t lse_bytes = request->return_lse() ? queries.size() * sizeof(float) : 0;
   const auto lse = MaybeShareOutput(lse_bytes, operation);
   if (output) *request->mutable_output_to() = output->span();
@@ -132,7 +145,7 @@ void RandomCaller::AddItem(const CacheModel& model, const std::string& id,
   v1::DecodeItem& item = *request.add_items();
   item.set_sequence_id(id);
   item.set_query_tokens(Percent(80) ? 1 : Percent(90) ? 2 : kMaxQueryTokens);
-  Access access = {.id = id, .layer = request.layer()};
+  Access access = {.id = id, .owner = PickOwner(model, id), .layer = request.layer()};
   uint32_t length = LengthOf(model, id, request.layer());
   if (Percent(70)) {
     access = PickWrite(model, id, request.layer(), item.query_tokens());
@@ -141,6 +154,7 @@ void RandomCaller::AddItem(const CacheModel& model, const std::string& id,
     item.set_revision(access.revision);
     length = item.position() + item.new_rows();
   }
+  item.set_owner(access.owner);
   const auto pick_end = [&] {
     const uint32_t end = UpTo(299) == 0 ? length + 1 : UpTo(length);
     access.rows_needed = std::max(access.rows_needed, end);
@@ -160,8 +174,10 @@ void RandomCaller::AddItem(const CacheModel& model, const std::string& id,
 void RandomCaller::CheckDecode(const v1::DecodeRequest& request, const Rows& queries,
                                std::span<const int32_t> listed, std::span<const uint8_t> output,
                                std::span<const uint8_t> lse) {
+  const OutputType type = OutputTypeOf(request);
+  const size_t output_bytes = kDefaultShape.output_bytes(type);
   const size_t lse_bytes = request.return_lse() ? sizeof(float) : 0;
-  Check(output.size() == queries.size() * kOutputBytes && lse.size() == queries.size() * lse_bytes,
+  Check(output.size() == queries.size() * output_bytes && lse.size() == queries.size() * lse_bytes,
         "Decode's results have the wrong size");
   const size_t heads = request.heads();
   size_t query = 0;
@@ -182,12 +198,13 @@ void RandomCaller::CheckDecode(const v1::DecodeRequest& request, const Rows& que
             rows.begin() + (item.visible_rows().empty() ? causal : item.visible_rows(token)));
       }
       if (!pool_.Attends(std::span(queries).subspan(query, heads), seen, request.softmax_scale(),
-                         output.subspan(query * kOutputBytes, heads * kOutputBytes),
-                         lse.subspan(query * lse_bytes, heads * lse_bytes))) {
+                         output.subspan(query * output_bytes, heads * output_bytes),
+                         lse.subspan(query * lse_bytes, heads * lse_bytes), type)) {
         Check(false, "wrong attention for token ", token, " of ", item.ShortDebugString());
       }
     }
     ++tally_[item.listed_rows() > 0 ? "sparse item" : "dense item"];
+    if (type == OutputType::kF32) ++tally_["float32 item"];
   }
 }
 
@@ -197,6 +214,7 @@ Access RandomCaller::PickWrite(const CacheModel& model, const std::string& id, u
   const uint32_t last = std::min(length, shape_.max_length - count);
   const uint32_t position = Percent(3) ? length + 1 : Percent(15) ? UpTo(last) : last;
   return {.id = id,
+          .owner = PickOwner(model, id),
           .layer = layer,
           .revision = ++revision_,
           .position = position,

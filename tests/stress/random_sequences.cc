@@ -16,9 +16,12 @@ void RandomCaller::Create(bool fork) {
   Code predicted = Code::kOk;
   if (fork) {
     forked.set_parent_id(PickId());
+    forked.set_parent_owner(PickOwner(model_, forked.parent_id()));
     if (const auto found = model_.sequences.find(forked.parent_id());
         found == model_.sequences.end()) {
       predicted = Code::kNotFound;
+    } else if (!found->second.Admits(forked.parent_owner())) {
+      predicted = Code::kAborted;
     } else {
       ModelSequence& parent = found->second;
       child = {.layers = parent.layers, .may_share = parent.may_share = true};
@@ -29,6 +32,9 @@ void RandomCaller::Create(bool fork) {
       }
     }
   }
+  child.owner = Percent(80) ? random_() : 0;
+  create.set_owner(child.owner);
+  forked.set_owner(child.owner);
   const auto send = [&](Mishap mishap) {
     return fork ? Send("ForkSequence", forked, nullptr, mishap)
                 : Send("CreateSequence", create, nullptr, mishap);
@@ -48,6 +54,7 @@ void RandomCaller::Create(bool fork) {
 void RandomCaller::Release(const std::string& id, Mishap mishap) {
   v1::ReleaseSequenceRequest request;
   request.set_sequence_id(id);
+  request.set_owner(OwnerOf(model_, id));
   const absl::Status status = Send("ReleaseSequence", request, nullptr, mishap);
   Must(IsAbandoned(status) ? Send("ReleaseSequence", request, nullptr) : status);
   if (may_return_.contains(id)) {
@@ -56,6 +63,42 @@ void RandomCaller::Release(const std::string& id, Mishap mishap) {
     unknown_id_ = id;
   }
   model_.sequences.erase(request.sequence_id());
+}
+
+void RandomCaller::ReleaseAsStranger() {
+  v1::ReleaseSequenceRequest request;
+  request.set_sequence_id(model_.sequences.begin()->first);
+  request.set_owner(random_());
+  const absl::Status status = Send("ReleaseSequence", request, nullptr);
+  Check(absl::IsAborted(status), "a stranger's release gave ", status.ToString());
+}
+
+void RandomCaller::Attach() {
+  const std::string id = PickId();
+  v1::AttachSequenceRequest request;
+  request.set_sequence_id(id);
+  request.set_owner(random_());
+  request.set_previous_owner(Percent(10) ? random_() : OwnerOf(model_, id));
+  const Code predicted = !model_.sequences.contains(id)                    ? Code::kNotFound
+                         : request.previous_owner() == OwnerOf(model_, id) ? Code::kOk
+                                                                           : Code::kAborted;
+  // A late duplicate that expects no owner could succeed again, once the sequence has lost this
+  // one.
+  const Mishap mishap = request.previous_owner() == 0 ? Mishap::kNone : PickMishap();
+  v1::AttachSequenceResponse reply;
+  absl::Status status = Send("AttachSequence", request, &reply, mishap);
+  if (IsAbandoned(status) || Percent(10)) status = Send("AttachSequence", request, &reply);
+  Check(status.code() == predicted, "AttachSequence gave ", status.ToString());
+  if (!status.ok()) return;
+  ModelSequence& sequence = model_.sequences.at(id);
+  sequence.owner = request.owner();
+  Check(sequence.Matches(reply), "AttachSequence gave ", reply.ShortDebugString());
+}
+
+void RandomCaller::RenewLeases() {
+  v1::RenewLeasesRequest request;
+  while (Percent(70)) request.add_sequence_ids(PickId());
+  Must(Send("RenewLeases", request, nullptr));
 }
 
 void RandomCaller::ReleaseAll() {
@@ -67,6 +110,7 @@ void RandomCaller::ReleaseAll() {
 void RandomCaller::Reserve() {
   v1::ReservePagesRequest request;
   request.set_sequence_id(PickId());
+  request.set_owner(PickOwner(model_, request.sequence_id()));
   request.set_tokens(Percent(30) ? 0 : UpTo(shape_.max_length));
   const absl::Status status = Send("ReservePages", request, nullptr);
   const auto found = model_.sequences.find(request.sequence_id());
@@ -74,6 +118,9 @@ void RandomCaller::Reserve() {
     return Check(absl::IsNotFound(status), "ReservePages gave ", status.ToString());
   }
   ModelSequence& sequence = found->second;
+  if (!sequence.Admits(request.owner())) {
+    return Check(absl::IsAborted(status), "a stranger's ReservePages gave ", status.ToString());
+  }
   const uint32_t room = sequence.Pages(shape_.page_tokens) * shape_.page_tokens;
   const bool full = absl::StartsWith(status.message(), "the cache is full") &&
                     (sequence.may_share || request.tokens() > room);

@@ -39,7 +39,7 @@ v1::Tensor RowPool::Gather(const EncodedRows& from, std::span<const RowId> rows)
 
 bool RowPool::Attends(std::span<const RowId> queries, std::span<const RowId> rows,
                       double softmax_scale, std::span<const uint8_t> output,
-                      std::span<const uint8_t> lse) const {
+                      std::span<const uint8_t> lse, OutputType type) const {
   std::vector<double> values;
   for (const RowId query : queries) {
     const auto first = query_values_.begin() + query * kRowValues;
@@ -48,7 +48,7 @@ bool RowPool::Attends(std::span<const RowId> queries, std::span<const RowId> row
   const auto row_at = [&](size_t i) { return &stored_values_[rows[i] * kRowValues]; };
   const reference::Answer expected = reference::Attend(values, rows.size(), row_at, softmax_scale);
   const double error =
-      reference::WorstQueryError(reference::Decode(DType::kBf16, output), expected.output);
+      reference::WorstQueryError(reference::Decode(ToDType(type), output), expected.output);
   std::vector<float> sums(lse.size() / sizeof(float));
   std::ranges::copy(lse, reinterpret_cast<uint8_t*>(sums.data()));
   return error <= reference::kDefaultBound &&

@@ -1,4 +1,4 @@
-#include "server/engine/cache_layout.h"
+#include "server/cache/cache_layout.h"
 
 #include <algorithm>
 #include <bit>

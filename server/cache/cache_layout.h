@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "absl/status/statusor.h"
-#include "server/executor/backend.h"
+#include "server/executor/backend_options.h"
 
 namespace mla {
 

@@ -6,7 +6,7 @@
 #include <limits>
 #include <string>
 
-namespace mla::cpu {
+namespace mla {
 
 struct HostLimits {
   int64_t cores = std::numeric_limits<int64_t>::max();
@@ -22,4 +22,4 @@ HostLimits ProcessLimits();
 
 std::string ProcessorName();
 
-}  // namespace mla::cpu
+}  // namespace mla

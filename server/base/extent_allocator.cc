@@ -1,4 +1,4 @@
-#include "server/engine/extent_allocator.h"
+#include "server/base/extent_allocator.h"
 
 #include <bit>
 

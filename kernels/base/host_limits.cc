@@ -1,4 +1,4 @@
-#include "kernels/cpu/host.h"
+#include "kernels/base/host_limits.h"
 
 #include <sched.h>
 #include <unistd.h>
@@ -11,7 +11,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
 
-namespace mla::cpu {
+namespace mla {
 namespace {
 
 namespace fs = std::filesystem;
@@ -76,4 +76,4 @@ std::string ProcessorName() {
   return "CPU";
 }
 
-}  // namespace mla::cpu
+}  // namespace mla

@@ -1,0 +1,55 @@
+#include "server/executor/backend_options.h"
+
+#include <algorithm>
+#include <bit>
+#include <limits>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/base/status_macros.h"
+
+namespace mla {
+namespace {
+
+constexpr int64_t kMinStagingBytes = int64_t{2} << 20;
+constexpr int64_t kMaxStagingBytes = int64_t{1} << 30;
+constexpr int64_t kMaxIndex = std::numeric_limits<int32_t>::max();
+
+absl::Status CheckRange(const char* name, int64_t value, int64_t low, int64_t high) {
+  if (value >= low && value <= high) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat(name, " is ", value, ", expected ", low, " to ", high));
+}
+
+absl::Status CheckPool(const PoolOptions& pool, int32_t pages) {
+  const int32_t page_rows = pool.rows.page_tokens();
+  MLA_RETURN_IF_ERROR(CheckRange("the rows on a page", page_rows, 1, kMaxPageTokens));
+  if (std::ranges::none_of(kRowLayouts, [&](const RowLayout& known) {
+        return known.Paged(page_rows) == pool.rows;
+      })) {
+    return absl::InvalidArgumentError("a pool's rows are not a packed layout that has kernels");
+  }
+  MLA_RETURN_IF_ERROR(CheckRange("layers", pool.layers, 1, kMaxIndex));
+  return CheckRange("pages", pages, 1, kMaxIndex / pool.layers / page_rows);
+}
+
+}  // namespace
+
+std::vector<PoolOptions> BackendOptions::pools() const {
+  std::vector<PoolOptions> all = {{rows(), layers}};
+  for (const PoolOptions& pool : more_pools) all.push_back(pool);
+  return all;
+}
+
+absl::Status CheckOptions(const BackendOptions& options) {
+  MLA_RETURN_IF_ERROR(CheckRange("page_tokens", options.page_tokens, 1, kMaxPageTokens));
+  if (!std::has_single_bit(static_cast<uint32_t>(options.page_tokens))) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("page_tokens is ", options.page_tokens, ", expected a power of two"));
+  }
+  for (const PoolOptions& pool : options.pools())
+    MLA_RETURN_IF_ERROR(CheckPool(pool, options.pages));
+  MLA_RETURN_IF_ERROR(CheckRange("table_entries", options.table_entries, 1, kMaxIndex));
+  return CheckRange("staging_bytes", options.staging_bytes, kMinStagingBytes, kMaxStagingBytes);
+}
+
+}  // namespace mla

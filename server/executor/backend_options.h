@@ -1,0 +1,42 @@
+// The sizes of a backend's pools, page table and staging.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "kernels/rows/format.h"
+
+namespace mla {
+
+// Rows of one kind. A page number means the same page in every pool, so one page table serves them
+// all, and forks and rollbacks cover them all. A pool whose rows each stand for several tokens has
+// fewer rows on a page.
+struct PoolOptions {
+  RowLayout rows;  // A layout of kRowLayouts, Paged.
+  int32_t layers;
+};
+
+struct BackendOptions {
+  // These three describe pool 0.
+  KvFormat format = KvFormat::kFp8;
+  int32_t layers = 1;
+  int32_t page_tokens = 64;  // A power of two, up to kMaxPageTokens.
+
+  int32_t pages = 0;          // Each pool must have fewer than 2^31 slots.
+  int32_t table_entries = 0;  // The size of the page table, which all sequences share.
+  // Of each staging buffer: at least 2 MiB, and enough for one item's queries or outputs. A step
+  // that needs more passes through in several chunks.
+  int64_t staging_bytes = int64_t{32} << 20;
+  std::vector<PoolOptions> more_pools;  // Numbered from 1.
+
+  RowLayout rows() const { return PackedLayout(format).Paged(page_tokens); }
+  std::vector<PoolOptions> pools() const;
+  // Layer l of `pool` starts at slot l times this.
+  int32_t LayerSlots(const PoolOptions& pool) const { return pages * pool.rows.page_stride; }
+};
+
+// INVALID_ARGUMENT that names the first option that is out of range.
+absl::Status CheckOptions(const BackendOptions& options);
+
+}  // namespace mla

@@ -1,0 +1,81 @@
+// A step: all that the device does for one batch of calls.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "kernels/args.h"
+#include "server/base/host_span.h"
+#include "server/executor/tensor_view.h"
+
+namespace mla {
+
+// One layer of a sequence whose pages are listed in the page table from `table_begin` on.
+struct SequenceLayer {
+  int32_t table_begin;
+  int32_t layer;
+  int32_t pool = 0;  // As BackendOptions::pools numbers them.
+};
+
+struct RowWrite {
+  SequenceLayer where;
+  int32_t position;
+  int32_t count;
+  TensorView rows;
+};
+
+// Scales, like the log-sum-exps below, are small and are always staged.
+struct RowRead {
+  SequenceLayer where;
+  int32_t position;
+  int32_t count;
+  HostSpan<uint8_t> data;  // [count, data_bytes] of the pool's rows.
+  uint8_t* scales;         // [count, scale_bytes]
+};
+
+struct AttendItem {
+  SequenceLayer where;
+  int32_t query_tokens;
+  int32_t first_token;       // In Step::visible.
+  QueryView query;           // [query_tokens, heads, key_width]
+  HostSpan<uint8_t> output;  // [query_tokens, heads, value_width] of the step's output_type.
+  uint8_t* lse;              // float32 [query_tokens, heads], or null.
+  // In a sparse item, which has one token: the positions that it sees, each below the length, and
+  // then any padding up to a multiple of 16 bytes.
+  HostSpan<const int32_t> listed;
+};
+
+// The first six lists run in the order in which they are declared. The entries of one list run in
+// no order, so they must not depend on one another. Any list may be empty, and of any length.
+struct Step {
+  std::vector<TableUpdate> table_updates;
+  std::vector<PageCopy> page_copies;  // In every pool.
+  std::vector<RowWrite> writes;
+  std::vector<RowRead> reads;
+  std::vector<AttendItem> items;
+  std::vector<AttendItem> sparse_items;
+
+  bool attends() const { return !items.empty() || !sparse_items.empty(); }
+
+  // For each query token, how many rows it sees: the first so many, or its listed ones.
+  std::vector<int32_t> visible;
+  std::span<const int32_t> VisibleTo(const AttendItem& item) const {
+    return std::span(visible).subspan(item.first_token, item.query_tokens);
+  }
+
+  // Common to the items, which may differ in pool, layer and query tokens.
+  int32_t heads = 0;
+  float softmax_scale = 0;
+  Precision precision = Precision::kDefault;
+  OutputType output_type = OutputType::kBf16;
+};
+
+// Times on the device's clock. Those of a step that passes in several chunks overlap one another.
+struct StepTimes {
+  double copy_in_seconds = 0;
+  double kernel_seconds = 0;
+  double copy_out_seconds = 0;
+};
+
+}  // namespace mla
