@@ -11,8 +11,10 @@ import signal
 import sys
 import threading
 
+import grpc
 import mla_client
 import numpy as np
+from mla_client.forks import SAFE_GRPCIO
 from reference import SCALE, assert_attends, normal
 
 address, kind, transport = sys.argv[1:]
@@ -84,9 +86,14 @@ def collect_garbage():
 
 
 def use_other_clients():
+    was_busy = kind == "asyncio" or transport != "unary"
     with unused, mla_client.Client(address, transport=transport) as new:
-        step(unused, unused.sequence())
-        step(new, new.sequence())
+        version, grpc.__version__ = grpc.__version__, "1.76.0"
+        assert is_refused(new.info) == was_busy
+        grpc.__version__ = version
+        if not was_busy or tuple(map(int, version.split(".")[:2])) >= SAFE_GRPCIO:
+            step(unused, unused.sequence())
+            step(new, new.sequence())
     if kind == "asyncio":
         assert is_refused(mla_client.AsyncClient(address).info)
 

@@ -268,6 +268,19 @@ def test_any_news_of_a_restart_marks_the_old_sequences_and_no_new_one(
     step(client, [new], [normal(0)])
 
 
+def test_so_does_the_probe_after_a_call_s_last_attempt(connect, start_server, make_proxy):
+    server = start_server()
+    proxy = make_proxy(server)
+    client = connect(proxy, retry_seconds=0)
+    used, unused = client.sequence(), client.sequence()
+    server.restart()
+    connect(proxy).sequence()  # Waits until the proxy has reconnected.
+    proxy.plan("Decode", "delay")
+    with pytest.raises(mla_client.SequenceLost):
+        step(client, [used], [normal(0)])
+    assert unused.lost
+
+
 def test_a_region_that_died_with_its_server_is_not_a_loss(connect, start_server):
     server = start_server()
     client = connect(server, transport="shm")

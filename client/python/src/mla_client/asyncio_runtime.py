@@ -61,6 +61,8 @@ class AsyncioStream:
 
 
 class AsyncioChannel:
+    is_busy = True  # gRPC keeps a thread polling for as long as any of these exists.
+
     def __init__(self, channel: aio.Channel) -> None:
         self._channel = channel
         self._methods: dict[str, Any] = {}
@@ -108,8 +110,8 @@ class AsyncioRuntime:
     async def gather(
         self, work: Callable[[Job], Awaitable[T]], jobs: Sequence[Job]
     ) -> list[T | Exception]:
-        if len(jobs) == 1:
-            return [await outcome(work, jobs[0])]
+        if len(jobs) <= 1:
+            return [await outcome(work, job) for job in jobs]
         return await asyncio.gather(*(outcome(work, job) for job in jobs))
 
     def spawn(self, start: Callable[[], Coroutine[Any, Any, None]]) -> Callable[[], object]:

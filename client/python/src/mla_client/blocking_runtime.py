@@ -118,6 +118,10 @@ class BlockingChannel:
         self._writers = 0  # The calls in flight, and every stream that has been opened.
         self._was_answered = False  # If the last call was, the server has emptied the socket.
 
+    @property
+    def is_busy(self) -> bool:
+        return self._writers > 0
+
     async def call(self, path: str, request: bytes, metadata: Metadata, seconds: float) -> bytes:
         """A plain call costs half as much as a future, but hangs if it cannot write its request.
 

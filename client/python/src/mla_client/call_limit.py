@@ -25,18 +25,24 @@ class CallLimit:
     def __init__(self, timeout_seconds: float) -> None:
         self.room = math.inf  # There is no limit until a call misses its deadline.
         self._timeout_seconds = timeout_seconds
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._in_flight = 0
         self._answers = 0
         self._needed_at = -math.inf
 
-    def admit(self, now: float) -> Ticket | None:
-        """Returns None to refuse the call. Otherwise `finish` must follow."""
+    def is_full(self, now: float) -> bool:
+        """If it is, the call is to be refused."""
         with self._lock:
             if now - self._needed_at > FORGET_SECONDS:
                 self.room = math.inf
-            if self._in_flight >= self.room:
+            if full := self._in_flight >= self.room:
                 self._needed_at = now
+            return full
+
+    def admit(self, now: float) -> Ticket | None:
+        """Returns None to refuse the call. Otherwise `finish` must follow."""
+        with self._lock:
+            if self.is_full(now):
                 return None
             self._in_flight += 1
             return Ticket(now, self._answers)

@@ -21,7 +21,7 @@ from .runtime import Runtime, near_tensors
 from .sequence import AsyncSequence, SequenceHandle, opening
 from .server import Server
 from .tensors import Encoded, Tensor, any_on_device
-from .tracking import Stripes, Tracked
+from .tracking import Stripes, Tracked, require_open
 
 
 class AsyncClient:
@@ -100,6 +100,12 @@ class AsyncClient:
         If the call raises, no sequence has grown, and it can be repeated.
         """
         tracked = self._own(sequences)
+        if self._fleet.settings.retry_seconds == 0:
+            # Under a flood the client's own CPU is scarce, so refuse before preparing the call.
+            with self._fleet.operation():
+                require_open(tracked)
+                for server in {part.server for sequence in tracked for part in sequence.parts}:
+                    server.require_room()
         tensors = (query, new_rows, query_tokens, visible_rows, listed_rows)
         batch, arithmetic = await near_tensors(
             self._fleet.runtime,

@@ -13,7 +13,7 @@ from . import contract
 from .addresses import Endpoint
 from .contract import Message
 from .errors import MlaError, NotFound
-from .forks import disown_in_children
+from .forks import disown_in_children, require_working_grpc
 from .info import ServerInfo, server_info
 from .options import SecretFiles, Settings
 from .region import Region
@@ -104,6 +104,7 @@ class Connection:
         *,
         keepalive: bool,
     ) -> None:
+        require_working_grpc()
         self._address = endpoint.address
         self._settings = settings
         self._secrets = secrets
@@ -111,6 +112,7 @@ class Connection:
         self._lock = threading.Lock()
         self._lanes = [] if settings.transport == "unary" else [Lane() for _ in range(MAX_LANES)]
         self._idle = list(self._lanes)
+        self._is_closed = False
         self.pems = secrets.current.pems
         options: ChannelOptions = [
             ("grpc.enable_http_proxy", 0),
@@ -167,12 +169,14 @@ class Connection:
         for lane in self._lanes:
             lane.reset()
         await self._channel.close()
+        self._is_closed = True
 
-    def disown(self) -> None:
-        """A child's copy of a region's socket would keep it registered after the parent's close."""
+    def disown(self) -> bool:
+        # A child's copy of a region's socket would keep it registered after the parent's close.
         for lane in self._lanes:
             if lane.region is not None:
                 lane.region.close()
+        return self._channel.is_busy and not self._is_closed
 
     @contextmanager
     def _lane(self) -> Iterator[Lane | None]:

@@ -152,7 +152,7 @@ class Fleet:
         try:
             await self.refresh(server)
         except MlaError as error:
-            if not isinstance(error, Unavailable):
+            if error.answered:
                 log.warning("a server refuses us: %s", error)
             raise
         if server.orphans:

@@ -5,7 +5,13 @@ import os
 import weakref
 from typing import Protocol
 
+import grpc
+
 from .errors import InvalidRequest
+
+# gRPC's fork handlers give up if it is busy. A connection that the child then opens can hang it, or
+# crash its parent, in grpcio 1.60, 1.76 and 1.80. This version is the oldest known to do neither.
+SAFE_GRPCIO = (1, 86)
 
 
 class OwningProcess:
@@ -30,11 +36,23 @@ class OwningProcess:
 
 
 class Inheritable(Protocol):
-    def disown(self) -> None:
-        """Runs in a child just after the fork. It may take no lock, and must leave gRPC alone."""
+    def disown(self) -> bool:
+        """Runs in a child just after the fork, so it may take no lock and must leave gRPC alone.
+
+        Returns whether it was keeping gRPC busy.
+        """
 
 
 _inheritable = weakref.WeakSet[Inheritable]()
+_forked_while_busy = False
+
+
+def require_working_grpc() -> None:
+    if _forked_while_busy and tuple(map(int, grpc.__version__.split(".")[:2])) < SAFE_GRPCIO:
+        raise InvalidRequest(
+            f"this process was forked while gRPC was busy, which grpcio {grpc.__version__} does "
+            "not survive: upgrade it, or start processes with the 'spawn' method"
+        )
 
 
 def disown_in_children(resource: Inheritable) -> None:
@@ -42,11 +60,12 @@ def disown_in_children(resource: Inheritable) -> None:
 
 
 def _disown_all() -> None:
+    global _forked_while_busy
     for resource in list(_inheritable):
         # gRPC's destructors would end the parent's calls, or wait for threads that the child does
         # not have. A reference that is never dropped keeps them from running, even at exit.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(resource))
-        resource.disown()
+        _forked_while_busy |= resource.disown()
     _inheritable.clear()
 
 

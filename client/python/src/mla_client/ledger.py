@@ -91,10 +91,13 @@ class Ledger:
                 self._give_up(parts, error)
             elif isinstance(error, Mismatch):
                 suspects += parts
+        for server in {part.server for parts, _ in failures for part in parts}:
+            if server.restarted:  # The probe that ends a call's retries has found that.
+                await self._notice_restart(server)
         errors = await self.audit(suspects)
         require_open([part.sequence for parts, _ in failures for part in parts])
-        for error in errors:  # It is not known what is wrong, so the call can only be repeated.
-            raise error
+        if errors:  # It is not known what is wrong, so the call can only be repeated.
+            raise errors[0]
 
     async def audit(self, parts: Iterable[Part]) -> list[Exception]:
         """Ends the sequences that are not as tracked. Returns why any could not be checked."""
@@ -137,8 +140,8 @@ class Ledger:
         parts = [part for it in self.sequences() for part in it.parts if part.server is server]
         try:
             found = {summary.sequence_id for summary in await server.listing()} if parts else ()
+            gone = Verdict("lost", f"{server.address} has restarted")
             for part in parts:
-                gone = Verdict("lost", f"{server.address} has restarted")
                 if verdict := await _inspect(part) if part.id in found else gone:
                     self._condemn(part, verdict)
         except BaseException as error:
@@ -157,6 +160,7 @@ class Ledger:
             return
         state, sequence.loss = verdict.state, verdict.reason
         if state == "taken over" and part.instance_id != part.server.info.instance_id:
+            # Ours went with the old instance. The other client has made one of the same id.
             state, sequence.loss = "lost", f"{part.server.address} has restarted"
         self.end(sequence, state, not_ours=None if verdict.still_ours else part)
 

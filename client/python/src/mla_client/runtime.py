@@ -37,6 +37,10 @@ class Stream(Protocol):
 class Channel(Protocol):
     """Carries serialised messages, and raises CallFailed."""
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether a thread may be waiting inside gRPC on its behalf."""
+
     async def call(
         self, path: str, request: bytes, metadata: Metadata, seconds: float
     ) -> bytes: ...

@@ -127,6 +127,11 @@ class Server:
     async def transfer(self, transfer: Transfer) -> list[Array]:
         return await self._retry(lambda connection: self._transfer(connection, transfer))
 
+    def require_room(self) -> None:
+        """Raises if a transfer would be refused by the limit on calls in flight."""
+        if self._limit.is_full(time.monotonic()):
+            raise self._no_room()
+
     def forget(self, sequence_id: str, release: Orphan | None) -> None:
         self.held.discard(sequence_id)
         self.empty.discard(sequence_id)
@@ -176,12 +181,15 @@ class Server:
                 with suppress(NotFound):
                     await self.call_briefly("GetSequence", 0, sequence_id=sequence_id)
 
+    def _no_room(self) -> Overloaded:
+        return Overloaded(
+            f"{self.address}: the queue is full: no more than {self._limit.room:.0f} calls at "
+            f"once are answered within timeout_seconds of {self._settings.timeout_seconds}"
+        )
+
     async def _transfer(self, connection: Connection, transfer: Transfer) -> list[Array]:
         if (ticket := self._limit.admit(time.monotonic())) is None:
-            raise Overloaded(
-                f"{self.address}: the queue is full: no more than {self._limit.room:.0f} calls at "
-                f"once are answered within timeout_seconds of {self._settings.timeout_seconds}"
-            )
+            raise self._no_room()
         answered = timed_out = False
         try:
             results = await connection.transfer(transfer)
