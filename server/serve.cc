@@ -57,18 +57,17 @@ int RpcThreads(const Flags& flags) {
   return flags.rpc_threads > 0 ? flags.rpc_threads : std::clamp(Cores() / 2, 2, 8);
 }
 
-bool IsGpu(const DeviceInfo& device) { return device.backend == "hip" || device.backend == "cuda"; }
-
 // By default, long enough to bridge the rest of a model's layer, unless others need the cores.
 Clock::duration SpinTime(const Flags& flags, const DeviceInfo& device) {
   return std::chrono::microseconds(
-      flags.spin_us.value_or(IsGpu(device) && Cores() >= 4 ? 5000 : 0));
+      flags.spin_us.value_or(device.capabilities.asynchronous && Cores() >= 4 ? 5000 : 0));
 }
 
 // The longest step is one token of 128 heads over the longest sequence: milliseconds on a GPU,
 // seconds on a CPU, and far more on the simulator.
 Clock::duration StepTimeout(const Flags& flags, const DeviceInfo& device) {
-  const int seconds = IsGpu(device) ? 10 : device.backend == "cpu" ? 120 : 0;
+  const Capabilities& can = device.capabilities;
+  const int seconds = can.simulated ? 0 : can.asynchronous ? 10 : 120;
   return flags.step_timeout.value_or(std::chrono::seconds(seconds));
 }
 
@@ -184,10 +183,11 @@ CallMemory FitCallsToMemory(const Flags& flags, const DeviceInfo& device,
   // On a GPU the cache is not in host memory, and the buffers are pinned, so already resident.
   const int64_t cache_bytes =
       int64_t{layout.pages} * layout.page_tokens * layout.layers * RowBytes(layout.format);
-  return CallMemory({.wanted = {flags.queue_bytes, flags.receive_bytes, kMaxMessageBytes},
-                     .parsers = rpc.parsers(),
-                     .untouched_bytes = IsGpu(device) ? 0 : cache_bytes + kBufferBytes,
-                     .apply = [&rpc](const CallBounds& bounds) { rpc.SetBounds(bounds); }});
+  return CallMemory(
+      {.wanted = {flags.queue_bytes, flags.receive_bytes, kMaxMessageBytes},
+       .parsers = rpc.parsers(),
+       .untouched_bytes = device.capabilities.host_memory ? cache_bytes + kBufferBytes : 0,
+       .apply = [&rpc](const CallBounds& bounds) { rpc.SetBounds(bounds); }});
 }
 
 // Returns only if the server could not start.

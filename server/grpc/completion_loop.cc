@@ -98,8 +98,7 @@ CompletionLoop::Event CompletionLoop::Look(bool& waited) {
       }
     } else if (now - begin >= spin_time_) {
       event = SleepInQueue();
-      if (event.completion == nullptr) continue;
-      break;
+      if (event.completion != nullptr) break;
     }
     std::this_thread::yield();
   }
