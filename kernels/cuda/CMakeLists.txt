@@ -25,8 +25,8 @@ set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 # The static runtime loads the driver on first use, so the binaries start without one.
 find_package(CUDAToolkit REQUIRED)
 mla_library(mla_cuda
-  SOURCES cuda_device.cc sm90/attention.cu sm90/cache_kernels.cu sm90/pinned_copy.cu sm90/reduce.cu
-          sm90/stream_read.cu
+  SOURCES cuda_device.cc sm90/cache_kernels.cu sm90/narrow/attention.cu sm90/pinned_copy.cu
+          sm90/reduce.cu sm90/stream_read.cu sm90/wide/attention.cu
   DEPS mla_core)
 target_link_libraries(mla_cuda PRIVATE CUDA::cudart_static)
 set_target_properties(mla_cuda PROPERTIES CUDA_ARCHITECTURES OFF CUDA_STANDARD 20)

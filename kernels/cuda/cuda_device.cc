@@ -202,7 +202,10 @@ class CudaDevice final : public Device {
 
   absl::Status Attend(Stream stream, const AttendArgs& args) override {
     MLA_RETURN_IF_ERROR(
-        MLA_CUDA(LaunchAttention(Native(stream), args, multiprocessors_), "launch attention"));
+        MLA_CUDA(args.plan.group_queries == kWideQueries
+                     ? wide::LaunchAttention(Native(stream), args)
+                     : narrow::LaunchAttention(Native(stream), args, multiprocessors_),
+                 "launch attention"));
     if (args.plan.merge_count == 0) return absl::OkStatus();
     return MLA_CUDA(LaunchReduce(Native(stream), args, multiprocessors_), "launch the reduce");
   }
@@ -288,7 +291,8 @@ absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const DeviceOptions& options)
     return absl::InvalidArgumentError(absl::StrCat(
         "kernels is \"", absl::CHexEscape(options.kernels), "\", expected ", kKernels));
   }
-  MLA_RETURN_IF_ERROR(Check(PrepareAttention(), "load the kernels", kUnavailable));
+  MLA_RETURN_IF_ERROR(Check(narrow::PrepareAttention(), "load the kernels", kUnavailable));
+  MLA_RETURN_IF_ERROR(Check(wide::PrepareAttention(), "load the kernels", kUnavailable));
   MLA_ASSIGN_OR_RETURN(const float bytes_per_ns, SustainedBytesPerNs(device));
   cudaStream_t stream = nullptr;
   MLA_RETURN_IF_ERROR(

@@ -8,15 +8,29 @@
 
 namespace mla::sm90 {
 
-// A tile's time with 16, 32 and 64 queries, and with 64 and one term.
-constexpr std::array<int, 4> TileNs(KvFormat format) {
+// A tile's time with 16 and with 32 queries.
+constexpr std::array<int, 2> NarrowTileNs(KvFormat format) {
   switch (format) {
     case KvFormat::kBf16:
-      return {2700, 2700, 2700, 2300};
+      return {2700, 2700};
     case KvFormat::kFp8:
-      return {1400, 1700, 2400, 1950};
+      return {1400, 1700};
     case KvFormat::kMxfp4:
-      return {1400, 1900, 2600, 2200};
+      return {1400, 1900};
+  }
+  __builtin_unreachable();
+}
+
+constexpr int WideTileNs(KvFormat format, Precision precision) {
+  switch (WideArithmetic(format, precision)) {
+    case Arithmetic::kTwoBf16:
+      return 2400;
+    case Arithmetic::kF16:
+      return format == KvFormat::kMxfp4 ? 2100 : 1900;
+    case Arithmetic::kBf16:
+      return 1750;
+    case Arithmetic::kFp8:
+      return 1150;
   }
   __builtin_unreachable();
 }
@@ -28,7 +42,8 @@ inline KernelModel CostModel(const RowLayout& layout, Precision precision, int m
   return {.workers = multiprocessors,
           .tile_rows = kTileRows,
           .group_queries = queries,
-          .tile_ns = TileNs(layout.format)[WeightTerms(queries, precision) == 1 ? 3 : queries / 32],
+          .tile_ns = queries == kWideQueries ? WideTileNs(layout.format, precision)
+                                             : NarrowTileNs(layout.format)[queries / 32],
           .memory_tile_ns = static_cast<float>(kTileRows * layout.row_bytes()) / bytes_per_ns,
           .split_ns = 40 * queries,
           .merge_ns = queries == 16 ? 1500 : 3000,  // Only the narrowest has the reduce beside it.

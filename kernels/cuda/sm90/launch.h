@@ -15,18 +15,45 @@ struct Rows {
   static constexpr RowLayout kRows = kLayout;
 };
 
-// The narrowest attention kernel that serves `queries` queries in one pass, or else the widest.
-constexpr int GroupQueries(int queries) { return queries <= 16 ? 16 : queries <= 32 ? 32 : 64; }
-
-// The bf16 terms of each softmax weight. Dropping the second pays only in the widest kernel.
-constexpr int WeightTerms(int group_queries, Precision precision) {
-  return group_queries == 64 && AllowsRoundedQuery(precision) ? 1 : 2;
+// The narrowest attention kernel that serves `queries` queries in one pass, or else the wide one.
+inline constexpr int kWideQueries = 64;
+constexpr int GroupQueries(int queries) {
+  return queries <= 16 ? 16 : queries <= 32 ? 32 : kWideQueries;
 }
 
-// Loads the attention kernels and grants them their shared memory. Once, before any launch.
-cudaError_t PrepareAttention();
+// What the wide kernel's weights are. Its queries and rows have the same type.
+enum class Arithmetic {
+  // One bf16 errs by up to 2^-9, which a column a hundred times the size of the others carries past
+  // the default bound. So the default is the sum of two, or one f16 where the rows fit that type.
+  kTwoBf16,
+  kF16,
+  kBf16,
+  kFp8,
+};
 
+constexpr Arithmetic WideArithmetic(KvFormat format, Precision precision) {
+  switch (format) {
+    case KvFormat::kBf16:
+      return precision == Precision::kDefault ? Arithmetic::kTwoBf16 : Arithmetic::kBf16;
+    case KvFormat::kFp8:
+      return AllowsRoundedQuery(precision) ? Arithmetic::kFp8 : Arithmetic::kF16;
+    case KvFormat::kMxfp4:
+      return Arithmetic::kF16;
+  }
+  __builtin_unreachable();
+}
+
+// PrepareAttention loads the kernels and grants them their shared memory: once, before any launch.
+namespace narrow {
+cudaError_t PrepareAttention();
 cudaError_t LaunchAttention(cudaStream_t stream, const AttendArgs& args, int multiprocessors);
+}  // namespace narrow
+
+namespace wide {
+cudaError_t PrepareAttention();
+cudaError_t LaunchAttention(cudaStream_t stream, const AttendArgs& args);
+}  // namespace wide
+
 // Must directly follow LaunchAttention, whose tail it overlaps.
 cudaError_t LaunchReduce(cudaStream_t stream, const AttendArgs& args, int multiprocessors);
 

@@ -16,8 +16,7 @@ inline constexpr float kLowestScore = -3.4028234e38f;
 inline constexpr int kOctetValues = 8;
 inline constexpr int kWarpOctets = 8;
 
-// One thread's values of a result. Eight octets share a value warp's 64 columns; which are whose
-// follows from how ldmatrix deals out the format's elements, and only StoreOutput needs to know.
+// One thread's values of a result. Eight octets share 64 columns, and take turns at them in *runs*.
 struct Octet {
   float values[kOctetValues];
 };
@@ -30,7 +29,12 @@ struct Result {
   float total;    // Of the weights.
 };
 
-// How many of an octet's values in a row are neighbouring columns.
+__device__ inline float LogSumExp(float largest, float total) {
+  return (largest + Log2(total)) * kLn2;
+}
+
+// The length of a narrow kernel's runs, which follows from how ldmatrix deals out the format's
+// elements. The wide kernel's octets are one run.
 constexpr int RunValues(KvFormat format) {
   switch (format) {
     case KvFormat::kBf16:
@@ -49,23 +53,24 @@ struct alignas(kCount * sizeof(T)) Vector {
   T items[kCount];
 };
 
-// Stores octet `index` of a query's output. A value warp's eight octets take turns, a run each.
-template <RowLayout kRows, OutputType kType>
+// Stores octet `index` of a query's output.
+template <RowLayout kRows, OutputType kType, int kRun = RunValues(kRows.format)>
 __device__ inline void StoreOutput(const AttendArgs& args, int64_t query, uint32_t index,
                                    const Result& result) {
-  constexpr int kRun = RunValues(kRows.format);
   const int64_t first = query * kRows.value_width + index / kWarpOctets * 64;
   const uint32_t lane = index % kWarpOctets;
   const auto& [octet, factor, largest, total] = result;
   if constexpr (kType == OutputType::kF32) {
-    auto* runs = reinterpret_cast<Vector<float, kRun>*>(static_cast<float*>(args.output) + first);
+    constexpr int kPiece = kRun < 4 ? kRun : 4;
+    float* columns = static_cast<float*>(args.output) + first + lane * kRun;
 #pragma unroll
-    for (int i = 0; i < kOctetValues / kRun; ++i) {
-      Vector<float, kRun> run;
+    for (int i = 0; i < kOctetValues; i += kPiece) {
+      Vector<float, kPiece> piece;
 #pragma unroll
-      for (int j = 0; j < kRun; ++j)
-        run.items[j] = factor == 0 ? 0 : octet.values[i * kRun + j] * factor;
-      runs[kWarpOctets * i + lane] = run;
+      for (int j = 0; j < kPiece; ++j)
+        piece.items[j] = factor == 0 ? 0 : octet.values[i + j] * factor;
+      *reinterpret_cast<decltype(piece)*>(columns + i / kRun * kRun * kWarpOctets + i % kRun) =
+          piece;
     }
   } else {
     static_assert(kType == OutputType::kBf16);
@@ -84,15 +89,17 @@ __device__ inline void StoreOutput(const AttendArgs& args, int64_t query, uint32
         columns[16 * i + 8 + lane] = pairs[i] >> 16;
       } else if constexpr (kRun == 2) {
         reinterpret_cast<uint32_t*>(columns)[8 * i + lane] = pairs[i];
-      } else if (i % 2 == 0) {
+      } else if (kRun == 4 && i % 2 == 0) {
         reinterpret_cast<uint2*>(columns)[4 * i + lane] = {pairs[i], pairs[i + 1]};
+      } else if (kRun == 8 && i == 0) {
+        reinterpret_cast<uint4*>(columns)[lane] = {pairs[0], pairs[1], pairs[2], pairs[3]};
       }
     }
   }
-  if (index == 0) args.lse[query] = (largest + Log2(total)) * kLn2;
+  if (index == 0) args.lse[query] = LogSumExp(largest, total);
 }
 
-// Partials are f16 multiples of a power of two, the *scale*, which a warp's columns share: half the
+// Partials are f16 multiples of a power of two, the *scale*, which 64 columns share: half the
 // traffic of floats, with an eighth of the error of a bf16 output's own rounding.
 //
 // The reduce has no register for a third float, so the scale's exponent takes the place of the
@@ -108,21 +115,21 @@ struct PackedOctet {
   }
 };
 
-// `peak` is the largest magnitude among the octets that share the scale.
-__device__ inline PackedOctet Pack(const Result& result, float peak) {
-  // The limits keep the scale and its inverse normal.
-  const float magnitude = fminf(fmaxf(peak, 0x1p-126f), 0x1p126f) * result.factor;
-  const uint32_t exponent = min(max(__float_as_uint(magnitude) >> 23, 1u), 253u);
-  const float factor = result.factor * __uint_as_float((254 - exponent) << 23);
-  const auto pair = [&](int i) {
-    const float* values = result.octet.values + i;
-    return result.factor == 0 ? 0 : PackF16(values[0] * factor, values[1] * factor);
-  };
-  return {{pair(0), pair(2), pair(4), pair(6)},
-          {result.largest, __uint_as_float((__float_as_uint(result.total) & ~0xffu) | exponent)}};
-}
+// How to pack a Result's values, given the largest magnitude among those that share the scale.
+struct Packing {
+  __device__ Packing(float peak, float result_factor, float largest, float total) {
+    // The limits keep the scale and its inverse normal.
+    const float magnitude = fminf(fmaxf(peak, 0x1p-126f), 0x1p126f) * result_factor;
+    const uint32_t exponent = min(max(__float_as_uint(magnitude) >> 23, 1u), 253u);
+    factor = result_factor * __uint_as_float((254 - exponent) << 23);
+    header = {largest, __uint_as_float((__float_as_uint(total) & ~0xffu) | exponent)};
+  }
 
-// Called by a whole value warp.
+  float factor;  // From a value to its fraction. Zero if the Result's is.
+  float2 header;
+};
+
+// Called by a whole value warp of a narrow kernel.
 __device__ inline PackedOctet Pack(const Result& result) {
   float peak = 0;
 #pragma unroll
@@ -131,7 +138,12 @@ __device__ inline PackedOctet Pack(const Result& result) {
   for (int step = 4; step < kWarpThreads; step *= 2) {
     peak = fmaxf(peak, __shfl_xor_sync(kAllLanes, peak, step));
   }
-  return Pack(result, peak);
+  const Packing packing(peak, result.factor, result.largest, result.total);
+  const auto pair = [&](int i) {
+    const float* values = result.octet.values + i;
+    return result.factor == 0 ? 0 : PackF16(values[0] * packing.factor, values[1] * packing.factor);
+  };
+  return {{pair(0), pair(2), pair(4), pair(6)}, packing.header};
 }
 
 // The values over their scale.
@@ -142,22 +154,20 @@ __device__ inline Octet Fractions(const PackedOctet& packed) {
 }
 
 template <RowLayout kRows>
-class Partial {
- public:
+struct Partial {
   static constexpr int kOctets = kRows.value_width / kOctetValues;
 
   __device__ void Store(uint32_t index, const PackedOctet& packed) {
-    fractions_[index] = packed.fractions;
-    if (index % kWarpOctets == 0) headers_[index / kWarpOctets] = packed.header;
+    fractions[index] = packed.fractions;
+    if (index % kWarpOctets == 0) headers[index / kWarpOctets] = packed.header;
   }
 
   __device__ PackedOctet Load(uint32_t index) const {
-    return {__ldcg(&fractions_[index]), __ldcg(&headers_[index / kWarpOctets])};
+    return {__ldcg(&fractions[index]), __ldcg(&headers[index / kWarpOctets])};
   }
 
- private:
-  uint4 fractions_[kOctets];
-  float2 headers_[2 * kOctets / kWarpOctets];  // Padded to a whole line.
+  uint4 fractions[kOctets];
+  float2 headers[2 * kOctets / kWarpOctets];  // Padded to a whole line.
 };
 
 template <RowLayout kRows>

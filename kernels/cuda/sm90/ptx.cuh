@@ -1,6 +1,7 @@
 // Named wrappers for the sm90 instructions that C++ cannot spell. Destinations come first.
 #pragma once
 
+#include <cuda.h>
 #include <stdint.h>
 
 namespace mla::sm90 {
@@ -8,9 +9,19 @@ namespace mla::sm90 {
 inline constexpr int kWarpThreads = 32;
 inline constexpr int kWarpgroupThreads = 128;
 inline constexpr uint32_t kAllLanes = 0xffffffff;
+inline constexpr int kChunkBytes = 16;  // The most that a thread moves at once.
+inline constexpr size_t kMaxSharedBytes = 227 * 1024;
 
 __device__ inline uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// True in one lane. The whole warp must call it.
+__device__ inline bool ElectOne() {
+  uint32_t elected;
+  asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xffffffff;\nselp.u32 %0, 1, 0, one;\n}"
+               : "=r"(elected));
+  return elected != 0;
 }
 
 // A barrier in shared memory that counts arrivals, in phases of alternating parity.
@@ -22,6 +33,36 @@ class Mbarrier {
 
   __device__ void Arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  // One arrival for a whole warp, after all that its lanes have done.
+  __device__ void ArriveAsWarp(uint32_t lane) {
+    __syncwarp();
+    if (lane == 0) Arrive();
+  }
+
+  // Arrives at this barrier's twin in a block of the cluster. Orders no memory access.
+  __device__ void ArriveInBlock(uint32_t rank) {
+    asm volatile(
+        "{\n"
+        ".reg .b32 twin;\n"
+        "mapa.shared::cluster.u32 twin, %0, %1;\n"
+        "mbarrier.arrive.relaxed.cluster.shared::cluster.b64 _, [twin];\n"
+        "}" ::"r"(address()),
+        "r"(rank)
+        : "memory");
+  }
+
+  // Also keeps the phase open until the copy engine has delivered this many bytes.
+  __device__ void ArriveExpecting(uint32_t bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  // Keeps the phase open until the copies that this thread has started have landed. Is no arrival.
+  __device__ void ExpectCopies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(address()) : "memory");
   }
 
   // Arrives once the copies that this thread has started have landed.
@@ -63,6 +104,17 @@ class Mbarrier {
  private:
   uint64_t state_;
 };
+
+__device__ inline uint32_t ClusterBlocks() {
+  uint32_t blocks;
+  asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(blocks));
+  return blocks;
+}
+
+// For all threads of the cluster that have not exited.
+__device__ inline void ClusterSync() {
+  asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory");
+}
 
 // Named barriers, for `threads` threads of the block.
 __device__ inline void BarrierSync(int id, int threads) {
@@ -112,8 +164,34 @@ __device__ inline void CopyChunk(uint32_t to, const void* from, uint64_t policy)
                : "memory");
 }
 
+// nvcc 13.0 gives the first form an illegal encoding if part of `to` is in a uniform register.
+__device__ inline void CopyChunk(uint32_t to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
 __device__ inline void CopyWord(uint32_t to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
+// Has the copy engine fetch the box of a 2-D tensor that starts at (x, y), and tell `landed`.
+__device__ inline void CopyBox(uint32_t to, const CUtensorMap& tensor, int x, int y,
+                               Mbarrier& landed, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3}], [%4], %5;" ::"r"(to),
+      "l"(&tensor), "r"(x), "r"(y), "r"(landed.address()), "l"(policy)
+      : "memory");
+}
+
+// The same, to the same place and barrier in both blocks of a cluster.
+__device__ inline void CopyBoxToPair(uint32_t to, const CUtensorMap& tensor, int x, int y,
+                                     Mbarrier& landed, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::"
+      "cluster"
+      ".L2::cache_hint [%0], [%1, {%2, %3}], [%4], %5, %6;" ::"r"(to),
+      "l"(&tensor), "r"(x), "r"(y), "r"(landed.address()), "h"(uint16_t{3}), "l"(policy)
+      : "memory");
 }
 
 // Makes a group of this thread's copies since the last one, and waits for all groups to land.
@@ -130,6 +208,31 @@ __device__ inline void PrefetchToL2(const void* from, uint32_t bytes, uint64_t p
 
 __device__ inline void PrefetchLineToL2(const void* from) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(from));
+}
+
+// Plain accesses to a shared address.
+__device__ inline uint4 LoadChunk(uint32_t from) {
+  return *static_cast<const uint4*>(__cvta_shared_to_generic(from));
+}
+
+__device__ inline uint2 LoadHalfChunk(uint32_t from) {
+  return *static_cast<const uint2*>(__cvta_shared_to_generic(from));
+}
+
+// These two stay at their place in the program.
+__device__ inline float2 LoadFloats(uint32_t from) {
+  float2 pair;
+  asm volatile("ld.volatile.shared.v2.f32 {%0, %1}, [%2];"
+               : "=f"(pair.x), "=f"(pair.y)
+               : "r"(from)
+               : "memory");
+  return pair;
+}
+
+__device__ inline void StoreChunk(uint32_t to, uint4 words) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(words.x), "r"(words.y),
+               "r"(words.z), "r"(words.w)
+               : "memory");
 }
 
 // Four 8x8 matrices of 16-bit units. Lane l points at row l % 8 of matrix l / 8, and receives from
@@ -149,7 +252,13 @@ __device__ inline void LoadMatricesTransposed(uint32_t (&to)[4], uint32_t row) {
                : "memory");
 }
 
-// The inverse of LoadMatricesTransposed.
+// The inverses of those two.
+__device__ inline void StoreMatrices(uint32_t row, const uint32_t (&from)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+               : "memory");
+}
+
 __device__ inline void StoreMatricesTransposed(uint32_t row, const uint32_t (&from)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
                "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
@@ -198,6 +307,19 @@ __device__ inline float HighF16(uint32_t pair) {
   return value;
 }
 
+// In each half, the larger magnitude with either sign. NaN loses to any number.
+__device__ inline uint32_t LargerBf16(uint32_t a, uint32_t b) {
+  uint32_t pair;
+  asm("max.xorsign.abs.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  return pair;
+}
+
+__device__ inline uint32_t LargerF16(uint32_t a, uint32_t b) {
+  uint32_t pair;
+  asm("max.xorsign.abs.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  return pair;
+}
+
 // Keeps subnormals.
 __device__ inline uint32_t MultiplyBf16(uint32_t a, uint32_t b) {
   uint32_t pair;
@@ -228,8 +350,8 @@ __device__ inline void Fp8ToF16(uint32_t& first, uint32_t& second, uint32_t code
       : "r"(codes));
 }
 
-// Two bf16 pairs times `factor`, rounded to four E4M3 codes.
-__device__ inline uint32_t PackFp8(uint32_t first, uint32_t second, float factor) {
+// Four E4M3 codes, `a` in the lowest byte. Saturates at 448.
+__device__ inline uint32_t PackFp8(float a, float b, float c, float d) {
   uint32_t codes;
   asm("{\n"
       ".reg .b16 l, h;\n"
@@ -238,8 +360,7 @@ __device__ inline uint32_t PackFp8(uint32_t first, uint32_t second, float factor
       "mov.b32 %0, {l, h};\n"
       "}"
       : "=r"(codes)
-      : "f"(LowBf16(first) * factor), "f"(HighBf16(first) * factor), "f"(LowBf16(second) * factor),
-        "f"(HighBf16(second) * factor));
+      : "f"(a), "f"(b), "f"(c), "f"(d));
   return codes;
 }
 

@@ -123,7 +123,7 @@ struct Run {
   bool rehearse;  // First goes through a task without touching memory, to fetch the instructions.
 };
 
-template <RowLayout kRows, OutputType kType, int kQueries, int kBatch>
+template <RowLayout kRows, OutputType kType, int kRun, int kQueries, int kBatch>
 __device__ void DoTasks(const AttendArgs& args, const Run& run, int sharer_bits, int lane) {
   constexpr int kOctets = Partial<kRows>::kOctets;
   const Merge& merge = run.merge;
@@ -167,14 +167,14 @@ __device__ void DoTasks(const AttendArgs& args, const Run& run, int sharer_bits,
     for (int i = 0; i < kQueries; ++i) {
       if (i >= queries || sharer > 0) continue;
       const Blend& blend = blends[i];
-      StoreOutput<kRows, kType>(args, merge.query_begin + query + i, octet,
-                                {blend.sum, blend.total == 0 ? 0 : Reciprocal(blend.total),
-                                 blend.reference, blend.total});
+      StoreOutput<kRows, kType, kRun>(args, merge.query_begin + query + i, octet,
+                                      {blend.sum, blend.total == 0 ? 0 : Reciprocal(blend.total),
+                                       blend.reference, blend.total});
     }
   }
 }
 
-template <typename R, OutputType kType>
+template <typename R, OutputType kType, int kRun>
 __global__ __maxnreg__(kRegisters) void Reduce(const __grid_constant__ AttendArgs args) {
   constexpr RowLayout kRows = R::kRows;
   const int lane = threadIdx.x % kWarpThreads;
@@ -194,11 +194,11 @@ __global__ __maxnreg__(kRegisters) void Reduce(const __grid_constant__ AttendArg
     const Run run = {task.merge, task.index, min(division.tasks, task.index + end - index),
                      index == warp * each};
     if (division.queries == 1) {
-      DoTasks<kRows, kType, 1, kLoads>(args, run, division.sharer_bits, lane);
+      DoTasks<kRows, kType, kRun, 1, kLoads>(args, run, division.sharer_bits, lane);
     } else if (division.queries == kLoads / 2) {
-      DoTasks<kRows, kType, kLoads / 2, 2>(args, run, 0, lane);
+      DoTasks<kRows, kType, kRun, kLoads / 2, 2>(args, run, 0, lane);
     } else {
-      DoTasks<kRows, kType, kLoads / 4, 4>(args, run, 0, lane);
+      DoTasks<kRows, kType, kRun, kLoads / 4, 4>(args, run, 0, lane);
     }
     index += run.end - run.begin;
   }
@@ -215,7 +215,10 @@ cudaError_t Launch(cudaStream_t stream, const AttendArgs& args, int multiprocess
                                      stream,
                                      &dependent,
                                      1};
-  return cudaLaunchKernelEx(&config, Reduce<Rows<kRows>, kType>, args);
+  const auto kernel = args.plan.group_queries == kWideQueries
+                          ? Reduce<Rows<kRows>, kType, kOctetValues>
+                          : Reduce<Rows<kRows>, kType, RunValues(kRows.format)>;
+  return cudaLaunchKernelEx(&config, kernel, args);
 }
 
 }  // namespace

@@ -18,6 +18,12 @@ struct RingCursor {
       parity ^= 1;
     }
   }
+
+  // `steps` is at most kBuffers.
+  __device__ RingCursor After(int steps) const {
+    const bool wraps = buffer + steps >= kBuffers;
+    return {buffer + steps - (wraps ? kBuffers : 0), parity ^ wraps};
+  }
 };
 
 // Holds only the barriers. Each Mark call is one thread's arrival.
@@ -37,9 +43,6 @@ class Ring {
   __device__ void WaitDrained(Cursor at) { drained_[at.buffer].Wait(at.parity ^ 1); }
   __device__ void MarkFilled(Cursor at) { filled_[at.buffer].Arrive(); }
   __device__ void WaitFilled(Cursor at) { filled_[at.buffer].Wait(at.parity); }
-  __device__ bool IsFilled(Cursor at) {
-    return __all_sync(kAllLanes, filled_[at.buffer].IsOver(at.parity));
-  }
   __device__ void MarkDrained(Cursor at) { drained_[at.buffer].Arrive(); }
 
   // For a wait that is long and not urgent: takes fewer issue slots from the warps that work.

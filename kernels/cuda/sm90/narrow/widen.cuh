@@ -7,9 +7,9 @@
 
 #include <stdint.h>
 
-#include "kernels/cuda/sm90/shared_state.cuh"
+#include "kernels/cuda/sm90/narrow/shared_state.cuh"
 
-namespace mla::sm90 {
+namespace mla::sm90::narrow {
 
 // One MmaFence's worth of A operands.
 using Operands = uint32_t[4][4];
@@ -71,23 +71,6 @@ struct Widen<KvFormat::kFp8> {
     uint8_t* half = slab + piece % 2 * 8;
     *reinterpret_cast<uint2*>(half + SlabOffset(line, piece & ~1)) = {pairs.x, pairs.z};
     *reinterpret_cast<uint2*>(half + SlabOffset(line, piece | 1)) = {pairs.y, pairs.w};
-  }
-};
-
-// Where the precision allows it, the query is rounded to fp8 instead and keys stay as they are.
-struct Fp8Keys {
-  static constexpr Operand kKeyOperand = Operand::kE4m3;
-  static constexpr float kScoreFactor = 1;
-  static constexpr int kLoads = 2;
-
-  __device__ static void Keys(Operands& a, const uint32_t (&raw)[kLoads][4], uint2 /*scales*/) {
-#pragma unroll
-    for (int i = 0; i < 8; ++i) a[i / 4][i % 4] = raw[i / 4][i % 4];
-  }
-
-  // The eight codes are the first two words.
-  __device__ static void StoreQuery(uint8_t* slab, int line, int piece, uint4 codes) {
-    reinterpret_cast<uint2*>(slab + SlabOffset(line, piece / 2))[piece % 2] = {codes.x, codes.y};
   }
 };
 
@@ -158,4 +141,4 @@ struct Widen<KvFormat::kMxfp4> {
   }
 };
 
-}  // namespace mla::sm90
+}  // namespace mla::sm90::narrow

@@ -1,9 +1,9 @@
 // The load warps copy tiles from memory into the ring.
 #pragma once
 
-#include "kernels/cuda/sm90/widen.cuh"
+#include "kernels/cuda/sm90/narrow/widen.cuh"
 
-namespace mla::sm90 {
+namespace mla::sm90::narrow {
 
 // An MXFP4 row's scales on their way from any address. Nothing waits for them until Spread.
 template <int kGroups>
@@ -163,17 +163,11 @@ class LoadWarp {
     }
     const bool run = last >= kTileRows - 1 && TilesAreRuns(cache);
     AwaitTurn();
-    if (!run) {
-      AwaitStage();
-      CopyRows(slots);
-    } else if (const int64_t first = slots[0] - Layout::RowAt(OwnPosition(0)); V::kReleasesSteps) {
-      shared_.step_rings[lane_.warp].WaitDrained(stage_);
-      CopyRun<0, kBundleLines - 1>(first);
-      AwaitStage();
-      CopyRun<kBundleLines - 1, kBundleLines>(first);
+    AwaitStage();
+    if (run) {
+      CopyRun(slots[0] - Layout::RowAt(OwnPosition(0)));
     } else {
-      AwaitStage();
-      CopyRun<0, kBundleLines>(first);
+      CopyRows(slots);
     }
     if constexpr (V::kFormat == KvFormat::kFp8) {
       CopyWord(SharedAddress(&shared_.scales[stage_.buffer].by_position[OwnPosition(0)]),
@@ -194,15 +188,14 @@ class LoadWarp {
 
   // Until then the value warps are still reading the stage's last tile.
   __device__ void AwaitStage() {
-    if constexpr (kMxfp4 || (V::kWide && !V::kBf16)) {
+    if constexpr (kMxfp4) {
       shared_.tile_ring.DozeUntilDrained(stage_);
     } else {
       shared_.tile_ring.WaitDrained(stage_);
     }
   }
 
-  // Copies lines [kBegin, kEnd) of bundles that follow one another. Eight lanes copy a line.
-  template <int kBegin, int kEnd>
+  // Copies bundles that follow one another. Eight lanes copy a line.
   __device__ void CopyRun(int64_t first_slot) {
     const uint64_t policy = Policy(args_);
     const uint32_t tile = SharedAddress(shared_.tiles[stage_.buffer].slabs);
@@ -214,7 +207,7 @@ class LoadWarp {
     for (int i = 0; i < kWarpBundles; i += 4) {
       const uint32_t to = tile + SlabOffset(bundle + i % 8, chunk) + i / 8 * 8 * kSlabLineBytes;
 #pragma unroll
-      for (int line = kBegin; line < kEnd; ++line) {
+      for (int line = 0; line < kBundleLines; ++line) {
         CopyChunk(to + line * Layout::kSlabBytes, from + (i * kBundleLines + line) * kSlabLineBytes,
                   policy);
       }
@@ -287,4 +280,4 @@ class LoadWarp {
   bool first_turn_ = true;
 };
 
-}  // namespace mla::sm90
+}  // namespace mla::sm90::narrow

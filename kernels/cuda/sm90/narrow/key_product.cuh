@@ -1,12 +1,10 @@
 // One warpgroup's share of K * Q^T.
 #pragma once
 
-#include <type_traits>
-
+#include "kernels/cuda/sm90/narrow/widen.cuh"
 #include "kernels/cuda/sm90/output.cuh"
-#include "kernels/cuda/sm90/widen.cuh"
 
-namespace mla::sm90 {
+namespace mla::sm90::narrow {
 
 // A thread holds the scores of two positions, eight apart, for a quarter of the queries. Score i is
 // of its query OwnQuery(i) and its position OwnRow(i).
@@ -40,16 +38,13 @@ class KeyProduct {
     FenceAsyncProxy();
   }
 
-  // Gives base-2 scores, but for an fp8 row's scale. Calls `queued` when the tensor cores have been
-  // given all their work.
-  template <typename Callback>
-  __device__ void Multiply(Scores& scores, int stage, Callback queued) {
+  // Gives base-2 scores, but for an fp8 row's scale.
+  __device__ void Multiply(Scores& scores, int stage) {
     if constexpr (V::kBf16) {
       MultiplyInPlace(scores, stage);
     } else {
       WidenAndMultiply(scores, stage);
     }
-    queued();
     MmaWait<0>();
     Pin(scores);
 #pragma unroll
@@ -60,17 +55,14 @@ class KeyProduct {
   }
 
  private:
-  using Codec = std::conditional_t<V::kRoundsQuery, Fp8Keys, Widen<V::kFormat>>;
+  using Codec = Widen<V::kFormat>;
   using Layout = Tile<V::kRows>;
-  static constexpr int kSteps = V::kRoundsQuery ? kSlabSteps / 2 : kSlabSteps;
   static constexpr int kSlabs = kEnd - kBegin;
 
   __device__ float* factors() const { return shared_.score_factor[kEnd == V::kKeySlabs]; }
 
   __device__ uint64_t Query(int slab, int step) const {
-    const int steps = slab * kSteps + step;
-    return SlabDescriptor(SharedAddress(shared_.query), steps % kSlabSteps,
-                          steps / kSlabSteps * SharedState<V>::kSlabBytes);
+    return SlabDescriptor(SharedAddress(shared_.query), step, slab * SharedState<V>::kSlabBytes);
   }
 
   // Eight lanes share a query.
@@ -85,18 +77,15 @@ class KeyProduct {
     if constexpr (Codec::kKeyOperand != Operand::kBf16) factor *= Narrow(pairs);
 #pragma unroll
     for (int i = 0; i < kSlabs; ++i) {
-      constexpr int kPacked = kSlabSteps / kSteps;  // Two slabs' fp8 columns share a line.
-      const int slab = kBegin + i;
-      Codec::StoreQuery(shared_.query[slab / kPacked], line, slab % kPacked * 8 + piece, pairs[i]);
+      Codec::StoreQuery(shared_.query[kBegin + i], line, piece, pairs[i]);
     }
     if (piece == 0) factors()[line] = factor;
   }
 
-  // Scales a query by the power of two that puts its largest value just under 2^15 for f16, or 2^8
-  // for fp8, and returns the inverse. In f16, values down to 2^-31 of the largest keep all their
-  // bits.
+  // Scales a query by the power of two that puts its largest value just under 2^15, and returns
+  // the inverse. In f16, values down to 2^-31 of the largest then keep all their bits.
   __device__ static float Narrow(uint4 (&pairs)[kSlabs]) {
-    constexpr uint32_t kTop = V::kRoundsQuery ? 8 : 15;
+    constexpr uint32_t kTop = 15;
     uint32_t largest = 0;
 #pragma unroll
     for (const uint4& four : pairs) {
@@ -114,11 +103,7 @@ class KeyProduct {
     };
 #pragma unroll
     for (uint4& four : pairs) {
-      if constexpr (V::kRoundsQuery) {
-        four = {PackFp8(four.x, four.y, factor), PackFp8(four.z, four.w, factor)};
-      } else {
-        four = {narrow(four.x), narrow(four.y), narrow(four.z), narrow(four.w)};
-      }
+      four = {narrow(four.x), narrow(four.y), narrow(four.z), narrow(four.w)};
     }
     return __uint_as_float((exponent + 1 - kTop) << 23);
   }
@@ -130,8 +115,9 @@ class KeyProduct {
 #pragma unroll
     for (int i = 0; i < kSlabs * kSlabSteps; ++i) {
       const int slab = kBegin + i / kSlabSteps;
-      MmaShared(scores, SlabDescriptor(keys, i % kSlabSteps, slab * Layout::kSlabBytes),
-                Query(slab, i % kSlabSteps), i > 0);
+      MmaShared<Operand::kBf16>(scores,
+                                SlabDescriptor(keys, i % kSlabSteps, slab * Layout::kSlabBytes),
+                                Query(slab, i % kSlabSteps), i > 0);
     }
     MmaCommit();
   }
@@ -154,11 +140,10 @@ class KeyProduct {
       if (slab < kBegin) continue;
       Operands a;
       Codec::Keys(a, raw[slab], scales[slab]);
-#pragma unroll
-      for (int step = 0; step < kSteps; ++step) Pin(a[step]);
+      Pin(a);
       MmaFence();
 #pragma unroll
-      for (int step = 0; step < kSteps; ++step) {
+      for (int step = 0; step < kSlabSteps; ++step) {
         Mma<Codec::kKeyOperand>(scores, a[step], Query(slab, step), slab > kBegin || step > 0);
       }
       MmaCommit();
@@ -185,4 +170,4 @@ class KeyProduct {
   uint32_t offsets_[4];  // Of this lane's first four loads in a tile.
 };
 
-}  // namespace mla::sm90
+}  // namespace mla::sm90::narrow

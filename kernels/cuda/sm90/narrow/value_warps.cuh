@@ -1,9 +1,9 @@
 // The value warps accumulate the output as V^T * P, and store it when a split ends.
 #pragma once
 
-#include "kernels/cuda/sm90/key_product.cuh"
+#include "kernels/cuda/sm90/narrow/key_product.cuh"
 
-namespace mla::sm90 {
+namespace mla::sm90::narrow {
 
 // A warp holds 64 columns of every query's output, as four matrix instructions' results.
 template <typename V>
@@ -31,8 +31,7 @@ class ValueWarp {
         do {
           AddTile();
         } while (--tiles % (kLapRows / kTileRows) != 0);
-        if (kHasLaps && (tiles > 0 || __any_sync(kAllLanes, carry_factor_ != 0)))
-          EndLap(tiles == 0);
+        if (tiles > 0 || __any_sync(kAllLanes, carry_factor_ != 0)) EndLap(tiles == 0);
       }
       StoreResult(split);
       if (split.next == kNoSplit) return;
@@ -44,12 +43,10 @@ class ValueWarp {
   using Layout = Tile<V::kRows>;
   static constexpr int kLoads = Codec::kLoads;
   static constexpr int kTermSums = V::kQueries / 2;
-  static constexpr int kSums = kTermSums * (V::kTermsSideBySide ? V::kTerms : 1);
-  static constexpr int kPasses = V::kTermsSideBySide ? 1 : V::kTerms;
-  static constexpr bool kHasLaps = V::kQueries <= kWarpThreads;
+  static constexpr int kSums = kTermSums * (V::kTermsSideBySide ? kTerms : 1);
+  static constexpr int kPasses = V::kTermsSideBySide ? 1 : kTerms;
 
-  // Widens 16 rows while the tensor cores multiply the 16 before. The wide kernels lack the
-  // registers for that; there the two warpgroups fill each other's gaps.
+  // Widens 16 rows while the tensor cores multiply the 16 before.
   __device__ void AddTile() {
     shared_.tile_ring.WaitFilled(stage_);
     uint32_t raw[kLoads][4];
@@ -67,18 +64,16 @@ class ValueWarp {
       MmaFence();
 #pragma unroll
       for (int i = 0; i < 4 * kPasses; ++i) {
-        const uint32_t weights = shared_.WeightSlab(note_.buffer, stage_.buffer, i / 4);
+        const uint32_t weights = SharedAddress(shared_.weights[note_.buffer][i / 4]);
         Mma<Operand::kBf16>(sums_[i % 4], a[i % 4], SlabDescriptor(weights, step), true);
       }
       MmaCommit();
       // These rows are in registers, and the weights prove that the other warps are done with them.
-      if (V::kReleasesSteps) shared_.step_rings[step].MarkDrained(stage_);
-      if (last && !SharedState<V>::kTermInTile) shared_.tile_ring.MarkDrained(stage_);
-      MmaWait<V::kWide ? 0 : 1>();
+      if (last) shared_.tile_ring.MarkDrained(stage_);
+      MmaWait<1>();
     }
     MmaWait<0>();
     Pin(sums_);
-    if (SharedState<V>::kTermInTile) shared_.tile_ring.MarkDrained(stage_);
     shared_.note_ring.MarkDrained(note_);
     stage_.Advance();
     note_.Advance();
@@ -101,7 +96,7 @@ class ValueWarp {
     shared_.note_ring.WaitFilled(note_);
     const Note<V::kQueries>& note = shared_.notes[note_.buffer];
     if (note.rescaled != 0) {
-      if constexpr (kHasLaps) carry_factor_ *= note.factor[lane_.index % V::kQueries];
+      carry_factor_ *= note.factor[lane_.index % V::kQueries];
 #pragma unroll
       for (int sum = 0; sum < kSums; ++sum) {
         const float rescale = note.factor[QueryOf(lane_, OwnQuery(sum % kTermSums))];
@@ -204,4 +199,4 @@ class ValueWarp {
   float carry_factor_ = 0;
 };
 
-}  // namespace mla::sm90
+}  // namespace mla::sm90::narrow

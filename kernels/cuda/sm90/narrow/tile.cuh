@@ -14,10 +14,7 @@
 #include "kernels/cuda/sm90/wgmma.cuh"
 #include "kernels/rows/format.h"
 
-namespace mla::sm90 {
-
-inline constexpr int kChunkBytes = 16;
-inline constexpr int kLineChunks = kSlabLineBytes / kChunkBytes;
+namespace mla::sm90::narrow {
 
 template <RowLayout kRows>
 struct Tile {
@@ -43,4 +40,4 @@ struct Tile {
   alignas(kSlabAlignment) uint8_t slabs[kBundleLines][kSlabBytes];
 };
 
-}  // namespace mla::sm90
+}  // namespace mla::sm90::narrow

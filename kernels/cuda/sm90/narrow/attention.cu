@@ -1,11 +1,12 @@
-// Split-KV attention for sm90: one persistent block an SM, whose warps form a pipeline.
+// Split-KV attention for up to 32 queries an item: one persistent block an SM, whose warps form a
+// pipeline.
 //
 //   4 load warps    tile of 64 rows: memory -> ring in shared memory
-//   4 key warps     the first columns' share of the scores (narrow fp8 and MXFP4 kernels only)
+//   4 key warps     the first columns' share of the scores (fp8 and MXFP4 only)
 //   4 score warps   scores[64 rows, N queries] = K * Q^T, then base-2 softmax weights
 //   8 value warps   output[columns, N queries] += V^T * weights
 //
-// Rows lie on the long side of wgmma and queries on the short one, so N can be 16, 32 or 64 with
+// Rows lie on the long side of wgmma and queries on the short one, so N can be 16 or 32 with
 // nothing padded. Rows are its A operand, which may come from registers, where they are widened.
 // The roles meet only at the rings, so the next split's rows and queries arrive while the last
 // one's output is stored.
@@ -15,16 +16,14 @@
 // limit, except that MXFP4 is bound by the 3.75 instructions that widen each pair of values.
 #include <algorithm>
 
-#include "kernels/cuda/sm90/key_warps.cuh"
 #include "kernels/cuda/sm90/launch.h"
-#include "kernels/cuda/sm90/load_warps.cuh"
-#include "kernels/cuda/sm90/score_warps.cuh"
-#include "kernels/cuda/sm90/value_warps.cuh"
+#include "kernels/cuda/sm90/narrow/key_warps.cuh"
+#include "kernels/cuda/sm90/narrow/load_warps.cuh"
+#include "kernels/cuda/sm90/narrow/score_warps.cuh"
+#include "kernels/cuda/sm90/narrow/value_warps.cuh"
 
-namespace mla::sm90 {
+namespace mla::sm90::narrow {
 namespace {
-
-constexpr size_t kMaxSharedBytes = 227 * 1024;
 
 // The reduce's blocks would crowd onto an idle SM, and then share its bandwidth. A spare block
 // keeps them spread by staying until they are placed, which is sooner than any worker ends.
@@ -39,20 +38,16 @@ __global__ __maxnreg__(V::kLaunchRegisters) void Attention(
   static_assert(sizeof(SharedState<V>) <= kMaxSharedBytes);
   extern __shared__ __align__(kSlabAlignment) uint8_t memory[];
   // Through a shuffle, or the compiler works the address out again at every use.
-  auto& shared = *static_cast<SharedState<V>*>(
-      __cvta_shared_to_generic(__shfl_sync(kAllLanes, SharedAddress(memory), 0)));
+  auto& shared =
+      *static_cast<SharedState<V>*>(__cvta_shared_to_generic(Uniform(SharedAddress(memory))));
 
   StartDependents();
   if (blockIdx.x >= args.plan.worker_count) return HoldPlace();
-  // The shuffle tells the compiler that the whole warp takes the same branch.
-  const uint32_t warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpThreads, 0);
+  const uint32_t warp = Uniform(threadIdx.x / kWarpThreads);
   const Lane lane = {warp % kGroupWarps, threadIdx.x % kWarpThreads};
   if (lane.index == 0) {
     constexpr int kValueThreads = kValueWarps * kWarpThreads;
     shared.tile_ring.Init(warp, LoadWarp<V>::kFillArrivals, kValueThreads);
-    if constexpr (V::kReleasesSteps) {
-      shared.step_rings[warp % kSlabSteps].Init(warp / kSlabSteps - 1, 1, kValueThreads);
-    }
     shared.share_ring.Init(warp - 2 * kGroupWarps, kWarpgroupThreads, kWarpgroupThreads);
     shared.note_ring.Init(warp - 3 * kGroupWarps, kWarpgroupThreads, kValueThreads);
   }
@@ -79,28 +74,21 @@ __global__ __maxnreg__(V::kLaunchRegisters) void Attention(
 struct Kernel {
   RowLayout rows;
   int queries;
-  int terms;
   void (*entry)(AttendArgs);
   int threads;
   size_t shared_bytes;
 };
 
-template <RowLayout kRows, int kQueries, int kTerms = 2>
+template <RowLayout kRows, int kQueries>
 constexpr Kernel KernelOf() {
-  using V = Variant<kRows, kQueries, kTerms>;
-  return {kRows,
-          kQueries,
-          kTerms,
-          Attention<V>,
-          V::kWarpgroups * kWarpgroupThreads,
+  using V = Variant<kRows, kQueries>;
+  return {kRows, kQueries, Attention<V>, V::kWarpgroups * kWarpgroupThreads,
           sizeof(SharedState<V>)};
 }
 
 const Kernel kKernels[] = {
-    KernelOf<kBf16Rows, 16>(),  KernelOf<kFp8Rows, 16>(),      KernelOf<kMxfp4Rows, 16>(),
-    KernelOf<kBf16Rows, 32>(),  KernelOf<kFp8Rows, 32>(),      KernelOf<kMxfp4Rows, 32>(),
-    KernelOf<kMxfp4Rows, 64>(), KernelOf<kMxfp4Rows, 64, 1>(), KernelOf<kBf16Rows, 64>(),
-    KernelOf<kFp8Rows, 64>(),   KernelOf<kBf16Rows, 64, 1>(),  KernelOf<kFp8Rows, 64, 1>(),
+    KernelOf<kBf16Rows, 16>(), KernelOf<kFp8Rows, 16>(), KernelOf<kMxfp4Rows, 16>(),
+    KernelOf<kBf16Rows, 32>(), KernelOf<kFp8Rows, 32>(), KernelOf<kMxfp4Rows, 32>(),
 };
 
 }  // namespace
@@ -117,10 +105,8 @@ cudaError_t PrepareAttention() {
 cudaError_t LaunchAttention(cudaStream_t stream, const AttendArgs& args, int multiprocessors) {
   const int blocks =
       std::max(args.plan.worker_count, args.plan.merge_count > 0 ? multiprocessors : 0);
-  const int terms = WeightTerms(args.plan.group_queries, args.precision);
   for (const Kernel& kernel : kKernels) {
-    if (kernel.rows.SameRows(args.cache.layout) && kernel.queries == args.plan.group_queries &&
-        kernel.terms == terms) {
+    if (kernel.rows.SameRows(args.cache.layout) && kernel.queries == args.plan.group_queries) {
       const cudaLaunchConfig_t config = {dim3(blocks), dim3(kernel.threads), kernel.shared_bytes,
                                          stream};
       return cudaLaunchKernelEx(&config, kernel.entry, args);
@@ -129,4 +115,4 @@ cudaError_t LaunchAttention(cudaStream_t stream, const AttendArgs& args, int mul
   return cudaErrorInvalidValue;
 }
 
-}  // namespace mla::sm90
+}  // namespace mla::sm90::narrow

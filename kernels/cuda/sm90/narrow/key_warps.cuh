@@ -2,9 +2,9 @@
 // have about as much to widen.
 #pragma once
 
-#include "kernels/cuda/sm90/key_product.cuh"
+#include "kernels/cuda/sm90/narrow/key_product.cuh"
 
-namespace mla::sm90 {
+namespace mla::sm90::narrow {
 
 template <typename V>
 class KeyWarp {
@@ -28,7 +28,7 @@ class KeyWarp {
   __device__ void SendShare() {
     shared_.tile_ring.WaitFilled(stage_);
     typename Product::Scores scores;
-    product_.Multiply(scores, stage_.buffer, [] {});
+    product_.Multiply(scores, stage_.buffer);
     stage_.Advance();
     shared_.share_ring.WaitDrained(share_);
 #pragma unroll
@@ -48,4 +48,4 @@ class KeyWarp {
   RingCursor<SharedState<V>::kShares> share_;
 };
 
-}  // namespace mla::sm90
+}  // namespace mla::sm90::narrow

@@ -1,14 +1,14 @@
-// The attention kernel's shared memory.
+// The narrow kernel's shared memory.
 #pragma once
 
 #include <stdint.h>
 
 #include "kernels/args.h"
+#include "kernels/cuda/sm90/narrow/tile.cuh"
+#include "kernels/cuda/sm90/narrow/variant.cuh"
 #include "kernels/cuda/sm90/ring.cuh"
-#include "kernels/cuda/sm90/tile.cuh"
-#include "kernels/cuda/sm90/variant.cuh"
 
-namespace mla::sm90 {
+namespace mla::sm90::narrow {
 
 // Ids of named barriers; 0 is __syncthreads.
 inline constexpr int kScoreBarrier = 1;
@@ -48,20 +48,10 @@ struct alignas(16) Note {
 template <typename V>
 struct SharedState {
   static constexpr int kSlabBytes = V::kQueries * kSlabLineBytes;
-  // The wide bf16 kernel has no room for the weights' second terms. They take the place of their
-  // tile's rotary columns, which only the scores need.
-  static constexpr bool kTermInTile = V::kBf16 && V::kWide && V::kTerms == 2;
-  static constexpr int kQuerySlabs = V::kRoundsQuery ? (V::kKeySlabs + 1) / 2 : V::kKeySlabs;
   static constexpr int kShares = 2;
 
-  // bf16 [query][position]
-  __device__ uint32_t WeightSlab(int note, int stage, int term) {
-    return SharedAddress(kTermInTile && term == 1 ? tiles[stage].slabs[V::kKeySlabs - 1]
-                                                  : weights[note][term]);
-  }
-
-  alignas(kSlabAlignment) uint8_t query[kQuerySlabs][kSlabBytes];  // [query][column]
-  alignas(kSlabAlignment) uint8_t weights[V::kNotes][kTermInTile ? 1 : V::kTerms][kSlabBytes];
+  alignas(kSlabAlignment) uint8_t query[V::kKeySlabs][kSlabBytes];         // [query][column]
+  alignas(kSlabAlignment) uint8_t weights[V::kNotes][kTerms][kSlabBytes];  // bf16 [query][position]
   Tile<V::kRows> tiles[V::kStages];
   TileScales<V::kFormat, V::kKeyWidth> scales[V::kStages];
   // The key warps' share of a tile's scores, thread by thread.
@@ -76,23 +66,8 @@ struct SharedState {
   alignas(16) float by_warp[kGroupWarps][V::kQueries];  // Maxima or totals, on their way together.
 
   Ring<V::kStages> tile_ring;  // Load warps fill; value warps, the last readers, drain.
-  Ring<V::kStages> step_rings[kSlabSteps];  // Drained as the values of 16 positions are read.
-  Ring<kShares> share_ring;                 // Key warps fill; score warps drain.
-  Ring<V::kNotes> note_ring;                // Score warps fill; value warps drain.
+  Ring<kShares> share_ring;    // Key warps fill; score warps drain.
+  Ring<V::kNotes> note_ring;   // Score warps fill; value warps drain.
 };
 
-// A thread's place in its role.
-struct Lane {
-  uint32_t warp;
-  uint32_t index;
-
-  // Keeps the compiler from working out addresses that depend on the lane any earlier than this.
-  // Those of code that runs once a split would otherwise take the inner loop's registers.
-  __device__ void Forget() { asm volatile("mov.u32 %0, %%laneid;" : "=r"(index)); }
-
-  __device__ uint32_t thread() const { return warp * kWarpThreads + index; }
-  __device__ uint32_t g() const { return index / 4; }
-  __device__ uint32_t c() const { return index % 4; }
-};
-
-}  // namespace mla::sm90
+}  // namespace mla::sm90::narrow

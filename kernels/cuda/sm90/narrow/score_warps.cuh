@@ -4,9 +4,9 @@
 // most kHeadroom. So nearly every tile skips the search for the maximum and the rescaling.
 #pragma once
 
-#include "kernels/cuda/sm90/key_product.cuh"
+#include "kernels/cuda/sm90/narrow/key_product.cuh"
 
-namespace mla::sm90 {
+namespace mla::sm90::narrow {
 
 template <typename V>
 class ScoreWarp {
@@ -23,7 +23,7 @@ class ScoreWarp {
         total_[i] = 0;
       }
       for (int row = split.row_begin; row < split.row_end; row += kTileRows) {
-        WeighTile(row, row == split.row_begin, split.row_end - row <= kTileRows);
+        WeighTile(row, row == split.row_begin);
       }
       FinishSplit();
       if (split.next == kNoSplit) return;
@@ -37,7 +37,7 @@ class ScoreWarp {
   static constexpr int kOwnQueries = V::kQueries / 4;
   static constexpr int kScores = 2 * kOwnQueries;
   static constexpr float kHeadroom = 8;
-  using Weights = uint32_t[V::kTerms][kScores / 8][4];
+  using Weights = uint32_t[kTerms][kScores / 8][4];
 
   __device__ uint32_t Position(int own_row) const {
     return 16 * lane_.warp + lane_.g() + 8 * own_row;
@@ -60,13 +60,10 @@ class ScoreWarp {
     }
   }
 
-  __device__ void WeighTile(int first_row, bool first_tile, bool last_tile) {
-    if (V::kHoldsWeights && held_ && !shared_.tile_ring.IsFilled(stage_)) SendWeights();
+  __device__ void WeighTile(int first_row, bool first_tile) {
     shared_.tile_ring.WaitFilled(stage_);
     Scores scores;
-    product_.Multiply(scores, stage_.buffer, [&] {
-      if (V::kHoldsWeights && held_) SendWeights();
-    });
+    product_.Multiply(scores, stage_.buffer);
     lane_.Forget();
     if constexpr (V::kHasKeyWarps) AddShare(scores);
     float row_scale[2] = {1, 1};
@@ -81,15 +78,9 @@ class ScoreWarp {
     shared_.note_ring.WaitDrained(note_);
     if (lane_.thread() == 0) shared_.notes[note_.buffer].rescaled = raise && !first_tile;
     StoreWeights(weights);
-    held_ = V::kHoldsWeights && !last_tile;
-    if (!V::kHoldsWeights || !held_) SendWeights();
-    stage_.Advance();
-  }
-
-  __device__ void SendWeights() {
     shared_.note_ring.MarkFilled(note_);
     note_.Advance();
-    held_ = false;
+    stage_.Advance();
   }
 
   __device__ void AddShare(Scores& scores) {
@@ -183,7 +174,7 @@ class ScoreWarp {
         if constexpr (kFp8) pair[e] *= row_scale[OwnRow(i)] * Widen<V::kFormat>::kWeightFactor;
       }
 #pragma unroll
-      for (int term = 0; term < V::kTerms; ++term) {
+      for (int term = 0; term < kTerms; ++term) {
         const uint32_t rounded = PackBf16(pair[0], pair[1]);
         weights[term][i / 8][i / 2 % 4] = rounded;
         pair[0] -= LowBf16(rounded);
@@ -196,8 +187,8 @@ class ScoreWarp {
     const uint32_t offset =
         SlabOffset(lane_.index / 16 * 8 + lane_.index % 8, 2 * lane_.warp + lane_.index / 8 % 2);
 #pragma unroll
-    for (int term = 0; term < V::kTerms; ++term) {
-      const uint32_t to = shared_.WeightSlab(note_.buffer, stage_.buffer, term) + offset;
+    for (int term = 0; term < kTerms; ++term) {
+      const uint32_t to = SharedAddress(shared_.weights[note_.buffer][term]) + offset;
 #pragma unroll
       for (int i = 0; i < kScores / 8; ++i) {
         StoreMatricesTransposed(to + 16 * i * kSlabLineBytes, weights[term][i]);
@@ -243,10 +234,9 @@ class ScoreWarp {
   RingCursor<V::kStages> stage_;
   RingCursor<SharedState<V>::kShares> share_;
   RingCursor<V::kNotes> note_;
-  bool held_ = false;     // The last tile's weights are stored, but not yet sent.
   int unmasked_end_ = 0;  // All of this thread's queries see the rows before it.
   float reference_[kOwnQueries];
   float total_[kOwnQueries];  // Over this thread's rows alone.
 };
 
-}  // namespace mla::sm90
+}  // namespace mla::sm90::narrow

@@ -1,0 +1,55 @@
+// What differs between the narrow kernels: their roles, buffers and registers.
+#pragma once
+
+#include "kernels/cuda/sm90/lane.cuh"
+#include "kernels/cuda/sm90/wgmma.cuh"
+#include "kernels/rows/format.h"
+
+namespace mla::sm90::narrow {
+
+inline constexpr int kValueWarps = 2 * kGroupWarps;
+
+// A weight is the sum of two bf16 numbers: see Arithmetic. Memory is the limit, so that is free.
+inline constexpr int kTerms = 2;
+
+template <RowLayout rows, int queries>
+struct Variant {
+  static constexpr RowLayout kRows = rows;
+  static constexpr KvFormat kFormat = rows.format;
+  static constexpr int kKeyWidth = rows.key_width;
+  static constexpr int kKeySlabs = kKeyWidth / kSlabColumns;
+  static_assert(rows.value_width == kValueWarps * kSlabColumns, "A value warp holds one slab");
+  static constexpr int kQueries = queries;
+  static constexpr bool kBf16 = kFormat == KvFormat::kBf16;
+
+  // Slabs of 64 columns that the key warps take off the score warps. bf16 keys need no widening.
+  static constexpr int kKeyWarpSlabs = kBf16 ? 0 : kKeySlabs * 2 / 3;
+  static constexpr bool kHasKeyWarps = kKeyWarpSlabs > 0;
+  static constexpr int kWarpgroups = kHasKeyWarps ? 5 : 4;
+
+  // An instruction for 32 columns takes little longer than one for 16, so with 16 queries the
+  // second terms are 16 more columns. Otherwise they are a second instruction.
+  static constexpr bool kTermsSideBySide = queries == 16;
+
+  // Where memory is the limit, an SM keeps only 54 to 64 KB in flight. With more, queues build up
+  // in the crossbar and serve the SMs unevenly, and the last ones finish alone.
+  static constexpr bool kPaced = kFormat != KvFormat::kMxfp4;
+  static constexpr int kPaceQuarters = kBf16 ? 1 : 2;  // Land before the next warp may start.
+
+  // Buffers: what fits in shared memory, beside a block of the reduce.
+  static constexpr int kStages = kBf16                       ? 2
+                                 : kFormat == KvFormat::kFp8 ? 3
+                                                             : (queries == 16 ? 6 : 5);
+  static constexpr int kNotes = 2;
+
+  // Registers of each role's threads. They leave some for the reduce.
+  static constexpr int kLoadRegisters = queries == 32 ? 48 : 40;
+  static constexpr int kKeyRegisters = queries == 16 ? 72 : 80;
+  static constexpr int kScoreRegisters = queries == 16 ? 72 : 96;
+  static constexpr int kValueRegisters = 128;
+  static constexpr int kAllRegisters =
+      kLoadRegisters + (kHasKeyWarps ? kKeyRegisters : 0) + kScoreRegisters + 2 * kValueRegisters;
+  static constexpr int kLaunchRegisters = (kAllRegisters / 8 + kWarpgroups - 1) / kWarpgroups * 8;
+};
+
+}  // namespace mla::sm90::narrow

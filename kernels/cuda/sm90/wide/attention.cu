@@ -1,0 +1,151 @@
+// Split-KV attention for more than 32 queries an item: one persistent block an SM, 64 queries a
+// block.
+//
+//   4 score warps       scores[64 queries, 64 rows] = Q * K^T, then base-2 softmax weights
+//   2 x 4 value warps   output[64 queries, half the columns] += weights * V; they also load the
+//   rows
+//
+// Queries lie on the 64-row side of wgmma, and stay in the score warps' registers. Rows are the B
+// operand of both products, straight from shared memory. A query's softmax is one quad's affair.
+//
+// In 16 bits a tile needs 2,176 cycles of the tensor cores, and the card then runs into its power
+// limit. While the tensor cores work, other instructions issue at less than half their usual rate.
+// So the design spends as few of them, and as few bytes of shared memory, as it can.
+#include <cuda.h>
+#include <cudaTypedefs.h>
+
+#include "kernels/cuda/sm90/launch.h"
+#include "kernels/cuda/sm90/wide/score_warps.cuh"
+#include "kernels/cuda/sm90/wide/value_warps.cuh"
+
+namespace mla::sm90::wide {
+namespace {
+
+template <typename V>
+__global__ __maxnreg__(kLaunchRegisters) void Attention(const __grid_constant__ AttendArgs args,
+                                                        const __grid_constant__ CUtensorMap rows) {
+  static_assert(sizeof(SharedState<V>) <= kMaxSharedBytes);
+  extern __shared__ __align__(kSlabAlignment) uint8_t memory[];
+  auto& shared = *reinterpret_cast<SharedState<V>*>(memory);
+
+  StartDependents();
+  if (blockIdx.x >= args.plan.worker_count) return;  // It only completes a cluster.
+  const uint32_t warp = Uniform(threadIdx.x / kWarpThreads);
+  const uint32_t warpgroup = warp / kGroupWarps;
+  // Through a shuffle, or the compiler reads the slow special register again at every use.
+  const Lane lane = {warp % kGroupWarps, __shfl_xor_sync(kAllLanes, threadIdx.x % kWarpThreads, 0)};
+  if (lane.index == 0) {
+    // Barriers are slow to set up, so the warps share the job.
+    if (warp < V::kHalves) shared.filled[warp].Init(kGroupWarps);
+    if (warpgroup == 1 && lane.warp >= 2) shared.note_read[lane.warp % 2].Init(2);
+    if (warpgroup == 2) shared.weighed[lane.warp / 2][lane.warp % 2].Init(kGroupWarps);
+    if (V::kWidens && warpgroup < 2) shared.staged[warpgroup][lane.warp].Init(1);
+    if (V::kPairs && warp < V::kHalves) shared.other_is_ready[warp].Init(1);
+    FenceAsyncProxy();
+    PrefetchLineToL2(args.plan.splits + blockIdx.x);
+  }
+  if (V::kPairs && ClusterBlocks() == 2) {
+    ClusterSync();
+  } else {
+    __syncthreads();
+  }
+
+  if (warpgroup == 2) {
+    ChangeRegisters<kLaunchRegisters, kScoreRegisters>();
+    ScoreWarp<V>(args, shared, lane).Run();
+  } else {
+    ChangeRegisters<kLaunchRegisters, kValueRegisters>();
+    ValueWarp<V>(args, rows, shared, warpgroup, lane).Run();
+  }
+}
+
+struct Kernel {
+  RowLayout rows;
+  Arithmetic arithmetic;
+  void (*entry)(AttendArgs, CUtensorMap);
+  size_t shared_bytes;
+  cuuint32_t box[2];
+  CUtensorMapSwizzle swizzle;
+  bool pairs;
+};
+
+template <RowLayout kRows, Arithmetic kArithmetic>
+constexpr Kernel KernelOf() {
+  using V = Variant<kRows, kArithmetic>;
+  return {kRows,
+          kArithmetic,
+          Attention<V>,
+          sizeof(SharedState<V>),
+          {V::kBoxBytes / kBoxUnitBytes, V::kBoxRows},
+          V::kWidens ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
+          V::kPairs};
+}
+
+const Kernel kKernels[] = {
+    KernelOf<kBf16Rows, Arithmetic::kTwoBf16>(), KernelOf<kBf16Rows, Arithmetic::kBf16>(),
+    KernelOf<kFp8Rows, Arithmetic::kF16>(),      KernelOf<kFp8Rows, Arithmetic::kFp8>(),
+    KernelOf<kMxfp4Rows, Arithmetic::kF16>(),
+};
+
+// Describes the cache to the copy engine. Only rows that a split names are ever copied, so the
+// description need not know where the cache ends.
+cudaError_t Describe(CUtensorMap& map, const CacheView& cache, const Kernel& kernel) {
+  static const auto encode = [] {
+    void* function = nullptr;
+#if CUDART_VERSION >= 12050
+    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+#else
+    cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault);
+#endif
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  if (encode == nullptr) return cudaErrorInsufficientDriver;
+  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(cache.layout.data_bytes() / kBoxUnitBytes),
+                              1u << 31};
+  const cuuint64_t stride = cache.layout.row_stride;
+  const cuuint32_t steps[] = {1, 1};
+  const CUresult result =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT32, 2, cache.rows, sizes, &stride, kernel.box, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, kernel.swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+cudaError_t Launch(cudaStream_t stream, const AttendArgs& args, const Kernel& kernel) {
+  CUtensorMap rows = {};
+  if (args.cache.rows != nullptr) {  // A batch of empty items may have no cache at all.
+    if (const cudaError_t error = Describe(rows, args.cache, kernel); error != cudaSuccess)
+      return error;
+  }
+  const bool pairs = kernel.pairs && args.plan.max_queries > kWideQueries;
+  const int blocks = args.plan.worker_count + (pairs ? args.plan.worker_count % 2 : 0);
+  cudaLaunchAttribute cluster = {cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {2, 1, 1};
+  const cudaLaunchConfig_t config = {
+      dim3(blocks),   dim3(3 * kWarpgroupThreads), kernel.shared_bytes, stream, &cluster,
+      pairs ? 1u : 0u};
+  return cudaLaunchKernelEx(&config, kernel.entry, args, rows);
+}
+
+}  // namespace
+
+cudaError_t PrepareAttention() {
+  for (const Kernel& kernel : kKernels) {
+    const cudaError_t error = cudaFuncSetAttribute(
+        kernel.entry, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.shared_bytes);
+    if (error != cudaSuccess) return error;
+  }
+  return cudaSuccess;
+}
+
+cudaError_t LaunchAttention(cudaStream_t stream, const AttendArgs& args) {
+  const Arithmetic arithmetic = WideArithmetic(args.cache.layout.format, args.precision);
+  for (const Kernel& kernel : kKernels) {
+    if (kernel.rows.SameRows(args.cache.layout) && kernel.arithmetic == arithmetic) {
+      return Launch(stream, args, kernel);
+    }
+  }
+  return cudaErrorInvalidValue;
+}
+
+}  // namespace mla::sm90::wide

@@ -1,0 +1,88 @@
+// Loads rows that the tensor cores take as they are stored.
+//
+// Two blocks of a cluster that have the same rows each fetch every second slab, for both. That
+// halves the traffic from L2, and the power that it saves comes back as clock speed.
+#pragma once
+
+#include <cuda.h>
+
+#include "kernels/cuda/sm90/wide/loader.cuh"
+
+namespace mla::sm90::wide {
+
+template <typename V>
+class CopyingLoader : Loader<V> {
+ public:
+  // `rows` describes the cache in boxes of one slab.
+  __device__ CopyingLoader(const AttendArgs& args, const CUtensorMap& rows, SharedState<V>& shared,
+                           int half, Lane lane)
+      : Loader<V>(args, shared, half, lane), rows_(rows) {
+    if (V::kPairs && ClusterBlocks() == 2) this->walk_.Pair(args);
+  }
+
+  __device__ void Advance() {
+    lane_.Hide();
+    source_ = this->walk_.Next(args_, lane_);
+  }
+
+  __device__ void Fill() {
+    lane_.Hide();
+    if (paired() && source_.content != Content::kNothing && lane_.warp == 0) AwaitOtherBlock();
+    if (V::kScaled && half_ == 0 && source_.has_rows())
+      this->CopyRowScales(source_, this->filled());
+    if (source_.content == Content::kRun) {
+      CopyRun();
+    } else if (source_.content == Content::kRows) {
+      this->template CopyLines<V::kValueBytes>(args_.cache.rows, args_.cache.layout.row_stride,
+                                               source_);
+    } else if (source_.content == Content::kQueries) {
+      this->CopyQueries(source_);
+    }
+    turn_.Advance();
+  }
+
+ private:
+  using Loader<V>::args_;
+  using Loader<V>::shared_;
+  using Loader<V>::half_;
+  using Loader<V>::lane_;
+  using Loader<V>::turn_;
+  static constexpr int kHalfBytes = V::kHalfColumns * V::kValueBytes;
+  static constexpr int kSlabs = kHalfBytes / kSlabLineBytes;
+
+  __device__ bool paired() const { return V::kPairs && this->walk_.paired(); }
+
+  // Until then the other block is still reading its own copy of this buffer.
+  __device__ void AwaitOtherBlock() const {
+    const auto [buffer, parity] = turn_.half(half_);
+    if (lane_.index == 0) shared_.other_is_ready[buffer].ArriveInBlock(blockIdx.x % 2 ^ 1);
+    shared_.other_is_ready[buffer].Wait(parity);
+  }
+
+  // The copy engine does it, a slab at a time.
+  __device__ void CopyRun() {
+    const int first_slot = Uniform(source_.index[0]);
+    if (!ElectOne()) return;
+    Mbarrier& filled = this->filled();
+    if (lane_.warp != 0) return filled.Arrive();
+    const uint64_t policy = this->Policy(paired() ? 2 : 1);
+    filled.ArriveExpecting((kSlabs + this->loads_rotary()) * kSlabBytes);
+    const auto copy = [&](uint32_t to, int slab) {
+      const int x = (half_ * kHalfBytes + slab * kSlabLineBytes) / kBoxUnitBytes;
+      if (!paired()) {
+        CopyBox(to, rows_, x, first_slot, filled, policy);
+      } else if ((slab + blockIdx.x + turn_.count) % 2 == 0) {
+        CopyBoxToPair(to, rows_, x, first_slot, filled, policy);
+      }
+    };
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab)
+      copy(shared_.Half(turn_, half_) + slab * kSlabBytes, slab);
+    if (this->loads_rotary()) copy(shared_.Rotary(turn_), kSlabs);
+  }
+
+  const CUtensorMap& rows_;
+  Source source_;
+};
+
+}  // namespace mla::sm90::wide

@@ -1,0 +1,127 @@
+// The score warps multiply each tile by the queries, and hand its weights to the value warps.
+#pragma once
+
+#include "kernels/cuda/sm90/wide/queries.cuh"
+#include "kernels/cuda/sm90/wide/softmax.cuh"
+
+namespace mla::sm90::wide {
+
+template <typename V>
+class ScoreWarp {
+ public:
+  __device__ ScoreWarp(const AttendArgs& args, SharedState<V>& shared, Lane lane)
+      : args_(args), shared_(shared), lane_(lane), queries_(shared, lane) {}
+
+  __device__ void Run() {
+    for (int index = blockIdx.x; index != kNoSplit; turn_.Advance()) {
+      const Split& split = args_.plan.splits[index];
+      index = Uniform(split.next);
+      WeighSplit(split);
+      SendNote(turn_.side());
+    }
+  }
+
+ private:
+  __device__ Note& note() const { return shared_.notes[turn_.side()][lane_.warp]; }
+  __device__ void AwaitHalf(int half) const {
+    shared_.Filled(turn_, half).Wait(turn_.half(half).parity);
+  }
+  __device__ bool HasHalf(int half) const {
+    return shared_.Filled(turn_, half).IsOver(turn_.half(half).parity);
+  }
+
+  // Until then the value warps are still reading this side's last note and weights.
+  __device__ void AwaitSide() const {
+    shared_.note_read[turn_.side()].Wait(turn_.side_parity() ^ 1);
+  }
+
+  __device__ void SendNote(int side) const {
+    __syncwarp();
+    if (lane_.index < 2) shared_.weighed[side][lane_.index].Arrive();
+  }
+
+  // The launch's index of this thread's query g + 8h.
+  __device__ uint32_t Query(const Split& split, int h) const {
+    const int line = lane_.warp * kWarpLines + lane_.g() + 8 * h;
+    return split.query_begin + min(line, split.query_count - 1);
+  }
+
+  // How many of the split's rows it sees.
+  __device__ int RowLimit(const Split& split, int h) const {
+    return min(args_.visible[Query(split, h) / args_.heads], split.row_end) - split.row_begin;
+  }
+
+  // Stops in the split's last turn, with its note written but not sent.
+  __device__ void WeighSplit(const Split& split) {
+    float factors[2];
+#pragma unroll
+    for (int h = 0; h < 2; ++h) {
+      factors[h] = args_.softmax_scale * kLog2E;
+      if (args_.query_scales != nullptr) factors[h] *= __ldg(args_.query_scales + Query(split, h));
+    }
+    const int rows = Uniform(split.row_end - split.row_begin);
+    const int unmasked_rows =
+        __reduce_min_sync(kAllLanes, min(RowLimit(split, 0), RowLimit(split, 1)));
+    AwaitHalf(0);
+    AwaitHalf(1);
+    queries_.Take(turn_, factors);
+    AwaitSide();
+    if (rows > 0) SendNote(turn_.side());
+
+    Softmax<V> softmax(shared_, lane_, factors);
+    for (int done = 0; done < rows; done += kTileRows) {
+      turn_.Advance();
+      Scores scores;
+      Multiply(scores, /*holding=*/done > 0);
+      const auto scales = softmax.LoadScales(shared_.RowScales(turn_));
+      AwaitSide();
+      MmaWait<0>();
+      Pin(scores);
+      const bool quick = done > 0 && unmasked_rows - done >= kTileRows &&
+                         softmax.WeighQuickly(scores, scales, turn_);
+      if (!quick) [[unlikely]] {
+        softmax.WeighCarefully(scores, turn_,
+                               {RowLimit(split, 0) - done, RowLimit(split, 1) - done}, note());
+      }
+      if (lane_.index == 0) note().rescaled = !quick && done > 0;
+      __syncwarp();
+    }
+    softmax.Finish(note());
+  }
+
+  // The last tile's weights are held back until these scores are under way. That leaves the tensor
+  // cores some of its values to multiply during this tile's softmax.
+  __device__ void Multiply(Scores& scores, bool holding) {
+    const int last_side = turn_.side() ^ 1;
+    const bool has_second = HasHalf(1);
+    // Where memory is the limit, the weights go at once: they will free a buffer for it.
+    if (!V::kWidens && holding && !__all_sync(kAllLanes, HasHalf(0))) [[unlikely]] {
+      SendNote(last_side);
+      holding = false;
+    }
+    if (V::kWidens || !holding) AwaitHalf(0);
+    const bool sends = holding && lane_.index == 0;
+    MmaFence();
+#pragma unroll
+    for (int step = 0; step <= V::kKeySteps; ++step) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        if (step == V::SendStep(half) && sends) shared_.weighed[last_side][half].Arrive();
+      }
+      if (step == V::kHalfSteps) {
+        if (!has_second) AwaitHalf(1);
+        MmaFence();
+      }
+      if (step < V::kKeySteps) queries_.Multiply(scores, turn_, step);
+    }
+    MmaCommit();
+  }
+
+  const AttendArgs& args_;
+  SharedState<V>& shared_;
+  const Lane lane_;
+  Queries<V> queries_;
+  Turn<V> turn_;
+};
+
+}  // namespace mla::sm90::wide

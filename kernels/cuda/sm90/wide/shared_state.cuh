@@ -1,0 +1,83 @@
+// The wide kernel's shared memory, and where each tile lies in it.
+#pragma once
+
+#include <stdint.h>
+
+#include "kernels/cuda/sm90/ring.cuh"
+#include "kernels/cuda/sm90/wide/variant.cuh"
+
+namespace mla::sm90::wide {
+
+// Ids of named barriers; 0 is __syncthreads.
+inline constexpr int kScoreBarrier = 1;
+inline constexpr int kValueBarrier = 2;  // One for each value warpgroup.
+
+inline constexpr int kScaleBuffers = 4;
+
+// A worker's turns are each split's queries, and then its tiles of rows. Every role counts them.
+template <typename V>
+struct Turn {
+  uint32_t count = 0;
+  RingCursor<V::kHalves> first_half;
+
+  __device__ RingCursor<V::kHalves> half(int index) const { return first_half.After(index); }
+  // In the rings of two: the rotary columns, the weights and the notes.
+  __device__ int side() const { return count % 2; }
+  __device__ uint32_t side_parity() const { return count / 2 % 2; }
+
+  __device__ void Advance() {
+    ++count;
+    first_half = first_half.After(2);
+  }
+};
+
+// What a score warp tells the two value warps that have its queries. Arrays are by [g][h].
+struct Note {
+  float rescale[8][2];  // Multiplies the output so far, if `rescaled`.
+  // In a split's last note: see Result.
+  float factor[8][2];
+  float largest[8][2];
+  float total[8][2];
+  alignas(8) int32_t rescaled;
+};
+
+template <typename V>
+struct SharedState {
+  static constexpr int kHalfSlabs = V::kHalfColumns / kSlabColumns;
+  static constexpr int kScaledRows = V::kScaled ? kTileRows : 2;
+
+  __device__ uint32_t Half(Turn<V> turn, int index) const {
+    return SharedAddress(halves) + turn.half(index).buffer * sizeof(halves[0]);
+  }
+  __device__ uint32_t Rotary(Turn<V> turn) const {
+    return SharedAddress(rotary) + turn.side() * kSlabBytes;
+  }
+  __device__ uint32_t Weights(Turn<V> turn) const {
+    return SharedAddress(weights) + turn.side() * sizeof(weights[0]);
+  }
+  __device__ float* RowScales(Turn<V> turn) { return row_scales[turn.count % kScaleBuffers]; }
+  __device__ Mbarrier& Filled(Turn<V> turn, int index) { return filled[turn.half(index).buffer]; }
+
+  // [row][column]. fp8 rows take half the room, and their transposed values take the rest.
+  uint8_t halves[V::kHalves][kHalfSlabs][kSlabBytes];
+  uint8_t rotary[2][kSlabBytes];
+  uint8_t queries[2][kSlabBytes];  // The steps that the score warps have no registers for.
+  uint8_t weights[2][V::kTerms][kSlabBytes];  // [query][row]
+  uint8_t stages[2][kGroupWarps][V::kWidens ? kWarpLines : 1][V::kWidens ? V::kStageLineBytes : 2];
+  float row_scales[kScaleBuffers][kScaledRows];
+  Note notes[2][kGroupWarps];
+
+  // Private to each score warp: see Softmax::MeasureRows.
+  float weight_scales[kGroupWarps][kScaledRows];
+  float log_sizes[kGroupWarps][kScaledRows];
+  // Private to each value warp, by [g][h]: its queries' rescalings since the last lap.
+  float carry_factors[2][kGroupWarps][8][2];
+
+  Mbarrier filled[V::kHalves];          // By the warps of one value warpgroup, and their copies.
+  Mbarrier weighed[2][2];               // [side][half]: the note and the weights are there.
+  Mbarrier other_is_ready[V::kHalves];  // See CopyingLoader.
+  Mbarrier staged[2][kGroupWarps];      // See WideningLoader.
+  Mbarrier note_read[2];                // By both value warpgroups.
+};
+
+}  // namespace mla::sm90::wide

@@ -1,0 +1,158 @@
+// A value warpgroup accumulates half of the output's columns, and refills the buffers that it
+// frees.
+#pragma once
+
+#include <type_traits>
+
+#include "kernels/cuda/sm90/wide/copying_loader.cuh"
+#include "kernels/cuda/sm90/wide/results.cuh"
+#include "kernels/cuda/sm90/wide/transpose.cuh"
+#include "kernels/cuda/sm90/wide/widening_loader.cuh"
+
+namespace mla::sm90::wide {
+
+template <typename V>
+class ValueWarp {
+ public:
+  __device__ ValueWarp(const AttendArgs& args, const CUtensorMap& rows, SharedState<V>& shared,
+                       int half, Lane lane)
+      : args_(args),
+        shared_(shared),
+        half_(half),
+        lane_(lane),
+        loader_(args, rows, shared, (half + V::kHalves) % 2, lane) {}
+
+  __device__ void Run() {
+#pragma unroll 1
+    for (int buffer = (half_ + V::kHalves) % 2; buffer < V::kHalves; buffer += 2) {
+      loader_.Advance();
+      loader_.Fill();
+    }
+    for (int index = blockIdx.x; index != kNoSplit;
+         index = Uniform(args_.plan.splits[index].next)) {
+      const Split& split = args_.plan.splits[index];
+      SumSplit(Uniform((split.row_end - split.row_begin + kTileRows - 1) / kTileRows));
+      lane_.Hide();
+      AwaitWarpgroup();  // The others' products read the lines that the results pass through.
+      ResultWriter<V>(args_, note(), shared_.Half(turn_, half_), half_, lane_).Write(sums_, split);
+      FenceAsyncProxy();  // The copy engine may write those lines next.
+      EndTurn();
+    }
+  }
+
+ private:
+  static constexpr int kSums = V::kHalfColumns / 2;
+  static constexpr int kLapTiles = kLapRows / kTileRows;
+
+  __device__ const Note& note() const { return shared_.notes[turn_.side()][lane_.warp]; }
+  __device__ void AwaitNote() { shared_.weighed[turn_.side()][half_].Wait(turn_.side_parity()); }
+  __device__ void AwaitWarpgroup() const { BarrierSync(kValueBarrier + half_, kWarpgroupThreads); }
+
+  // Stops in the split's last turn, which is that of its queries if it has no rows.
+  __device__ void SumSplit(const int tiles) {
+#pragma unroll
+    for (float& sum : sums_) sum = 0;
+    loader_.Advance();
+    AwaitNote();  // The score warps have taken the queries.
+    // Laps are counted from the split's end, so that one counter serves.
+    for (int left = tiles; left > 0; --left) {
+      EndTurn();
+      if (left % kLapTiles == 0 && left < tiles) [[unlikely]] {
+        if (tiles - left > kLapTiles) AddCarry();
+        BecomeCarry();
+      }
+      AddTile();
+    }
+    if (tiles > kLapTiles) [[unlikely]]
+      AddCarry();
+  }
+
+  __device__ void EndTurn() {
+    AwaitWarpgroup();  // Each warp's products read the whole buffer.
+    if (lane_.thread() == 0) shared_.note_read[turn_.side()].Arrive();
+    loader_.Fill();
+    turn_.Advance();
+  }
+
+  __device__ void AddTile() {
+    uint32_t values = shared_.Half(turn_, half_);
+    if constexpr (V::kFp8) {
+      lane_.Hide();
+      shared_.Filled(turn_, half_).Wait(turn_.half(half_).parity);
+      TransposeCodes(values + kTileRows * V::kHalfColumns, values, lane_);
+      values += kTileRows * V::kHalfColumns;
+      AwaitWarpgroup();
+    }
+    AwaitNote();
+    const bool rescaled = note().rescaled != 0;
+    FenceAsyncProxy();  // For the weights. The score warps have no time for it.
+    if (rescaled) [[unlikely]]
+      Rescale();
+    Pin(sums_);
+    MmaFence();
+#pragma unroll
+    for (int i = 0; i < V::kTerms * V::kWeightSteps; ++i) {
+      const int step = i % V::kWeightSteps;
+      MmaShared<V::kOperand>(
+          sums_, SlabDescriptor(shared_.Weights(turn_), step, i / V::kWeightSteps * kSlabBytes),
+          V::kFp8 ? ShortSlabDescriptor(values, step) : TransposedDescriptor(values, step), true);
+    }
+    MmaCommit();
+    loader_.Advance();
+    MmaWait<0>();
+    Pin(sums_);
+  }
+
+  __device__ float* carry_factors() const {
+    return shared_.carry_factors[half_][lane_.warp][lane_.g()];
+  }
+
+  __device__ void Rescale() {
+    lane_.Hide();
+    const float* factors = note().rescale[lane_.g()];
+    if (lane_.c() < 2) carry_factors()[lane_.c()] *= factors[lane_.c()];
+#pragma unroll
+    for (int i = 0; i < kSums; ++i) sums_[i] *= factors[QueryHalf(i)];
+  }
+
+  // A thread reads only the part of the carry that it wrote itself.
+  __device__ float4* Carry(int i) const {
+    return reinterpret_cast<float4*>(CarryOf<V::kRows>(args_)) +
+           (i / 4 * 2 + half_) * kWarpgroupThreads + lane_.thread();
+  }
+
+  __device__ void BecomeCarry() {
+    lane_.Hide();
+    if (lane_.c() < 2) carry_factors()[lane_.c()] = 1;
+#pragma unroll
+    for (int i = 0; i < kSums; i += 4)
+      *Carry(i) = {sums_[i], sums_[i + 1], sums_[i + 2], sums_[i + 3]};
+#pragma unroll
+    for (float& sum : sums_) sum = 0;
+  }
+
+  __device__ void AddCarry() {
+    lane_.Hide();
+    __syncwarp();
+    const float factors[2] = {carry_factors()[0], carry_factors()[1]};
+#pragma unroll
+    for (int i = 0; i < kSums; i += 4) {
+      const float4 old = *Carry(i);
+      sums_[i] += old.x * factors[0];
+      sums_[i + 1] += old.y * factors[0];
+      sums_[i + 2] += old.z * factors[1];
+      sums_[i + 3] += old.w * factors[1];
+      if (i % 16 == 12) __syncwarp();  // Or all the loads come first, with no registers for them.
+    }
+  }
+
+  const AttendArgs& args_;
+  SharedState<V>& shared_;
+  const int half_;
+  Lane lane_;
+  std::conditional_t<V::kWidens, WideningLoader<V>, CopyingLoader<V>> loader_;
+  Turn<V> turn_;
+  float sums_[kSums];
+};
+
+}  // namespace mla::sm90::wide

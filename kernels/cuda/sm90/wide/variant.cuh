@@ -1,0 +1,68 @@
+// What differs between the wide kernels: the type that their tensor cores multiply.
+#pragma once
+
+#include "kernels/cuda/sm90/lane.cuh"
+#include "kernels/cuda/sm90/launch.h"
+#include "kernels/cuda/sm90/wgmma.cuh"
+#include "kernels/rows/format.h"
+
+namespace mla::sm90::wide {
+
+inline constexpr int kWarpLines = 16;  // A warp's share of a slab: its queries, or rows to load.
+inline constexpr int kSlabBytes = kTileRows * kSlabLineBytes;
+inline constexpr int kBoxUnitBytes = 4;  // A box is at most 256 units wide.
+static_assert(kWideQueries == kTileRows, "A split's queries are loaded as one more tile");
+
+// wgmma's operands start at register 24, and the last two are reserved. That leaves a value warp
+// room for its 128 sums, and a score warp for its 32 scores and 28 steps of the queries.
+inline constexpr int kValueRegisters = 160;
+inline constexpr int kScoreRegisters = 184;
+inline constexpr int kLaunchRegisters = (2 * kValueRegisters + kScoreRegisters) / 3;
+inline constexpr int kMaxRegisterSteps = 28;
+
+template <RowLayout rows, Arithmetic arithmetic>
+struct Variant {
+  static constexpr RowLayout kRows = rows;
+  static constexpr Operand kOperand = arithmetic == Arithmetic::kF16   ? Operand::kF16
+                                      : arithmetic == Arithmetic::kFp8 ? Operand::kE4m3
+                                                                       : Operand::kBf16;
+  static constexpr int kTerms = arithmetic == Arithmetic::kTwoBf16 ? 2 : 1;
+  static constexpr bool kWidens = kOperand == Operand::kF16;
+  static constexpr bool kFp8 = kOperand == Operand::kE4m3;
+  // Rows have scales, and queries and weights must be brought into a short range.
+  static constexpr bool kScaled = kOperand != Operand::kBf16;
+
+  static constexpr int kValueBytes = kFp8 ? 1 : 2;
+  static constexpr int kHalfColumns = rows.value_width / 2;
+  static constexpr int kRotaryColumns = rows.key_width - rows.value_width;
+  static_assert(kRotaryColumns == 0 || kRotaryColumns == kSlabColumns);
+
+  // Tiles pass through a ring of halves. Three tiles would leave no room for the weights, and codes
+  // on their way to being widened need the room of one more half.
+  static constexpr int kHalves = kWidens ? 4 : 5;
+  // A half's codes and the rotary ones, for both halves: that stride is free of bank conflicts.
+  static constexpr int kStageLineBytes =
+      DataBytes(ToDType(rows.format), kHalfColumns + kSlabColumns);
+  // Whether blocks may share their copies. With codes, there are too few bytes for that to pay.
+  static constexpr bool kPairs = !kScaled;
+  // What the copy engine fetches at a time.
+  static constexpr int kBoxBytes = kWidens ? kStageLineBytes : kSlabLineBytes;
+  static constexpr int kBoxRows = kWidens ? kWarpLines : kTileRows;
+
+  // A *step* is one matrix instruction's share of k.
+  static constexpr int kStepValues = 2 * kChunkBytes / kValueBytes;
+  static constexpr int kHalfSteps = kHalfColumns / kStepValues;
+  static constexpr int kKeySteps = rows.key_width / kStepValues;
+  static constexpr int kWeightSteps = kTileRows / kStepValues;
+  static constexpr int kRegisterSteps =
+      kKeySteps < kMaxRegisterSteps ? kKeySteps : kMaxRegisterSteps;
+
+  // Before which step of a tile's scores each value warpgroup gets the last tile's weights.
+  static constexpr int SendStep(int half) {
+    // Widening fp8 slows the softmax beside it, and widening MXFP4 takes most of a turn.
+    const bool late = kWidens && rows.format == KvFormat::kFp8;
+    return kKeySteps * (half == 0 ? (late ? 13 : 6) : (late ? 18 : 16)) / 18;
+  }
+};
+
+}  // namespace mla::sm90::wide
