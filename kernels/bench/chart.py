@@ -1,113 +1,132 @@
-"""Draws a CSV of mla-bench as an SVG: how fast each kernel gets through the cache, by shape.
+"""Draws a table of scripts/bench as an SVG.
 
-Shows the shapes with 16 heads and one query token, which memory limits.
+With 128 queries a sequence or more, arithmetic is the limit. With 16, memory is.
 """
 
 import argparse
-import csv
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
+from summary import GROUPS
+from table import Series, Shape, Times, as_upstream, read_times
 
-# By the CSV's name: a title, and the bytes of a row without its scales.
-FORMATS = {"bf16": ("bf16", 1152), "fp8_e4m3": ("fp8", 576), "mxfp4": ("MXFP4", 288)}
-# By the CSV's name: a label and a colour. The colours stay apart for colour-blind readers.
-PEERS = {
-    "stream-read": ("Only reading the rows", "#bbbbbb"),
-    "mla-serve": ("mla-serve", "#0072b2"),
-    "flashinfer-fa3": ("FlashInfer", "#e69f00"),
-    "flashmla": ("FlashMLA", "#009e73"),
-    "vllm-flashmla-dense-fp8": ("vLLM's FlashMLA, fp8 query", "#cc79a7"),
-}
-OURS = ("mla-serve", "stream-read")
-
-Shape = tuple[int, int]  # Batch and length.
+# These stay apart for colour-blind readers.
+GREY, BLUE, SKY, ORANGE, GREEN = "#bbbbbb", "#0072b2", "#56b4e9", "#e69f00", "#009e73"
+ROW_FLOPS = 2 * (576 + 512)  # For each query.
 
 
 @dataclass
-class Series:
-    label: str
-    colour: str
-    step_us: dict[Shape, float]
+class Panel:
+    group: str
+    axis_label: str
+    work: Callable[[Shape], float]  # Over microseconds, this is a bar's height.
+    bars: dict[Series, tuple[str, str]]  # Labels and colours. The panel needs the first of ours.
 
 
-Panel = dict[str, Series]  # By peer.
+def wide_panel(name: str, kv_format: str, precision: str) -> Panel:
+    bars = {
+        Series("mla-serve", kv_format): ("mla-serve", BLUE),
+        Series(f"mla-serve-{precision}", kv_format): (f"mla-serve, {precision} arithmetic", SKY),
+        Series("flashmla", kv_format): (f"FlashMLA, {precision} arithmetic", GREEN),
+        Series("flashinfer-fa3", kv_format): ("FlashInfer", ORANGE),
+    }
+    return Panel(
+        "wide",
+        f"{name} cache, TFLOP/s",
+        lambda shape: shape.batch * shape.kv_len * shape.heads * shape.q_len * ROW_FLOPS / 1e6,
+        bars,
+    )
 
 
-def read_panels(table: Path, suffix: str = "") -> dict[str, Panel]:
-    """By format. `suffix` is added to every label."""
-    panels: dict[str, Panel] = {}
-    for row in csv.DictReader(table.read_text().splitlines()):
-        if row["peer"] not in PEERS or (row["heads"], row["q_len"]) not in (("16", "1"), ("", "")):
-            continue
-        label, colour = PEERS[row["peer"]]
-        panel = panels.setdefault(row["kv_format"], {})
-        series = panel.setdefault(row["peer"], Series(label + suffix, colour, {}))
-        shape = (int(row["batch"]), int(row["kv_len"]))
-        series.step_us.setdefault(shape, float(row["median_us"]))
-    return panels
+def narrow_panel(name: str, kv_format: str, row_bytes: int) -> Panel:
+    bars = {
+        Series("mla-serve", kv_format): ("mla-serve", BLUE),
+        Series("flashmla", kv_format): (f"FlashMLA, {name} arithmetic", GREEN),
+        Series("flashinfer-fa3", kv_format): ("FlashInfer", ORANGE),
+        Series("stream-read", kv_format): ("Only reading the rows", GREY),
+    }
+    label = f"{name} cache, GB/s"
+    return Panel(
+        "16 queries", label, lambda shape: shape.batch * shape.kv_len * row_bytes / 1e3, bars
+    )
 
 
-def draw_panel(axes: Any, kv_format: str, panel: Panel) -> None:
-    title, row_bytes = FORMATS[kv_format]
-    shapes = sorted(panel["mla-serve"].step_us, key=lambda shape: (shape[0] * shape[1], shape))
-    width = 0.84 / len(panel)
-    for place, series in enumerate(panel[peer] for peer in PEERS if peer in panel):
-        offset = (place - (len(panel) - 1) / 2) * width
-        timed = [(at, s, series.step_us[s]) for at, s in enumerate(shapes) if s in series.step_us]
+PANELS = [
+    wide_panel("bf16", "bf16", "bf16"),
+    wide_panel("fp8", "fp8_e4m3", "fp8"),
+    narrow_panel("bf16", "bf16", 1152),
+    narrow_panel("fp8", "fp8_e4m3", 576),
+    narrow_panel("MXFP4", "mxfp4", 288),
+]
+
+
+def shapes_of(panel: Panel, times: Times) -> list[Shape]:
+    ours = times.get(next(iter(panel.bars)), {})
+    return sorted(filter(GROUPS[panel.group], ours), key=lambda shape: (panel.work(shape), shape))
+
+
+def draw_panel(axes: Any, panel: Panel, times: Times) -> None:
+    shapes = shapes_of(panel, times)
+    present = [series for series in panel.bars if series in times]
+    width = 0.84 / len(present)
+    for place, series in enumerate(present):
+        offset = (place - (len(present) - 1) / 2) * width
+        timed = [(at, s, times[series][s]) for at, s in enumerate(shapes) if s in times[series]]
+        label, colour = panel.bars[series]
         bars = axes.bar(
             [at + offset for at, _, _ in timed],
-            [batch * length * row_bytes / us / 1000 for _, (batch, length), us in timed],
+            [panel.work(shape) / us for _, shape, us in timed],
             width,
-            color=series.colour,
-            label=series.label,
+            color=colour,
+            label=label,
         )
-        times = [f"{us:.1f}" if us < 100 else f"{us:.0f}" for _, _, us in timed]
-        axes.bar_label(bars, times, fontsize=7, rotation=90, padding=2)
-    axes.set_xticks(range(len(shapes)), [f"{batch} x {length:,}" for batch, length in shapes])
-    axes.set_ylabel(f"{title} cache, GB/s")
+        texts = [f"{us:.1f}" if us < 100 else f"{us:.0f}" for _, _, us in timed]
+        axes.bar_label(bars, texts, fontsize=7, rotation=90, padding=2)
+    ticks = [
+        f"{s.batch} x {s.kv_len:,}\n{s.heads} heads" + f" x {s.q_len}" * (s.q_len > 1)
+        for s in shapes
+    ]
+    axes.set_xticks(range(len(shapes)), ticks, fontsize=7.5)
+    axes.set_ylabel(panel.axis_label)
     axes.margins(x=0.01, y=0.2)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=len(panel), frameon=False)
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=len(present), frameon=False)
 
 
-def draw(panels: dict[str, Panel], chart: Path) -> None:
+def draw(panels: list[Panel], times: Times, chart: Path) -> None:
     # Text stays text, and the same figures give the same file.
     matplotlib.rcParams.update({"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "mla"})
-    figure = Figure(figsize=(10, 0.5 + 2.6 * len(panels)), layout="constrained")
-    column = figure.subplots(len(panels), sharey=True, squeeze=False)[:, 0]
-    for axes, (kv_format, panel) in zip(column, panels.items(), strict=True):
-        draw_panel(axes, kv_format, panel)
-    column[-1].set_xlabel("Batch x length. Taller is faster; the labels are microseconds a step.")
+    figure = Figure(figsize=(11, 0.4 + 2.3 * len(panels)), layout="constrained")
+    column = figure.subplots(len(panels), squeeze=False)[:, 0]
+    for axes, panel in zip(column, panels, strict=True):
+        draw_panel(axes, panel, times)
+    column[-1].set_xlabel(
+        "Batch x length, heads x query tokens. Taller is faster; labels are microseconds a step."
+    )
     figure.savefig(chart, metadata={"Date": None})
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("csv", type=Path, help="as written by mla-bench --csv")
+    parser.add_argument("csv", type=Path)
     parser.add_argument("chart", type=Path, help="the .svg or .png file to write")
-    parser.add_argument("--recorded", type=Path, help="a CSV for the peers that the first lacks")
     options = parser.parse_args()
     if options.chart.suffix not in (".svg", ".png"):
         parser.error(f"the chart is {options.chart}, expected a name that ends in .svg or .png")
     try:
-        panels = read_panels(options.csv)
-        recorded = read_panels(options.recorded, " (recorded)") if options.recorded else {}
+        times = as_upstream(read_times(options.csv))
     except OSError as error:
         parser.error(str(error))
     except (KeyError, TypeError, ValueError) as error:
         parser.error(f"expected the columns that mla-bench writes: {error}")
-    panels = {name: panels[name] for name in FORMATS if "mla-serve" in panels.get(name, {})}
-    if not panels:
-        parser.error(f"{options.csv} has no mla-serve row with 16 heads and one query token")
-    for kv_format, panel in panels.items():
-        for peer, series in recorded.get(kv_format, {}).items():
-            if peer not in OURS:
-                panel.setdefault(peer, series)
-    draw(panels, options.chart)
+    if panels := [panel for panel in PANELS if shapes_of(panel, times)]:
+        draw(panels, times, options.chart)
+    else:
+        print(f"No chart: {options.csv} has no dense shape with 16 queries, or with 128 or more")
 
 
 if __name__ == "__main__":
