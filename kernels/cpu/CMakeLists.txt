@@ -5,12 +5,10 @@ endif()
 
 # No -m flags: each kernel set names its own instructions, for the reason given in target.h.
 mla_library(mla_cpu HOT
-  SOURCES cpu_device.cc dispatch.cc results.cc thread_pool.cc ${kernel_sets}
+  SOURCES cpu_device.cc dispatch.cc merge.cc thread_pool.cc ${kernel_sets}
   DEPS mla_core absl::function_ref Threads::Threads)
-mla_one_unit(mla_cpu results.cc ${kernel_sets})
+mla_one_unit(mla_cpu ${kernel_sets})
 set_source_files_properties(${kernel_sets} PROPERTIES COMPILE_OPTIONS -ffp-contract=fast)
-# Lets the loops over a width that is known only at run time vectorise.
-set_source_files_properties(results.cc PROPERTIES COMPILE_OPTIONS -O3)
 # GCC 12 warns about the deliberately undefined operands inside its own AVX-512 intrinsics.
 set_property(SOURCE avx512.cc avx512_bf16.cc amx.cc APPEND PROPERTY COMPILE_OPTIONS
   "$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized;-Wno-uninitialized>")

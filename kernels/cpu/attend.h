@@ -10,6 +10,7 @@
 #pragma once
 
 #include "kernels/cpu/chores.h"
+#include "kernels/cpu/results.h"
 #include "kernels/cpu/softmax.h"
 #include "kernels/cpu/tile.h"
 
@@ -294,15 +295,21 @@ class SplitPass {
       const Panel<Isa>& panel = panels_[q / kPanelQueries];
       const int lane = q % kPanelQueries;
       const float inverse = row_end == split_.row_begin ? 0 : 1 / panel.total[lane];
-      float values[kValueWidth];
+      Result<kValueWidth> result;
+      result.largest = panel.largest[lane];
+      result.total = panel.total[lane];
       for (int block = 0; block < kValueWidth; block += 32) {
         MLA_UNROLL
         for (int c = 0; c < 32; c += 4) {
           const float* sums = &panel.output[lane][block + Isa::OutputPosition(c)];
-          for (int i = 0; i < 4; ++i) values[block + c + i] = sums[i] * inverse;
+          for (int i = 0; i < 4; ++i) result.values[block + c + i] = sums[i] * inverse;
         }
       }
-      StoreResult(args_, split_, q, values, {panel.largest[lane], panel.total[lane]});
+      if (split_.partial == kUnsplit) {
+        StoreOutput(args_, split_.query_begin + q, result);
+      } else {
+        PartialAt<kValueWidth>(args_, split_.partial + q) = result;
+      }
     }
   }
 

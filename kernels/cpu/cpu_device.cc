@@ -10,7 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/base/host_limits.h"
 #include "kernels/base/status_macros.h"
-#include "kernels/cpu/results.h"
+#include "kernels/cpu/merge.h"
 #include "kernels/cpu/thread_pool.h"
 #include "kernels/rows/host_rows.h"
 

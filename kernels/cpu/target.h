@@ -19,7 +19,6 @@
 
 #include "kernels/args.h"
 #include "kernels/cpu/kernel_set.h"
-#include "kernels/cpu/results.h"
 #include "kernels/rows/codec.h"
 #include "kernels/rows/dispatch.h"
 
