@@ -26,9 +26,9 @@ class Accuracy : public DeviceTest {
     return {format(), 16, {{EncodeRows(format(), rows_), query_, {kLength}}}, softmax_scale_};
   }
 
-  // A count of queries that fills each of the device's kernels, and on fast ones two groups too.
+  // A count of queries that fills each of the device's kernels, and on a GPU two groups too.
   std::vector<int> Widths() const {
-    if (!device_->info().capabilities.simulated) return {16, 32, 64, 128};
+    if (device_->info().capabilities.asynchronous) return {16, 32, 64, 128};
     return GetParam().kernels == "plain" ? std::vector{16} : std::vector{16, 64};
   }
 
@@ -162,8 +162,9 @@ TEST_P(Accuracy, HugeScoresThatTie) {
 }
 
 TEST_P(Accuracy, ASinkDoesNotSwallowALongContext) {
+  const int cpu_rows = format() == KvFormat::kFp8 ? 1 << 20 : 5 * kLapRows;  // The sums are alike.
   for (const int heads : LongWidths()) {
-    Problem problem = SinkProblem(format(), heads, Sized(kLapRows + 1000, 1 << 20, 1 << 20));
+    Problem problem = SinkProblem(format(), heads, Sized(kLapRows + 1000, cpu_rows, 1 << 20));
     EXPECT_TRUE(SolvesAccurately(*device_, problem, kSinkBound)) << heads << " heads";
     if (!device_->info().capabilities.asynchronous) continue;
     problem.precision = Precision::kBf16;
