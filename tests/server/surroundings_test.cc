@@ -78,8 +78,13 @@ class MemoryLimit : public Surroundings {
     grpc::ClientContext context;
     v1::WriteKvResponse response;
     EXPECT_FALSE(stub_->WriteKv(&context, request, &response).ok());
-    EXPECT_TRUE(Eventually([&] { return Get("a").status.ok(); }));
-    EXPECT_THAT(Get("a")->lengths(), ElementsAre(1000));
+    // Until it has freed that message gRPC itself may turn calls away, and it gives no reasons.
+    v1::GetSequenceResponse sequence;
+    EXPECT_TRUE(Eventually([&] {
+      grpc::ClientContext next;
+      return stub_->GetSequence(&next, About<v1::GetSequenceRequest>("a"), &sequence).ok();
+    }));
+    EXPECT_THAT(sequence.lengths(), ElementsAre(1000));
   }
 };
 
