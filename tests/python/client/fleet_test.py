@@ -90,6 +90,7 @@ def generate(client, before_step=lambda step, sequences: None):
     return np.array(tokens)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kv_format", ["bf16", "fp8", "mxfp4"])
 def test_draining_in_mid_generation_gives_the_same_tokens(connect, start_server, kv_format):
     servers = [start_server(f"--kv-format={kv_format}") for _ in range(3)]

@@ -1,6 +1,7 @@
 """An exception from a signal handler, at any moment, leaves the blocking client usable."""
 
 import asyncio
+import gc
 import random
 import signal
 import threading
@@ -51,6 +52,7 @@ class Alarm:
 
 @pytest.fixture
 def alarm():
+    gc.collect()  # The destructors of what earlier tests have left would swallow interrupts.
     alarm = Alarm()
     previous = signal.signal(signal.SIGALRM, alarm.handle)
     yield alarm

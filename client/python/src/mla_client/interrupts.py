@@ -80,7 +80,7 @@ def run_call(start: Callable[[], Awaitable[T]]) -> T:
         return call.task.result()
     except BaseException:
         # Python looks for signals after calls and in loops, so none comes before this `put`.
-        # Withdrawing a call that has itself raised does nothing.
+        # The call's own errors come here too. Withdrawing it then does nothing.
         _not_withdrawn = call.not_withdrawn
         workers.jobs.put(call.withdraw)
         with call.not_withdrawn:

@@ -100,7 +100,7 @@ class Task(Generic[T]):
             except BaseException as error:
                 resume, value = self._steps.throw, error
             self._turn.acquire()
-        value = None
+        value = None  # The task has been taken over, so the wait's outcome is dropped.
         return None
 
     def _finish(self, value: T | None, error: BaseException | None) -> None:
