@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <string>
 
 #include "absl/status/status.h"
 #include "absl/strings/cord.h"
@@ -35,7 +34,8 @@ inline constexpr absl::string_view kReasonPayload = "mla-serve/reason";
 
 // An OK status stays as it is.
 inline absl::Status WithReason(Reason reason, absl::Status status) {
-  status.SetPayload(kReasonPayload, absl::Cord(std::string(1, static_cast<char>(reason))));
+  const auto number = static_cast<char>(reason);
+  status.SetPayload(kReasonPayload, absl::Cord(absl::string_view(&number, 1)));
   return status;
 }
 

@@ -43,8 +43,9 @@ StepReport Describe(const Step& step, int32_t decode_calls, int64_t work) {
   StepReport report = {.decode_calls = decode_calls, .work = work};
   for (const std::vector<AttendItem>* items : {&step.items, &step.sparse_items}) {
     report.items += static_cast<int32_t>(items->size());
-    for (const AttendItem& item : *items)
+    for (const AttendItem& item : *items) {
       report.rows_read += std::ranges::max(step.VisibleTo(item));
+    }
   }
   for (const RowWrite& write : step.writes) report.rows_written += write.count;
   return report;
@@ -215,8 +216,9 @@ void Engine::ExpireLeases(TimePoint now) {
   if (renew_all_.exchange(false)) cache_.directory().RenewAll();
   batcher_.Renew();
   for (const Launched& launched : running_) {
-    for (const auto& answer : launched.batch.answers)
+    for (const auto& answer : launched.batch.answers) {
       cache_.directory().Renew(answer.first->operation);
+    }
   }
   cache_.BeginStep();
   const std::vector<std::string> expired = cache_.ReleaseIdle(idle_lease_);
@@ -259,11 +261,10 @@ void Engine::Launch(TimePoint now) {
     return;
   }
   Launched& launched = running_.emplace_back(Launched{std::move(batch), {}, cache_.stats()});
-  if (!prefetched && IsEmpty(cache_.builder().step())) return;
-  launched.report =
-      Describe(cache_.builder().step(), launched.batch.decode_calls, cache_.builder().work());
-  if (const absl::Status status = backend_.Submit(cache_.builder().step()); !status.ok())
-    Abandon(status);
+  const Step& step = cache_.builder().step();
+  if (!prefetched && IsEmpty(step)) return;
+  launched.report = Describe(step, launched.batch.decode_calls, cache_.builder().work());
+  if (const absl::Status status = backend_.Submit(step); !status.ok()) Abandon(status);
 }
 
 // The backend writes unpinned outputs only inside its calls, and none is made any more.

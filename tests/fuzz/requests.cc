@@ -215,18 +215,6 @@ class CallHistory {
     }
   }
 
-  void RenewLeases() {
-    v1::RenewLeasesRequest request;
-    for (uint32_t ids = Count(4) % 2000; ids > 0; --ids) request.add_sequence_ids(Id());
-    CallTensors tensors(rig_.buffers, &rig_.regions);
-    const bool valid = Validate(request, {rig_.layout, tensors}).ok();
-    const std::vector<std::string> ids = NamedSequences(request);
-    Require(!valid || std::ranges::equal(ids, request.sequence_ids()), "every lease is renewed");
-    const auto before = State();
-    engine_.Renew(ids);
-    Require(State() == before, "a renewal changes nothing else");
-  }
-
   static bool Fits(const v1::RegionSpan& span) {
     return span.offset() <= Rig::kRegionBytes && span.bytes() <= Rig::kRegionBytes - span.offset();
   }
@@ -242,6 +230,18 @@ class CallHistory {
       Do(GetOp{kIds[i], keep}).IgnoreError();
     }
     return std::tuple(engine_.stats(), lengths, fences);
+  }
+
+  void RenewLeases() {
+    v1::RenewLeasesRequest request;
+    for (uint32_t ids = Count(4) % 2000; ids > 0; --ids) request.add_sequence_ids(Id());
+    CallTensors tensors(rig_.buffers, &rig_.regions);
+    const bool valid = Validate(request, {rig_.layout, tensors}).ok();
+    const std::vector<std::string> ids = NamedSequences(request);
+    Require(!valid || std::ranges::equal(ids, request.sequence_ids()), "every lease is renewed");
+    const auto before = State();
+    engine_.Renew(ids);
+    Require(State() == before, "a renewal changes nothing else");
   }
 
   template <typename Response, typename Message>
