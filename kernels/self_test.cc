@@ -214,7 +214,7 @@ class Trial {
   Device& device_;
   const RowLayout layout_;
   const int32_t pages_;
-  CacheView cache_ = {};
+  CacheView cache_ = {.layout = layout_};
   const std::vector<float> values_;
   const EncodedRows stored_;
   const std::vector<double> rows_;  // As stored.

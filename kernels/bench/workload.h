@@ -76,8 +76,8 @@ class Workload {
   UploadedPlan uploaded_plan_ = {};
   EncodedRows query_;
   std::vector<Buffer> buffers_;  // All else that the two argument structs point at.
-  TransferArgs fill_ = {};
-  AttendArgs args_ = {};
+  TransferArgs fill_ = {.cache = {.layout = bank_.layout}};
+  AttendArgs args_ = {.cache = {.layout = bank_.layout}};
 };
 
 }  // namespace mla::bench

@@ -101,7 +101,7 @@ class StreamBackend final : public Backend {
     int32_t layer_slots;
     Buffer rows;
     Buffer scales;
-    CacheView view = {};
+    CacheView view = {.layout = kBf16Rows};  // Until it is allocated.
   };
 
   // Takes one chunk to the device and back.

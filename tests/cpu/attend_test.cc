@@ -236,7 +236,7 @@ TEST_P(CpuAttendTest, NanReachesExactlyTheTokensThatSeeIt) {
 // The sets that this machine has meet a million rows in tests/kernels. For the others, this is as
 // many as their emulation affords.
 TEST(EmulatedSets, ASinkDoesNotSwallowALongContext) {
-  const test::Problem problem = test::SinkProblem(KvFormat::kFp8, 8, 5 * kLapRows);
+  const test::Problem problem = test::SinkProblem(KvFormat::kFp8, 8, 1 << 18);
   for (const KernelSet* set : kEmulatedSets) {
     EXPECT_TRUE(test::SolvesAccurately(**OpenDeviceWith(*set, 1), problem, test::kSinkBound))
         << set->name;

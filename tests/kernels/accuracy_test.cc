@@ -162,7 +162,7 @@ TEST_P(Accuracy, HugeScoresThatTie) {
 }
 
 TEST_P(Accuracy, ASinkDoesNotSwallowALongContext) {
-  const int cpu_rows = format() == KvFormat::kFp8 ? 1 << 20 : 5 * kLapRows;  // The sums are alike.
+  const int cpu_rows = format() == KvFormat::kFp8 ? 1 << 20 : 1 << 18;  // The sums are alike.
   for (const int heads : LongWidths()) {
     Problem problem = SinkProblem(format(), heads, Sized(kLapRows + 1000, cpu_rows, 1 << 20));
     EXPECT_TRUE(SolvesAccurately(*device_, problem, kSinkBound)) << heads << " heads";
