@@ -39,7 +39,6 @@ class HandedCall(Generic[T]):
         """Cancels the call, or undoes it if it has ended: its caller will not see the result."""
         try:
             self.task.cancel()
-            self.task.forget_error()
             for undo in self.undos:
                 undo()
         finally:

@@ -51,7 +51,7 @@ class Task(Generic[T]):
                 self._advance()
 
     def cancel(self) -> None:
-        """Returns once the task has ended."""
+        """Returns once the task has ended, and drops its result."""
         self._must_cancel = True
         self.run()
         if not self.join(GRACE_SECONDS):
@@ -59,10 +59,8 @@ class Task(Generic[T]):
                 if self._must_cancel and not self._has_ended:
                     self._advance()
             self.join()
-
-    def forget_error(self) -> None:
-        """Destroys on this thread whatever the error's traceback holds."""
-        self._error = None
+        # Left in a cycle, gRPC's objects in the traceback could be destroyed on the main thread.
+        self._value = self._error = None
 
     def join(self, seconds: float = -1) -> bool:
         if ended := self._unfinished.acquire(timeout=seconds):
