@@ -4,6 +4,7 @@
 // Long calls go through bare gRPC, since the server must refuse those by itself. Small calls go
 // through the C++ client, since only the caller can hold those back.
 #include <atomic>
+#include <deque>
 #include <mutex>
 #include <semaphore>
 
@@ -46,6 +47,65 @@ double MeasureCapacity(const Server& server, const Traffic& traffic, Seconds len
     }
   });
   return static_cast<double>(answered) / SecondsSince(start);
+}
+
+// Each of these two keeps `depth` calls in flight on one connection until `end`, and reports each.
+using Report = std::function<void(const absl::Status&)>;
+
+void SaturateUnary(const Link& link, const Traffic& traffic, int depth, Clock::time_point end,
+                   const Report& report) {
+  const grpc::ByteBuffer bytes = ToBuffer(traffic.request.SerializeAsString());
+  std::deque<RawCall> calls;
+  for (;;) {
+    while (std::ssize(calls) < depth && Clock::now() < end) {
+      calls.emplace_back().Start(link, "Decode", bytes);
+    }
+    if (calls.empty()) return;
+    report(calls.front().Finish());
+    calls.pop_front();
+  }
+}
+
+void SaturateStream(const Link& link, const Traffic& traffic, int depth, Clock::time_point end,
+                    const Report& report) {
+  RawStream stream(link);
+  std::counting_semaphore<> room(depth);
+  std::jthread receiver([&] {
+    for (v1::DecodeStreamResponse reply; stream.call->Read(&reply); room.release()) {
+      report(StatusOf(reply));
+    }
+  });
+  v1::DecodeStreamRequest message;
+  *message.mutable_request() = traffic.request;
+  while (Clock::now() < end) {
+    room.acquire();
+    Require(stream.call->Write(message), "the stream broke");
+  }
+  stream.call->WritesDone();
+  receiver.join();
+  Must(FromGrpc(stream.call->Finish()));
+}
+
+// Small calls cost less each when many share a connection, and less on a stream. So their peak is
+// the best of several depths, on the transport that is judged, from senders with no limit of ours.
+double MeasurePeak(const Server& server, const Traffic& traffic, Seconds length, bool streams) {
+  double peak = MeasureCapacity(server, traffic, length / 2);
+  for (const int depth : {16, 64, 256}) {
+    std::atomic<int64_t> answered = 0;
+    const Report count = [&](const absl::Status& status) {
+      if (IsOverload(status)) return;
+      Must(status);
+      ++answered;
+    };
+    const Clock::time_point start = Clock::now();
+    const Clock::time_point end = start + std::chrono::duration_cast<Clock::duration>(length / 2);
+    InParallel(traffic.senders, [&](int) {
+      (streams ? SaturateStream : SaturateUnary)(Link(server.address()), traffic, depth, end,
+                                                 count);
+    });
+    peak = std::max(peak, static_cast<double>(answered) / SecondsSince(start));
+  }
+  return peak;
 }
 
 // On the cpu backend this rises when other threads take the device's core.
@@ -234,8 +294,10 @@ void Overload(const OverloadOptions& options, bool streams) {
         "useful ms p50/p99  refusal ms p50/p99");
   for (int round = 0; round < options.rounds; ++round) {
     double capacity = 0;
-    const double peak_cost =
-        DeviceSecondsPerCall(server, [&] { capacity = MeasureCapacity(server, traffic, length); });
+    const double peak_cost = DeviceSecondsPerCall(server, [&] {
+      capacity = options.small_calls ? MeasurePeak(server, traffic, length, streams)
+                                     : MeasureCapacity(server, traffic, length);
+    });
     Schedule schedule(options.load * capacity, Clock::now() + preparation, length, deadline);
     const double cost = DeviceSecondsPerCall(server, [&] {
       InParallel(traffic.senders, [&](int first) { offer(server, traffic, schedule, first); });
