@@ -56,6 +56,7 @@ TEST_F(LongDecodes, TokensThatShareAPassOverTheRowsAreNotCutApart) {
     backend_.steps.clear();
     EXPECT_EQ(Finish(Decode({{"a", 8}}, heads)).Mean(8 * heads - 1), 3);
     std::vector<int32_t> tokens;
+    tokens.reserve(backend_.steps.size());
     for (const Step& step : backend_.steps) tokens.push_back(step.items.at(0).query_tokens);
     return tokens;
   };
