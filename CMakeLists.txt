@@ -10,6 +10,7 @@ set(MLA_SANITIZE "" CACHE STRING "What to give to -fsanitize: see scripts/saniti
 
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 include(Conventions)
+include(Cuda)
 
 find_package(Threads REQUIRED)
 find_package(absl CONFIG REQUIRED)

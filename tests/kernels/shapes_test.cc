@@ -180,6 +180,18 @@ TEST_P(Shapes, ADeviceOpenedByIndexServesAnotherThread) {
   }
 }
 
+// Neighbouring workers have the same rows at first, and so may share their loads. An item with an
+// odd number of groups then parts them, one pair in the middle of its work and one at its end.
+TEST_P(Shapes, NeighboursThatPartWays) {
+  Problem problem{format(), Sized(2, 8, 64)};
+  problem.fixed_splits = 1;
+  for (int item = 0; item < Sized(3, 9, 170); ++item) {
+    const int tokens = item == Sized(1, 4, 100) ? 1 : 2;
+    problem.items.push_back(NormalItem(format(), 64 + item * 7 % 200, problem.heads, tokens, item));
+  }
+  EXPECT_TRUE(SolvesAccurately(*device_, problem));
+}
+
 TEST_P(Shapes, TheSelfTestPasses) {
   EXPECT_EQ(SelfTest(*device_, PackedLayout(format()).Paged(64)), absl::OkStatus());
 }

@@ -13,11 +13,11 @@ struct Lane {
   uint32_t warp;  // Within its role.
   uint32_t index;
 
-  // Keeps the compiler from working out addresses that depend on the lane any earlier than this.
-  // Those of code that runs once a split would otherwise take the inner loop's registers.
-  __device__ void Forget() { asm volatile("mov.u32 %0, %%laneid;" : "=r"(index)); }
-  // The same without the wait for a special register, at the price of keeping the index in one.
+  // These keep the compiler from working out addresses that depend on the lane any earlier than
+  // this. Those of code that runs once a split would otherwise take the inner loop's registers.
+  // Forget frees the index's own register too, but then waits for a slow special register.
   __device__ void Hide() { asm volatile("" : "+r"(index)); }
+  __device__ void Forget() { asm volatile("mov.u32 %0, %%laneid;" : "=r"(index)); }
 
   __device__ uint32_t thread() const { return warp * kWarpThreads + index; }
   // In a matrix operand, the four lanes of *quad* g share rows g and g + 8, and c counts them.

@@ -34,7 +34,7 @@ __device__ inline uint32_t StepOffset(uint32_t lane, int step) {
 __device__ inline uint32_t AddressField(uint32_t address) { return address / 16 % (1 << 14); }
 
 // Describes step `step` of the slab at shared address `base + offset`.
-__device__ inline uint64_t SlabDescriptor(uint32_t base, int step, int offset = 0) {
+__device__ inline uint64_t SlabDescriptor(uint32_t base, int step, uint32_t offset = 0) {
   constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
   constexpr uint64_t kEightLineStride = uint64_t{8 * kSlabLineBytes / 16} << 32;
   return kSwizzle128 | kEightLineStride | (AddressField(base) + offset / 16 + 2 * step);

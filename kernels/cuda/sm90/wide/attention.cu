@@ -11,9 +11,6 @@
 // In 16 bits a tile needs 2,176 cycles of the tensor cores, and the card then runs into its power
 // limit. While the tensor cores work, other instructions issue at less than half their usual rate.
 // So the design spends as few of them, and as few bytes of shared memory, as it can.
-#include <cuda.h>
-#include <cudaTypedefs.h>
-
 #include "kernels/cuda/sm90/launch.h"
 #include "kernels/cuda/sm90/wide/score_warps.cuh"
 #include "kernels/cuda/sm90/wide/value_warps.cuh"
@@ -64,21 +61,14 @@ struct Kernel {
   Arithmetic arithmetic;
   void (*entry)(AttendArgs, CUtensorMap);
   size_t shared_bytes;
-  cuuint32_t box[2];
-  CUtensorMapSwizzle swizzle;
+  Box box;
   bool pairs;
 };
 
 template <RowLayout kRows, Arithmetic kArithmetic>
 constexpr Kernel KernelOf() {
   using V = Variant<kRows, kArithmetic>;
-  return {kRows,
-          kArithmetic,
-          Attention<V>,
-          sizeof(SharedState<V>),
-          {V::kBoxBytes / kBoxUnitBytes, V::kBoxRows},
-          V::kWidens ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
-          V::kPairs};
+  return {kRows, kArithmetic, Attention<V>, sizeof(SharedState<V>), V::kBox, V::kPairs};
 }
 
 const Kernel kKernels[] = {
@@ -87,34 +77,10 @@ const Kernel kKernels[] = {
     KernelOf<kMxfp4Rows, Arithmetic::kF16>(),
 };
 
-// Describes the cache to the copy engine. Only rows that a split names are ever copied, so the
-// description need not know where the cache ends.
-cudaError_t Describe(CUtensorMap& map, const CacheView& cache, const Kernel& kernel) {
-  static const auto encode = [] {
-    void* function = nullptr;
-#if CUDART_VERSION >= 12050
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-#else
-    cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault);
-#endif
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
-  if (encode == nullptr) return cudaErrorInsufficientDriver;
-  const cuuint64_t sizes[] = {static_cast<cuuint64_t>(cache.layout.data_bytes() / kBoxUnitBytes),
-                              1u << 31};
-  const cuuint64_t stride = cache.layout.row_stride;
-  const cuuint32_t steps[] = {1, 1};
-  const CUresult result =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT32, 2, cache.rows, sizes, &stride, kernel.box, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, kernel.swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
-  return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
-}
-
 cudaError_t Launch(cudaStream_t stream, const AttendArgs& args, const Kernel& kernel) {
   CUtensorMap rows = {};
   if (args.cache.rows != nullptr) {  // A batch of empty items may have no cache at all.
-    if (const cudaError_t error = Describe(rows, args.cache, kernel); error != cudaSuccess)
+    if (const cudaError_t error = DescribeRows(rows, args.cache, kernel.box); error != cudaSuccess)
       return error;
   }
   const bool pairs = kernel.pairs && args.plan.max_queries > kWideQueries;

@@ -27,7 +27,7 @@ class CopyingLoader : Loader<V> {
 
   __device__ void Fill() {
     lane_.Hide();
-    if (paired() && source_.content != Content::kNothing && lane_.warp == 0) AwaitOtherBlock();
+    if (paired() && source_.content != Content::kNothing) AwaitOtherBlock();
     if (V::kScaled && half_ == 0 && source_.has_rows())
       this->CopyRowScales(source_, this->filled());
     if (source_.content == Content::kRun) {
@@ -55,30 +55,30 @@ class CopyingLoader : Loader<V> {
   // Until then the other block is still reading its own copy of this buffer.
   __device__ void AwaitOtherBlock() const {
     const auto [buffer, parity] = turn_.half(half_);
-    if (lane_.index == 0) shared_.other_is_ready[buffer].ArriveInBlock(blockIdx.x % 2 ^ 1);
+    if (lane_.thread() == 0) shared_.other_is_ready[buffer].ArriveInBlock(blockIdx.x % 2 ^ 1);
     shared_.other_is_ready[buffer].Wait(parity);
   }
 
-  // The copy engine does it, a slab at a time.
+  // The copy engine does it. That takes many instructions, so each warp asks for one slab.
   __device__ void CopyRun() {
-    const int first_slot = Uniform(source_.index[0]);
+    if constexpr (V::kScaled) __syncwarp();
     if (!ElectOne()) return;
-    Mbarrier& filled = this->filled();
-    if (lane_.warp != 0) return filled.Arrive();
-    const uint64_t policy = this->Policy(paired() ? 2 : 1);
-    filled.ArriveExpecting((kSlabs + this->loads_rotary()) * kSlabBytes);
-    const auto copy = [&](uint32_t to, int slab) {
-      const int x = (half_ * kHalfBytes + slab * kSlabLineBytes) / kBoxUnitBytes;
-      if (!paired()) {
-        CopyBox(to, rows_, x, first_slot, filled, policy);
-      } else if ((slab + blockIdx.x + turn_.count) % 2 == 0) {
-        CopyBoxToPair(to, rows_, x, first_slot, filled, policy);
-      }
-    };
-#pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab)
-      copy(shared_.Half(turn_, half_) + slab * kSlabBytes, slab);
-    if (this->loads_rotary()) copy(shared_.Rotary(turn_), kSlabs);
+    const bool own = lane_.warp < kSlabs;
+    const bool rotary = lane_.warp == kGroupWarps - 1 && this->loads_rotary();
+    this->filled().ArriveExpecting((own + rotary) * kSlabBytes);
+    if (own)
+      CopySlab(shared_.Half(turn_, half_) + lane_.warp * kSlabBytes, half_ * kSlabs + lane_.warp);
+    if (rotary) CopySlab(shared_.Rotary(turn_), 2 * kSlabs);
+  }
+
+  __device__ void CopySlab(uint32_t to, int slab) {
+    const int x = slab * (kSlabLineBytes / kBoxUnitBytes);
+    const int y = source_.first_slot - lane_.warp * kWarpLines;
+    if (!paired()) {
+      CopyBox(to, rows_, x, y, this->filled(), this->Policy());
+    } else if ((slab + blockIdx.x + turn_.count) % 2 == 0) {
+      CopyBoxToPair(to, rows_, x, y, this->filled(), this->Policy(/*blocks=*/2));
+    }
   }
 
   const CUtensorMap& rows_;

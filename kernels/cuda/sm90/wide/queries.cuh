@@ -42,7 +42,7 @@ class Queries {
   // Queues one step of the scores of the turn's rows.
   __device__ void Multiply(float (&scores)[kTileRows / 2], Turn<V> turn, int step) const {
     const Place place = PlaceOf(turn, step, V::kHalfSteps);
-    const uint64_t keys = SlabDescriptor(place.base, place.step, place.offset);
+    const uint64_t keys = SlabDescriptor(tiles(), place.step, place.offset);
     if (const int spare = step - V::kRegisterSteps; spare < 0) {
       Mma<V::kOperand>(scores, operands_[step], keys, step > 0);
     } else {
@@ -57,27 +57,26 @@ class Queries {
   static constexpr int kBf16Steps = V::kRows.key_width / 16;
 
   struct Place {
-    uint32_t base;
-    int offset;  // Of the slab.
-    int step;    // Within it.
+    uint32_t offset;  // Of the slab, from the first half's.
+    int step;         // Within it.
   };
 
   __device__ static float PowerOfTwo(int exponent) {
     return __int_as_float((127 + exponent) << 23);
   }
+  __device__ uint32_t tiles() const { return SharedAddress(shared_.halves); }
   __device__ uint32_t OwnLines() const { return lane_.warp * kWarpLines * kSlabLineBytes; }
 
   __device__ Place PlaceOf(Turn<V> turn, int step, int half_steps) const {
     const int part = step / half_steps;
-    return {part < 2 ? shared_.Half(turn, part) : shared_.Rotary(turn),
-            step % half_steps / kSlabSteps * kSlabBytes, step % kSlabSteps};
+    const uint32_t first = part < 2 ? shared_.HalfOffset(turn, part) : shared_.RotaryOffset(turn);
+    return {first + step % half_steps / kSlabSteps * kSlabBytes, step % kSlabSteps};
   }
 
   // Loads 16 bf16 columns.
   __device__ void Load(uint32_t (&pairs)[4], Turn<V> turn, int step) const {
     const Place place = PlaceOf(turn, step, V::kHalfColumns / 16);
-    LoadMatrices(pairs,
-                 place.base + place.offset + OwnLines() + StepOffset(lane_.index, place.step));
+    LoadMatrices(pairs, tiles() + place.offset + OwnLines() + StepOffset(lane_.index, place.step));
   }
 
   // Dividing a query by 2^exponent puts its largest value just under 2^15 for f16, or 2^8 for fp8.
@@ -107,7 +106,7 @@ class Queries {
       for (int i = 0; i < 4; ++i) {
         const Place place = PlaceOf(turn, 2 * step + i / 2, V::kHalfColumns / 16);
         const uint2 pairs =
-            LoadHalfChunk(place.base + place.offset + OwnLines() + lane_.c() % 2 * 8 +
+            LoadHalfChunk(tiles() + place.offset + OwnLines() + lane_.c() % 2 * 8 +
                           SlabOffset(lane_.g() + i % 2 * 8, 2 * place.step + lane_.c() / 2));
         const float by = multipliers[i % 2];
         operand[i] = PackFp8(LowBf16(pairs.x) * by, HighBf16(pairs.x) * by, LowBf16(pairs.y) * by,

@@ -22,12 +22,14 @@ class ScoreWarp {
   }
 
  private:
+  static constexpr int kQueryLeadTiles = 5;
+
   __device__ Note& note() const { return shared_.notes[turn_.side()][lane_.warp]; }
   __device__ void AwaitHalf(int half) const {
     shared_.Filled(turn_, half).Wait(turn_.half(half).parity);
   }
-  __device__ bool HasHalf(int half) const {
-    return shared_.Filled(turn_, half).IsOver(turn_.half(half).parity);
+  __device__ bool HasFirstHalf(Turn<V> turn) const {
+    return __all_sync(kAllLanes, shared_.Filled(turn, 0).IsOver(turn.half(0).parity));
   }
 
   // Until then the value warps are still reading this side's last note and weights.
@@ -38,6 +40,14 @@ class ScoreWarp {
   __device__ void SendNote(int side) const {
     __syncwarp();
     if (lane_.index < 2) shared_.weighed[side][lane_.index].Arrive();
+  }
+
+  // All blocks tend to want their next queries at the same moment, so they ask L2 for them early.
+  __device__ void PrefetchQueries(int index) const {
+    if (index == kNoSplit || lane_.thread() != 0) return;
+    const Split& split = args_.plan.splits[index];
+    PrefetchToL2(args_.query + int64_t{split.query_begin} * V::kRows.key_width,
+                 split.query_count * V::kRows.query_bytes(), CachePolicy(/*read_once=*/false));
   }
 
   // The launch's index of this thread's query g + 8h.
@@ -69,21 +79,29 @@ class ScoreWarp {
     if (rows > 0) SendNote(turn_.side());
 
     Softmax<V> softmax(shared_, lane_, factors);
+    Turn<V> next = turn_;
+    next.Advance();
+    bool arrived = false;  // Its first half is known to be there.
     for (int done = 0; done < rows; done += kTileRows) {
-      turn_.Advance();
+      turn_ = next;
       Scores scores;
-      Multiply(scores, /*holding=*/done > 0);
+      Multiply(scores, /*holding=*/done > 0, arrived);
+      // The tensor cores run short of work between these scores and the next. So all that can be
+      // done is done before the wait.
       const auto scales = softmax.LoadScales(shared_.RowScales(turn_));
       AwaitSide();
+      if (lane_.index == 0) note().rescaled = false;
+      next.Advance();
+      arrived = !V::kWidens && HasFirstHalf(next);
+      if (Seldom((rows - done - 1) / kTileRows == kQueryLeadTiles)) PrefetchQueries(split.next);
+      const bool masked = unmasked_rows - done < kTileRows;
       MmaWait<0>();
       Pin(scores);
-      const bool quick = done > 0 && unmasked_rows - done >= kTileRows &&
-                         softmax.WeighQuickly(scores, scales, turn_);
-      if (!quick) [[unlikely]] {
-        softmax.WeighCarefully(scores, turn_,
-                               {RowLimit(split, 0) - done, RowLimit(split, 1) - done}, note());
+      if (Seldom(done == 0 || masked || !softmax.WeighQuickly(scores, scales, turn_))) {
+        const auto limit = [&](int h) { return masked ? RowLimit(split, h) - done : kTileRows; };
+        softmax.WeighCarefully(scores, turn_, {limit(0), limit(1)}, note());
+        if (lane_.index == 0) note().rescaled = done > 0;
       }
-      if (lane_.index == 0) note().rescaled = !quick && done > 0;
       __syncwarp();
     }
     softmax.Finish(note());
@@ -91,15 +109,17 @@ class ScoreWarp {
 
   // The last tile's weights are held back until these scores are under way. That leaves the tensor
   // cores some of its values to multiply during this tile's softmax.
-  __device__ void Multiply(Scores& scores, bool holding) {
+  __device__ void Multiply(Scores& scores, bool holding, bool arrived) {
     const int last_side = turn_.side() ^ 1;
-    const bool has_second = HasHalf(1);
-    // Where memory is the limit, the weights go at once: they will free a buffer for it.
-    if (!V::kWidens && holding && !__all_sync(kAllLanes, HasHalf(0))) [[unlikely]] {
-      SendNote(last_side);
-      holding = false;
+    if (V::kWidens) {
+      AwaitHalf(0);
+    } else if (Seldom(!arrived)) {
+      // Where memory is the limit, the weights go at once: they will free a buffer for it.
+      const bool late = !HasFirstHalf(turn_);
+      if (holding && late) SendNote(last_side);
+      holding = holding && !late;
+      AwaitHalf(0);
     }
-    if (V::kWidens || !holding) AwaitHalf(0);
     const bool sends = holding && lane_.index == 0;
     MmaFence();
 #pragma unroll
@@ -109,7 +129,7 @@ class ScoreWarp {
         if (step == V::SendStep(half) && sends) shared_.weighed[last_side][half].Arrive();
       }
       if (step == V::kHalfSteps) {
-        if (!has_second) AwaitHalf(1);
+        AwaitHalf(1);
         MmaFence();
       }
       if (step < V::kKeySteps) queries_.Multiply(scores, turn_, step);

@@ -46,11 +46,18 @@ struct SharedState {
   static constexpr int kHalfSlabs = V::kHalfColumns / kSlabColumns;
   static constexpr int kScaledRows = V::kScaled ? kTileRows : 2;
 
+  // Offsets from `halves`, which `rotary` follows.
+  __device__ static uint32_t HalfOffset(Turn<V> turn, int index) {
+    return turn.half(index).buffer * (kHalfSlabs * kSlabBytes);
+  }
+  __device__ static uint32_t RotaryOffset(Turn<V> turn) {
+    return (V::kHalves * kHalfSlabs + turn.side()) * kSlabBytes;
+  }
   __device__ uint32_t Half(Turn<V> turn, int index) const {
-    return SharedAddress(halves) + turn.half(index).buffer * sizeof(halves[0]);
+    return SharedAddress(halves) + HalfOffset(turn, index);
   }
   __device__ uint32_t Rotary(Turn<V> turn) const {
-    return SharedAddress(rotary) + turn.side() * kSlabBytes;
+    return SharedAddress(halves) + RotaryOffset(turn);
   }
   __device__ uint32_t Weights(Turn<V> turn) const {
     return SharedAddress(weights) + turn.side() * sizeof(weights[0]);

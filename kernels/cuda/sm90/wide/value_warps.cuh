@@ -35,7 +35,7 @@ class ValueWarp {
       lane_.Hide();
       AwaitWarpgroup();  // The others' products read the lines that the results pass through.
       ResultWriter<V>(args_, note(), shared_.Half(turn_, half_), half_, lane_).Write(sums_, split);
-      FenceAsyncProxy();  // The copy engine may write those lines next.
+      if constexpr (!V::kWidens) FenceAsyncProxy();  // The copy engine may write those lines next.
       EndTurn();
     }
   }
@@ -57,14 +57,13 @@ class ValueWarp {
     // Laps are counted from the split's end, so that one counter serves.
     for (int left = tiles; left > 0; --left) {
       EndTurn();
-      if (left % kLapTiles == 0 && left < tiles) [[unlikely]] {
+      if (Seldom(left % kLapTiles == 0 && left < tiles)) {
         if (tiles - left > kLapTiles) AddCarry();
         BecomeCarry();
       }
       AddTile();
     }
-    if (tiles > kLapTiles) [[unlikely]]
-      AddCarry();
+    if (Seldom(tiles > kLapTiles)) AddCarry();
   }
 
   __device__ void EndTurn() {
@@ -86,8 +85,7 @@ class ValueWarp {
     AwaitNote();
     const bool rescaled = note().rescaled != 0;
     FenceAsyncProxy();  // For the weights. The score warps have no time for it.
-    if (rescaled) [[unlikely]]
-      Rescale();
+    if (Seldom(rescaled)) Rescale();
     Pin(sums_);
     MmaFence();
 #pragma unroll

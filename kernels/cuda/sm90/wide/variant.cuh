@@ -3,6 +3,7 @@
 
 #include "kernels/cuda/sm90/lane.cuh"
 #include "kernels/cuda/sm90/launch.h"
+#include "kernels/cuda/sm90/tensor_map.h"
 #include "kernels/cuda/sm90/wgmma.cuh"
 #include "kernels/rows/format.h"
 
@@ -10,7 +11,6 @@ namespace mla::sm90::wide {
 
 inline constexpr int kWarpLines = 16;  // A warp's share of a slab: its queries, or rows to load.
 inline constexpr int kSlabBytes = kTileRows * kSlabLineBytes;
-inline constexpr int kBoxUnitBytes = 4;  // A box is at most 256 units wide.
 static_assert(kWideQueries == kTileRows, "A split's queries are loaded as one more tile");
 
 // wgmma's operands start at register 24, and the last two are reserved. That leaves a value warp
@@ -19,6 +19,11 @@ inline constexpr int kValueRegisters = 160;
 inline constexpr int kScoreRegisters = 184;
 inline constexpr int kLaunchRegisters = (2 * kValueRegisters + kScoreRegisters) / 3;
 inline constexpr int kMaxRegisterSteps = 28;
+
+// Moves what depends on it out of the inner loop's way.
+__device__ __forceinline__ bool Seldom(bool condition) {
+  return __builtin_expect(condition, false);
+}
 
 template <RowLayout rows, Arithmetic arithmetic>
 struct Variant {
@@ -45,9 +50,8 @@ struct Variant {
       DataBytes(ToDType(rows.format), kHalfColumns + kSlabColumns);
   // Whether blocks may share their copies. With codes, there are too few bytes for that to pay.
   static constexpr bool kPairs = !kScaled;
-  // What the copy engine fetches at a time.
-  static constexpr int kBoxBytes = kWidens ? kStageLineBytes : kSlabLineBytes;
-  static constexpr int kBoxRows = kWidens ? kWarpLines : kTileRows;
+  static constexpr Box kBox =
+      kWidens ? Box{kStageLineBytes, kWarpLines, false} : Box{kSlabLineBytes, kTileRows, true};
 
   // A *step* is one matrix instruction's share of k.
   static constexpr int kStepValues = 2 * kChunkBytes / kValueBytes;

@@ -15,7 +15,8 @@ enum class Content : int32_t {
 
 struct Source {
   Content content;
-  int32_t index[2];  // The query or the slot of the warp's lines g and g + 8.
+  int32_t index[2];    // The query or the slot of the warp's lines g and g + 8.
+  int32_t first_slot;  // In a run, that of the warp's first line.
 
   __device__ bool has_rows() const { return content >= Content::kRows; }
 };
@@ -66,7 +67,7 @@ class Walk {
     row_ += kTileRows;
     if (long_pages && whole) {
       const int32_t first = slot(row);
-      return {Content::kRun, {first, first + 8}};
+      return {Content::kRun, {first, first + 8}, Uniform(first)};
     }
     if (!long_pages) {
       const int later = min(row + 2 * kTileRows, row_end_ - 1);

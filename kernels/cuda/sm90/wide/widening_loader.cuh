@@ -74,11 +74,10 @@ class WideningLoader : Loader<V> {
       this->CopyRowScales(next_, staged());
     }
     if (next_.content == Content::kRun) {
-      const int first_slot = Uniform(next_.index[0]);
       if (ElectOne()) {
         staged().ArriveExpecting(kWarpLines * V::kStageLineBytes);
-        CopyBox(SharedAddress(StageLine(0)), rows_, half_ * kHalfBytes / kBoxUnitBytes, first_slot,
-                staged(), this->Policy());
+        CopyBox(SharedAddress(StageLine(0)), rows_, half_ * kHalfBytes / kBoxUnitBytes,
+                next_.first_slot, staged(), this->Policy());
       }
       return;
     }
