@@ -128,9 +128,10 @@ __global__ void __cluster_dims__(2) Pair(const __grid_constant__ CUtensorMap row
   }
   ClusterSync();
   if (threadIdx.x < kWarpThreads && ElectOne()) {
-    landed.ArriveExpecting(sizeof(slabs));
+    landed.ExpectBytes(sizeof(slabs));
     CopyBoxToPair(SharedAddress(slabs[blockIdx.x]), rows,
                   (3 + blockIdx.x) * kSlabLineBytes / kBoxUnitBytes, 3, landed, CachePolicy(false));
+    landed.Arrive();
   }
   landed.Wait(0);
   constexpr int kChunks = sizeof(slabs) / kChunkBytes;

@@ -35,12 +35,6 @@ class Mbarrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  // One arrival for a whole warp, after all that its lanes have done.
-  __device__ void ArriveAsWarp(uint32_t lane) {
-    __syncwarp();
-    if (lane == 0) Arrive();
-  }
-
   // Arrives at this barrier's twin in a block of the cluster. Orders no memory access.
   __device__ void ArriveInBlock(uint32_t rank) {
     asm volatile(
@@ -53,10 +47,9 @@ class Mbarrier {
         : "memory");
   }
 
-  // Also keeps the phase open until the copy engine has delivered this many bytes.
-  __device__ void ArriveExpecting(uint32_t bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
-                 "r"(bytes)
+  // Keeps the phase open until the copy engine has delivered this many bytes. Is no arrival.
+  __device__ void ExpectBytes(uint32_t bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes)
                  : "memory");
   }
 

@@ -33,10 +33,11 @@ __global__ __maxnreg__(kLaunchRegisters) void Attention(const __grid_constant__ 
   const Lane lane = {warp % kGroupWarps, __shfl_xor_sync(kAllLanes, threadIdx.x % kWarpThreads, 0)};
   if (lane.index == 0) {
     // Barriers are slow to set up, so the warps share the job.
-    if (warp < V::kHalves) shared.filled[warp].Init(kGroupWarps);
-    if (warpgroup == 1 && lane.warp >= 2) shared.note_read[lane.warp % 2].Init(2);
-    if (warpgroup == 2) shared.weighed[lane.warp / 2][lane.warp % 2].Init(kGroupWarps);
-    if (V::kWidens && warpgroup < 2) shared.staged[warpgroup][lane.warp].Init(1);
+    if (warp < V::kHalves) shared.filled[warp].Init(kWarpgroupThreads);
+    if (warpgroup == 1 && lane.warp >= 2)
+      shared.note_read[lane.warp % 2].Init(2 * kWarpgroupThreads);
+    if (warpgroup == 2) shared.weighed[lane.warp / 2][lane.warp % 2].Init(kWarpgroupThreads);
+    if (V::kWidens && warpgroup < 2) shared.staged[warpgroup][lane.warp].Init(kWarpThreads);
     if (V::kPairs && warp < V::kHalves) shared.other_is_ready[warp].Init(1);
     FenceAsyncProxy();
     PrefetchLineToL2(args.plan.splits + blockIdx.x);

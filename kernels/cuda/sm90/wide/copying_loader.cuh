@@ -32,6 +32,7 @@ class CopyingLoader : Loader<V> {
       this->CopyRowScales(source_, this->filled());
     if (source_.content == Content::kRun) {
       CopyRun();
+      this->filled().Arrive();
     } else if (source_.content == Content::kRows) {
       this->template CopyLines<V::kValueBytes>(args_.cache.rows, args_.cache.layout.row_stride,
                                                source_);
@@ -61,11 +62,10 @@ class CopyingLoader : Loader<V> {
 
   // The copy engine does it. That takes many instructions, so each warp asks for one slab.
   __device__ void CopyRun() {
-    if constexpr (V::kScaled) __syncwarp();
     if (!ElectOne()) return;
     const bool own = lane_.warp < kSlabs;
     const bool rotary = lane_.warp == kGroupWarps - 1 && this->loads_rotary();
-    this->filled().ArriveExpecting((own + rotary) * kSlabBytes);
+    this->filled().ExpectBytes((own + rotary) * kSlabBytes);
     if (own)
       CopySlab(shared_.Half(turn_, half_) + lane_.warp * kSlabBytes, half_ * kSlabs + lane_.warp);
     if (rotary) CopySlab(shared_.Rotary(turn_), 2 * kSlabs);

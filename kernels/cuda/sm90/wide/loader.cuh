@@ -53,7 +53,7 @@ class Loader {
       }
     }
     filled().ExpectCopies();
-    filled().ArriveAsWarp(lane_.index);
+    filled().Arrive();
   }
 
   // Lanes c = 0 and 1 of each quad look after the scales of its two rows.

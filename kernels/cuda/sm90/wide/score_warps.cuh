@@ -22,7 +22,7 @@ class ScoreWarp {
   }
 
  private:
-  static constexpr int kQueryLeadTiles = 5;
+  static constexpr int kQueryLeadTiles = 5;  // A guess: the loaders are up to three ahead.
 
   __device__ Note& note() const { return shared_.notes[turn_.side()][lane_.warp]; }
   __device__ void AwaitHalf(int half) const {
@@ -38,8 +38,7 @@ class ScoreWarp {
   }
 
   __device__ void SendNote(int side) const {
-    __syncwarp();
-    if (lane_.index < 2) shared_.weighed[side][lane_.index].Arrive();
+    for (Mbarrier& weighed : shared_.weighed[side]) weighed.Arrive();
   }
 
   // All blocks tend to want their next queries at the same moment, so they ask L2 for them early.
@@ -102,7 +101,6 @@ class ScoreWarp {
         softmax.WeighCarefully(scores, turn_, {limit(0), limit(1)}, note());
         if (lane_.index == 0) note().rescaled = done > 0;
       }
-      __syncwarp();
     }
     softmax.Finish(note());
   }
@@ -120,13 +118,12 @@ class ScoreWarp {
       holding = holding && !late;
       AwaitHalf(0);
     }
-    const bool sends = holding && lane_.index == 0;
     MmaFence();
 #pragma unroll
     for (int step = 0; step <= V::kKeySteps; ++step) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        if (step == V::SendStep(half) && sends) shared_.weighed[last_side][half].Arrive();
+        if (step == V::SendStep(half) && holding) shared_.weighed[last_side][half].Arrive();
       }
       if (step == V::kHalfSteps) {
         AwaitHalf(1);

@@ -12,7 +12,7 @@ namespace mla::sm90::wide {
 inline constexpr int kScoreBarrier = 1;
 inline constexpr int kValueBarrier = 2;  // One for each value warpgroup.
 
-inline constexpr int kScaleBuffers = 4;
+inline constexpr int kScaleBuffers = 4;  // Rows' scales are loaded up to three turns ahead.
 
 // A worker's turns are each split's queries, and then its tiles of rows. Every role counts them.
 template <typename V>
@@ -70,6 +70,7 @@ struct SharedState {
   uint8_t rotary[2][kSlabBytes];
   uint8_t queries[2][kSlabBytes];  // The steps that the score warps have no registers for.
   uint8_t weights[2][V::kTerms][kSlabBytes];  // [query][row]
+  // [half][warp][row]: codes that wait to be widened.
   uint8_t stages[2][kGroupWarps][V::kWidens ? kWarpLines : 1][V::kWidens ? V::kStageLineBytes : 2];
   float row_scales[kScaleBuffers][kScaledRows];
   Note notes[2][kGroupWarps];
@@ -80,7 +81,7 @@ struct SharedState {
   // Private to each value warp, by [g][h]: its queries' rescalings since the last lap.
   float carry_factors[2][kGroupWarps][8][2];
 
-  Mbarrier filled[V::kHalves];          // By the warps of one value warpgroup, and their copies.
+  Mbarrier filled[V::kHalves];          // By one value warpgroup, and their copies.
   Mbarrier weighed[2][2];               // [side][half]: the note and the weights are there.
   Mbarrier other_is_ready[V::kHalves];  // See CopyingLoader.
   Mbarrier staged[2][kGroupWarps];      // See WideningLoader.

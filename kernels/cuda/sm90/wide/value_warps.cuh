@@ -68,8 +68,8 @@ class ValueWarp {
 
   __device__ void EndTurn() {
     AwaitWarpgroup();  // Each warp's products read the whole buffer.
-    if (lane_.thread() == 0) shared_.note_read[turn_.side()].Arrive();
     loader_.Fill();
+    shared_.note_read[turn_.side()].Arrive();
     turn_.Advance();
   }
 

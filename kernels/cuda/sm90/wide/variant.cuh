@@ -61,9 +61,10 @@ struct Variant {
   static constexpr int kRegisterSteps =
       kKeySteps < kMaxRegisterSteps ? kKeySteps : kMaxRegisterSteps;
 
-  // Before which step of a tile's scores each value warpgroup gets the last tile's weights.
+  // Before which step of a tile's scores each value warpgroup gets the last tile's weights. Later
+  // hides more of the softmax, but leaves less time to refill the buffer. Widening fp8 has some to
+  // spare. Tuned on an H100, at 64 x 8,192 with 128 heads.
   static constexpr int SendStep(int half) {
-    // Widening fp8 slows the softmax beside it, and widening MXFP4 takes most of a turn.
     const bool late = kWidens && rows.format == KvFormat::kFp8;
     return kKeySteps * (half == 0 ? (late ? 13 : 6) : (late ? 18 : 16)) / 18;
   }

@@ -22,14 +22,15 @@ class WideningLoader : Loader<V> {
 
   __device__ void Advance() {
     lane_.Hide();
-    content_ = next_.content;
-    if constexpr (kMxfp4) {
-      scales_ = {};
-      if (next_.has_rows()) FetchGroupScales();
-    }
-    queries_[0] = next_.index[0];
-    queries_[1] = next_.index[1];
+    const Source source = next_;
+    content_ = source.content;
+    queries_[0] = source.index[0];
+    queries_[1] = source.index[1];
+    // The scales and the next page number are on their way at the same time.
+    uint32_t scales[kOwnGroups] = {};
+    if (kMxfp4 && source.has_rows()) FetchGroupScales(scales, source);
     next_ = this->walk_.Next(args_, lane_);
+    if constexpr (kMxfp4) ShareGroupScales(scales);
   }
 
   __device__ void Fill() {
@@ -38,7 +39,7 @@ class WideningLoader : Loader<V> {
       if (kMxfp4 && half_ == 0 && lane_.c() < 2) *this->OwnRowScale() = scales_.row;
       Widen();
       FenceAsyncProxy();
-      this->filled().ArriveAsWarp(lane_.index);
+      this->filled().Arrive();
     } else if (content_ == Content::kQueries) {
       this->CopyQueries({content_, {queries_[0], queries_[1]}});
     }
@@ -57,6 +58,7 @@ class WideningLoader : Loader<V> {
   static constexpr bool kMxfp4 = V::kRows.format == KvFormat::kMxfp4;
   static constexpr int kSlabs = SharedState<V>::kHalfSlabs;
   static constexpr int kHalfBytes = kSlabs * 4 * sizeof(Codes);
+  static constexpr int kOwnGroups = V::kRows.mx_groups() / 2;
 
   struct GroupScales {
     float row;
@@ -68,6 +70,7 @@ class WideningLoader : Loader<V> {
   __device__ uint8_t* StageLine(int line) const { return shared_.stages[half_][lane_.warp][line]; }
 
   __device__ void Request() {
+    __syncwarp();  // Until then other lanes are still reading the stage.
     if constexpr (kMxfp4) {
       PrefetchLineToL2(this->OwnScales(next_) + lane_.c() / 2 * (V::kRows.scale_bytes() - 1));
     } else if (half_ == 0) {
@@ -75,11 +78,11 @@ class WideningLoader : Loader<V> {
     }
     if (next_.content == Content::kRun) {
       if (ElectOne()) {
-        staged().ArriveExpecting(kWarpLines * V::kStageLineBytes);
+        staged().ExpectBytes(kWarpLines * V::kStageLineBytes);
         CopyBox(SharedAddress(StageLine(0)), rows_, half_ * kHalfBytes / kBoxUnitBytes,
                 next_.first_slot, staged(), this->Policy());
       }
-      return;
+      return staged().Arrive();
     }
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -94,7 +97,7 @@ class WideningLoader : Loader<V> {
       }
     }
     staged().ExpectCopies();
-    staged().ArriveAsWarp(lane_.index);
+    staged().Arrive();
   }
 
   // Reads each piece a few ahead of the one that it widens.
@@ -130,15 +133,17 @@ class WideningLoader : Loader<V> {
 
   // A slab has two groups. Lane c reads every second scale of row c % 2, from the (c / 2)th on, and
   // so has what itself and its neighbour need of that row.
-  __device__ void FetchGroupScales() {
-    constexpr int kOwn = V::kRows.mx_groups() / 2;
-    const uint8_t* from = this->OwnScales(next_) + lane_.c() / 2;
-    int scales[kOwn];
-    int largest = 0;
+  __device__ void FetchGroupScales(uint32_t (&scales)[kOwnGroups], const Source& source) const {
+    const uint8_t* from = this->OwnScales(source) + lane_.c() / 2;
 #pragma unroll
-    for (int slab = 0; slab < kOwn; ++slab) scales[slab] = __ldg(from + 2 * slab);
+    for (int slab = 0; slab < kOwnGroups; ++slab) scales[slab] = __ldg(from + 2 * slab);
+  }
+
+  __device__ void ShareGroupScales(uint32_t (&scales)[kOwnGroups]) {
+    Pin(scales);
+    uint32_t largest = 0;
 #pragma unroll
-    for (const int scale : scales) largest = max(largest, scale);
+    for (const uint32_t scale : scales) largest = max(largest, scale);
     largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 2));
     uint32_t exponents = 0;
 #pragma unroll
@@ -146,8 +151,8 @@ class WideningLoader : Loader<V> {
       exponents += Codec::Exponent(half_ == 0 ? scales[slab] : scales[kSlabs + slab], largest)
                    << 8 * slab;
     }
-    const uint32_t rotary = Codec::Exponent(scales[kOwn - 1], largest);
-    scales_.row = Codec::RowScale(largest);
+    const uint32_t rotary = Codec::Exponent(scales[kOwnGroups - 1], largest);
+    scales_ = {Codec::RowScale(largest)};
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       scales_.exponents[row] = __shfl_sync(kAllLanes, exponents, row, 2);
