@@ -49,7 +49,8 @@ constexpr int kRowWords = Isa::kKeyWidth / kWordElements<Isa>;
 constexpr int kLineBytes = 64;
 
 // Rows ready to be multiplied. A strip's rows lie one after another. Those that pad the last strip
-// and the last depth are zero.
+// and the last depth are zero. A product's last block of columns may read a little past a row that
+// is all value, so the buffer must not be the last member.
 template <typename Isa>
 struct alignas(64) Tile {
   typename Isa::Element buffer[Isa::kTileRows][Isa::kKeyWidth];

@@ -19,7 +19,8 @@ class VectorProducts {
   void Score(Panel<Isa>& panel, const Tile<Isa>& tile, int strip, Prefetcher& prefetcher,
              const Chore& chore = {}) {
     static_assert(std::is_same_v<Chore, NoChore> ||
-                  (kPanelQueries == 2 * kVectorQueries && kPieces * 64 == Isa::kKeyWidth));
+                  (kPanelQueries == 2 * kVectorQueries && kChoreRows == Isa::kStripRows &&
+                   kPieces * 64 == Isa::kKeyWidth));
     for (int first = 0; first < panel.count; first += 2 * kVectorQueries) {
       if (panel.count - first > kVectorQueries) {
         ScoreBlock<2>(panel, tile, strip, first, prefetcher, chore);
@@ -47,9 +48,12 @@ class VectorProducts {
   // Both products take this many steps for each cache line that they prefetch.
   static constexpr int kSteps = Isa::kDepthRows / kWordElements<Isa>;
   static constexpr int kStepElements = Isa::kStepWords * kWordElements<Isa>;
-  // Of each row of a chore.
-  static constexpr int kPieces = Isa::kKeyWidth / (kSteps * kStepElements) / Isa::kStripRows;
-  static_assert(kPieces * Isa::kStripRows * kSteps * kStepElements == Isa::kKeyWidth);
+  // A key is scored in pieces of kSteps, and a chore spreads its rows evenly over them. Where that
+  // does not come out even there can be no chore, and the pieces are one run.
+  static constexpr int kKeyPieces = Isa::kKeyWidth / (kSteps * kStepElements);
+  static_assert(kKeyPieces * kSteps * kStepElements == Isa::kKeyWidth);
+  static constexpr int kChoreRows = kKeyPieces % Isa::kStripRows == 0 ? Isa::kStripRows : 1;
+  static constexpr int kPieces = kKeyPieces / kChoreRows;  // For each row of a chore.
 
   template <int kVectors, typename Chore>
   [[gnu::noinline]] static void ScoreBlock(Panel<Isa>& panel, const Tile<Isa>& tile, int strip,
@@ -58,7 +62,7 @@ class VectorProducts {
     Floats sums[Isa::kStripRows][kVectors] = {};
     const uint32_t* query = panel.queries[0][first];
     const auto* keys = tile.rows[strip];
-    for (int chore_row = 0; chore_row < Isa::kStripRows; ++chore_row) {
+    for (int chore_row = 0; chore_row < kChoreRows; ++chore_row) {
       chore.BeginRow(chore_row);
       for (int piece = 0; piece < kPieces; ++piece) {
         ahead.Step();

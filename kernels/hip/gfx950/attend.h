@@ -79,7 +79,9 @@ class SplitWave {
  private:
   static constexpr int kAhead = kShape.stages() - 1;  // Tiles in flight.
   static_assert(kAhead == 2 || kAhead == 3);
-  static_assert(kShape.lds_bytes() <= kLdsBytes);
+  static_assert(kShape.lds_bytes() <= kLdsBytes, "rows this wide need fewer strips or stages");
+  static_assert(kShape.rows.value_width % (4 * kLanes) == 0,
+                "the reduce takes 256 value columns at a time, and has no code for a remainder");
   static constexpr int kQuads = Accumulator<kShape>::kQuads;
 
   // The lane's columns of its query's output.

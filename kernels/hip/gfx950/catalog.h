@@ -53,6 +53,24 @@ inline constexpr Shape kShapes[] = {
 
 constexpr Shape ShapeOf(Kernel kernel) { return kShapes[static_cast<int>(kernel)]; }
 
+constexpr bool IsListed(Shape shape) {
+  bool listed = false;
+  for (const Shape& other : kShapes) listed = listed || other == shape;
+  return listed;
+}
+
+constexpr bool EveryLayoutIsListed() {
+  bool listed = true;
+  for (const RowLayout& rows : kRowLayouts) {
+    for (const Precision precision : kPrecisions) {
+      listed = listed && IsListed(ShapeFor(rows, precision, kPanelQueries)) &&
+               IsListed(ShapeFor(rows, precision, kPanelQueries + 1));
+    }
+  }
+  return listed;
+}
+static_assert(EveryLayoutIsListed(), "a layout lacks its lines in MLA_GFX950_ATTENTION_KERNELS");
+
 // `shape` comes from ShapeFor.
 constexpr Kernel KernelFor(Shape shape) {
   int index = 0;

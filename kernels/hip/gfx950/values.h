@@ -28,11 +28,13 @@ MLA_DEVICE void TabulateExponents(int stage, int strip) {
   const auto to =
       LdsAddress(kShape.exponents_offset() + (lane >> 4) * kShape.exponent_group_bytes() +
                  2 * ((strip >> 1) * kStepRows + 8 * quarter + (lane & 7)));
-  Regs<4> scales;
+  // In each round, each quarter of the wave takes one group of the value's columns.
+  constexpr int kRounds = kShape.rows.value_width / (4 * kMxGroupValues);
+  Regs<kRounds> scales;
   MLA_UNROLL
-  for (int i = 0; i < 4; ++i) scales[i] = LdsLoad<uint8_t>(from + i * 4 * kLanes);
+  for (int i = 0; i < kRounds; ++i) scales[i] = LdsLoad<uint8_t>(from + i * 4 * kLanes);
   MLA_UNROLL
-  for (int i = 0; i < 4; ++i) {
+  for (int i = 0; i < kRounds; ++i) {
     LdsStore(to + 4 * i * kShape.exponent_group_bytes(),
              static_cast<uint16_t>((kE8m0Nan - scales[i]) << 7));
   }
