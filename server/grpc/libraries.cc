@@ -34,6 +34,8 @@ void LogForProtobuf(bool fatal, absl::string_view detail) {
   Log(fatal ? LogLevel::kError : LogLevel::kDebug, "protobuf", {{"detail", std::string(detail)}});
 }
 
+}  // namespace
+
 void RedirectLibraryLogs() {
 #if MLA_PROTOBUF_USES_ABSEIL_LOG
   struct Sink final : absl::LogSink {
@@ -60,8 +62,6 @@ void RedirectLibraryLogs() {
   });
 #endif
 }
-
-}  // namespace
 
 void ConfigureRpcLibraries() {
   // Debian builds Abseil with its deadlock detector on, which slows every lock in gRPC and aborts

@@ -3,7 +3,10 @@
 
 namespace mla {
 
-// Also sends their messages to our log. Call it once, before any other use of them.
+// Sends their messages to our log. Call it once, before any other use of them.
+void RedirectLibraryLogs();
+
+// That, and all else that serving needs.
 void ConfigureRpcLibraries();
 
 }  // namespace mla

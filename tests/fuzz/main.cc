@@ -1,11 +1,11 @@
 // mla-fuzz --target=NAME [libFuzzer's options]. scripts/sanitize builds and runs it.
-#include <google/protobuf/stubs/logging.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <map>
 #include <span>
 
+#include "server/grpc/libraries.h"
 #include "tests/fuzz/fuzz.h"
 
 namespace mla::fuzz {
@@ -33,7 +33,7 @@ extern "C" int LLVMFuzzerInitialize(int* argc, char*** argv) {
     if (targets.contains(argument)) target = targets.at(argument);
   }
   Require(target != nullptr, "--target is requests, shared, wire, npy or flags");
-  google::protobuf::SetLogHandler(nullptr);
+  RedirectLibraryLogs();
   return 0;
 }
 
