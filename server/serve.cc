@@ -182,7 +182,7 @@ CallMemory FitCallsToMemory(const Flags& flags, const DeviceInfo& device,
                             const BackendOptions& layout, RpcServer& rpc) {
   // On a GPU the cache is not in host memory, and the buffers are pinned, so already resident.
   const int64_t cache_bytes =
-      int64_t{layout.pages} * layout.page_tokens * layout.layers * RowBytes(layout.format);
+      int64_t{layout.pages} * layout.page_tokens * layout.layers * layout.rows().row_bytes();
   return CallMemory(
       {.wanted = {flags.queue_bytes, flags.receive_bytes, kMaxMessageBytes},
        .parsers = rpc.parsers(),

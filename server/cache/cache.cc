@@ -206,8 +206,8 @@ absl::Status Cache::Run(const ReadOp& op) {
     return PastLengthError(kOutOfRange, "position + count", op.position + op.count, op.id, op.layer,
                            length);
   }
-  if (op.count > MaxReadRows(layout_.format)) {
-    return InvalidRequest("count is ", op.count, ", above the ", MaxReadRows(layout_.format),
+  if (op.count > MaxReadRows(layout_.rows())) {
+    return InvalidRequest("count is ", op.count, ", above the ", MaxReadRows(layout_.rows()),
                           " rows that fit in max_message_bytes, ", kMaxMessageBytes);
   }
   return absl::OkStatus();

@@ -21,13 +21,13 @@ constexpr int64_t kMaxRows = std::numeric_limits<int32_t>::max();
 
 int64_t MaxCacheBytes(KvFormat format, int32_t layers, int32_t page_tokens) {
   const int64_t page_rows = int64_t{layers} * page_tokens;
-  return kMaxRows / page_rows * page_rows * RowBytes(format);
+  return kMaxRows / page_rows * page_rows * PackedLayout(format).row_bytes();
 }
 
 absl::StatusOr<BackendOptions> LayOutCache(KvFormat format, int32_t layers, int32_t page_tokens,
                                            int64_t cache_bytes) {
   const int64_t page_rows = int64_t{layers} * page_tokens;
-  const int64_t page_bytes = page_rows * RowBytes(format);
+  const int64_t page_bytes = page_rows * PackedLayout(format).row_bytes();
   const int64_t pages = cache_bytes / page_bytes;
   if (pages < 1) {
     return absl::InvalidArgumentError(absl::StrCat(

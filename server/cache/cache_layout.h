@@ -19,7 +19,9 @@ inline constexpr int64_t kMaxMessageBytes = int64_t{256} << 20;
 inline constexpr int64_t kMaxReplyTensorBytes = kMaxMessageBytes - 32;
 
 // The most rows that one reply can carry.
-constexpr int64_t MaxReadRows(KvFormat format) { return kMaxReplyTensorBytes / RowBytes(format); }
+constexpr int64_t MaxReadRows(const RowLayout& rows) {
+  return kMaxReplyTensorBytes / rows.row_bytes();
+}
 
 // The most that a cache can hold: 2^31 rows, rounded down to whole pages.
 int64_t MaxCacheBytes(KvFormat format, int32_t layers, int32_t page_tokens);

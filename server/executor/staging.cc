@@ -8,7 +8,6 @@ namespace mla {
 namespace {
 
 constexpr size_t kAlignment = 16;
-constexpr size_t kQueryBytes = DataBytes(DType::kBf16);
 // Room that is never handed out, so that padding between sections always fits.
 constexpr size_t kPaddingBytes = 64 * kAlignment;
 // The most that one split adds to a plan.
@@ -74,21 +73,23 @@ size_t Stager::PieceQueries(size_t queries) const {
 }
 
 size_t Stager::PrefetchBytes(size_t query_bytes) const {
-  const size_t most = options_.staging_bytes / 4 / kQueryBytes;
-  return std::min(PieceQueries(query_bytes / kQueryBytes), most) * kQueryBytes;
+  const size_t each = options_.rows().query_bytes();
+  const size_t most = options_.staging_bytes / 4 / each;
+  return std::min(PieceQueries(query_bytes / each), most) * each;
 }
 
 // Of `items`, as many as are the start of what was prefetched.
 size_t Stager::PrefetchedQueries(std::span<const AttendItem> items) const {
+  const size_t query_bytes = pools_[chunk_->pool].rows.query_bytes();
   size_t bytes = 0;
   for (const AttendItem& item : items) {
-    const size_t end = bytes + item.query_tokens * step_->heads * kQueryBytes;
+    const size_t end = bytes + item.query_tokens * step_->heads * query_bytes;
     if (end > prefetched_.size() || item.query.data.data() != prefetched_.data() + bytes) {
       break;
     }
     bytes = end;
   }
-  return bytes / kQueryBytes;
+  return bytes / query_bytes;
 }
 
 void Stager::StageNext(uint8_t* input, Chunk& chunk) {

@@ -110,7 +110,7 @@ Metrics::Metrics(const DeviceInfo& device, const BackendOptions& layout)
       .Set(1);
   series_->AddGauge("mla_kernel_fallback", "1 if the fast kernels failed the self-test, or 0.")
       .Set(device.fallback_reason.empty() ? 0 : 1);
-  series_->AddGauge("mla_row_bytes", "The size of a cache row.").Set(RowBytes(layout.format));
+  series_->AddGauge("mla_row_bytes", "The size of a cache row.").Set(layout.rows().row_bytes());
   series_->AddGauge("mla_start_time_seconds", "When the server started, as Unix time.")
       .SetToCurrentTime();
 }

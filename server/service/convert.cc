@@ -105,7 +105,7 @@ absl::StatusOr<OutputType> OutputTypeOf(const v1::DecodeRequest& request) {
 
 // Nothing for a read that is too large: the engine refuses it, after any OUT_OF_RANGE.
 int64_t ReplyRows(const v1::ReadKvRequest& request, const BackendOptions& layout) {
-  return request.count() <= MaxReadRows(layout.format) ? request.count() : 0;
+  return request.count() <= MaxReadRows(layout.rows()) ? request.count() : 0;
 }
 
 int32_t PageSize(const v1::ListSequencesRequest& request) {
@@ -182,21 +182,21 @@ absl::StatusOr<int64_t> Validate(const v1::WriteKvRequest& request, const Conver
   MLA_RETURN_IF_ERROR(CheckId("sequence_id", request.sequence_id()));
   MLA_RETURN_IF_ERROR(CheckLayer(request.layer(), call.layout));
   MLA_ASSIGN_OR_RETURN(const InputTensor rows, call.tensors.AddInput("rows", request.rows()));
-  return CheckRows("rows", rows, WholeRows(rows), call.layout.format);
+  return CheckRows("rows", rows, WholeRows(rows), call.layout.rows());
 }
 
 absl::StatusOr<int64_t> Validate(const v1::ReadKvRequest& request, const Conversion& call) {
   MLA_RETURN_IF_ERROR(CheckId("sequence_id", request.sequence_id()));
   MLA_RETURN_IF_ERROR(CheckLayer(request.layer(), call.layout));
-  const KvFormat format = call.layout.format;
+  const RowLayout stored = call.layout.rows();
   const int64_t rows = ReplyRows(request, call.layout);
   if (rows != request.count()) return 0;
   MLA_ASSIGN_OR_RETURN(const int64_t data_bytes,
                        CheckOutput("data_to", request.has_data_to(), request.data_to(),
-                                   rows * DataBytes(format), call.tensors));
+                                   rows * stored.data_bytes(), call.tensors));
   MLA_ASSIGN_OR_RETURN(const int64_t scale_bytes,
                        CheckOutput("scales_to", request.has_scales_to(), request.scales_to(),
-                                   rows * ScaleBytes(format), call.tensors));
+                                   rows * stored.scale_bytes(), call.tensors));
   return data_bytes + scale_bytes;
 }
 
@@ -237,7 +237,7 @@ absl::StatusOr<int64_t> Validate(const v1::DecodeRequest& request, const Convers
   MLA_ASSIGN_OR_RETURN(const InputTensor rows,
                        call.tensors.AddInput("new_rows", request.new_rows()));
   MLA_ASSIGN_OR_RETURN(const int64_t row_bytes,
-                       CheckRows("new_rows", rows, new_rows, call.layout.format));
+                       CheckRows("new_rows", rows, new_rows, call.layout.rows()));
   MLA_ASSIGN_OR_RETURN(const InputTensor listed,
                        call.tensors.AddInput("listed_rows", request.listed_rows()));
   MLA_ASSIGN_OR_RETURN(const int64_t listed_bytes, CheckListedRows(request, listed));
@@ -322,7 +322,7 @@ Operation ToOperation(const v1::WriteKvRequest& request, const Conversion& call,
                       v1::WriteKvResponse& response) {
   const InputTensor rows = call.tensors.Input(request.rows());
   const NewRows write = {request.position(), WholeRows(rows), request.revision(),
-                         RowsFor(call.layout.format, rows, call.tensors)};
+                         RowsFor(call.layout.rows(), rows, call.tensors)};
   response.set_length(write.position + write.count);
   return WriteOp{request.sequence_id(), static_cast<int32_t>(request.layer()), write,
                  Owner{request.owner()}};
@@ -331,16 +331,16 @@ Operation ToOperation(const v1::WriteKvRequest& request, const Conversion& call,
 Operation ToOperation(const v1::ReadKvRequest& request, const Conversion& call,
                       v1::ReadKvResponse& response) {
   v1::Tensor& tensor = *response.mutable_rows();
-  const KvFormat format = call.layout.format;
-  tensor.set_dtype(static_cast<v1::DType>(format));
+  const RowLayout stored = call.layout.rows();
+  tensor.set_dtype(static_cast<v1::DType>(stored.format));
   const int64_t rows = ReplyRows(request, call.layout);
   return ReadOp{
       .id = request.sequence_id(),
       .layer = static_cast<int32_t>(request.layer()),
       .position = request.position(),
       .count = request.count(),
-      .data = call.tensors.OutputData(request.data_to(), rows * DataBytes(format), tensor),
-      .scales = call.tensors.OutputScales(request.scales_to(), rows * ScaleBytes(format), tensor),
+      .data = call.tensors.OutputData(request.data_to(), rows * stored.data_bytes(), tensor),
+      .scales = call.tensors.OutputScales(request.scales_to(), rows * stored.scale_bytes(), tensor),
       .owner = Owner{request.owner()}};
 }
 
@@ -354,7 +354,7 @@ Operation ToOperation(const v1::DecodeRequest& request, const Conversion& call,
                  .output_type = *OutputTypeOf(request)};
   op.items.reserve(request.items_size());
   TensorView rows =
-      RowsFor(call.layout.format, call.tensors.Input(request.new_rows()), call.tensors);
+      RowsFor(call.layout.rows(), call.tensors.Input(request.new_rows()), call.tensors);
   if (request.has_listed_rows()) CopyListedRows(request, call.tensors);
   std::span<const ListedRows> listed = call.tensors.listed_rows();
   int64_t queries = 0;

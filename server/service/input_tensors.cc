@@ -122,7 +122,7 @@ absl::StatusOr<int64_t> CheckQuery(absl::string_view field, const InputTensor& t
 }
 
 absl::StatusOr<int64_t> CheckRows(absl::string_view field, const InputTensor& tensor, int64_t rows,
-                                  KvFormat format) {
+                                  const RowLayout& stored) {
   if (const std::optional<RowSize> layout = LayoutOf(tensor.dtype);
       layout && rows == WholeRows(tensor) && tensor.data.size() % layout->data_bytes != 0) {
     return InvalidRequest(field, ".data has ", tensor.data.size(),
@@ -138,7 +138,7 @@ absl::StatusOr<int64_t> CheckRows(absl::string_view field, const InputTensor& te
                           " bytes, expected at most ", kMaxSharedBytes, " of ",
                           v1::DType_Name(tensor.dtype), " in one call");
   }
-  return rows * RowBytes(format);
+  return rows * stored.row_bytes();
 }
 
 absl::StatusOr<int64_t> CheckListedRows(const v1::DecodeRequest& request,
@@ -172,20 +172,20 @@ QueryView QueriesFor(const v1::Tensor& tensor, CallTensors& tensors) {
   return queries;
 }
 
-TensorView RowsFor(KvFormat format, const InputTensor& tensor, CallTensors& tensors) {
+TensorView RowsFor(const RowLayout& stored, const InputTensor& tensor, CallTensors& tensors) {
   if (!IsForeign(tensor.dtype) || tensor.data.empty()) return ViewOf(tensor);
   const auto from = static_cast<ForeignFormat>(tensor.dtype);
   const int64_t rows = WholeRows(tensor);
-  const HostSpan<uint8_t> memory = tensors.Allocate(rows * RowBytes(format));
+  const HostSpan<uint8_t> memory = tensors.Allocate(rows * stored.row_bytes());
   uint8_t* const data = memory.data();
-  uint8_t* const scales = data + rows * DataBytes(format);
+  uint8_t* const scales = data + rows * stored.data_bytes();
   const int32_t stride = ScaleStride(tensor);
   for (int64_t row = 0; row < rows; ++row) {
-    StoreForeignRow(format, data + row * DataBytes(format), scales + row * ScaleBytes(format), from,
-                    tensor.data.data() + row * DataBytes(from),
-                    tensor.scales.data() + row * stride);
+    StoreForeignRow(
+        stored.format, data + row * stored.data_bytes(), scales + row * stored.scale_bytes(), from,
+        tensor.data.data() + row * DataBytes(from), tensor.scales.data() + row * stride);
   }
-  return {ToDType(format), memory, scales, ScaleBytes(format)};
+  return {ToDType(stored.format), memory, scales, stored.scale_bytes()};
 }
 
 void CopyListedRows(const v1::DecodeRequest& request, CallTensors& tensors) {

@@ -17,15 +17,15 @@ int64_t WholeRows(const InputTensor& tensor);
 absl::StatusOr<int64_t> CheckQuery(absl::string_view field, const InputTensor& tensor,
                                    int64_t queries);
 absl::StatusOr<int64_t> CheckRows(absl::string_view field, const InputTensor& tensor, int64_t rows,
-                                  KvFormat format);
+                                  const RowLayout& stored);
 absl::StatusOr<int64_t> CheckListedRows(const v1::DecodeRequest& request,
                                         const InputTensor& tensor);
 
 // The rest take what has passed its check.
 // Queries that are not bf16 are converted here, so that the engine's thread does not have to.
 QueryView QueriesFor(const v1::Tensor& tensor, CallTensors& tensors);
-// Rows of another engine's format are converted to `format`.
-TensorView RowsFor(KvFormat format, const InputTensor& tensor, CallTensors& tensors);
+// Rows of another engine's format are converted to `stored`.
+TensorView RowsFor(const RowLayout& stored, const InputTensor& tensor, CallTensors& tensors);
 // Fills `tensors.listed_rows()`, without the padding. It copies them first, since a caller could
 // change a list in shared memory after it had been checked.
 void CopyListedRows(const v1::DecodeRequest& request, CallTensors& tensors);
