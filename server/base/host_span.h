@@ -13,7 +13,8 @@ class HostSpan : public std::span<T> {
  public:
   HostSpan() = default;
   template <typename U, size_t kExtent>
-  HostSpan(std::span<U, kExtent> memory, bool pinned = false) : std::span<T>(memory), pinned_(pinned) {}
+  HostSpan(std::span<U, kExtent> memory, bool pinned = false)
+      : std::span<T>(memory), pinned_(pinned) {}
   template <typename U>
   HostSpan(HostSpan<U> other) : std::span<T>(other), pinned_(other.pinned()) {}
 

@@ -20,7 +20,8 @@ struct TensorView {
   int scale_bytes() const { return ScaleBytes(dtype, shape.key_width); }
   // The same tensor from row `row` on.
   TensorView From(int64_t row) const {
-    return {dtype, data.subspan(row * data_bytes()), scales + row * scale_stride, scale_stride, shape};
+    return {dtype, data.subspan(row * data_bytes()), scales + row * scale_stride, scale_stride,
+            shape};
   }
 };
 
@@ -32,7 +33,8 @@ struct QueryView {
 
   // The same queries from number `query` on.
   QueryView From(int64_t query, RowShape shape) const {
-    return {data.subspan(query * shape.query_bytes()), factors + query * factor_stride, factor_stride};
+    return {data.subspan(query * shape.query_bytes()), factors + query * factor_stride,
+            factor_stride};
   }
 };
 
