@@ -122,6 +122,9 @@ struct AttendArgs {
   int32_t heads;
   float softmax_scale;
   Precision precision;
+  // [tokens], or null. Bit i hides row `visible - 1 - i` from its token, as a draft tree's other
+  // branches must be. Only for a device whose capabilities have `hides_rows`.
+  const uint64_t* hidden;
 };
 
 // One row on its way between a staging buffer and the cache.

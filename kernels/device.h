@@ -23,6 +23,7 @@ struct Capabilities {
   bool host_memory = false;      // Memory::kDevice comes out of the process's own memory.
   bool simulated = false;        // Far slower than any hardware.
   bool needs_self_test = false;  // Its answers depend on a driver and on the card.
+  bool hides_rows = false;       // Attend follows AttendArgs::hidden.
 };
 
 struct DeviceInfo {
