@@ -56,6 +56,9 @@ struct CopyStreams {
 
 enum class Direction { kToDevice, kToHost };
 
+// One of the small kernels that every backend builds from the same source.
+enum class PortableKernel : int32_t;
+
 // A point in a stream. Must not outlive its device.
 class Event {
  public:
@@ -131,6 +134,11 @@ class Device {
   virtual absl::Status LocateRows(Stream stream, const LocateRowsArgs& args) = 0;
   // The attention kernel, then the reduce if there are merges.
   virtual absl::Status Attend(Stream stream, const AttendArgs& args) = 0;
+  // Runs `blocks` thread blocks of `kernel`. `args` points to its argument struct.
+  virtual absl::Status RunPortable(Stream /*stream*/, PortableKernel /*kernel*/, int32_t /*blocks*/,
+                                   const void* /*args*/) {
+    return absl::UnimplementedError("the " + info().backend + " backend has no portable kernels");
+  }
 
   // Reads 16-byte aligned device memory and does nothing with it, for benchmarks.
   virtual absl::Status StreamRead(Stream /*stream*/, const void* /*from*/, size_t /*bytes*/) {
