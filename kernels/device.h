@@ -24,6 +24,9 @@ struct Capabilities {
   bool simulated = false;        // Far slower than any hardware.
   bool needs_self_test = false;  // Its answers depend on a driver and on the card.
   bool hides_rows = false;       // Attend follows AttendArgs::hidden.
+  bool guesses_costs = false;    // The times of its models are guesses until SetModel.
+  // While the process may dump core, its runtime answers a fault by aborting, and not by an error.
+  bool aborts_to_dump_core = false;
 };
 
 struct DeviceInfo {
@@ -33,6 +36,8 @@ struct DeviceInfo {
   // Why those are not the fastest kernels, if these failed the self-test. Otherwise empty.
   std::string fallback_reason;
   Capabilities capabilities;
+  // A setting of the host that will slow the device, and how to change it. Otherwise empty.
+  std::string host_warning;
 };
 
 enum class Memory {
@@ -59,7 +64,8 @@ enum class Direction { kToDevice, kToHost };
 // One of the small kernels that every backend builds from the same source.
 enum class PortableKernel : int32_t;
 
-// A point in a stream. Must not outlive its device.
+// A point in a stream. Must not outlive its device, nor be waited for or asked about once the
+// stream that it was recorded on is destroyed: HIP would read freed memory.
 class Event {
  public:
   virtual ~Event() = default;
@@ -90,6 +96,9 @@ class Device {
   // `workers * group_queries` nor `group_queries` falls as `max_queries` grows.
   virtual KernelModel Model(const RowLayout& layout, Precision precision,
                             int32_t max_queries) const = 0;
+  // Gives one of those kernels other times. Only a device that has `guesses_costs` takes them.
+  virtual void SetModel(const RowLayout& /*layout*/, Precision /*precision*/,
+                        const KernelModel& /*model*/) {}
 
   // Switches for good to slow kernels that use no special instruction; plans made before are void.
   // False if the device has none, or runs them already.
