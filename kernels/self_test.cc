@@ -19,6 +19,8 @@ constexpr int32_t kRows = 768;
 constexpr int32_t kFewRows = 40;
 constexpr int32_t kTokens = 2;
 constexpr int32_t kMaxQueries = 128;
+// Of each token's last 64 rows, about half are hidden where the case asks for it.
+constexpr uint64_t kHidden[kTokens] = {0xc3a5'96f0'0ff1'5a6c, 0x9e37'79b9'7f4a'7c16};
 
 struct Case {
   Precision precision;
@@ -27,6 +29,7 @@ struct Case {
   int32_t splits;
   int32_t items;  // All alike, so that one reference serves.
   OutputType output_type = OutputType::kBf16;
+  bool hides = false;
 };
 
 std::vector<float> NormalRows(int32_t rows, RowShape shape) {
@@ -89,11 +92,11 @@ class Trial {
     reference::Answer expected;
     for (int32_t token = 0; token < kTokens; ++token) {
       const size_t token_bytes = static_cast<size_t>(heads) * layout_.query_bytes();
-      const reference::Answer answer = reference::Attend(
+      const reference::Answer answer = reference::AttendUnhidden(
           reference::Decode(DType::kBf16,
                             std::span(query_).subspan(token * token_bytes, token_bytes)),
           std::span(rows_).first(static_cast<size_t>(visible[token]) * layout_.key_width),
-          SoftmaxScale(test.precision), layout_);
+          test.hides ? kHidden[token] : 0, SoftmaxScale(test.precision), layout_);
       expected.output.insert(expected.output.end(), answer.output.begin(), answer.output.end());
       expected.lse.insert(expected.lse.end(), answer.lse.begin(), answer.lse.end());
     }
@@ -192,6 +195,8 @@ class Trial {
     MLA_ASSIGN_OR_RETURN(const UploadedPlan uploaded, UploadPlan(device_, plan, layout_));
     MLA_ASSIGN_OR_RETURN(const Buffer query, Upload(device_, Repeated(own_query, test.items)));
     MLA_ASSIGN_OR_RETURN(const Buffer seen, Upload(device_, Repeated(visible, test.items)));
+    MLA_ASSIGN_OR_RETURN(const Buffer hidden,
+                         Upload(device_, Repeated<uint64_t>(kHidden, test.items)));
     MLA_ASSIGN_OR_RETURN(const Buffer output, AllocatePoisoned(device_, output_bytes));
     MLA_ASSIGN_OR_RETURN(const Buffer lse, AllocatePoisoned(device_, lse_bytes));
     MLA_RETURN_IF_ERROR(
@@ -204,7 +209,8 @@ class Trial {
                                           .output_type = test.output_type,
                                           .heads = test.queries / kTokens,
                                           .softmax_scale = SoftmaxScale(test.precision),
-                                          .precision = test.precision}));
+                                          .precision = test.precision,
+                                          .hidden = test.hides ? As<uint64_t>(hidden) : nullptr}));
     Results results;
     MLA_ASSIGN_OR_RETURN(results.output, Download<uint8_t>(device_, output.get(), output_bytes));
     MLA_ASSIGN_OR_RETURN(results.lse, Download<uint8_t>(device_, lse.get(), lse_bytes));
@@ -224,8 +230,9 @@ class Trial {
   Buffer table_;
 };
 
-// One pass of each kernel, long enough to wrap its ring of tiles, and at the default precision one
-// split run of each, and two short ones with float32 outputs.
+// One pass of each kernel, long enough to wrap its ring of tiles, with hidden rows if the device
+// has them. At the default precision also one split run of each, and two short ones with float32
+// outputs.
 std::vector<Case> CasesFor(const Device& device, const RowLayout& layout, Precision precision) {
   std::vector<Case> cases;
   std::optional<KernelModel> last;
@@ -238,8 +245,9 @@ std::vector<Case> CasesFor(const Device& device, const RowLayout& layout, Precis
     last = model;
     const int32_t rows = std::clamp(5 * model.tile_rows - 3, 125, kRows);
     // Races show only when the whole GPU is busy. The model finds them by other means, and slowly.
-    const int32_t items = device.info().capabilities.simulated ? 1 : model.workers + 1;
-    cases.push_back({precision, queries, rows, 1, items});
+    const Capabilities& can = device.info().capabilities;
+    const int32_t items = can.simulated ? 1 : model.workers + 1;
+    cases.push_back({precision, queries, rows, 1, items, OutputType::kBf16, can.hides_rows});
     if (precision != Precision::kDefault) continue;
     cases.push_back({precision, queries, rows / 2, 3, 1});
     for (const int32_t splits : {1, 2}) {

@@ -6,7 +6,9 @@
 // queries it costs 17,408 multiply-adds, so arithmetic is the limit on all but AMX.
 //
 // There are no masks. A tile ends wherever some query's visible rows end, and that query's result
-// is written there and then, so that no later row can touch it, not even as NaN times zero.
+// is written there and then, so that no later row can touch it, not even as NaN times zero. A tile
+// also ends wherever some query's hidden rows begin or end. The sums of the queries that must not
+// see a tile are set aside before it, and put back after it.
 #pragma once
 
 #include "kernels/cpu/chores.h"
@@ -33,6 +35,20 @@ class SplitPass {
   // Lines listed at a time, as vectors. The last may overhang.
   static constexpr int kListBatch = 8;
 
+  // A query's entries of AttendArgs::visible and hidden.
+  struct View {
+    int32_t visible;
+    uint64_t hidden;
+
+    bool Hides(int row) const {
+      const int bit = visible - 1 - row;
+      return bit >= 0 && bit < 64 && (hidden >> bit & 1) != 0;
+    }
+    int FirstHidden() const {
+      return hidden == 0 ? std::numeric_limits<int>::max() : visible - 64 + __builtin_clzll(hidden);
+    }
+  };
+
   // Leaves the arrays uninitialised.
   SplitPass(const AttendArgs& args, const Split& split) : args_(args), split_(split) {}
 
@@ -47,7 +63,8 @@ class SplitPass {
       Locate(split_.map, end, next_end, slots_[turn ^ 1]);
       Prefetcher prefetcher = ListLines(
           slots_[turn ^ 1], end < next_end ? next_end - end : LocateNextSplit(slots_[turn ^ 1]));
-      AttendTile(slots_[turn], end - begin, prefetcher);
+      if (SetAside(begin)) AttendTile(slots_[turn], end - begin, prefetcher);
+      PutBack(begin);
       while (prefetcher.next != prefetcher.last) prefetcher.Step();
       if (end - lap_begin_ >= kLapRows) EndLap(end);
       FinishQueries(end);
@@ -69,8 +86,10 @@ class SplitPass {
       panel.to_log2[lane] = args_.softmax_scale * std::numbers::log2e_v<float> *
                             (args_.query_scales == nullptr ? 1 : args_.query_scales[index]);
       panel.count = lane + 1;
-      row_ends_[q] =
-          std::clamp(args_.visible[index / args_.heads], split_.row_begin, split_.row_end);
+      const int64_t token = index / args_.heads;
+      views_[q] = {args_.visible[token], args_.hidden == nullptr ? 0 : args_.hidden[token]};
+      row_ends_[q] = std::clamp(views_[q].visible, split_.row_begin, split_.row_end);
+      first_hidden_ = std::min(first_hidden_, views_[q].FirstHidden());
     } else {
       std::memset(elements, 0, sizeof(elements));
       panel.to_log2[lane] = 0;
@@ -91,7 +110,43 @@ class SplitPass {
       const int left = std::min(row_ends_[q] - begin, int{Isa::kTileRows});
       if (left > 0 && (rows == 0 || left < rows)) rows = left;
     }
-    return begin + rows;
+    const int end = begin + rows;
+    for (int row = std::max(begin + 1, first_hidden_); row < end; ++row) {
+      for (int q = 0; q < split_.query_count; ++q) {
+        if (views_[q].Hides(row) != views_[q].Hides(begin)) return row;
+      }
+    }
+    return end;
+  }
+
+  // Keeps the sums of the queries from which `row` is hidden. Returns whether any query sees it.
+  bool SetAside(int row) {
+    if (row < first_hidden_) return true;
+    bool seen = false;
+    for (int q = 0; q < split_.query_count; ++q) {
+      if (views_[q].Hides(row)) {
+        CopySums(set_aside_, panels_, q);
+      } else {
+        seen = seen || row < row_ends_[q];
+      }
+    }
+    return seen;
+  }
+
+  void PutBack(int row) {
+    for (int q = 0; row >= first_hidden_ && q < split_.query_count; ++q) {
+      if (views_[q].Hides(row)) CopySums(panels_, set_aside_, q);
+    }
+  }
+
+  // Those of query `q`, between arrays of Panel and of Carry.
+  template <typename To, typename From>
+  static void CopySums(To* to, const From* from, int q) {
+    const int p = q / kPanelQueries;
+    const int lane = q % kPanelQueries;
+    std::memcpy(to[p].output[lane], from[p].output[lane], kValueWidth * sizeof(float));
+    to[p].largest[lane] = from[p].largest[lane];
+    to[p].total[lane] = from[p].total[lane];
   }
 
   void Locate(RowMap map, int begin, int end, int64_t* slots) const {
@@ -275,12 +330,9 @@ class SplitPass {
   void EndLap(int row) {
     for (int q = 0; q < split_.query_count; ++q) {
       TakeCarry(q);
+      CopySums(carries_, panels_, q);
       Panel<Isa>& panel = panels_[q / kPanelQueries];
-      Carry<Isa>& carry = carries_[q / kPanelQueries];
       const int lane = q % kPanelQueries;
-      std::memcpy(carry.output[lane], panel.output[lane], sizeof(carry.output[lane]));
-      carry.largest[lane] = panel.largest[lane];
-      carry.total[lane] = panel.total[lane];
       std::memset(panel.output[lane], 0, sizeof(panel.output[lane]));
       panel.total[lane] = 0;
     }
@@ -294,7 +346,7 @@ class SplitPass {
       TakeCarry(q);
       const Panel<Isa>& panel = panels_[q / kPanelQueries];
       const int lane = q % kPanelQueries;
-      const float inverse = row_end == split_.row_begin ? 0 : 1 / panel.total[lane];
+      const float inverse = panel.total[lane] == 0 ? 0 : 1 / panel.total[lane];
       Result<kValueWidth> result;
       result.largest = panel.largest[lane];
       result.total = panel.total[lane];
@@ -321,11 +373,14 @@ class SplitPass {
   int lap_begin_ = split_.row_begin;
   int sample_rows_ = 8;  // Of the next tile.
   bool outliers_ = false;
+  int first_hidden_ = std::numeric_limits<int>::max();  // From any of the queries.
   int row_ends_[Isa::kGroupQueries];
+  View views_[Isa::kGroupQueries];
   int64_t slots_[2][Isa::kTileRows];  // Of this tile and the next.
   const uint8_t*
       lines_[Isa::kTileRows * DataBytes(DType::kBf16, kKeyWidth) / kLineBytes + kListBatch];
   Carry<Isa> carries_[Isa::kGroupQueries / kPanelQueries];
+  Carry<Isa> set_aside_[Isa::kGroupQueries / kPanelQueries];
 };
 
 template <typename Base, template <typename> typename Products, RowShape kShape>

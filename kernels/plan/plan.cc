@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <numeric>
+#include <queue>
 
 // Workers are taken in *gangs*. The members of a gang get the same rows for different groups of one
 // item's queries, so they read them at the same time and memory delivers them once. With one group
@@ -59,14 +60,17 @@ Integer CeilDivide(Integer a, Integer b) {
   return a > 0 && a <= b ? 1 : (a + b - 1) / b;
 }
 
-std::vector<Job> ListJobs(std::span<const PlanItem> items, const KernelModel& model,
-                          int32_t gang_size) {
+int32_t TilesOf(int32_t rows, const KernelModel& model) {
   const int tile_shift = std::countr_zero(static_cast<uint32_t>(model.tile_rows));
+  return static_cast<int32_t>((rows + (model.tile_rows - 1L)) >> tile_shift);
+}
+
+std::vector<Job> ListJobs(std::span<const PlanItem> items, const KernelModel& model,
+                          int32_t gang_size, int32_t query_begin = 0) {
   std::vector<Job> jobs;
   jobs.reserve(items.size());
-  int32_t query_begin = 0;
   for (int32_t i = 0; i < std::ssize(items); ++i) {
-    const auto tiles = static_cast<int32_t>((items[i].rows + (model.tile_rows - 1L)) >> tile_shift);
+    const int32_t tiles = TilesOf(items[i].rows, model);
     for (int32_t group = 0; group * model.group_queries < items[i].queries; group += gang_size) {
       jobs.emplace_back() = {i, query_begin, group, tiles};
     }
@@ -97,8 +101,8 @@ class PlanWriter {
         plan_(plan),
         last_(static_cast<size_t>(gangs) * gang_size, kNoSplit) {
     static_cast<PlanCounts&>(plan) = {.worker_count = gangs * gang_size,
-                                      .group_queries = model.group_queries};
-    for (const PlanItem& item : items) plan.max_queries = std::max(plan.max_queries, item.queries);
+                                      .group_queries = model.group_queries,
+                                      .max_queries = MaxQueries(items)};
     plan.splits.resize(plan.worker_count);
     plan.merges.clear();
   }
@@ -292,7 +296,65 @@ class Dealer {
   const int64_t split_;  // The ticks to start and finish one.
 };
 
+// The tiles of each split of a batch-invariant plan. The last may have fewer, or even none.
+int32_t InvariantTiles(int32_t tiles, const KernelModel& model) {
+  return std::max(TilesOf(model.invariant_rows, model), CeilDivide(tiles, kMaxInvariantSplits));
+}
+
+int32_t InvariantPieces(int32_t tiles, const KernelModel& model) {
+  return std::clamp(CeilDivide(tiles, TilesOf(model.invariant_rows, model)), 1,
+                    kMaxInvariantSplits);
+}
+
+// The pieces are given, so all that is left to choose is who gets each: the gang with the least
+// work so far. Neighbouring tokens' pieces thereby run side by side, and share their rows.
+void PlanInvariantLaunch(std::span<const PlanItem> items, int32_t query_begin,
+                         const KernelModel& model, Plan& plan) {
+  const int32_t gang_size = GangSize(items, model);
+  const std::vector<Job> jobs = ListJobs(items, model, gang_size, query_begin);
+  int64_t pieces = 0;
+  for (const Job& job : jobs) pieces += InvariantPieces(job.tiles, model);
+  const auto gangs = static_cast<int32_t>(std::min<int64_t>(pieces, model.workers / gang_size));
+
+  using Gang = std::pair<int64_t, int32_t>;  // Its load in nanoseconds, and its index.
+  std::priority_queue<Gang, std::vector<Gang>, std::greater<>> idlest;
+  for (int32_t gang = 0; gang < gangs; ++gang) idlest.emplace(0, gang);
+  PlanWriter writer(items, model, gangs, gang_size, plan);
+  for (const Job& job : jobs) {
+    const int32_t each = InvariantTiles(job.tiles, model);
+    const int32_t count = InvariantPieces(job.tiles, model);
+    for (int32_t i = 0; i < count; ++i) {
+      const auto [load, gang] = idlest.top();
+      const Piece piece = {gang, std::min(i * each, job.tiles), std::min((i + 1) * each, job.tiles),
+                           i, count};
+      writer.Add(job, piece);
+      idlest.pop();
+      // No piece is free, or a gang might get none.
+      const int64_t tiles = piece.tile_end - piece.tile_begin;
+      idlest.emplace(load + std::max(model.split_ns, 1) + tiles * model.tile_ns, gang);
+    }
+  }
+  plan.max_split_count = kInvariantSplitHint;
+}
+
 }  // namespace
+
+void AppendItems(RowMap map, std::span<const int32_t> visible, int32_t heads, PlanMode mode,
+                 std::vector<PlanItem>& items) {
+  // A full run has a multiple of 128 queries, so that it leaves no kernel's group half empty.
+  const size_t run = mode == PlanMode::kBatchInvariant ? 1 : heads % 2 == 0 ? 64 : 128;
+  while (!visible.empty()) {
+    const std::span<const int32_t> tokens = visible.first(std::min(run, visible.size()));
+    items.push_back({map, std::ranges::max(tokens), static_cast<int32_t>(tokens.size()) * heads});
+    visible = visible.subspan(tokens.size());
+  }
+}
+
+int32_t MaxQueries(std::span<const PlanItem> items) {
+  int32_t most = 0;
+  for (const PlanItem& item : items) most = std::max(most, item.queries);
+  return most;
+}
 
 void PlanSplits(std::span<const PlanItem> items, const KernelModel& model, Plan& plan) {
   if (items.empty()) {
@@ -303,6 +365,29 @@ void PlanSplits(std::span<const PlanItem> items, const KernelModel& model, Plan&
   const Deal deal = dealer.Cheapest();
   PlanWriter writer(items, model, deal.gangs, dealer.gang_size(), plan);
   dealer.Run(deal.cuts, deal.capacity, writer);
+}
+
+int32_t InvariantSplitCount(int32_t rows, const KernelModel& model) {
+  return InvariantPieces(TilesOf(rows, model), model);
+}
+
+void PlanInvariantSplits(std::span<const PlanItem> items, const KernelModel& model,
+                         std::vector<Plan>& launches, int32_t max_partials) {
+  size_t count = 0;
+  for (int32_t query_begin = 0; !items.empty(); ++count) {
+    size_t taken = 0;
+    int32_t queries = 0;
+    for (int64_t partials = 0; taken < items.size(); queries += items[taken++].queries) {
+      const int32_t splits = InvariantSplitCount(items[taken].rows, model);
+      if (splits > 1) partials += int64_t{splits} * items[taken].queries;
+      if (taken > 0 && partials > max_partials) break;
+    }
+    if (count == launches.size()) launches.emplace_back();
+    PlanInvariantLaunch(items.first(taken), query_begin, model, launches[count]);
+    items = items.subspan(taken);
+    query_begin += queries;
+  }
+  launches.resize(count);
 }
 
 void PlanFixedSplits(std::span<const PlanItem> items, const KernelModel& model, int32_t split_count,

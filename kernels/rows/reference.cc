@@ -134,6 +134,17 @@ Answer Attend(std::span<const double> queries, size_t length,
   return answer;
 }
 
+Answer AttendUnhidden(std::span<const double> queries, std::span<const double> rows,
+                      uint64_t hidden, double softmax_scale, RowShape shape) {
+  std::vector<const double*> seen;
+  const size_t length = rows.size() / shape.key_width;
+  for (size_t row = 0; row < length; ++row) {
+    const size_t bit = length - 1 - row;
+    if (bit >= 64 || (hidden >> bit & 1) == 0) seen.push_back(&rows[row * shape.key_width]);
+  }
+  return Attend(queries, seen.size(), [&](size_t i) { return seen[i]; }, softmax_scale, shape);
+}
+
 double RelativeError(std::span<const double> actual, std::span<const double> expected) {
   if (actual.size() != expected.size()) return kInfinity;
   double difference = 0;

@@ -37,6 +37,10 @@ Answer Attend(std::span<const double> queries, size_t length,
               const std::function<const double*(size_t)>& row_at, double softmax_scale,
               RowShape shape = kDefaultShape);
 
+// The same without the rows that `hidden` names: its bit i stands for row `length - 1 - i`.
+Answer AttendUnhidden(std::span<const double> queries, std::span<const double> rows,
+                      uint64_t hidden, double softmax_scale, RowShape shape = kDefaultShape);
+
 // |actual - expected| / |expected| in the L2 norm. 0 if the two are equal; infinite if either holds
 // a NaN or the sizes differ, so that a plain comparison with a bound fails.
 double RelativeError(std::span<const double> actual, std::span<const double> expected);

@@ -233,6 +233,28 @@ TEST_P(CpuAttendTest, NanReachesExactlyTheTokensThatSeeIt) {
   }
 }
 
+// Every second row is hidden from one token, and a run that holds a NaN from the other.
+TEST_P(CpuAttendTest, AHiddenRowLeavesNoTraceEvenAsNan) {
+  std::vector<float> rows = Normal(150);
+  rows[140 * kRowValues + 7] = NAN;
+  for (const int heads : {3, 20}) {
+    const test::Item item = {.rows = EncodeRows(format_, rows),
+                             .query = Normal(3 * heads),
+                             .visible = {150, 149, 3},
+                             .hidden = {0xaaaa'aaaa'aaaa'aaaa, 0xff'ffff'fff0, 0b111}};
+    EXPECT_TRUE(test::SolvesAccurately(*device_, {format_, heads, {item}})) << heads << " heads";
+  }
+}
+
+// With large pages, bf16 rows are multiplied where they lie; with small ones, they are copied.
+TEST_P(CpuAttendTest, BitsDoNotDependOnThePageSize) {
+  test::Problem problem = {format_, 16, {test::NormalItem(format_, 150, 16, 1, 1)}};
+  problem.output_type = OutputType::kF32;
+  const reference::Answer on_large_pages = *test::Solve(*device_, problem);
+  problem.page_tokens = 2;
+  EXPECT_TRUE(test::Solve(*device_, problem)->output == on_large_pages.output);
+}
+
 // The sets that this machine has meet a million rows in tests/kernels. For the others, this is as
 // many as their emulation affords.
 TEST(EmulatedSets, ASinkDoesNotSwallowALongContext) {

@@ -41,7 +41,7 @@ class Accuracy : public DeviceTest {
   std::vector<Precision> Precisions() const {
     using enum Precision;
     if (device_->info().capabilities.asynchronous) return {kDefault, kBf16, kFp8, kMxfp4};
-    if (GetParam().backend == "cpu" || GetParam().kernels == "plain") return {kDefault};
+    if (!HasPrecisions()) return {kDefault};
     switch (format()) {
       case KvFormat::kBf16:
         return {kDefault, kBf16};

@@ -62,6 +62,11 @@ class DeviceTest : public ::testing::TestWithParam<Target> {
 
   static KvFormat format() { return GetParam().format; }
 
+  // Whether a call's precision can select another kernel.
+  static bool HasPrecisions() {
+    return GetParam().backend != "cpu" && GetParam().kernels != "plain";
+  }
+
   // A size that suits the device's speed.
   static int Sized(int simulated, int cpu, int gpu) {
     const std::string& backend = GetParam().backend;

@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <map>
+#include <numeric>
 #include <random>
 
 namespace mla {
@@ -44,7 +45,8 @@ std::vector<int64_t> RowsByWorker(const Plan& plan) {
 }
 
 // Every row of every group is covered once, and every partial is written once and merged once.
-void ExpectSound(const Plan& plan, const std::vector<PlanItem>& items, const KernelModel& model) {
+void ExpectSound(const Plan& plan, std::span<const PlanItem> items, const KernelModel& model,
+                 int32_t query = 0, PlanMode mode = PlanMode::kFastest) {
   ASSERT_GE(plan.worker_count, 1);
   ASSERT_LE(plan.worker_count, model.workers);
   std::map<int32_t, std::vector<Split>> groups;
@@ -60,7 +62,6 @@ void ExpectSound(const Plan& plan, const std::vector<PlanItem>& items, const Ker
   size_t merges = 0;
   int32_t partials = 0;
   int32_t most_splits = 0;
-  int32_t query = 0;
   for (const PlanItem& item : items) {
     for (const int32_t end = query + item.queries; query < end;) {
       std::vector<Split> splits = std::move(groups[query]);
@@ -94,7 +95,7 @@ void ExpectSound(const Plan& plan, const std::vector<PlanItem>& items, const Ker
   EXPECT_TRUE(groups.empty());
   EXPECT_EQ(merges, plan.merges.size());
   EXPECT_EQ(partials, plan.partial_count);
-  EXPECT_EQ(most_splits, plan.max_split_count);
+  EXPECT_EQ(plan.max_split_count, mode == PlanMode::kFastest ? most_splits : kInvariantSplitHint);
 }
 
 TEST(Planner, RandomBatchesOnRandomDevicesAreSound) {
@@ -156,6 +157,77 @@ TEST(Planner, GivesAnItemsGroupsTheSameRowsAtTheSameTime) {
     const Split& second = plan.splits[worker + 1];
     EXPECT_EQ(std::tuple(first.row_begin, first.row_end, first.query_begin + 16),
               std::tuple(second.row_begin, second.row_end, second.query_begin));
+  }
+}
+
+std::vector<PlanItem> CausalItems(int32_t history, int32_t tokens, int32_t heads, PlanMode mode) {
+  std::vector<int32_t> visible(tokens);
+  std::iota(visible.begin(), visible.end(), history + 1);
+  std::vector<PlanItem> items;
+  AppendItems({}, visible, heads, mode, items);
+  return items;
+}
+
+TEST(Planner, KeepsUpToSixtyFourTokensTogether) {
+  EXPECT_EQ(CausalItems(100, 64, 16, PlanMode::kFastest), (std::vector<PlanItem>{{{}, 164, 1024}}));
+}
+
+TEST(Planner, ALongCausalItemCostsHalf) {
+  KernelModel model = kGpu;
+  model.group_queries = 64;
+  for (const int32_t heads : {5, 16, 128}) {
+    const std::vector<PlanItem> items = CausalItems(0, 8192, heads, PlanMode::kFastest);
+    const Plan plan = PlanFor(items, model);
+    ASSERT_NO_FATAL_FAILURE(ExpectSound(plan, items, model));
+    EXPECT_LE(plan.partial_count, MaxPartials(model));
+    const int64_t unmasked =
+        std::ranges::max(RowsByWorker(PlanFor({{{}, 8192, 8192 * heads}}, model)));
+    EXPECT_LE(std::ranges::max(RowsByWorker(plan)), 0.53 * unmasked) << heads << " heads";
+  }
+}
+
+// Where a token's first group is cut.
+std::vector<int32_t> CutsOf(const Plan& plan, int32_t query) {
+  std::vector<int32_t> ends;
+  for (const Split& split : plan.splits) {
+    if (split.query_begin == query) ends.push_back(split.row_end);
+  }
+  std::ranges::sort(ends);
+  return ends;
+}
+
+TEST(Planner, AnInvariantPlanCutsATokenAsIfItWereAloneOnAnotherDevice) {
+  std::vector<Plan> launches;
+  std::vector<Plan> alone;
+  for (uint32_t seed = 0; seed < 300; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    KernelModel model = kGpu;
+    model.group_queries = 16 << random() % 3;
+    KernelModel other = model;
+    other.workers = 1 + random() % 300;
+    other.tile_ns = random() % 3000;
+    other.split_ns = random() % 2 * 9000;
+    const int32_t heads = 1 + random() % kMaxHeads;
+    std::vector<int32_t> lengths(1 + random() % 40);
+    for (int32_t& rows : lengths) rows = random() >> (1 + random() % 31);
+    const std::vector<PlanItem> items = ItemsOf(lengths, heads);
+    const int32_t max_partials = kMaxInvariantSplits * heads << random() % 4;
+    PlanInvariantSplits(items, other, launches, max_partials);
+
+    size_t first = 0;
+    for (const Plan& plan : launches) {
+      const size_t end =
+          std::ranges::max(plan.splits, {}, &Split::query_begin).query_begin / heads + 1;
+      ASSERT_NO_FATAL_FAILURE(ExpectSound(plan, std::span(items).subspan(first, end - first), other,
+                                          first * heads, PlanMode::kBatchInvariant));
+      ASSERT_LE(plan.partial_count, max_partials);
+      for (; first < end; ++first) {
+        PlanInvariantSplits({&items[first], 1}, model, alone);
+        ASSERT_EQ(CutsOf(plan, first * heads), CutsOf(alone.at(0), 0));
+      }
+    }
+    ASSERT_EQ(first, items.size());
   }
 }
 

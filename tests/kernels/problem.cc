@@ -105,6 +105,31 @@ void Extend(std::vector<T>& to, const std::vector<T>& more) {
   to.insert(to.end(), more.begin(), more.end());
 }
 
+std::vector<Plan> PlanLaunches(const Problem& problem, std::span<const PlanItem> items,
+                               KernelModel model) {
+  std::vector<Plan> launches(1);
+  if (problem.mode == PlanMode::kBatchInvariant) {
+    if (problem.invariant_rows > 0) model.invariant_rows = problem.invariant_rows;
+    PlanInvariantSplits(items, model, launches, problem.max_partials);
+  } else if (problem.fixed_splits > 0) {
+    PlanFixedSplits(items, model, problem.fixed_splits, launches[0]);
+  } else {
+    PlanSplits(items, model, launches[0]);
+  }
+  if (problem.split_hint > 0) launches[0].max_split_count = problem.split_hint;
+  return launches;
+}
+
+absl::Status Launch(Device& device, const Plan& plan, AttendArgs args) {
+  MLA_ASSIGN_OR_RETURN(const Buffer splits, Upload(device, plan.splits));
+  MLA_ASSIGN_OR_RETURN(const Buffer merges, Upload(device, plan.merges));
+  Guarded scratch;
+  MLA_RETURN_IF_ERROR(scratch.Allocate(device, ScratchBytes(args.cache.layout, plan)));
+  args.plan = {plan, As<Split>(splits), As<Merge>(merges), scratch.data<float>()};
+  MLA_RETURN_IF_ERROR(device.Attend(device.stream(), args));
+  return scratch.Read(device).status();
+}
+
 // Attention over the first `visible` rows of an item with a page order. Each page is attended once,
 // and then weighed by how often it is seen.
 reference::Answer AttendRepeatedPages(const Problem& problem, const Item& item, int32_t visible,
@@ -173,54 +198,48 @@ absl::StatusOr<reference::Answer> Solve(Device& device, const Problem& problem) 
   std::vector<PlanItem> items;
   std::vector<float> query;
   std::vector<int32_t> visible;
-  int32_t max_queries = 0;
-  for (const Item& item : problem.items) {
-    const int32_t queries = item.visible.size() * problem.heads;
-    items.push_back({image.maps[items.size()], std::ranges::max(item.visible), queries});
-    max_queries = std::max(max_queries, queries);
+  std::vector<uint64_t> hidden;
+  bool hides = false;
+  for (size_t i = 0; i < problem.items.size(); ++i) {
+    const Item& item = problem.items[i];
+    AppendItems(image.maps[i], item.visible, problem.heads, problem.mode, items);
     Extend(query, item.query);
     Extend(visible, item.visible);
+    Extend(hidden, item.hidden);
+    hidden.resize(visible.size());
+    hides = hides || !item.hidden.empty();
   }
-  const KernelModel model = device.Model(image.layout, problem.precision, max_queries);
-  Plan plan;
-  if (problem.fixed_splits > 0) {
-    PlanFixedSplits(items, model, problem.fixed_splits, plan);
-  } else {
-    PlanSplits(items, model, plan);
-  }
+  const std::vector<Plan> launches = PlanLaunches(
+      problem, items, device.Model(image.layout, problem.precision, MaxQueries(items)));
 
   MLA_ASSIGN_OR_RETURN(const Buffer rows, Upload(device, image.rows));
   MLA_ASSIGN_OR_RETURN(const Buffer scales, Upload(device, image.scales));
   MLA_ASSIGN_OR_RETURN(const Buffer page_table, Upload(device, image.page_table));
-  MLA_ASSIGN_OR_RETURN(const Buffer splits, Upload(device, plan.splits));
-  MLA_ASSIGN_OR_RETURN(const Buffer merges, Upload(device, plan.merges));
   MLA_ASSIGN_OR_RETURN(const Buffer queries,
                        Upload(device, EncodeRows(KvFormat::kBf16, query).data));
   MLA_ASSIGN_OR_RETURN(const Buffer query_scales, Upload(device, problem.query_scales));
   MLA_ASSIGN_OR_RETURN(const Buffer visible_rows, Upload(device, visible));
+  MLA_ASSIGN_OR_RETURN(const Buffer hidden_rows, Upload(device, hidden));
   const size_t count = query.size() / kRowValues;
-  Guarded output, lse, scratch;
+  Guarded output, lse;
   MLA_RETURN_IF_ERROR(
       output.Allocate(device, count * image.layout.output_bytes(problem.output_type)));
   MLA_RETURN_IF_ERROR(lse.Allocate(device, count * sizeof(float)));
-  MLA_RETURN_IF_ERROR(scratch.Allocate(device, ScratchBytes(image.layout, plan)));
-  if (problem.split_hint > 0) plan.max_split_count = problem.split_hint;
 
   const bool paged = problem.page_tokens > 0;
-  MLA_RETURN_IF_ERROR(device.Attend(
-      device.stream(),
-      {.cache = {rows.get(), scales.get(), paged ? As<int32_t>(page_table) : nullptr, image.layout},
-       .plan = {plan, As<Split>(splits), As<Merge>(merges), scratch.data<float>()},
-       .query = As<uint16_t>(queries),
-       .query_scales = problem.query_scales.empty() ? nullptr : As<float>(query_scales),
-       .visible = As<int32_t>(visible_rows),
-       .output = output.data<void>(),
-       .lse = lse.data<float>(),
-       .output_type = problem.output_type,
-       .heads = problem.heads,
-       .softmax_scale = problem.softmax_scale,
-       .precision = problem.precision}));
-  MLA_RETURN_IF_ERROR(scratch.Read(device).status());
+  const AttendArgs args = {
+      .cache = {rows.get(), scales.get(), paged ? As<int32_t>(page_table) : nullptr, image.layout},
+      .query = As<uint16_t>(queries),
+      .query_scales = problem.query_scales.empty() ? nullptr : As<float>(query_scales),
+      .visible = As<int32_t>(visible_rows),
+      .output = output.data<void>(),
+      .lse = lse.data<float>(),
+      .output_type = problem.output_type,
+      .heads = problem.heads,
+      .softmax_scale = problem.softmax_scale,
+      .precision = problem.precision,
+      .hidden = hides ? As<uint64_t>(hidden_rows) : nullptr};
+  for (const Plan& plan : launches) MLA_RETURN_IF_ERROR(Launch(device, plan, args));
   MLA_ASSIGN_OR_RETURN(const std::vector<uint8_t> output_bytes, output.Read(device));
   MLA_ASSIGN_OR_RETURN(const std::vector<uint8_t> lse_bytes, lse.Read(device));
   return reference::Answer{reference::Decode(ToDType(problem.output_type), output_bytes),
@@ -244,8 +263,9 @@ reference::Answer Expected(const Problem& problem) {
       const size_t visible = item.visible[token];
       const reference::Answer answer =
           item.page_order.empty()
-              ? reference::Attend(queries, std::span(rows).first(visible * kRowValues),
-                                  problem.softmax_scale)
+              ? reference::AttendUnhidden(queries, std::span(rows).first(visible * kRowValues),
+                                          item.hidden.empty() ? 0 : item.hidden[token],
+                                          problem.softmax_scale)
               : AttendRepeatedPages(problem, item, item.visible[token], queries, rows);
       Extend(all.output, answer.output);
       Extend(all.lse, answer.lse);

@@ -1,4 +1,4 @@
-// Runs one attention launch in hostile surroundings, and judges it against the reference.
+// Runs one batch of attention in hostile surroundings, and judges it against the reference.
 #pragma once
 
 #include <gtest/gtest.h>
@@ -24,6 +24,7 @@ struct Item {
   std::vector<int32_t> visible;  // [tokens]
   // If not empty, the sequence is these pages of `rows`, each as often as it is listed.
   std::vector<int32_t> page_order;
+  std::vector<uint64_t> hidden;  // [tokens], or empty. Not with a page order.
 };
 
 // N(0,1) rows and queries under the causal rule.
@@ -45,6 +46,9 @@ struct Problem {
   bool one_scale = false;     // The first fp8 scale serves every row.
   int32_t fixed_splits = 0;   // 0 leaves it to the planner.
   int32_t split_hint = 0;     // Replaces max_split_count, unless 0.
+  PlanMode mode = PlanMode::kFastest;
+  int32_t max_partials = kInvariantPartials;  // Of each launch of a batch-invariant plan.
+  int32_t invariant_rows = 0;                 // Replaces the model's, unless 0.
 };
 
 // Pages are shuffled; unused rows, scales and scratch are NaN; the page table has wild entries

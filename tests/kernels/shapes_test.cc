@@ -40,7 +40,7 @@ TEST_P(Shapes, HeadCounts) {
 TEST_P(Shapes, QueryTokensThatDifferByItem) {
   for (const int heads : {1, 3, 9, Sized(2, 16, 16), Sized(4, 40, 128)}) {
     Problem problem{format(), heads};
-    for (int tokens = 1; tokens <= kMaxQueryTokens; ++tokens) {
+    for (int tokens = 1; tokens <= 8; ++tokens) {
       // Some have fewer rows than tokens, and some have a tile's edge among their last rows.
       const int length = tokens % 3 == 0 ? tokens - 2 : tokens % 3 == 1 ? 66 : 20;
       problem.items.push_back(NormalItem(format(), length, heads, tokens, tokens));
@@ -49,9 +49,15 @@ TEST_P(Shapes, QueryTokensThatDifferByItem) {
   }
 }
 
-TEST_P(Shapes, TheMostQueriesThatAnItemCanHave) {
-  EXPECT_TRUE(
-      SolvesAccurately(*device_, WithLengths({Sized(10, 200, 1500)}, kMaxHeads, kMaxQueryTokens)));
+TEST_P(Shapes, SeveralTokensOfTheMostHeads) {
+  EXPECT_TRUE(SolvesAccurately(*device_, WithLengths({Sized(10, 200, 1500)}, kMaxHeads, 8)));
+}
+
+TEST_P(Shapes, ALongCausalItemBesideADecode) {
+  Problem problem = WithLengths({70}, Sized(2, 3, 6));
+  const int tokens = Sized(67, 270, 1500);
+  problem.items.push_back(NormalItem(format(), tokens + 9, problem.heads, tokens, 1));
+  EXPECT_TRUE(SolvesAccurately(*device_, problem));
 }
 
 TEST_P(Shapes, VisibleRowsInAnyOrder) {

@@ -47,7 +47,9 @@ inline KernelModel CostModel(const RowLayout& layout, Precision precision, int m
           .memory_tile_ns = static_cast<float>(kTileRows * layout.row_bytes()) / bytes_per_ns,
           .split_ns = 40 * queries,
           .merge_ns = queries == 16 ? 1500 : 3000,  // Only the narrowest has the reduce beside it.
-          .partial_ns = 0.4f * static_cast<float>(queries)};
+          .partial_ns = 0.4f * static_cast<float>(queries),
+          // By these costs, the sizes that lose least on the standard and the wide shapes.
+          .invariant_rows = queries == kWideQueries ? 2048 : 16 * queries};
 }
 
 }  // namespace mla::sm90
