@@ -15,13 +15,14 @@ target_link_libraries(mla_client
   PUBLIC mla_proto absl::status absl::statusor
   PRIVATE absl::cleanup absl::cord absl::strings OpenSSL::Crypto "$<BUILD_INTERFACE:mla_options>")
 
-mla_library(mla_client_files SOURCES cli/npy.cc cli/output_file.cc
-            DEPS absl::cleanup absl::status absl::statusor absl::strings)
+mla_library(mla_client_files
+  SOURCES cli/npy.cc cli/output_file.cc cli/safetensors.cc cli/stored_tensor.cc cli/tensor_file.cc
+  DEPS absl::cleanup absl::status absl::statusor absl::strings nlohmann_json::nlohmann_json)
 mla_library(mla_client_flags SOURCES cli/flags.cc DEPS mla_client CLI11::CLI11)
 target_compile_options(mla_client_flags PRIVATE -O0)  # CLI11 is slow to optimise, and runs once.
 mla_program(mla-client
   SOURCES cli/admin.cc cli/bench.cc cli/bench_caller.cc cli/decode.cc cli/interrupt.cc cli/main.cc
-          cli/report.cc cli/sequences.cc
+          cli/report.cc cli/result_files.cc cli/sequences.cc
   DEPS mla_client mla_client_files mla_client_flags mla_reference absl::str_format
        absl::synchronization nlohmann_json::nlohmann_json Threads::Threads)
 mla_link_grpc_statically(mla-client)

@@ -1,4 +1,4 @@
-// What mla-client does for a server's operator: drain and list.
+// What mla-client does for a server's operator: drain, list and release.
 #pragma once
 
 #include <chrono>
@@ -24,5 +24,22 @@ absl::Status WaitUntilDrained(const Client& client, std::chrono::milliseconds pa
 absl::StatusOr<std::vector<v1::SequenceSummary>> ListAll(const Client& client,
                                                          const std::string& prefix,
                                                          const std::stop_token& stop);
+
+struct ReleaseOptions {
+  std::vector<std::string> ids;  // If there are none, the next two choose.
+  std::string prefix;
+  int idle_seconds = 0;  // At least.
+  bool dry_run = false;
+};
+
+struct Released {
+  std::vector<v1::SequenceSummary> sequences;  // As they were listed.
+  absl::Status outcome;                        // A failure leaves the rest alone.
+};
+
+// Releases the chosen sequences, whoever owns them. An id that the server lacks is NOT_FOUND, and
+// then none is released.
+Released ReleaseChosen(const Client& client, const ReleaseOptions& options,
+                       const std::stop_token& stop);
 
 }  // namespace mla::cli

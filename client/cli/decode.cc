@@ -2,15 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
-#include <filesystem>
-#include <memory>
-#include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "client/cli/npy.h"
-#include "client/cli/output_file.h"
+#include "client/cli/result_files.h"
 #include "client/cli/sequences.h"
+#include "client/cli/tensor_file.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/rows/format.h"
 
@@ -18,8 +15,8 @@ namespace mla::cli {
 namespace {
 
 struct Inputs {
-  NpyFile query;
-  NpyFile rows;
+  TensorFile query;
+  TensorFile rows;
   int64_t batch = 1;
   int64_t tokens = 1;  // Query tokens of each sequence.
   int64_t heads = 0;
@@ -35,8 +32,10 @@ int64_t LengthOf(const Shape& rows) {
 
 absl::StatusOr<Inputs> OpenInputs(const DecodeOptions& options) {
   Inputs inputs;
-  MLA_ASSIGN_OR_RETURN(inputs.query, NpyFile::Open(options.query_path));
-  MLA_ASSIGN_OR_RETURN(inputs.rows, NpyFile::Open(options.rows_path));
+  MLA_ASSIGN_OR_RETURN(inputs.query,
+                       TensorFile::Open(options.query_path, {options.query_tensor, "query"}));
+  MLA_ASSIGN_OR_RETURN(inputs.rows,
+                       TensorFile::Open(options.rows_path, {options.rows_tensor, "rows"}));
 
   const Shape& query = inputs.query.shape();
   const size_t rank = query.size();
@@ -65,74 +64,14 @@ absl::StatusOr<Inputs> OpenInputs(const DecodeOptions& options) {
   return inputs;
 }
 
-absl::Status CheckOutputsAreDistinct(const DecodeOptions& options) {
-  const std::pair<const char*, std::string> files[] = {{"--query", options.query_path},
-                                                       {"--rows", options.rows_path},
-                                                       {"--output", options.output_path},
-                                                       {"--lse", options.lse_path}};
-  const auto resolve = [](const std::string& path) {
-    std::error_code error;
-    return std::filesystem::weakly_canonical(std::filesystem::absolute(path, error), error);
-  };
-  for (const auto* output : {&files[2], &files[3]}) {
-    const std::filesystem::path path = resolve(output->second);
-    for (const auto* other = files; other != output && !path.empty(); ++other) {
-      if (path != resolve(other->second)) continue;
-      return absl::InvalidArgumentError(
-          absl::StrCat(output->first, " and ", other->first, " are both ", output->second));
-    }
-  }
-  return absl::OkStatus();
-}
-
-absl::StatusOr<v1::Tensor> ReadTensor(const NpyFile& file, int64_t first, int64_t count) {
+absl::StatusOr<v1::Tensor> ReadTensor(const TensorFile& file, int64_t first, int64_t count) {
   v1::Tensor tensor;
-  tensor.set_dtype(file.is_float16() ? v1::DTYPE_F16 : v1::DTYPE_F32);
+  tensor.set_dtype(file.type() == ValueType::kBf16  ? v1::DTYPE_BF16
+                   : file.type() == ValueType::kF16 ? v1::DTYPE_F16
+                                                    : v1::DTYPE_F32);
   MLA_ASSIGN_OR_RETURN(*tensor.mutable_data(), file.ReadRows(first, count));
   return tensor;
 }
-
-// The output file, and the log-sum-exp file if there is one.
-class ResultFiles {
- public:
-  absl::Status Open(const DecodeOptions& options, Shape query_shape) {
-    query_shape.back() = kLatentValues;
-    MLA_RETURN_IF_ERROR(Add(options.output_path, query_shape));
-    query_shape.pop_back();
-    return options.lse_path.empty() ? absl::OkStatus() : Add(options.lse_path, query_shape);
-  }
-
-  bool has_lse() const { return files_.size() > 1; }
-
-  // `queries` is the call's tokens times its heads.
-  absl::Status Append(const v1::DecodeResponse& response, int64_t queries) {
-    MLA_RETURN_IF_ERROR(Append(*files_[0], response.output(), queries * kLatentValues));
-    return has_lse() ? Append(*files_[1], response.lse(), queries) : absl::OkStatus();
-  }
-
-  absl::Status Commit() {
-    for (const auto& file : files_) MLA_RETURN_IF_ERROR(file->Flush());
-    for (const auto& file : files_) MLA_RETURN_IF_ERROR(file->Commit());
-    return absl::OkStatus();
-  }
-
- private:
-  absl::Status Add(const std::string& path, const Shape& shape) {
-    MLA_ASSIGN_OR_RETURN(auto file, OutputFile::Create(path));
-    return files_.emplace_back(std::move(file))->Write(Float32NpyHeader(shape));
-  }
-
-  static absl::Status Append(OutputFile& file, const v1::Tensor& tensor, size_t expected) {
-    MLA_ASSIGN_OR_RETURN(const std::vector<float> values, ToFloats(tensor));
-    if (values.size() != expected) {
-      return absl::InternalError(
-          absl::StrCat("the server sent ", values.size(), " values, expected ", expected));
-    }
-    return file.Write({reinterpret_cast<const char*>(values.data()), expected * sizeof(float)});
-  }
-
-  std::vector<std::unique_ptr<OutputFile>> files_;
-};
 
 // Adds items for query tokens [begin, end), each of which sees the rows up to its own.
 void AddCausalItems(v1::DecodeRequest& request, const std::string& id, const Inputs& inputs,
@@ -169,7 +108,7 @@ absl::Status DecodeSequence(ResultFiles& results, const Client& client, const In
     request.set_softmax_scale(options.softmax_scale);
     request.set_precision(options.precision);
     request.set_output_dtype(options.output_dtype);
-    request.set_return_lse(results.has_lse());
+    request.set_return_lse(!options.lse_path.empty());
     AddCausalItems(request, id, inputs, begin, end, tokens_per_item);
     MLA_ASSIGN_OR_RETURN(
         *request.mutable_query(),
@@ -189,7 +128,6 @@ absl::Status DecodeFiles(const std::string& target, const ClientOptions& client_
                                                    ", expected a finite number above 0"));
   }
   MLA_ASSIGN_OR_RETURN(const Inputs inputs, OpenInputs(options));
-  MLA_RETURN_IF_ERROR(CheckOutputsAreDistinct(options));
   ResultFiles results;
   MLA_RETURN_IF_ERROR(results.Open(options, inputs.query.shape()));
 

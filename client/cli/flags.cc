@@ -15,6 +15,8 @@ namespace mla::cli {
 namespace {
 
 constexpr int kUsageExit = 2;
+// No variable sets these, so that one meant for `list` cannot free a sequence.
+constexpr const char* kChoosingGroup = "Which sequences (no variables)";
 
 // With the values that Flags holds in another form.
 struct Parsed : Flags {
@@ -32,12 +34,13 @@ void ReadVariables(const CLI::App& app, CLI::App& command) {
   for (CLI::Option* option : command.get_options()) {
     const std::string& name = option->get_single_name();
     if (name == "help" || (name == "target" && app.count("--target") > 0)) continue;
-    option->envname(VariableOfFlag(name));
+    if (option->get_group() != kChoosingGroup) option->envname(VariableOfFlag(name));
   }
 }
 
-void AddCount(CLI::App& app, const char* name, int& count, const char* help, int least = 1) {
-  app.add_option(name, count, help)
+CLI::Option* AddCount(CLI::App& app, const char* name, int& count, const char* help,
+                      int least = 1) {
+  return app.add_option(name, count, help)
       ->capture_default_str()
       ->check(CLI::Range(least, std::numeric_limits<int>::max()).description(""));
 }
@@ -60,6 +63,30 @@ CLI::App& AddCommand(CLI::App& app, Parsed& flags, const char* name, const char*
   return command;
 }
 
+void DeclareRelease(CLI::App& release, Parsed& flags) {
+  CLI::Option* ids = release.add_option("ids", flags.release.ids, "Sequences to release");
+  // A script's unset variable must not choose every sequence.
+  const auto not_empty = [](const std::string& text) { return text.empty() ? "it is empty" : ""; };
+  CLI::Option* prefix =
+      release.add_option("--prefix", flags.release.prefix, "Those whose ids start with this")
+          ->check(not_empty);
+  CLI::Option* idle = AddCount(release, "--idle-seconds", flags.release.idle_seconds,
+                               "Those that no call has named for this long")
+                          ->default_str("");
+  CLI::Option* all =
+      release.add_flag("--all")->description("Every sequence")->disable_flag_override();
+  ids->excludes(prefix, idle, all);
+  all->excludes(prefix, idle);
+  for (CLI::Option* option : {ids, prefix, idle, all}) option->group(kChoosingGroup);
+  release.callback([=] {
+    if (ids->empty() && prefix->empty() && idle->empty() && all->empty()) {
+      throw CLI::RequiredError("An id, --prefix, --idle-seconds or --all");
+    }
+  });
+  release.add_flag("--dry-run", flags.release.dry_run, "Show them, and release none");
+  release.add_flag("--json", flags.json, "Print one JSON object");
+}
+
 void DeclareFlags(CLI::App& app, Parsed& flags) {
   app.set_version_flag("--version", "mla-client " MLA_VERSION);
   app.require_subcommand(0, 1);
@@ -79,7 +106,9 @@ void DeclareFlags(CLI::App& app, Parsed& flags) {
   list.add_option("--prefix", flags.prefix, "Only those whose ids start with this");
   list.add_flag("--json", flags.json, "Print one JSON object");
 
-  CLI::App& decode = AddCommand(app, flags, "decode", "Attend from .npy files to .npy files");
+  DeclareRelease(AddCommand(app, flags, "release", "Free sequences, whoever owns them"), flags);
+
+  CLI::App& decode = AddCommand(app, flags, "decode", "Attend, with .npy or .safetensors files");
   decode
       .add_option("--query", flags.decode.query_path,
                   "(heads, 576), (tokens, heads, 576) or (batch, tokens, heads, 576). Tokens are "
@@ -89,11 +118,18 @@ void DeclareFlags(CLI::App& app, Parsed& flags) {
       .add_option("--rows", flags.decode.rows_path,
                   "(length, 576) or (length, 1, 576), after the batch axis if the query has one")
       ->required();
+  decode.add_option("--query-tensor", flags.decode.query_tensor,
+                    "Its name in a .safetensors file [query, or the only one]");
+  decode.add_option("--rows-tensor", flags.decode.rows_tensor,
+                    "Their name in a .safetensors file [rows, or the only one]");
   decode
       .add_option("--softmax-scale", flags.decode.softmax_scale,
                   "The model's own; DeepSeek-V3's is 0.135234")
       ->required();
-  decode.add_option("--output", flags.decode.output_path, "float32 (..., heads, 512)")->required();
+  decode
+      .add_option("--output", flags.decode.output_path,
+                  "(..., heads, 512): a .safetensors of --output-dtype, or else a float32 .npy")
+      ->required();
   decode.add_option("--lse", flags.decode.lse_path, "Also the log-sum-exp: float32 (..., heads)");
   decode.add_option("--precision", flags.precision, "How coarsely the server may round")
       ->capture_default_str()

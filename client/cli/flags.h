@@ -4,6 +4,7 @@
 #include <string>
 #include <variant>
 
+#include "client/cli/admin.h"
 #include "client/cli/bench.h"
 #include "client/cli/decode.h"
 
@@ -18,6 +19,7 @@ struct Flags {
   bool wait = false;
   bool resume = false;
   std::string prefix;
+  ReleaseOptions release;
   DecodeOptions decode;
   BenchOptions bench;
 };

@@ -17,7 +17,8 @@ mla_test(client_test
                  workspace.cc
          DEPS mla_client mla_client_files mla_server_process
          SLOW *AThousandInterrupts* CommandTest.Decodes* TransportTest.Bench*)
-target_compile_definitions(client_test PRIVATE MLA_PYTHON="${python}")
+target_compile_definitions(client_test PRIVATE MLA_PYTHON="${python}"
+  MLA_TEST_VENV_PYTHON="${PROJECT_SOURCE_DIR}/.venv-test/bin/python")
 add_dependencies(client_test mla-client mla-server)
 
 # Apart from the library, which needs gRPC, so that it can run under TSan.

@@ -164,6 +164,48 @@ assert ids == sorted(map(str, range(1001))) + ["odd\n\x1b[2J\x9b"], ids
   EXPECT_TRUE(client_->ReleaseSequence(odd).ok());
 }
 
+TEST_F(CommandTest, ReleaseFreesOnlyWhatIsChosen) {
+  v1::CreateSequenceRequest owned;
+  owned.set_owner(7);
+  for (const char* id : {"a", "ab", "b1", "b2", "-c", "d", "e"}) {
+    owned.set_sequence_id(id);
+    ASSERT_TRUE(client_->CreateSequence(owned).ok());
+    ASSERT_TRUE(client_->ReservePages(id, 1).ok());
+  }
+  const auto left = [&] {
+    std::string ids;
+    const v1::ListSequencesResponse listing = client_->ListSequences({}).value();
+    for (const auto& sequence : listing.sequences()) ids += sequence.sequence_id() + " ";
+    return ids;
+  };
+  const auto release = [&](std::vector<std::string> words) {
+    words.insert(words.begin(), {"env", "MLA_PREFIX=a", "MLA_ALL=1", "MLA_IDS=d",
+                                 Command("", {})[0], "release", "--target=" + server_->address()});
+    return Finish(Spawn(words));
+  };
+  const std::vector<std::string> mistakes[] = {{},
+                                               {"--prefix="},
+                                               {"--idle-seconds="},
+                                               {"--idle-seconds=0"},
+                                               {"--all=false"},
+                                               {"a", "--all"}};
+  for (const auto& words : mistakes) EXPECT_EQ(release(words).exit_code, 2);
+  ExpectFailure({"release", "a", "b"}, R"(there is no sequence "b", so none was released)");
+  ExpectFailure({"release", ""}, R"(there is no sequence "")");
+  EXPECT_THAT(release({"--all", "--dry-run"}).out, HasSubstr(R"("ab")"));
+  EXPECT_EQ(release({"--idle-seconds=3600", "--json"}).out, "{\"sequences\":[]}\n");
+  EXPECT_EQ(left(), "-c a ab b1 b2 d e ");
+
+  EXPECT_THAT(release({"--json", "--", "a", "-c", "a"}).out, HasSubstr(R"("sequence_id":"-c")"));
+  EXPECT_EQ(release({"--prefix=b"}).exit_code, 0);
+  EXPECT_EQ(left(), "ab d e ");
+  std::this_thread::sleep_for(std::chrono::seconds(1));
+  EXPECT_EQ(release({"--prefix=d", "--idle-seconds=1"}).exit_code, 0);
+  EXPECT_EQ(left(), "ab e ");
+  EXPECT_EQ(release({"--all"}).exit_code, 0);
+  EXPECT_EQ(left(), "");
+}
+
 TEST_F(CommandTest, AnAbsentServerIsNamedAtOnce) {
   Save("(1, 576)", "(1, 576)");
   for (std::vector<std::string> words : {Decode(), {"info"}, {"bench"}, {"health"}}) {
@@ -193,6 +235,41 @@ TEST_F(CommandTest, DecodesWithFloat32OutputsAndAtBf16Precision) {
   EXPECT_TRUE(Python(kPrelude + ("check()\nassert " + finer_than_bf16)));
   decode_with("--precision=bf16");
   EXPECT_TRUE(Python(kPrelude + ("check(0.02)\nassert not " + finer_than_bf16)));
+}
+
+TEST_F(CommandTest, DecodesSafetensorsAndBfloat16) {
+  if (!UsePythonWith("safetensors")) GTEST_SKIP() << "No safetensors: run scripts/test";
+  const std::string prelude = kPrelude + std::string(R"(
+from ml_dtypes import bfloat16
+from safetensors.numpy import load_file, save_file
+)");
+  Save("(2, 3, 4, 576)", "(2, 70, 576)");
+  ASSERT_TRUE(Python(prelude + R"(
+q, rows = (np.load(name + ".npy").astype(bfloat16) for name in ("q", "rows"))
+save_file({"query": q, "layer.0": rows, "layer.1": rows[:1]}, "in.safetensors")
+np.save("bf16.npy", rows)
+)"));
+  const std::vector<std::string> runs[] = {
+      {"--rows=in.safetensors", "--rows-tensor=layer.0", "--output=both.safetensors",
+       "--lse=./both.safetensors"},
+      {"--rows=bf16.npy", "--output=out.safetensors", "--lse=lse.safetensors",
+       "--output-dtype=f32"}};
+  for (std::vector<std::string> words : runs) {
+    words.insert(words.begin(), {"decode", "--query=in.safetensors", "--softmax-scale=0.1"});
+    const Outcome outcome = Call(words);
+    ASSERT_EQ(outcome.exit_code, 0) << outcome.err;
+  }
+  EXPECT_TRUE(Python(prelude + R"(
+apart = load_file("out.safetensors") | load_file("lse.safetensors")
+for results, dtype in ((load_file("both.safetensors"), bfloat16), (apart, np.float32)):
+    assert {name: array.dtype for name, array in results.items()} == {"output": dtype, "lse": "f4"}
+    np.save("out", results["output"].astype("f4"))
+    np.save("lse", results["lse"])
+    check()
+)"));
+  ExpectFailure({"decode", "--query=in.safetensors", "--rows=rows.npy", "--output=in.safetensors",
+                 "--softmax-scale=1"},
+                "--output and --query are both");
 }
 
 TEST_F(CommandTest, DecodesLongFilesInPieces) {

@@ -61,9 +61,14 @@ std::vector<std::string> Workspace::Command(const std::string& target,
 testing::AssertionResult Workspace::Python(const std::string& code) const {
   // MLA_PYTHON in the environment serves a host that the tests were carried to.
   const char* python = std::getenv("MLA_PYTHON");
-  if (python == nullptr) python = MLA_PYTHON;
+  if (python == nullptr) python = python_.c_str();
   const Outcome outcome = Finish(Spawn({python, "-c", "import numpy as np\n" + code}));
   return testing::AssertionResult(outcome.exit_code == 0) << outcome.err;
+}
+
+bool Workspace::UsePythonWith(const std::string& package) {
+  if (std::filesystem::exists(MLA_TEST_VENV_PYTHON)) python_ = MLA_TEST_VENV_PYTHON;
+  return Python("import " + package);
 }
 
 std::string Workspace::ReadFile(const std::filesystem::path& path) {

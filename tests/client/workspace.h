@@ -35,12 +35,15 @@ class Workspace : public testing::Test {
 
   // Runs `code` with numpy imported as np. Succeeds if it raises nothing.
   testing::AssertionResult Python(const std::string& code) const;
+  // Makes Python() use the environment that scripts/test makes. False unless that has `package`.
+  bool UsePythonWith(const std::string& package);
 
   static std::string ReadFile(const std::filesystem::path& path);
   static void WriteFile(const std::filesystem::path& path, const std::string& bytes);
   static std::vector<std::string> FileNames();
 
  private:
+  std::string python_ = MLA_PYTHON;
   std::filesystem::path previous_;
   std::filesystem::path folder_;
 };

@@ -1,10 +1,12 @@
-// What users type and save: .npy files, both programs' flags, and token files.
+// What users type and save: files of tensors, both programs' flags, and token files.
+#include <algorithm>
 #include <bit>
 #include <iostream>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
 #include "client/cli/flags.h"
-#include "client/cli/npy.h"
+#include "client/cli/tensor_file.h"
 #include "server/cache/cache_layout.h"
 #include "server/flags.h"
 #include "tests/fuzz/fuzz.h"
@@ -53,28 +55,40 @@ void ParseClientFlags(std::vector<std::string> arguments) {
           "every count is within its limits");
 }
 
+// Most inputs are a header's text, which gets the right start and some data: 48 bytes are what the
+// dictionary's .safetensors headers describe.
+std::string Framed(std::string_view input) {
+  const std::string length = {static_cast<char>(input.size()),
+                              static_cast<char>(input.size() >> 8)};
+  const std::string text(input);
+  if (input.starts_with("{\""))
+    return length + std::string(6, '\0') + text + std::string(48, '\x7f');
+  if (!input.starts_with('{')) return text;
+  return std::string("\x93NUMPY\x01\x00", 8) + length + text + std::string(4096, '\x7f');
+}
+
 }  // namespace
 
 void Npy(std::string_view input) {
-  // Most inputs are a header's text, which gets the right magic and length, and some data.
-  std::string file(input);
-  if (input.starts_with('{')) {
-    file = std::string("\x93NUMPY\x01\x00", 8) + static_cast<char>(input.size()) +
-           static_cast<char>(input.size() >> 8) + file + std::string(4096, '\x7f');
+  const std::string file = Framed(input);
+  const cli::TensorChoice choice = {.usual_name = "rows"};
+  const absl::StatusOr<cli::StoredTensor> stored = cli::ParseTensorFile(file, choice);
+  if (!stored.ok()) {
+    return Require(std::ranges::all_of(stored.status().message(), absl::ascii_isprint),
+                   "no byte of a file reaches the terminal as a control character");
   }
-  const absl::StatusOr<cli::NpyHeader> header = cli::ParseNpy(file);
-  if (!header.ok()) return;
   double values = 1;
-  for (const int64_t extent : header->shape) values *= static_cast<double>(extent);
-  Require(values * header->value_bytes <= static_cast<double>(file.size() - header->data_offset),
+  for (const int64_t extent : stored->shape) values *= static_cast<double>(extent);
+  Require(stored->data_offset <= file.size() &&
+              values * ValueBytes(stored->type) <=
+                  static_cast<double>(file.size() - stored->data_offset),
           "the file has all that its header promises");
-  if (values == 0 || header->shape.empty()) return;
-  const absl::StatusOr<cli::NpyFile> opened = cli::NpyFile::Open(FileWith(file));
+  if (values == 0 || stored->shape.empty()) return;
+  const absl::StatusOr<cli::TensorFile> opened = cli::TensorFile::Open(FileWith(file), choice);
   Require(opened.ok(), "a file that parses opens");
-  const auto rows = opened->ReadRows(0, static_cast<int64_t>(values) / header->shape.back());
-  Require(
-      !rows.ok() || static_cast<double>(rows->size()) == values * (opened->is_float16() ? 2 : 4),
-      "all its values are read");
+  const auto rows = opened->ReadRows(0, static_cast<int64_t>(values) / stored->shape.back());
+  Require(!rows.ok() || static_cast<double>(rows->size()) == values * ValueBytes(opened->type()),
+          "all its values are read");
 }
 
 // Each line is a flag's number and its value, or else any argument at all. Or the input is a token
