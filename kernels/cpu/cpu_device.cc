@@ -12,6 +12,8 @@
 #include "kernels/base/status_macros.h"
 #include "kernels/cpu/merge.h"
 #include "kernels/cpu/thread_pool.h"
+#include "kernels/portable/catalog.h"
+#include "kernels/portable/host.h"
 #include "kernels/rows/host_rows.h"
 
 namespace mla::cpu {
@@ -195,6 +197,16 @@ class CpuDevice final : public Device {
       const Merge& merge = args.plan.merges[i / args.plan.group_queries];
       const int query = i % args.plan.group_queries;
       if (query < merge.query_count) MergeQuery(args, merge, query);
+    });
+    return absl::OkStatus();
+  }
+
+  absl::Status RunPortable(Stream /*stream*/, PortableKernel kernel, int32_t blocks,
+                           const void* args) override {
+    portable::WithKernel(kernel, [&]<typename Kernel>() {
+      ForEach(blocks, /*grain=*/32, [&](int block) {
+        portable::RunOnHost<Kernel>(block, *static_cast<const typename Kernel::Args*>(args));
+      });
     });
     return absl::OkStatus();
   }

@@ -9,6 +9,7 @@
 #include "kernels/base/status_macros.h"
 #include "kernels/cuda/sm90/cost_model.h"
 #include "kernels/cuda/sm90/launch.h"
+#include "kernels/cuda/sm90/portable.h"
 
 namespace mla::sm90 {
 namespace {
@@ -208,6 +209,11 @@ class CudaDevice final : public Device {
                  "launch attention"));
     if (args.plan.merge_count == 0) return absl::OkStatus();
     return MLA_CUDA(LaunchReduce(Native(stream), args, multiprocessors_), "launch the reduce");
+  }
+
+  absl::Status RunPortable(Stream stream, PortableKernel kernel, int32_t blocks,
+                           const void* args) override {
+    return MLA_CUDA(LaunchPortable(Native(stream), kernel, blocks, args), "launch a kernel");
   }
 
   absl::Status StreamRead(Stream stream, const void* from, size_t bytes) override {

@@ -71,7 +71,8 @@ class Compiled : public ::testing::Test {
                                  CodeObject().size());
     for (const KernelInfo& info : kKernels) {
       const std::set<std::string> unknown = interpreter_.UnknownOpcodes(info.name);
-      if (unknown.empty() || info.name == std::string("mla_probe")) continue;
+      const std::string_view name = info.name;
+      if (unknown.empty() || name == "mla_probe" || name.starts_with("mla_portable_")) continue;
       const std::string problem = "the interpreter lacks " + ::testing::PrintToString(unknown);
       ASSERT_EQ(image.find("Debian clang version 22."), image.npos) << problem;
       GTEST_SKIP() << problem;

@@ -7,6 +7,7 @@
 #include "kernels/args.h"
 #include "kernels/hip/gfx950/probes.h"
 #include "kernels/hip/gfx950/shape.h"
+#include "kernels/portable/catalog.h"
 
 // X(name, rows, precision, panels). Each takes AttendArgs.
 #define MLA_GFX950_ATTENTION_KERNELS(X)                     \
@@ -33,7 +34,12 @@
   X(mla_update_table, UpdateTable, UpdateTableArgs, kLanes, 0)             \
   X(mla_locate_rows, LocateRows, LocateRowsArgs, kCopyThreads, 0)          \
   X(mla_stream_read, StreamRead, StreamArgs, kLanes, kStreamBytes)         \
-  X(mla_probe, RunProbe, ProbeArgs, kLanes, kProbeLdsBytes)
+  X(mla_probe, RunProbe, ProbeArgs, kLanes, kProbeLdsBytes)                \
+  MLA_PORTABLE_KERNELS(MLA_GFX950_PORTABLE_KERNEL, X)
+
+#define MLA_GFX950_PORTABLE_KERNEL(kernel, X)                                     \
+  X(mla_portable_##kernel, RunPortable<portable::kernel>, portable::kernel::Args, \
+    portable::kernel::kThreads, sizeof(portable::kernel::Notes))
 
 namespace mla::gfx950 {
 

@@ -76,6 +76,14 @@ absl::Status Gfx950Device::Attend(Stream stream, const AttendArgs& args) {
                 &reduce);
 }
 
+absl::Status Gfx950Device::RunPortable(Stream stream, PortableKernel kernel, int32_t blocks,
+                                       const void* args) {
+#define MLA_PORTABLE_ENTRY(name, ...) Kernel::mla_portable_##name,
+  constexpr Kernel kEntries[] = {MLA_PORTABLE_KERNELS(MLA_PORTABLE_ENTRY)};
+#undef MLA_PORTABLE_ENTRY
+  return Launch(stream, kEntries[static_cast<int>(kernel)], blocks, args);
+}
+
 absl::Status Gfx950Device::StreamRead(Stream stream, const void* from, size_t bytes) {
   if (bytes < kChunkBytes) return absl::OkStatus();
   const StreamArgs args = {static_cast<const uint8_t*>(from), static_cast<int64_t>(bytes)};

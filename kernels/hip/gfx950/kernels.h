@@ -4,6 +4,7 @@
 #include "kernels/hip/gfx950/attend.h"
 #include "kernels/hip/gfx950/catalog.h"
 #include "kernels/hip/gfx950/plain.h"
+#include "kernels/hip/gfx950/portable.h"
 #include "kernels/hip/gfx950/probe.h"
 #include "kernels/hip/gfx950/reduce.h"
 #include "kernels/hip/gfx950/rows.h"

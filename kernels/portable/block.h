@@ -1,0 +1,63 @@
+// What a portable kernel is written against. Compiles as host code and as device code.
+//
+// A kernel is a struct with `Args`, `Notes`, `kThreads` and a static `Run(block, args, notes)`.
+// `Notes` is memory that a block's threads share, and starts uninitialised. The kernel is a series
+// of *phases*, each a call of ForEach that all of a block's threads make.
+//
+// A backend's Block has index(), thread(), threads() and Meet(), after which every thread sees all
+// that the others wrote. On the host a block has one thread.
+#pragma once
+
+#include <stdint.h>
+
+#if defined(__CUDACC__)
+#define MLA_PORTABLE __device__ inline
+#elif defined(__HIP_DEVICE_COMPILE__)
+#define MLA_PORTABLE __attribute__((device, always_inline)) inline
+#else
+#define MLA_PORTABLE inline
+#endif
+
+namespace mla::portable {
+
+// Calls `visit` with each of [0, count), in no order.
+template <typename Block, typename Visit>
+MLA_PORTABLE void ForEach(const Block& block, int32_t count, const Visit& visit) {
+  for (int32_t i = block.thread(); i < count; i += block.threads()) visit(i);
+  block.Meet();
+}
+
+template <typename T>
+constexpr T Min(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <typename T>
+constexpr T Max(T a, T b) {
+  return a > b ? a : b;
+}
+
+// Neither is negative.
+template <typename T>
+constexpr T DivideUp(T a, T b) {
+  return (a + b - 1) / b;
+}
+
+// Whether `value` is in [0, limit).
+constexpr bool IsBelow(int32_t value, int32_t limit) {
+  return static_cast<uint32_t>(value) < static_cast<uint32_t>(limit);
+}
+
+// Callers count rows as `page * page_tokens + offset`, whatever lies between the pages.
+constexpr int32_t SlotOfRow(int32_t row, int32_t page_tokens, int32_t page_stride) {
+  if (page_stride == page_tokens) return row;
+  return row / page_tokens * page_stride + row % page_tokens;
+}
+
+// Values that are loaded or stored at once.
+template <typename T, int kCount>
+struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Vector {
+  T values[kCount];
+};
+
+}  // namespace mla::portable

@@ -1,0 +1,138 @@
+// The kernels that make a step's plan from tables in device memory.
+//
+// Attention only ever sees the plan's own page table, whose entries are all inside the cache. A
+// token that names anything else reads the cache's first page instead, and its queries get a scale
+// of NaN, so that its output cannot pass for an answer.
+#pragma once
+
+#include "kernels/portable/deal.h"
+#include "kernels/rows/codec.h"
+
+namespace mla::portable {
+
+// What attention reads of a plan, beside its splits and merges.
+struct StepTables {
+  int32_t* page_table;
+  int32_t* visible;     // [tokens]
+  float* query_scales;  // [queries]
+};
+
+constexpr float ScaleUnless(bool wrong) { return wrong ? FloatOf(kNanBits) : 1; }
+
+// If the launch `deals`, its first block does. Each other block fills in an item's tables. A
+// caller's page becomes `page_parts` of the kernels' pages, which are a power of two long.
+struct PlanStep {
+  static constexpr int kThreads = 512;
+
+  struct Args {
+    DealArgs deal;
+    StepTables to;
+    const int32_t* block_table;   // [items, table_stride]
+    const int32_t* visible_rows;  // [tokens], or null.
+    int32_t table_stride;
+    int32_t pages;       // In the cache.
+    int32_t page_parts;  // Part k of page p is the kernels' page `p * page_pitch + k`.
+    int32_t page_pitch;
+    int32_t part_shift;
+    int32_t item_tokens;
+    int32_t causal;
+    int32_t deals;
+  };
+
+  union Notes {
+    DealNotes deal;
+    bool wrong;
+  };
+
+  template <typename Block>
+  static MLA_PORTABLE void Run(const Block& block, const Args& args, Notes& notes) {
+    const int32_t item = block.index() - args.deals;
+    if (item < 0) return Dealer(args.deal, notes.deal).Run(block);
+    const int32_t rows = args.deal.RowsOf(item);
+    const bool right_length = args.deal.HasRightLength(item);
+    ForEach(block, 1, [&](int) { notes.wrong = !right_length; });
+
+    ForEach(block, DivideUp(rows, 1 << args.part_shift), [&](int32_t part) {
+      const int32_t page =
+          args.block_table[int64_t{item} * args.table_stride + part / args.page_parts];
+      const bool inside = IsBelow(page, args.pages);
+      if (!inside) notes.wrong = true;
+      args.to.page_table[item * args.deal.row_entries + part] =
+          inside ? page * args.page_pitch + part % args.page_parts : 0;
+    });
+    ForEach(block, args.item_tokens, [&](int32_t i) {
+      const int32_t token = item * args.item_tokens + i;
+      const int32_t later = args.causal && right_length ? args.item_tokens - 1 - i : 0;
+      const int32_t visible = args.visible_rows != nullptr && right_length
+                                  ? args.visible_rows[token]
+                                  : Max(rows - later, 0);
+      const bool inside = IsBelow(visible, rows + 1);
+      if (!inside) notes.wrong = true;
+      args.to.visible[token] = inside ? visible : rows;
+    });
+    ForEach(block, args.deal.item_queries, [&](int32_t i) {
+      args.to.query_scales[item * args.deal.item_queries + i] = ScaleUnless(notes.wrong);
+    });
+  }
+};
+
+// A block for each token: turns its list into a table of one-token pages, in order and without the
+// entries that are -1. The token is then an item whose length is in `visible`.
+struct CompactLists {
+  static constexpr int kThreads = 128;
+
+  struct Args {
+    StepTables to;
+    const int32_t* lists;    // [tokens, list_stride] of `page * page_tokens + offset`.
+    const int32_t* lengths;  // [tokens / item_tokens]: how many entries count. Null means all.
+    int32_t list_stride;
+    int32_t list_entries;
+    int32_t item_tokens;
+    int32_t heads;
+    int32_t rows;  // In the cache.
+    int32_t page_tokens;
+    int32_t page_stride;
+  };
+
+  struct Notes {
+    int32_t kept[kThreads];  // Of each run of entries.
+    bool wrong;
+  };
+
+  template <typename Block>
+  static MLA_PORTABLE void Run(const Block& block, const Args& args, Notes& notes) {
+    const int32_t token = block.index();
+    const int32_t* list = args.lists + int64_t{token} * args.list_stride;
+    const int32_t length =
+        args.lengths == nullptr ? args.list_entries : args.lengths[token / args.item_tokens];
+    const bool right_length = IsBelow(length, args.list_entries + 1);
+    const int32_t entries = right_length ? length : 1;
+    const int32_t each = DivideUp(entries, kThreads);
+    const auto entry = [&](int32_t i) { return right_length ? list[i] : args.rows; };
+
+    ForEach(block, kThreads, [&](int run) {
+      if (run == 0) notes.wrong = false;
+      int32_t kept = 0;
+      for (int32_t i = run * each; i < Min(entries, (run + 1) * each); ++i) kept += entry(i) != -1;
+      notes.kept[run] = kept;
+    });
+    ForEach(block, kThreads, [&](int run) {
+      int32_t kept = 0;
+      for (int before = 0; before < run; ++before) kept += notes.kept[before];
+      for (int32_t i = run * each; i < Min(entries, (run + 1) * each); ++i) {
+        const int32_t row = entry(i);
+        if (row == -1) continue;
+        const bool inside = IsBelow(row, args.rows);
+        if (!inside) notes.wrong = true;
+        args.to.page_table[token * args.list_entries + kept++] =
+            inside ? SlotOfRow(row, args.page_tokens, args.page_stride) : 0;
+      }
+      if (run == kThreads - 1) args.to.visible[token] = kept;
+    });
+    ForEach(block, args.heads, [&](int32_t head) {
+      args.to.query_scales[token * args.heads + head] = ScaleUnless(notes.wrong);
+    });
+  }
+};
+
+}  // namespace mla::portable
