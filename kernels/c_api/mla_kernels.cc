@@ -6,7 +6,10 @@
 #include <new>
 
 #include "kernels/base/status_macros.h"
+#include "kernels/c_api/checks.h"
 #include "kernels/c_api/handles.h"
+#include "kernels/c_api/step.h"
+#include "kernels/c_api/write_rows.h"
 #include "kernels/self_test.h"
 
 namespace mla::c_api {
@@ -42,8 +45,7 @@ mla_status Guard(const Call& call) {
 }
 
 // There is no fallback to slower kernels, as in the server: it would void the device's other plans.
-absl::Status TestOnce(SharedDevice& shared, const mla_plan_options& options) {
-  const RowLayout layout = LayoutOf(options);
+absl::Status TestOnce(SharedDevice& shared, const RowLayout& layout) {
   if (!shared.device->info().capabilities.needs_self_test ||
       shared.tested_formats.contains(layout.format)) {
     return absl::OkStatus();
@@ -53,11 +55,26 @@ absl::Status TestOnce(SharedDevice& shared, const mla_plan_options& options) {
   return absl::OkStatus();
 }
 
+// Calls `call` with the parsed step, under the device's lock.
+template <typename Call>
+mla_status WithStep(mla_device* device, const mla_step* step, const Call& call) {
+  return Guard([&] {
+    MLA_RETURN_IF_ERROR(CheckNotNull("device", device));
+    SharedDevice& shared = *device->shared;
+    const std::lock_guard lock(shared.mutex);
+    MLA_ASSIGN_OR_RETURN(const Step parsed, Step::Parse(*shared.device, step));
+    MLA_RETURN_IF_ERROR(TestOnce(shared, PackedLayout(parsed.format()).Paged(16)));
+    return call(parsed);
+  });
+}
+
 }  // namespace
 }  // namespace mla::c_api
 
 using mla::c_api::CheckNotNull;
 using mla::c_api::Guard;
+using mla::c_api::Step;
+using mla::c_api::WithStep;
 
 const char* mla_version() { return MLA_VERSION; }
 
@@ -111,7 +128,7 @@ mla_status mla_plan_create(mla_device* device, const mla_plan_options* options, 
     MLA_RETURN_IF_ERROR(CheckNotNull("device", device));
     MLA_ASSIGN_OR_RETURN(const auto parsed, mla::c_api::ParsePlanOptions(options));
     const std::lock_guard lock(device->shared->mutex);
-    MLA_RETURN_IF_ERROR(mla::c_api::TestOnce(*device->shared, parsed));
+    MLA_RETURN_IF_ERROR(mla::c_api::TestOnce(*device->shared, mla::c_api::LayoutOf(parsed)));
     MLA_ASSIGN_OR_RETURN(auto created,
                          mla::c_api::ResidentPlan::Create(*device->shared->device, parsed));
     *plan = new mla_plan{device->shared, std::move(created)};
@@ -139,5 +156,39 @@ mla_status mla_plan_run(mla_plan* plan, const mla_run_args* args, void* stream) 
     MLA_RETURN_IF_ERROR(CheckNotNull("plan", plan));
     const std::lock_guard lock(plan->shared->mutex);
     return plan->plan->Run(args, {stream});
+  });
+}
+
+mla_status mla_step_measure(mla_device* device, const mla_step* step, size_t* plan_bytes,
+                            size_t* workspace_bytes) {
+  return WithStep(device, step, [&](const Step& parsed) {
+    MLA_RETURN_IF_ERROR(CheckNotNull("plan_bytes", plan_bytes));
+    MLA_RETURN_IF_ERROR(CheckNotNull("workspace_bytes", workspace_bytes));
+    *plan_bytes = parsed.plan_bytes();
+    *workspace_bytes = parsed.workspace_bytes();
+    return absl::OkStatus();
+  });
+}
+
+mla_status mla_step_plan(mla_device* device, const mla_step* step, const mla_step_tables* tables,
+                         void* plan, size_t plan_bytes, void* stream) {
+  return WithStep(device, step, [&](const Step& parsed) {
+    return parsed.Plan(tables, {static_cast<uint8_t*>(plan), plan_bytes}, {stream});
+  });
+}
+
+mla_status mla_step_run(mla_device* device, const mla_step* step, const void* plan,
+                        size_t plan_bytes, const mla_run_args* args, void* stream) {
+  return WithStep(device, step, [&](const Step& parsed) {
+    // The same tables serve Plan, which writes them.
+    return parsed.Run({static_cast<uint8_t*>(const_cast<void*>(plan)), plan_bytes}, args, {stream});
+  });
+}
+
+mla_status mla_write_rows(mla_device* device, const mla_write_args* args, void* stream) {
+  return Guard([&] {
+    MLA_RETURN_IF_ERROR(CheckNotNull("device", device));
+    const std::lock_guard lock(device->shared->mutex);
+    return mla::c_api::WriteRows(*device->shared->device, args, {stream});
   });
 }

@@ -3,17 +3,10 @@
 #include <algorithm>
 
 #include "kernels/base/status_macros.h"
+#include "kernels/c_api/layer.h"
 
 namespace mla::c_api {
 namespace {
-
-// The counts of a padded plan, as far as they do not depend on the batch's size. It has the
-// planner's partials, and one for each idle worker to write its empty result to.
-PlanCounts PaddedCounts(const KernelModel& model) {
-  return {.worker_count = model.workers,
-          .partial_count = MaxPartials(model) + model.workers,
-          .group_queries = model.group_queries};
-}
 
 template <typename T>
 T* At(const Buffer& buffer, size_t offset) {
@@ -47,7 +40,9 @@ KernelModel ResidentPlan::ModelFor(int32_t max_queries) const {
 }
 
 int32_t ResidentPlan::MaxGroups(const KernelModel& model, int32_t query_tokens) const {
-  return options_.max_items * ((query_tokens * options_.heads - 1) / model.group_queries + 1);
+  // AppendItems cuts an item into runs of at least 64 tokens, and each may end in a short group.
+  const int32_t runs = portable::DivideUp(query_tokens, 64);
+  return options_.max_items * ((query_tokens * options_.heads - 1) / model.group_queries + runs);
 }
 
 absl::Status ResidentPlan::Allocate() {
@@ -63,7 +58,10 @@ absl::Status ResidentPlan::Allocate() {
         std::max<size_t>(scratch_bytes, ScratchBytes(launch_.cache.layout, PaddedCounts(model)));
   }
   const size_t tokens = options_.max_items * options_.max_query_tokens;
-  merges_offset_ = (tokens * sizeof(int32_t) / alignof(Merge) + 1) * alignof(Merge);
+  checks_offset_ = tokens * sizeof(int32_t);
+  const size_t checks_end = checks_offset_ + sizeof(int32_t) +
+                            (checked() ? options_.max_items * sizeof(portable::CheckedItem) : 0);
+  merges_offset_ = (checks_end / alignof(Merge) + 1) * alignof(Merge);
   splits_offset_ = merges_offset_ + merges * sizeof(Merge);
   const size_t table_bytes = splits_offset_ + splits * sizeof(Split);
   MLA_ASSIGN_OR_RETURN(table_, device_.Allocate(Memory::kDevice, table_bytes));
@@ -89,10 +87,11 @@ absl::Status ResidentPlan::Update(const mla_batch* batch, Stream stream) {
   }
   MLA_RETURN_IF_ERROR(ParseBatch(batch, options_, batch_));
   const int32_t max_queries =
-      exact() ? std::max(batch_.max_queries, 1) : options_.max_query_tokens * options_.heads;
+      exact() ? std::max(MaxQueries(batch_.items), 1) : options_.max_query_tokens * options_.heads;
   const KernelModel model = ModelFor(max_queries);
   PlanSplits(batch_.items, model, plan_);
   if (!exact()) PadPlan(model);
+  if (exact() && checked()) ++plan_.partial_count;  // For CheckPages, as a padded plan's last is.
 
   fault_ = UploadPlan(stream);
   launch_.plan = {plan_, At<Split>(table_, splits_offset_), At<Merge>(table_, merges_offset_),
@@ -108,8 +107,7 @@ void ResidentPlan::PadPlan(const KernelModel& model) {
   }
   plan_.splits.insert(plan_.splits.begin() + plan_.worker_count, idle, Split{});
   for (int32_t worker = plan_.worker_count; worker < model.workers; ++worker) {
-    plan_.splits[worker] = {
-        .query_count = 1, .partial = MaxPartials(model) + worker, .next = kNoSplit};
+    plan_.splits[worker] = portable::IdleSplit(MaxPartials(model) + worker);
   }
   if (batch_.visible.empty()) batch_.visible.push_back(0);  // Idle workers look at token 0.
   static_cast<PlanCounts&>(plan_) = PaddedCounts(model);
@@ -122,11 +120,37 @@ void ResidentPlan::PadPlan(const KernelModel& model) {
   plan_.max_split_count = std::max((model.workers - 1) / groups + 1, 2);
 }
 
+void ResidentPlan::ListChecks(const Buffer& table) const {
+  *At<int32_t>(table, checks_offset_) = static_cast<int32_t>(plan_.splits.size());
+  auto* check = At<portable::CheckedItem>(table, checks_offset_ + sizeof(int32_t));
+  std::fill_n(check, options_.max_items, portable::CheckedItem{});
+  std::ranges::copy(batch_.checks, check);
+}
+
+absl::Status ResidentPlan::CheckPages(Stream stream, const AttendArgs& launch, int64_t kv_rows) {
+  const RowLayout& layout = launch.cache.layout;
+  const int64_t pages = (kv_rows - layout.page_tokens() + layout.page_stride) / layout.page_stride;
+  return Launch(device_, stream, exact() ? extents_->items : options_.max_items,
+                portable::CheckPages::Args{
+                    .items = At<portable::CheckedItem>(table_, checks_offset_ + sizeof(int32_t)),
+                    .page_table = launch.cache.page_table,
+                    .split_count = At<int32_t>(table_, checks_offset_),
+                    .splits = At<Split>(table_, splits_offset_),
+                    .merges = At<Merge>(table_, merges_offset_),
+                    .output = static_cast<uint32_t*>(launch.output),
+                    .lse = reinterpret_cast<uint32_t*>(launch.lse),
+                    .merge_count = launch.plan.merge_count,
+                    .spare_partial = launch.plan.partial_count - 1,
+                    .pages = static_cast<int32_t>(pages),
+                    .output_words = layout.output_bytes(launch.output_type) / 4});
+}
+
 absl::Status ResidentPlan::UploadPlan(Stream stream) {
   std::swap(uploads_[0], uploads_[1]);
   Upload& upload = uploads_[0];
   if (upload.queued) MLA_RETURN_IF_ERROR(upload.copied->Wait());
   std::ranges::copy(batch_.visible, At<int32_t>(upload.buffer, 0));
+  if (checked()) ListChecks(upload.buffer);
   std::ranges::copy(plan_.merges, At<Merge>(upload.buffer, merges_offset_));
   std::ranges::copy(plan_.splits, At<Split>(upload.buffer, splits_offset_));
   MLA_RETURN_IF_ERROR(device_.CopyToDevice(stream, table_.get(), upload.buffer.get(),
@@ -140,23 +164,15 @@ absl::Status ResidentPlan::Run(const mla_run_args* args, Stream stream) {
   MLA_RETURN_IF_ERROR(fault_);
   if (!extents_) return absl::FailedPreconditionError("plan has no batch: call mla_plan_update");
   MLA_ASSIGN_OR_RETURN(const mla_run_args tensors, ParseRunArgs(args, options_, *extents_));
-  if (tensors.query_tokens == 0 || launch_.plan.worker_count == 0) return absl::OkStatus();
-
-  AttendArgs launch = launch_;
-  // CacheView also serves the row writer; attention only reads.
-  launch.cache.rows = static_cast<uint8_t*>(const_cast<void*>(tensors.kv));
-  launch.cache.scales = static_cast<uint8_t*>(const_cast<void*>(tensors.kv_scales));
-  launch.cache.page_table = const_cast<int32_t*>(tensors.kv_indices);
-  if (tensors.kv_scales != nullptr) {
-    launch.cache.layout.scale_stride = static_cast<int32_t>(tensors.kv_scale_stride);
-  }
-  launch.query = static_cast<const uint16_t*>(tensors.query);
-  launch.query_scales = tensors.query_scales;
-  launch.output = tensors.output;
-  launch.output_type = static_cast<OutputType>(tensors.output_dtype);
-  if (tensors.lse != nullptr) launch.lse = tensors.lse;
-  launch.softmax_scale = static_cast<float>(tensors.softmax_scale);
-  return fault_ = device_.Attend(stream, launch);
+  const int64_t tokens =
+      std::min<int64_t>(tensors.query_tokens, options_.max_items * options_.max_query_tokens);
+  AttendArgs planned = launch_;
+  planned.cache.page_table = const_cast<int32_t*>(tensors.kv_indices);
+  MLA_ASSIGN_OR_RETURN(const Layer layer, ParseLayer(device_, tensors, planned, tokens, 0));
+  if (tokens == 0 || launch_.plan.worker_count == 0) return absl::OkStatus();
+  if (checked()) fault_ = CheckPages(stream, layer.attend, tensors.kv_rows);
+  MLA_RETURN_IF_ERROR(fault_);
+  return fault_ = RunLayer(device_, stream, layer);
 }
 
 }  // namespace mla::c_api

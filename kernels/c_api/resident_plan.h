@@ -36,16 +36,23 @@ class ResidentPlan {
   ResidentPlan(Device& device, const mla_plan_options& options);
 
   bool exact() const { return (options_.flags & MLA_PLAN_EXACT_LAUNCH) != 0; }
+  bool checked() const {
+    return options_.page_tokens > 0 && (options_.flags & MLA_PLAN_TRUSTED_PAGES) == 0;
+  }
   KernelModel ModelFor(int32_t max_queries) const;
   int32_t MaxGroups(const KernelModel& model, int32_t query_tokens) const;
   absl::Status Allocate();
   void PadPlan(const KernelModel& model);
+  void ListChecks(const Buffer& table) const;
   absl::Status UploadPlan(Stream stream);
+  absl::Status CheckPages(Stream stream, const AttendArgs& launch, int64_t kv_rows);
 
   Device& device_;
   const mla_plan_options options_;
 
-  // The table on the device is visible rows, then merges, then splits.
+  // The table on the device is visible rows, the number of splits and the items for CheckPages,
+  // then merges, then splits.
+  size_t checks_offset_ = 0;
   size_t merges_offset_ = 0;
   size_t splits_offset_ = 0;
   Buffer table_;

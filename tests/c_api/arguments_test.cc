@@ -28,6 +28,10 @@ class ArgumentsTest : public testing::Test {
     return status;
   }
   mla_status Update() { return mla_plan_update(plan_.get(), &batch_, nullptr); }
+  mla_status Measure() {
+    size_t workspace_bytes = 0;
+    return mla_step_measure(device_.get(), &step_, &plan_bytes_, &workspace_bytes);
+  }
   mla_status RunPlan() { return mla_plan_run(plan_.get(), &args_, nullptr); }
 
   // Makes `call` with one field changed, and then puts the field back.
@@ -41,6 +45,7 @@ class ArgumentsTest : public testing::Test {
 
   static constexpr auto kCreate = &ArgumentsTest::Create;
   static constexpr auto kUpdate = &ArgumentsTest::Update;
+  static constexpr auto kMeasure = &ArgumentsTest::Measure;
   static constexpr auto kRun = &ArgumentsTest::RunPlan;
 
   alignas(16) std::array<uint16_t, 2 * kRowValues> query_ = {};
@@ -56,6 +61,8 @@ class ArgumentsTest : public testing::Test {
   OwnedDevice device_ = Open("cpu", 1);
   OwnedPlan plan_;
   mla_plan_options options_ = {sizeof(options_), MLA_KV_FP8, 4, 1, 2, 1};
+  mla_step step_ = {sizeof(step_), 2, 1, 1, 1, MLA_KV_FP8, 2, 4};
+  size_t plan_bytes_ = 0;
   mla_batch batch_ = {sizeof(batch_),         2,
                       qo_indptr_.data(),      kv_indptr_.data(),
                       last_page_lens_.data(), visible_.data()};
@@ -110,11 +117,11 @@ TEST_F(ArgumentsTest, PlanOptions) {
   Refuses(kCreate, options_.page_tokens, INT32_MIN, "page_tokens is -2147483648");
   Refuses(kCreate, options_.heads, 0, "heads is 0, expected 1 to 128");
   Refuses(kCreate, options_.heads, 129, "heads is 129");
-  Refuses(kCreate, options_.max_query_tokens, 9, "max_query_tokens is 9, expected 1 to 8");
+  Refuses(kCreate, options_.max_query_tokens, 8193, "max_query_tokens is 8193, expected 1 to 8192");
   Refuses(kCreate, options_.max_items, 0, "max_items is 0");
   Refuses(kCreate, options_.max_items, INT32_MAX, "max_items is 2147483647, expected 1 to 1048576");
   Refuses(kCreate, options_.precision, 4, "precision is 4");
-  Refuses(kCreate, options_.flags, 2, "flags is 2");
+  Refuses(kCreate, options_.flags, 4, "flags is 4");
 }
 
 TEST_F(ArgumentsTest, ARefusedBatchLeavesTheLastOneInPlace) {
@@ -181,6 +188,49 @@ TEST_F(ArgumentsTest, TensorsOfOtherLayouts) {
   ASSERT_EQ(Create(), MLA_OK);
   ASSERT_EQ(Update(), MLA_OK);
   ExpectRefused(RunPlan(), "kv_scales is set, expected NULL for a bf16 cache");
+}
+
+TEST_F(ArgumentsTest, StridesAndWorkspace) {
+  Refuses(kCreate, options_.kv_page_stride, 3, "kv_page_stride is 3, expected 4 to");
+  ASSERT_EQ(Create(), MLA_OK);
+  ASSERT_EQ(Update(), MLA_OK);
+  Refuses(kRun, args_.kv_row_stride, 560, "kv_row_stride is 560, expected 576 to");
+  Refuses(kRun, args_.kv_row_stride, 584, "kv_row_stride is 584, expected a multiple of 16");
+  Refuses(kRun, args_.query_strides, {-16, 16}, "query_strides is -16");
+  Refuses(kRun, args_.query_dtype, 4, "query_dtype is 4");
+  Refuses(kRun, args_.query_dtype, MLA_DTYPE_FP8, "workspace_bytes is 0, expected at least 6432");
+  Refuses(kRun, args_.output_strides, {2048, 1024}, "output_strides is set");
+}
+
+TEST_F(ArgumentsTest, Steps) {
+  ASSERT_EQ(Measure(), MLA_OK);
+  Refuses(kMeasure, step_.items, -1, "items is -1");
+  Refuses(kMeasure, step_.query_tokens, 8193, "query_tokens is 8193, expected 1 to 8192");
+  Refuses(kMeasure, step_.heads, 0, "heads is 0");
+  Refuses(kMeasure, step_.columns, 0, "columns is 0");
+  Refuses(kMeasure, step_.columns, 1 << 30, "columns is 1073741824, expected 1 to 268435456");
+  Refuses(kMeasure, step_.kv_pages, 1 << 29, "kv_pages is 536870912, expected 1 to 536870911");
+  Refuses(kMeasure, step_.kv_page_stride, 2, "kv_page_stride is 2");
+  Refuses(kMeasure, step_.flags, 8, "flags is 8");
+
+  void* memory = nullptr;
+  ASSERT_EQ(mla_device_allocate(device_.get(), plan_bytes_, &memory), MLA_OK);
+  mla_step_tables tables = {sizeof(tables), pages_.data(), 1};
+  const auto plan = [&](size_t bytes) {
+    return mla_step_plan(device_.get(), &step_, &tables, memory, bytes, nullptr);
+  };
+  const auto run = [&] {
+    return mla_step_run(device_.get(), &step_, memory, plan_bytes_, &args_, nullptr);
+  };
+  ExpectRefused(plan(plan_bytes_), "lengths is NULL");
+  tables.lengths = last_page_lens_.data();
+  ExpectRefused(plan(plan_bytes_ - 1), "plan_bytes is ");
+  ASSERT_EQ(plan(plan_bytes_), MLA_OK);
+  ExpectRefused(run(), "kv_indices is set");
+  args_.kv_indices = nullptr;
+  ExpectRefused(run(), "workspace_bytes is 0");
+  args_.kv_rows = 7;
+  ExpectRefused(run(), "kv_rows is 7, expected 8 to");
 }
 
 TEST_F(ArgumentsTest, AnOlderStructLacksTheOutputDtype) {

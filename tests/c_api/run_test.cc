@@ -1,24 +1,19 @@
-// The C interface's answers, on every backend that opens. The one that MLA_TEST_BACKEND names must.
+// The C interface's answers, with plans that the host makes.
 #include <gtest/gtest.h>
 
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <numeric>
-#include <random>
 
-#include "kernels/c_api/handles.h"
 #include "kernels/cpu/cpu_device.h"
 #include "kernels/rows/codec.h"
 #include "kernels/rows/host_rows.h"
 #include "kernels/rows/reference.h"
-#include "tests/c_api/owners.h"
+#include "tests/c_api/fixture.h"
 
 namespace mla::c_api {
 namespace {
-
-constexpr double kSoftmaxScale = 0.135;
-constexpr uint8_t kPoison = 0xff;  // NaN in every format and as a float.
 
 AttendArgs last_cpu_launch;
 
@@ -27,21 +22,8 @@ struct ItemSize {
   int32_t rows;
 };
 
-class LibraryTest : public testing::TestWithParam<const char*> {
+class LibraryTest : public BackendTest {
  protected:
-  void SetUp() override {
-    // More threads than a small batch can use, so that the CPU too has idle workers.
-    handle_ = Open(GetParam(), /*cpu_threads=*/5);
-    const std::string_view backend = GetParam();
-    const char* required = std::getenv("MLA_TEST_BACKEND");
-    const bool gpu = backend == "hip" || backend == "cuda";
-    if (!handle_ && gpu && (required == nullptr || backend != required)) {
-      GTEST_SKIP() << mla_last_error();
-    }
-    ASSERT_TRUE(handle_) << mla_last_error();
-    device_ = handle_->shared->device.get();
-  }
-
   // The cpu backend has no graphs. To freeze a launch as a graph would, this swaps in kernels that
   // note their arguments, so it must come before Prepare.
   void RecordCpuLaunches() {
@@ -122,8 +104,8 @@ class LibraryTest : public testing::TestWithParam<const char*> {
     const size_t heads = options_.heads;
     const std::vector<double> rows = FillCache();
     const std::vector<double> queries = FillQueries();
-    std::vector<uint16_t> codes(args_.query_tokens * heads * kLatentValues, 0xffff);
-    std::vector<float> lse(args_.query_tokens * heads, NAN);
+    std::vector<uint16_t> codes(args_.query_tokens * heads * kLatentValues, kUntouched);
+    std::vector<float> lse(args_.query_tokens * heads, 1e9f);
     Upload(args_.output, codes);
     if (args_.lse != nullptr) Upload(args_.lse, lse);
     ASSERT_EQ(run(), absl::OkStatus());
@@ -138,39 +120,26 @@ class LibraryTest : public testing::TestWithParam<const char*> {
           std::span(rows).subspan(token.first_row * kRowValues, token.visible * kRowValues),
           kSoftmaxScale);
       const auto actual = std::span(output).subspan(first * kLatentValues, heads * kLatentValues);
-      EXPECT_LE(reference::WorstQueryError(actual, expected.output), reference::kDefaultBound)
-          << "token " << first / heads;
-      for (size_t head = 0; head < heads && args_.lse != nullptr; ++head) {
-        EXPECT_PRED2(reference::LseMatches, lse[first + head], expected.lse[head]);
+      SCOPED_TRACE(testing::Message() << "token " << first / heads);
+      const auto own_lse = std::span(lse).subspan(first, args_.lse != nullptr ? heads : 0);
+      if (std::cmp_equal(first / heads, nan_token_)) {
+        ExpectNan(actual, own_lse);
+      } else {
+        ExpectRight(actual, own_lse, expected);
       }
       first += heads;
     }
     const auto beyond = std::span(codes).subspan(tokens_.size() * heads * kLatentValues);
-    EXPECT_EQ(std::ranges::count(beyond, 0xffff), std::ssize(beyond));
+    EXPECT_EQ(std::ranges::count(beyond, kUntouched), std::ssize(beyond));
   }
 
   void CheckLayer() {
     CheckLayer([this] { return RunPlan(); });
   }
 
-  template <typename T>
-  T* Allocate(size_t count) {
-    void* address = nullptr;
-    EXPECT_EQ(mla_device_allocate(handle_.get(), count * sizeof(T), &address), MLA_OK);
-    return static_cast<T*>(address);
-  }
-
-  template <typename T>
-  void Download(std::vector<T>& to, const void* from) {
-    const Stream stream = device_->stream();
-    ASSERT_TRUE(device_->CopyToHost(stream, to.data(), from, to.size() * sizeof(T)).ok());
-    ASSERT_EQ(device_->Synchronize(stream), absl::OkStatus());
-  }
-
-  OwnedDevice handle_;
-  Device* device_ = nullptr;
   OwnedPlan plan_;
   mla_run_args args_ = {};
+  int nan_token_ = -1;
 
  private:
   struct Token {
@@ -179,23 +148,6 @@ class LibraryTest : public testing::TestWithParam<const char*> {
   };
 
   KvFormat format() const { return static_cast<KvFormat>(options_.kv_format); }
-
-  template <typename T>
-  void Upload(const void* to, const std::vector<T>& from) {
-    if (from.empty()) return;
-    const Stream stream = device_->stream();
-    ASSERT_TRUE(
-        device_->CopyToDevice(stream, const_cast<void*>(to), from.data(), from.size() * sizeof(T))
-            .ok());
-    ASSERT_EQ(device_->Synchronize(stream), absl::OkStatus());
-  }
-
-  EncodedRows RandomRows(KvFormat format, size_t count) {
-    std::vector<float> values(count * kRowValues);
-    std::uniform_real_distribution<float> uniform(-2, 2);
-    for (float& value : values) value = uniform(random_);
-    return EncodeRows(format, values);
-  }
 
   // Both return the values that they stored.
   std::vector<double> FillCache() {
@@ -234,7 +186,6 @@ class LibraryTest : public testing::TestWithParam<const char*> {
   mla_plan_options options_ = {};
   std::vector<int64_t> slots_;  // Of the items' rows, in order.
   std::vector<Token> tokens_;
-  std::mt19937 random_{1};
 };
 
 TEST_P(LibraryTest, RaggedBatchInEveryLayout) {
@@ -358,6 +309,40 @@ TEST_P(LibraryTest, UpdateRefusesToBeCapturedAndKeepsItsBatch) {
   CheckLayer(*replay);
 }
 
+TEST_P(LibraryTest, APageOutsideTheCacheGivesItsItemNan) {
+  for (const uint64_t flags : {0, int{MLA_PLAN_EXACT_LAUNCH}}) {
+    Prepare({.kv_format = MLA_KV_BF16,
+             .page_tokens = 1,
+             .heads = 2,
+             .max_items = 3,
+             .max_query_tokens = 1,
+             .flags = flags},
+            0, 2048);
+    // The long item is split, and the short ones are not.
+    for (const auto& [entry, page, item] :
+         {std::tuple(2, -1, 0), {1000, 2048, 1}, {1805, INT32_MIN, 2}}) {
+      Update({{1, 3}, {1, 1800}, {1, 5}});
+      Upload(args_.kv_indices + entry, std::vector{page});
+      nan_token_ = item;
+      CheckLayer();
+    }
+    nan_token_ = -1;
+    Update({{1, 3}, {1, 1800}, {1, 5}});
+    CheckLayer();
+  }
+}
+
+TEST_P(LibraryTest, AnItemMayHaveHundredsOfQueryTokens) {
+  Prepare({.kv_format = MLA_KV_BF16,
+           .page_tokens = 16,
+           .heads = 1,
+           .max_items = 2,
+           .max_query_tokens = 300},
+          0, 512);
+  Update({{300, 310}, {70, 70}});
+  CheckLayer();
+}
+
 TEST_P(LibraryTest, MemoryIsFreedOnceAndTooMuchIsRefused) {
   void* address = Allocate<uint8_t>(100);
   EXPECT_EQ(reinterpret_cast<uintptr_t>(address) % 256, 0);
@@ -386,12 +371,7 @@ TEST(LibrarySelfTest, WrongKernelsGetNoPlan) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(, LibraryTest, testing::Values("hip", "gfx950-sim", "cuda", "cpu"),
-                         [](const auto& info) {
-                           std::string name = info.param;
-                           std::ranges::replace(name, '-', '_');
-                           return name;
-                         });
+MLA_ON_EVERY_BACKEND(LibraryTest);
 
 }  // namespace
 }  // namespace mla::c_api

@@ -2,7 +2,11 @@
 //
 //   output = softmax(softmax_scale * query . rows^T) . rows[:, :512]
 //
-// Open a device and create a plan once; update the plan once a step; run it once a layer.
+// Open a device once, plan once a step, and run once a layer. mla_step_* plan from lengths in
+// device memory, and mla_plan_* from lengths on the host.
+//
+// No page number, index or length makes a kernel touch memory outside the cache that you describe.
+// The item that has a wrong one, or with sparse lists the token, gets NaN for its output.
 //
 // Zero each struct, set struct_size to its sizeof, and fill in the rest. Later versions only add
 // fields at the end, whose zero keeps today's meaning, so old programs need no rebuild.
@@ -47,10 +51,29 @@ enum {
 // Types of the output. Take float32 for results that will be merged with others.
 enum { MLA_OUTPUT_BF16 = 0, MLA_OUTPUT_F32 = 1 };
 
+// Types of queries and of new rows. Queries are rounded to bf16, which is exact for fp8.
+enum { MLA_DTYPE_BF16 = 0, MLA_DTYPE_F32 = 1, MLA_DTYPE_F16 = 2, MLA_DTYPE_FP8 = 3 };
+
+// The workspace that one head of one query token needs, if the query is not packed bf16 or the
+// output is not packed.
+enum { MLA_STAGING_BYTES = 3216 };
+
 enum {
   // Launches only what the current batch needs, which saves a reduce when nothing is split. A graph
   // that captured a run of such a plan must NOT be replayed after the plan's next update.
   MLA_PLAN_EXACT_LAUNCH = 1,
+  // You vouch for kv_indices, which saves each run the small kernel that checks them.
+  MLA_PLAN_TRUSTED_PAGES = 2,
+};
+
+enum {
+  // Each query token has a list of rows, in place of its item's pages.
+  MLA_STEP_SPARSE = 1,
+  // Every query token sees all of its item's rows. Lists are never causal.
+  MLA_STEP_NOT_CAUSAL = 2,
+  // A token's output bits do not depend on the rest of the step. Its rows are then not shared among
+  // workers, so a step with few tokens is far slower.
+  MLA_STEP_BATCH_INVARIANT = 4,
 };
 
 typedef struct mla_device mla_device;
@@ -70,9 +93,10 @@ typedef struct mla_plan_options {
   int32_t page_tokens;       // A power of two up to 256, or 0 for a contiguous cache.
   int32_t heads;             // 1 to 128.
   int32_t max_items;         // In a batch.
-  int32_t max_query_tokens;  // Of one item, 1 to 8.
+  int32_t max_query_tokens;  // Of one item, 1 to 8,192.
   int32_t precision;
   uint64_t flags;
+  int64_t kv_page_stride;  // Rows from one page's start to the next; 0 means page_tokens.
 } mla_plan_options;
 
 // The sizes of one step. The arrays are in HOST memory, and are not used after the call.
@@ -90,23 +114,95 @@ typedef struct mla_batch {
   const int32_t* visible_rows;
 } mla_batch;
 
-// The tensors of one layer, densely packed in DEVICE memory. The counts say how much is there.
+// Bytes from one token to the next, and from one head to the next: multiples of 16. Both 0 means
+// packed.
+typedef struct mla_strides {
+  int64_t token;
+  int64_t head;
+} mla_strides;
+
+// The tensors of one layer, in DEVICE memory. The counts say how much is there.
 typedef struct mla_run_args {
   size_t struct_size;
-  const void* query;          // bf16 [query_tokens, heads, 576], 16-byte aligned.
+  const void* query;          // [query_tokens, heads, 576], 16-byte aligned.
   const float* query_scales;  // [query_tokens, heads] factors of the queries; NULL means 1.
   void* output;               // [query_tokens, heads, 512] of output_dtype, 16-byte aligned.
   float* lse;                 // [query_tokens, heads] natural log-sum-exp; may be NULL.
   int64_t query_tokens;
-  const void* kv;  // [kv_rows, bytes of a row], 16-byte aligned. Page p starts at p * page_tokens.
+  const void* kv;  // [kv_rows, bytes of a row], 16-byte aligned. Page p starts at p * page stride.
   int64_t kv_rows;
   const void* kv_scales;      // Row r's scales start at byte r * kv_scale_stride. NULL for bf16.
   int64_t kv_scale_stride;    // fp8: a multiple of 4; 0 is one scale for all. MXFP4: 18 or more.
-  const int32_t* kv_indices;  // Page numbers, which are not checked. NULL for a contiguous cache.
+  const int32_t* kv_indices;  // Page numbers. NULL for a contiguous cache, and in mla_step_run.
   int64_t kv_indices_count;
-  double softmax_scale;  // Finite and above 0.
-  int64_t output_dtype;  // MLA_OUTPUT_BF16 or MLA_OUTPUT_F32.
+  double softmax_scale;   // Finite and above 0.
+  int64_t output_dtype;   // MLA_OUTPUT_BF16 or MLA_OUTPUT_F32.
+  int64_t kv_row_stride;  // Bytes, a multiple of 16; 0 means packed.
+  // [query_tokens], or NULL. Of a token that sees n rows, bit i hides row n - 1 - i, as a draft
+  // tree's other branches must be. The cuda backend refuses it.
+  const uint64_t* hidden_rows;
+
+  // Using any of the next five costs a small kernel, and MLA_STAGING_BYTES of workspace a query.
+  // So does query_scales in mla_step_run.
+  int64_t query_dtype;
+  mla_strides query_strides;
+  const void* query_rotary;  // [query_tokens, heads, 64], or NULL. With it, `query` is 512 wide.
+  mla_strides query_rotary_strides;
+  mla_strides output_strides;  // For mla_step_run only.
+
+  void* workspace;  // 16-byte aligned, and the run's own until it has finished.
+  size_t workspace_bytes;
 } mla_run_args;
+
+// The shape of a step whose lengths are on the device. items * query_tokens * heads is at most
+// 2^20.
+typedef struct mla_step {
+  size_t struct_size;
+  int64_t items;
+  int64_t query_tokens;  // Of every item, 1 to 8,192.
+  int64_t heads;         // 1 to 128.
+  int64_t columns;       // The pages in a row of the block table, or the entries in a list.
+  int64_t kv_format;
+  int64_t kv_pages;
+  int64_t page_tokens;     // Any number. Multiples of 64 are the fastest.
+  int64_t kv_page_stride;  // Rows from one page's start to the next; 0 means page_tokens.
+  int64_t precision;
+  uint64_t flags;
+} mla_step;
+
+// A step's tables, in DEVICE memory. They are not used once mla_step_plan's kernels have run.
+typedef struct mla_step_tables {
+  size_t struct_size;
+  // The block table [items, columns], whose entries beyond an item's length are not read. Or the
+  // lists [items * query_tokens, columns] of `page * page_tokens + offset`, with -1 anywhere.
+  const int32_t* indices;
+  int64_t indices_stride;  // Entries from one row to the next.
+  // [items]: each one's rows. Or how many entries of its lists count, and then NULL means all.
+  const int32_t* lengths;
+  const int32_t* visible_rows;  // As in mla_batch. NULL for lists.
+} mla_step_tables;
+
+// New rows and their cache, in DEVICE memory. The kv fields are those of mla_step and mla_run_args.
+typedef struct mla_write_args {
+  size_t struct_size;
+  int64_t count;
+  const void* rows;     // [count, 576], or [count, 512] if `rotary` is set. 16-byte aligned.
+  const void* rotary;   // [count, 64], or NULL.
+  int64_t rows_dtype;   // Of both. Not fp8.
+  int64_t rows_stride;  // Bytes, a multiple of 16; 0 means packed.
+  int64_t rotary_stride;
+  const void* slots;   // [count] of `page * page_tokens + offset`, all different but for -1.
+  int64_t slot_bytes;  // 4 or 8: the slots are int32 or int64.
+  int32_t* skipped;    // Set to 1 if a slot other than -1 is outside the cache. May be NULL.
+  int64_t kv_format;
+  int64_t kv_pages;
+  int64_t page_tokens;
+  int64_t kv_page_stride;
+  void* kv;
+  int64_t kv_row_stride;
+  void* kv_scales;  // One scale for all fp8 rows is read, and not written. Values saturate.
+  int64_t kv_scale_stride;
+} mla_write_args;
 
 // The library's version, such as "1.2.3".
 const char* mla_version(void);
@@ -135,9 +231,9 @@ mla_status mla_plan_create(mla_device* device, const mla_plan_options* options, 
 // Accepts NULL. The plan's runs must have finished, and its graphs may not be replayed.
 void mla_plan_destroy(mla_plan* plan);
 
-// In both calls below, `stream` is a cudaStream_t or hipStream_t. The cpu backend ignores it and
-// finishes before it returns. A plan has one workspace, so its updates and runs must be ordered:
-// on one stream, or by events.
+// Below, `stream` is a cudaStream_t or hipStream_t. The cpu backend ignores it and finishes before
+// it returns. An mla_plan has one workspace, so its updates and runs must be ordered: on one
+// stream, or by events.
 
 // Plans `batch` and queues the plan's upload. Later runs follow it, and so do later replays of
 // runs captured earlier, whose tensors must be large enough for it. Refuses to be captured.
@@ -146,8 +242,28 @@ mla_status mla_plan_update(mla_plan* plan, const mla_batch* batch, void* stream)
 
 // Queues attention for the latest batch, without allocating, copying or synchronising. A token
 // that sees no row gets zeros and a log-sum-exp of minus infinity. Outputs beyond the batch's
-// tokens are left alone.
+// tokens are left alone. An item that has had a wrong page gives NaN until the next update.
 mla_status mla_plan_run(mla_plan* plan, const mla_run_args* args, void* stream);
+
+// The calls below keep no state and use only your memory. They neither allocate nor synchronise, so
+// they can be captured. The exception is a GPU's first mla_step_measure of each format, which
+// checks the kernels as mla_plan_create does, and must come before any capture.
+
+// Gives the bytes of the step's plan, which grow linearly with its items, and those of a run's
+// workspace, to which any staging adds.
+mla_status mla_step_measure(mla_device* device, const mla_step* step, size_t* plan_bytes,
+                            size_t* workspace_bytes);
+
+// Queues the kernels that write the step's plan to `plan`, which is 16-byte aligned device memory.
+mla_status mla_step_plan(mla_device* device, const mla_step* step, const mla_step_tables* tables,
+                         void* plan, size_t plan_bytes, void* stream);
+
+// Queues attention, as mla_plan_run does. `plan` must have been made for an equal `step`.
+mla_status mla_step_run(mla_device* device, const mla_step* step, const void* plan,
+                        size_t plan_bytes, const mla_run_args* args, void* stream);
+
+// Queues a kernel that rounds rows to the cache's format. It skips slots outside the cache.
+mla_status mla_write_rows(mla_device* device, const mla_write_args* args, void* stream);
 
 #ifdef __cplusplus
 }

@@ -1,0 +1,113 @@
+#include "kernels/c_api/layer.h"
+
+#include "kernels/c_api/checks.h"
+#include "kernels/c_api/tensors.h"
+
+namespace mla::c_api {
+namespace {
+
+static_assert(kDefaultShape.query_bytes() + kDefaultShape.output_bytes(OutputType::kF32) +
+                  sizeof(float) <=
+              MLA_STAGING_BYTES);
+
+absl::Status CheckScalars(const Device& device, const mla_run_args& args) {
+  MLA_RETURN_IF_ERROR(CheckPointer("query_scales", args.query_scales, 4, /*required=*/false));
+  MLA_RETURN_IF_ERROR(CheckPointer("lse", args.lse, 4, /*required=*/false));
+  MLA_RETURN_IF_ERROR(CheckPointer("hidden_rows", args.hidden_rows, 8, /*required=*/false));
+  if (args.hidden_rows != nullptr && !device.info().capabilities.hides_rows) {
+    return Refuse({"hidden_rows"}, "set", "NULL: the ", device.info().backend,
+                  " backend has no tree masks");
+  }
+  MLA_RETURN_IF_ERROR(CheckRange({"query_dtype"}, args.query_dtype, 0, MLA_DTYPE_FP8));
+  if (args.output_dtype != MLA_OUTPUT_BF16 && args.output_dtype != MLA_OUTPUT_F32) {
+    return Refuse({"output_dtype"}, args.output_dtype, "MLA_OUTPUT_BF16 or MLA_OUTPUT_F32");
+  }
+  using Float = std::numeric_limits<float>;
+  if (!(args.softmax_scale >= Float::min() && args.softmax_scale <= Float::max())) {
+    return Refuse({"softmax_scale"}, args.softmax_scale, "a finite float above 0");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckWorkspace(const mla_run_args& args, size_t bytes) {
+  if (args.workspace_bytes < bytes) {
+    return Refuse({"workspace_bytes"}, args.workspace_bytes, "at least ", bytes);
+  }
+  return CheckPointer("workspace", args.workspace, 16, bytes > 0);
+}
+
+}  // namespace
+
+absl::StatusOr<Layer> ParseLayer(const Device& device, const mla_run_args& args,
+                                 const AttendArgs& planned, int64_t tokens, size_t plan_workspace) {
+  Layer layer = {.attend = planned};
+  AttendArgs& attend = layer.attend;
+  MLA_RETURN_IF_ERROR(CheckScalars(device, args));
+  MLA_RETURN_IF_ERROR(ParseCache(args.kv, args.kv_row_stride, args.kv_scales, args.kv_scale_stride,
+                                 args.kv_rows == 0, attend.cache));
+  if (tokens == 0) return layer;  // An empty tensor often has no address.
+
+  const RowShape shape = attend.cache.layout.shape();
+  const int32_t heads = attend.heads;
+  const auto count = static_cast<int32_t>(tokens);
+  attend.output_type = static_cast<OutputType>(args.output_dtype);
+  const int32_t output_bytes = shape.output_bytes(attend.output_type);
+  MLA_ASSIGN_OR_RETURN(const portable::Source query,
+                       ParseSource({"query", args.query, "query_strides", args.query_strides},
+                                   {"query_rotary", args.query_rotary, "query_rotary_strides",
+                                    args.query_rotary_strides},
+                                   args.query_dtype, heads, shape));
+  MLA_ASSIGN_OR_RETURN(const portable::Strided output,
+                       ParseStrided({"output", args.output, "output_strides", args.output_strides},
+                                    heads, output_bytes));
+  const bool gathers = query.dtype != DType::kBf16 || args.query_rotary != nullptr ||
+                       !IsPacked(query.latent, count, heads, shape.query_bytes()) ||
+                       (args.query_scales != nullptr && planned.query_scales != nullptr);
+  const bool scatters = !IsPacked(output, count, heads, output_bytes);
+  const size_t queries = tokens * heads;
+  MLA_RETURN_IF_ERROR(CheckWorkspace(
+      args, plan_workspace + (gathers || scatters ? queries * MLA_STAGING_BYTES : 0)));
+
+  attend.query = static_cast<const uint16_t*>(args.query);
+  attend.output = args.output;
+  attend.softmax_scale = static_cast<float>(args.softmax_scale);
+  attend.hidden = args.hidden_rows;
+  if (args.query_scales != nullptr) attend.query_scales = args.query_scales;
+  if (args.lse != nullptr) attend.lse = args.lse;
+
+  uint8_t* staged = static_cast<uint8_t*>(args.workspace) + plan_workspace;
+  if (scatters) {
+    using Chunk = portable::ScatterOutputs::Chunk;
+    layer.scatter = {reinterpret_cast<Chunk*>(staged), output, count * heads, heads,
+                     output_bytes / static_cast<int32_t>(sizeof(Chunk))};
+    attend.output = staged;
+    staged += queries * output_bytes;
+  }
+  if (gathers) {
+    auto* scales = reinterpret_cast<float*>(staged + queries * shape.query_bytes());
+    layer.gather = {query,
+                    args.query_scales,
+                    planned.query_scales,
+                    staged,
+                    scales,
+                    count * heads,
+                    heads,
+                    shape.key_width / portable::kRunValues};
+    attend.query = reinterpret_cast<uint16_t*>(staged);
+    attend.query_scales = scales;
+  }
+  return layer;
+}
+
+absl::Status RunLayer(Device& device, Stream stream, const Layer& layer) {
+  const auto stage = [&](const auto& args) {
+    if (!args) return absl::OkStatus();
+    return Launch(device, stream, portable::DivideUp(args->queries, portable::kBlockQueries),
+                  *args);
+  };
+  MLA_RETURN_IF_ERROR(stage(layer.gather));
+  MLA_RETURN_IF_ERROR(device.Attend(stream, layer.attend));
+  return stage(layer.scatter);
+}
+
+}  // namespace mla::c_api

@@ -1,0 +1,252 @@
+// The C interface's answers, with plans that the device makes.
+#include <numeric>
+
+#include "kernels/rows/codec.h"
+#include "tests/c_api/fixture.h"
+
+namespace mla::c_api {
+namespace {
+
+class StepTest : public BackendTest {
+ protected:
+  // Makes a cache of random rows with NaN between them, random queries, and room for the tables.
+  void Prepare(const mla_step& step, int32_t row_padding = 0) {
+    step_ = step;
+    step_.struct_size = sizeof(step_);
+    size_t workspace_bytes = 0;
+    ASSERT_EQ(mla_step_measure(handle_.get(), &step_, &plan_bytes_, &workspace_bytes), MLA_OK)
+        << mla_last_error();
+    workspace_bytes += queries() * MLA_STAGING_BYTES;
+    plan_ = OnDevice(std::vector(plan_bytes_, kPoison));
+
+    const auto format = static_cast<KvFormat>(step.kv_format);
+    const EncodedRows rows = RandomRows(format, step.kv_pages * step.page_tokens);
+    rows_ = reference::Decode(rows.dtype, rows.data, rows.scales);
+    const int64_t page_stride = std::max(step.kv_page_stride, step.page_tokens);
+    const int64_t slots = (step.kv_pages - 1) * page_stride + step.page_tokens;
+    const int data_bytes = DataBytes(format);
+    const int scale_bytes = ScaleBytes(format);
+    std::vector data(slots * (data_bytes + row_padding), kPoison);
+    std::vector scales(slots * scale_bytes, kPoison);
+    for (int64_t row = 0; row < step.kv_pages * step.page_tokens; ++row) {
+      const int64_t slot = row / step.page_tokens * page_stride + row % step.page_tokens;
+      std::copy_n(&rows.data[row * data_bytes], data_bytes,
+                  &data[slot * (data_bytes + row_padding)]);
+      std::copy_n(rows.scales.data() + row * scale_bytes, scale_bytes,
+                  scales.data() + slot * scale_bytes);
+    }
+    const EncodedRows query = RandomRows(KvFormat::kBf16, queries());
+    query_ = reference::Decode(DType::kBf16, query.data);
+    args_ = {.struct_size = sizeof(args_),
+             .query = OnDevice(query.data),
+             .output = Allocate<float>(queries() * kLatentValues),
+             .lse = Allocate<float>(queries()),
+             .query_tokens = tokens(),
+             .kv = OnDevice(data),
+             .kv_rows = slots,
+             .kv_scales = OnDevice(scales),
+             .kv_scale_stride = scale_bytes,
+             .softmax_scale = kSoftmaxScale,
+             .output_dtype = MLA_OUTPUT_F32,
+             .kv_row_stride = data_bytes + row_padding,
+             .workspace = Allocate<uint8_t>(workspace_bytes),
+             .workspace_bytes = workspace_bytes};
+    tables_ = {sizeof(tables_), Allocate<int32_t>(tokens() * step.columns), step.columns,
+               Allocate<int32_t>(step.items)};
+  }
+
+  // Gives each item shuffled pages, and wild numbers after them.
+  void SetLengths(const std::vector<int32_t>& lengths) {
+    std::vector<int32_t> pages(step_.kv_pages);
+    std::iota(pages.begin(), pages.end(), 0);
+    std::vector<int32_t> table;
+    seen_.clear();
+    for (const int32_t length : lengths) {
+      std::ranges::shuffle(pages, random_);
+      for (int column = 0; column < step_.columns; ++column) {
+        table.push_back(column * step_.page_tokens < length ? pages.at(column)
+                                                            : INT32_MAX - column);
+      }
+      for (int64_t later = step_.query_tokens - 1; later >= 0; --later) {
+        std::vector<int64_t>& rows = seen_.emplace_back().emplace();
+        for (int row = 0; row < length - (step_.flags & MLA_STEP_NOT_CAUSAL ? 0 : later); ++row) {
+          rows.push_back(pages[row / step_.page_tokens] * step_.page_tokens +
+                         row % step_.page_tokens);
+        }
+      }
+    }
+    Upload(tables_.indices, table);
+    Upload(tables_.lengths, lengths);
+  }
+
+  absl::Status PlanAndRun() {
+    void* const stream = device_->stream().native;
+    mla_status status = mla_step_plan(handle_.get(), &step_, &tables_, plan_, plan_bytes_, stream);
+    if (status == MLA_OK) {
+      status = mla_step_run(handle_.get(), &step_, plan_, plan_bytes_, &args_, stream);
+    }
+    return {static_cast<absl::StatusCode>(status), mla_last_error()};
+  }
+
+  // Runs, and compares every token with the reference. Returns the output.
+  std::vector<float> Check(const Device::Work& run = nullptr) {
+    std::vector<float> output(queries() * kLatentValues, 1e9f), lse(queries(), 1e9f);
+    Upload(args_.output, output);
+    EXPECT_EQ(run ? run() : PlanAndRun(), absl::OkStatus());
+    Download(output, args_.output);
+    Download(lse, args_.lse);
+    const int64_t heads = step_.heads;
+    const bool heads_first = args_.output_strides.head != 0;
+    for (int64_t token = 0; token < tokens(); ++token) {
+      SCOPED_TRACE(testing::Message() << "token " << token);
+      std::vector<double> actual;
+      for (int64_t head = 0; head < heads; ++head) {
+        const int64_t at = heads_first ? head * tokens() + token : token * heads + head;
+        std::copy_n(&output[at * kLatentValues], kLatentValues, std::back_inserter(actual));
+      }
+      const auto own_lse = std::span(lse).subspan(token * heads, heads);
+      const auto& seen = seen_.at(token);
+      if (!seen) {
+        ExpectNan(actual, own_lse);
+        continue;
+      }
+      ExpectRight(actual, own_lse,
+                  reference::Attend(
+                      std::span(query_).subspan(token * heads * kRowValues, heads * kRowValues),
+                      seen->size(), [&](size_t i) { return &rows_[(*seen)[i] * kRowValues]; },
+                      kSoftmaxScale));
+    }
+    return output;
+  }
+
+  int64_t tokens() const { return step_.items * step_.query_tokens; }
+  int64_t queries() const { return tokens() * step_.heads; }
+
+  mla_step step_ = {};
+  mla_step_tables tables_ = {};
+  mla_run_args args_ = {};
+  std::vector<double> query_;
+  // The rows that each token sees. Nothing, if it must get NaN.
+  std::vector<std::optional<std::vector<int64_t>>> seen_;
+
+ private:
+  std::vector<double> rows_;
+  uint8_t* plan_ = nullptr;
+  size_t plan_bytes_ = 0;
+};
+
+TEST_P(StepTest, PagesOfAnyLengthAndSpacing) {
+  for (const auto& [format, page_tokens, page_stride] : {std::tuple(MLA_KV_BF16, 64, 67),
+                                                         {MLA_KV_FP8, 1280, 0},
+                                                         {MLA_KV_FP8, 48, 96},
+                                                         {MLA_KV_MXFP4, 96, 104}}) {
+    SCOPED_TRACE(page_tokens);
+    const int pages = 1400 / page_tokens + 1;
+    ASSERT_NO_FATAL_FAILURE(Prepare({.items = 5,
+                                     .query_tokens = 2,
+                                     .heads = 3,
+                                     .columns = pages,
+                                     .kv_format = format,
+                                     .kv_pages = pages,
+                                     .page_tokens = page_tokens,
+                                     .kv_page_stride = page_stride},
+                                    /*row_padding=*/page_tokens == 48 ? 32 : 0));
+    SetLengths({65, 0, 1400, 1, 96});
+    Check();
+  }
+}
+
+TEST_P(StepTest, ACapturedStepFollowsItsTablesAndAWrongItemGetsNan) {
+  Prepare({sizeof(step_), 3, 1, /*heads=*/70, 20, MLA_KV_BF16, 20, 16});
+  const auto replay = device_->Capture(device_->stream(), [this] { return PlanAndRun(); });
+  ASSERT_TRUE(replay.ok()) << replay.status();
+  for (const auto& [address, value] : {std::pair(tables_.indices + 20, -1),
+                                       {tables_.indices + 38, 20},
+                                       {tables_.lengths + 1, -1},
+                                       {tables_.lengths + 1, 321}}) {
+    SetLengths({int32_t(random_() % 40), 300, 0});
+    Upload(address, std::vector{value});
+    seen_[1].reset();
+    Check(*replay);
+  }
+  SetLengths({0, 0, 320});
+  Check(*replay);
+}
+
+TEST_P(StepTest, ListsMayHaveGapsAnywhere) {
+  constexpr int kEntries = 300;
+  Prepare({sizeof(step_), 3, 2, 4, kEntries, MLA_KV_FP8, 7, 48, 50, 0, MLA_STEP_SPARSE});
+  std::vector<std::vector<int32_t>> lists = {{0, -1, 1}, {}, {5, 336}, {-2, 7}, {}, {}};
+  for (int i = 0; i < kEntries; ++i) {
+    lists[4].push_back(random_() % 3 == 0 ? -1 : int32_t(random_() % 336));
+    lists[5].push_back(335 - i);
+  }
+  for (const int32_t length : {290, kEntries}) {
+    seen_.clear();
+    for (size_t token = 0; std::vector<int32_t>& list : lists) {
+      list.resize(kEntries, -1);
+      Upload(tables_.indices + token++ * kEntries, list);
+      std::copy_if(list.begin(), list.begin() + length,
+                   std::back_inserter(seen_.emplace_back().emplace()),
+                   [](int32_t row) { return row != -1; });
+    }
+    seen_[2] = seen_[3] = std::nullopt;
+    Upload(tables_.lengths, std::vector(3, length));
+    if (length == kEntries) tables_.lengths = nullptr;
+    Check();
+  }
+}
+
+TEST_P(StepTest, AScaledFp8QueryInTwoPartsAndAnOutputWithHeadsFirst) {
+  Prepare({sizeof(step_), 3, 3, 5, 4, MLA_KV_FP8, 4, 32, 0, 0, MLA_STEP_NOT_CAUSAL});
+  SetLengths({100, 2, 9});
+  Upload(tables_.indices + 8, std::vector{4});
+  seen_[6] = seen_[7] = seen_[8] = std::nullopt;
+  const EncodedRows query = RandomRows(KvFormat::kFp8, queries());
+  query_ = reference::Decode(query.dtype, query.data, query.scales);
+  std::vector<uint8_t> rotary;
+  for (int64_t i = 0; i < queries(); ++i) {
+    std::copy_n(&query.data[i * kRowValues + kLatentValues], 64, std::back_inserter(rotary));
+  }
+  args_.query = OnDevice(query.data);
+  args_.query_scales = reinterpret_cast<float*>(OnDevice(query.scales));
+  args_.query_dtype = MLA_DTYPE_FP8;
+  args_.query_strides = {step_.heads * kRowValues, kRowValues};
+  args_.query_rotary = OnDevice(rotary);
+  args_.output_strides = {4 * kLatentValues, tokens() * 4 * kLatentValues};
+  Check();
+}
+
+TEST_P(StepTest, VisibleRowsAndTreeMasks) {
+  Prepare({sizeof(step_), 2, 3, 2, 2, MLA_KV_BF16, 2, 64, 0, 0, MLA_STEP_NOT_CAUSAL});
+  SetLengths({100, 5});
+  const std::vector<int32_t> visible = {100, 0, 70, 5, 6, 5};
+  tables_.visible_rows = OnDevice(visible);
+  for (int token = 0; token < 3; ++token) seen_[token]->resize(visible[token]);
+  seen_[3] = seen_[4] = seen_[5] = std::nullopt;
+  Check();
+
+  args_.hidden_rows = OnDevice(std::vector<uint64_t>{0b110, 0, 0, 0, 0, 0});
+  if (!device_->info().capabilities.hides_rows) {
+    EXPECT_THAT(PlanAndRun().ToString(), testing::HasSubstr("backend has no tree masks"));
+    return;
+  }
+  seen_[0]->erase(seen_[0]->end() - 3, seen_[0]->end() - 1);
+  Check();
+}
+
+TEST_P(StepTest, ABatchInvariantTokenHasTheSameBitsInAnyStep) {
+  Prepare({sizeof(step_), 3, 2, 9, 8, MLA_KV_BF16, 8, 128, 0, 0, MLA_STEP_BATCH_INVARIANT});
+  SetLengths({1000, 700, 3});
+  const std::vector<float> among_others = Check();
+  // The first item's first token, alone.
+  step_.items = step_.query_tokens = 1;
+  Upload(tables_.lengths, std::vector{999});
+  const std::vector<float> alone = Check();
+  EXPECT_TRUE(std::equal(alone.begin(), alone.end(), among_others.begin()));
+}
+
+MLA_ON_EVERY_BACKEND(StepTest);
+
+}  // namespace
+}  // namespace mla::c_api

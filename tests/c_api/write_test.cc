@@ -1,0 +1,67 @@
+// The row writer of the C interface.
+#include "kernels/rows/codec.h"
+#include "tests/c_api/fixture.h"
+
+namespace mla::c_api {
+namespace {
+
+using WriteTest = BackendTest;
+
+TEST_P(WriteTest, StoresTheServicesBytesInItsSlotsAndNowhereElse) {
+  constexpr int kPages = 3, kPageTokens = 4, kPageStride = 5, kSlots = kPages * kPageStride;
+  const std::vector<int64_t> rows = {11, -1, 0, 5, 12, -2, (int64_t{1} << 32) + 1};
+  std::vector<float> values(rows.size() * kRowValues);
+  std::normal_distribution<float> normal;
+  for (float& value : values) value = std::ldexp(normal(random_), int(random_() % 12));
+  values[40] = NAN;
+  values[2 * kRowValues + 570] = INFINITY;
+  const float* source = OnDevice(values);
+
+  for (const KvFormat format : {KvFormat::kBf16, KvFormat::kFp8, KvFormat::kMxfp4}) {
+    const int row_stride = DataBytes(format) + 16;
+    const int scale_bytes = ScaleBytes(format);
+    std::vector data(size_t(kSlots * row_stride), kPoison),
+        scales(size_t(kSlots * scale_bytes), kPoison);
+    mla_write_args args = {.struct_size = sizeof(args),
+                           .count = 4,
+                           .rows = source,
+                           .rotary = source + kLatentValues,
+                           .rows_dtype = MLA_DTYPE_F32,
+                           .rows_stride = 4 * kRowValues,
+                           .rotary_stride = 4 * kRowValues,
+                           .slots = OnDevice(rows),
+                           .slot_bytes = 8,
+                           .skipped = OnDevice(std::vector{0}),
+                           .kv_format = static_cast<int>(format),
+                           .kv_pages = kPages,
+                           .page_tokens = kPageTokens,
+                           .kv_page_stride = kPageStride,
+                           .kv = OnDevice(data),
+                           .kv_row_stride = row_stride,
+                           .kv_scales = OnDevice(scales),
+                           .kv_scale_stride = scale_bytes};
+    for (const int64_t count : {4, 7}) {
+      args.count = count;
+      ASSERT_EQ(mla_write_rows(handle_.get(), &args, device_->stream().native), MLA_OK)
+          << mla_last_error();
+      std::vector skipped = {-1};
+      Download(skipped, args.skipped);
+      EXPECT_EQ(skipped[0], count == 7);
+    }
+
+    std::vector actual_data = data, actual_scales = scales;
+    Download(actual_data, args.kv);
+    if (scale_bytes > 0) Download(actual_scales, args.kv_scales);
+    for (const auto& [index, slot] : {std::pair(0, 13), {2, 0}, {3, 6}}) {
+      StoreRow(format, &data[slot * row_stride], scales.data() + slot * scale_bytes, DType::kF32,
+               reinterpret_cast<const uint8_t*>(&values[index * kRowValues]), nullptr);
+    }
+    EXPECT_TRUE(actual_data == data);
+    EXPECT_EQ(actual_scales, scales);
+  }
+}
+
+MLA_ON_EVERY_BACKEND(WriteTest);
+
+}  // namespace
+}  // namespace mla::c_api
