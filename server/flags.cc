@@ -177,6 +177,8 @@ void AddFlags(CLI::App& app, Flags& flags) {
           "Threads of the cpu backend; 0 is one for each core [0]");
   AddFlag(app, "--kv-format", "FORMAT", flags.kv_format, OneOf(KvFormatsByName()),
           "How the cache stores rows: bf16, fp8 or mxfp4 [fp8]");
+  AddFlag(app, "--batch-invariant", "", flags.batch_invariant, Boolean,
+          "Give each token the same output bits in any batch, at some cost in speed");
   AddFlag(app, "--layers", "N", flags.layers, Integer(1, kMaxLayers), "Layers of the model [1]");
   AddFlag(app, "--cache-bytes", "SIZE", flags.cache_bytes, SizeOrAuto,
           "Size of the KV pool, as in 8GiB; auto is 90% of a GPU's free memory, or half of the "

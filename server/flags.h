@@ -19,6 +19,7 @@ struct Flags {
   DeviceOptions device;
   bool self_test_fallback = true;  // Whether kernels that fail the self-test may be replaced.
   KvFormat kv_format = KvFormat::kFp8;
+  bool batch_invariant = false;
   int32_t layers = 1;
   int32_t page_tokens = 64;
   std::optional<int64_t> cache_bytes = int64_t{1} << 30;  // Unset: a share of the free memory.

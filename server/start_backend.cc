@@ -54,7 +54,8 @@ absl::StatusOr<StartedBackend> StartBackend(const Flags& flags, const DeviceWrap
   MLA_ASSIGN_OR_RETURN(const int64_t bytes, flags.cache_bytes
                                                 ? *flags.cache_bytes
                                                 : AutomaticCacheBytes(*device, flags));
-  MLA_ASSIGN_OR_RETURN(const BackendOptions layout, lay_out(bytes));
+  MLA_ASSIGN_OR_RETURN(BackendOptions layout, lay_out(bytes));
+  if (flags.batch_invariant) layout.plan_mode = PlanMode::kBatchInvariant;
   absl::StatusOr<std::unique_ptr<Backend>> backend = CreateBackend(std::move(device), layout);
   if (absl::IsResourceExhausted(backend.status())) {
     return absl::ResourceExhaustedError(

@@ -28,6 +28,9 @@ enum class Reason : uint8_t {
   kAbandoned = 13,
   kAccessDenied = 14,
   kRegionNotFound = 15,
+  kRowsNotWritten = 16,
+  kRowsReplaced = 17,
+  kUnsupported = 18,
 };
 
 inline constexpr absl::string_view kReasonPayload = "mla-serve/reason";

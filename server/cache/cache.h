@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -33,16 +34,23 @@ class Cache {
 
   // Begins an empty step. The last one must have been submitted.
   void BeginStep();
+  // Call once nothing more will join the step.
+  void EndStep();
   const StepBuilder& builder() const { return builder_; }
 
   // Whether `operation` can join the step. Any can join a step that was just begun.
   bool CanJoin(const Operation& operation) const;
   // Adds an operation that can join, or refuses it and changes nothing.
-  // Only `room` of it joins the step: rows of a write or a read, or work of a decode. The rest is
+  // Only `room` of it joins the step: rows of a transfer, or work of a decode. The rest is
   // left to Continue, and until it is done no other operation may name its sequences.
   absl::Status Apply(const Operation& operation, Progress& progress, int64_t room);
   // Adds up to `room` more. A decode must suit the step's kernel.
   void Continue(const Operation& operation, Progress& progress, int64_t room);
+
+  // The first item, from `first` on, that is a reader and must wait for its rows. Apply refuses
+  // such a decode as Reason::kRowsNotWritten. Nothing if a sequence before that item does not
+  // exist.
+  std::optional<int32_t> FirstWaiting(const DecodeOp& op, int32_t first) const;
 
   // What `op` would be if it ran now.
   int64_t EstimateWork(const DecodeOp& op) const;
@@ -54,22 +62,28 @@ class Cache {
   CacheStats stats() const;
 
  private:
-  absl::Status Run(const CreateOp& op);
+  // In cache_sequences.cc.
+  absl::Status Run(const Batched<CreateOp>& op);
   absl::Status Run(const GetOp& op);
   absl::Status Run(const AttachOp& op);
-  absl::Status Run(const ForkOp& op);
-  absl::Status Run(const TruncateOp& op);
-  absl::Status Run(const ReleaseOp& op);
+  absl::Status Run(const Batched<ForkOp>& op);
+  absl::Status Run(const Batched<TruncateOp>& op);
+  absl::Status Run(const Batched<ReleaseOp>& op);
   absl::Status Run(const ReserveOp& op);
   absl::Status Run(const ListOp& op);
   absl::Status Run(const DrainOp& op);
+  // In cache_rows.cc.
   absl::Status Run(const WriteOp& op);
   absl::Status Run(const ReadOp& op);
+  absl::Status Run(const KeepOp& op);
   absl::Status Run(const DecodeOp& op);
+  void AddRows(const WriteOp& op, Progress& progress, int64_t room);
+  void AddRows(const ReadOp& op, Progress& progress, int64_t room);
+  void AddRows(const KeepOp& op, Progress& progress, int64_t room);
+  void AddItems(const DecodeOp& op, Progress& progress, int64_t room);
 
   // Whether `id` may be changed in this step, by something that leaves it `length` rows or more.
   bool CanChange(SequenceId id, int64_t length) const;
-  void AddItems(const DecodeOp& op, Progress& progress, int64_t room);
 
   const BackendOptions layout_;
   CostModel& costs_;
@@ -77,7 +91,9 @@ class Cache {
   PagePool pool_;
   StepBuilder builder_;
   bool step_has_operations_ = false;
-  std::vector<Sequence*> opened_;  // By item, for the decode that is being applied.
+  std::vector<Sequence*> opened_;  // By item, for the operation that is being applied.
+  // Rows move out of these sequences' last pages in this step, so those are given up after it.
+  std::vector<SequenceId> to_trim_;
 };
 
 }  // namespace mla

@@ -10,6 +10,8 @@ namespace mla {
 
 inline constexpr int32_t kMaxLayers = 256;
 inline constexpr int32_t kMaxItems = 1024;
+inline constexpr int32_t kMaxItemTokens = 8192;  // Query tokens.
+inline constexpr int32_t kMaxTreeTokens = 64;
 inline constexpr int32_t kMaxSequenceTokens = 1 << 20;
 inline constexpr int32_t kMaxSequences = 1 << 16;
 inline constexpr int32_t kMaxListedSequences = 1000;  // In one reply.

@@ -4,6 +4,7 @@
 // this compares with real time.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "kernels/plan/plan.h"
@@ -12,25 +13,43 @@
 
 namespace mla {
 
+// The most rows that any of tokens [first, first + count) sees.
+inline int32_t MostVisible(const DecodeOp::Item& item, int32_t first, int32_t count,
+                           int32_t length) {
+  if (item.visible_rows.empty()) return item.VisibleRows(first + count - 1, length);
+  return static_cast<int32_t>(
+      std::min<int64_t>(length, std::ranges::max(item.visible_rows.subspan(first, count))));
+}
+
 // Engine thread only.
 class CostModel {
  public:
-  explicit CostModel(const Backend& backend) : backend_(backend) {}
+  explicit CostModel(const Backend& backend, PlanMode mode = PlanMode::kFastest)
+      : backend_(backend), mode_(mode) {}
+
+  // The most tokens of `item` that share a *pass* over its rows. A long item is many passes, each
+  // over only the rows that its own tokens see.
+  int32_t PassTokens(const DecodeOp& op, const DecodeOp::Item& item) const {
+    const bool alone = !item.listed_rows.empty() || mode_ == PlanMode::kBatchInvariant;
+    return alone || item.query_tokens == 1 ? 1 : kMaxItemQueries / op.heads;
+  }
 
   // Of `queries` that share a pass over `rows`. At least 1.
   int64_t Work(Precision precision, int64_t rows, int32_t queries);
   // Of one item of `op`, over a layer of `length` rows.
-  int64_t Work(const DecodeOp& op, const DecodeOp::Item& item, int64_t length);
+  int64_t Work(const DecodeOp& op, const DecodeOp::Item& item, int32_t length);
 
   // The least work that a step may take, however slow the device seems: 5 ms of two AVX2 cores.
   int64_t LeastStepWork() { return Work(Precision::kDefault, 1 << 14, 16); }
 
  private:
   const Backend& backend_;
+  const PlanMode mode_;
   // The last kernel that was asked about, since the items of a call are nearly always alike.
   Precision precision_ = Precision::kDefault;
   int32_t queries_ = 0;
   KernelModel kernel_{};
+  int64_t groups_ = 0;
 };
 
 }  // namespace mla

@@ -31,19 +31,20 @@ absl::StatusOr<Sequence*> Directory::Open(SequenceId id, Owner caller, const Nam
   return NotOwnerError(fields.prefix + fields.owner, caller, id, sequence->owner);
 }
 
-absl::Status Directory::CheckNew(SequenceId id) const {
+absl::Status Directory::CheckNew(SequenceId id, FieldPrefix prefix) const {
   if (sequences_.contains(id)) {
-    return WithReason(Reason::kSequenceExists, absl::AlreadyExistsError(absl::StrCat(
-                                                   "sequence_id ", Quoted(id), " is in use")));
+    return WithReason(
+        Reason::kSequenceExists,
+        absl::AlreadyExistsError(absl::StrCat(prefix + "sequence_id ", Quoted(id), " is in use")));
   }
   if (draining_) {
-    return WithReason(
-        Reason::kDraining,
-        absl::FailedPreconditionError(absl::StrCat(
-            "the server is draining, and takes no new sequence such as sequence_id ", Quoted(id))));
+    return WithReason(Reason::kDraining,
+                      absl::FailedPreconditionError(
+                          absl::StrCat("the server is draining, and takes no new sequence such as ",
+                                       prefix + "sequence_id ", Quoted(id))));
   }
-  if (size() >= kMaxSequences) {
-    return CacheFull("sequence_id ", Quoted(id), " would be number ", size() + 1,
+  if (const int32_t number = size() + std::max(prefix.item, 0) + 1; number > kMaxSequences) {
+    return CacheFull(prefix + "sequence_id ", Quoted(id), " would be number ", number,
                      ", above max_sequences, ", kMaxSequences);
   }
   return absl::OkStatus();

@@ -23,7 +23,8 @@ class Directory {
   // else the sequence. Renews its lease.
   absl::StatusOr<Sequence*> Open(SequenceId id, Owner caller, const NamingFields& fields = {});
 
-  absl::Status CheckNew(SequenceId id) const;
+  // For the call's item `prefix`, whose earlier ones will each add a sequence too.
+  absl::Status CheckNew(SequenceId id, FieldPrefix prefix) const;
   void Add(SequenceId id, Sequence sequence);  // Once CheckNew has passed.
   void Remove(SequenceId id);                  // It must hold no pages.
   void List(const ListOp& op) const;

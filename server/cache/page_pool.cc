@@ -53,9 +53,10 @@ bool PagePool::KeepsPages(const Sequence& sequence, int32_t layer, const NewRows
                       [&](int32_t page) { return table_.IsShared(page); });
 }
 
-PageEdit PagePool::EditFor(Sequence& sequence, int32_t layer, const NewRows& write) const {
+PageEdit PagePool::EditFor(Sequence& sequence, std::span<const int32_t> layers,
+                           const NewRows& write) const {
   // A page holds every layer, so the other layers' rows keep it alive and must survive a copy.
-  const int64_t others = sequence.LongestLayerBut(layer);
+  const int64_t others = sequence.LongestLayerBut(layers);
   const int64_t end = write.position + write.count;
   return {.list = &sequence.list,
           .size = PagesHeld(sequence, std::max(others, end)),
@@ -63,6 +64,16 @@ PageEdit PagePool::EditFor(Sequence& sequence, int32_t layer, const NewRows& wri
           .write_end = write.count == 0 ? PageOf(write.position) : PagesFor(end),
           .keep_end = PagesFor(std::max(others, write.position)),
           .spare_begin = PagesFor(std::max(others, end))};
+}
+
+PageEdit PagePool::EditForMoves(Sequence& sequence, int64_t begin, int64_t end) const {
+  const int32_t used = PagesFor(sequence.LongestLayer());
+  return {.list = &sequence.list,
+          .size = static_cast<int32_t>(sequence.list.pages.size()),
+          .write_begin = PageOf(begin),
+          .write_end = PagesFor(end),
+          .keep_end = used,
+          .spare_begin = used};
 }
 
 }  // namespace mla

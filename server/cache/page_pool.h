@@ -30,7 +30,10 @@ class PagePool {
 
   // Whether a write of at least one row takes no page and gives none up, so that it needs no edit.
   bool KeepsPages(const Sequence& sequence, int32_t layer, const NewRows& write) const;
-  PageEdit EditFor(Sequence& sequence, int32_t layer, const NewRows& write) const;
+  // For the same write in each of `layers`.
+  PageEdit EditFor(Sequence& sequence, std::span<const int32_t> layers, const NewRows& write) const;
+  // For rows that move into [begin, end) from later ones, all of whose pages must stay.
+  PageEdit EditForMoves(Sequence& sequence, int64_t begin, int64_t end) const;
   // Makes all the edits or none.
   absl::Status Edit(std::span<const PageEdit> edits, Step& step) {
     return table_.Edit(edits, step);

@@ -1,6 +1,7 @@
 #include "server/cache/sequence.h"
 
 #include <algorithm>
+#include <bitset>
 
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
@@ -8,30 +9,40 @@
 #include "server/cache/cache_layout.h"
 
 namespace mla {
+namespace {
 
-std::string FieldPrefix::operator+(absl::string_view field) const {
-  return item < 0 ? std::string(field) : absl::StrCat("items[", item, "].", field);
+absl::Status StaleRevisionError(FieldPrefix prefix, uint64_t revision, const char* relation,
+                                SequenceId id, int32_t layer, const Fence& fence) {
+  return WithReason(
+      Reason::kStaleRevision,
+      absl::AbortedError(absl::StrCat(prefix + "revision", " is ", revision, ", ", relation,
+                                      " the ", fence.revision, " that layer ", layer,
+                                      " of sequence ", Quoted(id), " has accepted")));
 }
+
+}  // namespace
 
 int32_t Sequence::LongestLayer() const { return std::ranges::max(lengths); }
 
-int32_t Sequence::LongestLayerBut(int32_t layer) const {
+int32_t Sequence::LongestLayerBut(std::span<const int32_t> layers) const {
+  std::bitset<kMaxLayers> left_out;
+  for (const int32_t layer : layers) left_out[layer] = true;
   int32_t longest = 0;
   for (int32_t other = 0; other < std::ssize(lengths); ++other) {
-    if (other != layer) longest = std::max(longest, lengths[other]);
+    if (!left_out[other]) longest = std::max(longest, lengths[other]);
   }
   return longest;
 }
 
-SequenceState Sequence::State() const { return {lengths, std::ranges::max(revisions), owner}; }
+SequenceState Sequence::State() const {
+  return {lengths, std::ranges::max(fences, {}, &Fence::revision).revision, owner,
+          std::ranges::max(fences, {}, &Fence::epoch).epoch};
+}
 
 absl::Status Sequence::CheckRevision(SequenceId id, int32_t layer, uint64_t revision,
                                      FieldPrefix prefix) const {
-  if (revision >= revisions[layer]) return absl::OkStatus();
-  return WithReason(Reason::kStaleRevision,
-                    absl::AbortedError(absl::StrCat(
-                        prefix + "revision", " is ", revision, ", below the ", revisions[layer],
-                        " that layer ", layer, " of sequence ", Quoted(id), " has accepted")));
+  if (revision >= fences[layer].revision) return absl::OkStatus();
+  return StaleRevisionError(prefix, revision, "below", id, layer, fences[layer]);
 }
 
 absl::Status Sequence::CheckWrite(SequenceId id, int32_t layer, const NewRows& write,
@@ -56,6 +67,19 @@ absl::Status Sequence::CheckItem(int32_t layer, const DecodeOp::Item& item,
   if (item.write.count > 0) {
     MLA_RETURN_IF_ERROR(CheckWrite(item.id, layer, item.write, prefix));
     length = item.write.position + item.write.count;
+  } else if (item.awaited) {
+    length = item.awaited->length;
+    if (const int32_t dropped = rollbacks.FirstDropped(item.awaited->epoch); dropped < length) {
+      return WithReason(Reason::kRowsReplaced,
+                        absl::AbortedError(absl::StrCat(
+                            prefix + "wait_for_length", " is ", length, ", but sequence ",
+                            Quoted(item.id), " has been rolled back to ", dropped,
+                            " rows since epoch ", item.awaited->epoch, " began")));
+    }
+  }
+  if (item.tree != nullptr && item.tree->tokens > length) {
+    return PastLengthError(absl::StatusCode::kOutOfRange, "the size of " + (prefix + "parents"),
+                           item.tree->tokens, item.id, layer, length);
   }
   for (size_t token = 0; token < item.visible_rows.size(); ++token) {
     if (item.visible_rows[token] <= length) continue;
@@ -75,10 +99,77 @@ absl::Status Sequence::CheckItem(int32_t layer, const DecodeOp::Item& item,
   return absl::OkStatus();
 }
 
+absl::Status Sequence::CheckPath(std::span<const int32_t> layers, const KeptPath& item,
+                                 FieldPrefix prefix) const {
+  int32_t longest = layers.front();
+  for (const int32_t layer : layers) {
+    if (item.revision <= fences[layer].revision) {
+      return StaleRevisionError(prefix, item.revision, "not above", item.id, layer, fences[layer]);
+    }
+    if (lengths[layer] > lengths[longest]) longest = layer;
+  }
+  const int64_t end = item.position + (item.path.empty() ? 0 : item.path.back() + 1);
+  if (end <= lengths[longest]) return absl::OkStatus();
+  return PastLengthError(absl::StatusCode::kOutOfRange, "the end of " + (prefix + "path"), end,
+                         item.id, longest, lengths[longest]);
+}
+
+bool Sequence::Lacks(int32_t layer, AwaitedRows awaited) const {
+  return (fences[layer].epoch < awaited.epoch || lengths[layer] < awaited.length) &&
+         rollbacks.FirstDropped(awaited.epoch) >= awaited.length;
+}
+
+absl::Status Sequence::NotWrittenError(int32_t layer, const DecodeOp::Item& item,
+                                       FieldPrefix prefix) const {
+  return WithReason(
+      Reason::kRowsNotWritten,
+      absl::DeadlineExceededError(
+          absl::StrCat(prefix + "wait_for_length", " is ", item.awaited->length, " in epoch ",
+                       item.awaited->epoch, ", but layer ", layer, " of sequence ", Quoted(item.id),
+                       " still has ", lengths[layer], " rows in epoch ", fences[layer].epoch)));
+}
+
+bool Sequence::HasKept(std::span<const int32_t> layers, const KeptPath& item) const {
+  return std::ranges::all_of(layers, [&](int32_t layer) {
+    return fences[layer].kept_path && fences[layer].revision == item.revision;
+  });
+}
+
 void Sequence::Accept(int32_t layer, const NewRows& write, Owner caller) {
-  lengths[layer] = static_cast<int32_t>(write.position + write.count);
-  if (caller == Owner::kNone && write.revision > revisions[layer]) owner = Owner::kNone;
-  revisions[layer] = write.revision;
+  Fence& fence = fences[layer];
+  const auto end = static_cast<int32_t>(write.position + write.count);
+  if (write.position < lengths[layer]) {
+    const bool new_epoch = write.epoch > fence.epoch;
+    const bool retry =
+        !new_epoch && write.revision != 0 && write.revision == fence.revision && !fence.kept_path;
+    const int32_t dropped = retry ? end : static_cast<int32_t>(write.position);
+    if (dropped < lengths[layer])
+      rollbacks.Note(new_epoch ? write.epoch - 1 : fence.epoch, dropped);
+  }
+  lengths[layer] = end;
+  if (caller == Owner::kNone && write.revision > fence.revision) owner = Owner::kNone;
+  fence = {write.revision, std::max(fence.epoch, write.epoch)};
+}
+
+// To readers it is a write of the rows that move.
+void Sequence::AcceptPath(int32_t layer, const KeptPath& item) {
+  const int64_t tree_rows = lengths[layer] - item.position;
+  const int64_t kept =
+      std::ranges::lower_bound(item.path, tree_rows, std::less()) - item.path.begin();
+  const int64_t in_place = std::min<int64_t>(kept, RowsInPlace(item));
+  Accept(layer,
+         {.position = std::min<int64_t>(item.position + in_place, lengths[layer]),
+          .count = kept - in_place,
+          .revision = item.revision,
+          .epoch = item.epoch},
+         item.owner);
+  fences[layer].kept_path = true;
+}
+
+int32_t RowsInPlace(const KeptPath& item) {
+  uint32_t rows = 0;
+  while (rows < item.path.size() && item.path[rows] == rows) ++rows;
+  return static_cast<int32_t>(rows);
 }
 
 absl::Status NotOwnerError(absl::string_view field, Owner given, SequenceId id, Owner actual) {

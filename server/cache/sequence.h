@@ -2,21 +2,15 @@
 #pragma once
 
 #include <cstdint>
-#include <string>
+#include <span>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "server/cache/operation.h"
 #include "server/cache/page_table.h"
+#include "server/cache/rollbacks.h"
 
 namespace mla {
-
-// A field of the request, for messages: "position", or "items[3].position".
-struct FieldPrefix {
-  int32_t item = -1;
-
-  std::string operator+(absl::string_view field) const;
-};
 
 // The fields by which a request names a sequence and gives its owner, for messages.
 struct NamingFields {
@@ -25,12 +19,19 @@ struct NamingFields {
   const char* owner = "owner";
 };
 
+// What a layer has accepted.
+struct Fence {
+  uint64_t revision = 0;   // The highest.
+  uint32_t epoch = 0;      // The highest.
+  bool kept_path = false;  // Its last change was a KeepOp.
+};
+
 struct Sequence {
   Sequence(int32_t layers, Owner first_owner)
-      : owner(first_owner), lengths(layers), revisions(layers) {}
+      : owner(first_owner), lengths(layers), fences(layers) {}
 
   int32_t LongestLayer() const;
-  int32_t LongestLayerBut(int32_t layer) const;
+  int32_t LongestLayerBut(std::span<const int32_t> layers) const;
 
   SequenceState State() const;
 
@@ -39,20 +40,36 @@ struct Sequence {
                              FieldPrefix prefix = {}) const;
   absl::Status CheckWrite(SequenceId id, int32_t layer, const NewRows& write,
                           FieldPrefix prefix = {}) const;
-  // The write, and the rows that the item asks to see.
+  // The write, and the rows that the item asks to see. A reader's need not be there yet.
   absl::Status CheckItem(int32_t layer, const DecodeOp::Item& item, FieldPrefix prefix) const;
+  absl::Status CheckPath(std::span<const int32_t> layers, const KeptPath& item,
+                         FieldPrefix prefix) const;
+
+  // Whether a reader of `layer` would get another answer by waiting.
+  bool Lacks(int32_t layer, AwaitedRows awaited) const;
+  absl::Status NotWrittenError(int32_t layer, const DecodeOp::Item& item, FieldPrefix prefix) const;
+  // Whether `item` repeats the last change to these layers.
+  bool HasKept(std::span<const int32_t> layers, const KeptPath& item) const;
+
   // Takes the length and revision of a write that has passed CheckWrite. A caller that gives no
   // owner and raises the revision has taken the sequence over.
   void Accept(int32_t layer, const NewRows& write, Owner caller);
+  // Likewise for a path that has passed CheckPath. Its rows have still to be moved.
+  void AcceptPath(int32_t layer, const KeptPath& item);
 
   Owner owner;
   PageList list;  // Just enough pages for the longest layer, and for what is reserved.
   int32_t reserved_tokens = 0;
   Clock::duration last_named{};  // On the directory's clock.
   std::vector<int32_t> lengths;
-  std::vector<uint64_t> revisions;  // The highest that each layer has accepted.
-  uint64_t last_step = 0;           // The last step that uses its pages or entries.
+  std::vector<Fence> fences;  // By layer.
+  uint64_t last_step = 0;     // The last step that uses its pages or entries.
+  Rollbacks rollbacks;
+  bool moving_rows = false;  // For a path. Until that ends, it keeps the whole tree's pages.
 };
+
+// How many of the path's first rows are already where it wants them.
+int32_t RowsInPlace(const KeptPath& item);
 
 // "`field` is `given`, but sequence `id` has another owner", or has none.
 absl::Status NotOwnerError(absl::string_view field, Owner given, SequenceId id, Owner actual);

@@ -3,19 +3,11 @@
 #include <algorithm>
 
 namespace mla {
-namespace {
-
-int32_t VisibleRows(const DecodeOp::Item& item, int32_t token, int32_t length) {
-  if (!item.listed_rows.empty()) return item.listed_rows[token].count;
-  if (!item.visible_rows.empty()) return static_cast<int32_t>(item.visible_rows[token]);
-  return std::max(0, length - (item.query_tokens - 1 - token));
-}
-
-}  // namespace
 
 void StepBuilder::Begin() {
   step_.table_updates.clear();
   step_.page_copies.clear();
+  step_.moves.clear();
   step_.writes.clear();
   step_.reads.clear();
   step_.items.clear();
@@ -47,20 +39,25 @@ bool StepBuilder::SuitsKernel(const DecodeOp& op) const {
           op.softmax_scale == step_.softmax_scale && op.output_type == step_.output_type);
 }
 
-void StepBuilder::AddWrite(Sequence& sequence, int32_t layer, const NewRows& write, int64_t first,
-                           int32_t count) {
-  if (count == 0) return;
-  step_.writes.push_back({Locate(sequence, layer), static_cast<int32_t>(write.position + first),
-                          count, write.rows.From(first)});
-}
-
-void StepBuilder::AddRead(Sequence& sequence, const ReadOp& op, int64_t first, int32_t count) {
-  if (count == 0) return;
-  step_.reads.push_back({.where = Locate(sequence, op.layer),
-                         .position = static_cast<int32_t>(op.position + first),
+void StepBuilder::AddRead(Sequence& sequence, int32_t layer, int64_t position, int32_t count,
+                          const ReadOp& op, int64_t first) {
+  step_.reads.push_back({.where = Locate(sequence, layer),
+                         .position = static_cast<int32_t>(position),
                          .count = count,
                          .data = op.data.subspan(first * rows_.data_bytes()),
                          .scales = op.scales + first * rows_.scale_bytes()});
+}
+
+// A path rises, so no row is overwritten before it has been moved itself.
+void StepBuilder::AddMoves(Sequence& sequence, int32_t layer, const KeptPath& item, int32_t first,
+                           int32_t count) {
+  const auto position = static_cast<int32_t>(item.position);
+  const int32_t end = std::min(first + count, sequence.lengths[layer] - position);
+  for (int32_t i = first; i < end; ++i) {
+    if (const auto from = static_cast<int32_t>(item.path[i]); from != i) {
+      step_.moves.push_back({Locate(sequence, layer), position + from, position + i});
+    }
+  }
 }
 
 // Every pass reads the rows again, so it takes as many tokens as fit in a step. If even one does
@@ -68,11 +65,8 @@ void StepBuilder::AddRead(Sequence& sequence, const ReadOp& op, int64_t first, i
 StepBuilder::Pass StepBuilder::NextPass(const DecodeOp& op, const Progress& progress,
                                         int32_t length, int64_t room) {
   const DecodeOp::Item& item = op.items[progress.item];
-  const int32_t left = item.listed_rows.empty() ? item.query_tokens - progress.token : 1;
-  int32_t rows = 0;
-  for (int32_t i = 0; i < left; ++i) {
-    rows = std::max(rows, VisibleRows(item, progress.token + i, length));
-  }
+  const int32_t left = std::min(costs_.PassTokens(op, item), item.query_tokens - progress.token);
+  const int32_t rows = MostVisible(item, progress.token, left, length);
   const auto pass_of = [&](int32_t tokens) {
     return Pass{tokens, costs_.Work(op.precision, rows, tokens * op.heads)};
   };
@@ -91,7 +85,8 @@ bool StepBuilder::AddAttention(Sequence& sequence, const DecodeOp& op, int64_t r
   step_.output_type = op.output_type;
   const DecodeOp::Item& item = op.items[progress.item];
   const bool sparse = !item.listed_rows.empty();
-  const int32_t length = sequence.lengths[op.layer];
+  const int32_t length = item.awaited ? item.awaited->length : sequence.lengths[op.layer];
+  const bool hides = item.tree != nullptr && !item.tree->hidden.empty();
   while (progress.token < item.query_tokens) {
     const auto [tokens, work] = NextPass(op, progress, length, room);
     if (spent > 0 && spent + work > room) return false;
@@ -106,9 +101,10 @@ bool StepBuilder::AddAttention(Sequence& sequence, const DecodeOp& op, int64_t r
                     .output = op.output.subspan(query * rows_.output_bytes(op.output_type)),
                     .lse = op.lse == nullptr ? nullptr : op.lse + query * sizeof(float),
                     .listed = sparse ? item.listed_rows[progress.token].positions
-                                     : HostSpan<const int32_t>()});
+                                     : HostSpan<const int32_t>(),
+                    .hidden = hides ? &item.tree->hidden[progress.token] : nullptr});
     for (int32_t i = 0; i < tokens; ++i) {
-      step_.visible.push_back(VisibleRows(item, progress.token + i, length));
+      step_.visible.push_back(item.VisibleRows(progress.token + i, length));
     }
     progress.token += tokens;
     progress.query += tokens * op.heads;
@@ -116,11 +112,6 @@ bool StepBuilder::AddAttention(Sequence& sequence, const DecodeOp& op, int64_t r
   progress.token = 0;
   ++progress.item;
   return true;
-}
-
-SequenceLayer StepBuilder::Locate(Sequence& sequence, int32_t layer) const {
-  Use(sequence);
-  return {sequence.list.extent.begin, layer};
 }
 
 }  // namespace mla

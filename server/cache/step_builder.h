@@ -11,7 +11,7 @@
 
 namespace mla {
 
-// A step runs its table updates, then its copies, its writes and its reads, whatever order they
+// A step runs its table updates, then its copies, moves, writes and reads, whatever order they
 // were asked for in. Two rules make that the same as running the operations one by one:
 //
 // 1. A sequence that the step already uses cannot be changed in it. So its pages and entries stay
@@ -41,10 +41,17 @@ class StepBuilder {
   bool SuitsKernel(const DecodeOp& op) const;
 
   void Use(Sequence& sequence) const { sequence.last_step = number_; }
-  // These add rows [first, first + count) of a write or a read that has passed its checks.
-  void AddWrite(Sequence& sequence, int32_t layer, const NewRows& write, int64_t first,
+  // These add part of an operation that has passed its checks.
+  void AddWrite(Sequence& sequence, int32_t layer, int64_t position, int32_t count,
+                const TensorView& rows) {
+    step_.writes.push_back({Locate(sequence, layer), static_cast<int32_t>(position), count, rows});
+  }
+  // The rows go to `op`'s outputs, from their row `first` on.
+  void AddRead(Sequence& sequence, int32_t layer, int64_t position, int32_t count, const ReadOp& op,
+               int64_t first);
+  // Of `item.path[first]` and the `count - 1` after it, those that the layer keeps.
+  void AddMoves(Sequence& sequence, int32_t layer, const KeptPath& item, int32_t first,
                 int32_t count);
-  void AddRead(Sequence& sequence, const ReadOp& op, int64_t first, int32_t count);
   // Adds the remaining tokens of item `progress.item`, for as long as `spent`, which it raises,
   // stays within `room`. If `spent` is 0, some are added whatever their work. Returns whether that
   // finished the item.
@@ -59,7 +66,10 @@ class StepBuilder {
   };
 
   Pass NextPass(const DecodeOp& op, const Progress& progress, int32_t length, int64_t room);
-  SequenceLayer Locate(Sequence& sequence, int32_t layer) const;
+  SequenceLayer Locate(Sequence& sequence, int32_t layer) const {
+    Use(sequence);
+    return {sequence.list.extent.begin, layer};
+  }
 
   const RowLayout rows_;
   CostModel& costs_;

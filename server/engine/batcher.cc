@@ -1,26 +1,33 @@
 #include "server/engine/batcher.h"
-#include "server/base/errors.h"
 
 #include <algorithm>
+
+#include "server/base/errors.h"
 
 namespace mla {
 namespace {
 
-// A write or a read up to this size joins a step however much that already moves.
+// A transfer up to this size joins a step however much that already moves.
 constexpr int64_t kSmallTransferBytes = 64 << 10;
+// What a row counts as that moves within the device, and so crosses no bus. A guess.
+constexpr int64_t kMovedRowBytes = 128;
 
-// What a write or a read has still to move. Other operations have no rows.
-struct Transfer {
+// What a transfer has still to move. Other operations have no rows.
+struct RowsLeft {
   int64_t rows = 0;
   int64_t row_bytes = 1;
 };
 
-Transfer TransferLeft(const Request& request, const RowLayout& rows) {
+RowsLeft TransferLeft(const Request& request, const RowLayout& rows) {
+  const int64_t done = request.progress.rows;
   if (const auto* op = std::get_if<WriteOp>(&request.operation)) {
-    return {op->write.count - request.progress.rows, op->write.rows.data_bytes()};
+    return {op->row_count() - done, op->items.front().write.rows.data_bytes()};
   }
   if (const auto* op = std::get_if<ReadOp>(&request.operation)) {
-    return {op->count - request.progress.rows, rows.data_bytes()};
+    return {op->row_count() - done, rows.data_bytes()};
+  }
+  if (const auto* op = std::get_if<KeepOp>(&request.operation)) {
+    return {op->row_count() - done, kMovedRowBytes};
   }
   return {};
 }
@@ -80,6 +87,7 @@ Batch Batcher::Gather(TimePoint now, bool keep_all, Answers& dropped) {
   if (begun_decodes_first_) ContinueDecode(now, batch);
   GatherReady(now, keep_all, batch, dropped);
   if (any_begun && !begun_decodes_first_) ContinueDecode(now, batch);
+  cache_.EndStep();
   return batch;
 }
 
@@ -94,8 +102,8 @@ void Batcher::GatherReady(TimePoint now, bool keep_all, Batch& batch, Answers& d
       Leave(request, std::move(wanted), now, dropped);
       continue;
     }
-    const Transfer left = TransferLeft(request, rows_);
-    const bool small = left.rows * left.row_bytes <= kSmallTransferBytes;
+    const RowsLeft left = TransferLeft(request, rows_);
+    const bool small = left.rows <= kSmallTransferBytes / left.row_bytes;
     const int64_t rows = small ? left.rows : std::min(left.rows, transfer_room / left.row_bytes);
     const int64_t work = cache_.builder().work() - earlier_work;
     const bool full = IsDecode(request) ? work > 0 && work + request.work > pace_.step_work()
@@ -137,6 +145,17 @@ bool Batcher::Run(Request& request, int64_t room, TimePoint now, Batch& batch) {
   } else {
     status = cache_.Apply(request.operation, request.progress, room);
   }
+  if (!status.ok() && ReasonOf(status) == Reason::kRowsNotWritten &&
+      WaitingReaders::MayWait(request, now)) {
+    if (readers_.size() < WaitingReaders::kMost) {
+      Dequeue(request, now);
+      readers_.Add(request);
+      return false;
+    }
+    status = WithReason(Reason::kOverloaded,
+                        absl::ResourceExhaustedError(absl::StrCat(
+                            "the queue is full: ", readers_.size(), " readers already wait")));
+  }
   if (status.ok() && IsDecode(request)) ++batch.decode_calls;
   if (!status.ok() || request.progress.done) {
     Leave(request, std::move(status), now, batch.answers);
@@ -149,17 +168,34 @@ bool Batcher::Run(Request& request, int64_t room, TimePoint now, Batch& batch) {
 
 void Batcher::Leave(Request& request, absl::Status status, TimePoint now, Answers& answers) {
   if (!status.ok()) cache_.directory().Renew(request.operation);  // Its caller is alive.
+  Dequeue(request, now);
+  answers.emplace_back(&request, std::move(status));
+}
+
+void Batcher::Dequeue(Request& request, TimePoint now) {
   EndWait(request, now);
   backlog_.Remove(request);
+  request.ready = false;
   order_.Leave(request, [this](Request& next) { MakeReady(next); });
   --size_;
   bytes_ -= request.bytes;
-  answers.emplace_back(&request, std::move(status));
+}
+
+void Batcher::WakeReaders(TimePoint now, Answers& dropped) {
+  for (Request* request : readers_.TakeDue(now)) {
+    absl::Status added = Add(*request, now, /*alone=*/false);
+    if (!added.ok()) dropped.emplace_back(request, std::move(added));
+  }
+}
+
+void Batcher::DropReaders(const absl::Status& status, Answers& dropped) {
+  for (Request* request : readers_.TakeAll()) dropped.emplace_back(request, status);
 }
 
 // No request is added after this, so those that stay need no order.
 void Batcher::Close(const absl::Status& status, TimePoint now, Answers& dropped) {
   closed_ = status;
+  DropReaders(status, dropped);
   for (Request* request : order_.Dissolve()) Leave(*request, status, now, dropped);
   std::erase_if(ready_, [&](Request* request) {
     if (!request->progress.begun) Leave(*request, status, now, dropped);
@@ -175,6 +211,7 @@ void Batcher::Abandon(const absl::Status& status, TimePoint now, Answers& droppe
 
 void Batcher::Renew() {
   order_.ForEachNamedSequence([this](SequenceId id) { cache_.directory().Renew(id); });
+  readers_.ForEach([this](const Request& request) { cache_.directory().Renew(request.operation); });
 }
 
 }  // namespace mla

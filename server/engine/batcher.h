@@ -12,6 +12,7 @@
 #include "server/engine/call_order.h"
 #include "server/engine/pace.h"
 #include "server/engine/request.h"
+#include "server/engine/waiting_readers.h"
 
 namespace mla {
 
@@ -29,8 +30,10 @@ struct Batch {
 // front always joins, or does in the step after, so none starves. Later ones overtake those that
 // cannot join or cannot finish.
 //
-// A large write, read or decode is spread over several steps, so that other calls pass it. Such
+// A large transfer or decode is spread over several steps, so that other calls pass it. Such
 // decodes take turns, and every other step is theirs to choose the kernel of.
+//
+// A reader whose turn comes before its rows do leaves the queue, and is added anew when they have.
 //
 // Engine thread only.
 class Batcher {
@@ -40,7 +43,7 @@ class Batcher {
   static constexpr int64_t kStepTransferBytes = int64_t{2} << 20;
 
   Batcher(Cache& cache, const RowLayout& rows, const Pace& pace, Clock::duration max_wait)
-      : cache_(cache), rows_(rows), pace_(pace), backlog_(pace, max_wait) {}
+      : cache_(cache), rows_(rows), pace_(pace), backlog_(pace, max_wait), readers_(cache) {}
 
   // RESOURCE_EXHAUSTED under overload. `alone` spares the estimate for one that will not wait.
   absl::Status Add(Request& request, TimePoint now, bool alone);
@@ -49,7 +52,11 @@ class Batcher {
   // answered at once, unless `keep_all`.
   Batch Gather(TimePoint now, bool keep_all, Answers& dropped);
 
-  // Takes out those that have not begun. The next steps finish the writes and reads that have, and
+  // Adds again the readers that have waited long enough. Any that overload refuses go to `dropped`.
+  void WakeReaders(TimePoint now, Answers& dropped);
+  void DropReaders(const absl::Status& status, Answers& dropped);
+
+  // Takes out those that have not begun. The next steps finish the transfers that have, and
   // end the decodes with `status`.
   void Close(const absl::Status& status, TimePoint now, Answers& dropped);
   // Takes out all.
@@ -58,7 +65,8 @@ class Batcher {
   // Renews the leases of all that they name.
   void Renew();
 
-  size_t size() const { return size_; }
+  size_t size() const { return size_; }  // Without the readers that wait.
+  size_t waiting_readers() const { return readers_.size(); }
   int64_t bytes() const { return bytes_; }
   // The only request, if there is just one and it has not begun.
   const Request* lone() const;
@@ -69,6 +77,7 @@ class Batcher {
   // Adds part or all of `request` to the step. Returns whether any is left.
   bool Run(Request& request, int64_t room, TimePoint now, Batch& batch);
   void Leave(Request& request, absl::Status status, TimePoint now, Answers& answers);
+  void Dequeue(Request& request, TimePoint now);
   void MakeReady(Request& request);
 
   Cache& cache_;
@@ -76,7 +85,8 @@ class Batcher {
   const Pace& pace_;
   Backlog backlog_;
   CallOrder order_;
-  std::deque<Request*> ready_;  // With the writes and reads that have begun.
+  WaitingReaders readers_;
+  std::deque<Request*> ready_;  // With the transfers that have begun.
   std::deque<Request*> begun_decodes_;
   size_t size_ = 0;  // Those two, and the requests that wait behind them.
   int64_t bytes_ = 0;

@@ -17,6 +17,8 @@ constexpr int64_t kEarlyLaunchBytes = int64_t{1} << 20;
 // There the prefetch saves a call of 64 items over shared memory 13 us at 16 heads, and 16 at 128.
 constexpr size_t kPrefetchItems = 32;
 constexpr int kChecksInALease = 8;
+// An idle engine looks this often whether a waiting reader has been cancelled or has timed out.
+constexpr std::chrono::milliseconds kReaderCheckTime(10);
 // Bounds the memory of ids that wait while the engine's thread is held up.
 constexpr size_t kMaxWaitingRenewals = 1 << 16;
 
@@ -36,12 +38,13 @@ void AnswerAll(Answers& answers) {
 }
 
 bool IsEmpty(const Step& step) {
-  return step.table_updates.empty() && step.page_copies.empty() && step.writes.empty() &&
-         step.reads.empty() && !step.attends();
+  return step.table_updates.empty() && step.page_copies.empty() && step.moves.empty() &&
+         step.writes.empty() && step.reads.empty() && !step.attends();
 }
 
 StepReport Describe(const Step& step, int32_t decode_calls, int64_t work) {
-  StepReport report = {.decode_calls = decode_calls, .work = work};
+  StepReport report = {
+      .decode_calls = decode_calls, .rows_moved = std::ssize(step.moves), .work = work};
   for (const std::vector<AttendItem>* items : {&step.items, &step.sparse_items}) {
     report.items += static_cast<int32_t>(items->size());
     for (const AttendItem& item : *items) {
@@ -59,7 +62,7 @@ Engine::Engine(Backend& backend, const BackendOptions& layout, EngineObserver ob
     : backend_(backend),
       observer_(std::move(observer)),
       idle_lease_(options.idle_lease),
-      costs_(backend),
+      costs_(backend, layout.plan_mode),
       pace_(costs_.LeastStepWork()),
       cache_(layout, costs_),
       batcher_(cache_, layout.rows(), pace_, options.max_queue_wait) {
@@ -100,6 +103,7 @@ void Engine::Close(TimePoint deadline) {
   const MutexLock lock(mutex_);
   serving_.Update(
       WithReason(Reason::kNotServing, absl::UnavailableError("the server is shutting down")));
+  closing_ = true;
   close_deadline_ = std::min(deadline, close_deadline_.load());
   arrived_.NotifyOne();
 }
@@ -135,13 +139,15 @@ void Engine::Publish(const CacheStats& stats) {
 bool Engine::WaitForRequests() {
   const MutexLock lock(mutex_);
   if (!has_arrivals_ && serving_.ok()) {
-    if (idle_lease_ > Clock::duration::zero() && stats_.sequences > 0) {
+    if (waiting_readers_ > 0) {
+      arrived_.WaitUntil(mutex_, Clock::now() + kReaderCheckTime);
+    } else if (idle_lease_ > Clock::duration::zero() && stats_.sequences > 0) {
       arrived_.WaitUntil(mutex_, Clock::now() + idle_lease_ / kChecksInALease);
     } else {
       arrived_.Wait(mutex_);
     }
   }
-  return !arrivals_.empty() || serving_.ok();
+  return !arrivals_.empty() || serving_.ok() || waiting_readers_ > 0;
 }
 
 bool Engine::Poll(TimePoint now) {
@@ -154,7 +160,18 @@ bool Engine::Poll(TimePoint now) {
     FinishSteps(now);
   }
   if (failed_) FailAll(now);
+  if (batcher_.waiting_readers() > 0 || waiting_readers_ > 0) TendReaders(now);
   return batcher_.size() > 0 || !running_.empty();
+}
+
+// This follows the launch that wrote their rows, so they come before the writer's next call.
+void Engine::TendReaders(TimePoint now) {
+  Answers dropped;
+  batcher_.WakeReaders(now, dropped);
+  // A server that is closing takes no more writes.
+  if (closing_ && batcher_.size() == 0 && !has_arrivals_) batcher_.DropReaders(serving(), dropped);
+  waiting_readers_ = static_cast<int32_t>(batcher_.waiting_readers());
+  AnswerAll(dropped);
 }
 
 void Engine::TakeArrivals(TimePoint now) {
@@ -243,7 +260,8 @@ bool Engine::Prefetch(TimePoint now) {
   const Request* request = running_.empty() ? batcher_.lone() : nullptr;
   if (request == nullptr || request->cancelled || now >= request->deadline) return false;
   const auto* op = std::get_if<DecodeOp>(&request->operation);
-  if (op == nullptr || op->items.size() < kPrefetchItems || !op->query.data.pinned()) {
+  if (op == nullptr || op->items.size() < kPrefetchItems || !op->query.data.pinned() ||
+      op->max_wait) {
     return false;
   }
   backend_.Prefetch(op->query.data);

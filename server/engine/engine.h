@@ -26,6 +26,7 @@ struct StepReport {
   int32_t items = 0;
   int64_t rows_read = 0;  // By attention: for each item, the most that one of its tokens sees.
   int64_t rows_written = 0;
+  int64_t rows_moved = 0;
   int64_t work = 0;
 };
 
@@ -63,11 +64,12 @@ class Engine {
   void Abandon(const absl::Status& error);
   absl::Status serving() const;  // Why Submit would refuse, if it would.
   CacheStats stats() const;      // As of the last answers.
+  int32_t waiting_readers() const { return waiting_readers_; }
   // Since when the device has had a step and finished none. The maximum while it is idle.
   TimePoint busy_since() const { return busy_since_; }
 
   // Answers finished steps and launches at most one more. Returns whether any request is still
-  // unanswered. One thread at a time: the engine's thread.
+  // unanswered, other than readers that wait for rows. One thread at a time: the engine's thread.
   bool Poll(TimePoint now);
   // Whether a request has come since Poll last looked. Cheap enough to spin on.
   bool has_arrivals() const { return has_arrivals_; }
@@ -88,6 +90,7 @@ class Engine {
   bool ShouldLaunch() const;
   bool Prefetch(TimePoint now);
   void Launch(TimePoint now);
+  void TendReaders(TimePoint now);
   void FailAll(TimePoint now);
   void Publish(const CacheStats& stats);
 
@@ -101,6 +104,8 @@ class Engine {
   // Written under mutex_, and read without it so that a polling thread does not hold up Submit.
   std::atomic<bool> has_arrivals_ = false;
   std::atomic<bool> failed_ = false;
+  std::atomic<bool> closing_ = false;
+  std::atomic<int32_t> waiting_readers_ = 0;
   std::atomic<TimePoint> close_deadline_ = TimePoint::max();
   std::atomic<TimePoint> busy_since_ = TimePoint::max();
 

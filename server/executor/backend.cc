@@ -177,8 +177,9 @@ absl::Status StreamBackend::Allocate() {
         allocate(pool.scales, "the cache's scales", kDevice, count * rows.scale_stride));
     pool.view = {pool.rows.get(), pool.scales.get(), page_table(), rows};
     for (const Precision precision : kPrecisions) {
-      const KernelModel widest = device_->Model(rows, precision, kMaxQueryTokens * kMaxHeads);
-      scratch_bytes = std::max<size_t>(scratch_bytes, MaxScratchBytes(rows, widest));
+      const KernelModel widest = device_->Model(rows, precision, kMaxItemQueries);
+      scratch_bytes =
+          std::max<size_t>(scratch_bytes, MaxScratchBytes(rows, widest, options_.plan_mode));
     }
   }
   MLA_RETURN_IF_ERROR(allocate(scratch_, "scratch", kDevice, scratch_bytes));
@@ -272,23 +273,23 @@ absl::Status StreamBackend::LaunchRowKernels(const Carrier& carrier) {
           device_->CopyPages(stream, {pool.view, InInput<PageCopy>(carrier, copies), copies.count,
                                       pool.layers, pool.layer_slots}));
     }
-    if (const Section writes = chunk.writes[i]; writes.count > 0) {
-      MLA_RETURN_IF_ERROR(device_->WriteRows(
-          stream,
-          {pool.view, InInput<RowTransfer>(carrier, writes), carrier.device_input, writes.count}));
-    }
-    if (const Section reads = chunk.reads[i]; reads.count > 0) {
-      MLA_RETURN_IF_ERROR(device_->ReadRows(
-          stream,
-          {pool.view, InInput<RowTransfer>(carrier, reads), carrier.device_output, reads.count}));
-    }
+    const auto transfer = [&](auto kernel, Section rows, uint8_t* buffer) {
+      if (rows.count == 0) return absl::OkStatus();
+      return (*device_.*kernel)(
+          stream, {pool.view, InInput<RowTransfer>(carrier, rows), buffer, rows.count});
+    };
+    const Transfers& lists = chunk.transfers[i];
+    MLA_RETURN_IF_ERROR(transfer(&Device::ReadRows, lists.moved_from, carrier.device_output));
+    MLA_RETURN_IF_ERROR(transfer(&Device::WriteRows, lists.moved_to, carrier.device_output));
+    MLA_RETURN_IF_ERROR(transfer(&Device::WriteRows, lists.writes, carrier.device_input));
+    MLA_RETURN_IF_ERROR(transfer(&Device::ReadRows, lists.reads, carrier.device_output));
   }
   return absl::OkStatus();
 }
 
 absl::Status StreamBackend::LaunchAttention(const Step& step, const Carrier& carrier) {
   const Chunk& chunk = carrier.chunk;
-  if (chunk.splits.count == 0) return absl::OkStatus();
+  if (chunk.launches.empty()) return absl::OkStatus();
   const Stream stream = device_->stream();
   const Pool& pool = pools_[chunk.pool];
   CacheView cache = CacheFrom(pool.view, int64_t{chunk.base_layer} * pool.layer_slots);
@@ -298,21 +299,23 @@ absl::Status StreamBackend::LaunchAttention(const Step& step, const Carrier& car
     MLA_RETURN_IF_ERROR(device_->LocateRows(
         stream, {pool.view, InInput<RowList>(carrier, lists), cache.page_table, lists.count}));
   }
-  const PlanView plan = {chunk.plan, InInput<Split>(carrier, chunk.splits),
-                         InInput<Merge>(carrier, chunk.merges),
-                         reinterpret_cast<float*>(scratch_.get())};
-  return device_->Attend(stream,
-                         {.cache = cache,
-                          .plan = plan,
-                          .query = InInput<uint16_t>(carrier, chunk.query),
-                          .query_scales = InInput<float>(carrier, chunk.query_scales),
-                          .visible = InInput<int32_t>(carrier, chunk.visible),
-                          .output = carrier.device_output + chunk.output_offset,
-                          .lse = reinterpret_cast<float*>(carrier.device_output + chunk.lse_offset),
-                          .output_type = step.output_type,
-                          .heads = step.heads,
-                          .softmax_scale = step.softmax_scale,
-                          .precision = step.precision});
+  AttendArgs args = {.cache = cache,
+                     .query = InInput<uint16_t>(carrier, chunk.query),
+                     .query_scales = InInput<float>(carrier, chunk.query_scales),
+                     .visible = InInput<int32_t>(carrier, chunk.visible),
+                     .output = carrier.device_output + chunk.output_offset,
+                     .lse = reinterpret_cast<float*>(carrier.device_output + chunk.lse_offset),
+                     .output_type = step.output_type,
+                     .heads = step.heads,
+                     .softmax_scale = step.softmax_scale,
+                     .precision = step.precision,
+                     .hidden = InInput<uint64_t>(carrier, chunk.hidden)};
+  for (const AttendLaunch& launch : chunk.launches) {
+    args.plan = {launch.counts, InInput<Split>(carrier, launch.splits),
+                 InInput<Merge>(carrier, launch.merges), reinterpret_cast<float*>(scratch_.get())};
+    MLA_RETURN_IF_ERROR(device_->Attend(stream, args));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status StreamBackend::RetireFinished() {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "kernels/plan/plan.h"
 #include "kernels/rows/format.h"
 
 namespace mla {
@@ -29,6 +30,7 @@ struct BackendOptions {
   // that needs more passes through in several chunks.
   int64_t staging_bytes = int64_t{32} << 20;
   std::vector<PoolOptions> more_pools;  // Numbered from 1.
+  PlanMode plan_mode = PlanMode::kFastest;
 
   RowLayout rows() const { return PackedLayout(format).Paged(page_tokens); }
   std::vector<PoolOptions> pools() const;

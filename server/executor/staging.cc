@@ -30,13 +30,13 @@ size_t Take(size_t& used, size_t bytes) {
 
 // Keeps the vectors' storage.
 void Reset(Chunk& chunk, size_t pools) {
-  chunk.writes.assign(pools, {});
-  chunk.reads.assign(pools, {});
+  chunk.transfers.assign(pools, {});
+  chunk.launches.clear();
   chunk.direct_inputs.clear();
   chunk.deliveries.clear();
   chunk.direct_outputs.clear();
-  chunk = Chunk{.writes = std::move(chunk.writes),
-                .reads = std::move(chunk.reads),
+  chunk = Chunk{.transfers = std::move(chunk.transfers),
+                .launches = std::move(chunk.launches),
                 .direct_inputs = std::move(chunk.direct_inputs),
                 .deliveries = std::move(chunk.deliveries),
                 .direct_outputs = std::move(chunk.direct_outputs)};
@@ -99,7 +99,7 @@ void Stager::StageNext(uint8_t* input, Chunk& chunk) {
   chunk_ = &chunk;
   cursor_.done = StageRecords(step_->table_updates, cursor_.table_update, chunk.table_updates) &&
                  StageRecords(step_->page_copies, cursor_.page_copy, chunk.page_copies) &&
-                 StageWrites() && StageReads() &&
+                 StageMoves() && StageWrites() && StageReads() &&
                  StageItems(step_->items, cursor_.item, /*sparse=*/false) &&
                  StageItems(step_->sparse_items, cursor_.sparse_item, /*sparse=*/true);
   prefetched_ = {};
@@ -157,9 +157,9 @@ void Stager::AddTransfer(SequenceLayer where, int32_t row, DType dtype, size_t d
   transfer_bytes_ += sizeof(RowTransfer);
 }
 
-void Stager::AppendTransfers(std::vector<Section>& sections) {
+void Stager::AppendTransfers(Section Transfers::* list) {
   for (size_t pool = 0; pool < pools_.size(); ++pool) {
-    sections[pool] = Append<RowTransfer>(transfers_[pool]);
+    chunk_->transfers[pool].*list = Append<RowTransfer>(transfers_[pool]);
     transfers_[pool].clear();
   }
   transfer_bytes_ = 0;
@@ -185,6 +185,28 @@ bool Stager::StageRecords(const std::vector<Record>& records, size_t& next, Sect
   section = Append(std::span(records).subspan(next, count));
   next += count;
   return next == records.size();
+}
+
+// A chunk reads all its rows before it writes any, and chunks run in order.
+bool Stager::StageMoves() {
+  const std::span<const RowMove> left = std::span(step_->moves).subspan(cursor_.move);
+  if (left.empty()) return true;
+  size_t stride = 0;
+  for (const PoolOptions& pool : pools_) stride = std::max(stride, Aligned(pool.rows.row_bytes()));
+  const size_t count =
+      std::min({left.size(), InputRoom(0) / (2 * sizeof(RowTransfer)), OutputRoom() / stride});
+  const auto append = [&](int32_t RowMove::* row, Section Transfers::* list) {
+    for (size_t i = 0; i < count; ++i) {
+      const RowLayout& rows = pools_[left[i].where.pool].rows;
+      AddTransfer(left[i].where, left[i].*row, ToDType(rows.format), i * stride,
+                  i * stride + rows.data_bytes());
+    }
+    AppendTransfers(list);
+  };
+  append(&RowMove::from, &Transfers::moved_from);
+  append(&RowMove::to, &Transfers::moved_to);
+  cursor_.move += count;
+  return count == left.size();
 }
 
 // The scales follow all the rows, so that neighbouring writes' rows stay neighbours.
@@ -216,7 +238,7 @@ bool Stager::StageWrites() {
   for (std::vector<RowTransfer>& transfers : transfers_) {
     for (RowTransfer& transfer : transfers) transfer.scale_offset += scales;
   }
-  AppendTransfers(chunk_->writes);
+  AppendTransfers(&Transfers::writes);
   return cursor_.write == step_->writes.size();
 }
 
@@ -239,23 +261,33 @@ bool Stager::StageReads() {
     }
     if (cursor_.row < read.count) break;
   }
-  AppendTransfers(chunk_->reads);
+  AppendTransfers(&Transfers::reads);
   return cursor_.read == step_->reads.size();
+}
+
+size_t Stager::QueriesThatFit(const RowLayout& rows, bool sparse) const {
+  const size_t heads = step_->heads;
+  // What a token needs beside its queries. Its plan has at most a split for each of them, and then
+  // each worker may cut one more.
+  size_t token_bytes = sizeof(int32_t) + sizeof(uint64_t) + (sparse ? kListBytes : 0);
+  if (options_.plan_mode == PlanMode::kFastest) {
+    token_bytes += heads * kPlanBytes;
+  } else {
+    const size_t group = device_.Model(rows, step_->precision, step_->heads).group_queries;
+    token_bytes += (heads + group - 1) / group * kMaxInvariantSplits * kPlanBytes;
+  }
+  const KernelModel widest = device_.Model(rows, step_->precision, kMaxItemQueries);
+  const size_t query_bytes = rows.query_bytes() + sizeof(float) + token_bytes / heads + 1;
+  return std::min(InputRoom(MaxPartials(widest) / 2 * kPlanBytes) / query_bytes,
+                  OutputRoom() / (rows.output_bytes(step_->output_type) + sizeof(float)));
 }
 
 bool Stager::StageItems(const std::vector<AttendItem>& all, size_t& next, bool sparse) {
   if (next == all.size()) return true;
-  // A chunk has one attention launch, over one pool and one page table.
-  if (chunk_->splits.count > 0) return false;
+  // A chunk attends over one pool and one page table.
+  if (!chunk_->launches.empty()) return false;
   chunk_->pool = all[next].where.pool;
-  const RowLayout& rows = pools_[chunk_->pool].rows;
-  // A plan has at most a split for each query, and one more for each worker.
-  const KernelModel widest = device_.Model(rows, step_->precision, kMaxQueryTokens * kMaxHeads);
-  const size_t query_bytes = rows.query_bytes() + sizeof(float) + sizeof(int32_t) + kPlanBytes +
-                             (sparse ? kListBytes / step_->heads + 1 : 0);
-  const size_t room =
-      std::min(InputRoom(MaxPartials(widest) / 2 * kPlanBytes) / query_bytes,
-               OutputRoom() / (rows.output_bytes(step_->output_type) + sizeof(float)));
+  const size_t room = QueriesThatFit(pools_[chunk_->pool].rows, sparse);
   const size_t prefetched = PrefetchedQueries(std::span(all).subspan(next));
   const size_t most = prefetched > 0 ? prefetched : piece_queries_;
   const size_t begin = next;
@@ -298,6 +330,7 @@ void Stager::StageQueries(std::span<const AttendItem> items, int32_t queries, bo
   if (std::ranges::any_of(items, [](const auto& item) { return item.query.factors != nullptr; })) {
     StageFactors(items, queries);
   }
+  if (std::ranges::any_of(items, &AttendItem::hidden)) StageHidden(items, tokens);
   chunk.output_offset = Take(chunk.output_bytes, queries * output_bytes);
   chunk.lse_offset = Take(chunk.output_bytes, queries * sizeof(float));
 
@@ -331,6 +364,15 @@ void Stager::StageFactors(std::span<const AttendItem> items, int32_t queries) {
   }
 }
 
+void Stager::StageHidden(std::span<const AttendItem> items, int32_t tokens) {
+  chunk_->hidden = {Take(chunk_->input_bytes, tokens * sizeof(uint64_t)), tokens};
+  auto* to = reinterpret_cast<uint64_t*>(input_ + chunk_->hidden.offset);
+  for (const AttendItem& item : items) {
+    to = item.hidden == nullptr ? std::fill_n(to, item.query_tokens, 0)
+                                : std::copy_n(item.hidden, item.query_tokens, to);
+  }
+}
+
 void Stager::StagePlan(std::span<const AttendItem> items) {
   Chunk& chunk = *chunk_;
   chunk.base_layer = items.front().where.layer;
@@ -338,24 +380,27 @@ void Stager::StagePlan(std::span<const AttendItem> items) {
     chunk.base_layer = std::min(chunk.base_layer, item.where.layer);
   }
   plan_items_.clear();
-  int32_t max_queries = 0;
-  for (const AttendItem& item : items) {
-    const int32_t queries = item.query_tokens * step_->heads;
-    RowMap map = MapOf(item.where, chunk.base_layer);
-    if (!lists_.empty()) map.table_begin = lists_[plan_items_.size()].first;
-    plan_items_.push_back({map, std::ranges::max(step_->VisibleTo(item)), queries});
-    max_queries = std::max(max_queries, queries);
+  for (size_t i = 0; i < items.size(); ++i) {
+    RowMap map = MapOf(items[i].where, chunk.base_layer);
+    if (!lists_.empty()) map.table_begin = lists_[i].first;
+    AppendItems(map, step_->VisibleTo(items[i]), step_->heads, options_.plan_mode, plan_items_);
   }
-  const KernelModel model = device_.Model(pools_[chunk.pool].rows, step_->precision, max_queries);
+  const KernelModel model =
+      device_.Model(pools_[chunk.pool].rows, step_->precision, MaxQueries(plan_items_));
   KeptPlan& kept = plans_[cursor_.piece++ % kMaxPieces];
   if (model != kept.model || plan_items_ != kept.items) {
-    PlanSplits(plan_items_, model, kept.plan);
+    if (options_.plan_mode == PlanMode::kFastest) {
+      kept.launches.resize(1);
+      PlanSplits(plan_items_, model, kept.launches.front());
+    } else {
+      PlanInvariantSplits(plan_items_, model, kept.launches);
+    }
     kept.model = model;
     kept.items.swap(plan_items_);
   }
-  chunk.splits = Append<Split>(kept.plan.splits);
-  chunk.merges = Append<Merge>(kept.plan.merges);
-  chunk.plan = kept.plan;
+  for (const Plan& plan : kept.launches) {
+    chunk.launches.push_back({plan, Append<Split>(plan.splits), Append<Merge>(plan.merges)});
+  }
 }
 
 }  // namespace mla

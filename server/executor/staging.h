@@ -35,6 +35,22 @@ struct DirectRange {
   size_t bytes;
 };
 
+// One pool's lists of RowTransfer.
+struct Transfers {
+  // Moved rows pass through the start of the output buffer, before anything else uses it.
+  Section moved_from;
+  Section moved_to;
+  Section writes;  // Of rows in the input buffer.
+  Section reads;   // Of rows to the output buffer.
+};
+
+// One plan, with its tables in the input buffer.
+struct AttendLaunch {
+  PlanCounts counts;
+  Section splits;
+  Section merges;
+};
+
 // As much of a step as fits one input and one output buffer.
 struct Chunk {
   size_t input_bytes = 0;
@@ -44,13 +60,12 @@ struct Chunk {
   size_t prefetched_bytes = 0;  // At its start, and not in staging.
   Section table_updates;
   Section page_copies;
-  std::vector<Section> writes;  // By pool: of rows in the input buffer.
-  std::vector<Section> reads;   // By pool: of rows to the output buffer.
-  Section splits;
-  Section merges;
+  std::vector<Transfers> transfers;    // By pool.
+  std::vector<AttendLaunch> launches;  // Several only if the plan is batch-invariant.
   Section query;
   Section query_scales;  // Empty unless some query has a factor.
   Section visible;
+  Section hidden;     // Empty unless some token hides rows.
   Section row_lists;  // Empty unless the items are sparse.
   size_t listed_rows_offset = 0;
   std::vector<DirectRange<const uint8_t>> direct_inputs;  // By offset. Not filled in staging.
@@ -63,7 +78,6 @@ struct Chunk {
 
   int32_t pool = 0;        // That its items attend over.
   int32_t base_layer = 0;  // The splits' slots count from the start of this layer.
-  PlanCounts plan;
 };
 
 class Stager {
@@ -87,7 +101,7 @@ class Stager {
 
   // A plan and what it was made for: the layers of one token all have the same.
   struct KeptPlan {
-    Plan plan;
+    std::vector<Plan> launches;
     KernelModel model{};
     std::vector<PlanItem> items;
   };
@@ -96,6 +110,7 @@ class Stager {
   struct Cursor {
     size_t table_update = 0;
     size_t page_copy = 0;
+    size_t move = 0;
     size_t write = 0;
     size_t read = 0;
     size_t item = 0;
@@ -108,15 +123,18 @@ class Stager {
   // Each returns whether its whole list has now been staged.
   template <typename Record>
   bool StageRecords(const std::vector<Record>& records, size_t& next, Section& section);
+  bool StageMoves();
   bool StageWrites();
   bool StageReads();
   bool StageItems(const std::vector<AttendItem>& all, size_t& next, bool sparse);
 
   void StageQueries(std::span<const AttendItem> items, int32_t queries, bool prefetched);
   void StageFactors(std::span<const AttendItem> items, int32_t queries);
+  void StageHidden(std::span<const AttendItem> items, int32_t tokens);
   void StageLists(std::span<const AttendItem> items);
   size_t PrefetchedQueries(std::span<const AttendItem> items) const;
   size_t PieceQueries(size_t queries) const;
+  size_t QueriesThatFit(const RowLayout& rows, bool sparse) const;
   void StagePlan(std::span<const AttendItem> items);
 
   void PutInput(HostSpan<const uint8_t> from, size_t offset);
@@ -125,7 +143,7 @@ class Stager {
 
   template <typename Record>
   Section Append(std::span<const Record> records);
-  void AppendTransfers(std::vector<Section>& sections);
+  void AppendTransfers(Section Transfers::* list);
   void AddTransfer(SequenceLayer where, int32_t row, DType dtype, size_t data, size_t scales);
   size_t InputRoom(size_t promised) const;
   size_t OutputRoom() const;

@@ -18,6 +18,13 @@ struct SequenceLayer {
   int32_t pool = 0;  // As BackendOptions::pools numbers them.
 };
 
+// Within one layer, bit for bit.
+struct RowMove {
+  SequenceLayer where;
+  int32_t from;
+  int32_t to;
+};
+
 struct RowWrite {
   SequenceLayer where;
   int32_t position;
@@ -34,6 +41,9 @@ struct RowRead {
   uint8_t* scales;         // [count, scale_bytes]
 };
 
+// The most queries of an AttendItem, so that one fits the staging.
+inline constexpr int32_t kMaxItemQueries = 1024;
+
 struct AttendItem {
   SequenceLayer where;
   int32_t query_tokens;
@@ -44,13 +54,16 @@ struct AttendItem {
   // In a sparse item, which has one token: the positions that it sees, each below the length, and
   // then any padding up to a multiple of 16 bytes.
   HostSpan<const int32_t> listed;
+  const uint64_t* hidden = nullptr;  // [query_tokens] as AttendArgs::hidden, or null.
 };
 
-// The first six lists run in the order in which they are declared. The entries of one list run in
+// The first seven lists run in the order in which they are declared. The entries of one list run in
 // no order, so they must not depend on one another. Any list may be empty, and of any length.
 struct Step {
   std::vector<TableUpdate> table_updates;
   std::vector<PageCopy> page_copies;  // In every pool.
+  std::vector<RowMove>
+      moves;  // A row may be overwritten by a later entry than the one that reads it.
   std::vector<RowWrite> writes;
   std::vector<RowRead> reads;
   std::vector<AttendItem> items;

@@ -168,17 +168,19 @@ class Exchange {
       response_.set_draining(stats.draining);
       return parts.engine.serving();
     } else if constexpr (std::is_same_v<RequestMessage, v1::RenewLeasesRequest>) {
-      MLA_RETURN_IF_ERROR(Validate(request, {parts.layout, *tensors_}).status());
+      MLA_RETURN_IF_ERROR(Validate(request, {parts.layout, parts.device, *tensors_}).status());
       parts.engine.Renew(NamedSequences(request));
       return parts.engine.serving();
     } else {
       absl::Status prepared = UnlessOutOfMemory([&]() -> absl::Status {
-        const Conversion conversion = {parts.layout, *tensors_};
+        const Conversion conversion = {parts.layout, parts.device, *tensors_};
         MLA_ASSIGN_OR_RETURN(const int64_t more_bytes, Validate(request, conversion));
         // Beyond this, what is not a tensor was unknown and has been dropped.
         const int64_t fields = std::min(request_bytes_ - tensors_->inline_bytes(), kMaxFieldBytes);
         const int64_t bytes = request_bytes_ + more_bytes + kOverheadBytes + kParsedGrowth * fields;
-        MLA_ASSIGN_OR_RETURN(reservation_, parts.queue.Reserve(bytes));
+        may_wait_ = HasReaders(request);
+        MLA_ASSIGN_OR_RETURN(reservation_, may_wait_ ? parts.queue.ReserveForReader(bytes)
+                                                     : parts.queue.Reserve(bytes));
         work_.bytes = request_bytes_ + more_bytes + tensors_->shared_bytes();
         if (more_bytes >= kSlowBytes) environment_.loop->ExpectDelay();
         work_.operation = ToOperation(request, conversion, response_);
@@ -208,6 +210,8 @@ class Exchange {
     return reply;
   }
 
+  // Whether it may wait for another caller's write, once it has been prepared.
+  bool may_wait() const { return may_wait_; }
   size_t request_bytes() const { return request_bytes_; }
   // What the queue's budget holds for it, from Prepare until Refund or its destruction.
   int64_t charged_bytes() const { return reservation_ ? reservation_.get_deleter().bytes : 0; }
@@ -248,7 +252,7 @@ class Exchange {
     };
     if constexpr (std::is_same_v<ResponseMessage, v1::DecodeResponse>) {
       add_tensor(ResponseMessage::kOutputFieldNumber, response_.release_output());
-    } else if constexpr (std::is_same_v<ResponseMessage, v1::ReadKvResponse>) {
+    } else if constexpr (requires { response_.rows(); }) {
       add_tensor(ResponseMessage::kRowsFieldNumber, response_.release_rows());
     }
     if constexpr (kHasTimes) {
@@ -267,6 +271,7 @@ class Exchange {
   QueueBudget::Reservation reservation_;
   Request work_;
   int64_t request_bytes_ = 0;
+  bool may_wait_ = false;
   bool return_times_ = false;
 };
 

@@ -78,6 +78,14 @@ class CompletionQueueServer final : public RpcServer {
     Serve<v1::DrainRequest, v1::DrainResponse>("Drain", threads);
     Serve<v1::WriteKvRequest, v1::WriteKvResponse>("WriteKv", threads);
     Serve<v1::ReadKvRequest, v1::ReadKvResponse>("ReadKv", threads);
+    Serve<v1::CreateSequencesRequest, v1::CreateSequencesResponse>("CreateSequences", threads);
+    Serve<v1::ForkSequencesRequest, v1::ForkSequencesResponse>("ForkSequences", threads);
+    Serve<v1::TruncateSequencesRequest, v1::TruncateSequencesResponse>("TruncateSequences",
+                                                                       threads);
+    Serve<v1::ReleaseSequencesRequest, v1::ReleaseSequencesResponse>("ReleaseSequences", threads);
+    Serve<v1::WriteKvBatchRequest, v1::WriteKvBatchResponse>("WriteKvBatch", threads);
+    Serve<v1::ReadKvBatchRequest, v1::ReadKvBatchResponse>("ReadKvBatch", threads);
+    Serve<v1::KeepPathsRequest, v1::KeepPathsResponse>("KeepPaths", threads);
     Serve<v1::DecodeRequest, v1::DecodeResponse>("Decode", threads);
     ExpectStream(environment_, AddMethod("DecodeStream"));
     environment_.loop->Start(threads);

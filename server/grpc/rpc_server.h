@@ -22,6 +22,7 @@ namespace mla {
 struct ServiceParts {
   const v1::GetInfoResponse& info;  // All that never changes.
   const BackendOptions& layout;
+  const Capabilities& device;
   Engine& engine;
   QueueBudget& queue;
   Metrics& metrics;

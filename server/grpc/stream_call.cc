@@ -14,8 +14,9 @@ constexpr int64_t kWindowsInQueue = 16;
 // A stream keeps a request up to this size, to parse the next one into without allocating.
 constexpr size_t kKeptRequestBytes = 64 << 10;
 
-// Requests are submitted one at a time, and replied to in the same order. Owns itself, until it has
-// finished and its end has come out of the completion queue.
+// Requests are submitted one at a time, and replied to in the same order, but for readers that are
+// still unanswered. Owns itself, until it has finished and its end has come out of the completion
+// queue.
 class StreamCall {
  public:
   StreamCall(CallEnvironment& environment, const Method& method)
@@ -126,7 +127,11 @@ class StreamCall {
   }
 
   bool TakeTurnToWrite() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    if (writing_ || unsent_.empty() || !unsent_.front()->answer) return false;
+    if (writing_) return false;
+    const auto next = std::ranges::find_if(
+        unsent_, [](const auto& entry) { return entry->answer || !entry->exchange.may_wait(); });
+    if (next == unsent_.end() || !(*next)->answer) return false;
+    std::rotate(unsent_.begin(), next, next + 1);
     writing_ = true;
     return true;
   }

@@ -165,7 +165,7 @@ class Splitter {
     if (field == scales_field_) {
       return input_.ReadString(static_cast<v1::Tensor&>(message).mutable_scales(), bytes);
     }
-    if (field == items_field_) {
+    if (field->is_repeated() && field->name() == "items") {
       if (++items_ > kMaxItems) return input_.Skip(bytes);
     } else if (HoldsTensors(field->message_type())) {
       if (field->is_repeated()) field_bytes_ += kElementBytes;
@@ -187,8 +187,6 @@ class Splitter {
       v1::Tensor::descriptor()->FindFieldByNumber(v1::Tensor::kDataFieldNumber);
   const FieldDescriptor* const scales_field_ =
       v1::Tensor::descriptor()->FindFieldByNumber(v1::Tensor::kScalesFieldNumber);
-  const FieldDescriptor* const items_field_ =
-      v1::DecodeRequest::descriptor()->FindFieldByNumber(v1::DecodeRequest::kItemsFieldNumber);
   CodedInputStream& input_;
   CallTensors& tensors_;
   bool valid_ = true;

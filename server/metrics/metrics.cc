@@ -65,6 +65,8 @@ struct Metrics::Series {
       Counters("mla_rows_read_total", "Cache rows that attention read, once for each item.")
           .Add({});
   Counter& rows_written = Counters("mla_rows_written_total", "Cache rows written.").Add({});
+  Counter& rows_moved =
+      Counters("mla_rows_moved_total", "Cache rows that KeepPaths moved.").Add({});
   Gauge& streams = AddGauge("mla_streams", "Open DecodeStream calls.");
   Gauge& connections = AddGauge("mla_connections", "Open gRPC connections.");
   Counter& connections_refused =
@@ -85,6 +87,7 @@ struct Metrics::Series {
   Gauge& sequences = AddGauge("mla_sequences", "Live sequences.");
   Gauge& queue_bytes = AddGauge("mla_queue_bytes", "Memory charged to waiting and running calls.");
   Gauge& queue_limit = AddGauge("mla_queue_limit_bytes", "The bound on mla_queue_bytes.");
+  Gauge& readers = AddGauge("mla_waiting_readers", "Decodes that wait for rows to be written.");
   Gauge& serving = AddGauge("mla_serving", "1, or 0 after a device fault and during shutdown.");
   Gauge& accepting = AddGauge("mla_accepting", "1, or 0 while it drains or does not serve.");
   Gauge& step_running =
@@ -127,7 +130,8 @@ MethodMetrics Metrics::AddMethod(const std::string& name) {
        {StatusCode::kOk, StatusCode::kCancelled, StatusCode::kInvalidArgument,
         StatusCode::kDeadlineExceeded, StatusCode::kNotFound, StatusCode::kAlreadyExists,
         StatusCode::kResourceExhausted, StatusCode::kFailedPrecondition, StatusCode::kAborted,
-        StatusCode::kOutOfRange, StatusCode::kUnavailable, StatusCode::kUnauthenticated}) {
+        StatusCode::kOutOfRange, StatusCode::kUnimplemented, StatusCode::kUnavailable,
+        StatusCode::kUnauthenticated}) {
     method.calls_by_code_[static_cast<int>(code)] = calls(code);
   }
   method.duration_ = &series_->call_duration.Add({{"method", name}}, SecondsBuckets());
@@ -145,6 +149,7 @@ void Metrics::RecordStep(const StepReport& step) {
   }
   series_->rows_read.Increment(static_cast<double>(step.rows_read));
   series_->rows_written.Increment(static_cast<double>(step.rows_written));
+  series_->rows_moved.Increment(static_cast<double>(step.rows_moved));
 }
 
 void Metrics::CountStreams(int change) { series_->streams.Increment(change); }
@@ -174,6 +179,7 @@ std::string Metrics::Render(const Engine& engine, const QueueBudget& queue) {
   series_->sequences.Set(cache.sequences);
   series_->queue_bytes.Set(static_cast<double>(queue.used_bytes()));
   series_->queue_limit.Set(static_cast<double>(queue.limit_bytes()));
+  series_->readers.Set(engine.waiting_readers());
   const bool serving = engine.serving().ok();
   series_->serving.Set(serving ? 1 : 0);
   series_->accepting.Set(serving && !cache.draining ? 1 : 0);

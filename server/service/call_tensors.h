@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <forward_list>
 #include <span>
 #include <string>
 #include <vector>
@@ -53,6 +54,7 @@ class CallTensors {
   // Room for what the server derives from an input.
   HostSpan<uint8_t> Allocate(size_t bytes);
   std::vector<ListedRows>& listed_rows() { return listed_rows_; }  // By sparse query token.
+  std::forward_list<DraftTree>& trees() { return trees_; }
 
   int64_t shared_bytes() const { return shared_bytes_; }
   int64_t inline_bytes() const { return inline_bytes_; }  // Of the inputs that have been added.
@@ -72,6 +74,7 @@ class CallTensors {
   absl::InlinedVector<Held, 6> held_;
   HostBytes reply_data_;
   std::vector<ListedRows> listed_rows_;
+  std::forward_list<DraftTree> trees_;
   int64_t shared_bytes_ = 0;
   int64_t inline_bytes_ = 0;
 };

@@ -1,6 +1,7 @@
 // From wire messages to the engine's operations, without copying a tensor.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -17,6 +18,7 @@ namespace mla {
 // What a request is converted for, and with.
 struct Conversion {
   const BackendOptions& layout;
+  const Capabilities& device;
   CallTensors& tensors;
 };
 
@@ -28,13 +30,23 @@ absl::StatusOr<int64_t> Validate(const v1::GetSequenceRequest& request, const Co
 absl::StatusOr<int64_t> Validate(const v1::AttachSequenceRequest& request, const Conversion&);
 absl::StatusOr<int64_t> Validate(const v1::RenewLeasesRequest& request, const Conversion&);
 absl::StatusOr<int64_t> Validate(const v1::ForkSequenceRequest& request, const Conversion&);
-absl::StatusOr<int64_t> Validate(const v1::TruncateSequenceRequest& request, const Conversion&);
+absl::StatusOr<int64_t> Validate(const v1::TruncateSequenceRequest& request,
+                                 const Conversion& call);
 absl::StatusOr<int64_t> Validate(const v1::ReleaseSequenceRequest& request, const Conversion&);
 absl::StatusOr<int64_t> Validate(const v1::ReservePagesRequest& request, const Conversion&);
 absl::StatusOr<int64_t> Validate(const v1::ListSequencesRequest& request, const Conversion&);
 absl::StatusOr<int64_t> Validate(const v1::DrainRequest& request, const Conversion&);
 absl::StatusOr<int64_t> Validate(const v1::WriteKvRequest& request, const Conversion& call);
 absl::StatusOr<int64_t> Validate(const v1::ReadKvRequest& request, const Conversion& call);
+absl::StatusOr<int64_t> Validate(const v1::CreateSequencesRequest& request, const Conversion& call);
+absl::StatusOr<int64_t> Validate(const v1::ForkSequencesRequest& request, const Conversion& call);
+absl::StatusOr<int64_t> Validate(const v1::TruncateSequencesRequest& request,
+                                 const Conversion& call);
+absl::StatusOr<int64_t> Validate(const v1::ReleaseSequencesRequest& request,
+                                 const Conversion& call);
+absl::StatusOr<int64_t> Validate(const v1::WriteKvBatchRequest& request, const Conversion& call);
+absl::StatusOr<int64_t> Validate(const v1::ReadKvBatchRequest& request, const Conversion& call);
+absl::StatusOr<int64_t> Validate(const v1::KeepPathsRequest& request, const Conversion& call);
 absl::StatusOr<int64_t> Validate(const v1::DecodeRequest& request, const Conversion& call);
 
 // The operation for a valid request. It borrows from both messages and the call's tensors: once it
@@ -61,6 +73,20 @@ Operation ToOperation(const v1::WriteKvRequest& request, const Conversion& call,
                       v1::WriteKvResponse& response);
 Operation ToOperation(const v1::ReadKvRequest& request, const Conversion& call,
                       v1::ReadKvResponse& response);
+Operation ToOperation(const v1::CreateSequencesRequest& request, const Conversion&,
+                      v1::CreateSequencesResponse&);
+Operation ToOperation(const v1::ForkSequencesRequest& request, const Conversion&,
+                      v1::ForkSequencesResponse&);
+Operation ToOperation(const v1::TruncateSequencesRequest& request, const Conversion&,
+                      v1::TruncateSequencesResponse&);
+Operation ToOperation(const v1::ReleaseSequencesRequest& request, const Conversion&,
+                      v1::ReleaseSequencesResponse& response);
+Operation ToOperation(const v1::WriteKvBatchRequest& request, const Conversion& call,
+                      v1::WriteKvBatchResponse&);
+Operation ToOperation(const v1::ReadKvBatchRequest& request, const Conversion& call,
+                      v1::ReadKvBatchResponse& response);
+Operation ToOperation(const v1::KeepPathsRequest& request, const Conversion& call,
+                      v1::KeepPathsResponse&);
 Operation ToOperation(const v1::DecodeRequest& request, const Conversion& call,
                       v1::DecodeResponse& response);
 
@@ -69,17 +95,28 @@ template <typename Message>
 std::vector<std::string> NamedSequences(const Message& request) {
   std::vector<std::string> ids;
   const auto add = [&](const std::string& id) {
-    if (id.size() <= kMaxSequenceIdBytes && ids.size() < kMaxItems) ids.push_back(id);
+    if (id.size() <= kMaxSequenceIdBytes && ids.size() < 2 * kMaxItems) ids.push_back(id);
   };
-  if constexpr (requires { request.sequence_id(); }) add(request.sequence_id());
-  if constexpr (requires { request.parent_id(); }) add(request.parent_id());
+  const auto add_ids = [&](const auto& part) {
+    if constexpr (requires { part.sequence_id(); }) add(part.sequence_id());
+    if constexpr (requires { part.parent_id(); }) add(part.parent_id());
+  };
+  add_ids(request);
   if constexpr (requires { request.sequence_ids(); }) {
     for (const std::string& id : request.sequence_ids()) add(id);
   }
   if constexpr (requires { request.items(); }) {
-    for (const v1::DecodeItem& item : request.items()) add(item.sequence_id());
+    for (const auto& item : request.items()) add_ids(item);
   }
   return ids;
+}
+
+template <typename Message>
+bool HasReaders(const Message& request) {
+  if constexpr (std::is_same_v<Message, v1::DecodeRequest>) {
+    return std::ranges::any_of(request.items(), &v1::DecodeItem::has_wait_for_length);
+  }
+  return false;
 }
 
 absl::Status CheckItemCount(int64_t items);

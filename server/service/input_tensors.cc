@@ -144,8 +144,11 @@ absl::StatusOr<int64_t> CheckRows(absl::string_view field, const InputTensor& te
 absl::StatusOr<int64_t> CheckListedRows(const v1::DecodeRequest& request,
                                         const InputTensor& tensor) {
   int64_t positions = 0;
+  int64_t lists = 0;
   for (const v1::DecodeItem& item : request.items()) {
+    if (item.listed_rows() == 0) continue;
     positions += int64_t{item.query_tokens()} * item.listed_rows();
+    lists += item.query_tokens();
   }
   if (positions == 0 && IsLeftOut(tensor)) return 0;
   if (tensor.dtype != v1::DTYPE_I32) {
@@ -160,7 +163,7 @@ absl::StatusOr<int64_t> CheckListedRows(const v1::DecodeRequest& request,
                           positions * 4, " for the items' ", positions,
                           " positions (query_tokens times listed_rows)");
   }
-  return CopyBytes(request);
+  return CopyBytes(request) + lists * int64_t{sizeof(ListedRows)};
 }
 
 QueryView QueriesFor(const v1::Tensor& tensor, CallTensors& tensors) {

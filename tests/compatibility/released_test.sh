@@ -44,10 +44,11 @@ with private_server(programs, "--backend=cpu", "--allow-shared-memory") as clien
 PYTHON
 }
 
-# The released Python client passes its own tests, but for one that a fault of its own can fail.
+# The released Python client passes its own tests, but for one that a fault of its own can fail,
+# and one that expects nine query tokens to be too many.
 check_python() {
   cd tests/python
-  MLA_BIN=$build/bin "$python" -B -m pytest -q client -k 'not test_ctrl_c'
+  MLA_BIN=$build/bin "$python" -B -m pytest -q client -k 'not test_ctrl_c and not max_query_tokens'
 }
 
 "check_$part"

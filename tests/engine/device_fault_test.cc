@@ -42,7 +42,7 @@ class FaultAtOneCall {
     Submit(WriteOp{"a", 0, rows(0, 3)});
     Submit(ForkOp{"a", "b"});
     SubmitDecode({{"b", 1, rows(3, 1)}});
-    Submit(ReadOp{"b", 0, 0, 4, std::span(read_)});
+    Submit(ReadOp{{"b", 0, 4}, 0, std::span(read_)});
     Finish();
     // These take several chunks and several steps.
     std::vector<DecodeOp::Item> sparse(backend_->info().backend == "cpu" ? 900 : 1,

@@ -61,8 +61,9 @@ class EngineTest : public ::testing::Test {
   Call& Submit(Operation operation) {
     Call& call = calls_.emplace_back();
     if (auto* op = std::get_if<DecodeOp>(&operation)) {
-      call.output.resize(op->items.size() * kMaxQueryTokens * op->heads *
-                         kDefaultShape.output_bytes(op->output_type));
+      size_t tokens = 0;
+      for (const DecodeOp::Item& item : op->items) tokens += item.query_tokens;
+      call.output.resize(tokens * op->heads * kDefaultShape.output_bytes(op->output_type));
       op->output = std::span(call.output);
     }
     const auto keep_state = [&call](const SequenceState& state) {
@@ -112,6 +113,29 @@ class EngineTest : public ::testing::Test {
 
   float Mean(SequenceId id, int layer = 0) { return Finish(Decode({{id}}, 1, layer)).Mean(); }
   std::array<uint32_t, 2> Lengths(SequenceId id) { return Finish(GetOp{id}).lengths; }
+
+  // The value that each row of the layer holds.
+  std::vector<float> Values(SequenceId id, int layer = 0) {
+    std::vector<float> values(Lengths(id)[layer]);
+    std::vector<uint8_t> data(values.size() * 1152);
+    Do(ReadOp{{id, 0, std::ssize(values)}, layer, std::span(data)});
+    for (size_t i = 0; i < values.size(); ++i) values[i] = Bf16ToFloat(LoadU16(&data[i * 1152]));
+    return values;
+  }
+
+  template <typename Item>
+  static Batched<Item> All(std::vector<Item> items) {
+    Batched<Item> op;
+    op.items = std::move(items);
+    return op;
+  }
+
+  static KeepOp Keep(const std::vector<KeptPath>& items, std::vector<int32_t> layers = {0, 1}) {
+    KeepOp op;
+    op.layers = std::move(layers);
+    for (const KeptPath& item : items) op.Add(item);
+    return op;
+  }
 
   void FillCache() {
     Do(WriteOp{"c", 0, Rows(0, std::vector<float>(4 * engine_.stats().free_pages))});

@@ -72,11 +72,17 @@ class HeldBackend final : public Backend {
       EXPECT_FALSE(destinations.contains(copy.from)) << "chained copies";
     }
     std::set<std::array<int32_t, 3>> slots;
+    const auto slot_of = [&](SequenceLayer where, int32_t row) {
+      return std::array{where.layer, table_.at(where.table_begin + row / layout_.page_tokens),
+                        row % layout_.page_tokens};
+    };
+    for (const RowMove& move : step.moves) {
+      EXPECT_FALSE(slots.contains(slot_of(move.where, move.from))) << "chained moves";
+      EXPECT_TRUE(slots.insert(slot_of(move.where, move.to)).second) << "two moves to one slot";
+    }
     for (const RowWrite& write : step.writes) {
       for (int32_t row = write.position; row < write.position + write.count; ++row) {
-        const int32_t page = table_.at(write.where.table_begin + row / layout_.page_tokens);
-        EXPECT_TRUE(slots.insert({write.where.layer, page, row % layout_.page_tokens}).second)
-            << "two writes to one slot";
+        EXPECT_TRUE(slots.insert(slot_of(write.where, row)).second) << "two writes to one slot";
       }
     }
   }

@@ -30,7 +30,7 @@ struct HistoryCall {
   std::vector<uint8_t> data;
   std::vector<uint8_t> scales;  // Or the log-sum-exps.
   std::array<uint32_t, kHistoryLayers> lengths = {};
-  std::deque<std::vector<uint32_t>> visible_rows;
+  std::deque<std::vector<uint32_t>> numbers;  // Visible rows, paths and layers' lengths.
   std::deque<std::vector<int32_t>> positions;
   std::deque<std::vector<ListedRows>> listed_rows;
 };
@@ -82,6 +82,7 @@ class History {
   struct Layer {
     std::vector<int> rows;  // Of the pool.
     uint64_t revision = 0;
+    bool kept_path = false;
   };
   using Model = std::map<SequenceId, std::array<Layer, kHistoryLayers>>;
 
@@ -118,17 +119,78 @@ class History {
                      std::ranges::copy(state.lengths, call.lengths.begin());
                    }};
     }
-    if (choice < 22) return ForkOp{other, id};
-    if (choice < 27) return ForkOp{other, id, NearLength(other, layer)};
-    if (choice < 31) return TruncateOp{id, NearLength(id, layer), Revision()};
-    if (choice < 39) return ReleaseOp{id};
-    if (choice < 43) return ReserveOp{id, Below(3) * NearLength(id, layer)};
-    if (choice < 65) return WriteOp{id, layer, MakeRows(id, layer, Below(9))};
-    if (choice >= 78) return MakeDecode(call, layer);
-    const int64_t count = NearLength(id, layer);
-    call.data.resize(count * DataBytes(format_));
-    call.scales.resize(count * ScaleBytes(format_));
-    return ReadOp{id, layer, Below(4) / 3, count, std::span(call.data), call.scales.data()};
+    if (choice < 19) return ForkOp{other, id};
+    if (choice < 23) {
+      return ForSome<Batched<ForkOp>>(
+          [&](SequenceId each) { return ForkOp{other, each, NearLength(other, layer)}; });
+    }
+    if (choice < 25) return TruncateOp{id, NearLength(id, layer), Revision()};
+    if (choice < 27) {
+      return ForSome<Batched<TruncateOp>>([&](SequenceId each) {
+        std::vector<uint32_t>& lengths = call.numbers.emplace_back();
+        for (int i = 0; i < kHistoryLayers; ++i) lengths.push_back(NearLength(each, i));
+        return TruncateOp{.id = each, .revision = Revision(), .layer_lengths = lengths};
+      });
+    }
+    if (choice < 33) return ReleaseOp{id};
+    if (choice < 34)
+      return ForSome<Batched<ReleaseOp>>([](SequenceId each) { return ReleaseOp{each}; });
+    if (choice < 37) return ReserveOp{id, Below(3) * NearLength(id, layer)};
+    if (choice < 52) return WriteOp{id, layer, MakeRows(id, layer, Below(9))};
+    if (choice < 60) return MakeWrites(layer);
+    if (choice < 70) return MakeKeep(call, layer);
+    if (choice >= 80) return MakeDecode(call, layer);
+    auto op = ForSome<ReadOp>(
+        [&](SequenceId each) { return ReadItem{each, Below(8) / 7, NearLength(each, layer)}; });
+    op.layers = Below(4) == 0 ? SomeLayers(layer) : std::vector{layer};
+    call.data.resize(op.row_count() * DataBytes(format_));
+    call.scales.resize(op.row_count() * ScaleBytes(format_));
+    op.data = std::span(call.data);
+    op.scales = call.scales.data();
+    return op;
+  }
+
+  // An operation on one or two sequences.
+  template <typename Op, typename MakeItem>
+  Op ForSome(MakeItem make) {
+    Op op;
+    const int first = Below(std::ssize(ids_));
+    for (int i = Below(2); i >= 0; --i) {
+      auto item = make(ids_[(first + i) % ids_.size()]);
+      if constexpr (requires { op.layers; }) {
+        op.Add(item);
+      } else {
+        op.items.push_back(std::move(item));
+      }
+    }
+    return op;
+  }
+
+  std::vector<int32_t> SomeLayers(int first) {
+    return Below(3) == 0 ? std::vector{first} : std::vector{first, 1 - first};
+  }
+
+  WriteOp MakeWrites(int layer) {
+    auto op = ForSome<WriteOp>([&](SequenceId id) {
+      const int64_t position = std::min(NearLength(id, 0), NearLength(id, 1));
+      return WriteItem{id, {position, Below(9), Revision(), FromPool(32)}};
+    });
+    op.layers = SomeLayers(layer);
+    return op;
+  }
+
+  KeepOp MakeKeep(HistoryCall& call, int layer) {
+    auto op = ForSome<KeepOp>([&](SequenceId id) {
+      const int64_t length = NearLength(id, layer);
+      const int tokens = Below(std::min<int64_t>(length, 9) + 1);
+      std::vector<uint32_t>& path = call.numbers.emplace_back();
+      for (int token = 0; token < tokens; ++token) {
+        if (Below(3) > 0) path.push_back(token);
+      }
+      return KeptPath{id, length - tokens, path, Revision()};
+    });
+    op.layers = SomeLayers(layer);
+    return op;
   }
 
   std::span<const ListedRows> MakeLists(HistoryCall& call, int tokens, int64_t length) {
@@ -150,7 +212,7 @@ class History {
       DecodeOp::Item item = {ids_[(first + i) % ids_.size()], 1 + Below(3)};
       item.write = MakeRows(item.id, layer, Below(3));
       if (Below(5) == 0) {
-        std::vector<uint32_t>& visible = call.visible_rows.emplace_back(item.query_tokens);
+        std::vector<uint32_t>& visible = call.numbers.emplace_back(item.query_tokens);
         for (uint32_t& rows : visible) rows = NearLength(item.id, layer);
         item.visible_rows = visible;
       } else if (Below(4) == 0) {
@@ -179,6 +241,15 @@ class History {
     return values;
   }
 
+  // The caller puts the model back if an item fails.
+  template <typename Item>
+  StatusCode Apply(const Batched<Item>& op, const HistoryCall& call) {
+    for (const Item& item : op.items) {
+      if (const StatusCode code = Apply(item, call); code != StatusCode::kOk) return code;
+    }
+    return StatusCode::kOk;
+  }
+
   StatusCode Apply(const CreateOp& op, const HistoryCall&) {
     return model_.try_emplace(op.id).second ? StatusCode::kOk : StatusCode::kAlreadyExists;
   }
@@ -197,17 +268,19 @@ class History {
     for (Layer& layer : model_[op.id] = model_[op.parent_id]) {
       if (op.length > std::ssize(layer.rows)) return StatusCode::kOutOfRange;
       layer.rows.resize(op.length.value_or(layer.rows.size()));
-      layer.revision = 0;
+      layer = {std::move(layer.rows)};
     }
     return StatusCode::kOk;
   }
 
   StatusCode Apply(const TruncateOp& op, const HistoryCall&) {
     if (!model_.contains(op.id)) return StatusCode::kNotFound;
-    for (Layer& layer : model_[op.id]) {
+    for (int i = 0; i < kHistoryLayers; ++i) {
+      Layer& layer = model_[op.id][i];
       if (op.revision < layer.revision) return StatusCode::kAborted;
-      layer.rows.resize(std::min(op.length, std::ssize(layer.rows)));
-      layer.revision = op.revision;
+      const int64_t length = op.layer_lengths.empty() ? op.length : op.layer_lengths[i];
+      layer.rows.resize(std::min(length, std::ssize(layer.rows)));
+      layer = {std::move(layer.rows), op.revision};
     }
     return StatusCode::kOk;
   }
@@ -229,22 +302,60 @@ class History {
   static StatusCode Apply(const DrainOp&, const HistoryCall&) { return StatusCode::kUnimplemented; }
 
   StatusCode Apply(const WriteOp& op, const HistoryCall&) {
-    if (!model_.contains(op.id)) return StatusCode::kNotFound;
-    Layer& layer = model_[op.id][op.layer];
-    if (op.write.revision < layer.revision) return StatusCode::kAborted;
-    if (op.write.position > std::ssize(layer.rows)) return StatusCode::kFailedPrecondition;
-    layer.revision = op.write.revision;
-    layer.rows.resize(op.write.position);
-    for (int i = 0; i < op.write.count; ++i) layer.rows.push_back(PoolIndex(op.write.rows) + i);
+    for (const auto& [id, write, owner] : op.items) {
+      if (!model_.contains(id)) return StatusCode::kNotFound;
+      for (int i = 0; i < std::ssize(op.layers); ++i) {
+        Layer& layer = model_[id][op.layers[i]];
+        if (write.revision < layer.revision) return StatusCode::kAborted;
+        if (write.position > std::ssize(layer.rows)) return StatusCode::kFailedPrecondition;
+        layer = {std::move(layer.rows), write.revision};
+        layer.rows.resize(write.position);
+        const int first = PoolIndex(write.rows) + i * static_cast<int>(op.layer_rows);
+        for (int row = 0; row < write.count; ++row) layer.rows.push_back(first + row);
+      }
+    }
     return StatusCode::kOk;
   }
 
   StatusCode Apply(const ReadOp& op, const HistoryCall& call) {
-    if (!model_.contains(op.id)) return StatusCode::kNotFound;
-    const std::span<const int> rows = model_[op.id][op.layer].rows;
-    if (op.position + op.count > std::ssize(rows)) return StatusCode::kOutOfRange;
-    EXPECT_TRUE(reference::Decode(pool_.dtype, call.data, call.scales) ==
-                Values(rows.subspan(op.position, op.count)));
+    std::vector<std::vector<int>> by_layer(op.layers.size());
+    for (const ReadItem& item : op.items) {
+      if (!model_.contains(item.id)) return StatusCode::kNotFound;
+      for (size_t i = 0; i < op.layers.size(); ++i) {
+        const std::span<const int> rows = model_[item.id][op.layers[i]].rows;
+        if (item.position + item.count > std::ssize(rows)) return StatusCode::kOutOfRange;
+        std::ranges::copy(rows.subspan(item.position, item.count), std::back_inserter(by_layer[i]));
+      }
+    }
+    std::vector<int> all;
+    for (const std::vector<int>& rows : by_layer) all.insert(all.end(), rows.begin(), rows.end());
+    EXPECT_TRUE(reference::Decode(pool_.dtype, call.data, call.scales) == Values(all));
+    return StatusCode::kOk;
+  }
+
+  StatusCode Apply(const KeepOp& op, const HistoryCall&) {
+    for (const KeptPath& item : op.items) {
+      if (!model_.contains(item.id)) return StatusCode::kNotFound;
+      auto& layers = model_[item.id];
+      const auto repeats = [&](int i) {
+        return layers[i].kept_path && layers[i].revision == item.revision;
+      };
+      if (std::ranges::all_of(op.layers, repeats)) continue;
+      bool whole = false;
+      for (const int i : op.layers) {
+        if (item.revision <= layers[i].revision) return StatusCode::kAborted;
+        const std::vector<int> old = layers[i].rows;
+        layers[i] = {{old.begin(), old.begin() + std::min(item.position, std::ssize(old))},
+                     item.revision,
+                     true};
+        for (const uint32_t token : item.path) {
+          if (item.position + token >= std::ssize(old)) break;
+          layers[i].rows.push_back(old[item.position + token]);
+        }
+        whole |= std::ssize(layers[i].rows) == item.position + std::ssize(item.path);
+      }
+      if (!whole) return StatusCode::kOutOfRange;
+    }
     return StatusCode::kOk;
   }
 
@@ -349,6 +460,9 @@ TEST_P(RandomHistory, MatchesTheModel) {
   EXPECT_GT(std::ranges::count_if(backend.steps,
                                   [](const Step& step) { return !step.page_copies.empty(); }),
             50);
+  EXPECT_GT(
+      std::ranges::count_if(backend.steps, [](const Step& step) { return !step.moves.empty(); }),
+      50);
   ExpectEverythingComesBack(engine, layout, history.ids());
 }
 

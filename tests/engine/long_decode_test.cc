@@ -64,6 +64,30 @@ TEST_F(LongDecodes, TokensThatShareAPassOverTheRowsAreNotCutApart) {
   EXPECT_THAT(tokens_by_step(4), ElementsAre(4, 4));
 }
 
+TEST_F(LongDecodes, AnExtendLetsOthersPassAndSkipsTheRowsThatItsTokensCannotSee) {
+  constexpr int kTokens = 1024;
+  std::vector<float> values(kTokens);
+  for (int i = 0; i < kTokens; ++i) values[i] = static_cast<float>(2 * (i % 100));
+  const Call& extend = Occupy(Decode({{"c", kTokens, Rows(0, values)}}));
+  const Call& small = Submit(Decode({{"b"}}));
+  RunSteps(2);
+  EXPECT_EQ(small.code, StatusCode::kOk);
+  EXPECT_FALSE(extend.code);
+  Drain();
+  float sum = 0;
+  for (int i = 0; i < kTokens; ++i) {
+    const float mean = (sum += values[i]) / static_cast<float>(i + 1);
+    ASSERT_NEAR(extend.Mean(i), mean, mean / 128) << i;
+  }
+  int64_t pairs = 0;
+  for (const Step& step : backend_.steps) {
+    for (const AttendItem& item : step.items) {
+      pairs += int64_t{item.query_tokens} * std::ranges::max(step.VisibleTo(item));
+    }
+  }
+  EXPECT_LT(pairs, kTokens * kTokens * 3 / 4);
+}
+
 TEST_F(LongDecodes, AnyNumberOfCallsOnOneSequenceNeitherDelaysNorRefusesAnother) {
   Do(Huge(4));
   const std::vector<DecodeOp> kinds = {Huge(4), Decode({{"a", 1, Rows(kLength - 1, {3})}})};

@@ -25,7 +25,7 @@ TEST_F(Owners, EveryLateCallOfTheOldOwnerIsRefusedAndChangesNothing) {
   const CacheStats before = engine_.stats();
   for (const Operation& late : std::vector<Operation>{
            ReleaseOp{"s", kOld}, TruncateOp{"s", 0, 99, kOld}, ReserveOp{"s", 16, kOld},
-           WriteOp{"s", 0, Rows(0, {9}, 99), kOld}, ReadOp{.id = "s", .owner = kOld},
+           WriteOp{"s", 0, Rows(0, {9}, 99), kOld}, ReadOp{{.id = "s", .owner = kOld}, 0},
            ForkOp{"s", "d", {}, kOld, kOld}, Decode({{.id = "s", .owner = kOld}}),
            Decode(
                {{"a", 1, Rows(0, {1})}, {.id = "s", .write = Rows(2, {9}, 99), .owner = kOld}})}) {

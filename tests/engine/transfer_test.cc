@@ -31,7 +31,7 @@ TEST_F(LargeTransfers, OtherSequencesPassAndItsOwnWaits) {
   std::vector<uint8_t> stored(written_.data.size());
   const Call& get = Submit(GetOp{"long"});
   const Call& fork = Submit(ForkOp{"long", "child"});
-  const Call& read = Submit(ReadOp{"child", 0, 0, kRows, std::span(stored)});
+  const Call& read = Submit(ReadOp{{"child", 0, kRows}, 0, std::span(stored)});
   const Call& release = Submit(ReleaseOp{"child"});
   const Call& small = Write("other", 1);
   const Call& decode = Submit(Decode({{"other"}}));

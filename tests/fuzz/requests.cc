@@ -41,6 +41,8 @@ class CallHistory {
                        }};
     engine_.Submit(request, {});
     while (engine_.Poll({})) continue;
+    request.cancelled = true;  // A reader's rows would never come.
+    while (engine_.Poll({})) continue;
     Require(answers == 1, "a call is answered once");
     return status;
   }
@@ -109,6 +111,8 @@ class CallHistory {
     request.set_output_dtype(
         static_cast<v1::DType>(choices_.Near(choices_.Below(2) * v1::DTYPE_F32)));
     request.set_return_lse(choices_.Below(2) == 0);
+    const bool readers = choices_.Below(4) == 3;
+    request.set_max_wait_seconds(std::bit_cast<double>(choices_.Near(0)));
     uint64_t queries = 0;
     uint64_t rows = 0;
     std::vector<uint32_t> listed;
@@ -120,8 +124,16 @@ class CallHistory {
       if (!choices_.Rarely()) item.set_position(Count(10));
       item.set_revision(Count(3));
       item.set_owner(PickOwner());
-      const uint32_t kind = choices_.Below(4);
+      item.set_epoch(Count(3));
+      if (readers) {
+        item.set_wait_for_length(Count(10));
+        if (!choices_.Rarely()) item.set_new_rows(0);
+      }
+      const uint32_t kind = choices_.Below(5);
       if (kind % 2 == 1) item.set_listed_rows(Count(7));
+      for (uint32_t token = 0; (kind == 4 && token < 3) || choices_.Rarely(); ++token) {
+        item.add_parents(static_cast<int32_t>(Count(token + 1) - 1));
+      }
       for (uint32_t token = 0; token < item.query_tokens() % 10; ++token) {
         if (kind == 2 || choices_.Rarely()) item.add_visible_rows(Count(10));
         for (uint32_t i = 0; i < item.listed_rows() % 10; ++i) listed.push_back(Count(10) - 1);
@@ -150,25 +162,110 @@ class CallHistory {
     return request;
   }
 
+  // A batch of what `make` gives.
+  template <typename Message, typename Make>
+  Message Several(Make make) {
+    Message request;
+    for (uint32_t items = choices_.Below(4); items > 0; --items) *request.add_items() = make();
+    if constexpr (requires { request.layers(); }) {
+      for (uint32_t layers = choices_.Below(3); layers > 0; --layers) request.add_layers(Count(2));
+    }
+    return request;
+  }
+
+  // For a message that changes rows from some position on.
+  template <typename Message>
+  Message Changing() {
+    auto request = About<Message>();
+    request.set_position(Count(10));
+    request.set_revision(Count(3));
+    request.set_epoch(Count(3));
+    return request;
+  }
+
+  v1::ForkSequenceRequest MakeFork() {
+    auto request = About<v1::ForkSequenceRequest>();
+    request.set_parent_id(Id());
+    request.set_parent_owner(PickOwner());
+    if (choices_.Below(2) == 0) request.set_length(Count(10));
+    return request;
+  }
+
+  v1::TruncateSequenceRequest MakeTruncate() {
+    auto request = About<v1::TruncateSequenceRequest>();
+    request.set_length(Count(10));
+    request.set_revision(Count(3));
+    request.set_epoch(Count(3));
+    for (uint32_t layers = choices_.Below(4); layers > 0; --layers) {
+      request.add_layer_lengths(Count(10));
+      if (!choices_.Rarely()) request.clear_length();
+    }
+    return request;
+  }
+
+  template <typename Response, typename Message>
+  void Read(Message request, uint64_t rows) {
+    if (Share()) *request.mutable_data_to() = Span(rows * DataBytes(rig_.layout.format));
+    if (Share()) *request.mutable_scales_to() = Span(rows * ScaleBytes(rig_.layout.format));
+    if (rows * 1152 > 1 << 20 && rows < 1 << 20) return;  // Valid, but slow to allocate.
+    Call<Response>(request, {request.data_to(), request.scales_to()});
+  }
+
+  void MakeBatchCall() {
+    uint64_t rows = 0;
+    const auto counted = [&](auto item) {
+      item.set_count(Count(5));
+      rows += item.count();
+      return item;
+    };
+    switch (choices_.Below(7)) {
+      case 0:
+        return Call<v1::CreateSequencesResponse>(Several<v1::CreateSequencesRequest>(
+            [&] { return About<v1::CreateSequenceRequest>(); }));
+      case 1:
+        return Call<v1::ReleaseSequencesResponse>(Several<v1::ReleaseSequencesRequest>(
+            [&] { return About<v1::ReleaseSequenceRequest>(); }));
+      case 2:
+        return Call<v1::ForkSequencesResponse>(
+            Several<v1::ForkSequencesRequest>([&] { return MakeFork(); }));
+      case 3:
+        return Call<v1::TruncateSequencesResponse>(
+            Several<v1::TruncateSequencesRequest>([&] { return MakeTruncate(); }));
+      case 4: {
+        auto request =
+            Several<v1::WriteKvBatchRequest>([&] { return counted(Changing<v1::WriteKvItem>()); });
+        *request.mutable_rows() = Zeros(rows * request.layers_size());
+        return Call<v1::WriteKvBatchResponse>(request);
+      }
+      case 5: {
+        const auto request = Several<v1::ReadKvBatchRequest>([&] {
+          auto item = About<v1::ReadKvItem>();
+          item.set_position(Count(10));
+          return counted(item);
+        });
+        return Read<v1::ReadKvBatchResponse>(request, rows * request.layers_size());
+      }
+      default:
+        return Call<v1::KeepPathsResponse>(Several<v1::KeepPathsRequest>([&] {
+          auto item = Changing<v1::KeepPathItem>();
+          for (uint32_t token = Count(3); token < 6; token += 1 + choices_.Below(6)) {
+            item.add_path(choices_.Near(token));
+          }
+          return item;
+        }));
+    }
+  }
+
   void MakeCall() {
-    switch (choices_.Below(14)) {
+    switch (choices_.Below(19)) {
       case 0:
         return Call<v1::CreateSequenceResponse>(About<v1::CreateSequenceRequest>());
       case 1:
         return Call<v1::ReleaseSequenceResponse>(About<v1::ReleaseSequenceRequest>());
-      case 2: {
-        auto request = About<v1::ForkSequenceRequest>();
-        request.set_parent_id(Id());
-        request.set_parent_owner(PickOwner());
-        if (choices_.Below(2) == 0) request.set_length(Count(10));
-        return Call<v1::ForkSequenceResponse>(request);
-      }
-      case 3: {
-        auto request = About<v1::TruncateSequenceRequest>();
-        request.set_length(Count(10));
-        request.set_revision(Count(3));
-        return Call<v1::TruncateSequenceResponse>(request);
-      }
+      case 2:
+        return Call<v1::ForkSequenceResponse>(MakeFork());
+      case 3:
+        return Call<v1::TruncateSequenceResponse>(MakeTruncate());
       case 4: {
         auto request = About<v1::ReservePagesRequest>();
         request.set_tokens(Count(26));
@@ -186,18 +283,12 @@ class CallHistory {
         request.set_layer(Count(2));
         request.set_position(Count(10));
         request.set_count(Count(10));
-        const uint64_t count = request.count();
-        if (Share()) *request.mutable_data_to() = Span(count * DataBytes(rig_.layout.format));
-        if (Share()) *request.mutable_scales_to() = Span(count * ScaleBytes(rig_.layout.format));
-        if (count * 1152 > 1 << 20 && count < 1 << 20) return;  // Valid, but slow to allocate.
-        return Call<v1::ReadKvResponse>(request, {request.data_to(), request.scales_to()});
+        return Read<v1::ReadKvResponse>(request, request.count());
       }
       case 7:
       case 8: {
-        auto request = About<v1::WriteKvRequest>();
+        auto request = Changing<v1::WriteKvRequest>();
         request.set_layer(Count(2));
-        request.set_position(Count(10));
-        request.set_revision(Count(3));
         *request.mutable_rows() = Zeros(choices_.Below(10));
         return Call<v1::WriteKvResponse>(request);
       }
@@ -209,9 +300,14 @@ class CallHistory {
       }
       case 10:
         return RenewLeases();
-      default:
+      case 11:
+      case 12:
+      case 13: {
         const v1::DecodeRequest request = MakeDecode();
         return Call<v1::DecodeResponse>(request, {request.output_to(), request.lse_to()});
+      }
+      default:
+        return MakeBatchCall();
     }
   }
 
@@ -221,11 +317,11 @@ class CallHistory {
 
   auto State() {
     std::array<std::array<uint32_t, 2>, kIds.size()> lengths = {};
-    std::array<std::pair<uint64_t, Owner>, kIds.size()> fences = {};
+    std::array<std::tuple<uint64_t, Owner, uint32_t>, kIds.size()> fences = {};
     for (size_t i = 0; i < kIds.size(); ++i) {
       const auto keep = [&](const SequenceState& state) {
         std::ranges::copy(state.lengths, lengths[i].begin());
-        fences[i] = {state.revision, state.owner};
+        fences[i] = {state.revision, state.owner, state.epoch};
       };
       Do(GetOp{kIds[i], keep}).IgnoreError();
     }
@@ -236,7 +332,7 @@ class CallHistory {
     v1::RenewLeasesRequest request;
     for (uint32_t ids = Count(4) % 2000; ids > 0; --ids) request.add_sequence_ids(Id());
     CallTensors tensors(rig_.buffers, &rig_.regions);
-    const bool valid = Validate(request, {rig_.layout, tensors}).ok();
+    const bool valid = Validate(request, rig_.ConversionWith(tensors)).ok();
     const std::vector<std::string> ids = NamedSequences(request);
     Require(!valid || std::ranges::equal(ids, request.sequence_ids()), "every lease is renewed");
     const auto before = State();
@@ -250,7 +346,7 @@ class CallHistory {
     std::vector<uint8_t> region(rig_.region.begin(),
                                 shared_ ? rig_.region.end() : rig_.region.begin());
     CallTensors tensors(rig_.buffers, &rig_.regions);
-    const Conversion conversion = {rig_.layout, tensors};
+    const Conversion conversion = rig_.ConversionWith(tensors);
     Response response;
     absl::Status status = Validate(request, conversion).status();
     if (status.ok()) status = Do(ToOperation(request, conversion, response));

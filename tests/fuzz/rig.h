@@ -31,6 +31,10 @@ struct Rig {
     close(file);
   }
 
+  Conversion ConversionWith(CallTensors& tensors) const {
+    return {layout, backend->info().capabilities, tensors};
+  }
+
   const BackendOptions layout;
   const std::unique_ptr<Backend> backend =
       CreateBackend(OpenDevice({.backend = "cpu", .cpu_threads = 1}).value(), layout).value();

@@ -54,9 +54,9 @@ void CompareParsers(Choices& choices) {
 
   CallTensors fresh(rig.buffers, &rig.regions);
   if constexpr (requires { theirs.request(); }) {
-    Validate(theirs.request(), {rig.layout, fresh}).IgnoreError();
+    Validate(theirs.request(), rig.ConversionWith(fresh)).IgnoreError();
   } else {
-    Validate(theirs, {rig.layout, fresh}).IgnoreError();
+    Validate(theirs, rig.ConversionWith(fresh)).IgnoreError();
   }
 }
 
@@ -88,7 +88,7 @@ void Inflate(Choices& choices) {
 
 void Wire(std::string_view input) {
   Choices choices(input);
-  switch (choices.Below(5)) {
+  switch (choices.Below(9)) {
     case 0:
       return CompareParsers<v1::DecodeStreamRequest>(choices);
     case 1:
@@ -97,6 +97,14 @@ void Wire(std::string_view input) {
       return CompareParsers<v1::WriteKvRequest>(choices);
     case 3:
       return CompareParsers<v1::ReadKvRequest>(choices);
+    case 4:
+      return CompareParsers<v1::WriteKvBatchRequest>(choices);
+    case 5:
+      return CompareParsers<v1::ReadKvBatchRequest>(choices);
+    case 6:
+      return CompareParsers<v1::TruncateSequencesRequest>(choices);
+    case 7:
+      return CompareParsers<v1::KeepPathsRequest>(choices);
     default:
       return Inflate(choices);
   }

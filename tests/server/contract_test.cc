@@ -36,9 +36,9 @@ TEST_F(Contract, InfoDescribesTheServer) {
   std::string limits;
   ASSERT_TRUE(google::protobuf::TextFormat::PrintToString(info.limits(), &limits));
   EXPECT_EQ(absl::StrJoin(Lines(limits), " "),
-            "max_heads: 128 max_query_tokens: 8 max_items: 1024 max_sequence_tokens: 1048576 "
+            "max_heads: 128 max_query_tokens: 8192 max_items: 1024 max_sequence_tokens: 1048576 "
             "max_sequences: 65536 max_message_bytes: 268435456 max_listed_rows: 2048 "
-            "max_streams: 1024 max_connections: 1024");
+            "max_streams: 1024 max_connections: 1024 max_tree_tokens: 64");
   Start();
   EXPECT_NE(Info()->instance_id(), info.instance_id());
 }
@@ -182,8 +182,8 @@ TEST_F(Contract, AMalformedDecodeIsNamedAndChangesNothing) {
          while (r.items_size() < 1025) r.add_items();
        }},
       {"items[1].query_tokens is 0,", [&](Request& r) { item(r)->set_query_tokens(0); }},
-      {"items[1].query_tokens is 9, expected 1 to 8 (max_query_tokens)",
-       [&](Request& r) { item(r)->set_query_tokens(9); }},
+      {"items[1].query_tokens is 8193, expected 1 to 8192 (max_query_tokens)",
+       [&](Request& r) { item(r)->set_query_tokens(8193); }},
       {"items[1].position is unset", [&](Request& r) { item(r)->set_new_rows(1); }},
       {"items[1].visible_rows has 1 entries, expected 0 or 2",
        [&](Request& r) { item(r)->add_visible_rows(0); }},

@@ -45,14 +45,14 @@ TEST_F(Streams, ABadRequestGetsItsOwnStatusAndTheStreamGoesOn) {
 
   stream.Send(1, MeanRequest({{"a", 1, {3}}}));
   stream.Send(2, MeanRequest({{"nobody"}}));
-  stream.Send(3, MeanRequest({{"a", 9}}));
+  stream.Send(3, MeanRequest({{"a", 0}}));
   stream.Send(4, crowded);
   stream.Send(corrupt);
   stream.Send({});
   stream.Send(7, MeanRequest({{"a"}}));
   ExpectMeans(stream.Receive(1), {3});
   EXPECT_THAT(stream.Receive(2), Fails(Code::NOT_FOUND, "\"nobody\""));
-  EXPECT_THAT(stream.Receive(3), Fails(Code::INVALID_ARGUMENT, "items[0].query_tokens is 9"));
+  EXPECT_THAT(stream.Receive(3), Fails(Code::INVALID_ARGUMENT, "items[0].query_tokens is 0"));
   EXPECT_THAT(stream.Receive(4), Fails(Code::INVALID_ARGUMENT, "items is 2000"));
   EXPECT_THAT(stream.Receive(5), Fails(Code::INVALID_ARGUMENT, "not a valid"));
   EXPECT_THAT(stream.Receive(0), Fails(Code::INVALID_ARGUMENT, "heads is 0"));

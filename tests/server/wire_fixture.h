@@ -2,6 +2,7 @@
 #pragma once
 
 #include <gmock/gmock.h>
+#include <google/protobuf/text_format.h>
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/grpcpp.h>
 #include <gtest/gtest.h>
@@ -115,6 +116,22 @@ inline v1::Tensor FlatRows(const std::vector<float>& levels) {
 inline v1::Tensor ZeroRows(int64_t rows, DType dtype = DType::kBf16) {
   return MakeTensor(static_cast<v1::DType>(dtype), std::string(rows * DataBytes(dtype), '\0'),
                     std::string(rows * ScaleBytes(dtype), '\0'));
+}
+
+// A message from protobuf's text format.
+template <typename Message>
+Message FromText(const std::string& text) {
+  Message message;
+  EXPECT_TRUE(google::protobuf::TextFormat::ParseFromString(text, &message)) << text;
+  return message;
+}
+
+// The first value of each row.
+inline std::vector<double> LevelsOf(const v1::Tensor& rows) {
+  const std::vector<double> values = ValuesOf(rows);
+  std::vector<double> levels;
+  for (size_t i = 0; i < values.size(); i += kRowValues) levels.push_back(values[i]);
+  return levels;
 }
 
 struct ItemSpec {
@@ -234,6 +251,12 @@ class WireTest : public ::testing::Test {
     reply.reason = ReasonIn(reply.status);
     ExpectAReason(reply);
     return reply;
+  }
+
+  template <typename Request, typename Response>
+  Reply<Response> Say(grpc::Status (Stub::*method)(grpc::ClientContext*, const Request&, Response*),
+                      const std::string& text) {
+    return Call(method, FromText<Request>(text));
   }
 
   // Sends one message of any bytes to any method, and takes one back.
