@@ -29,6 +29,10 @@ def test_lint(values, tmp_path):
         ("access.clientCaSecret=ca", "needs access.tlsSecret"),
         ("listen.healthPort=50051", "must differ"),
         ("server.extraArgs={--queue-bytes=8GiB}", "has --queue-bytes"),
+        ("gpuResource=gpu", "/gpuResource"),
+        ("backend=cpu,gpuResource=amd.com/gpu", "expected none with the cpu backend"),
+        ("env[0].name=MLA_ALLOW_SHARED_MEMORY", "env has MLA_ALLOW_SHARED_MEMORY, which is a flag"),
+        ("env[0].name=AMD_LOG_LEVEL,env[0].value=1", "/env/0/value"),
         ("autoscaling.enabled=true,autoscaling.minReplicas=9", "above autoscaling.maxReplicas"),
     ],
 )
@@ -39,9 +43,14 @@ def test_bad_values_are_named(setting, error):
 @pytest.mark.parametrize(
     ("values", "image", "limits"),
     [
-        ({}, "rocm", {"amd.com/gpu": 1, "memory": "5632Mi"}),
+        ({}, "rocm", {"amd.com/gpu": 1, "memory": "6324Mi"}),
+        ({"memory": "5632MiB"}, "rocm", {"amd.com/gpu": 1, "memory": "5632Mi"}),
+        ({"gpuResource": "amd.com/cpx_nps1"}, "rocm", {"amd.com/cpx_nps1": 1, "memory": "6324Mi"}),
+        # As after `helm upgrade --reuse-values` from a chart that had neither.
+        ({"gpuResource": None, "env": None}, "rocm", {"amd.com/gpu": 1, "memory": "6324Mi"}),
+        ({"backend": "cuda"}, "cuda", {"nvidia.com/gpu": 1, "memory": "5632Mi"}),
         ({"backend": "cuda", "memory": "8GiB"}, "cuda", {"nvidia.com/gpu": 1, "memory": "8192Mi"}),
-        ({"sharedMemory": {"enabled": True}}, "rocm", {"amd.com/gpu": 1, "memory": "9728Mi"}),
+        ({"sharedMemory": {"enabled": True}}, "rocm", {"amd.com/gpu": 1, "memory": "10420Mi"}),
         ({"backend": "cpu"}, "cpu", {"memory": "11264Mi"}),
         (
             {"backend": "cpu", "server": {"cacheBytes": "2GiB", "queueBytes": "256MiB"}},
@@ -61,6 +70,22 @@ def test_values_at_their_limits_become_flags():
     values = {"server": {"receiveBytes": "512MiB", "cacheBytes": "3MiB"}}
     flags = {"--receive-bytes=512MiB", "--cache-bytes=3MiB"}
     assert flags <= set(pod_of(render(values))["containers"][0]["args"])
+
+
+def test_env_reaches_the_server_alone():
+    server, sidecar = pod_of(render(every_value()))["containers"]
+    assert server["env"][-1] == {"name": "AMD_LOG_LEVEL", "value": "1"}
+    assert [variable["name"] for variable in server["env"][:-1]] == ["MLA_TARGET", "MLA_TOKEN_FILE"]
+    assert server["env"][-1] not in sidecar["env"]
+
+
+def test_a_gpus_node_may_be_tainted_under_either_name():
+    def tolerated(values):
+        return [toleration["key"] for toleration in pod_of(render(values))["tolerations"]]
+
+    assert tolerated({}) == ["amd.com/gpu"]
+    assert tolerated({"gpuResource": "amd.com/spx_nps1"}) == ["amd.com/gpu", "amd.com/spx_nps1"]
+    assert tolerated({"backend": "cpu"}) == []
 
 
 def test_services_cannot_set_flags():

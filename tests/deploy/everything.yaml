@@ -6,6 +6,9 @@ image:
 server:
   idleLease: 10m
   extraArgs: [--step-timeout=90s]
+gpuResource: amd.com/spx_nps1
+env:
+  - {name: AMD_LOG_LEVEL, value: "1"}
 access:
   tlsSecret: server-tls
   clientCaSecret: callers-ca

@@ -46,7 +46,7 @@ def variables(container):
 class Pod:
     def __init__(self, values, folder, secrets):
         ports = dict(zip(["grpcPort", "healthPort", "metricsPort"], free_ports(3), strict=True))
-        here = {"backend": "cpu", "cpus": 1, "listen": {"host": HOST, **ports}}
+        here = {"backend": "cpu", "gpuResource": "", "cpus": 1, "listen": {"host": HOST, **ports}}
         server = {**values.get("server", {}), "cacheBytes": "64MiB"}
         spec = pod_of(render({**values, **here, "server": server, "mountPath": str(folder)}))
         self.server, *self.sidecars = spec["containers"]

@@ -28,6 +28,12 @@ server:
   # Flags that the chart has no value for, such as --step-timeout=30s. Only the server checks them.
   extraArgs: []
 
+# The resource of which each pod takes one. By default amd.com/gpu or nvidia.com/gpu; AMD's device
+# plugin may name a whole card amd.com/spx_nps1. See "Partitions" in docs/deployment.md.
+gpuResource: ""
+# Variables for the server's container, as in a pod's spec: for instance AMD_LOG_LEVEL.
+env: []
+
 # Cores to request. There is no limit, which would throttle the threads that poll.
 cpus: 4
 # The memory request and limit. By default, the most that the server can use with these values.

@@ -85,7 +85,16 @@ image: {{ include "mla.image" . | quote }}
 imagePullPolicy: {{ .Values.image.pullPolicy }}
 args:
   {{- include "mla.args" . | nindent 2 }}
-{{ include "mla.caller" . }}
+{{- range .Values.env }}
+  {{- if hasPrefix "MLA_" .name }}
+    {{- fail (printf "env has %s, which is a flag; set it through the chart's own value or server.extraArgs" .name) }}
+  {{- end }}
+{{- end }}
+{{- $caller := include "mla.caller" . | fromYaml }}
+env:
+  {{- concat $caller.env (.Values.env | default list) | toYaml | nindent 2 }}
+volumeMounts:
+  {{- toYaml $caller.volumeMounts | nindent 2 }}
   # ROCm writes temporary files as it starts.
   - name: tmp
     mountPath: /tmp

@@ -27,9 +27,17 @@ labels:
 {{ .Values.image.repository }}:{{ .Values.image.tag | default (printf "%s-%s" .Chart.AppVersion $suffix) }}
 {{- end -}}
 
+{{/* The usual name of the backend's GPUs, as a resource and as their nodes' taint, or nothing. */}}
+{{- define "mla.usualGpu" -}}
+{{- get (dict "hip" "amd.com/gpu" "cuda" "nvidia.com/gpu") .Values.backend -}}
+{{- end -}}
+
 {{/* The resource that stands for one GPU, or nothing. */}}
 {{- define "mla.gpu" -}}
-{{- get (dict "hip" "amd.com/gpu" "cuda" "nvidia.com/gpu") .Values.backend -}}
+{{- if and .Values.gpuResource (eq .Values.backend "cpu") -}}
+  {{- fail (printf "gpuResource is %s, expected none with the cpu backend" .Values.gpuResource) -}}
+{{- end -}}
+{{- .Values.gpuResource | default (include "mla.usualGpu" .) -}}
 {{- end -}}
 
 {{/*
@@ -68,7 +76,10 @@ unix:{{ .Values.mountPath }}/mla.sock
 {{- else if eq .Values.backend "cpu" -}}
   {{- $needed = add $needed (include "mla.mebibytes" $server.cacheBytes) -}}
 {{- end -}}
-{{- $limit := include "mla.mebibytes" (.Values.memory | default (printf "%dMiB" $needed)) | int64 -}}
+{{- /* HIP maps 173 MiB for each of its four hardware queues. A `memory` that has no room for them
+still serves, since the server then lowers its bounds on calls. */ -}}
+{{- $queues := ternary (mul 4 173) 0 (eq .Values.backend "hip") -}}
+{{- $limit := include "mla.mebibytes" (.Values.memory | default (printf "%dMiB" (add $needed $queues))) | int64 -}}
 {{- if lt $limit $needed -}}
   {{- fail (printf "memory is %s, expected at least the %dMiB that the server can use with these values" .Values.memory $needed) -}}
 {{- end -}}

@@ -42,7 +42,7 @@ spec:
       {{- end }}
       {{- end }}
       {{- $tolerations := .Values.tolerations | default list }}
-      {{- with include "mla.gpu" . }}
+      {{- range list (include "mla.usualGpu" .) (include "mla.gpu" .) | compact | uniq }}
       {{- $tolerations = append $tolerations (dict "key" . "operator" "Exists" "effect" "NoSchedule") }}
       {{- end }}
       tolerations:
