@@ -13,7 +13,7 @@ add_subdirectory(cpu)
 add_subdirectory(cuda)
 add_subdirectory(hip)
 
-mla_library(mla_kernels SOURCES open_device.cc self_test.cc
+mla_library(mla_kernels SOURCES measure_costs.cc open_device.cc self_test.cc
             DEPS mla_core mla_cpu mla_cuda mla_hip mla_reference)
 mla_one_unit(mla_kernels)
 

@@ -223,6 +223,9 @@ void AddFlags(CLI::App& app, Flags& flags) {
           "Let callers on this host register regions of memory and name tensors in them");
   AddFlag(app, "--shared-memory-bytes", "SIZE", flags.shared_memory_bytes, Size,
           "Bound on all registered regions together [4GiB]");
+  AddFlag(app, "--allow-core-dumps", "", flags.allow_core_dumps, Boolean,
+          "With hip, keep the limit on core files. Unless it is 0, a GPU fault then aborts the "
+          "server and dumps the cache");
   AddFlag(app, "--log-level", "LEVEL", flags.log_level, OneOf(log_levels),
           "debug, info, warning or error [info]");
 }

@@ -18,6 +18,7 @@ namespace mla {
 struct Flags {
   DeviceOptions device;
   bool self_test_fallback = true;  // Whether kernels that fail the self-test may be replaced.
+  bool allow_core_dumps = false;   // Even where that makes a device fault abort the process.
   KvFormat kv_format = KvFormat::kFp8;
   bool batch_invariant = false;
   int32_t layers = 1;

@@ -1,15 +1,39 @@
 #include "server/start_backend.h"
 
+#include <sys/resource.h>
+
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
+#include "kernels/measure_costs.h"
 #include "kernels/self_test.h"
 #include "server/cache/cache_layout.h"
 #include "server/memory/call_memory.h"
 
 namespace mla {
 namespace {
+
+// Before any kernel runs, so that even a fault in the self-test is an error and no dump.
+void PrepareHost(const DeviceInfo& device, const Flags& flags) {
+  if (device.capabilities.aborts_to_dump_core && !flags.allow_core_dumps) {
+    rlimit core = {};
+    getrlimit(RLIMIT_CORE, &core);
+    core.rlim_cur = 0;
+    setrlimit(RLIMIT_CORE, &core);
+  }
+  if (!device.host_warning.empty()) {
+    Log(LogLevel::kWarning, "the host will slow the device", {{"advice", device.host_warning}});
+  }
+}
+
+absl::Status MeasureDevice(Device& device, const Flags& flags) {
+  absl::Status status = AdoptMeasuredCosts(device, PackedLayout(flags.kv_format));
+  if (status.ok() || absl::IsInternal(status)) return status;
+  Log(LogLevel::kWarning, "planning with guessed costs",
+      {{"reason", std::string(status.message())}});
+  return absl::OkStatus();
+}
 
 absl::Status TestDevice(Device& device, const Flags& flags) {
   if (!device.info().capabilities.needs_self_test) return absl::OkStatus();
@@ -48,7 +72,9 @@ absl::StatusOr<StartedBackend> StartBackend(const Flags& flags, const DeviceWrap
         {{"backend", backend}, {"reason", std::string(reason.message())}});
   };
   MLA_ASSIGN_OR_RETURN(std::unique_ptr<Device> device, OpenDevice(options));
+  PrepareHost(device->info(), flags);
   MLA_RETURN_IF_ERROR(TestDevice(*device, flags));
+  MLA_RETURN_IF_ERROR(MeasureDevice(*device, flags));
   if (wrap) device = wrap(std::move(device));
 
   MLA_ASSIGN_OR_RETURN(const int64_t bytes, flags.cache_bytes

@@ -66,6 +66,10 @@ HostLimits ProcessLimits() {
   return limits;
 }
 
+bool NumaBalancingIsOn(const fs::path& root) {
+  return ReadNumber(root / "proc/sys/kernel/numa_balancing") > 0;
+}
+
 std::string ProcessorName() {
   std::ifstream info("/proc/cpuinfo");
   for (std::string line; std::getline(info, line);) {

@@ -22,4 +22,7 @@ HostLimits ProcessLimits();
 
 std::string ProcessorName();
 
+// Whether Linux moves pages between memory nodes of its own accord, by the `proc` under `root`.
+bool NumaBalancingIsOn(const std::filesystem::path& root);
+
 }  // namespace mla

@@ -4,11 +4,13 @@
 #include <cstring>
 #include <fstream>
 #include <iostream>
+#include <map>
 
 #include "absl/strings/str_format.h"
 #include "kernels/base/command_line.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/bench/measure.h"
+#include "kernels/measure_costs.h"
 #include "kernels/open_device.h"
 #include "kernels/rows/names.h"
 
@@ -23,6 +25,7 @@ struct Flags {
   std::string precision = "default";
   std::string output_type = "bf16";
   std::string csv;
+  bool measure_costs = false;
   MeasureOptions measure;
 };
 
@@ -53,6 +56,8 @@ void Declare(CLI::App& app, Flags& flags) {
       ->check(CLI::Range(0.0, 3600.0));
   app.add_flag("--stream-read", flags.measure.stream_read,
                "Also time a kernel that only reads the rows");
+  app.add_flag("--measure-costs", flags.measure_costs,
+               "Plan with costs measured now, and compare with the backend's built-in ones");
   app.add_option("--csv", flags.csv, "Write the results to this file");
 }
 
@@ -100,6 +105,56 @@ void Print(const std::string& name, const RowLayout& layout, const Shape& shape,
   std::fflush(stdout);
 }
 
+void PrintCosts(const char* source, const KernelModel& model) {
+  absl::PrintF("  %-8s ns for %d queries: tile %d, memory %.2f, split %d, merge %d, partial %.1f\n",
+               source, model.group_queries, model.tile_ns, model.memory_tile_ns, model.split_ns,
+               model.merge_ns, model.partial_ns);
+}
+
+// Times shapes under plans from measured costs, and from the built-in ones beside them.
+class CostComparison {
+ public:
+  CostComparison(Device& device, const RowBank& bank) : device_(device), bank_(bank) {}
+
+  // Returns the result under the measured costs.
+  absl::StatusOr<Measurement> Add(const Shape& shape, MeasureOptions options) {
+    MLA_ASSIGN_OR_RETURN(const KernelModel model,
+                         CostsFor(options.workload.precision, shape.item_queries()));
+    MLA_ASSIGN_OR_RETURN(const Measurement built_in, Measure(device_, bank_, shape, options));
+    options.workload.model = model;
+    MLA_ASSIGN_OR_RETURN(const Measurement measured, Measure(device_, bank_, shape, options));
+    ratios_.push_back(measured.step_us / built_in.step_us);
+    return measured;
+  }
+
+  void Print() const {
+    absl::PrintF("  each shape's time over that with the built-in costs:");
+    double log_sum = 0;
+    for (const double ratio : ratios_) {
+      absl::PrintF(" %.3f", ratio);
+      log_sum += std::log(ratio);
+    }
+    absl::PrintF("; geomean %.3f\n", std::exp(log_sum / ratios_.size()));
+  }
+
+ private:
+  absl::StatusOr<KernelModel> CostsFor(Precision precision, int32_t queries) {
+    const KernelModel built_in = device_.Model(bank_.layout, precision, queries);
+    if (!measured_.contains(built_in.group_queries)) {
+      MLA_ASSIGN_OR_RETURN(CostMeter meter, CostMeter::Create(device_, bank_.layout));
+      MLA_ASSIGN_OR_RETURN(const KernelModel model, meter.Measure(precision, queries));
+      PrintCosts("built-in", built_in);
+      PrintCosts("measured", measured_[built_in.group_queries] = model);
+    }
+    return measured_[built_in.group_queries];
+  }
+
+  Device& device_;
+  const RowBank& bank_;
+  std::map<int32_t, KernelModel> measured_;  // By their kernels' group_queries.
+  std::vector<double> ratios_;
+};
+
 absl::Status Run(Flags flags) {
   std::vector<Shape> shapes;
   for (const std::string& text : flags.shapes) {
@@ -116,9 +171,12 @@ absl::Status Run(Flags flags) {
   Csv csv(flags.csv);
   for (const std::string& format : flags.formats) {
     const RowBank bank(PackedLayout(KvFormatsByName().at(format)));
+    CostComparison comparison(*device, bank);
     double log_sum = 0;
     for (size_t i = 0; i < shapes.size(); ++i) {
-      const absl::StatusOr<Measurement> result = Measure(*device, bank, shapes[i], flags.measure);
+      const absl::StatusOr<Measurement> result =
+          flags.measure_costs ? comparison.Add(shapes[i], flags.measure)
+                              : Measure(*device, bank, shapes[i], flags.measure);
       if (!result.ok()) {
         return {result.status().code(),
                 absl::StrFormat("%s %s: %s", format, flags.shapes[i], result.status().message())};
@@ -128,6 +186,7 @@ absl::Status Run(Flags flags) {
       log_sum += std::log(result->step_us);
     }
     absl::PrintF("%-6s %-16s %10.2f\n", format, "geomean", std::exp(log_sum / shapes.size()));
+    if (flags.measure_costs) comparison.Print();
   }
   return absl::OkStatus();
 }

@@ -103,7 +103,8 @@ absl::Status Workload::PlaceCache(const WorkloadOptions& options) {
 }
 
 absl::Status Workload::PlaceStep(const WorkloadOptions& options) {
-  model_ = device_.Model(args_.cache.layout, options.precision, shape_.item_queries());
+  model_ = options.model.value_or(
+      device_.Model(args_.cache.layout, options.precision, shape_.item_queries()));
   Replan();
   MLA_ASSIGN_OR_RETURN(uploaded_plan_, UploadPlan(device_, plan_, bank_.layout));
   args_.plan = uploaded_plan_.view;

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "kernels/bench/shape.h"
@@ -28,6 +29,7 @@ struct WorkloadOptions {
   OutputType output_type = OutputType::kBf16;
   int32_t page_tokens = 64;
   int64_t rotate_bytes = int64_t{512} << 20;  // The least that the copies of the cache add up to.
+  std::optional<KernelModel> model;           // To plan with, in place of the device's.
 };
 
 // Holds several copies of the cache, as the layers of a pool, each on the same shuffled pages.

@@ -1,13 +1,15 @@
 #include "kernels/hip/hip_api.h"
 
 #include <dlfcn.h>
+#include <link.h>
 
 #include <array>
 #include <cstddef>
-#include <cstring>
+#include <filesystem>
 #include <type_traits>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 
 namespace mla::hip {
 namespace {
@@ -38,7 +40,7 @@ void BindIdentity(void* library, HipApi& api) {
   }
 }
 
-absl::StatusOr<HipApi> Bind(void* library, const char* library_name) {
+absl::StatusOr<HipApi> Bind(void* library, const std::string& library_name) {
   const auto lacks = [&](const char* symbol) {
     return absl::UnavailableError(absl::StrCat(library_name, " has no ", symbol));
   };
@@ -55,14 +57,32 @@ absl::StatusOr<HipApi> Bind(void* library, const char* library_name) {
 
 }  // namespace
 
-absl::StatusOr<HipApi> LoadHip(std::span<const char* const> libraries) {
-  std::string reason;
-  for (const char* name : libraries) {
-    if (void* library = dlopen(name, RTLD_NOW | RTLD_LOCAL)) return Bind(library, name);
-    if (reason.empty()) reason = dlerror();
+std::vector<std::string> HipLibraries() {
+  std::vector<std::string> libraries;
+  dl_iterate_phdr(
+      [](dl_phdr_info* loaded, size_t /*size*/, void* list) {
+        if (std::filesystem::path(loaded->dlpi_name)
+                .filename()
+                .string()
+                .starts_with("libamdhip64")) {
+          static_cast<std::vector<std::string>*>(list)->emplace_back(loaded->dlpi_name);
+        }
+        return 0;
+      },
+      &libraries);
+  libraries.insert(libraries.end(), {"libamdhip64.so.7", "/opt/rocm/lib/libamdhip64.so",
+                                     "libamdhip64.so.6", "libamdhip64.so", "libamdhip64.so.5"});
+  return libraries;
+}
+
+absl::StatusOr<HipApi> LoadHip(const std::vector<std::string>& libraries) {
+  std::vector<std::string> reasons;
+  for (const std::string& name : libraries) {
+    if (void* library = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL)) return Bind(library, name);
+    reasons.emplace_back(dlerror());
   }
-  return absl::UnavailableError(
-      absl::StrCat("no HIP runtime (", reason, "); an MI355X needs ROCm 7 or later"));
+  return absl::UnavailableError(absl::StrCat("no HIP runtime (", absl::StrJoin(reasons, "; "),
+                                             "); an MI355X needs ROCm 7 or later"));
 }
 
 HipApi OnGpu(HipApi api, int index) {

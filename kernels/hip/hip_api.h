@@ -5,8 +5,8 @@
 #include <hip/hip_runtime_api.h>
 
 #include <functional>
-#include <span>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 
@@ -67,14 +67,13 @@ struct HipApi {
   bool simulated = false;
 };
 
-inline constexpr const char* kHipLibraries[] = {
-    "libamdhip64.so.7", "/opt/rocm/lib/libamdhip64.so", "libamdhip64.so.6", "libamdhip64.so",
-    "libamdhip64.so.5",
-};
+// Where to look for the runtime. One that the process has loaded already, such as the copy in
+// PyTorch's wheel, comes first: a second would not know the caller's streams and memory.
+std::vector<std::string> HipLibraries();
 
 // Binds the first of `libraries` that loads, and leaves it loaded. UNAVAILABLE if none does, or if
 // that one lacks a function.
-absl::StatusOr<HipApi> LoadHip(std::span<const char* const> libraries = kHipLibraries);
+absl::StatusOr<HipApi> LoadHip(const std::vector<std::string>& libraries = HipLibraries());
 
 // The same functions, but each first makes GPU `index` the calling thread's current one.
 HipApi OnGpu(HipApi api, int index);

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/base/host_limits.h"
 #include "kernels/base/status_macros.h"
 
 // Calls a function of `api_`, and turns its result into a status that names it.
@@ -60,8 +61,33 @@ HipDevice::HipDevice(HipApi api, const std::string& backend)
     : info_{.backend = backend,
             .capabilities = {.asynchronous = !api.simulated,
                              .simulated = api.simulated,
-                             .needs_self_test = true}},
-      api_(std::move(api)) {}
+                             .needs_self_test = true,
+                             .guesses_costs = !api.simulated,
+                             .aborts_to_dump_core = true}},
+      api_(std::move(api)) {
+  // hipHostRegister leaves pages movable, and the driver stops the process's queues for each move.
+  if (!api_.simulated && NumaBalancingIsOn("/")) {
+    info_.host_warning =
+        "NUMA balancing is on, and each page that it moves stops the GPU for milliseconds: "
+        "set the sysctl kernel.numa_balancing to 0";
+  }
+}
+
+KernelModel HipDevice::Model(const RowLayout& layout, Precision precision,
+                             int32_t max_queries) const {
+  const KernelModel guess = GuessedModel(layout, precision, max_queries);
+  for (const MeasuredKernel& kernel : measured_) {
+    if (kernel.precision == precision && kernel.model.group_queries == guess.group_queries &&
+        kernel.layout.SameRows(layout) && kernel.kernels == info_.kernels) {
+      return kernel.model;
+    }
+  }
+  return guess;
+}
+
+void HipDevice::SetModel(const RowLayout& layout, Precision precision, const KernelModel& model) {
+  measured_.insert(measured_.begin(), {info_.kernels, layout, precision, model});
+}
 
 absl::Status HipDevice::Identify(const char* expected, const char* cards) {
   int count = 0;

@@ -21,6 +21,10 @@ class HipDevice : public Device {
   const DeviceInfo& info() const override { return info_; }
   Stream stream() const override { return {stream_}; }
 
+  // What SetModel gave the kernel, or else GuessedModel.
+  KernelModel Model(const RowLayout& layout, Precision precision, int32_t max_queries) const final;
+  void SetModel(const RowLayout& layout, Precision precision, const KernelModel& model) final;
+
   absl::StatusOr<size_t> FreeBytes() const override;
   absl::StatusOr<Buffer> Allocate(Memory memory, size_t bytes) override;
   absl::StatusOr<std::unique_ptr<Event>> CreateEvent() override;
@@ -41,6 +45,9 @@ class HipDevice : public Device {
  protected:
   HipDevice(HipApi api, const std::string& backend);
 
+  virtual KernelModel GuessedModel(const RowLayout& layout, Precision precision,
+                                   int32_t max_queries) const = 0;
+
   // UNAVAILABLE unless the GPU is of `architecture`. `cards` names its products, for that error.
   absl::Status Start(const char* architecture, const char* cards,
                      std::span<const uint8_t> code_object);
@@ -60,6 +67,13 @@ class HipDevice : public Device {
     hipFunction_t function;
   };
 
+  struct MeasuredKernel {
+    std::string kernels;  // The set that it belongs to.
+    RowLayout layout;
+    Precision precision;
+    KernelModel model;
+  };
+
   absl::Status Identify(const char* expected, const char* cards);
 
   HipApi api_;
@@ -69,6 +83,7 @@ class HipDevice : public Device {
   hipStream_t out_stream_ = nullptr;
   hipModule_t module_ = nullptr;
   std::vector<LoadedKernel> kernels_;
+  std::vector<MeasuredKernel> measured_;  // The latest first.
 };
 
 }  // namespace mla::hip

@@ -19,15 +19,28 @@ namespace {
 
 using testing::HasSubstr;
 
-HostLimits LimitsOfTree(const std::map<std::string, std::string>& files) {
+using Tree = std::map<std::string, std::string>;  // Files' names and texts.
+
+template <typename Result>
+Result ReadTree(Result (*read)(const std::filesystem::path&), const Tree& files) {
   const std::filesystem::path root = testing::TempDir() + "cgroups" + std::to_string(getpid());
   for (const auto& [name, text] : files) {
     std::filesystem::create_directories((root / name).parent_path());
     std::ofstream(root / name) << text;
   }
-  const HostLimits limits = CgroupLimits(root);
+  const Result result = read(root);
   std::filesystem::remove_all(root);
-  return limits;
+  return result;
+}
+
+HostLimits LimitsOfTree(const Tree& files) { return ReadTree(CgroupLimits, files); }
+
+TEST(NumaBalancingTest, IsOnInEveryModeButZero) {
+  const std::string file = "proc/sys/kernel/numa_balancing";
+  EXPECT_TRUE(ReadTree(NumaBalancingIsOn, {{file, "1\n"}}));
+  EXPECT_TRUE(ReadTree(NumaBalancingIsOn, {{file, "3\n"}}));
+  EXPECT_FALSE(ReadTree(NumaBalancingIsOn, {{file, "0\n"}}));
+  EXPECT_FALSE(ReadTree(NumaBalancingIsOn, {}));  // A kernel that was built without it.
 }
 
 TEST(CgroupTest, Version2TakesTheTightestAncestor) {

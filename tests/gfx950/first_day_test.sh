@@ -6,6 +6,7 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
 mkdir bin
+ulimit -S -c hard
 echo 'Some clang version 7' >mla_gfx950.hsaco
 
 stand_in() {
@@ -24,8 +25,9 @@ expect() {
 
 stand_in mla-bench 'echo "hip (mfma kernels) on A card, default precision"'
 # shellcheck disable=SC2016  # The stand-in expands it.
-for name in gfx950 kernels c_api server; do stand_in ${name}_test 'echo "on $MLA_TEST_BACKEND"'; done
-expect 0 report.md 'on A card' 'Some clang version 7' 'on hip' '| Benchmark, plain kernels | passed |'
+for name in gfx950 kernels c_api server; do stand_in ${name}_test 'echo "on $MLA_TEST_BACKEND, core $(ulimit -c)"'; done
+expect 0 report.md 'on A card' 'Some clang version 7' 'on hip, core 0' '- NUMA balancing: ' \
+  '| Benchmark, plain kernels | passed |' '| Measured costs | passed |'
 
 stand_in kernels_test 'echo "Memory access fault"; exit 134'
 stand_in c_api_test 'echo "[==========] 0 tests from 0 test suites ran."'

@@ -1,4 +1,6 @@
 // The host code, against the installed HIP runtime and against runtimes that fail.
+#include <dlfcn.h>
+
 #include <filesystem>
 
 #include "kernels/device_memory.h"
@@ -28,11 +30,29 @@ TEST(Hip, AMachineWithNoAmdGpuIsToldSo) {
 }
 
 TEST(Hip, AMissingOrIncompleteRuntimeIsNamed) {
-  const absl::Status missing = LoadHip(std::array{"libamdhip64.so.0"}).status();
+  const absl::Status missing = LoadHip({"libamdhip64.so.0", "/dev/null"}).status();
   EXPECT_TRUE(absl::IsUnavailable(missing));
   EXPECT_THAT(MessageOf(missing), HasSubstr("no HIP runtime (libamdhip64.so.0"));
-  EXPECT_EQ(LoadHip(std::array{"libm.so.6"}).status(),
+  EXPECT_THAT(MessageOf(missing), HasSubstr("; /dev/null: "));
+  EXPECT_EQ(LoadHip({"libm.so.6"}).status(),
             absl::UnavailableError("libm.so.6 has no hipGetErrorString"));
+}
+
+// A copy of another library stands for the runtime that a wheel has brought under a name of its
+// own.
+TEST(Hip, ARuntimeThatIsLoadedAlreadyComesFirst) {
+  Dl_info other = {};
+  ASSERT_NE(dladdr(dlsym(RTLD_DEFAULT, "cos"), &other), 0);
+  const std::string path = absl::StrCat(::testing::TempDir(), "libamdhip64-", getpid(), ".so");
+  std::filesystem::copy_file(other.dli_fname, path);
+  void* loaded = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  std::filesystem::remove(path);
+  ASSERT_NE(loaded, nullptr) << dlerror();
+  const std::vector<std::string> libraries = hip::HipLibraries();
+  EXPECT_LT(std::ranges::find(libraries, path), std::ranges::find(libraries, "libamdhip64.so.7"));
+  EXPECT_EQ(LoadHip({path}).status(), absl::UnavailableError(path + " has no hipGetErrorString"));
+  dlclose(loaded);
+  dlclose(loaded);  // LoadHip opened it too.
 }
 
 TEST(Hip, AnotherArchitectureIsRefusedByName) {
@@ -157,6 +177,70 @@ TEST(Hip, TheGpuIsTheThreadsCurrentOne) {
   ASSERT_TRUE(device.ok()) << device.status();
   EXPECT_EQ((*device)->info().device_name, "Ours");
   EXPECT_EQ((*device)->Model(kFp8Rows, Precision::kDefault, 16).workers, 32);
+}
+
+std::unique_ptr<Gfx950Device> OpenWith(int compute_units) {
+  return Gfx950Device::Create(model::SimulateHip({.compute_units = compute_units}), "hip", "")
+      .value();
+}
+
+TEST(Hip, ACardGuessesItsCostsUntilEachKernelIsGivenItsOwn) {
+  HipApi api = model::SimulateHip({});
+  api.simulated = false;
+  const std::unique_ptr<Gfx950Device> device = Gfx950Device::Create(api, "hip", "").value();
+  EXPECT_TRUE(device->info().capabilities.guesses_costs);
+  EXPECT_FALSE(OpenModel()->info().capabilities.guesses_costs);
+
+  KernelModel measured = device->Model(kFp8Rows, Precision::kDefault, 16);
+  measured.tile_ns = 7;
+  device->SetModel(kFp8Rows, Precision::kDefault, measured);
+  EXPECT_EQ(device->Model(kFp8Rows.Paged(16), Precision::kDefault, 3), measured);
+  EXPECT_NE(device->Model(kFp8Rows, Precision::kDefault, 64).tile_ns, 7);
+  EXPECT_NE(device->Model(kFp8Rows, Precision::kFp8, 16).tile_ns, 7);
+  EXPECT_NE(device->Model(kBf16Rows, Precision::kDefault, 16).tile_ns, 7);
+  ASSERT_TRUE(device->FallBack("for a test"));
+  EXPECT_NE(device->Model(kFp8Rows, Precision::kDefault, 16).tile_ns, 7);
+}
+
+// In CPX mode, a GPU is one of the card's eight chiplets.
+TEST(Hip, PlansFillAnEighthOfACardEvenly) {
+  const std::unique_ptr<Gfx950Device> device = OpenWith(32);
+  for (const RowLayout& layout : kRowLayouts) {
+    for (const auto& [batch, rows, queries] : {std::array{1, 131072, 16},
+                                               {4, 8192, 16},
+                                               {50, 8192, 16},
+                                               {256, 1024, 16},
+                                               {9, 8192, 256}}) {
+      const KernelModel model = device->Model(layout, Precision::kDefault, queries);
+      Plan plan;
+      PlanSplits(std::vector<PlanItem>(batch, {{}, rows, queries}), model, plan);
+      EXPECT_LE(plan.worker_count, model.workers);
+      EXPECT_LE(plan.partial_count, MaxPartials(model));
+      const double fair_rows = 1.0 * batch * rows * queries / model.group_queries / model.workers;
+      for (int32_t worker = 0; worker < plan.worker_count; ++worker) {
+        int32_t own_rows = 0;
+        for (int32_t at = worker; at != kNoSplit; at = plan.splits[at].next) {
+          own_rows += plan.splits[at].row_end - plan.splits[at].row_begin;
+        }
+        ASSERT_LE(own_rows, 1.15 * fair_rows) << batch << " x " << rows << " x " << queries;
+      }
+    }
+  }
+}
+
+TEST(Hip, NeitherAPartitionNorMeasuredCostsChangeAnInvariantPlansBits) {
+  test::Problem problem = {.format = KvFormat::kFp8,
+                           .heads = 2,
+                           .items = {test::NormalItem(KvFormat::kFp8, 1500, 2, 1, 1)},
+                           .output_type = OutputType::kF32,
+                           .mode = PlanMode::kBatchInvariant};
+  const std::unique_ptr<Gfx950Device> partition = OpenWith(32);
+  KernelModel measured = partition->Model(kFp8Rows, Precision::kDefault, 2);
+  measured.split_ns = measured.merge_ns = 1'000'000;
+  partition->SetModel(kFp8Rows, Precision::kDefault, measured);
+  const reference::Answer answer = test::Solve(*partition, problem).value();
+  EXPECT_TRUE(test::IsAccurate(answer, test::Expected(problem)));
+  EXPECT_TRUE(answer.output == test::Solve(*OpenWith(256), problem)->output);
 }
 
 // The model never gives this answer, since asking is what makes it run the work.

@@ -8,6 +8,7 @@
 #include <filesystem>
 #include <fstream>
 
+#include "kernels/open_device.h"
 #include "server/memory/call_memory.h"
 #include "server/net/socket.h"
 #include "tests/server/wire_fixture.h"
@@ -62,6 +63,27 @@ TEST_F(Surroundings, KeepalivePingsAreAllowed) {
   // An idle client sends at least one ping a second. By default the fourth ends the connection.
   EXPECT_FALSE(channel_->WaitForStateChange(
       GRPC_CHANNEL_READY, std::chrono::system_clock::now() + std::chrono::seconds(6)));
+}
+
+TEST_F(Surroundings, OnlyTheGpuThatWouldAbortForACoreDumpForbidsThem) {
+  rlimit ours = {};
+  ASSERT_EQ(getrlimit(RLIMIT_CORE, &ours), 0);
+  if (ours.rlim_max == 0) GTEST_SKIP() << "core dumps are forbidden here";
+  const auto limit_of = [&](const std::vector<std::string>& flags) {
+    const rlimit allowed = {ours.rlim_max, ours.rlim_max};
+    server_ = ServerProcess::Start(flags, "mla-server", [&] {
+                setrlimit(RLIMIT_CORE, &allowed);
+              }).value();
+    rlimit limit = {};
+    EXPECT_EQ(prlimit(server_->pid(), RLIMIT_CORE, nullptr, &limit), 0);
+    return limit.rlim_cur;
+  };
+  EXPECT_EQ(limit_of({"--backend=cpu"}), ours.rlim_max);
+  if (absl::IsUnavailable(OpenDevice({.backend = "gfx950-sim"}).status()))
+    GTEST_SKIP() << "this build has no hip backend";
+  EXPECT_EQ(limit_of({"--backend=gfx950-sim", "--kv-format=bf16"}), 0);
+  EXPECT_EQ(limit_of({"--backend=gfx950-sim", "--kv-format=bf16", "--allow-core-dumps"}),
+            ours.rlim_max);
 }
 
 // A sanitizer maps terabytes, so none of these limits can be set under one.

@@ -35,8 +35,8 @@ bool Gfx950Device::FallBack(const std::string& reason) {
   return true;
 }
 
-KernelModel Gfx950Device::Model(const RowLayout& layout, Precision precision,
-                                int32_t max_queries) const {
+KernelModel Gfx950Device::GuessedModel(const RowLayout& layout, Precision precision,
+                                       int32_t max_queries) const {
   return plain() ? PlainModel(layout, compute_units())
                  : TunedModel(ShapeFor(layout, precision, max_queries), compute_units());
 }

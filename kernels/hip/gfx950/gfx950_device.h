@@ -22,8 +22,6 @@ class Gfx950Device final : public hip::HipDevice {
                                                               const std::string& backend,
                                                               const std::string& kernels);
 
-  KernelModel Model(const RowLayout& layout, Precision precision,
-                    int32_t max_queries) const override;
   bool FallBack(const std::string& reason) override;
 
   absl::Status UpdateTable(Stream stream, const UpdateTableArgs& args) override;
@@ -42,6 +40,8 @@ class Gfx950Device final : public hip::HipDevice {
  private:
   Gfx950Device(hip::HipApi api, const std::string& backend) : HipDevice(std::move(api), backend) {}
 
+  KernelModel GuessedModel(const RowLayout& layout, Precision precision,
+                           int32_t max_queries) const override;
   bool plain() const { return info_.kernels == kPlainKernels; }
   absl::Status Launch(Stream stream, Kernel kernel, int64_t workgroups, const void* args) {
     return LaunchKernel(stream, static_cast<int>(kernel), workgroups, args);
