@@ -73,21 +73,23 @@ absl::Status RunPhase(std::deque<Caller>& callers, const char* label, int64_t to
 absl::Status CheckFits(const BenchOptions& options, int64_t appended,
                        const v1::GetInfoResponse& server) {
   const v1::Limits& limits = server.limits();
-  const int64_t sequences = int64_t{options.callers} * options.batch;
+  const int64_t sequences = int64_t{options.callers} * options.in_flight * options.batch;
   MLA_RETURN_IF_ERROR(CheckLimit("--batch", options.batch, "max_items", limits.max_items()));
   MLA_RETURN_IF_ERROR(CheckLimit("--heads", options.heads, "max_heads", limits.max_heads()));
-  MLA_RETURN_IF_ERROR(CheckLimit("--query-tokens", options.query_tokens, "max_query_tokens",
-                                 limits.max_query_tokens()));
+  if (options.connections == 0) {  // A Decoder cuts what is longer.
+    MLA_RETURN_IF_ERROR(CheckLimit("--query-tokens", options.query_tokens, "max_query_tokens",
+                                   limits.max_query_tokens()));
+  }
   MLA_RETURN_IF_ERROR(CheckLimit("--listed-rows", options.listed_rows, "max_listed_rows",
                                  limits.max_listed_rows()));
   const int64_t length = options.kv_len + appended;
   MLA_RETURN_IF_ERROR(CheckLimit(appended > 0 ? "--kv-len plus the appended tokens" : "--kv-len",
                                  length, "max_sequence_tokens", limits.max_sequence_tokens()));
   MLA_RETURN_IF_ERROR(
-      CheckLimit("--callers times --batch", sequences, "max_sequences", limits.max_sequences()));
+      CheckLimit("the number of sequences", sequences, "max_sequences", limits.max_sequences()));
   const int64_t pages = (length - 1) / std::max(1u, server.page_tokens()) + 1;
-  return CheckLimit("the number of pages for --callers times --batch times --kv-len",
-                    sequences * pages, "free_pages", static_cast<int64_t>(server.free_pages()));
+  return CheckLimit("the number of pages for all the sequences", sequences * pages, "free_pages",
+                    static_cast<int64_t>(server.free_pages()));
 }
 
 Samples MergeSamples(const std::deque<Caller>& callers) {
@@ -111,6 +113,13 @@ absl::StatusOr<BenchResult> RunBench(const std::string& target, const ClientOpti
     return absl::InvalidArgumentError(absl::StrCat("--query-tokens is ", options.query_tokens,
                                                    ", above --kv-len of ", options.kv_len));
   }
+  // Inline, the server could stop reading until a reply is taken, while the caller is still
+  // sending.
+  if (options.in_flight > 1 && (options.transport != Transport::kShared ||
+                                options.connections > 0 || options.pause_ms > 0)) {
+    return absl::InvalidArgumentError(
+        "--in-flight above 1 needs --transport=shm, and neither --connections nor --pause-ms");
+  }
 
   BenchResult result;
   MLA_ASSIGN_OR_RETURN(const Client first, Client::Connect(target, client_options));
@@ -122,7 +131,7 @@ absl::StatusOr<BenchResult> RunBench(const std::string& target, const ClientOpti
   const int64_t appended =
       options.tokens > 0 ? (int64_t{warmup_rounds} + rounds - 1) * options.query_tokens : 0;
   MLA_RETURN_IF_ERROR(CheckFits(options, appended, result.server));
-  const int64_t round_calls = int64_t{options.callers} * layers;
+  const int64_t round_calls = int64_t{options.callers} * options.in_flight * layers;
   if (const int64_t most = round_calls * std::max(rounds, warmup_rounds); most > kMaxTimedCalls) {
     return absl::InvalidArgumentError(
         absl::StrCat("the callers would make ", most, " calls, expected at most ", kMaxTimedCalls));

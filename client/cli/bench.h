@@ -17,13 +17,15 @@ inline std::map<std::string, Transport> TransportsByName() {
 
 struct BenchOptions {
   Transport transport = Transport::kUnary;
-  int callers = 1;  // Each has its own thread, connection and sequences.
-  int batch = 1;    // Sequences in each call.
+  int callers = 1;      // Each has its own thread, connection and sequences.
+  int batch = 1;        // Sequences in each call.
+  int in_flight = 1;    // Calls of each caller, each with sequences of its own.
+  int connections = 0;  // If above 0, calls go through a Decoder with this many.
   int kv_len = 1024;
   int heads = 16;
   int query_tokens = 1;
   int listed_rows = 0;  // If above 0, each query token sees only this many rows, drawn at random.
-  int calls = 1000;     // By each caller, as are `tokens` and `warmup_calls`.
+  int calls = 1000;     // Of each batch, as are `tokens` and `warmup_calls`.
   int tokens = 0;       // If above 0, times this many whole tokens in place of `calls`.
   int warmup_calls = 10;
   int pause_ms = 0;  // Before each timed call, or token.

@@ -1,257 +1,97 @@
 #include "client/cli/bench_caller.h"
 
-#include <algorithm>
-#include <numeric>
-#include <random>
-#include <span>
-
-#include "absl/strings/str_cat.h"
 #include "client/lib/pause.h"
 #include "kernels/base/status_macros.h"
-#include "kernels/rows/codec.h"
-#include "kernels/rows/reference.h"
 
 namespace mla::cli {
 namespace {
-
-constexpr float kBenchSoftmaxScale = 1.0f / 24;
-constexpr int64_t kVectorBytes = DataBytes(DType::kBf16);
-constexpr int64_t kHeadOutputBytes = kLatentValues * sizeof(uint16_t);
-constexpr int64_t kSharedRowsPerCall = 16384;
-
-std::span<const uint8_t> BytesOf(const std::string& text) {
-  return {reinterpret_cast<const uint8_t*>(text.data()), text.size()};
-}
-
-std::vector<double> FirstValues(std::span<const uint8_t> bf16, size_t bytes) {
-  return reference::Decode(DType::kBf16, bf16.first(std::min(bytes, bf16.size())), {});
-}
 
 float Microseconds(Caller::Clock::duration duration) {
   return std::chrono::duration<float, std::micro>(duration).count();
 }
 
-// For each query token of several calls, distinct positions in random order, and -1 where the
-// sequence has too few. Together they name far more rows than a device's caches hold.
-std::vector<int32_t> RandomLists(const BenchOptions& options) {
-  if (options.listed_rows == 0) return {};
-  const int64_t tokens = int64_t{options.batch} * options.query_tokens;
-  const int64_t calls = (1 << 20) / (tokens * options.listed_rows) + 1;
-  std::vector<int32_t> deck(std::max(options.kv_len, options.listed_rows), -1);
-  std::iota(deck.begin(), deck.begin() + options.kv_len, 0);
-  std::mt19937 generator(1);
-  std::vector<int32_t> lists;
-  for (int64_t token = 0; token < calls * tokens; ++token) {
-    for (int i = 0; i < options.listed_rows; ++i) {
-      std::swap(deck[i], deck[i + generator() % (deck.size() - i)]);
-      lists.push_back(deck[i]);
-    }
-  }
-  return lists;
-}
-
 }  // namespace
 
-RandomVectors::RandomVectors() : codes_(kVectors * kRowValues) {
-  std::mt19937 generator(1);
-  std::normal_distribution<float> normal;
-  for (uint16_t& code : codes_) code = FloatToBf16(normal(generator));
-}
-
-v1::Tensor RandomVectors::Get(int64_t first, int64_t count) const {
-  v1::Tensor tensor;
-  tensor.set_dtype(v1::DTYPE_BF16);
-  tensor.mutable_data()->reserve(count * kVectorBytes);
-  for (int64_t i = first; i < first + count; ++i) {
-    tensor.mutable_data()->append(reinterpret_cast<const char*>(&codes_[i % kVectors * kRowValues]),
-                                  kVectorBytes);
-  }
-  return tensor;
-}
-
-int64_t Caller::PrefillRowsPerCall() const {
-  const int64_t inline_rows = VectorsPerMessage(client_.limits()) * 2;  // Those are float32.
-  return std::min<int64_t>(
-      options_.kv_len, options_.transport == Transport::kShared ? kSharedRowsPerCall : inline_rows);
+Caller::Caller(const Client& client, const BenchOptions& options, int layers)
+    : client_(client), options_(options), layers_(layers) {
+  while (std::ssize(flights_) < options.in_flight) flights_.emplace_back(client, options, layers);
 }
 
 absl::Status Caller::Prepare(RandomVectors& vectors, Phase& phase) {
-  const int64_t tokens = int64_t{options_.batch} * options_.query_tokens;
-  const int64_t queries = tokens * options_.heads;
-  const std::vector<int32_t> lists = RandomLists(options_);
-  first_list_.assign(lists.begin(), lists.begin() + options_.listed_rows);
-  lists_.set_dtype(v1::DTYPE_I32);
-  const std::span<const std::byte> list_bytes = std::as_bytes(std::span(lists));
-  lists_.mutable_data()->assign(reinterpret_cast<const char*>(list_bytes.data()),
-                                list_bytes.size());
-  if (options_.transport == Transport::kShared) {
-    const int64_t vector_count = RandomVectors::kVectors + PrefillRowsPerCall() + tokens + queries;
-    constexpr int64_t kPaddingBytes = 5 * 256;
-    const int64_t bytes = vector_count * kVectorBytes + queries * kHeadOutputBytes +
-                          std::ssize(list_bytes) + kPaddingBytes;
-    MLA_ASSIGN_OR_RETURN(region_, client_.RegisterRegion(bytes, {.stop = phase.stop}));
+  for (Flight& flight : flights_) MLA_RETURN_IF_ERROR(flight.batch.Prepare(vectors, phase));
+  if (options_.transport != Transport::kUnary && options_.connections == 0) {
+    stream_ = client_.OpenStream();
   }
-  MLA_RETURN_IF_ERROR(Prefill(vectors, phase));
-
-  request_->set_heads(options_.heads);
-  request_->set_softmax_scale(kBenchSoftmaxScale);
-  request_->set_return_times(true);
-  *request_->mutable_query() = vectors.Take(queries);
-  *request_->mutable_new_rows() = vectors.Take(tokens);
-  first_query_ = FirstValues(BytesOf(request_->query().data()), options_.heads * kVectorBytes);
-  if (region_) {
-    MLA_RETURN_IF_ERROR(MoveToRegion(*request_->mutable_new_rows()));
-    MLA_RETURN_IF_ERROR(MoveToRegion(*request_->mutable_query()));
-    MLA_RETURN_IF_ERROR(MoveToRegion(lists_));
-    MLA_ASSIGN_OR_RETURN(output_, region_->Allocate(queries * kHeadOutputBytes));
-    *request_->mutable_output_to() = output_->span();
-  }
-  ListNextRows();
-  if (options_.transport != Transport::kUnary) stream_ = client_.OpenStream();
   return absl::OkStatus();
 }
 
-void Caller::ListNextRows() {
-  if (options_.listed_rows == 0) return;
-  const size_t bytes =
-      sizeof(int32_t) * options_.batch * options_.query_tokens * options_.listed_rows;
-  v1::Tensor& listed = *request_->mutable_listed_rows();
-  if (region_) {
-    listed = lists_;
-    listed.mutable_shared_data()->set_offset(lists_.shared_data().offset() + next_list_offset_);
-    listed.mutable_shared_data()->set_bytes(bytes);
-  } else {
-    listed.set_dtype(lists_.dtype());
-    listed.mutable_data()->assign(lists_.data(), next_list_offset_, bytes);
-  }
-  next_list_offset_ += bytes;
-  next_list_offset_ %= region_ ? lists_.shared_data().bytes() : lists_.data().size();
-}
-
-absl::Status Caller::MoveToRegion(v1::Tensor& tensor) {
-  MLA_ASSIGN_OR_RETURN(const SharedBuffer buffer, region_->Allocate(tensor.data().size()));
-  std::ranges::copy(BytesOf(tensor.data()), buffer.bytes().begin());
-  tensor = MakeTensor(tensor.dtype(), buffer);
-  return absl::OkStatus();
-}
-
-absl::Status Caller::Prefill(RandomVectors& vectors, Phase& phase) {
-  const int64_t chunk = PrefillRowsPerCall();
-  v1::Tensor cycle;  // In the region: enough vectors for a chunk to start anywhere in the cycle.
-  if (region_) {
-    cycle = vectors.Get(0, RandomVectors::kVectors + chunk);
-    MLA_RETURN_IF_ERROR(MoveToRegion(cycle));
-  }
-  const auto next_rows = [&](int64_t count) {
-    if (!region_) return vectors.Take(count);
-    v1::Tensor rows = cycle;
-    v1::RegionSpan& span = *rows.mutable_shared_data();
-    span.set_offset(span.offset() + vectors.Advance(count) * kVectorBytes);
-    span.set_bytes(count * kVectorBytes);
-    return rows;
-  };
-
-  std::chrono::duration<double> in_calls{};
-  for (int i = 0; i < options_.batch; ++i) {
-    const auto write = std::make_shared<v1::WriteKvRequest>();
-    MLA_ASSIGN_OR_RETURN(*write->mutable_sequence_id(), sequences_.Create(phase.stop));
-    for (int layer = 0; layer < layers_; ++layer) {
-      write->set_layer(layer);
-      for (int64_t first = 0; first < options_.kv_len; first += chunk) {
-        const int64_t count = std::min(chunk, options_.kv_len - first);
-        write->set_position(first);
-        *write->mutable_rows() = next_rows(count);
-        const Clock::time_point begin = Clock::now();
-        MLA_RETURN_IF_ERROR(client_.WriteKv(write, {.stop = phase.stop}).status());
-        in_calls += Clock::now() - begin;
-        phase.done += count;
-      }
-    }
-    v1::DecodeItem& item = *request_->add_items();
-    item.set_sequence_id(write->sequence_id());
-    item.set_query_tokens(options_.query_tokens);
-    item.set_new_rows(options_.query_tokens);
-    item.set_listed_rows(options_.listed_rows);
-    item.set_position(options_.kv_len - options_.query_tokens);
-  }
-  const int64_t rows = int64_t{options_.batch} * layers_ * options_.kv_len;
-  prefill_bytes_per_second_ = static_cast<double>(rows * kVectorBytes) / in_calls.count();
-  return absl::OkStatus();
-}
-
-absl::StatusOr<v1::DecodeResponse> Caller::Decode(const std::shared_ptr<v1::DecodeRequest>& request,
+absl::StatusOr<v1::DecodeResponse> Caller::Decode(const BenchBatch::Request& request,
                                                   const std::stop_token& stop) {
+  if (options_.connections > 0) return flights_[0].batch.DecodeTracked(*request, stop);
   return stream_ ? stream_->Decode(request, {.stop = stop})
                  : client_.Decode(request, {.stop = stop});
 }
 
-absl::Status Caller::AppendStoredRows(std::vector<double>& values, int position, int count,
-                                      const std::stop_token& stop) const {
-  v1::ReadKvRequest read;
-  read.set_sequence_id(request_->items(0).sequence_id());
-  read.set_layer(layers_ - 1);
-  read.set_position(position);
-  read.set_count(count);
-  MLA_ASSIGN_OR_RETURN(const auto stored, client_.ReadKv(read, {.stop = stop}));
-  const v1::Tensor& rows = stored.rows();
-  const std::vector<double> more = reference::Decode(static_cast<DType>(rows.dtype()),
-                                                     BytesOf(rows.data()), BytesOf(rows.scales()));
-  values.insert(values.end(), more.begin(), more.end());
-  return absl::OkStatus();
-}
-
 absl::StatusOr<double> Caller::CheckAnswer(const std::stop_token& stop) {
-  const auto request = std::make_shared<v1::DecodeRequest>(*request_);
-  request->set_layer(layers_ - 1);
-  const int visible = options_.listed_rows > 0 ? 0 : std::min(options_.kv_len, 8192);
-  for (int token = 0; visible > 0 && token < options_.query_tokens; ++token) {
-    request->mutable_items(0)->add_visible_rows(visible);
-  }
-  MLA_ASSIGN_OR_RETURN(const auto answer, Decode(request, stop));
-
-  std::vector<double> rows;
-  if (visible > 0) MLA_RETURN_IF_ERROR(AppendStoredRows(rows, 0, visible, stop));
-  for (const int32_t position : first_list_) {
-    if (position >= 0) MLA_RETURN_IF_ERROR(AppendStoredRows(rows, position, 1, stop));
-  }
-  const reference::Answer expected = reference::Attend(first_query_, rows, kBenchSoftmaxScale);
-  const std::span<const uint8_t> output =
-      output_ ? output_->bytes() : BytesOf(answer.output().data());
-  const double error = reference::WorstQueryError(
-      FirstValues(output, options_.heads * kHeadOutputBytes), expected.output);
-  if (error <= reference::kDefaultBound) return error;
-  return absl::DataLossError(absl::StrCat("the server's answer is wrong: its error is ", error,
-                                          ", above the bound of ", reference::kDefaultBound));
+  return flights_[0].batch.CheckAnswer(
+      [&](const BenchBatch::Request& request) { return Decode(request, stop); }, stop);
 }
 
 absl::Status Caller::MakeRounds(int rounds, std::chrono::milliseconds pause, Phase& phase) {
   samples_ = {};
   begin_ = end_ = Clock::now();
-  for (int round = 0; round < rounds; ++round) {
-    if (pause.count() > 0) Pause(pause, phase.stop);
-    const Clock::time_point round_begin = Clock::now();
-    for (int layer = 0; layer < layers_; ++layer) {
-      request_->set_layer(layer);
-      ListNextRows();
-      const Clock::time_point call_begin = Clock::now();
-      MLA_ASSIGN_OR_RETURN(const v1::DecodeResponse response, Decode(request_, phase.stop));
-      end_ = Clock::now();
-      samples_.call_us.push_back(Microseconds(end_ - call_begin));
-      const v1::CallTimes& times = response.times();
-      samples_.server_us.push_back(static_cast<float>(times.server_seconds() * 1e6));
-      samples_.queue_us.push_back(static_cast<float>(times.queue_seconds() * 1e6));
-      samples_.copy_in_us.push_back(static_cast<float>(times.copy_in_seconds() * 1e6));
-      samples_.kernel_us.push_back(static_cast<float>(times.kernel_seconds() * 1e6));
-      samples_.copy_out_us.push_back(static_cast<float>(times.copy_out_seconds() * 1e6));
+  const int64_t calls = int64_t{rounds} * layers_;
+  for (size_t index = 0; index < flights_.size() && calls > 0; ++index) {
+    flights_[index].answered = 0;
+    MLA_RETURN_IF_ERROR(TakeOff(index, pause, phase.stop));
+  }
+  for (int64_t left = calls * options_.in_flight; left > 0; --left) {
+    MLA_ASSIGN_OR_RETURN(const size_t index, Land(phase.stop));
+    Flight& flight = flights_[index];
+    if (++flight.answered % layers_ == 0) {
+      phase.done.fetch_add(layers_, std::memory_order_relaxed);
+      if (options_.tokens > 0) {
+        samples_.token_us.push_back(Microseconds(end_ - flight.round_begin));
+        flight.batch.NextToken();
+      }
     }
-    phase.done.fetch_add(layers_, std::memory_order_relaxed);
-    if (options_.tokens == 0) continue;
-    samples_.token_us.push_back(Microseconds(end_ - round_begin));
-    for (v1::DecodeItem& item : *request_->mutable_items()) {
-      item.set_position(item.position() + item.new_rows());
-    }
+    if (flight.answered < calls) MLA_RETURN_IF_ERROR(TakeOff(index, pause, phase.stop));
   }
   return absl::OkStatus();
+}
+
+absl::Status Caller::TakeOff(size_t index, std::chrono::milliseconds pause,
+                             const std::stop_token& stop) {
+  Flight& flight = flights_[index];
+  const auto layer = static_cast<int>(flight.answered % layers_);
+  if (layer == 0) {
+    if (pause.count() > 0) Pause(pause, stop);
+    MLA_RETURN_IF_ERROR(flight.batch.RollBackTracked(stop));
+    flight.round_begin = Clock::now();
+  }
+  flight.batch.NextCall(layer);
+  flight.call_begin = Clock::now();
+  if (flights_.size() == 1) return absl::OkStatus();
+  return stream_->Send(index, flight.batch.request(), {.stop = stop});
+}
+
+absl::StatusOr<size_t> Caller::Land(const std::stop_token& stop) {
+  DecodeStream::Reply reply;
+  if (flights_.size() == 1) {
+    reply.response = Decode(flights_[0].batch.request(), stop);
+  } else {
+    MLA_ASSIGN_OR_RETURN(reply, stream_->Receive({.stop = stop}));
+  }
+  end_ = Clock::now();
+  MLA_RETURN_IF_ERROR(reply.response.status());
+  samples_.call_us.push_back(Microseconds(end_ - flights_.at(reply.tag).call_begin));
+  const v1::CallTimes& times = reply.response->times();
+  samples_.server_us.push_back(static_cast<float>(times.server_seconds() * 1e6));
+  samples_.queue_us.push_back(static_cast<float>(times.queue_seconds() * 1e6));
+  samples_.copy_in_us.push_back(static_cast<float>(times.copy_in_seconds() * 1e6));
+  samples_.kernel_us.push_back(static_cast<float>(times.kernel_seconds() * 1e6));
+  samples_.copy_out_us.push_back(static_cast<float>(times.copy_out_seconds() * 1e6));
+  return reply.tag;
 }
 
 }  // namespace mla::cli

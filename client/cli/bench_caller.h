@@ -1,55 +1,24 @@
-// One caller of mla-client bench: its connection, its sequences and its calls.
+// One caller of mla-client bench: a thread that makes its batches' calls, and times them.
 #pragma once
 
-#include <atomic>
 #include <chrono>
-#include <memory>
+#include <deque>
 #include <optional>
-#include <stop_token>
-#include <vector>
 
-#include "client/cli/bench.h"
-#include "client/cli/sequences.h"
+#include "client/cli/bench_batch.h"
 
 namespace mla::cli {
 
-// N(0,1) bf16 vectors, drawn once and handed out in a cycle. Any thread may call.
-class RandomVectors {
- public:
-  static constexpr int64_t kVectors = 1021;  // A prime, so that no two sequences are in phase.
-
-  RandomVectors();
-
-  // Where in the cycle the next `count` start.
-  int64_t Advance(int64_t count) { return next_.fetch_add(count) % kVectors; }
-  v1::Tensor Get(int64_t first, int64_t count) const;
-  v1::Tensor Take(int64_t count) { return Get(Advance(count), count); }
-
- private:
-  std::vector<uint16_t> codes_;
-  std::atomic<int64_t> next_ = 0;
-};
-
-// A caller's view of one phase of the benchmark.
-struct Phase {
-  std::stop_token stop;
-  std::atomic<int64_t>& done;  // Counts for all callers.
-};
-
-// Its request is built once, so that a timed call costs only what the transport does.
 class Caller {
  public:
   using Clock = std::chrono::steady_clock;
 
-  // A *round* is a call for each of the first `layers` layers.
-  Caller(const Client& client, const BenchOptions& options, int layers)
-      : client_(client), options_(options), layers_(layers), sequences_(client) {}
+  // It has a batch for each call in flight. A *round* is a call of each, for each of the first
+  // `layers` layers.
+  Caller(const Client& client, const BenchOptions& options, int layers);
 
-  // Fills its sequences and builds its request.
   absl::Status Prepare(RandomVectors& vectors, Phase& phase);
-  // Makes its call once, and returns the error of its first query token against float64 attention
-  // over the rows as stored. To bound the work, that token sees at most 8,192 rows, or else
-  // those that it lists.
+  // As BenchBatch::CheckAnswer, for the first batch.
   absl::StatusOr<double> CheckAnswer(const std::stop_token& stop);
   // Replaces the samples.
   absl::Status MakeRounds(int rounds, std::chrono::milliseconds pause, Phase& phase);
@@ -57,37 +26,35 @@ class Caller {
   const Samples& samples() const { return samples_; }
   Clock::time_point begin() const { return begin_; }
   Clock::time_point end() const { return end_; }
-  double prefill_bytes_per_second() const { return prefill_bytes_per_second_; }
+  double prefill_bytes_per_second() const { return flights_[0].batch.prefill_bytes_per_second(); }
 
  private:
-  absl::Status Prefill(RandomVectors& vectors, Phase& phase);
-  absl::Status MoveToRegion(v1::Tensor& tensor);
-  absl::StatusOr<v1::DecodeResponse> Decode(const std::shared_ptr<v1::DecodeRequest>& request,
-                                            const std::stop_token& stop);
-  int64_t PrefillRowsPerCall() const;
-  // Gives the request the next call's share of `lists_`.
-  void ListNextRows();
-  // The values of rows [position, position + count) of the first sequence's last layer.
-  absl::Status AppendStoredRows(std::vector<double>& values, int position, int count,
-                                const std::stop_token& stop) const;
+  struct Flight {
+    Flight(const Client& client, const BenchOptions& options, int layers)
+        : batch(client, options, layers) {}
 
-  Client client_;
+    BenchBatch batch;
+    int64_t answered = 0;  // Of this phase's calls.
+    Clock::time_point call_begin;
+    Clock::time_point round_begin;
+  };
+
+  // Begins the flight's next call. A lone one is not sent until Land.
+  absl::Status TakeOff(size_t index, std::chrono::milliseconds pause, const std::stop_token& stop);
+  // Waits for any call's reply, records its times, and says whose it was.
+  absl::StatusOr<size_t> Land(const std::stop_token& stop);
+  absl::StatusOr<v1::DecodeResponse> Decode(const BenchBatch::Request& request,
+                                            const std::stop_token& stop);
+
+  const Client client_;
   const BenchOptions& options_;
   const int layers_;
-  TemporarySequences sequences_;
+  std::deque<Flight> flights_;
   std::optional<DecodeStream> stream_;
-  std::optional<SharedRegion> region_;
-  std::optional<SharedBuffer> output_;
-  const std::shared_ptr<v1::DecodeRequest> request_ = std::make_shared<v1::DecodeRequest>();
-  std::vector<double> first_query_;  // Of the first token's heads.
-  v1::Tensor lists_;                 // The listed rows of several calls, which take turns.
-  size_t next_list_offset_ = 0;
-  std::vector<int32_t> first_list_;  // Of the first call's first token.
 
   Samples samples_;
   Clock::time_point begin_;
   Clock::time_point end_;
-  double prefill_bytes_per_second_ = 0;
 };
 
 }  // namespace mla::cli

@@ -8,6 +8,7 @@
 #include "client/cli/result_files.h"
 #include "client/cli/sequences.h"
 #include "client/cli/tensor_file.h"
+#include "client/lib/chain.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/rows/format.h"
 
@@ -64,6 +65,21 @@ absl::StatusOr<Inputs> OpenInputs(const DecodeOptions& options) {
   return inputs;
 }
 
+absl::Status CheckParents(const std::vector<int>& parents, const Inputs& inputs) {
+  if (parents.empty()) return absl::OkStatus();
+  if (std::ssize(parents) != inputs.tokens || inputs.tokens > inputs.length) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "--parents has ", parents.size(), " entries, expected one for each of the query's ",
+        inputs.tokens, " tokens, whose rows are the last of the ", inputs.length));
+  }
+  for (int token = 0; token < inputs.tokens; ++token) {
+    if (parents[token] >= -1 && parents[token] < token) continue;
+    return absl::InvalidArgumentError(absl::StrCat("--parents gives token ", token, " the parent ",
+                                                   parents[token], ", expected -1 to ", token - 1));
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<v1::Tensor> ReadTensor(const TensorFile& file, int64_t first, int64_t count) {
   v1::Tensor tensor;
   tensor.set_dtype(file.type() == ValueType::kBf16  ? v1::DTYPE_BF16
@@ -98,8 +114,11 @@ absl::Status DecodeSequence(ResultFiles& results, const Client& client, const In
 
   const v1::Limits& limits = client.limits();
   const int64_t tokens_per_item = std::max(1u, limits.max_query_tokens());
-  const int64_t tokens_per_call = std::max<int64_t>(
-      1, std::min(VectorsPerMessage(limits) / inputs.heads, tokens_per_item * limits.max_items()));
+  const bool is_tree = !IsChain(options.parents);
+  const int64_t tokens_per_call =
+      is_tree ? inputs.tokens
+              : std::max<int64_t>(1, std::min(VectorsPerMessage(limits) / inputs.heads,
+                                              tokens_per_item * limits.max_items()));
   for (int64_t begin = 0; begin < inputs.tokens; begin += tokens_per_call) {
     const int64_t end = std::min(inputs.tokens, begin + tokens_per_call);
     const int64_t queries = (end - begin) * inputs.heads;
@@ -109,7 +128,14 @@ absl::Status DecodeSequence(ResultFiles& results, const Client& client, const In
     request.set_precision(options.precision);
     request.set_output_dtype(options.output_dtype);
     request.set_return_lse(!options.lse_path.empty());
-    AddCausalItems(request, id, inputs, begin, end, tokens_per_item);
+    if (is_tree) {
+      v1::DecodeItem& tree = *request.add_items();
+      tree.set_sequence_id(id);
+      tree.set_query_tokens(inputs.tokens);
+      tree.mutable_parents()->Add(options.parents.begin(), options.parents.end());
+    } else {
+      AddCausalItems(request, id, inputs, begin, end, tokens_per_item);
+    }
     MLA_ASSIGN_OR_RETURN(
         *request.mutable_query(),
         ReadTensor(inputs.query, (index * inputs.tokens + begin) * inputs.heads, queries));
@@ -128,6 +154,7 @@ absl::Status DecodeFiles(const std::string& target, const ClientOptions& client_
                                                    ", expected a finite number above 0"));
   }
   MLA_ASSIGN_OR_RETURN(const Inputs inputs, OpenInputs(options));
+  MLA_RETURN_IF_ERROR(CheckParents(options.parents, inputs));
   ResultFiles results;
   MLA_RETURN_IF_ERROR(results.Open(options, inputs.query.shape()));
 

@@ -3,6 +3,7 @@
 
 #include <stop_token>
 #include <string>
+#include <vector>
 
 #include "mla/client.h"
 
@@ -14,7 +15,8 @@ struct DecodeOptions {
   std::string query_tensor;  // These two choose among the tensors of a .safetensors file.
   std::string rows_tensor;
   std::string output_path;
-  std::string lse_path;  // Empty: no log-sum-exp is written.
+  std::string lse_path;      // Empty: no log-sum-exp is written.
+  std::vector<int> parents;  // Empty, or the draft tree of each sequence's tokens.
   float softmax_scale = 0;
   v1::Precision precision = v1::PRECISION_UNSPECIFIED;
   v1::DType output_dtype = v1::DTYPE_BF16;  // What the server rounds to.

@@ -123,6 +123,10 @@ void DeclareFlags(CLI::App& app, Parsed& flags) {
   decode.add_option("--rows-tensor", flags.decode.rows_tensor,
                     "Their name in a .safetensors file [rows, or the only one]");
   decode
+      .add_option("--parents", flags.decode.parents,
+                  "The tokens are a draft tree: each one's parent among them, such as -1,0,0,2")
+      ->delimiter(',');
+  decode
       .add_option("--softmax-scale", flags.decode.softmax_scale,
                   "The model's own; DeepSeek-V3's is 0.135234")
       ->required();
@@ -148,17 +152,22 @@ void DeclareFlags(CLI::App& app, Parsed& flags) {
       ->check(CLI::IsMember(TransportsByName()));
   AddCount(bench, "--callers", flags.bench.callers, "Concurrent callers, each with a connection");
   AddCount(bench, "--batch", flags.bench.batch, "Sequences in each call");
+  AddCount(bench, "--in-flight", flags.bench.in_flight,
+           "Calls that each caller keeps in flight over shm, each with a batch of its own")
+      ->check(CLI::Range(1, 64));
+  AddCount(bench, "--connections", flags.bench.connections,
+           "Call through the library's Decoder, which cuts large calls, over this many", 0);
   AddCount(bench, "--kv-len", flags.bench.kv_len, "Rows of each sequence");
   AddCount(bench, "--heads", flags.bench.heads, "Query heads");
   AddCount(bench, "--query-tokens", flags.bench.query_tokens, "Tokens of each sequence in a call");
   AddCount(bench, "--listed-rows", flags.bench.listed_rows,
            "Sparse attention: each query token lists this many rows, at random", 0);
-  AddCount(bench, "--calls", flags.bench.calls, "Timed calls by each caller");
+  AddCount(bench, "--calls", flags.bench.calls, "Timed calls of each batch");
   AddCount(bench, "--tokens", flags.bench.tokens,
            "In place of --calls, time whole tokens: a call for each of the server's layers", 0);
   AddCount(bench, "--pause-ms", flags.bench.pause_ms, "Idle time before each timed call or token",
            0);
-  AddCount(bench, "--warmup-calls", flags.bench.warmup_calls, "Untimed calls by each caller", 0);
+  AddCount(bench, "--warmup-calls", flags.bench.warmup_calls, "Untimed calls of each batch", 0);
   bench.add_flag("--json", flags.json, "Print one JSON object");
 }
 

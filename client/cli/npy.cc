@@ -134,8 +134,9 @@ absl::StatusOr<StoredTensor> ParseNpy(absl::string_view file) {
   }
 
   const size_t text_offset = kLengthOffset + (major == 1 ? 2 : 4);
-  if (file.size() < text_offset)
+  if (file.size() < text_offset) {
     return CutOffError(file.size(), text_offset, "its header's length");
+  }
   uint32_t text_bytes = 0;
   std::memcpy(&text_bytes, &file[kLengthOffset], text_offset - kLengthOffset);
   if (text_bytes > kMaxHeaderBytes) {

@@ -6,7 +6,6 @@
 #include "connection.h"
 #include "failures.h"
 #include "kernels/base/status_macros.h"
-#include "kernels/rows/format.h"
 
 namespace mla {
 namespace {
@@ -28,6 +27,21 @@ void CopyOut(v1::Tensor& tensor, const SharedBuffer& buffer) {
 
 }  // namespace
 
+std::span<const std::byte> Carrier::Answer::output() const {
+  return shared_output ? shared_output->as<std::byte>()
+                       : std::as_bytes(std::span(response.output().data()));
+}
+
+std::span<const std::byte> Carrier::Answer::lse() const {
+  return shared_lse ? shared_lse->as<std::byte>() : std::as_bytes(std::span(response.lse().data()));
+}
+
+v1::DecodeResponse Carrier::Answer::WholeResponse() && {
+  if (shared_output) CopyOut(*response.mutable_output(), *shared_output);
+  if (shared_lse) CopyOut(*response.mutable_lse(), *shared_lse);
+  return std::move(response);
+}
+
 absl::Status Carrier::MakeRoom(size_t bytes, const CallOptions& options) {
   taken_bytes_ = 0;
   bytes += kMaxParts * kPartAlignment;
@@ -43,44 +57,53 @@ absl::Status Carrier::MakeRoom(size_t bytes, const CallOptions& options) {
   return absl::OkStatus();
 }
 
-absl::Status Carrier::Write(v1::WriteKvRequest request, const TensorRef& rows,
-                            const CallOptions& options) {
+template <typename Response, typename Request>
+absl::Status Carrier::WriteWith(const char* method, Request request, const TensorRef& rows,
+                                const CallOptions& options) {
   MLA_RETURN_IF_ERROR(MakeRoom(SizeOf(rows), options));
   Place(*request.mutable_rows(), rows);
+  const auto sent = std::make_shared<Request>(std::move(request));
   absl::Status outcome =
-      client_.WriteKv(std::make_shared<v1::WriteKvRequest>(std::move(request)), options).status();
+      ClientConnection::Of(client_).Transfer<Response>(method, *sent, options, sent).status();
   GiveUpWhatIsUnsafe(outcome);
   return outcome;
 }
 
-absl::StatusOr<v1::DecodeResponse> Carrier::Decode(v1::DecodeRequest request,
-                                                   const Decoder::Batch& batch,
-                                                   const CallOptions& options) {
-  size_t queries = 0;
-  for (const Decoder::Item& item : batch.items) queries += size_t{item.query_tokens} * batch.heads;
-  const size_t value_bytes = batch.output_dtype == v1::DTYPE_F32 ? sizeof(float) : sizeof(uint16_t);
-  const size_t output_bytes = queries * kLatentValues * value_bytes;
-  const size_t lse_bytes = queries * sizeof(float);
-  const TensorRef listed = {v1::DTYPE_I32, std::as_bytes(batch.listed_rows)};
+absl::Status Carrier::Write(v1::WriteKvRequest request, const TensorRef& rows,
+                            const CallOptions& options) {
+  return WriteWith<v1::WriteKvResponse>("WriteKv", std::move(request), rows, options);
+}
+
+absl::Status Carrier::Write(v1::WriteKvBatchRequest request, const TensorRef& rows,
+                            const CallOptions& options) {
+  return WriteWith<v1::WriteKvBatchResponse>("WriteKvBatch", std::move(request), rows, options);
+}
+
+absl::StatusOr<Carrier::Answer> Carrier::Decode(v1::DecodeRequest request, const Inputs& inputs,
+                                                size_t output_bytes, size_t lse_bytes,
+                                                const CallOptions& options) {
+  const TensorRef listed = {v1::DTYPE_I32, std::as_bytes(inputs.listed_rows)};
   MLA_RETURN_IF_ERROR(MakeRoom(
-      SizeOf(batch.query) + SizeOf(batch.new_rows) + SizeOf(listed) + output_bytes + lse_bytes,
+      SizeOf(inputs.query) + SizeOf(inputs.new_rows) + SizeOf(listed) + output_bytes + lse_bytes,
       options));
-  Place(*request.mutable_query(), batch.query);
-  if (SizeOf(batch.new_rows) > 0) Place(*request.mutable_new_rows(), batch.new_rows);
+  Place(*request.mutable_query(), inputs.query);
+  if (SizeOf(inputs.new_rows) > 0) Place(*request.mutable_new_rows(), inputs.new_rows);
   if (SizeOf(listed) > 0) Place(*request.mutable_listed_rows(), listed);
-  std::optional<SharedBuffer> output;
-  std::optional<SharedBuffer> lse;
-  if (memory_) *request.mutable_output_to() = output.emplace(Take(output_bytes)).span();
-  if (memory_ && batch.return_lse) *request.mutable_lse_to() = lse.emplace(Take(lse_bytes)).span();
+  Answer answer;
+  if (memory_) {
+    *request.mutable_output_to() = answer.shared_output.emplace(Take(output_bytes)).span();
+  }
+  if (memory_ && lse_bytes > 0) {
+    *request.mutable_lse_to() = answer.shared_lse.emplace(Take(lse_bytes)).span();
+  }
 
   const auto sent = std::make_shared<v1::DecodeRequest>(std::move(request));
   absl::StatusOr<v1::DecodeResponse> response = transport_ == Transport::kUnary
                                                     ? client_.Decode(sent, options)
                                                     : Stream().Decode(sent, options);
   GiveUpWhatIsUnsafe(response.status());
-  if (response.ok() && output) CopyOut(*response->mutable_output(), *output);
-  if (response.ok() && lse) CopyOut(*response->mutable_lse(), *lse);
-  return response;
+  MLA_ASSIGN_OR_RETURN(answer.response, std::move(response));
+  return answer;
 }
 
 SharedBuffer Carrier::Take(size_t bytes) {

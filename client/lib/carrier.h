@@ -5,7 +5,8 @@
 #include <optional>
 
 #include "dialer.h"
-#include "mla/decoder.h"
+#include "mla/client.h"
+#include "mla/tensor_ref.h"
 
 namespace mla {
 
@@ -13,16 +14,39 @@ namespace mla {
 // stream and the region are given up: the server may still read and write those bytes, at any time.
 class Carrier {
  public:
+  struct Inputs {
+    TensorRef query;
+    TensorRef new_rows;
+    std::span<const int32_t> listed_rows;
+  };
+
+  // Its results may lie in the region, so use it before the carrier's next call.
+  struct Answer {
+    std::span<const std::byte> output() const;
+    std::span<const std::byte> lse() const;
+    // With the results in it, wherever they were.
+    v1::DecodeResponse WholeResponse() &&;
+
+    v1::DecodeResponse response;
+    std::optional<SharedBuffer> shared_output;
+    std::optional<SharedBuffer> shared_lse;
+  };
+
   Carrier(const Client& client, Transport transport) : client_(client), transport_(transport) {}
 
   // Under shared memory, makes sure of a region with `bytes` for the next call's tensors.
   absl::Status MakeRoom(size_t bytes, const CallOptions& options);
 
   absl::Status Write(v1::WriteKvRequest request, const TensorRef& rows, const CallOptions& options);
-  absl::StatusOr<v1::DecodeResponse> Decode(v1::DecodeRequest request, const Decoder::Batch& batch,
-                                            const CallOptions& options);
+  absl::Status Write(v1::WriteKvBatchRequest request, const TensorRef& rows,
+                     const CallOptions& options);
+  absl::StatusOr<Answer> Decode(v1::DecodeRequest request, const Inputs& inputs,
+                                size_t output_bytes, size_t lse_bytes, const CallOptions& options);
 
  private:
+  template <typename Response, typename Request>
+  absl::Status WriteWith(const char* method, Request request, const TensorRef& rows,
+                         const CallOptions& options);
   // The next part of the room that was made.
   SharedBuffer Take(size_t bytes);
   void Place(v1::Tensor& tensor, const TensorRef& view);

@@ -135,6 +135,9 @@ absl::Status Client::TruncateSequence(const std::string& sequence_id, uint32_t l
 
 absl::Status Client::TruncateSequence(const v1::TruncateSequenceRequest& request,
                                       const CallOptions& options) const {
+  if (!request.layer_lengths().empty()) {
+    MLA_RETURN_IF_ERROR(connection_->Require(v1::FEATURE_BATCH_CALLS, "layer_lengths is set"));
+  }
   return connection_->Call<v1::TruncateSequenceResponse>("TruncateSequence", request, options)
       .status();
 }
@@ -218,6 +221,55 @@ absl::StatusOr<v1::WriteKvResponse> Client::WriteKv(
 absl::StatusOr<v1::DecodeResponse> Client::Decode(
     const std::shared_ptr<const v1::DecodeRequest>& request, const CallOptions& options) const {
   return DecodeOn(*connection_, *request, request, options);
+}
+
+absl::Status Client::CreateSequences(const v1::CreateSequencesRequest& request,
+                                     const CallOptions& options) const {
+  return connection_
+      ->CallWith<v1::CreateSequencesResponse>(v1::FEATURE_BATCH_CALLS, "CreateSequences", request,
+                                              options)
+      .status();
+}
+
+absl::Status Client::ForkSequences(const v1::ForkSequencesRequest& request,
+                                   const CallOptions& options) const {
+  return connection_
+      ->CallWith<v1::ForkSequencesResponse>(v1::FEATURE_BATCH_CALLS, "ForkSequences", request,
+                                            options)
+      .status();
+}
+
+absl::Status Client::TruncateSequences(const v1::TruncateSequencesRequest& request,
+                                       const CallOptions& options) const {
+  return connection_
+      ->CallWith<v1::TruncateSequencesResponse>(v1::FEATURE_BATCH_CALLS, "TruncateSequences",
+                                                request, options)
+      .status();
+}
+
+absl::StatusOr<v1::ReleaseSequencesResponse> Client::ReleaseSequences(
+    const v1::ReleaseSequencesRequest& request, const CallOptions& options) const {
+  return connection_->CallWith<v1::ReleaseSequencesResponse>(v1::FEATURE_BATCH_CALLS,
+                                                             "ReleaseSequences", request, options);
+}
+
+absl::StatusOr<v1::WriteKvBatchResponse> Client::WriteKvBatch(
+    const v1::WriteKvBatchRequest& request, const CallOptions& options) const {
+  return connection_->CallWith<v1::WriteKvBatchResponse>(v1::FEATURE_BATCH_CALLS, "WriteKvBatch",
+                                                         request, options);
+}
+
+absl::StatusOr<v1::ReadKvBatchResponse> Client::ReadKvBatch(const v1::ReadKvBatchRequest& request,
+                                                            const CallOptions& options) const {
+  return connection_->CallWith<v1::ReadKvBatchResponse>(v1::FEATURE_BATCH_CALLS, "ReadKvBatch",
+                                                        request, options);
+}
+
+absl::Status Client::KeepPaths(const v1::KeepPathsRequest& request,
+                               const CallOptions& options) const {
+  return connection_
+      ->CallWith<v1::KeepPathsResponse>(v1::FEATURE_KEEP_PATHS, "KeepPaths", request, options)
+      .status();
 }
 
 v1::Tensor MakeTensor(std::span<const float> values) {

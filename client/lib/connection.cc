@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "completions.h"
+#include "chain.h"
 #include "forks.h"
 #include "reasons.h"
 
@@ -26,7 +26,7 @@ uint64_t FeatureBit(int feature) {
   return feature > 0 && feature < 64 ? uint64_t{1} << feature : 0;
 }
 
-absl::Status LacksFeatureError(const char* request, v1::Feature feature) {
+absl::Status LacksFeatureError(absl::string_view request, v1::Feature feature) {
   return absl::InvalidArgumentError(
       absl::StrCat(request, ", but the server lacks ", v1::Feature_Name(feature)));
 }
@@ -61,13 +61,25 @@ absl::StatusOr<std::shared_ptr<ClientConnection>> ClientConnection::Open(
 
 ClientConnection::ClientConnection(const std::string& target,
                                    std::shared_ptr<grpc::ChannelCredentials> credentials,
-                                   std::unique_ptr<ClientToken> token, const ClientOptions& options)
+                                   std::shared_ptr<ClientToken> token, const ClientOptions& options,
+                                   size_t lane)
     : target(target),
       token(std::move(token)),
       connect_timeout(options.connect_timeout),
       call_timeout(options.call_timeout),
-      spin_time(options.spin_time.value_or(DefaultSpinTime())),
-      dialer(target, std::move(credentials), options) {}
+      spin_time(lane > 0 ? std::chrono::microseconds(0)
+                         : options.spin_time.value_or(DefaultSpinTime())),
+      completions(Completions::Of(lane)),
+      dialer(target, credentials, options),
+      credentials_(std::move(credentials)),
+      options_(options) {}
+
+Client ClientConnection::OpenLane(size_t lane) const {
+  const auto connection =
+      MakeForThisProcess<ClientConnection>(target, credentials_, token, options_, lane);
+  connection->limits = limits;
+  return Client(connection);
+}
 
 void ClientConnection::Learn(const v1::GetInfoResponse& info) {
   uint64_t bits = 0;
@@ -78,8 +90,18 @@ void ClientConnection::Learn(const v1::GetInfoResponse& info) {
   dialer.SetKeepalive(Supports(v1::FEATURE_KEEPALIVE));
 }
 
+void ClientConnection::LearnFrom(const ClientConnection& other) {
+  feature_bits_ = other.feature_bits_.load();
+  renewal_interval_ = other.renewal_interval();
+  dialer.SetKeepalive(Supports(v1::FEATURE_KEEPALIVE));
+}
+
 bool ClientConnection::Supports(v1::Feature feature) const {
   return (feature_bits_ & FeatureBit(feature)) != 0;
+}
+
+absl::Status ClientConnection::Require(v1::Feature feature, absl::string_view why) const {
+  return Supports(feature) ? absl::OkStatus() : LacksFeatureError(why, feature);
 }
 
 void ClientConnection::Start(UnaryCall& call, const std::string& path,
@@ -88,7 +110,7 @@ void ClientConnection::Start(UnaryCall& call, const std::string& path,
   call.line = dialer.line();
   call.context.set_deadline(std::chrono::system_clock::now() + timeout);
   call.reader = grpc::GenericStub(call.line->channel)
-                    .PrepareUnaryCall(WithToken(call.context), path, request, Completions::queue());
+                    .PrepareUnaryCall(WithToken(call.context), path, request, completions.queue());
   call.reader->StartCall();
   call.reader->Finish(&call.reply, &call.status, call.finish.Begin());
 }
@@ -111,7 +133,7 @@ absl::Status ClientConnection::Call(const std::string& path, const Message& requ
     return late ? absl::DeadlineExceededError(why) : absl::UnavailableError(why);
   };
 
-  Poller& poller = Completions::poller();
+  Poller& poller = completions.poller();
   const Clock::time_point give_up = Clock::now() + timeout + Poller::kEndingTime;
   absl::Status outcome;
   if (!poller.Wait(call->finish, give_up, spin_time, options.stop)) {
@@ -139,7 +161,7 @@ void ClientConnection::Post(const std::string& method, const Message& request) c
   const auto call = std::make_shared<UnaryCall>();
   Start(*call, MethodPath(method), Serialise({}, request, request.ByteSizeLong(), nullptr),
         CallLimit::kLongestTimeout);
-  Completions::poller().Abandon(call->finish, call);
+  completions.poller().Abandon(call->finish, call);
 }
 
 absl::StatusOr<ClientConnection::Ticket> ClientConnection::TakeTicket(
@@ -162,19 +184,15 @@ absl::StatusOr<ClientConnection::Ticket> ClientConnection::TakeTicket(
 void ClientConnection::Finish(const Ticket& ticket, const absl::Status& outcome) {
   if (!ticket) return;
   CallLimit::Ending ending = CallLimit::Ending::kDropped;
-  if (absl::IsDeadlineExceeded(outcome)) {
+  // A reader's wait for its writer says nothing of the load.
+  if (absl::IsDeadlineExceeded(outcome) &&
+      ErrorReasonOf(outcome) != v1::ERROR_REASON_ROWS_NOT_WRITTEN) {
     ending = CallLimit::Ending::kTimedOut;
   } else if (CameFromServer(outcome)) {
     ending = CallLimit::Ending::kAnswered;
   }
   const MutexLock lock(mutex_);
   limit_.Finish(*ticket, ending, Clock::now());
-}
-
-std::vector<std::string> ClientConnection::SequenceIds(const v1::DecodeRequest& request) {
-  std::vector<std::string> ids;
-  for (const v1::DecodeItem& item : request.items()) ids.push_back(item.sequence_id());
-  return ids;
 }
 
 void ClientConnection::RenewRefused(const std::vector<std::string>& ids) {
@@ -214,14 +232,21 @@ absl::Status ClientConnection::CheckSupported(const v1::DecodeRequest& request) 
     return absl::InvalidArgumentError("listed_rows is set, but the server's max_listed_rows is 0");
   }
   const v1::DType output = request.output_dtype();
-  if (output != v1::DTYPE_UNSPECIFIED && output != v1::DTYPE_BF16 &&
-      !Supports(v1::FEATURE_F32_OUTPUT)) {
-    return LacksFeatureError("output_dtype is not BF16", v1::FEATURE_F32_OUTPUT);
+  if (output != v1::DTYPE_UNSPECIFIED && output != v1::DTYPE_BF16) {
+    MLA_RETURN_IF_ERROR(Require(v1::FEATURE_F32_OUTPUT, "output_dtype is not BF16"));
   }
-  if (request.precision() == v1::PRECISION_BF16 && !Supports(v1::FEATURE_PRECISION_BF16)) {
-    return LacksFeatureError("precision is PRECISION_BF16", v1::FEATURE_PRECISION_BF16);
+  if (request.precision() == v1::PRECISION_BF16) {
+    MLA_RETURN_IF_ERROR(Require(v1::FEATURE_PRECISION_BF16, "precision is PRECISION_BF16"));
+  }
+  for (const v1::DecodeItem& item : request.items()) {
+    MLA_RETURN_IF_ERROR(CheckSupported(!IsChain(item.parents()), item.has_wait_for_length()));
   }
   return absl::OkStatus();
+}
+
+absl::Status ClientConnection::CheckSupported(bool has_tree, bool has_reader) const {
+  if (has_tree) MLA_RETURN_IF_ERROR(Require(v1::FEATURE_DRAFT_TREES, "parents is not a chain"));
+  return has_reader ? Require(v1::FEATURE_READERS, "an item is a reader") : absl::OkStatus();
 }
 
 absl::Status ClientConnection::CheckOutputType(v1::DType asked,

@@ -11,8 +11,10 @@
 #include <unordered_set>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "access.h"
 #include "call_limit.h"
+#include "completions.h"
 #include "dialer.h"
 #include "kernels/base/mutex.h"
 #include "kernels/base/status_macros.h"
@@ -36,11 +38,18 @@ class ClientConnection {
   static ClientConnection& Of(const Client& client) { return *client.connection_; }
 
   ClientConnection(const std::string& target, std::shared_ptr<grpc::ChannelCredentials> credentials,
-                   std::unique_ptr<ClientToken> token, const ClientOptions& options);
+                   std::shared_ptr<ClientToken> token, const ClientOptions& options,
+                   size_t lane = 0);
+
+  // Another connection to the same server, for a lane above 0. It sends nothing, and never spins.
+  Client OpenLane(size_t lane) const;
 
   // Takes note of the server's features and lease, which a restart may have changed.
   void Learn(const v1::GetInfoResponse& info);
+  void LearnFrom(const ClientConnection& other);
   bool Supports(v1::Feature feature) const;
+  // Fails without the feature, saying `why` it is needed.
+  absl::Status Require(v1::Feature feature, absl::string_view why) const;
   std::chrono::microseconds renewal_interval() const { return renewal_interval_; }
 
   absl::Status Call(const std::string& path, const Message& request, Keeper keeper,
@@ -52,6 +61,16 @@ class ClientConnection {
     Response response;
     MLA_RETURN_IF_ERROR(Call(MethodPath(method), request, std::move(keeper), response, options));
     return response;
+  }
+
+  // A call that the server has only with `feature`.
+  template <typename Response, typename Request>
+  absl::StatusOr<Response> CallWith(v1::Feature feature, const char* method, const Request& request,
+                                    const CallOptions& options) {
+    MLA_RETURN_IF_ERROR(Require(feature, absl::StrCat("the call is ", method)));
+    constexpr bool kHasTensors = requires(Response response) { response.times(); };
+    if constexpr (kHasTensors) return Transfer<Response>(method, request, options);
+    return Call<Response>(method, request, options);
   }
 
   // A call that carries tensors, which the limit on calls in flight may refuse.
@@ -77,6 +96,7 @@ class ClientConnection {
   absl::Status CheckSize(const Message& request, size_t bytes) const;
   // An older server would skip the fields that it lacks, and give another result.
   absl::Status CheckSupported(const v1::DecodeRequest& request) const;
+  absl::Status CheckSupported(bool has_tree, bool has_reader) const;
   // For a server that an older one has replaced since the last GetInfo.
   static absl::Status CheckOutputType(v1::DType asked, const v1::DecodeResponse& response);
 
@@ -84,19 +104,25 @@ class ClientConnection {
   grpc::ClientContext* WithToken(grpc::ClientContext& context) const;
 
   const std::string target;
-  const std::unique_ptr<ClientToken> token;  // Null without one.
+  const std::shared_ptr<ClientToken> token;  // Null without one.
   const std::chrono::milliseconds connect_timeout;
   const std::chrono::milliseconds call_timeout;
   const std::chrono::microseconds spin_time;
+  Completions& completions;
   Dialer dialer;
   v1::Limits limits;  // Set by Connect, before any other thread has the connection.
 
  private:
   struct UnaryCall;
 
-  static std::vector<std::string> SequenceIds(const v1::DecodeRequest& request);
   static std::vector<std::string> SequenceIds(const auto& request) {
-    return {request.sequence_id()};
+    std::vector<std::string> ids;
+    if constexpr (requires { request.items(); }) {
+      for (const auto& item : request.items()) ids.push_back(item.sequence_id());
+    } else {
+      ids.push_back(request.sequence_id());
+    }
+    return ids;
   }
 
   void Start(UnaryCall& call, const std::string& path, const grpc::ByteBuffer& request,
@@ -107,6 +133,8 @@ class ClientConnection {
   // Sends a call, and does not wait for its reply.
   void Post(const std::string& method, const Message& request) const;
 
+  const std::shared_ptr<grpc::ChannelCredentials> credentials_;
+  const ClientOptions options_;
   std::atomic<uint64_t> feature_bits_ = 0;
   std::atomic<std::chrono::microseconds> renewal_interval_{};
 

@@ -40,7 +40,8 @@ class DecodeStream::Call {
   explicit Call(std::shared_ptr<ClientConnection> connection)
       : connection_(std::move(connection)),
         stream_(grpc::GenericStub(line_->channel)
-                    .PrepareCall(connection_->WithToken(context_), path_, Completions::queue())) {
+                    .PrepareCall(connection_->WithToken(context_), path_,
+                                 connection_->completions.queue())) {
     stream_->StartCall(write_.Begin());
   }
 
@@ -178,7 +179,7 @@ class DecodeStream::Call {
 
   const std::shared_ptr<ClientConnection> connection_;
   const std::shared_ptr<Dialer::Line> line_ = connection_->dialer.line();
-  Poller& poller_ = Completions::poller();
+  Poller& poller_ = connection_->completions.poller();
   const std::string path_ = MethodPath("DecodeStream");
   grpc::ClientContext context_;
   const std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream_;

@@ -3,15 +3,18 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
+#include "chain.h"
+#include "completions.h"
+#include "connection.h"
+#include "decode_call.h"
 #include "decoder_core.h"
 #include "failures.h"
 #include "forks.h"
 #include "kernels/base/status_macros.h"
+#include "vectors.h"
 
 namespace mla {
 namespace {
-
-constexpr int64_t kMaxNameBytes = 256 - 33;  // An id's limit, less what is added to the name.
 
 // The server may hold more rows than are recorded, so it cannot make these checks for us. Takes the
 // item's share off the front of `listed`.
@@ -19,6 +22,13 @@ absl::Status CheckRowsAreRecorded(const Decoder::Item& item, int64_t length,
                                   std::span<const int32_t>& listed) {
   for (const uint32_t visible : item.visible_rows) {
     MLA_RETURN_IF_ERROR(CheckRange("visible_rows", visible, 0, length, "the length"));
+  }
+  if (!item.parents.empty()) {
+    MLA_RETURN_IF_ERROR(CheckRange("the size of parents", std::ssize(item.parents),
+                                   item.query_tokens, length, "query_tokens to the length"));
+  }
+  if (!IsChain(item.parents) && item.new_rows == 0 && !item.sequence->is_reader()) {
+    return absl::InvalidArgumentError("new_rows is 0, but a tree's last token must be new");
   }
   const size_t count = size_t{item.query_tokens} * item.listed_rows;
   if (count > listed.size()) {
@@ -30,60 +40,89 @@ absl::Status CheckRowsAreRecorded(const Decoder::Item& item, int64_t length,
   return CheckRange("listed_rows' highest position", highest, -1, length - 1, "the last row");
 }
 
-void AddItem(v1::DecodeRequest& request, const Decoder::Item& item, uint64_t owner,
-             uint64_t revision) {
-  const uint32_t length = item.sequence->lengths()[request.layer()];
-  v1::DecodeItem& added = *request.add_items();
-  added.set_sequence_id(item.sequence->id());
-  added.set_owner(owner);
-  added.set_query_tokens(item.query_tokens);
-  added.set_listed_rows(item.listed_rows);
-  added.mutable_visible_rows()->Add(item.visible_rows.begin(), item.visible_rows.end());
-  if (item.new_rows > 0) {
-    added.set_new_rows(item.new_rows);
-    added.set_position(length);
-    added.set_revision(revision);
-  } else if (item.listed_rows == 0 && item.visible_rows.empty()) {
-    // Left to itself the server would use its own length, whether that is longer or shorter.
-    for (uint32_t later = item.query_tokens; later-- > 0;) {
-      added.add_visible_rows(length - std::min(length, later));
-    }
+// What the server would check, if it were sent the item whole.
+absl::Status CheckItemIsWellFormed(const Decoder::Item& item, const v1::Limits& limits) {
+  MLA_RETURN_IF_ERROR(CheckRange("query_tokens", item.query_tokens, 0, limits.max_sequence_tokens(),
+                                 "max_sequence_tokens"));
+  if (item.query_tokens == 0 && item.new_rows > 0) {
+    return absl::InvalidArgumentError("query_tokens is 0, so new_rows must be too: use Write");
   }
+  if (!item.visible_rows.empty() && item.visible_rows.size() != item.query_tokens) {
+    return absl::InvalidArgumentError(absl::StrCat("visible_rows has ", item.visible_rows.size(),
+                                                   " entries, expected ", item.query_tokens));
+  }
+  if (!item.parents.empty() && (!item.visible_rows.empty() || item.listed_rows > 0)) {
+    return absl::InvalidArgumentError(
+        "parents is set, so visible_rows and listed_rows must not be");
+  }
+  return absl::OkStatus();
+}
+
+// What the items need of the batch as a whole. `unused_listed` is what they left of its list.
+absl::Status CheckTensors(const Decoder::Batch& batch, size_t unused_listed) {
+  size_t tokens = 0;
+  size_t written = 0;
+  bool has_readers = false;
+  std::vector<TrackedSequence*> growing;
+  for (const Decoder::Item& item : batch.items) {
+    tokens += item.query_tokens;
+    has_readers = has_readers || item.sequence->is_reader();
+    if (!item.sequence->is_reader()) written += item.new_rows;
+    if (item.new_rows > 0) growing.push_back(item.sequence);
+  }
+  if (has_readers && written > 0) {
+    return absl::InvalidArgumentError("the batch has readers, so no other item may have new_rows");
+  }
+  std::ranges::sort(growing);
+  const auto grows = [&](const Decoder::Item& item) {
+    return std::ranges::binary_search(growing, item.sequence);
+  };
+  if (std::ranges::adjacent_find(growing) != growing.end() ||
+      std::ranges::count_if(batch.items, grows) != std::ssize(growing)) {
+    return absl::InvalidArgumentError("a sequence that has new_rows may appear only once");
+  }
+  MLA_RETURN_IF_ERROR(CheckVectors("query", batch.query, tokens * batch.heads));
+  if (!has_readers) MLA_RETURN_IF_ERROR(CheckVectors("new_rows", batch.new_rows, written));
+  if (unused_listed > 0) {
+    return absl::InvalidArgumentError(absl::StrCat("listed_rows has ", batch.listed_rows.size(),
+                                                   " positions, expected ",
+                                                   batch.listed_rows.size() - unused_listed));
+  }
+  const size_t output_bytes = tokens * TokenOutputBytes(batch);
+  if (batch.output_to.empty() || batch.output_to.size() == output_bytes) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("output_to has ", batch.output_to.size(), " bytes, expected ", output_bytes));
+}
+
+// An older server would skip a tree's or a reader's fields and give another result, and one may
+// have replaced ours since we last asked. So each sequence asks once: another restart loses it.
+absl::Status CheckServerKnowsFields(DecoderCore& core, const Decoder::Batch& batch,
+                                    const CallOptions& options) {
+  bool has_asked = false;
+  for (const Decoder::Item& item : batch.items) {
+    DecoderCore::Record& record = DecoderCore::RecordOf(*item.sequence);
+    const bool is_tree = !IsChain(item.parents);
+    if (!is_tree && !record.is_reader) continue;
+    if (!record.knows_server && !std::exchange(has_asked, true)) {
+      MLA_RETURN_IF_ERROR(core.client.GetInfo(options).status());
+    }
+    record.knows_server = true;
+    MLA_RETURN_IF_ERROR(
+        ClientConnection::Of(core.client).CheckSupported(is_tree, record.is_reader));
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
 
 absl::StatusOr<Decoder> Decoder::Open(const Client& client, const DecoderOptions& options) {
+  MLA_RETURN_IF_ERROR(
+      CheckRange("connections", options.connections, 1, Completions::kLanes, "the most"));
   MLA_ASSIGN_OR_RETURN(const v1::GetInfoResponse info, client.GetInfo());
   if (info.layers() == 0) return absl::FailedPreconditionError("the server has no layers");
   const auto core = MakeForThisProcess<DecoderCore>(client, options, info);
   MLA_RETURN_IF_ERROR(core->WithCarrier([](Carrier& carrier) { return carrier.MakeRoom(0, {}); }));
   return Decoder(core);
-}
-
-absl::StatusOr<TrackedSequence> Decoder::Create(const std::string& name,
-                                                const CallOptions& options) const {
-  MLA_RETURN_IF_ERROR(
-      CheckRange("the size of name", std::ssize(name), 0, kMaxNameBytes, "in bytes"));
-  // If the call fails, its destructor releases what the server may have made.
-  TrackedSequence sequence(core_, name, TrackedSequence::NewId(name));
-  v1::CreateSequenceRequest request;
-  request.set_sequence_id(sequence.id());
-  request.set_owner(sequence.owner());
-  MLA_RETURN_IF_ERROR(core_->RunCreation(
-      sequence, {}, options, [&] { return core_->client.CreateSequence(request, options); }));
-  return sequence;
-}
-
-absl::StatusOr<TrackedSequence> Decoder::Attach(const std::string& id,
-                                                const CallOptions& options) const {
-  // Its forks are named after it, if there is room.
-  TrackedSequence sequence(core_, std::ssize(id) <= kMaxNameBytes ? id : "sequence", id);
-  if (absl::Status outcome = sequence.TakeOver(options); !outcome.ok()) {
-    sequence.Detach();
-    return outcome;
-  }
-  return sequence;
 }
 
 absl::Status Decoder::RenewLeases(const CallOptions& options) const {
@@ -96,51 +135,37 @@ absl::Status Decoder::RenewLeases(const CallOptions& options) const {
 absl::StatusOr<v1::DecodeResponse> Decoder::Decode(const Batch& batch,
                                                    const CallOptions& options) const {
   const v1::Limits& limits = core_->client.limits();
-  MLA_RETURN_IF_ERROR(
-      CheckRange("layer", batch.layer, 0, core_->layers - 1, "the server's layers"));
+  MLA_RETURN_IF_ERROR(core_->CheckLayer(batch.layer));
   MLA_RETURN_IF_ERROR(CheckRange("heads", batch.heads, 1, limits.max_heads(), "max_heads"));
-  MLA_RETURN_IF_ERROR(CheckRange("the number of items", std::ssize(batch.items), 1,
-                                 limits.max_items(), "max_items"));
   std::span<const int32_t> listed = batch.listed_rows;
-  const auto check = [&](const Item& item) {
-    if (item.sequence == nullptr || item.sequence->core_ != core_) {
-      return absl::InvalidArgumentError("sequence is null, released or of another Decoder");
-    }
-    MLA_RETURN_IF_ERROR(CheckRange("query_tokens", item.query_tokens, 1, limits.max_query_tokens(),
-                                   "max_query_tokens"));
-    return CheckRowsAreRecorded(
-        item, int64_t{item.sequence->lengths()[batch.layer]} + item.new_rows, listed);
-  };
-  std::vector<TrackedSequence*> sequences;
-  for (const Item& item : batch.items) {
-    if (const absl::Status mistake = check(item); !mistake.ok()) {
-      return absl::InvalidArgumentError(
-          absl::StrCat("items[", sequences.size(), "].", mistake.message()));
-    }
-    sequences.push_back(item.sequence);
-  }
+  MLA_ASSIGN_OR_RETURN(const auto sequences, core_->Gather(batch.items, [&](const Item& item) {
+    MLA_RETURN_IF_ERROR(CheckItemIsWellFormed(item, limits));
+    MLA_RETURN_IF_ERROR(core_->CheckRoom(*item.sequence, batch.layer, item.new_rows));
+    return CheckRowsAreRecorded(item, item.sequence->lengths()[batch.layer] + item.new_rows,
+                                listed);
+  }));
+  MLA_RETURN_IF_ERROR(CheckTensors(batch, listed.size()));
 
-  absl::StatusOr<v1::DecodeResponse> response;
-  const auto decode = [&](Carrier& carrier) {
-    v1::DecodeRequest request;
-    request.set_layer(batch.layer);
-    request.set_heads(batch.heads);
-    request.set_softmax_scale(batch.softmax_scale);
-    request.set_precision(batch.precision);
-    request.set_output_dtype(batch.output_dtype);
-    request.set_return_lse(batch.return_lse);
-    request.set_return_times(batch.return_times);
+  for (const Item& item : batch.items) {
+    if (item.new_rows == 0) continue;
+    ++item.sequence->record_.revision;
+    item.sequence->record_.unfinished[batch.layer] = {};  // Its rows may be overwritten.
+  }
+  DecodeCall call(*core_, batch, options);
+  absl::Status outcome = core_->Run(sequences, options, [&] {
+    MLA_RETURN_IF_ERROR(CheckServerKnowsFields(*core_, batch, options));
+    return call.Attempt();
+  });
+  if (call.is_cut() && KindOf(outcome) == FailureKind::kCacheFull) {
+    std::vector<TrackedSequence*> written;
     for (const Item& item : batch.items) {
-      TrackedSequence::Record& record = item.sequence->record_;
-      if (item.new_rows > 0) record.unfinished[batch.layer] = {};  // Its rows may be overwritten.
-      AddItem(request, item, item.sequence->owner(), ++record.revision);
+      if (item.new_rows > 0) written.push_back(item.sequence);
     }
-    response = carrier.Decode(std::move(request), batch, options);
-    return response.status();
-  };
-  MLA_RETURN_IF_ERROR(core_->Run(sequences, options, [&] { return core_->WithCarrier(decode); }));
+    core_->FreeUnrecordedRows(written);
+  }
+  MLA_RETURN_IF_ERROR(outcome);
   for (const Item& item : batch.items) item.sequence->record_.lengths[batch.layer] += item.new_rows;
-  return response;
+  return call.TakeResponse();
 }
 
 }  // namespace mla

@@ -10,6 +10,7 @@
 #include "pause.h"
 #include "random_bits.h"
 #include "reasons.h"
+#include "vectors.h"
 
 namespace mla {
 namespace {
@@ -20,17 +21,6 @@ constexpr std::chrono::microseconds kFirstPause(2'000);
 constexpr std::chrono::microseconds kLongestPause(500'000);
 // A create that was given up may still be on its way, and may arrive after its release.
 constexpr std::chrono::seconds kLateCreateTime(1);
-
-absl::Status CheckNoneIsLost(DecoderCore::Sequences sequences) {
-  std::vector<std::string> lost;
-  bool taken_over = false;
-  for (const TrackedSequence* sequence : sequences) {
-    if (!sequence->lost() || std::ranges::count(lost, sequence->id()) > 0) continue;
-    if (lost.empty()) taken_over = sequence->taken_over();
-    lost.push_back(sequence->id());
-  }
-  return lost.empty() ? absl::OkStatus() : SequencesLostError(lost, taken_over);
-}
 
 }  // namespace
 
@@ -63,24 +53,99 @@ absl::Status DecoderCore::Run(Sequences sequences, const CallOptions& call,
   }
 }
 
-absl::Status DecoderCore::RunCreation(TrackedSequence& created, Sequences parents,
+absl::Status DecoderCore::RunCreation(std::span<TrackedSequence> created, Sequences parents,
                                       const CallOptions& call, const Attempt& attempt) {
   bool may_exist = false;
   absl::Status result = Run(parents, call, [&] {
     absl::Status outcome = attempt();
-    // The id is random, so only our own earlier attempt can have made it.
+    // The ids are random, so only our own earlier attempt can have made one, and it made all.
     if (may_exist && absl::IsAlreadyExists(outcome)) return absl::OkStatus();
     may_exist = may_exist || !WasRefused(outcome);
     return outcome;
   });
-  if (result.ok()) {
-    holdings.Add(created.claim_);
-  } else if (may_exist) {
-    // Its destructor releases it now. This releases it a second time.
-    releases.Add({created.id(), created.claim_->owner, created.record_.revision,
-                  Clock::now() + kLateCreateTime});
+  if (!may_exist) return result;
+  for (TrackedSequence& sequence : created) {
+    sequence.record_.needs_release = true;
+    if (result.ok()) {
+      holdings.Add(sequence.claim_);
+    } else {
+      // Its destructor releases it now. This releases it a second time.
+      OwedReleases::Release again = ReleaseOf(sequence);
+      again.not_before = Clock::now() + kLateCreateTime;
+      releases.Add(again);
+    }
   }
   return result;
+}
+
+absl::Status DecoderCore::WriteRows(TrackedSequence& sequence, uint32_t layer, uint32_t position,
+                                    const TensorRef& rows, const CallOptions& call) {
+  ++sequence.record_.revision;
+  v1::WriteKvRequest request;
+  Stamp(request, sequence);
+  request.set_layer(layer);
+  request.set_position(position);
+  return RunWrite(std::array{&sequence}, request, rows, call);
+}
+
+size_t DecoderCore::ChunkRows(v1::DType dtype) const {
+  // Half of the server's limit leaves ample room for the scales and the other fields.
+  const size_t bytes = std::min(options.chunk_bytes, client.limits().max_message_bytes() / 2);
+  return std::max<size_t>(1, bytes / std::max<size_t>(1, VectorBytes(dtype)));
+}
+
+absl::Status DecoderCore::WithBatchCalls(const CallOptions& call,
+                                         const std::function<absl::Status(size_t)>& operation) {
+  const auto has_them = [&] { return client.Supports(v1::FEATURE_BATCH_CALLS); };
+  if (has_them()) {
+    absl::Status outcome = operation(std::max(1u, client.limits().max_items()));
+    if (absl::IsUnimplemented(outcome)) client.GetInfo(call).IgnoreError();
+    if (KindOf(outcome) != FailureKind::kBadRequest || has_them()) return outcome;
+  }
+  return operation(1);
+}
+
+absl::Status DecoderCore::InGroups(size_t count, const CallOptions& call,
+                                   const std::function<absl::Status(size_t, size_t)>& send) {
+  MLA_RETURN_IF_ERROR(CheckNotForked());
+  return WithBatchCalls(call, [&](size_t max_items) {
+    for (size_t first = 0; first < count; first += max_items) {
+      MLA_RETURN_IF_ERROR(send(first, std::min(max_items, count - first)));
+    }
+    return absl::OkStatus();
+  });
+}
+
+absl::Status DecoderCore::SendLengths(Sequences sequences, const CallOptions& call) const {
+  v1::TruncateSequencesRequest request;
+  for (const TrackedSequence* sequence : sequences) {
+    std::vector<uint32_t> lengths = sequence->lengths();
+    for (uint32_t layer = 0; layer < layers; ++layer) {
+      lengths[layer] += sequence->record_.unfinished[layer].arrived;
+    }
+    v1::TruncateSequenceRequest& item = *request.add_items();
+    Stamp(item, *sequence);
+    const auto [shortest, longest] = std::ranges::minmax(lengths);
+    if (shortest == longest || !client.Supports(v1::FEATURE_BATCH_CALLS)) {
+      item.set_length(longest);
+    } else {
+      item.mutable_layer_lengths()->Add(lengths.begin(), lengths.end());
+    }
+  }
+  // An older server would skip layer_lengths and cut to 0, so they go only in the call that it
+  // lacks.
+  return sequences.size() == 1 && request.items(0).layer_lengths().empty()
+             ? client.TruncateSequence(request.items(0), call)
+             : client.TruncateSequences(request, call);
+}
+
+void DecoderCore::FreeUnrecordedRows(std::vector<TrackedSequence*> sequences) {
+  std::erase_if(sequences, [](const TrackedSequence* sequence) { return sequence->lost(); });
+  for (TrackedSequence* sequence : sequences) ++sequence->record_.revision;
+  const CallOptions brief = {ClientConnection::Of(client).connect_timeout};
+  InGroups(sequences.size(), brief, [&](size_t first, size_t size) {
+    return SendLengths(std::span(sequences).subspan(first, size), brief);
+  }).IgnoreError();
 }
 
 absl::Status DecoderCore::Retry(const CallOptions& call, const Attempt& attempt) {
@@ -95,6 +160,8 @@ absl::Status DecoderCore::Retry(const CallOptions& call, const Attempt& attempt)
     }
     const FailureKind kind = KindOf(outcome);
     if (kind != FailureKind::kUnreachable && kind != FailureKind::kOverloaded) return outcome;
+    if (ErrorReasonOf(outcome) == v1::ERROR_REASON_ROWS_NOT_WRITTEN)
+      return outcome;  // It has waited.
     if (kind == FailureKind::kUnreachable) may_have_restarted_ = true;
 
     const Clock::time_point now = Clock::now();
@@ -127,13 +194,15 @@ absl::Status DecoderCore::Probe(TrackedSequence& sequence, const CallOptions& ca
     claim.End(Fate::kLost);
     return absl::OkStatus();
   }
-  // A revision that we never sent is another writer's, who may have replaced any row.
-  if (held->revision() > record.revision || (held->owner() != 0 && held->owner() != claim.owner)) {
+  // A revision that we never sent is another writer's, who may have replaced any row. A reader
+  // knows no revisions, and may be ahead of the rows.
+  if ((held->revision() > record.revision && !record.is_reader) ||
+      (held->owner() != 0 && held->owner() != claim.owner)) {
     claim.End(Fate::kTakenOver);
   }
   bool intact = held->lengths_size() == std::ssize(record.lengths) &&
                 (held->owner() == claim.owner || !client.Supports(v1::FEATURE_OWNERS));
-  for (uint32_t layer = 0; layer < layers && intact; ++layer) {
+  for (uint32_t layer = 0; layer < layers && intact && !record.is_reader; ++layer) {
     intact = held->lengths(layer) >= record.lengths[layer] + record.unfinished[layer].arrived;
   }
   if (!intact) claim.End(Fate::kLost);
@@ -148,23 +217,28 @@ void DecoderCore::GiveUpIfSilent(Sequences sequences, const CallOptions& call) {
   if (CameFromServer(answer) || call.stop.stop_requested()) return;
   for (TrackedSequence* sequence : sequences) {
     sequence->claim_->End(Fate::kLost);
-    releases.Add({sequence->id(), sequence->claim_->owner, sequence->record_.revision});
+    if (sequence->is_ours_to_release()) releases.Add(ReleaseOf(*sequence));
   }
 }
 
-absl::Status DecoderCore::WithCarrier(const std::function<absl::Status(Carrier&)>& use) {
+absl::Status DecoderCore::WithCarrier(const std::function<absl::Status(Carrier&)>& use,
+                                      size_t lane) {
   std::unique_ptr<Carrier> carrier;
   {
     const MutexLock lock(mutex_);
-    if (idle_carriers_.empty()) {
-      idle_carriers_.push_back(std::make_unique<Carrier>(client, options.transport));
+    auto& [lane_client, idle_carriers] = lanes_[lane];
+    const ClientConnection& first = ClientConnection::Of(client);
+    if (!lane_client) lane_client = lane == 0 ? client : first.OpenLane(lane);
+    if (lane > 0) ClientConnection::Of(*lane_client).LearnFrom(first);
+    if (idle_carriers.empty()) {
+      idle_carriers.push_back(std::make_unique<Carrier>(*lane_client, options.transport));
     }
-    carrier = std::move(idle_carriers_.back());
-    idle_carriers_.pop_back();
+    carrier = std::move(idle_carriers.back());
+    idle_carriers.pop_back();
   }
   absl::Status outcome = use(*carrier);
   const MutexLock lock(mutex_);
-  idle_carriers_.push_back(std::move(carrier));
+  lanes_[lane].idle_carriers.push_back(std::move(carrier));
   return outcome;
 }
 

@@ -4,13 +4,17 @@
 #include <chrono>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "carrier.h"
+#include "forks.h"
 #include "holdings.h"
 #include "kernels/base/mutex.h"
+#include "kernels/base/status_macros.h"
 #include "mla/decoder.h"
 #include "releases.h"
 
@@ -22,33 +26,116 @@ class DecoderCore {
   using Clock = std::chrono::steady_clock;
   using Sequences = std::span<TrackedSequence* const>;
   using Attempt = std::function<absl::Status()>;
+  using Record = TrackedSequence::Record;
 
   DecoderCore(const Client& client, const DecoderOptions& options, const v1::GetInfoResponse& info)
       : client(client),
         options(options),
         layers(info.layers()),
+        kv_format(info.kv_format()),
         holdings(client, info.instance_id()),
-        releases(client) {}
+        releases(client),
+        lanes_(options.connections) {}
   DecoderCore(const DecoderCore&) = delete;
   DecoderCore& operator=(const DecoderCore&) = delete;
   ~DecoderCore() { releases.SendDue(Clock::time_point::max()); }
+
+  static Record& RecordOf(TrackedSequence& sequence) { return sequence.record_; }
+  static uint64_t OwnerOf(const TrackedSequence& sequence) { return sequence.owner(); }
+  static OwedReleases::Release ReleaseOf(const TrackedSequence& sequence) {
+    return {sequence.id(), sequence.owner(), sequence.record_.revision};
+  }
+  // Makes a request, or an item of one, name `sequence`.
+  static void Name(auto& message, const TrackedSequence& sequence) {
+    message.set_sequence_id(sequence.id());
+    message.set_owner(sequence.owner());
+  }
+  // The same for one that changes its rows.
+  static void Stamp(auto& message, const TrackedSequence& sequence) {
+    Name(message, sequence);
+    message.set_revision(sequence.record_.revision);
+    message.set_epoch(sequence.record_.epoch);
+  }
+
+  // The items' sequences, if all are open and ours, and `check` finds no mistake in any item.
+  template <typename Item, typename Check>
+  absl::StatusOr<std::vector<TrackedSequence*>> Gather(const std::vector<Item>& items,
+                                                       const Check& check) const {
+    MLA_RETURN_IF_ERROR(CheckNotForked());
+    std::vector<TrackedSequence*> sequences;
+    sequences.reserve(items.size());
+    for (const Item& item : items) {
+      absl::Status mistake = CheckIsOurs(item.sequence);
+      if (mistake.ok()) mistake = check(item);
+      if (!mistake.ok() && items.size() == 1) return mistake;
+      if (!mistake.ok()) {
+        return absl::InvalidArgumentError(
+            absl::StrCat("items[", sequences.size(), "].", mistake.message()));
+      }
+      sequences.push_back(item.sequence);
+    }
+    return sequences;
+  }
+  static absl::Status CheckDistinct(Sequences sequences);
+  static absl::Status CheckNoneIsLost(Sequences sequences);
+  static absl::Status CheckNotReader(const TrackedSequence& sequence);
+  absl::Status CheckLayer(uint32_t layer) const;
+  // Whether a layer can take `rows` more.
+  absl::Status CheckRoom(const TrackedSequence& sequence, uint32_t layer, size_t rows) const;
+  // `chosen`, if each is a different layer. All layers if it is empty.
+  absl::StatusOr<std::vector<uint32_t>> ChooseLayers(std::vector<uint32_t> chosen) const;
 
   // Makes attempts until one is answered or the time is up. If the answer suggests that the server
   // no longer holds all that `sequences` have recorded, it finds out which, and marks them lost.
   absl::Status Run(Sequences sequences, const CallOptions& call, const Attempt& attempt);
   // Run for a create or a fork of `created`, which an earlier attempt may have done already.
-  absl::Status RunCreation(TrackedSequence& created, Sequences parents, const CallOptions& call,
-                           const Attempt& attempt);
-  // Lends a carrier that no other thread has.
-  absl::Status WithCarrier(const std::function<absl::Status(Carrier&)>& use);
+  absl::Status RunCreation(std::span<TrackedSequence> created, Sequences parents,
+                           const CallOptions& call, const Attempt& attempt);
+  // Run for a WriteKv or a WriteKvBatch that lacks only its rows.
+  absl::Status RunWrite(Sequences sequences, const auto& request, const TensorRef& rows,
+                        const CallOptions& call) {
+    holdings.RenewIfDue(call.stop);
+    return Run(sequences, call, [&] {
+      return WithCarrier([&](Carrier& carrier) { return carrier.Write(request, rows, call); });
+    });
+  }
+  // RunWrite for one layer of one sequence, with a new revision.
+  absl::Status WriteRows(TrackedSequence& sequence, uint32_t layer, uint32_t position,
+                         const TensorRef& rows, const CallOptions& call);
+  // How many rows go in each call of a long write or read.
+  size_t ChunkRows(v1::DType dtype) const;
+
+  // Tells `operation` how many items a request may have: 1 without FEATURE_BATCH_CALLS. Calls it a
+  // second time if the server turns out to have been replaced by such a one.
+  absl::Status WithBatchCalls(const CallOptions& call,
+                              const std::function<absl::Status(size_t)>& operation);
+  // WithBatchCalls for `count` items: gives `send` the first and the size of each request's.
+  absl::Status InGroups(size_t count, const CallOptions& call,
+                        const std::function<absl::Status(size_t, size_t)>& send);
+
+  // One attempt to cut the server's sequences, which are such a group, to what is recorded.
+  absl::Status SendLengths(Sequences sequences, const CallOptions& call) const;
+  // The same for any number, after a failure. It is brief, and its own failure only delays the
+  // freeing of pages.
+  void FreeUnrecordedRows(std::vector<TrackedSequence*> sequences);
+
+  // Lends a carrier that no other thread has. Each lane after the first has its own connection.
+  absl::Status WithCarrier(const std::function<absl::Status(Carrier&)>& use, size_t lane = 0);
 
   const Client client;
   const DecoderOptions options;
   const uint32_t layers;
+  const v1::DType kv_format;
   Holdings holdings;
   OwedReleases releases;
 
  private:
+  struct Lane {
+    std::optional<Client> client;
+    std::vector<std::unique_ptr<Carrier>> idle_carriers;
+  };
+
+  absl::Status CheckIsOurs(const TrackedSequence* sequence) const;
   absl::Status Retry(const CallOptions& call, const Attempt& attempt);
   // Asks the server whether it still holds the sequence for us, with all its recorded rows.
   absl::Status Probe(TrackedSequence& sequence, const CallOptions& call);
@@ -58,7 +145,7 @@ class DecoderCore {
   // An attempt has found the server unreachable since we last asked whether it had restarted.
   std::atomic<bool> may_have_restarted_ = false;
   Mutex mutex_;
-  std::vector<std::unique_ptr<Carrier>> idle_carriers_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Lane> lanes_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace mla

@@ -44,6 +44,7 @@ FailureKind KindOf(const absl::Status& status) {
     case v1::ERROR_REASON_CACHE_FULL:
       return FailureKind::kCacheFull;
     case v1::ERROR_REASON_OVERLOADED:
+    case v1::ERROR_REASON_ROWS_NOT_WRITTEN:
       return FailureKind::kOverloaded;
     case v1::ERROR_REASON_DRAINING:
       return FailureKind::kDraining;
@@ -65,7 +66,8 @@ bool WasRefused(const absl::Status& status) {
       return true;
     // gRPC's own RESOURCE_EXHAUSTED has no reason, and can come after the work is done.
     case FailureKind::kOverloaded:
-      return ErrorReasonOf(status) == v1::ERROR_REASON_OVERLOADED;
+      return ErrorReasonOf(status) == v1::ERROR_REASON_OVERLOADED ||
+             ErrorReasonOf(status) == v1::ERROR_REASON_ROWS_NOT_WRITTEN;
     case FailureKind::kBadRequest:
       return !absl::IsResourceExhausted(status);
     default:

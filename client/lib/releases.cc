@@ -7,17 +7,23 @@
 
 namespace mla {
 
-absl::Status OwedReleases::Send(const Release& release, const CallOptions& options) const {
+absl::Status OwedReleases::Send(std::span<const Release> releases,
+                                const CallOptions& options) const {
+  v1::ReleaseSequencesRequest request;
+  for (const Release& release : releases) {
+    v1::ReleaseSequenceRequest& item = *request.add_items();
+    item.set_sequence_id(release.id);
+    item.set_owner(release.owner);
+  }
+  if (releases.size() > 1) return client_.ReleaseSequences(request, options).status();
+  const Release& release = releases.front();
   if (!client_.Supports(v1::FEATURE_OWNERS)) {
     // Such a server would free the sequence whoever has it. A takeover shows in its revision.
     const absl::StatusOr<v1::GetSequenceResponse> held = client_.GetSequence(release.id, options);
     if (!held.ok()) return absl::IsNotFound(held.status()) ? absl::OkStatus() : held.status();
     if (held->revision() > release.revision) return absl::OkStatus();
   }
-  v1::ReleaseSequenceRequest request;
-  request.set_sequence_id(release.id);
-  request.set_owner(release.owner);
-  const absl::Status outcome = client_.ReleaseSequence(request, options);
+  const absl::Status outcome = client_.ReleaseSequence(request.items(0), options);
   return ErrorReasonOf(outcome) == v1::ERROR_REASON_NOT_OWNER ? absl::OkStatus() : outcome;
 }
 
@@ -38,7 +44,7 @@ void OwedReleases::SendDue(Clock::time_point now, const std::stop_token& stop) {
   }
   for (; !due.empty(); due.pop_back()) {
     const Clock::time_point begin = Clock::now();
-    const absl::Status outcome = Send(due.back(), {.timeout = kTimeout, .stop = stop});
+    const absl::Status outcome = Send(std::span(due).last(1), {.timeout = kTimeout, .stop = stop});
     // An id that the server finds invalid was never created.
     if (outcome.ok() || absl::IsInvalidArgument(outcome)) continue;
     const MutexLock lock(mutex_);

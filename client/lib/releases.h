@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <span>
 #include <stop_token>
 #include <string>
 #include <vector>
@@ -26,8 +27,9 @@ class OwedReleases {
 
   explicit OwedReleases(const Client& client) : client_(client) {}
 
-  // One attempt. It succeeds, and frees nothing, if another caller has taken the sequence over.
-  absl::Status Send(const Release& release, const CallOptions& options) const;
+  // One attempt, which for several needs FEATURE_BATCH_CALLS. It succeeds, and leaves a sequence
+  // alone, if another caller has taken that over.
+  absl::Status Send(std::span<const Release> releases, const CallOptions& options) const;
 
   void Add(Release release);
   // Sends those that are due, with a short timeout, until one fails.

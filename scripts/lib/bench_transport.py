@@ -1,6 +1,7 @@
 """The measurements of scripts/bench-transport, printed as Markdown tables."""
 
 import argparse
+import csv
 import json
 import os
 import signal
@@ -31,9 +32,12 @@ class Sizes:
     tokens: int = 50
     prefill_kv_len: int = 65536
     idle_seconds: float = 5
+    wide_cache: str = "2GiB"  # Of one layer.
+    wide_calls: int = 500
+    extend_tokens: tuple[int, ...] = (512, 8192)
 
 
-QUICK = Sizes(3, "512MiB", (1, 4), 64, 8, 4, 2, 64, 2, 4096, 0.1)
+QUICK = Sizes(3, "512MiB", (1, 4), 64, 8, 4, 2, 64, 2, 4096, 0.1, "64MiB", 2, (16,))
 
 
 @contextmanager
@@ -47,11 +51,19 @@ def running(command: list[str], log: Path) -> Iterator[subprocess.Popen[bytes]]:
         process.wait()
 
 
+def output_of(command: list[str]) -> str:
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode != 0:
+        sys.exit(f"{' '.join(command)} failed:\n{result.stderr}")
+    return result.stdout
+
+
 class Server:
     def __init__(self, process: subprocess.Popen[bytes], log: Path, bin_folder: Path) -> None:
         self.process = process
         self.folder = log.parent
         self.client = str(bin_folder / "mla-client")
+        self.kernel_bench = bin_folder / "mla-bench"
         while not (ready := [x for x in log.read_text().split("\n")[:-1] if '"ready"' in x]):
             if process.poll() is not None:
                 sys.exit(f"mla-server did not start:\n{log.read_text()}")
@@ -64,11 +76,23 @@ class Server:
         return [self.client, "bench", "--json", *named]
 
     def bench(self, transport: str, **flags: int) -> dict[str, Any]:
-        command = self.command(transport, **flags)
-        result = subprocess.run(command, capture_output=True, text=True, check=False)
-        if result.returncode != 0:
-            sys.exit(f"{' '.join(command)} failed:\n{result.stderr}")
-        return dict(json.loads(result.stdout))
+        return dict(json.loads(output_of(self.command(transport, **flags))))
+
+    def attention_us(self, batch: int, kv_len: int, heads: int) -> float:
+        """The same backend's kernels without the server. NaN if there is no mla-bench."""
+        if not self.kernel_bench.exists():
+            return float("nan")
+        results = self.folder / "attention.csv"
+        flags = [
+            f"--backend={self.ready['backend']}",
+            f"--kv-format={self.ready['kv_format']}",
+            f"--shapes={batch}x{kv_len}x{heads}",
+            f"--check-every={batch}",
+            "--max-seconds=0.5",
+            f"--csv={results}",
+        ]
+        output_of([str(self.kernel_bench), *flags])
+        return float(next(csv.DictReader(results.read_text().splitlines()))["median_us"])
 
     def metric(self, name: str) -> float:
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -161,6 +185,62 @@ def idle(server: Server, sizes: Sizes) -> None:
         row(transport, result["max_us"], 100 * share)
 
 
+def widths(server: Server, sizes: Sizes) -> None:
+    batch, kv_len = sizes.token_batch, sizes.token_kv_len
+    shape = {"batch": batch, "kv_len": kv_len, "calls": sizes.wide_calls}
+    title = f"Shared memory at {batch} x {kv_len}, in microseconds for each call"
+    parts = ("kernel", "copy_in", "copy_out")
+    alone = ("p50 - attention", "p50", "attention alone", *parts)
+    table(title, "heads", *alone, "two in flight", "the slowest part's share of that, %")
+    for heads in (16, 128):
+        attention = server.attention_us(batch, kv_len, heads)
+        one = server.bench("shm", heads=heads, **shape)
+        # Two calls may share a step, so the parts are taken from the run with one.
+        times = [one[f"{part}_p50_us"] for part in parts]
+        period = 1e6 / server.bench("shm", heads=heads, in_flight=2, **shape)["calls_per_second"]
+        p50 = one["p50_us"]
+        row(heads, p50 - attention, p50, attention, *times, period, 100 * max(times) / period)
+
+    title = f"128 heads at {batch} x {kv_len}, in microseconds"
+    table(title, "transport", "through", "p50", "p99", "client's CPU")
+    for transport, connections in (*(("stream", count) for count in (0, 1, 4, 8)), ("shm", 1)):
+        result = server.bench(transport, heads=128, connections=connections, **shape)
+        through = f"Decoder, connections = {connections}" if connections else "Client"
+        row(
+            transport, through, *[result[n] for n in ("p50_us", "p99_us", "client_cpu_us_per_call")]
+        )
+
+
+def extend(server: Server, sizes: Sizes) -> None:
+    history = sizes.token_kv_len
+    title = f"An extend at 128 heads after {history} rows, through a Decoder, in milliseconds"
+    table(title, "transport", "tokens", "p50", "kernel", "the kernels' TFLOP/s")
+    # Side by side, pieces could share a step and count its time twice.
+    flags = {"heads": 128, "connections": 1, "calls": 3, "warmup_calls": 1}
+    for transport in ("shm", "stream"):
+        for count in sizes.extend_tokens:
+            result = server.bench(transport, query_tokens=count, kv_len=history + count, **flags)
+            kernel = result["kernel_p50_us"]
+            flop = count * (history + (count + 1) / 2) * 128 * 2 * (576 + 512)
+            row(transport, count, result["p50_us"] / 1e3, kernel / 1e3, flop / kernel / 1e6)
+
+
+@contextmanager
+def serving(bin_folder: Path, flags: list[str]) -> Iterator[Server]:
+    # Not $TMPDIR: a socket's path may have only 107 bytes.
+    with tempfile.TemporaryDirectory(prefix="mla-", dir="/tmp") as folder:
+        log = Path(folder, "log")
+        command = [
+            str(bin_folder / "mla-server"),
+            "--allow-shared-memory",
+            *flags,
+            f"--listen=unix:{folder}/socket",
+            "--metrics-listen=127.0.0.1:0",
+        ]
+        with running(command, log) as process:
+            yield Server(process, log, bin_folder)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--bin", type=Path, required=True)
@@ -170,23 +250,16 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda received, _: sys.exit(128 + received))
 
-    # Not $TMPDIR: a socket's path may have only 107 bytes.
-    with tempfile.TemporaryDirectory(prefix="mla-", dir="/tmp") as folder:
-        log = Path(folder, "log")
-        command = [
-            str(arguments.bin / "mla-server"),
-            "--allow-shared-memory",
-            f"--layers={sizes.layers}",
-            f"--cache-bytes={sizes.cache}",
-            *server_flags,
-            f"--listen=unix:{folder}/socket",
-            "--metrics-listen=127.0.0.1:0",
-        ]
-        with running(command, log) as process:
-            server = Server(process, log, arguments.bin)
-            print("{backend} on {device}, {kv_format}, 16 heads".format(**server.ready))
-            for measure in (latency, tokens, callers, prefill, idle):
-                measure(server, sizes)
+    flags = [f"--layers={sizes.layers}", f"--cache-bytes={sizes.cache}", *server_flags]
+    with serving(arguments.bin, flags) as server:
+        print("{backend} on {device}, {kv_format}, 16 heads unless stated".format(**server.ready))
+        for measure in (latency, tokens, callers, prefill, idle):
+            measure(server, sizes)
+    # With every layer, two wide batches would not fit the cache.
+    flags = ["--layers=1", f"--cache-bytes={sizes.wide_cache}", *server_flags]
+    with serving(arguments.bin, flags) as server:
+        for measure in (widths, extend):
+            measure(server, sizes)
 
 
 if __name__ == "__main__":

@@ -17,13 +17,16 @@ def save(name, shape, dtype="f4", order="C"):
     values = np.round(generator.normal(size=shape) * 16) / 16
     np.save(name, values.astype(dtype, order=order))
 
-def check(bound=0.006):
+def check(bound=0.006, paths=None):
     q, rows, out, lse = (np.load(n + ".npy").astype(float) for n in ("q", "rows", "out", "lse"))
     assert out.shape == q.shape[:-1] + (512,) and lse.shape == q.shape[:-1], (out.shape, lse.shape)
     q, out, lse = (a[(None,) * (4 - q.ndim)] for a in (q, out, lse))
     rows = rows.reshape(len(q), -1, 576)
     for b, t in np.ndindex(q.shape[:2]):
         seen = rows[b, : max(0, rows.shape[1] - (q.shape[1] - 1 - t))]
+        if paths:
+            history = rows.shape[1] - q.shape[1]
+            seen = rows[b, [*range(history), *(history + token for token in paths[t])]]
         if len(seen) == 0:
             assert (out[b, t] == 0).all() and (lse[b, t] == -np.inf).all()
             continue
@@ -270,6 +273,19 @@ for results, dtype in ((load_file("both.safetensors"), bfloat16), (apart, np.flo
   ExpectFailure({"decode", "--query=in.safetensors", "--rows=rows.npy", "--output=in.safetensors",
                  "--softmax-scale=1"},
                 "--output and --query are both");
+}
+
+TEST_F(CommandTest, DecodesADraftTree) {
+  Save("(2, 4, 3, 576)", "(2, 7, 576)");
+  std::vector<std::string> words = Decode();
+  words.emplace_back("--parents=-1,0,-1,1");
+  const Outcome outcome = Call(words);
+  ASSERT_EQ(outcome.exit_code, 0) << outcome.err;
+  EXPECT_TRUE(Python(kPrelude + std::string("check(paths=[[0], [0, 1], [2], [0, 1, 3]])")));
+  words.back() = "--parents=-1,0";
+  ExpectFailure(words, "--parents has 2 entries, expected one for each of the query's 4 tokens");
+  words.back() = "--parents=-1,0,2,1";
+  ExpectFailure(words, "gives token 2 the parent 2, expected -1 to 1");
 }
 
 TEST_F(CommandTest, DecodesLongFilesInPieces) {

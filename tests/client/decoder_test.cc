@@ -70,7 +70,7 @@ TEST_P(DecoderTest, TellsAFullCacheADrainAndAMistakeApart) {
       {Attend(decoder, {{&a}}, {}, 2).status(), "layer is 2, expected 0 to 1"},
       {Attend(decoder, {{&a}, {nullptr}}).status(), "items[1].sequence is null"},
       {Attend(Open(server_->address()), {{&a}}).status(), "of another Decoder"},
-      {Attend(decoder, {{&a, 9}}).status(), "query_tokens is 9"},
+      {Attend(decoder, {{&a, 1, 1 << 20}}).status(), "with the new rows is 1048577"},
       {Attend(decoder, {{&a, 1, 0, {2}}}).status(), "visible_rows is 2, expected 0 to 1"},
       {Attend(decoder, {{&a, 1, 0, {}, 2}}, {}, 0, {0}).status(), "needs 2 positions"},
       {Attend(decoder, {{&a, 1, 2}}, {1}).status(), "new_rows"},

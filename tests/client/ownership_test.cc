@@ -4,17 +4,7 @@
 namespace mla {
 namespace {
 
-class ClientOwnerTest : public Relayed {
- protected:
-  void ForEachRelease(const std::function<void()>& test) {
-    for (const bool first_release : {false, true}) {
-      SCOPED_TRACE(first_release ? "the first release" : "the current server");
-      relay_->imitates_first_release = first_release;
-      late_.clear();
-      test();
-    }
-  }
-};
+using ClientOwnerTest = Relayed;
 
 TEST_P(ClientOwnerTest, AttachingEndsTheOldOwnersHold) {
   ForEachRelease([&] {

@@ -41,7 +41,8 @@ class Relay final : public v1::DecodeService::Service {
 
   const std::string& address() const { return address_; }
 
-  // For one call of `method`, after `skipped` others. A stream's requests count as Decode.
+  // For one call of `method`, after `skipped` others. A stream's requests count as Decode, and a
+  // call for many sequences as that for one.
   void Inject(const std::string& method, Fault fault, int skipped = 0) {
     const std::lock_guard lock(mutex_);
     faults_[{method, calls_[method] + skipped}] = std::move(fault);
@@ -55,6 +56,12 @@ class Relay final : public v1::DecodeService::Service {
   void ForgetConnections() {
     const std::lock_guard lock(mutex_);
     forgotten_peers_ = peers_;
+  }
+
+  // Each Client asks on its first connection, and on no other. For TCP only.
+  bool HasAskedForInfo(const std::string& peer) {
+    const std::lock_guard lock(mutex_);
+    return informed_peers_.contains(peer);
   }
 
   static grpc::Status HoldUntilCancelled(const grpc::ServerContext& context) {
@@ -100,9 +107,13 @@ class Relay final : public v1::DecodeService::Service {
     if constexpr (requires { message.owner(); }) message.clear_owner();
     if constexpr (requires { message.parent_owner(); }) message.clear_parent_owner();
     if constexpr (requires { message.features(); }) message.clear_features();
+    if constexpr (requires { message.layer_lengths(); }) message.clear_layer_lengths();
     if constexpr (requires { message.output_dtype(); }) {
       message.clear_output_dtype();
-      for (v1::DecodeItem& item : *message.mutable_items()) item.clear_owner();
+      for (v1::DecodeItem& item : *message.mutable_items()) {
+        item.clear_owner();
+        item.clear_parents();
+      }
     }
     return message;
   }
@@ -110,6 +121,7 @@ class Relay final : public v1::DecodeService::Service {
   grpc::Status Pass(const Context* context, const std::string& method, const Delivery& delivery) {
     std::unique_lock lock(mutex_);
     peers_.insert(context->peer());
+    if (method == "GetInfo") informed_peers_.insert(context->peer());
     const bool forgotten = forgotten_peers_.contains(context->peer());
     const auto fault = faults_.extract({method, calls_[method]++});
     lock.unlock();
@@ -124,6 +136,20 @@ class Relay final : public v1::DecodeService::Service {
         Pass(context, method, [call, reply] { return (*reply = call()).status(); });
     if (status.ok()) *response = Known(reply->value());
     return status;
+  }
+
+  // For the calls that the first release lacks.
+  template <typename Request, typename Response, typename Result>
+  grpc::Status PassNew(const Context* context, const std::string& method, const Request* request,
+                       Response* response,
+                       Result (Client::*call)(const Request&, const CallOptions&) const) {
+    if (imitates_first_release) return {grpc::UNIMPLEMENTED, ""};
+    const auto deliver = [this, call, r = *request] { return (upstream_.*call)(r, {}); };
+    if constexpr (std::is_same_v<Result, absl::Status>) {
+      return Pass(context, method, deliver);
+    } else {
+      return Pass(context, method, response, deliver);
+    }
   }
 
   grpc::Status GetInfo(Context* context, const v1::GetInfoRequest*,
@@ -183,6 +209,34 @@ class Relay final : public v1::DecodeService::Service {
     return Pass(context, "Read", response,
                 [this, r = Known(*request)] { return upstream_.ReadKv(r); });
   }
+  grpc::Status CreateSequences(Context* context, const v1::CreateSequencesRequest* request,
+                               v1::CreateSequencesResponse* response) override {
+    return PassNew(context, "Create", request, response, &Client::CreateSequences);
+  }
+  grpc::Status ForkSequences(Context* context, const v1::ForkSequencesRequest* request,
+                             v1::ForkSequencesResponse* response) override {
+    return PassNew(context, "Fork", request, response, &Client::ForkSequences);
+  }
+  grpc::Status TruncateSequences(Context* context, const v1::TruncateSequencesRequest* request,
+                                 v1::TruncateSequencesResponse* response) override {
+    return PassNew(context, "Truncate", request, response, &Client::TruncateSequences);
+  }
+  grpc::Status ReleaseSequences(Context* context, const v1::ReleaseSequencesRequest* request,
+                                v1::ReleaseSequencesResponse* response) override {
+    return PassNew(context, "Release", request, response, &Client::ReleaseSequences);
+  }
+  grpc::Status WriteKvBatch(Context* context, const v1::WriteKvBatchRequest* request,
+                            v1::WriteKvBatchResponse* response) override {
+    return PassNew(context, "Write", request, response, &Client::WriteKvBatch);
+  }
+  grpc::Status ReadKvBatch(Context* context, const v1::ReadKvBatchRequest* request,
+                           v1::ReadKvBatchResponse* response) override {
+    return PassNew(context, "Read", request, response, &Client::ReadKvBatch);
+  }
+  grpc::Status KeepPaths(Context* context, const v1::KeepPathsRequest* request,
+                         v1::KeepPathsResponse* response) override {
+    return PassNew(context, "Keep", request, response, &Client::KeepPaths);
+  }
   grpc::Status RenewLeases(Context* context, const v1::RenewLeasesRequest* request,
                            v1::RenewLeasesResponse*) override {
     const std::vector ids(request->sequence_ids().begin(), request->sequence_ids().end());
@@ -213,8 +267,9 @@ class Relay final : public v1::DecodeService::Service {
 
   Client upstream_;
   std::string address_;
-  std::mutex mutex_;  // Guards the next four.
+  std::mutex mutex_;  // Guards the next five.
   std::set<std::string> peers_;
+  std::set<std::string> informed_peers_;
   std::set<std::string> forgotten_peers_;
   std::map<std::string, int> calls_;
   std::map<std::pair<std::string, int>, Fault> faults_;

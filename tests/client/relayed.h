@@ -23,6 +23,15 @@ class Relayed : public Decoding {
   Decoder Patient() const { return Open(relay_->address()); }
   Decoder WithoutRetries() const { return Open(relay_->address(), 0); }
 
+  void ForEachRelease(const std::function<void()>& test) {
+    for (const bool first_release : {false, true}) {
+      SCOPED_TRACE(first_release ? "the first release" : "the current server");
+      relay_->imitates_first_release = first_release;
+      late_.clear();
+      test();
+    }
+  }
+
   void LoseReply(const char* method, int skipped = 0) {
     const auto lose = [](const Relay::Delivery& deliver) {
       EXPECT_EQ(deliver(), absl::OkStatus());
@@ -32,11 +41,12 @@ class Relayed : public Decoding {
   }
 
   // The call fails for its caller, and waits in `late_` to be delivered.
-  void Delay(const char* method) {
-    relay_->Inject(method, [this](const Relay::Delivery& deliver) {
+  void Delay(const char* method, int skipped = 0) {
+    const auto delay = [this](const Relay::Delivery& deliver) {
       late_.push_back(deliver);
       return absl::DeadlineExceededError("the call is delayed");
-    });
+    };
+    relay_->Inject(method, delay, skipped);
   }
 
   // The server is killed with SIGKILL when it has run the call. The test's own thread starts the

@@ -211,6 +211,23 @@ assert 0 < r["checked_error"] <= 0.006, r
   }
 }
 
+TEST_F(TransportTest, BenchKeepsCallsInFlightOrGoesThroughADecoder) {
+  const auto rows_read = [&] { return server_->Metric("mla_rows_read_total").value(); };
+  const auto bench = [&](std::vector<std::string> words) {
+    words.insert(words.begin(), {"bench", "--batch=2", "--kv-len=63", "--warmup-calls=1"});
+    const double before = rows_read();
+    const Outcome outcome = Finish(Spawn(Command(server_->address(), words)));
+    return outcome.exit_code == 0 ? absl::StrCat((rows_read() - before) / 2) : outcome.err;
+  };
+  // The rows that a sequence of each batch is read for: in the check, the warm-up and the timing.
+  EXPECT_EQ(bench({"--transport=shm", "--in-flight=2", "--tokens=2"}),
+            absl::StrCat(63 + 2 * 3 * (63 + 64 + 65)));
+  EXPECT_EQ(bench({"--transport=shm", "--connections=1", "--tokens=2"}),
+            absl::StrCat(63 + 3 * (63 + 64 + 65)));
+  EXPECT_EQ(bench({"--connections=4", "--calls=3", "--listed-rows=9"}), absl::StrCat(5 * 9));
+  EXPECT_THAT(bench({"--in-flight=2"}), testing::HasSubstr("needs --transport=shm"));
+}
+
 TEST_F(TransportTest, BenchListsRowsOverEachTransport) {
   const auto rows_read = [&] { return server_->Metric("mla_rows_read_total").value(); };
   for (const std::string transport : {"unary", "stream", "shm"}) {

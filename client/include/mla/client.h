@@ -40,7 +40,7 @@ class Client {
 
   // What the server advertised to Connect. Larger messages are refused without being sent.
   const v1::Limits& limits() const;
-  // As of the last GetInfo. A decode that needs a missing feature is refused without being sent.
+  // As of the last GetInfo. A call that needs a missing feature is refused without being sent.
   bool Supports(v1::Feature feature) const;
   // How often to renew a paused sequence: a quarter of the server's idle lease. Zero if it has
   // none.
@@ -107,6 +107,23 @@ class Client {
       const CallOptions& options = {}) const;
   absl::StatusOr<v1::DecodeResponse> Decode(const std::shared_ptr<const v1::DecodeRequest>& request,
                                             const CallOptions& options = {}) const;
+
+  // These six need FEATURE_BATCH_CALLS. All but ReleaseSequences are all or nothing.
+  absl::Status CreateSequences(const v1::CreateSequencesRequest& request,
+                               const CallOptions& options = {}) const;
+  absl::Status ForkSequences(const v1::ForkSequencesRequest& request,
+                             const CallOptions& options = {}) const;
+  absl::Status TruncateSequences(const v1::TruncateSequencesRequest& request,
+                                 const CallOptions& options = {}) const;
+  absl::StatusOr<v1::ReleaseSequencesResponse> ReleaseSequences(
+      const v1::ReleaseSequencesRequest& request, const CallOptions& options = {}) const;
+  absl::StatusOr<v1::WriteKvBatchResponse> WriteKvBatch(const v1::WriteKvBatchRequest& request,
+                                                        const CallOptions& options = {}) const;
+  absl::StatusOr<v1::ReadKvBatchResponse> ReadKvBatch(const v1::ReadKvBatchRequest& request,
+                                                      const CallOptions& options = {}) const;
+  // Needs FEATURE_KEEP_PATHS. All or nothing.
+  absl::Status KeepPaths(const v1::KeepPathsRequest& request,
+                         const CallOptions& options = {}) const;
 
   // Does not wait: if the stream cannot be opened, its first call says so.
   DecodeStream OpenStream() const;

@@ -4,7 +4,9 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -21,24 +23,34 @@ struct DecoderOptions {
   // How long after its first failure a call is still tried again. 0: never. CallOptions::timeout
   // is the deadline of each attempt.
   std::chrono::milliseconds retry_time{30'000};
-  // Of the rows in each call of a prefill: enough to hide the round trip.
+  // Of the rows in each call of a prefill, a Write or a Read: enough to hide the round trip.
   size_t chunk_bytes = 2 << 20;
   // What becomes of a call's sequences when the retries end, and the server is silent on a fresh
   // connection too. true: they are lost. false: the call is kUnreachable, and a later one goes on.
   bool give_up = false;
+  // An inline decode of 4 MiB or more goes in pieces over up to this many connections at once, each
+  // with a thread. They are opened when first needed. From 1, which turns that off, to 16.
+  int connections = 4;
 };
 
 // Serves one server's sequences. Any number of threads may call at once, each with sequences of its
 // own. Copies share everything. KindOf says what an error asks for.
+//
+// The calls that take many sequences send as few requests as they can, and work on a server without
+// FEATURE_BATCH_CALLS too. Given none, they do nothing. A mistake in any item changes no sequence.
 class Decoder {
  public:
   struct Item {
     TrackedSequence* sequence = nullptr;
+    // Any number. An item with none has no results, and can have no new rows.
     uint32_t query_tokens = 1;
-    uint32_t new_rows = 0;  // How many of the batch's are appended to it first.
-    // At most one of these two, as in v1::DecodeItem. Without either, the tokens are causal.
+    // How many of the batch's are appended to it first. For a reader, how many its writer appends.
+    uint32_t new_rows = 0;
+    // At most one of these three, as in v1::DecodeItem. Without any, the tokens are causal.
     std::vector<uint32_t> visible_rows;
     uint32_t listed_rows = 0;
+    // A tree that is not a chain needs FEATURE_DRAFT_TREES, and new rows.
+    std::vector<int32_t> parents = {};
   };
 
   // One layer of a batch, as in v1::DecodeRequest.
@@ -48,12 +60,38 @@ class Decoder {
     float softmax_scale = 0;
     std::vector<Item> items;
     TensorRef query;
-    TensorRef new_rows;
+    TensorRef new_rows;  // Not read in a batch of readers.
     std::span<const int32_t> listed_rows;
     v1::Precision precision = v1::PRECISION_UNSPECIFIED;
     bool return_lse = false;
     bool return_times = false;
     v1::DType output_dtype = v1::DTYPE_UNSPECIFIED;  // F32 for results that will be merged.
+    // Empty, or where to put the output in place of the reply, which saves an allocation. It has
+    // exactly the output's size and overlaps no input. A failed call may have written to it.
+    std::span<std::byte> output_to = {};
+  };
+
+  struct Prefix {
+    TrackedSequence* sequence = nullptr;
+    std::optional<uint32_t> length = {};  // Of every layer. Unset: all that each holds.
+  };
+  struct Append {
+    TrackedSequence* sequence = nullptr;
+    uint32_t count = 0;  // Of its rows in each layer.
+  };
+  struct Range {
+    TrackedSequence* sequence = nullptr;
+    uint32_t position = 0;
+    uint32_t count = 0;
+  };
+  struct Cut {
+    TrackedSequence* sequence = nullptr;
+    std::vector<uint32_t> lengths = {};  // One for all layers, or one for each.
+  };
+  struct Path {
+    TrackedSequence* sequence = nullptr;
+    uint32_t position = 0;              // Of the tree's first token.
+    std::vector<uint32_t> tokens = {};  // The accepted ones' numbers in the tree, from the root.
   };
 
   // Fails at once if the server does not offer the transport.
@@ -63,22 +101,73 @@ class Decoder {
   absl::StatusOr<TrackedSequence> Create(const std::string& name = "sequence",
                                          const CallOptions& options = {}) const;
 
+  // `count` of them. All or nothing.
+  absl::StatusOr<std::vector<TrackedSequence>> CreateMany(size_t count,
+                                                          const std::string& name = "sequence",
+                                                          const CallOptions& options = {}) const;
+  // A fork for each item, as by TrackedSequence::Fork. A parent may be repeated. All or nothing.
+  absl::StatusOr<std::vector<TrackedSequence>> Fork(const std::vector<Prefix>& parents,
+                                                    const CallOptions& options = {}) const;
+  // As TrackedSequence::Release. Not all or nothing: every object is finished, and what the server
+  // has not freed is released later.
+  absl::Status Release(const std::vector<TrackedSequence*>& sequences,
+                       const CallOptions& options = {}) const;
+
   // Takes over a sequence that another caller made, with the rows that the server holds. From then
   // on the server refuses that caller, whose handle becomes taken_over(). kSequenceLost if there is
   // no such sequence. A failure releases nothing.
   absl::StatusOr<TrackedSequence> Attach(const std::string& id,
                                          const CallOptions& options = {}) const;
 
+  // A read-only handle on another caller's sequence, from its TrackedSequence::Share(). It sends
+  // nothing, and needs FEATURE_READERS.
+  //
+  // Give it every Decode, Truncate and Keep that the writer makes. It only counts their rows, and
+  // its decodes wait for the writer's: ERROR_REASON_ROWS_NOT_WRITTEN if they miss the timeout, and
+  // ERROR_REASON_ROWS_REPLACED if they were rolled back. After any other change to the sequence, a
+  // Step that fails on either side included, open a new one. It releases nothing.
+  absl::StatusOr<TrackedSequence> Reader(const std::string& share) const;
+
   // Starts the idle leases of all its sequences anew. If some are paused, call it at each
   // Client::renewal_interval().
   absl::Status RenewLeases(const CallOptions& options = {}) const;
 
+  // Appends `rows` [layers, sum of count, 576] to `layers`, or to all if there are none. All or
+  // nothing: a failure leaves every length as it was.
+  absl::Status Write(const std::vector<Append>& items, const TensorRef& rows,
+                     const std::vector<uint32_t>& layers = {},
+                     const CallOptions& options = {}) const;
+  // The rows exactly as stored, in the order that Write takes. All or nothing.
+  absl::StatusOr<v1::Tensor> Read(const std::vector<Range>& items,
+                                  const std::vector<uint32_t>& layers = {},
+                                  const CallOptions& options = {}) const;
+
+  // Cuts every longer layer. All the cuts hold even if the call fails: only pages are freed later.
+  absl::Status Truncate(const std::vector<Cut>& cuts, const CallOptions& options = {}) const;
+  // Moves each path's rows to the start of its tree and drops the rest, in `layers` or in all. A
+  // layer that holds only part of the tree, or none, keeps as much of the path as it holds. Rows
+  // that must move need FEATURE_KEEP_PATHS.
+  //
+  // All or nothing. If no answer comes, the layers end where the trees begin, until the same call
+  // succeeds. If no row must move, it is a Truncate.
+  absl::Status Keep(const std::vector<Path>& paths, const std::vector<uint32_t>& layers = {},
+                    const CallOptions& options = {}) const;
+  // Returns what `work` does. If that fails or throws, each layer that has grown goes back to its
+  // own length from before, so a layer that is behind or unused harms no other. The objects must
+  // stay where they are until then.
+  absl::Status Step(const std::vector<TrackedSequence*>& sequences,
+                    const std::function<absl::Status()>& work) const;
+
   // The results are in the reply itself, whatever the transport. A failure advances no sequence, so
   // the same batch, or a part of it, can be sent again.
+  //
+  // What exceeds a message or a limit of the server goes in several calls, whose times are summed.
   absl::StatusOr<v1::DecodeResponse> Decode(const Batch& batch,
                                             const CallOptions& options = {}) const;
 
  private:
+  friend class TrackedSequence;
+
   explicit Decoder(std::shared_ptr<DecoderCore> core) : core_(std::move(core)) {}
 
   std::shared_ptr<DecoderCore> core_;

@@ -14,7 +14,7 @@ enum class FailureKind {
   kSequenceLost,  // LostSequences says which. Prefill again those that are not taken_over().
   kCacheFull,     // Release or truncate sequences, then call again.
   kDraining,      // Put new sequences on another server. The old ones are still served.
-  kOverloaded,    // Call again later, or send less.
+  kOverloaded,    // Call again later, or send less. Also a reader whose rows are late.
   kUnreachable,   // No answer came. Call again: that tells whether the sequences survived.
   kAccessDenied,  // Correct the token.
   kStopped,       // By the caller's own stop token.

@@ -34,6 +34,12 @@ class TrackedSequence {
   bool lost() const;
   // Whether it is lost to another caller, who has attached to it or written to it.
   bool taken_over() const;
+  // Whether it is from Decoder::Reader.
+  bool is_reader() const { return record_.is_reader; }
+
+  // A short text from which Decoder::Reader makes a read-only handle, in any process. Take it
+  // between steps.
+  absl::StatusOr<std::string> Share() const;
 
   // Appends `rows` [n, 576] to a layer, a chunk at a time. A failure leaves its length as it was.
   absl::Status Prefill(uint32_t layer, const TensorRef& rows, const CallOptions& options = {});
@@ -62,25 +68,41 @@ class TrackedSequence {
     size_t rows = 0;
     size_t arrived = 0;  // The server holds these after the layer's length.
   };
+  struct UnconfirmedKeep {  // A Decoder::Keep that got no answer.
+    uint64_t revision = 0;
+    uint32_t position = 0;
+    std::vector<uint32_t> tokens;
+    std::vector<uint32_t> layers;
+    std::vector<uint32_t> lengths;  // That it leaves.
+  };
   struct Record {
     std::string name;
     std::string id;
     std::vector<uint32_t> lengths;
     std::vector<Unfinished> unfinished;  // By layer.
-    uint64_t revision = 0;               // The last that was sent.
+    uint64_t revision = 0;               // Of the last change.
+    uint32_t epoch = 0;                  // Counts rollbacks, for readers.
+    // These two matter only while `revision` is still theirs.
+    uint64_t failed_cut_revision = 0;
+    std::optional<UnconfirmedKeep> unconfirmed_keep;
+    bool is_reader = false;
+    bool needs_release = false;  // The server may hold it for us.
+    bool knows_server = false;   // The server's features were read after it was made.
   };
 
-  // Sends nothing.
-  TrackedSequence(std::shared_ptr<DecoderCore> core, const std::string& name,
-                  const std::string& id);
+  // These two send nothing. An `owner` of 0 means a random one.
+  TrackedSequence(std::shared_ptr<DecoderCore> core, const std::string& name, const std::string& id,
+                  uint64_t owner = 0);
+  static absl::StatusOr<TrackedSequence> ReaderOf(std::shared_ptr<DecoderCore> core,
+                                                  const std::string& share);
 
   // `name`, a dash and 32 random digits.
   static std::string NewId(const std::string& name);
 
   uint64_t owner() const;
+  bool is_ours_to_release() const { return record_.needs_release && !taken_over(); }
   // Makes the server's sequence ours, and records its lengths.
   absl::Status TakeOver(const CallOptions& options);
-  absl::Status SendTruncate(uint32_t length, const CallOptions& options);
   absl::Status CheckOpen() const;
   // How many `rows` there are, if they are well formed and the layer can take them.
   absl::StatusOr<size_t> CountRows(uint32_t layer, const TensorRef& rows) const;

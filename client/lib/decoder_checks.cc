@@ -1,0 +1,74 @@
+// DecoderCore's checks of a caller's arguments.
+#include <algorithm>
+#include <numeric>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "decoder_core.h"
+#include "failures.h"
+
+namespace mla {
+
+absl::Status DecoderCore::CheckIsOurs(const TrackedSequence* sequence) const {
+  if (sequence != nullptr && sequence->core_.get() == this) return absl::OkStatus();
+  if (sequence != nullptr && sequence->is_reader() && !sequence->core_) {
+    return sequence->CheckOpen();
+  }
+  return absl::InvalidArgumentError("sequence is null, released or of another Decoder");
+}
+
+absl::Status DecoderCore::CheckDistinct(Sequences sequences) {
+  std::vector sorted(sequences.begin(), sequences.end());
+  std::ranges::sort(sorted);
+  const auto twice = std::ranges::adjacent_find(sorted);
+  if (twice == sorted.end()) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("sequence \"", absl::CEscape((*twice)->id()), "\" appears twice"));
+}
+
+absl::Status DecoderCore::CheckNoneIsLost(Sequences sequences) {
+  std::vector<std::string> lost;
+  bool taken_over = false;
+  for (const TrackedSequence* sequence : sequences) {
+    if (!sequence->lost() || std::ranges::count(lost, sequence->id()) > 0) continue;
+    if (lost.empty()) taken_over = sequence->taken_over();
+    lost.push_back(sequence->id());
+  }
+  return lost.empty() ? absl::OkStatus() : SequencesLostError(lost, taken_over);
+}
+
+absl::Status DecoderCore::CheckNotReader(const TrackedSequence& sequence) {
+  if (!sequence.is_reader()) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      "sequence is a reader, which takes only Decode, Truncate, Keep, Step and Release");
+}
+
+absl::Status DecoderCore::CheckLayer(uint32_t layer) const {
+  return CheckRange("layer", layer, 0, layers - 1, "the server's layers");
+}
+
+absl::Status DecoderCore::CheckRoom(const TrackedSequence& sequence, uint32_t layer,
+                                    size_t rows) const {
+  return CheckRange("the length with the new rows",
+                    static_cast<int64_t>(sequence.lengths()[layer] + rows), 0,
+                    client.limits().max_sequence_tokens(), "max_sequence_tokens");
+}
+
+absl::StatusOr<std::vector<uint32_t>> DecoderCore::ChooseLayers(
+    std::vector<uint32_t> chosen) const {
+  std::vector<bool> seen(layers);
+  for (const uint32_t layer : chosen) {
+    MLA_RETURN_IF_ERROR(CheckLayer(layer));
+    if (seen[layer]) {
+      return absl::InvalidArgumentError(absl::StrCat("layers has ", layer, " twice"));
+    }
+    seen[layer] = true;
+  }
+  if (chosen.empty()) {
+    chosen.resize(layers);
+    std::iota(chosen.begin(), chosen.end(), 0);
+  }
+  return chosen;
+}
+
+}  // namespace mla

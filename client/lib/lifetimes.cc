@@ -1,0 +1,141 @@
+// The calls of a Decoder that begin and end sequences.
+#include <algorithm>
+
+#include "connection.h"
+#include "decoder_core.h"
+#include "failures.h"
+#include "forks.h"
+#include "kernels/base/status_macros.h"
+#include "mla/decoder.h"
+
+namespace mla {
+namespace {
+
+constexpr int64_t kMaxNameBytes = 256 - 33;  // An id's limit, less what is added to the name.
+
+absl::Status SendCreates(const Client& client, std::span<const TrackedSequence> sequences,
+                         const CallOptions& options) {
+  v1::CreateSequencesRequest request;
+  for (const TrackedSequence& sequence : sequences) {
+    DecoderCore::Name(*request.add_items(), sequence);
+  }
+  return sequences.size() == 1 ? client.CreateSequence(request.items(0), options)
+                               : client.CreateSequences(request, options);
+}
+
+// The length to ask the server for, if one suits every layer.
+std::optional<uint32_t> SharedLength(const Decoder::Prefix& prefix) {
+  const auto [shortest, longest] = std::ranges::minmax(prefix.sequence->lengths());
+  if (!prefix.length && shortest == longest) return longest;  // It then shares no unrecorded row.
+  return prefix.length;
+}
+
+absl::Status SendForks(const Client& client, std::span<const Decoder::Prefix> parents,
+                       std::span<const TrackedSequence> forks, const CallOptions& options) {
+  v1::ForkSequencesRequest request;
+  for (size_t i = 0; i < forks.size(); ++i) {
+    v1::ForkSequenceRequest& item = *request.add_items();
+    DecoderCore::Name(item, forks[i]);
+    item.set_parent_id(parents[i].sequence->id());
+    item.set_parent_owner(DecoderCore::OwnerOf(*parents[i].sequence));
+    if (const auto length = SharedLength(parents[i])) item.set_length(*length);
+  }
+  return forks.size() == 1 ? client.ForkSequence(request.items(0), options)
+                           : client.ForkSequences(request, options);
+}
+
+}  // namespace
+
+absl::StatusOr<TrackedSequence> Decoder::Create(const std::string& name,
+                                                const CallOptions& options) const {
+  MLA_ASSIGN_OR_RETURN(std::vector<TrackedSequence> created, CreateMany(1, name, options));
+  return std::move(created[0]);
+}
+
+absl::StatusOr<std::vector<TrackedSequence>> Decoder::CreateMany(size_t count,
+                                                                 const std::string& name,
+                                                                 const CallOptions& options) const {
+  MLA_RETURN_IF_ERROR(
+      CheckRange("the size of name", std::ssize(name), 0, kMaxNameBytes, "in bytes"));
+  MLA_RETURN_IF_ERROR(CheckRange("count", static_cast<int64_t>(count), 0,
+                                 core_->client.limits().max_sequences(), "max_sequences"));
+  // If a call fails, their destructors release what the server may have made.
+  std::vector<TrackedSequence> created;
+  while (created.size() < count) created.push_back({core_, name, TrackedSequence::NewId(name)});
+  MLA_RETURN_IF_ERROR(core_->InGroups(count, options, [&](size_t first, size_t size) {
+    const std::span group = std::span(created).subspan(first, size);
+    return core_->RunCreation(group, {}, options,
+                              [&] { return SendCreates(core_->client, group, options); });
+  }));
+  return created;
+}
+
+absl::StatusOr<std::vector<TrackedSequence>> Decoder::Fork(const std::vector<Prefix>& parents,
+                                                           const CallOptions& options) const {
+  MLA_ASSIGN_OR_RETURN(const auto sequences, core_->Gather(parents, [](const Prefix& prefix) {
+    MLA_RETURN_IF_ERROR(DecoderCore::CheckNotReader(*prefix.sequence));
+    return CheckRange("length", prefix.length.value_or(0), 0,
+                      std::ranges::min(prefix.sequence->lengths()), "the shortest layer");
+  }));
+  // If a call fails, their destructors release what the server may have made.
+  std::vector<TrackedSequence> forks;
+  for (const auto& [parent, length] : parents) {
+    const std::string& name = parent->record_.name;
+    forks.push_back({core_, name, TrackedSequence::NewId(name)});
+    forks.back().record_.lengths = length ? std::vector(core_->layers, *length) : parent->lengths();
+  }
+  MLA_RETURN_IF_ERROR(core_->InGroups(forks.size(), options, [&](size_t first, size_t size) {
+    const std::span group = std::span(forks).subspan(first, size);
+    return core_->RunCreation(group, std::span(sequences).subspan(first, size), options, [&] {
+      return SendForks(core_->client, std::span(parents).subspan(first, size), group, options);
+    });
+  }));
+  return forks;
+}
+
+absl::StatusOr<TrackedSequence> Decoder::Attach(const std::string& id,
+                                                const CallOptions& options) const {
+  // Its forks are named after it, if there is room.
+  TrackedSequence sequence(core_, std::ssize(id) <= kMaxNameBytes ? id : "sequence", id);
+  if (absl::Status outcome = sequence.TakeOver(options); !outcome.ok()) {
+    sequence.Detach();
+    return outcome;
+  }
+  return sequence;
+}
+
+absl::StatusOr<TrackedSequence> Decoder::Reader(const std::string& share) const {
+  MLA_RETURN_IF_ERROR(CheckNotForked());
+  MLA_RETURN_IF_ERROR(
+      ClientConnection::Of(core_->client).Require(v1::FEATURE_READERS, "a reader was asked for"));
+  return TrackedSequence::ReaderOf(core_, share);
+}
+
+absl::Status Decoder::Release(const std::vector<TrackedSequence*>& sequences,
+                              const CallOptions& options) const {
+  for (const TrackedSequence* sequence : sequences) {
+    if (sequence == nullptr || (sequence->core_ && sequence->core_ != core_)) {
+      return absl::InvalidArgumentError("a sequence is null or of another Decoder");
+    }
+  }
+  std::vector<OwedReleases::Release> releases;
+  for (TrackedSequence* sequence : sequences) {
+    if (sequence->core_ && sequence->is_ours_to_release()) {
+      releases.push_back(DecoderCore::ReleaseOf(*sequence));
+    }
+    sequence->Detach();
+  }
+  MLA_RETURN_IF_ERROR(CheckNotForked());
+  absl::Status outcome = core_->InGroups(releases.size(), options, [&](size_t first, size_t size) {
+    return core_->Run({}, options, [&] {
+      return core_->releases.Send(std::span(releases).subspan(first, size), options);
+    });
+  });
+  if (!outcome.ok()) {
+    for (const OwedReleases::Release& release : releases) core_->releases.Add(release);
+    core_->releases.SendDue(DecoderCore::Clock::now());
+  }
+  return outcome;
+}
+
+}  // namespace mla

@@ -1,0 +1,198 @@
+// The calls of a Decoder that drop rows.
+//
+// Each raises its sequences' epochs by exactly one, whether or not it drops a row. So a reader that
+// is given the same calls counts as its writer does.
+#include <algorithm>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "decoder_core.h"
+#include "failures.h"
+#include "kernels/base/status_macros.h"
+#include "mla/decoder.h"
+
+namespace mla {
+namespace {
+
+using Record = DecoderCore::Record;
+
+// `lengths` has one for all layers, or one for each. Returns whether a row was dropped.
+bool CutRecord(Record& record, std::span<const uint32_t> lengths) {
+  bool dropped = false;
+  for (size_t layer = 0; layer < record.lengths.size(); ++layer) {
+    const uint32_t length = lengths[layer % lengths.size()];
+    dropped = dropped || length < record.lengths[layer];
+    record.lengths[layer] = std::min(record.lengths[layer], length);
+    record.unfinished[layer] = {};
+  }
+  ++record.revision;
+  return dropped;
+}
+
+std::vector<TrackedSequence*> Writers(std::vector<TrackedSequence*> sequences) {
+  std::erase_if(sequences, [](const TrackedSequence* sequence) { return sequence->is_reader(); });
+  return sequences;
+}
+
+// Whether this repeats a Keep that got no answer, with no change to the sequence in between.
+bool RepeatsKeep(const Decoder::Path& path, const std::vector<uint32_t>& layers) {
+  const Record& record = DecoderCore::RecordOf(*path.sequence);
+  const auto& earlier = record.unconfirmed_keep;
+  return earlier && earlier->revision == record.revision && earlier->position == path.position &&
+         earlier->tokens == path.tokens && earlier->layers == layers;
+}
+
+// The lengths that keeping `path` leaves.
+std::vector<uint32_t> KeptLengths(const Decoder::Path& path, const std::vector<uint32_t>& layers) {
+  if (RepeatsKeep(path, layers)) {
+    return DecoderCore::RecordOf(*path.sequence).unconfirmed_keep->lengths;
+  }
+  std::vector<uint32_t> lengths = path.sequence->lengths();
+  for (const uint32_t layer : layers) {
+    if (lengths[layer] <= path.position) continue;
+    const auto end = std::ranges::lower_bound(path.tokens, lengths[layer] - path.position);
+    lengths[layer] = path.position + (end - path.tokens.begin());
+  }
+  return lengths;
+}
+
+absl::Status CheckPath(const Decoder::Path& path, const std::vector<uint32_t>& layers) {
+  if (std::ranges::adjacent_find(path.tokens, std::greater_equal()) != path.tokens.end()) {
+    return absl::InvalidArgumentError("tokens must rise, as they do from a tree's root");
+  }
+  if (RepeatsKeep(path, layers)) return absl::OkStatus();
+  int64_t longest = 0;
+  for (const uint32_t layer : layers) {
+    longest = std::max<int64_t>(longest, path.sequence->lengths()[layer]);
+  }
+  MLA_RETURN_IF_ERROR(CheckRange("position", path.position, 0, longest, "the longest layer"));
+  if (path.tokens.empty()) return absl::OkStatus();
+  return CheckRange("tokens' last", path.tokens.back(), 0, longest - path.position - 1,
+                    "the rows after position");
+}
+
+// Whether its tokens are the tree's first, so that no row has to move.
+bool IsInPlace(const Decoder::Path& path) {
+  return path.tokens.empty() || path.tokens.back() + 1 == path.tokens.size();
+}
+
+}  // namespace
+
+absl::Status Decoder::Truncate(const std::vector<Cut>& cuts, const CallOptions& options) const {
+  MLA_ASSIGN_OR_RETURN(const auto sequences, core_->Gather(cuts, [&](const Cut& cut) {
+    if (cut.lengths.size() == 1 || cut.lengths.size() == core_->layers) return absl::OkStatus();
+    return absl::InvalidArgumentError(absl::StrCat("lengths has ", cut.lengths.size(),
+                                                   " entries, expected 1 or ", core_->layers));
+  }));
+  MLA_RETURN_IF_ERROR(DecoderCore::CheckDistinct(sequences));
+  // Before the calls, which may take effect though they fail.
+  for (const Cut& cut : cuts) {
+    Record& record = cut.sequence->record_;
+    const bool follows_failure = record.failed_cut_revision == record.revision;
+    // Readers are not given the repeat of a call that failed, so it does not count.
+    if (CutRecord(record, cut.lengths) || !follows_failure) ++record.epoch;
+  }
+  const std::vector<TrackedSequence*> writers = Writers(sequences);
+  absl::Status outcome = core_->InGroups(writers.size(), options, [&](size_t first, size_t size) {
+    const DecoderCore::Sequences group = std::span(writers).subspan(first, size);
+    return core_->Run(group, options, [&] { return core_->SendLengths(group, options); });
+  });
+  if (outcome.ok()) return outcome;
+  for (TrackedSequence* writer : writers) {
+    writer->record_.failed_cut_revision = writer->record_.revision;
+  }
+  return outcome;
+}
+
+absl::Status Decoder::Step(const std::vector<TrackedSequence*>& sequences,
+                           const std::function<absl::Status()>& work) const {
+  std::vector<Cut> entry;
+  entry.reserve(sequences.size());
+  for (TrackedSequence* sequence : sequences) entry.push_back({sequence});
+  MLA_RETURN_IF_ERROR(core_->Gather(entry, [](const Cut&) { return absl::OkStatus(); }).status());
+  MLA_RETURN_IF_ERROR(DecoderCore::CheckDistinct(sequences));
+  std::vector<std::string> ids;
+  for (Cut& cut : entry) {
+    cut.lengths = cut.sequence->lengths();
+    ids.push_back(cut.sequence->id());
+  }
+  absl::Cleanup undo = [&] {
+    std::vector<TrackedSequence*> undone;
+    for (size_t i = 0; i < entry.size(); ++i) {
+      TrackedSequence& sequence = *entry[i].sequence;
+      if (sequence.core_ != core_ || sequence.id() != ids[i]) continue;  // The work replaced it.
+      CutRecord(sequence.record_, entry[i].lengths);
+      ++sequence.record_.epoch;
+      // A reader cannot tell whether its writer's step failed too, and so which epoch is next.
+      if (sequence.is_reader()) {
+        sequence.Detach();
+      } else {
+        undone.push_back(&sequence);
+      }
+    }
+    core_->FreeUnrecordedRows(undone);
+  };
+  absl::Status outcome = work();
+  if (outcome.ok()) std::move(undo).Cancel();
+  return outcome;
+}
+
+absl::Status Decoder::Keep(const std::vector<Path>& paths, const std::vector<uint32_t>& layers,
+                           const CallOptions& options) const {
+  MLA_ASSIGN_OR_RETURN(const std::vector<uint32_t> chosen, core_->ChooseLayers(layers));
+  MLA_RETURN_IF_ERROR(CheckRange("the number of paths", std::ssize(paths), 0,
+                                 core_->client.limits().max_items(), "max_items"));
+  MLA_ASSIGN_OR_RETURN(const auto sequences, core_->Gather(paths, [&](const Path& path) {
+    return CheckPath(path, chosen);
+  }));
+  MLA_RETURN_IF_ERROR(DecoderCore::CheckDistinct(sequences));
+  std::vector<Cut> kept;
+  kept.reserve(paths.size());
+  for (const Path& path : paths) kept.push_back({path.sequence, KeptLengths(path, chosen)});
+  const auto is_only_a_cut = [&](const Path& path) {
+    return IsInPlace(path) && !RepeatsKeep(path, chosen);
+  };
+  if (std::ranges::all_of(paths, is_only_a_cut)) return Truncate(kept, options);
+
+  v1::KeepPathsRequest request;
+  request.mutable_layers()->Add(chosen.begin(), chosen.end());
+  std::vector<uint32_t> epochs;
+  for (const Path& path : paths) {
+    Record& record = path.sequence->record_;
+    // The server tells a repeat by its revision, and does not move the rows twice.
+    const uint32_t increment = RepeatsKeep(path, chosen) ? 0 : 1;
+    record.revision += increment;
+    epochs.push_back(record.epoch + increment);
+    if (record.is_reader) continue;
+    v1::KeepPathItem& item = *request.add_items();
+    DecoderCore::Stamp(item, *path.sequence);
+    item.set_epoch(epochs.back());
+    item.set_position(path.position);
+    item.mutable_path()->Add(path.tokens.begin(), path.tokens.end());
+  }
+  bool may_have_moved = false;
+  absl::Status result = core_->Run(Writers(sequences), options, [&] {
+    if (request.items().empty()) return absl::OkStatus();
+    absl::Status outcome = core_->client.KeepPaths(request, options);
+    may_have_moved = may_have_moved || !WasRefused(outcome);
+    return outcome;
+  });
+  if (!result.ok() && !may_have_moved) return result;
+
+  for (size_t i = 0; i < paths.size(); ++i) {
+    const auto& [sequence, position, tokens] = paths[i];
+    Record& record = sequence->record_;
+    record.epoch = epochs[i];
+    record.lengths = kept[i].lengths;
+    record.unconfirmed_keep.reset();
+    for (const uint32_t layer : chosen) record.unfinished[layer] = {};
+    if (result.ok()) continue;
+    record.unconfirmed_keep = {record.revision, position, tokens, chosen, record.lengths};
+    for (const uint32_t layer : chosen) {
+      record.lengths[layer] = std::min(record.lengths[layer], position);
+    }
+  }
+  return result;
+}
+
+}  // namespace mla

@@ -1,0 +1,157 @@
+// The calls of a Decoder that write and read rows of many sequences and layers.
+#include <algorithm>
+#include <numeric>
+
+#include "decoder_core.h"
+#include "failures.h"
+#include "kernels/base/status_macros.h"
+#include "mla/decoder.h"
+#include "pieces.h"
+#include "vectors.h"
+
+namespace mla {
+namespace {
+
+template <typename Item>
+std::vector<uint32_t> CountsOf(const std::vector<Item>& items) {
+  std::vector<uint32_t> counts(items.size());
+  std::ranges::transform(items, counts.begin(), &Item::count);
+  return counts;
+}
+
+// A request for the piece's layers, with no items yet.
+template <typename Request>
+Request ForLayersOf(const RowPiece& piece, std::span<const uint32_t> layers) {
+  Request request;
+  for (const uint32_t layer : layers.subspan(piece.first_layer, piece.layers)) {
+    request.add_layers(layer);
+  }
+  return request;
+}
+
+bool IsSingle(const RowPiece& piece) { return piece.layers == 1 && piece.parts.size() == 1; }
+
+absl::Status WritePiece(DecoderCore& core, const std::vector<Decoder::Append>& items,
+                        std::span<const uint32_t> layers, const RowPiece& piece,
+                        const TensorRef& rows, const CallOptions& options) {
+  const uint32_t layer = layers[piece.first_layer];
+  auto request = ForLayersOf<v1::WriteKvBatchRequest>(piece, layers);
+  std::vector<TrackedSequence*> sequences;
+  for (const ItemPart& part : piece.parts) {
+    TrackedSequence& sequence = *sequences.emplace_back(items[part.item].sequence);
+    const uint32_t position = sequence.lengths()[layer] + part.first;
+    if (IsSingle(piece)) return core.WriteRows(sequence, layer, position, rows, options);
+    ++DecoderCore::RecordOf(sequence).revision;
+    v1::WriteKvItem& item = *request.add_items();
+    DecoderCore::Stamp(item, sequence);
+    item.set_position(position);
+    item.set_count(part.count);
+  }
+  return core.RunWrite(sequences, request, rows, options);
+}
+
+absl::StatusOr<v1::Tensor> ReadPiece(DecoderCore& core, const std::vector<Decoder::Range>& items,
+                                     std::span<const uint32_t> layers, const RowPiece& piece,
+                                     const CallOptions& options) {
+  auto request = ForLayersOf<v1::ReadKvBatchRequest>(piece, layers);
+  v1::ReadKvRequest single;
+  single.set_layer(request.layers(0));
+  std::vector<TrackedSequence*> sequences;
+  for (const ItemPart& part : piece.parts) {
+    const Decoder::Range& range = items[part.item];
+    sequences.push_back(range.sequence);
+    const auto describe = [&](auto& item) {
+      DecoderCore::Name(item, *range.sequence);
+      item.set_position(range.position + part.first);
+      item.set_count(part.count);
+    };
+    IsSingle(piece) ? describe(single) : describe(*request.add_items());
+  }
+  v1::Tensor rows;
+  const auto take = [&](auto response) {
+    if (response.ok()) rows = std::move(*response->mutable_rows());
+    return response.status();
+  };
+  MLA_RETURN_IF_ERROR(core.Run(sequences, options, [&] {
+    return IsSingle(piece) ? take(core.client.ReadKv(single, options))
+                           : take(core.client.ReadKvBatch(request, options));
+  }));
+  return rows;
+}
+
+}  // namespace
+
+absl::Status Decoder::Write(const std::vector<Append>& items, const TensorRef& rows,
+                            const std::vector<uint32_t>& layers, const CallOptions& options) const {
+  MLA_ASSIGN_OR_RETURN(const std::vector<uint32_t> chosen, core_->ChooseLayers(layers));
+  MLA_ASSIGN_OR_RETURN(const auto sequences, core_->Gather(items, [&](const Append& item) {
+    for (const uint32_t layer : chosen) {
+      MLA_RETURN_IF_ERROR(core_->CheckRoom(*item.sequence, layer, item.count));
+    }
+    return DecoderCore::CheckNotReader(*item.sequence);
+  }));
+  MLA_RETURN_IF_ERROR(DecoderCore::CheckDistinct(sequences));
+  const std::vector<uint32_t> counts = CountsOf(items);
+  MLA_RETURN_IF_ERROR(CheckVectors(
+      "rows", rows, chosen.size() * std::accumulate(counts.begin(), counts.end(), size_t{0})));
+  MLA_RETURN_IF_ERROR(DecoderCore::CheckNoneIsLost(sequences));
+  for (TrackedSequence* sequence : sequences) {
+    for (const uint32_t layer : chosen) sequence->record_.unfinished[layer] = {};
+  }
+
+  absl::Status outcome = core_->WithBatchCalls(options, [&](size_t max_items) {
+    const auto has_same_positions = [&](size_t later) {
+      return max_items > 1 && std::ranges::all_of(sequences, [&](const TrackedSequence* sequence) {
+               return sequence->lengths()[chosen[later]] == sequence->lengths()[chosen[later - 1]];
+             });
+    };
+    size_t first = 0;
+    for (const RowPiece& piece : CutRows(counts, chosen.size(), core_->ChunkRows(rows.dtype),
+                                         max_items, has_same_positions)) {
+      MLA_RETURN_IF_ERROR(
+          WritePiece(*core_, items, chosen, piece, SomeVectors(rows, first, piece.rows), options));
+      first += piece.rows;
+    }
+    return absl::OkStatus();
+  });
+  if (KindOf(outcome) == FailureKind::kCacheFull) core_->FreeUnrecordedRows(sequences);
+  MLA_RETURN_IF_ERROR(outcome);
+  for (const auto& [sequence, count] : items) {
+    for (const uint32_t layer : chosen) sequence->record_.lengths[layer] += count;
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<v1::Tensor> Decoder::Read(const std::vector<Range>& items,
+                                         const std::vector<uint32_t>& layers,
+                                         const CallOptions& options) const {
+  MLA_ASSIGN_OR_RETURN(const std::vector<uint32_t> chosen, core_->ChooseLayers(layers));
+  MLA_ASSIGN_OR_RETURN(const auto sequences, core_->Gather(items, [&](const Range& item) {
+    for (const uint32_t layer : chosen) {
+      MLA_RETURN_IF_ERROR(CheckRange("position + count", int64_t{item.position} + item.count, 0,
+                                     item.sequence->lengths()[layer], "the layer's length"));
+    }
+    return DecoderCore::CheckNotReader(*item.sequence);
+  }));
+  MLA_RETURN_IF_ERROR(DecoderCore::CheckNoneIsLost(sequences));
+
+  v1::Tensor rows;
+  MLA_RETURN_IF_ERROR(core_->WithBatchCalls(options, [&](size_t max_items) {
+    rows.Clear();
+    rows.set_dtype(core_->kv_format);
+    // No cache has wider rows than bf16, whatever a restart makes of it.
+    for (const RowPiece& piece :
+         CutRows(CountsOf(items), chosen.size(), core_->ChunkRows(v1::DTYPE_BF16), max_items,
+                 [&](size_t) { return max_items > 1; })) {
+      core_->holdings.RenewIfDue(options.stop);
+      MLA_ASSIGN_OR_RETURN(const v1::Tensor more, ReadPiece(*core_, items, chosen, piece, options));
+      rows.set_dtype(more.dtype());
+      rows.mutable_data()->append(more.data());
+      rows.mutable_scales()->append(more.scales());
+    }
+    return absl::OkStatus();
+  }));
+  return rows;
+}
+
+}  // namespace mla
