@@ -60,17 +60,18 @@ Integer CeilDivide(Integer a, Integer b) {
   return a > 0 && a <= b ? 1 : (a + b - 1) / b;
 }
 
-int32_t TilesOf(int32_t rows, const KernelModel& model) {
-  const int tile_shift = std::countr_zero(static_cast<uint32_t>(model.tile_rows));
-  return static_cast<int32_t>((rows + (model.tile_rows - 1L)) >> tile_shift);
+int32_t TilesOf(int32_t rows, int32_t tile_rows) {
+  const int tile_shift = std::countr_zero(static_cast<uint32_t>(tile_rows));
+  return static_cast<int32_t>((rows + (tile_rows - 1L)) >> tile_shift);
 }
 
 std::vector<Job> ListJobs(std::span<const PlanItem> items, const KernelModel& model,
                           int32_t gang_size, int32_t query_begin = 0) {
+  const int32_t tile_rows = model.tile_rows;
   std::vector<Job> jobs;
   jobs.reserve(items.size());
   for (int32_t i = 0; i < std::ssize(items); ++i) {
-    const int32_t tiles = TilesOf(items[i].rows, model);
+    const int32_t tiles = TilesOf(items[i].rows, tile_rows);
     for (int32_t group = 0; group * model.group_queries < items[i].queries; group += gang_size) {
       jobs.emplace_back() = {i, query_begin, group, tiles};
     }
@@ -298,11 +299,12 @@ class Dealer {
 
 // The tiles of each split of a batch-invariant plan. The last may have fewer, or even none.
 int32_t InvariantTiles(int32_t tiles, const KernelModel& model) {
-  return std::max(TilesOf(model.invariant_rows, model), CeilDivide(tiles, kMaxInvariantSplits));
+  return std::max(TilesOf(model.invariant_rows, model.tile_rows),
+                  CeilDivide(tiles, kMaxInvariantSplits));
 }
 
 int32_t InvariantPieces(int32_t tiles, const KernelModel& model) {
-  return std::clamp(CeilDivide(tiles, TilesOf(model.invariant_rows, model)), 1,
+  return std::clamp(CeilDivide(tiles, TilesOf(model.invariant_rows, model.tile_rows)), 1,
                     kMaxInvariantSplits);
 }
 
@@ -368,7 +370,7 @@ void PlanSplits(std::span<const PlanItem> items, const KernelModel& model, Plan&
 }
 
 int32_t InvariantSplitCount(int32_t rows, const KernelModel& model) {
-  return InvariantPieces(TilesOf(rows, model), model);
+  return InvariantPieces(TilesOf(rows, model.tile_rows), model);
 }
 
 void PlanInvariantSplits(std::span<const PlanItem> items, const KernelModel& model,

@@ -188,7 +188,7 @@ TEST(CostMeter, SeesThroughJitterAColdStartAndStalls) {
 TEST(CostMeter, RefusesADeviceThatIsBusyOrWhoseClockStands) {
   ClockworkDevice device(kTruth);
   device.disturb = [random = std::mt19937(1)](double ns) mutable {
-    return ns + random() % 4 / 3 * 1e6;
+    return ns + (random() % 4 == 0 ? 1e6 : 0);
   };
   EXPECT_TRUE(absl::IsUnavailable(AdoptMeasuredCosts(device, kFp8Rows, kTestCacheBytes)));
   device.disturb = [](double /*ns*/) { return 0; };
