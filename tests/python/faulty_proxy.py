@@ -11,8 +11,10 @@ from mla_client import contract
 
 LOST = grpc.StatusCode.UNAVAILABLE
 DETAILS = "grpc-status-details-bin"
-NEWER_METHODS = ("AttachSequence", "RenewLeases")
+NEWER_METHODS = ("AttachSequence", "RenewLeases", "KeepPaths", "WriteKvBatch", "ReadKvBatch")
+NEWER_METHODS += ("CreateSequences", "ForkSequences", "TruncateSequences", "ReleaseSequences")
 NEWER_FIELDS = ("owner", "parent_owner", "output_dtype", "features")
+NEWER_FIELDS += ("epoch", "layer_lengths", "parents", "wait_for_length")
 
 
 def status_with(reason):
@@ -36,6 +38,8 @@ def without_newer_fields(name, data):
     for part in (message, *getattr(message, "items", ())):
         for field in set(NEWER_FIELDS) & set(part.DESCRIPTOR.fields_by_name):
             part.ClearField(field)
+    if name == "GetInfoResponse":
+        message.limits.max_query_tokens = 8
     return message.SerializeToString()
 
 

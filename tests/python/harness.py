@@ -49,6 +49,12 @@ class Server(mla_commands.Server):
         self.__init__(self.log, *self.flags, f"--listen={self.address}")
 
 
+def unwrapped(value):
+    if isinstance(value, list):
+        return [unwrapped(each) for each in value]
+    return value.inner if isinstance(value, Awaited) else value
+
+
 class Awaited:
     """Makes an asyncio client or sequence look like a blocking one, on another thread's loop."""
 
@@ -61,16 +67,18 @@ class Awaited:
             return member
 
         async def call(*args, **kwargs):
-            if name == "decode" and isinstance(args[0], list):
-                args = ([getattr(each, "inner", each) for each in args[0]], *args[1:])
-            result = member(*args, **kwargs)
-            result = await result if inspect.isawaitable(result) else result
-            is_sequence = isinstance(result, mla_client.AsyncSequence)
-            return Awaited(result, self.loop) if is_sequence else result
+            result = member(*map(unwrapped, args), **kwargs)
+            return self.wrapped(await result if inspect.isawaitable(result) else result)
 
         return lambda *a, **k: asyncio.run_coroutine_threadsafe(call(*a, **k), self.loop).result()
 
+    def wrapped(self, result):
+        if isinstance(result, list):
+            return [self.wrapped(each) for each in result]
+        return Awaited(result, self.loop) if hasattr(result, "__aenter__") else result
+
     def __enter__(self):
+        self.__getattr__("__aenter__")()
         return self
 
     def __exit__(self, *details):

@@ -59,5 +59,21 @@ def step(client, sequences, rows, layer=0):
     return rows
 
 
+def decode_trees(client, sequences, layer, histories, trees):
+    """Decodes a list of parents for each, checks every token, and returns each one's new rows."""
+    counts = [len(tree) for tree in trees]
+    query, new = normal(sum(counts), 2) / 4, normal(sum(counts))
+    options = {"query_tokens": counts, "parents": np.concatenate(trees)}
+    answer = client.decode(sequences, layer, query, new, softmax_scale=SCALE, **options)
+    split = [np.split(it, np.cumsum(counts)[:-1]) for it in (*answer, query, new)]
+    for history, tree, output, lse, query, rows in zip(histories, trees, *split, strict=True):
+        paths = {-1: []}
+        for token, parent in enumerate(tree):
+            paths[token] = [*paths[parent], token]
+            seen = np.vstack([history, rows[paths[token]]])
+            assert_attends(output[token], lse[token], query[token], seen)
+    return split[-1]
+
+
 def pages_used(client):
     return [info.total_pages - info.free_pages for info in client.servers()]

@@ -7,7 +7,7 @@ import ml_dtypes
 import mla_client
 import numpy as np
 import pytest
-from mla_client import Encoded, contract
+from mla_client import Encoded, contract, plan
 from reference import (
     BF16,
     SCALE,
@@ -156,6 +156,91 @@ def test_calls_past_the_limits_of_one_message(connect, server, transport):
     output, lse = client.decode([sequence] * 1030, 0, query, softmax_scale=SCALE)
     for index in (0, 1023, 1029):
         assert_attends(output[index], lse[index], query[index], rows)
+
+
+@pytest.mark.parametrize(("spread", "as_released"), [(1, False), (1, True), (2, False)])
+def test_long_items_are_cut(connect, three, make_proxy, monkeypatch, spread, as_released):
+    monkeypatch.setattr(plan, "CALL_BYTES", 400_000)
+    proxies = [make_proxy(server) for server in three[:spread]]
+    proxies[0].as_released = as_released
+    client = connect(*proxies)
+    filled = [prefilled(client, length, spread=spread, stripe_rows=7) for length in (30, 5, 0)]
+    counts = [100, 1, 70]
+    query, new = normal(171, 2) / 4, normal(171)
+    proxies[0].plan("Decode", "delay", None, "drop")
+    output, lse = client.decode(
+        [it for it, _ in filled], 0, query, new, softmax_scale=SCALE, query_tokens=counts
+    )
+    assert proxies[0].calls["Decode"] >= 2 + (2 if as_released else 4)
+    proxies[0].deliver()
+    starts = np.cumsum([0, *counts])
+    for (sequence, old), first, end in zip(filled, starts, starts[1:], strict=False):
+        for token in range(first, end):
+            seen = np.vstack([old, new[first : token + 1]])
+            assert_attends(output[token], lse[token], query[token], seen)
+        assert_holds(client, sequence, 0, seen)
+
+
+def test_the_longest_item_is_one_call(proxy):
+    with mla_client.Client(proxy.address) as client:
+        sequence, query = client.sequence(), normal(1, 1, 1).astype(BF16).repeat(8192, axis=1)
+        rows = normal(1, 64).astype(BF16).repeat(128, axis=1)
+        visible = np.minimum(np.arange(1, 8193), 100)[None]  # Spares a CPU most of the work.
+        visible[0, -1] = 8192
+        output, lse = client.decode(
+            [sequence], 0, query, rows, softmax_scale=SCALE, visible_rows=visible
+        )
+    assert proxy.calls["Decode"] == 1 and sequence.lengths == (8192, 0)
+    for token in (0, 5000, 8191):
+        seen = rows[0, : visible[0, token]]
+        assert_attends(output[0, token], lse[0, token], query[0, token], seen)
+
+
+def test_no_tokens_give_an_empty_result(connect, proxy):
+    client = connect(proxy)
+    (idle, rows), (busy, other) = prefilled(client, 3), prefilled(client, 4)
+    for sequences, tokens, counts in (([], (0,), None), ([], (0,), []), ([idle], (1, 0), None)):
+        query, new = normal(*tokens, 4).astype(BF16), normal(*tokens)
+        output, lse = client.decode(
+            sequences, 0, query, new, softmax_scale=SCALE, query_tokens=counts
+        )
+        assert (output.shape, output.dtype, lse.shape) == ((*tokens, 4, 512), BF16, (*tokens, 4))
+    assert proxy.calls["Decode"] == 0
+    query, new = normal(1, 2), normal(1)
+    output, lse = client.decode(
+        [idle, busy], 0, query, new, softmax_scale=SCALE, query_tokens=[0, 1]
+    )
+    assert_attends(output[0], lse[0], query[0], np.vstack([other, new]))
+    assert_holds(client, idle, 0, rows)
+
+
+def test_a_token_is_planned_once_but_never_after_a_change(three, make_proxy, monkeypatch):
+    def counted(self, *arguments):
+        made.append(self)
+        make(self, *arguments)
+
+    made, make = [], plan.Plan.__init__
+    monkeypatch.setattr(plan.Plan, "__init__", counted)
+    proxy = make_proxy(three[0])
+    with mla_client.Client([proxy.address, three[1].address], retry_seconds=0) as client:
+        batch, rows = client.create(2, on=proxy.address), [normal(0)] * 2
+        layers = [step(client, batch, rows, layer) for layer in range(2)]
+        assert len(made) == 1
+
+        # A repeat needs a new revision, or the first attempt's late rows would replace its own.
+        layers[0] = step(client, batch, layers[0], 0)
+        proxy.plan("Decode", "delay")
+        with pytest.raises(mla_client.Unavailable):
+            step(client, batch, layers[1], 1)
+        layers[1] = step(client, batch, layers[1], 1)
+        assert proxy.deliver() == ["ABORTED"]
+
+        for change in (batch[1].move, batch.reverse):
+            layers[0] = step(client, batch, layers[0], 0)
+            change()
+            layers = [it[::-1] for it in layers] if change == batch.reverse else layers
+            layers[1] = step(client, batch, layers[1], 1)
+        assert_holds(client, batch[0], 1, layers[1][0])
 
 
 def test_forks_share_pages_and_then_differ(connect, server):

@@ -320,14 +320,35 @@ def test_servers_that_are_down_twice_listed_or_different(connect, server, proxy,
         waiting = threads.submit(connect(late, retry_seconds=60).sequence)
         late.restart()
         assert waiting.result().addresses == (late.address,)
-    with pytest.raises(mla_client.InvalidRequest, match=r"2 layers of bf16 and .* 2 layers of fp8"):
-        connect(server, start_server("--kv-format=fp8")).sequence()
+    with pytest.raises(mla_client.InvalidRequest, match=r"2 layers and .* 3 layers"):
+        connect(server, start_server("--layers=3")).sequence()
+
+
+def test_a_rolling_change_of_cache_format(connect, three, start_server, drain, caplog):
+    new = start_server("--kv-format=fp8", "--cache-bytes=128MiB")
+    client = connect(*three[:2], new)
+    direct, rows = prefilled(client, 20)
+    assert direct.addresses == (new.address,)
+    moved = client.sequence(on=three[0].address)
+    moved.write(0, rows)
+    moved.move()
+    assert moved.addresses == (three[1].address,) and "rounded" not in caplog.text
+    spread = client.sequence(spread=3)
+    with pytest.raises(mla_client.InvalidRequest, match="spread over caches of"):
+        spread.read(0)
+    spread.release()
+
+    drain(three[0])
+    drain(three[1])
+    assert client.evacuate() == [moved.id] and "rounded from bf16 to fp8" in caplog.text
+    assert_holds(client, moved, 0, direct.read(0).to_float32())
 
 
 def test_listing_goes_through_every_page_and_server(three):
     with mla_client.Client([server.address for server in three]) as client:
         parent, _ = prefilled(client, 17, "listed/", on=three[1].address)
-        ids = [parent.id] + [parent.fork(f"listed/{n:04}").id for n in range(1001)]
+        ids = [parent.id] + [f"listed/{n:04}" for n in range(1030)]
+        client.fork([parent] * 1030, ids=ids[1:])  # More than one call takes.
         ids.append(client.sequence("listed/\n", on=three[2].address).id)
         client.sequence("not listed")
         listed = client.list_sequences("listed/")

@@ -5,9 +5,10 @@ import random
 import mla_client
 import numpy as np
 import pytest
-from reference import SCALE, assert_attends, assert_holds, normal
+from reference import SCALE, assert_attends, assert_holds, decode_trees, normal
 
 FAULTY = ["Decode", "ForkSequence", "ReadKv", "TruncateSequence", "WriteKv"]
+FAULTY += ["ForkSequences", "KeepPaths", "TruncateSequences", "WriteKvBatch"]
 
 
 class History:
@@ -26,8 +27,32 @@ class History:
         sequence.write(layer, rows, position=position)
         self.model[sequence][layer] = np.vstack([kept, rows])
 
+    def some(self):
+        return self.random.sample(list(self.model), self.random.randint(1, len(self.model)))
+
+    def write_many(self, *_):
+        batch = self.some()
+        positions = [self.random.randint(0, sequence.length) for sequence in batch]
+        rows = [normal(2, self.random.randint(0, 9)) for _ in batch]
+        for sequence, position in zip(batch, positions, strict=True):
+            self.model[sequence] = [old[:position] for old in self.model[sequence]]
+        self.client.write(batch, rows, positions=positions)
+        for sequence, new in zip(batch, rows, strict=True):
+            self.model[sequence] = list(map(np.vstack, zip(self.model[sequence], new, strict=True)))
+
+    def speculate(self, _, layer):
+        batch = self.some()
+        trees = [[-1, 0, 0, 2] if len(it.addresses) == 1 else [-1, 0, 1] for it in batch]
+        paths = [[0, 2, 3] if len(tree) == 4 else [0, 1] for tree in trees]
+        before = [self.model[sequence][layer] for sequence in batch]
+        with self.client.step(batch):
+            new = decode_trees(self.client, batch, layer, before, trees)
+            self.client.keep(batch, paths, layers=[layer])
+        for sequence, old, rows, path in zip(batch, before, new, paths, strict=True):
+            self.model[sequence][layer] = np.vstack([old, rows[path]])
+
     def decode(self, _, layer):
-        batch = self.random.sample(list(self.model), self.random.randint(1, len(self.model)))
+        batch = self.some()
         query, rows = normal(len(batch), 2, 1) / 8, normal(len(batch), 2)
         output, lse = self.client.decode(batch, layer, query, rows, softmax_scale=SCALE)
         for index, sequence in enumerate(batch):
@@ -44,8 +69,8 @@ class History:
 
     def fork(self, sequence, _):
         length = self.random.choice([None, self.random.randint(0, sequence.length)])
-        fork = sequence.fork(length=length)
-        self.model[fork] = [rows[:length] for rows in self.model[sequence]]
+        for fork in self.client.fork([sequence] * self.random.randint(1, 2), lengths=length):
+            self.model[fork] = [rows[:length] for rows in self.model[sequence]]
 
     def move(self, sequence, _):
         sequence.move()
@@ -63,10 +88,11 @@ def test_no_fault_changes_an_answer(three, make_proxy, transport, seed):
         choose, failures = history.random.choice, 0
         actions = [history.decode, history.write, history.check] * 2
         actions += [history.truncate, history.fork, history.move]
-        for _ in range(120):
+        actions += [history.write_many, history.speculate]
+        for _ in range(100):
             while len(history.model) < 3:
                 history.open()
-            if history.random.random() < 0.4:
+            if history.random.random() < 0.6:
                 choose(proxies).plan(choose(FAULTY), choose(["drop", "delay"]))
             try:
                 choose(actions)(choose(list(history.model)), choose([0, 1]))
@@ -74,7 +100,7 @@ def test_no_fault_changes_an_answer(three, make_proxy, transport, seed):
                 failures += 1
             if history.random.random() < 0.2:
                 choose(proxies).deliver()
-            if len(history.model) > 4:
+            while len(history.model) > 4:
                 history.model.pop(sequence := choose(list(history.model)))
                 sequence.release()
             for sequence, layers in history.model.items():

@@ -4,7 +4,7 @@ import mla_client
 import pytest
 import torch
 from mla_client import Encoded
-from reference import SCALE, assert_attends, assert_holds, normal
+from reference import SCALE, assert_attends, assert_holds, normal, prefilled
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
@@ -37,3 +37,29 @@ def test_float8_rows(connect, server, name, dtype):
     sequence = client.sequence()
     sequence.write(0, Encoded(name, codes, torch.tensor(0.5)))
     assert_holds(client, sequence, 0, codes.float().numpy() / 2)
+
+
+def test_a_tensor_over_shared_memory_is_used_in_place(server):
+    with mla_client.Client(server.address, transport="shm") as client:
+        sequence, rows = prefilled(client, 5)
+        query = torch.from_numpy(client.empty((1, 4, 576), "int16")).view(torch.bfloat16)
+        query[:] = torch.from_numpy(normal(1, 4))
+        first = client.decode([sequence], 0, query, softmax_scale=SCALE)
+        client.decode([sequence], 0, query.neg_(), softmax_scale=SCALE)  # Must not alter the first.
+        assert client._inner._ledger.pool.locate(first.output.view(torch.int16).numpy())
+    assert_attends(first.output[0].float(), first.lse[0], -query[0].float(), rows)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="PyTorch has no GPU here")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_gpu_s_tensors_make_one_pinned_copy_each_way(connect, server, dtype):
+    client = connect(server, transport="shm")
+    sequence, rows = prefilled(client, 5)
+    query, new = (torch.from_numpy(it).to("cuda", dtype) for it in (normal(1, 4), normal(1)))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        output, lse = client.decode([sequence], 0, query, new, softmax_scale=SCALE)
+    copies = [event.name for event in profile.events() if event.name.startswith("Memcpy")]
+    assert len(copies) == 4 and all("Pinned" in name for name in copies)  # One for each tensor.
+    assert (output.device, output.dtype, lse.device) == (query.device, dtype, query.device)
+    seen = torch.cat([torch.from_numpy(rows), new.float().cpu()])
+    assert_attends(output[0].float().cpu(), lse[0].cpu(), query[0].float().cpu(), seen)

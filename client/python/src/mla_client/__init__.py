@@ -12,6 +12,8 @@ from .errors import (
     InvalidRequest,
     MlaError,
     Overloaded,
+    RowsNotWritten,
+    RowsReplaced,
     SequenceBusy,
     SequenceExists,
     SequenceLost,
@@ -22,7 +24,8 @@ from .errors import (
 )
 from .info import Limits, SequenceSummary, ServerInfo
 from .options import Tls
-from .sequence import AsyncSequence
+from .readers import Share
+from .sequence import AsyncSequence, Reader
 from .tensors import LATENT_VALUES, ROW_VALUES, Encoded
 
 __all__ = [
@@ -39,6 +42,9 @@ __all__ = [
     "Limits",
     "MlaError",
     "Overloaded",
+    "Reader",
+    "RowsNotWritten",
+    "RowsReplaced",
     "Sequence",
     "SequenceBusy",
     "SequenceExists",
@@ -46,6 +52,7 @@ __all__ = [
     "SequenceSummary",
     "SequenceTakenOver",
     "ServerInfo",
+    "Share",
     "TimedOut",
     "Tls",
     "Unauthenticated",

@@ -1,16 +1,17 @@
 """A decode's arguments, checked and flattened to one line for each query token."""
 
-import itertools
 import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
+from . import gpu
 from .attention import Attention
 from .contract import ENUMS
 from .errors import InvalidRequest
-from .tensors import BF16, Array, Encoded, Packed, like, pack, to_integers
+from .shared import Pool
+from .tensors import BF16, LATENT_VALUES, Array, Encoded, Packed, like, pack, to_integers
 
 Precision = Literal["default", "bf16", "fp8", "mxfp4"]
 PRECISIONS = {
@@ -19,6 +20,8 @@ PRECISIONS = {
     "fp8": ENUMS["PRECISION_FP8"],
     "mxfp4": ENUMS["PRECISION_MXFP4"],
 }
+LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
+MAX_TOKENS = 8192  # For each sequence.
 
 
 @dataclass
@@ -26,24 +29,45 @@ class Batch:
     given_query: Any
     query: Packed
     new_rows: Packed | None
-    starts: list[int]  # Sequence i has the tokens from starts[i] to starts[i + 1].
+    counts: list[int]  # Each sequence's tokens.
     visible_rows: Array | None  # (tokens,)
     listed_rows: Array | None  # (tokens, listed)
+    parents: tuple[int, ...] | None
 
     @classmethod
     def check(
-        cls, size: int, query: Any, new_rows: Any, query_tokens: Any, visible: Any, listed: Any
+        cls,
+        size: int,
+        pool: Pool | None,
+        query: Any,
+        new_rows: Any,
+        query_tokens: Any,
+        visible: Any,
+        listed: Any,
+        parents: Any,
     ) -> "Batch":
-        packed = pack("query", query)
-        starts = [0, *itertools.accumulate(_token_counts(size, packed.shape, query_tokens))]
+        """With a `pool`, a GPU's tensors are brought to that."""
+        packed = pack("query", query if pool is None else gpu.staged(pool, query))
+        counts = _token_counts(size, packed.shape, query_tokens)
+        if (most := max(counts, default=0)) > MAX_TOKENS:
+            raise InvalidRequest(
+                f"query has {most} tokens for one sequence, expected at most {MAX_TOKENS}"
+            )
         tokens = packed.shape[:-1]
+        if pool is not None:
+            new_rows = gpu.staged(pool, new_rows)
         rows = None if new_rows is None else pack("new_rows", new_rows)
         if rows is not None:
             _require_each_token("new_rows", rows.shape, tokens)
-        if visible is not None and listed is not None:
-            raise InvalidRequest(
-                "visible_rows and listed_rows are both given, expected one at most"
-            )
+        masks = {"visible_rows": visible, "listed_rows": listed, "parents": parents}
+        if len(given := [name for name, mask in masks.items() if mask is not None]) > 1:
+            raise InvalidRequest(f"{given[0]} and {given[1]} are both given, expected one at most")
+        if parents is not None:
+            if rows is None:
+                raise InvalidRequest("parents is given, expected new_rows with it")
+            parents = to_integers("parents", parents)
+            _require_each_token("parents", parents.shape, tokens)
+            parents = tuple(parents.reshape(-1).tolist())
         if visible is not None:
             visible = to_integers("visible_rows", visible)
             _require_each_token("visible_rows", visible.shape, tokens)
@@ -51,42 +75,59 @@ class Batch:
         if listed is not None:
             listed = to_integers("listed_rows", listed)
             _require_each_token("listed_rows", listed.shape[:-1], tokens)
-            if listed.size == 0:
+            if listed.shape[-1] == 0:
                 raise InvalidRequest("listed_rows lists nothing, expected at least a -1 a token")
-            listed = listed.reshape(starts[-1], -1)
-        return cls(query, packed, rows, starts, visible, listed)
+            listed = listed.reshape(-1, listed.shape[-1])
+        return cls(query, packed, rows, counts, visible, listed, parents)
 
     @property
     def heads(self) -> int:
         return self.query.shape[-1]
 
-    def like_query(self, answer: Attention[Array], *, float32: bool) -> Attention[Any]:
-        """From (tokens, heads, ...) to the axes, kind of tensor and dtype that the caller gave."""
+    @property
+    def example(self) -> Any:
+        """The caller's tensor, whose kind and device the results get."""
         query = self.given_query
-        example, dtype = (query.data, BF16) if isinstance(query, Encoded) else (query, None)
-        return Attention(
-            like(
-                example,
-                answer.output.reshape(*self.query.shape, -1),
-                np.float32 if float32 else dtype,
-            ),
-            like(example, answer.lse.reshape(self.query.shape), np.float32),
+        return query.data if isinstance(query, Encoded) else query
+
+    def outline(self) -> tuple[object, ...]:
+        """All that a Plan takes from it."""
+        return (
+            self.counts,
+            self.heads,
+            self.query.line_bytes,
+            None if self.new_rows is None else self.new_rows.line_bytes,
+            None if self.visible_rows is None else self.visible_rows.tolist(),
+            None if self.listed_rows is None else self.listed_rows.shape[1],
+            self.parents,
         )
 
-    def check_rows_exist(self, index: int, length: int) -> None:
-        """The server may hold more than `length` rows, so it cannot be left to check this."""
-        for name, values, lowest, highest in (
-            ("visible_rows", self.visible_rows, 0, length),
-            ("listed_rows", self.listed_rows, -1, length - 1),
+    def like_query(self, answer: Attention[Array], *, float32: bool) -> Attention[Any]:
+        """From (tokens, heads, ...) to the axes, kind of tensor and dtype that the caller gave."""
+        example, shape = self.example, self.query.shape
+        dtype = np.float32 if float32 else BF16 if isinstance(self.given_query, Encoded) else None
+        return Attention(
+            like(example, answer.output.reshape(*shape, LATENT_VALUES), dtype),
+            like(example, answer.lse.reshape(shape), np.float32),
+        )
+
+    def check_rows_exist(self, lengths: list[int]) -> None:
+        """A server may hold more rows than `lengths`, so it cannot be left to check this."""
+        for name, values, lowest in (
+            ("visible_rows", self.visible_rows, 0),
+            ("listed_rows", self.listed_rows, -1),
         ):
-            if values is not None:
-                own = values[self.starts[index] : self.starts[index + 1]]
-                for value in (int(own.min()), int(own.max())):
-                    if not lowest <= value <= highest:
-                        raise InvalidRequest(
-                            f"{name} has {value} for sequences[{index}], "
-                            f"expected {lowest} to {highest}"
-                        )
+            if values is None or values.size == 0:
+                continue
+            owners = np.repeat(np.arange(len(lengths)), self.counts)
+            highest = np.add(lengths, lowest)[owners]
+            by_token = values.reshape(len(owners), -1)
+            for extremes in (by_token.min(axis=1), by_token.max(axis=1)):
+                for token in np.flatnonzero((extremes < lowest) | (extremes > highest)):
+                    raise InvalidRequest(
+                        f"{name} has {extremes[token]} for sequences[{owners[token]}], "
+                        f"expected {lowest} to {highest[token]}"
+                    )
 
 
 @dataclass(frozen=True)
@@ -112,7 +153,7 @@ def _is_float32(dtype: Any) -> bool:
 
 def _check_scale(softmax_scale: Any) -> float:
     try:
-        if 0 < float(softmax_scale) <= float(np.finfo(np.float32).max):
+        if 0 < float(softmax_scale) <= LARGEST_FLOAT32:
             return float(softmax_scale)
     except (TypeError, ValueError):
         pass
@@ -120,16 +161,14 @@ def _check_scale(softmax_scale: Any) -> float:
 
 
 def _token_counts(size: int, shape: tuple[int, ...], query_tokens: Any) -> list[int]:
-    if size == 0:
-        raise InvalidRequest("sequences is empty, expected at least one")
     if query_tokens is None:
-        if len(shape) in (2, 3) and shape[0] == size and 0 not in shape:
+        if len(shape) in (2, 3) and shape[0] == size and shape[-1] > 0:
             return [math.prod(shape[1:-1])] * size
         expected = f"({size}, heads) or ({size}, tokens, heads)"
     else:
         counts = to_integers("query_tokens", query_tokens)
-        if counts.shape != (size,) or counts.min() < 1:
-            raise InvalidRequest(f"query_tokens is {counts}, expected {size} counts of at least 1")
+        if counts.shape != (size,) or counts.min(initial=0) < 0:
+            raise InvalidRequest(f"query_tokens is {counts}, expected {size} counts of at least 0")
         if len(shape) == 2 and shape[0] == counts.sum() and shape[1] > 0:
             return list(counts.tolist())
         expected = f"({counts.sum()}, heads)"

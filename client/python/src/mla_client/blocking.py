@@ -1,7 +1,8 @@
 """The blocking client: the asyncio client's coroutines, run on threads."""
 
 import functools
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, Concatenate, Self, Unpack
 
 from .blocking_runtime import BlockingRuntime
@@ -9,7 +10,7 @@ from .client import AsyncClient
 from .interrupts import run_call
 from .options import Options
 from .runtime import T
-from .sequence import AsyncSequence, P, SequenceHandle
+from .sequence import AsyncSequence, OwnSequence, P
 
 
 def _blocking(
@@ -22,20 +23,37 @@ def _blocking(
     return wrapper
 
 
+def _local(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P], T]:
+    """For a method that makes no call, but must not be interrupted either."""
+
+    @functools.wraps(method)
+    async def coroutine(inner: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return method(inner, *args, **kwargs)
+
+    return _blocking(coroutine)
+
+
 def _opening(
     method: Callable[Concatenate[Any, P], Awaitable[AsyncSequence]],
 ) -> Callable[Concatenate[Any, P], "Sequence"]:
     @functools.wraps(method)
-    def wrapper(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> "Sequence":
-        async def opened() -> Sequence:
-            return Sequence(await method(self._inner, *args, **kwargs))
+    async def opened(inner: Any, /, *args: P.args, **kwargs: P.kwargs) -> "Sequence":
+        return Sequence(await method(inner, *args, **kwargs))
 
-        return run_call(opened)
-
-    return wrapper
+    return _blocking(opened)
 
 
-class Sequence(SequenceHandle):
+def _opening_many(
+    method: Callable[Concatenate[Any, P], Awaitable[list[AsyncSequence]]],
+) -> Callable[Concatenate[Any, P], list["Sequence"]]:
+    @functools.wraps(method)
+    async def opened(inner: Any, /, *args: P.args, **kwargs: P.kwargs) -> list["Sequence"]:
+        return [Sequence(each) for each in await method(inner, *args, **kwargs)]
+
+    return _blocking(opened)
+
+
+class Sequence(OwnSequence):
     """One request's rows, in every layer. As a context manager it is released at the end."""
 
     def __init__(self, inner: AsyncSequence) -> None:
@@ -49,13 +67,7 @@ class Sequence(SequenceHandle):
     fork = _opening(AsyncSequence.fork)
     move = _blocking(AsyncSequence.move)
     release = _blocking(AsyncSequence.release)
-
-    @functools.wraps(SequenceHandle.detach)
-    def detach(self) -> None:
-        async def detached() -> None:
-            self._inner.detach()
-
-        run_call(detached)
+    detach = _local(AsyncSequence.detach)
 
     def __enter__(self) -> Self:
         return self
@@ -82,12 +94,31 @@ class Client:
     servers = _blocking(AsyncClient.servers)
     sequence = _opening(AsyncClient.sequence)
     attach = _opening(AsyncClient.attach)
+    create = _opening_many(AsyncClient.create)
+    fork = _opening_many(AsyncClient.fork)
+    write = _blocking(AsyncClient.write)
+    read = _blocking(AsyncClient.read)
+    truncate = _blocking(AsyncClient.truncate)
+    keep = _blocking(AsyncClient.keep)
+    release = _blocking(AsyncClient.release)
+    readers = _blocking(AsyncClient.readers)
+    empty = _local(AsyncClient.empty)
     decode = _blocking(AsyncClient.decode)
     evacuate = _blocking(AsyncClient.evacuate)
     renew = _blocking(AsyncClient.renew)
     list_sequences = _blocking(AsyncClient.list_sequences)
     drain = _blocking(AsyncClient.drain)
     close = _blocking(AsyncClient.close)
+
+    @contextmanager
+    def step(self, sequences: Iterable[OwnSequence]) -> Iterator[None]:
+        """If the body raises, each layer of each sequence is cut back to the length it has now."""
+        undo = self._inner._undo_to_now(sequences)
+        try:
+            yield
+        except BaseException:
+            run_call(undo)
+            raise
 
     def __enter__(self) -> Self:
         return self

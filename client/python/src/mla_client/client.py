@@ -1,14 +1,18 @@
 """The client, as coroutines. blocking.py runs the same ones without an event loop."""
 
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
 from typing import Any, ClassVar, Self, Unpack
 
-from . import fan_out, placement
+import numpy as np
+import numpy.typing as npt
+
+from . import arguments, contents, fan_out, placement, readers, rollback
 from .asyncio_runtime import AsyncioRuntime
 from .attention import Attention
 from .batch import Arithmetic, Batch, Precision
 from .errors import (
-    InvalidRequest,
     MlaError,
     SequenceBusy,
     integer,
@@ -17,10 +21,11 @@ from .errors import (
 from .info import SequenceSummary, ServerInfo, from_message
 from .ledger import Ledger
 from .options import Options, Settings
+from .readers import Share
 from .runtime import Runtime, near_tensors
-from .sequence import AsyncSequence, SequenceHandle, opening
+from .sequence import AsyncSequence, OwnSequence, Reader, SequenceHandle, opening
 from .server import Server
-from .tensors import Encoded, Tensor, any_on_device
+from .tensors import BF16, Array, Encoded, Tensor, any_on_device, unpack
 from .tracking import Stripes, Tracked, require_open
 
 
@@ -63,7 +68,7 @@ class AsyncClient:
             integer("stripe_rows", stripe_rows, 1, 1 << 20),
         )
         with self._fleet.operation():
-            tracked = await placement.create(self._ledger, sequence_id, stripes, on)
+            [tracked] = await placement.create(self._ledger, [sequence_id], stripes, on)
         return AsyncSequence(self._ledger, tracked)
 
     @opening
@@ -73,6 +78,130 @@ class AsyncClient:
             return AsyncSequence(
                 self._ledger, await placement.attach(self._ledger, sequence_id, on)
             )
+
+    async def create(
+        self, ids: int | Iterable[str], *, on: str | None = None
+    ) -> list[AsyncSequence]:
+        """Opens that many empty sequences, or one for each id. All or nothing."""
+        with self._fleet.operation():
+            opened = await placement.create(self._ledger, arguments.ids(ids), Stripes(), on)
+        return [AsyncSequence(self._ledger, tracked) for tracked in opened]
+
+    async def fork(
+        self,
+        parents: Iterable[OwnSequence],
+        *,
+        ids: Iterable[str] | None = None,
+        lengths: int | Iterable[int | None] | None = None,
+    ) -> list[AsyncSequence]:
+        """Opens a fork of each parent, which may appear many times. All or nothing."""
+        tracked = arguments.own(self._ledger, parents)
+        names = [None] * len(tracked) if ids is None else arguments.each("ids", ids, tracked)
+        prefixes = arguments.one_or_each("lengths", lengths, tracked)
+        children = await placement.fork(self._ledger, tracked, names, prefixes)
+        return [AsyncSequence(self._ledger, child) for child in children]
+
+    async def write(
+        self,
+        sequences: Iterable[OwnSequence],
+        rows: Iterable[Any],
+        *,
+        layers: Iterable[int] | None = None,
+        positions: int | Iterable[int | None] | None = None,
+    ) -> None:
+        """Appends rows (layers, n, 576) to each sequence, or replaces those from its position on.
+
+        All or nothing, but for the rows replaced: if it fails, each layer ends at its position.
+        """
+        tracked = arguments.own(self._ledger, sequences)
+        chosen = arguments.layers(layers, tracked)
+        starts = arguments.one_or_each("positions", positions, tracked)
+        packed = await self._fleet.runtime.on_caller_s_thread(
+            lambda: arguments.rows(rows, tracked, len(chosen)),
+        )
+        await contents.write(self._ledger, tracked, chosen, packed, starts)
+
+    async def read(
+        self,
+        sequences: Iterable[OwnSequence],
+        *,
+        layers: Iterable[int] | None = None,
+        positions: int | Iterable[int] = 0,
+        counts: int | Iterable[int | None] | None = None,
+    ) -> list[Encoded[Array]]:
+        """Returns each sequence's rows as they are stored, with the leading axes (layers, n)."""
+        tracked = arguments.own(self._ledger, sequences)
+        found = await contents.read(
+            self._ledger,
+            tracked,
+            arguments.layers(layers, tracked),
+            arguments.one_or_each("positions", positions, tracked),
+            arguments.one_or_each("counts", counts, tracked),
+        )
+        return [unpack(rows) for rows in found]
+
+    async def truncate(
+        self, sequences: Iterable[OwnSequence], lengths: int | Iterable[int | Iterable[int]]
+    ) -> None:
+        """Cuts each sequence as its own `truncate` would. All are cut, even if the call fails."""
+        tracked = arguments.own(self._ledger, sequences)
+        cuts = arguments.one_or_each("lengths", lengths, tracked)
+        await rollback.truncate(self._ledger, tracked, cuts)
+
+    async def keep(
+        self,
+        sequences: Iterable[OwnSequence],
+        paths: Iterable[Any],
+        *,
+        layers: Iterable[int] | None = None,
+    ) -> None:
+        """Of each sequence's last decode with `parents`, keeps one path and drops the rest.
+
+        A path lists tokens from a root down, and may be empty. A layer that is behind keeps as much
+        of it as it holds. All or nothing: if a call to a server fails, no token of any is kept.
+        """
+        tracked = arguments.own(self._ledger, sequences)
+        checked = await self._fleet.runtime.on_caller_s_thread(
+            lambda: arguments.paths(paths, tracked)
+        )
+        await rollback.keep(self._ledger, tracked, checked, arguments.layers(layers, tracked))
+
+    async def release(self, sequences: Iterable[OwnSequence]) -> None:
+        """Frees each one's pages, now or when its server next answers. It is harmless to repeat."""
+        await self._ledger.release(arguments.own(self._ledger, sequences))
+
+    @asynccontextmanager
+    async def step(self, sequences: Iterable[OwnSequence]) -> AsyncIterator[None]:
+        """If the body raises, each layer of each sequence is cut back to the length it has now."""
+        undo = self._undo_to_now(sequences)
+        try:
+            yield
+        except BaseException:
+            await undo()
+            raise
+
+    async def readers(self, shares: Iterable[Share]) -> list[Reader]:
+        """Opens read-only handles on other clients' sequences, with no call to a known server.
+
+        A decode on them stores nothing. It waits for the writer to store as many `new_rows`.
+        """
+        with self._fleet.operation():
+            return [
+                Reader(self._ledger, await readers.follow(self._ledger, shared))
+                for shared in arguments.listed("shares", shares)
+            ]
+
+    def empty(self, shape: int | Iterable[int], dtype: npt.DTypeLike = BF16) -> Array:
+        """An array in shared memory, for queries. It lives until its last view has gone.
+
+        With the transport "shm" a server reads such a query in place, and the decode's results are
+        arrays of the same kind, which the server has written in place.
+        """
+        self._fleet.process.claim()
+        axes = shape if isinstance(shape, Iterable) else [shape]
+        axes = [integer("an axis of shape", axis, 0, 1 << 32) for axis in axes]
+        size = integer("the array's size", math.prod(axes) * np.dtype(dtype).itemsize, 0, 1 << 36)
+        return self._ledger.pool.lend(size)[1].view(dtype).reshape(axes)
 
     async def decode(
         self,
@@ -85,6 +214,7 @@ class AsyncClient:
         query_tokens: Any = None,
         visible_rows: Any = None,
         listed_rows: Any = None,
+        parents: Any = None,
         precision: Precision = "default",
         output_dtype: Any = None,
     ) -> Attention[Tensor]:
@@ -93,35 +223,35 @@ class AsyncClient:
         `query` is (sequences, heads, 576) or (sequences, tokens, heads, 576). With `query_tokens`,
         a count for each sequence, it is (their sum, heads, 576). For each token, `new_rows` has a
         row, `visible_rows` how many rows it sees, and `listed_rows` which, padded with -1.
+        Or `parents` has each one's parent among its sequence's tokens, or -1: it then sees the
+        earlier rows, its ancestors and itself, and `keep` follows the last layer.
         By default the tokens are causal and belong to the last rows.
 
         The output has the query's kind of tensor, device and dtype. With an `output_dtype` of
         float32 it is never rounded to bf16, which suits results that will be merged.
         If the call raises, no sequence has grown, and it can be repeated.
         """
-        tracked = self._own(sequences)
+        tracked = arguments.own(self._ledger, sequences, or_readers=True)
         if self._fleet.settings.retry_seconds == 0:
             # Under a flood the client's own CPU is scarce, so refuse before preparing the call.
             with self._fleet.operation():
                 require_open(tracked)
                 for server in {part.server for sequence in tracked for part in sequence.parts}:
                     server.require_room()
-        tensors = (query, new_rows, query_tokens, visible_rows, listed_rows)
+        tensors = (query, new_rows, query_tokens, visible_rows, listed_rows, parents)
+        on_device = any_on_device(*tensors, softmax_scale)
+        pool = self._ledger.pool if on_device and self._fleet.settings.transport == "shm" else None
         batch, arithmetic = await near_tensors(
             self._fleet.runtime,
-            any_on_device(*tensors, softmax_scale),
+            on_device,
             lambda: (
-                Batch.check(len(tracked), *tensors),
+                Batch.check(len(tracked), pool, *tensors),
                 Arithmetic.check(softmax_scale, precision, output_dtype),
             ),
         )
-        return await fan_out.decode(
-            self._ledger,
-            tracked,
-            min(tracked, key=lambda sequence: len(sequence.lengths)).layer(layer),
-            batch,
-            arithmetic,
-        )
+        if tracked:
+            layer = integer("layer", layer, 0, min([len(it.lengths) for it in tracked]) - 1)
+        return await fan_out.decode(self._ledger, tracked, layer, batch, arithmetic)
 
     async def evacuate(self) -> list[str]:
         """Moves this client's sequences off draining servers, and returns their ids.
@@ -183,6 +313,7 @@ class AsyncClient:
             return
         for sequence in self._ledger.sequences():
             self._ledger.end(sequence, "released")
+        self._ledger.pool.close()
         await self._fleet.close()
 
     async def __aenter__(self) -> Self:
@@ -197,12 +328,6 @@ class AsyncClient:
                 if part.server in servers:
                     await placement.move(self._ledger, part, None)
 
-    def _own(self, sequences: Iterable[SequenceHandle]) -> list[Tracked]:
-        if not isinstance(sequences, Iterable):
-            raise InvalidRequest(f"sequences is {sequences!r}, expected a list of them")
-        tracked = []
-        for index, handle in enumerate(sequences):
-            if not isinstance(handle, SequenceHandle) or handle._ledger is not self._ledger:
-                raise InvalidRequest(f"sequences[{index}] is {handle!r}, expected this client's")
-            tracked.append(handle._tracked)
-        return tracked
+    def _undo_to_now(self, sequences: Iterable[OwnSequence]) -> Callable[[], Awaitable[None]]:
+        before = {it: list(it.lengths) for it in arguments.own(self._ledger, sequences)}
+        return lambda: rollback.undo(self._ledger, before)

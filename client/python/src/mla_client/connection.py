@@ -1,13 +1,11 @@
 """One attempt at a call, over whichever transport the client has chosen."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from operator import attrgetter
+from dataclasses import dataclass
 
 import grpc
-import numpy as np
 
 from . import contract
 from .addresses import Endpoint
@@ -18,12 +16,12 @@ from .info import ServerInfo, server_info
 from .options import SecretFiles, Settings
 from .region import Region
 from .runtime import CallFailed, ChannelOptions, Runtime, Stream
+from .shared import Memory, Pool
 from .statuses import from_failure, from_reply
-from .tensors import Array, Packed
+from .tensors import Array
+from .transfer import SharedQuery, Spans, Transfer
 
 MAX_LANES = 16  # For each server, which allows few streams and regions. Further calls go unary.
-SPAN_ALIGNMENT = 64
-MIN_REGION_BYTES = 1 << 20
 KEEPALIVE: ChannelOptions = [
     ("grpc.keepalive_time_ms", 15_000),
     # How long an answer may take. Which of the two names counts depends on gRPC's version.
@@ -32,52 +30,6 @@ KEEPALIVE: ChannelOptions = [
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.max_pings_without_data", 0),
 ]
-# Where a reply holds the result that a request's span would have taken.
-INLINE_RESULTS = {
-    "output_to": attrgetter("output.data"),
-    "lse_to": attrgetter("lse.data"),
-    "data_to": attrgetter("rows.data"),
-    "scales_to": attrgetter("rows.scales"),
-}
-
-
-@dataclass
-class Transfer:
-    """A call that carries tensors."""
-
-    method: str
-    request: Message
-    inputs: dict[str, Packed] = field(default_factory=dict)  # By the request's Tensor fields.
-    results: dict[str, int] = field(default_factory=dict)  # Bytes, by its RegionSpan fields.
-
-    def region_bytes(self) -> int:
-        inputs = sum(len(tensor) * tensor.line_bytes for tensor in self.inputs.values())
-        spans = 2 * len(self.inputs) + len(self.results)
-        return inputs + sum(self.results.values()) + spans * SPAN_ALIGNMENT
-
-    def fill(self, region: Region | None) -> dict[str, Array]:
-        """Puts the inputs in the request or the region. Returns the results' places in that."""
-        end = 0
-
-        def allot(span: Message, size: int) -> Array:
-            nonlocal end
-            assert region is not None
-            span.region_id, span.offset, span.bytes = region.id, end, size
-            end += size + -size % SPAN_ALIGNMENT
-            return region.bytes[span.offset : span.offset + size]
-
-        for name in (*self.inputs, *self.results):
-            self.request.ClearField(name)
-        for name, packed in self.inputs.items():
-            tensor = getattr(self.request, name)
-            tensor.dtype = packed.dtype
-            for part, lines in (("data", packed.data), ("scales", packed.scales)):
-                if region is None:
-                    setattr(tensor, part, lines.tobytes())
-                elif lines.size:
-                    allot(getattr(tensor, f"shared_{part}"), lines.size)[:] = lines.reshape(-1)
-        shared = {} if region is None else self.results
-        return {name: allot(getattr(self.request, name), n) for name, n in shared.items() if n}
 
 
 @dataclass(eq=False)
@@ -112,6 +64,7 @@ class Connection:
         self._lock = threading.Lock()
         self._lanes = [] if settings.transport == "unary" else [Lane() for _ in range(MAX_LANES)]
         self._idle = list(self._lanes)
+        self._pooled: dict[Memory, Region] = {}
         self._is_closed = False
         self.pems = secrets.current.pems
         options: ChannelOptions = [
@@ -168,14 +121,15 @@ class Connection:
     async def close(self) -> None:
         for lane in self._lanes:
             lane.reset()
+        self._unregister(lambda *_: True)
         await self._channel.close()
         self._is_closed = True
 
     def disown(self) -> bool:
         # A child's copy of a region's socket would keep it registered after the parent's close.
-        for lane in self._lanes:
-            if lane.region is not None:
-                lane.region.close()
+        for region in (*(lane.region for lane in self._lanes), *self._pooled.values()):
+            if region is not None:
+                region.close()
         return self._channel.is_busy and not self._is_closed
 
     @contextmanager
@@ -188,8 +142,7 @@ class Connection:
         try:
             yield lane
         except BaseException as error:
-            # An unanswered call may yet be answered on its stream, and read or write its region.
-            if not isinstance(error, MlaError) or error.ambiguous:
+            if _may_go_on(error):
                 lane.reset()
             raise
         finally:
@@ -197,29 +150,64 @@ class Connection:
                 self._idle.append(lane)
 
     async def _transfer(self, transfer: Transfer, lane: Lane | None) -> list[Array]:
-        region = None
-        if lane is not None and self._settings.transport == "shm":
-            region = await self._region(lane, transfer.region_bytes())
-        places = transfer.fill(region)
-        if lane is not None and transfer.method == "Decode":
-            reply = await self._exchange(lane, transfer.request)
-        else:
-            reply = await self.call(transfer.method, transfer.request)
-        return [
-            np.array(
-                places[name] if name in places else np.frombuffer(INLINE_RESULTS[name](reply), "u1")
-            )
-            for name in transfer.results
-        ]
-
-    async def _region(self, lane: Lane, needed: int) -> Region:
+        if lane is None or self._settings.transport != "shm":
+            transfer.fill_inline()
+            return transfer.inline_results(await self._send(transfer, lane))
+        pool, query = transfer.pool, None
+        place = None if pool is None else pool.locate(transfer.inputs["query"].data)
+        lends = pool is not None and place is not None and pool.has_room_for_result()
+        needed = transfer.input_bytes() + (0 if lends else transfer.result_bytes())
+        needed -= 0 if place is None else transfer.inputs["query"].data.size
         if lane.region is None or len(lane.region.bytes) < needed:
             lane.reset()
-            server = await self.info()
-            size = max(MIN_REGION_BYTES, 1 << (needed - 1).bit_length())
-            token, seconds = self._secrets.current.token, self._settings.timeout_seconds
-            lane.region = await self._runtime.offload(lambda: Region(server, size, token, seconds))
-        return lane.region
+            lane.region = await self._register(Memory(needed))
+        scratch = Spans(lane.region.id, lane.region.bytes)
+        if place is not None:
+            query = SharedQuery(await self._region_id(place.memory), place.offset)
+        if pool is not None and lends:
+            return await self._lend_results(transfer, lane, pool, scratch, query)
+        results = transfer.fill_shared(scratch, scratch, query)
+        await self._send(transfer, lane)
+        return [result.copy() for result in results]
+
+    async def _lend_results(
+        self, transfer: Transfer, lane: Lane, pool: Pool, scratch: Spans, query: SharedQuery | None
+    ) -> list[Array]:
+        memory, loan = pool.lend(transfer.result_bytes(), is_result=True)
+        results = transfer.fill_shared(scratch, Spans(await self._region_id(memory), loan), query)
+        try:
+            await self._send(transfer, lane)
+        except BaseException as error:
+            if _may_go_on(error):
+                pool.retire(memory)
+            raise
+        return results
+
+    async def _region_id(self, memory: Memory) -> int:
+        """Registers one of the pool's memories when it is first used here."""
+        if (region := self._pooled.get(memory)) is None:
+            new = await self._register(memory)
+            with self._lock:
+                region = self._pooled.setdefault(memory, new)
+            if region is not new:
+                new.close()
+        return region.id
+
+    async def _register(self, memory: Memory) -> Region:
+        server = await self.info()
+        self._unregister(lambda it, old: it.is_retired or old.instance_id != server.instance_id)
+        token, seconds = self._secrets.current.token, self._settings.timeout_seconds
+        return await self._runtime.offload(lambda: Region(server, memory, token, seconds))
+
+    def _unregister(self, is_unwanted: Callable[[Memory, Region], bool]) -> None:
+        with self._lock:
+            for memory in [it for it, region in self._pooled.items() if is_unwanted(it, region)]:
+                self._pooled.pop(memory).close()
+
+    async def _send(self, transfer: Transfer, lane: Lane | None) -> Message:
+        if lane is not None and transfer.method == "Decode":
+            return await self._exchange(lane, transfer.request)
+        return await self.call(transfer.method, transfer.request)
 
     async def _exchange(self, lane: Lane, request: Message) -> Message:
         message = contract.request("DecodeStream", request=request).SerializeToString()
@@ -236,3 +224,8 @@ class Connection:
         if reply.code != 0:
             raise from_reply(self._address, reply)
         return reply.response
+
+
+def _may_go_on(error: BaseException) -> bool:
+    """An unanswered call may yet be answered on its stream, and read or write its regions."""
+    return not isinstance(error, MlaError) or error.ambiguous

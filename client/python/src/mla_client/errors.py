@@ -1,6 +1,7 @@
 """One exception for each thing that a caller can do about a failure."""
 
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -35,6 +36,14 @@ class SequenceBusy(MlaError):
 
 class SequenceTakenOver(MlaError):
     """Another client has attached to the sequence. Leave it to that one."""
+
+
+class RowsNotWritten(MlaError):
+    """A reader's rows did not come within its deadline. See to the writer, and repeat the call."""
+
+
+class RowsReplaced(MlaError):
+    """The writer has rolled back rows that a reader needs. Open readers from new shares."""
 
 
 class CacheFull(MlaError):
@@ -89,6 +98,12 @@ def integer(name: str, value: Any, lowest: int, highest: int) -> int:
     except TypeError:
         pass
     raise InvalidRequest(f"{name} is {value!r}, expected an integer from {lowest} to {highest}")
+
+
+def is_list(value: Any) -> bool:
+    """Whether it has entries. A tensor with no axes only claims to be iterable."""
+    is_scalar = isinstance(value, str | bytes) or getattr(value, "ndim", 1) == 0
+    return isinstance(value, Iterable) and not is_scalar
 
 
 def text(name: str, value: object, shortest: int = 1) -> str:

@@ -103,9 +103,9 @@ class Fleet:
             if len(servers) >= at_least or everyone:
                 break
             everyone = True
-        layouts = {(server.info.layers, server.info.kv_format): server for server in servers}
-        if len(layouts) > 1:
-            each = (f"{it.address} has {n} layers of {name}" for (n, name), it in layouts.items())
+        by_layers = {server.info.layers: server for server in servers}
+        if len(by_layers) > 1:
+            each = (f"{server.address} has {n} layers" for n, server in by_layers.items())
             raise InvalidRequest(f"the servers must agree, but {' and '.join(each)}")
         if len(servers) < at_least:
             kind = Draining if len(servers) < len(up) else Unavailable
@@ -126,6 +126,11 @@ class Fleet:
             names = ", ".join(server.address for server in found)
             raise InvalidRequest(f"{address!r} is several servers, expected one of {names}")
         return found[0] if found else await self._visit(known[0])
+
+    def known(self, address: str) -> Server | None:
+        """The server whose ServerInfo has that address, if it has ever answered."""
+        server = self._servers.get(address)
+        return server if hasattr(server, "info") and not self._closed else None
 
     def holders(self) -> list[Server]:
         """The servers that hold sequences of ours, listed or not."""
@@ -185,6 +190,6 @@ class Fleet:
         return failures
 
 
-def room(server: Server) -> float:
+def room(server: Server, dealt: int = 0) -> float:
     """Free pages, divided among our sequences that have none yet, so that a burst spreads."""
-    return server.info.free_pages / (1 + len(server.empty))
+    return server.info.free_pages / (1 + len(server.empty) + dealt)

@@ -24,6 +24,7 @@ class Limits:
     max_listed_rows: int
     max_streams: int
     max_connections: int
+    max_tree_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class ServerInfo:
     idle_lease_seconds: float
     limits: Limits
     features: tuple[str, ...] = ()  # Such as "owners" for FEATURE_OWNERS.
+    batch_invariant: bool = False
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from .fleet import Fleet
 from .options import Settings
 from .runtime import Job, Runtime, T
 from .server import Server, log
+from .shared import Pool
 from .tracking import Claim, Part, State, Tracked, require_open
 
 
@@ -24,6 +25,7 @@ class Ledger:
         self, addresses: str | Iterable[str], settings: Settings, runtime: Runtime
     ) -> None:
         self.fleet = Fleet(addresses, settings, runtime, self._notice_restart)
+        self.pool = Pool()
         self._open: dict[str, Tracked] = {}
         self._claims_lock = threading.Lock()
 
@@ -38,10 +40,19 @@ class Ledger:
         """Its parts, if they are still ours, become orphans for the fleet to release."""
         if sequence.state != "open":
             return
-        sequence.state = state
+        sequence.state, sequence.plan = state, None
+        if sequence.is_reader:
+            return
         for part in sequence.parts:
             part.forget(release=state != "detached" and part is not not_ours)
         self._open.pop(sequence.id, None)
+
+    async def release(self, sequences: Iterable[Tracked]) -> None:
+        still_open = [sequence for sequence in sequences if sequence.state == "open"]
+        if still_open and not self.fleet.process.is_another:
+            for sequence in still_open:
+                self.end(sequence, "released")
+            await self.fleet.release_orphans()
 
     @contextmanager
     def claim(
@@ -56,6 +67,16 @@ class Ledger:
                 with self._claims_lock:
                     for sequence in sequences:
                         sequence.claims.remove((layer, changes))
+
+    @contextmanager
+    def undoing(self, undo: Callable[[], None]) -> Iterator[None]:
+        """Calls `undo` if the body fails, or if the caller never learns that it has not."""
+        try:
+            yield
+        except BaseException:
+            undo()
+            raise
+        self.fleet.runtime.undo_if_unseen(undo)
 
     def detach(self, sequence: Tracked) -> None:
         self.fleet.process.claim()
@@ -83,6 +104,15 @@ class Ledger:
     async def each_part(self, sequence: Tracked, work: Callable[[Part], Awaitable[T]]) -> list[T]:
         return await self.run(work, sequence.parts, lambda part: [part])
 
+    async def each_server(
+        self,
+        work: Callable[[list[Job]], Awaitable[None]],
+        jobs: Iterable[Job],
+        part_of: Callable[[Job], Part],
+    ) -> None:
+        """Runs `work` once for each server, on all of that server's jobs."""
+        await self.run(work, by_server(jobs, part_of), lambda own: [part_of(job) for job in own])
+
     async def explain(self, failures: Sequence[tuple[Sequence[Part], Exception]]) -> None:
         """Raises, if the failures mean that sequences are lost or no longer ours."""
         suspects: list[Part] = []
@@ -101,10 +131,9 @@ class Ledger:
 
     async def audit(self, parts: Iterable[Part]) -> list[Exception]:
         """Ends the sequences that are not as tracked. Returns why any could not be checked."""
-        by_server: dict[Server, list[Part]] = {}
-        for part in parts:
-            by_server.setdefault(part.server, []).append(part)
-        outcomes = await self.fleet.runtime.gather(self._audit_server, list(by_server.values()))
+        outcomes = await self.fleet.runtime.gather(
+            self._audit_server, by_server(parts, lambda it: it)
+        )
         await self.fleet.release_orphans()
         return [outcome for outcome in outcomes if outcome is not None]
 
@@ -165,6 +194,13 @@ class Ledger:
         self.end(sequence, state, not_ours=None if verdict.still_ours else part)
 
 
+def by_server(jobs: Iterable[Job], part_of: Callable[[Job], Part]) -> list[list[Job]]:
+    groups: dict[Server, list[Job]] = {}
+    for job in jobs:
+        groups.setdefault(part_of(job).server, []).append(job)
+    return list(groups.values())
+
+
 async def _inspect(part: Part) -> Verdict | None:
     """Asks the server about a part. Returns None if it is as tracked."""
     sequence, address = part.sequence, part.server.address
@@ -174,6 +210,8 @@ async def _inspect(part: Part) -> Verdict | None:
         found = await part.server.call("GetSequence", sequence_id=part.id)
     except NotFound as error:
         return Verdict("lost", str(error))
+    if sequence.is_reader:  # It may be ahead of its writer, or behind.
+        return None if found.owner == part.owner else Verdict("taken over", "")
     if found.owner not in (0, part.owner) or found.revision > sequence.revision:
         return Verdict("taken over", "")
     if found.owner != part.owner and part.server.has("owners"):

@@ -2,9 +2,11 @@
 
 import functools
 import math
+import operator
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 
 from .errors import (
     CacheFull,
@@ -17,12 +19,14 @@ from .errors import (
     SequenceLost,
     TimedOut,
     Unavailable,
+    integer,
     text,
 )
 from .fleet import room
-from .ledger import Ledger
-from .rows import read_rows, write_rows
-from .server import Server
+from .ledger import Ledger, by_server
+from .rows import Run, read_runs, write_runs
+from .runtime import T
+from .server import Fields, Server, log
 from .tensors import empty_rows
 from .tracking import Part, Stripes, Tracked, require_open
 
@@ -31,47 +35,65 @@ TAKEOVER_REVISIONS = 1 << 32
 
 
 async def create(
-    ledger: Ledger, sequence_id: str | None, stripes: Stripes, on: str | None
-) -> Tracked:
-    chosen = _choose_id(sequence_id)
+    ledger: Ledger, ids: Sequence[str | None], stripes: Stripes, on: str | None
+) -> list[Tracked]:
+    """All or nothing. An id of None is chosen at random."""
+    chosen, are_random = [_choose_id(it) for it in ids], not any(ids)
+    if not chosen:
+        return []
     fleet = ledger.fleet
     servers = await fleet.accepting(stripes.parts) if on is None else [await fleet.find(on)]
-    async with _opening(ledger, Tracked(chosen, stripes, servers[0].info)) as sequence:
-        for index in range(stripes.parts):
-            part = await _place(
-                sequence, index, servers, lambda it: _start(it, sequence_id is None)
-            )
-            sequence.parts.append(part)
-    return sequence
+    sequences = [Tracked(name, stripes, servers[0].info) for name in chosen]
+
+    async def start(group: list[Tracked], index: int, server: Server) -> None:
+        parts = [Part(sequence, index, server) for sequence in group]
+        await _start(parts, are_random)
+        for part in parts:
+            part.sequence.parts.append(part)
+
+    async with _opening(ledger, sequences):
+        if stripes.parts == 1:
+            for favourite, group in _deal(sequences, servers).items():
+                ranked = sorted(servers, key=lambda it: (it is not favourite, -room(it)))
+                await _first_to_take(ranked, functools.partial(start, group, 0))
+            return sequences
+        for sequence in sequences:
+            for index in range(stripes.parts):
+                ranked = _ranked(sequence, servers, sequence.parts[0] if index else None)
+                await _first_to_take(ranked, functools.partial(start, [sequence], index))
+    return sequences
 
 
 async def fork(
-    ledger: Ledger, parent: Tracked, sequence_id: str | None, length: int | None
-) -> Tracked:
-    child = Tracked(_choose_id(sequence_id), parent.stripes, parent.parts[0].server.info)
-    child.kv_format = parent.kv_format
-    child.lengths = [held if length is None else length for held in parent.lengths]
-    async with _opening(ledger, child):
-        for source in parent.parts:
-            part = Part(child, source.index, source.server)
-            lengths = {source.length(held) for held in child.lengths}
-            prefix = {"length": lengths.pop()} if len(lengths) == 1 else {}
-            try:
-                await _start(
-                    part,
-                    sequence_id is None,
-                    parent_id=source.id,
-                    parent_owner=source.owner,
-                    **prefix,
-                )
-                part.server.empty.discard(part.id)
-            except Draining:
-                part = await _copy(ledger, source, child, await ledger.fleet.accepting())
-            except MlaError as error:
-                await ledger.explain([([source], error)])
-                raise
-            child.parts.append(part)
-    return child
+    ledger: Ledger, parents: list[Tracked], ids: Sequence[str | None], lengths: Sequence[object]
+) -> list[Tracked]:
+    """All or nothing. A length of None stands for all that the parent holds."""
+
+    async def start(pairs: list[tuple[Part, Tracked]]) -> list[Part]:
+        server = pairs[0][0].server
+        parts = [Part(child, source.index, server) for source, child in pairs]
+        await _start(parts, not any(ids), [_fork_fields(*pair) for pair in pairs])
+        server.empty.difference_update([part.id for part in parts])
+        return parts
+
+    with ledger.claim(parents, None, changes=False):
+        children = [_child(*each) for each in zip(parents, ids, lengths, strict=True)]
+        pairs = [(part, it) for of, it in zip(parents, children, strict=True) for part in of.parts]
+        async with _opening(ledger, children):
+            for own in by_server(pairs, operator.itemgetter(0)):
+                try:
+                    for part in await start(own):
+                        part.sequence.parts.append(part)
+                except Draining:
+                    for source, child in own:
+                        servers = await ledger.fleet.accepting()
+                        child.parts.append(await _copy(ledger, source, child, servers))
+                except MlaError as error:
+                    await ledger.explain([([source for source, _ in own], error)])
+                    raise
+            for child in children:
+                child.parts.sort(key=lambda part: part.index)
+    return children
 
 
 async def move(ledger: Ledger, source: Part, to: Server | None) -> None:
@@ -93,6 +115,7 @@ async def move(ledger: Ledger, source: Part, to: Server | None) -> None:
         # The sequence may have been released meanwhile, since a release needs no claim.
         unused = source if sequence.state == "open" else copy
         sequence.parts[source.index] = copy
+        sequence.take_revisions()  # Ends any plan that names the old part.
         unused.forget(release=True)
     finally:
         await ledger.fleet.release_orphans()
@@ -126,7 +149,9 @@ async def attach(ledger: Ledger, sequence_id: str, on: str | None) -> Tracked:
         # This cuts nothing. Its revision shuts out a last owner of the first release, whose calls
         # name no owner, so that the lengths are final.
         await part.call("TruncateSequence", length=sequence.max_length, revision=sequence.revision)
-        return list((await server.call("GetSequence", sequence_id=part.id)).lengths)
+        found = await server.call("GetSequence", sequence_id=part.id)
+        sequence.epoch = found.epoch
+        return list(found.lengths)
 
     try:
         [sequence.lengths] = await ledger.each_part(sequence, take_over)
@@ -142,50 +167,83 @@ def _choose_id(sequence_id: str | None) -> str:
     return f"py-{uuid.uuid4().hex}" if sequence_id is None else text("sequence_id", sequence_id)
 
 
+def _child(parent: Tracked, sequence_id: str | None, length: object) -> Tracked:
+    child = Tracked(_choose_id(sequence_id), parent.stripes, parent.parts[0].server.info)
+    if length is None:
+        child.lengths, child.draft = list(parent.lengths), parent.draft
+    else:
+        child.lengths = [integer("length", length, 0, min(parent.lengths))] * len(parent.lengths)
+    if parent.epoch and len(set(child.lengths)) > 1:
+        child.epoch = 1  # It gets any rows that the parent's failed calls have left, too.
+    return child
+
+
+def _fork_fields(source: Part, child: Tracked) -> Fields:
+    lengths = {source.length(held) for held in child.lengths}
+    prefix = {"length": lengths.pop()} if len(lengths) == 1 else {}
+    return {"parent_id": source.id, "parent_owner": source.owner, **prefix}
+
+
 @asynccontextmanager
-async def _opening(ledger: Ledger, sequence: Tracked) -> AsyncIterator[Tracked]:
+async def _opening(ledger: Ledger, sequences: list[Tracked]) -> AsyncIterator[None]:
     """Leaves nothing behind if the body fails."""
-    ledger.add(sequence)
+    added: list[Tracked] = []
+
+    def release() -> None:
+        for sequence in added:
+            ledger.end(sequence, "released")
+
     try:
-        with ledger.claim([sequence], None, changes=True):
-            yield sequence
-        require_open([sequence])
-        ledger.fleet.runtime.undo_if_unseen(functools.partial(ledger.end, sequence, "released"))
+        with ledger.undoing(release):
+            for sequence in sequences:
+                ledger.add(sequence)
+                added.append(sequence)
+            with ledger.claim(sequences, None, changes=True):
+                yield
+            require_open(sequences)
     except BaseException:
-        ledger.end(sequence, "released")
         await ledger.fleet.release_orphans()
         raise
 
 
-async def _start(part: Part, id_is_random: bool, **fork: object) -> None:
-    """Creates the part on its server, or with `fork` forks it there."""
-    server = part.server
-    server.held.add(part.id)
-    server.empty.add(part.id)
-    may_exist = False
-    owed = server.orphans.pop(part.id, None)  # The release of our last sequence of this id.
+async def _start(parts: list[Part], ids_are_random: bool, forks: Sequence[Fields] = ()) -> None:
+    """Creates all the parts on their one server or none, or with `forks` forks them there."""
+    server = parts[0].server
+    ids = [part.id for part in parts]
+    server.held.update(ids)
+    server.empty.update(ids)
+    # The releases of our last sequences of these ids.
+    owed = {name: orphan for name in ids if (orphan := server.orphans.pop(name, None))}
+    items = [(it, it.fields() | (forks[n] if forks else {})) for n, it in enumerate(parts)]
+    may_exist: set[Part] = set()
     try:
-        if owed:
-            await server.release(part.id, owed, math.inf)
-            owed = None
-        if not id_is_random:
-            # A server of the first release has no owners, to tell a stranger's sequence from one
-            # that our first attempt made. So look before that attempt.
-            with suppress(NotFound):
-                await server.call("GetSequence", sequence_id=part.id)
-                raise SequenceExists(f"{server.address}: sequence_id {part.id!r} is in use")
-        may_exist = True
-        try:
-            await part.call("ForkSequence" if fork else "CreateSequence", **fork)
-        except MlaError as error:
-            may_exist = error.ambiguous
-            if not (may_exist and isinstance(error, SequenceExists) and await _is_ours(part)):
-                raise
+        for name in list(owed):
+            await server.release({name: owed[name]}, math.inf)
+            del owed[name]
+        for batch in server.batches(items):
+            own, first = {part for part, _ in batch}, batch[0][0]
+            if not ids_are_random and len(batch) == 1:
+                # A server of the first release has no owners, to tell a stranger's sequence from
+                # one that our first attempt made. So look before that attempt.
+                with suppress(NotFound):
+                    await server.call("GetSequence", sequence_id=first.id)
+                    raise SequenceExists(f"{server.address}: sequence_id {first.id!r} is in use")
+            may_exist |= own
+            try:
+                method = "ForkSequence" if forks else "CreateSequence"
+                await server.call_for_each(method, [fields for _, fields in batch])
+            except MlaError as error:
+                if not error.ambiguous:
+                    may_exist -= own
+                    raise
+                if not (isinstance(error, SequenceExists) and await _is_ours(first)):
+                    raise
     except BaseException:
-        if owed:
-            server.forget(part.id, owed)
-        else:
-            part.forget(release=may_exist)
+        for part in parts:
+            if part.id in owed:
+                server.forget(part.id, owed[part.id])
+            else:
+                part.forget(release=part in may_exist)
         raise
 
 
@@ -193,34 +251,45 @@ async def _is_ours(part: Part) -> bool:
     """Whether the sequence that a retried create has met was made by an earlier attempt."""
     if not part.server.has("owners"):
         return True
-    return bool((await part.server.call("GetSequence", sequence_id=part.id)).owner == part.owner)
+    with suppress(NotFound):  # Another id of its batch is the one in use.
+        found = await part.server.call("GetSequence", sequence_id=part.id)
+        return bool(found.owner == part.owner)
+    return False
 
 
-async def _place(
-    sequence: Tracked, index: int, servers: list[Server], start: Callable[[Part], Awaitable[None]]
-) -> Part:
-    """Starts a part on the roomiest server that takes it, away from the other parts if it can."""
-    taken = {part.server for part in sequence.parts}
-    suitable = [server for server in servers if sequence.suits(server.info)]
-    failure: MlaError = InvalidRequest(
-        f"sequence {sequence.id!r} needs a server with {len(sequence.lengths)} layers "
-        f"of {sequence.kv_format}"
-    )
-    for server in sorted(suitable, key=lambda server: (server in taken, -room(server))):
-        part = Part(sequence, index, server)
-        try:
-            await start(part)
-        except (CacheFull, Draining, Overloaded, TimedOut, Unavailable) as error:
-            failure = error
-        else:
-            return part
-    raise failure
+def _deal(sequences: list[Tracked], servers: list[Server]) -> dict[Server, list[Tracked]]:
+    """Gives each in turn to the server that is then the roomiest."""
+    dealt: dict[Server, list[Tracked]] = {}
+    for sequence in sequences:
+        roomiest = max(servers, key=lambda server: room(server, len(dealt.get(server, ()))))
+        dealt.setdefault(roomiest, []).append(sequence)
+    return dealt
+
+
+def _ranked(sequence: Tracked, servers: list[Server], like: Part | None) -> list[Server]:
+    """For a part: first those with no other part, then with the format of `like`, then by room."""
+    taken, layers = {part.server for part in sequence.parts}, len(sequence.lengths)
+
+    def rank(server: Server) -> tuple[bool, bool, float]:
+        differs = like is not None and server.info.kv_format != like.kv_format
+        return server in taken, differs, -room(server)
+
+    if not (suitable := [server for server in servers if server.info.layers == layers]):
+        raise InvalidRequest(f"sequence {sequence.id!r} needs a server with {layers} layers")
+    return sorted(suitable, key=rank)
+
+
+async def _first_to_take(servers: list[Server], start: Callable[[Server], Awaitable[T]]) -> T:
+    for server in servers[:-1]:
+        with suppress(CacheFull, Draining, Overloaded, TimedOut, Unavailable):
+            return await start(server)
+    return await start(servers[-1])
 
 
 async def _copy(ledger: Ledger, source: Part, sequence: Tracked, servers: list[Server]) -> Part:
     """Makes a part of `sequence` elsewhere, from as many of the source's rows as that tracks."""
     chunk_bytes = ledger.fleet.settings.chunk_bytes
-    step = chunk_bytes // empty_rows(sequence.kv_format, 0).line_bytes
+    step = chunk_bytes // empty_rows(source.kv_format, 0).line_bytes
     lengths = [source.length(length) for length in sequence.lengths]
 
     async def fill(copy: Part) -> None:
@@ -230,19 +299,20 @@ async def _copy(ledger: Ledger, source: Part, sequence: Tracked, servers: list[S
         copy.server.empty.discard(copy.id)
         for layer, length in enumerate(lengths):
             for first in range(0, length, step):
-                count = min(step, length - first)
+                run = Run.to_read(source, 1, first, min(step, length - first))
                 try:
-                    rows = await read_rows(source, layer, first, count, chunk_bytes)
+                    await read_runs([run], [layer], chunk_bytes)
                 except MlaError as error:
                     await ledger.explain([([source], error)])
                     raise
-                await write_rows(
-                    copy, layer, first, rows, sequence.take_revisions(count), chunk_bytes
-                )
+                revision = sequence.take_revisions(len(run))
+                run = replace(run, part=copy, revision=revision, epoch=sequence.epoch)
+                await write_runs([run], [layer], chunk_bytes)
         await copy.call("ReservePages", tokens=reserved)
 
-    async def start(copy: Part) -> None:
-        await _start(copy, id_is_random=False)
+    async def start(server: Server) -> Part:
+        copy = Part(sequence, source.index, server)
+        await _start([copy], ids_are_random=False)
         try:
             with ledger.fleet.operation():  # The copy's server may be new to the client.
                 await fill(copy)
@@ -251,5 +321,9 @@ async def _copy(ledger: Ledger, source: Part, sequence: Tracked, servers: list[S
             if isinstance(error, NotFound):
                 raise Unavailable(f"the copy was lost: {error}") from None
             raise
+        return copy
 
-    return await _place(sequence, source.index, servers, start)
+    copy = await _first_to_take(_ranked(sequence, servers, source), start)
+    if copy.kv_format != source.kv_format:
+        log.warning("%r is rounded from %s to %s", copy.id, source.kv_format, copy.kv_format)
+    return copy

@@ -1,40 +1,32 @@
-"""Memory that this process shares with a server on the same host."""
+"""Shared memory, as one server knows it."""
 
-import fcntl
-import mmap
-import os
 import socket
-
-import numpy as np
 
 from . import contract
 from .errors import InvalidRequest, Unavailable
 from .info import ServerInfo
+from .shared import Memory
 from .statuses import from_reply
 
 
 class Region:
     """Registered until it is closed. The server keeps its pages for calls that it has accepted."""
 
-    def __init__(self, server: ServerInfo, size: int, token: str, seconds: float) -> None:
-        if size > server.limits.max_shared_bytes:
+    def __init__(self, server: ServerInfo, memory: Memory, token: str, seconds: float) -> None:
+        if (size := memory.size) > server.limits.max_shared_bytes:
             raise InvalidRequest(
                 f"{server.address}: transport 'shm' needs {size} bytes, and max_shared_bytes is "
                 f"{server.limits.max_shared_bytes}: see --allow-shared-memory"
             )
         self._link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._link.settimeout(seconds)
-        file = os.memfd_create("mla-region", os.MFD_ALLOW_SEALING | os.MFD_CLOEXEC)
+        self.instance_id = server.instance_id
+        self.bytes = memory.bytes()
         try:
-            os.posix_fallocate(file, 0, size)
-            fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
-            self.bytes = np.frombuffer(mmap.mmap(file, size), np.uint8)
-            self.id = self._register(server, file, token)
+            self.id = self._register(server, memory.file, token)
         except BaseException:
             self.close()
             raise
-        finally:
-            os.close(file)
 
     def _register(self, server: ServerInfo, file: int, token: str) -> int:
         request = contract.request("RegisterRegion", instance_id=server.instance_id, token=token)

@@ -1,16 +1,16 @@
 """A caller's handle on a sequence."""
 
 import functools
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator, Iterable
+from dataclasses import replace
 from typing import Any, ParamSpec, Self
 
-from . import placement
+from . import contents, placement, readers, rollback
 from .errors import InvalidRequest, integer
 from .ledger import Ledger
-from .rows import read_rows, write_rows
 from .runtime import near_tensors
-from .tensors import Array, Encoded, any_on_device, empty_rows, pack, unpack
-from .tracking import Part, Tracked
+from .tensors import Array, Encoded, any_on_device, pack, unpack
+from .tracking import Tracked
 
 P = ParamSpec("P")
 
@@ -46,15 +46,19 @@ class SequenceHandle:
         """Whether a call has found it lost. That is final."""
         return self._tracked.state == "lost"
 
-    def detach(self) -> None:
-        """Ends the handle but leaves the rows on the server, for a client to attach to."""
-        if self._tracked.stripes.parts > 1:
-            raise InvalidRequest(f"sequence {self.id!r} is spread, so nobody could attach to it")
-        self._ledger.detach(self._tracked)
-
     def __repr__(self) -> str:
         where = ", ".join(self.addresses)
         return f"<sequence {self.id!r}, {self._tracked.state}: {self.length} rows on {where}>"
+
+
+class Reader(SequenceHandle):
+    """Another rank's sequence, for `decode` alone. It holds nothing, so it needs no release."""
+
+
+class OwnSequence(SequenceHandle):
+    def share(self) -> readers.Share:
+        """What another client needs to read it. Take it between steps, and after any rollback."""
+        return readers.share(self._tracked)
 
 
 class Opening:
@@ -82,7 +86,7 @@ def opening(method: Callable[P, Coroutine[Any, Any, "AsyncSequence"]]) -> Callab
     return wrapper
 
 
-class AsyncSequence(SequenceHandle):
+class AsyncSequence(OwnSequence):
     """One request's rows, in every layer. As a context manager it is released at the end."""
 
     async def write(self, layer: int, rows: Any, *, position: int | None = None) -> None:
@@ -96,53 +100,20 @@ class AsyncSequence(SequenceHandle):
         packed = await near_tensors(runtime, any_on_device(rows), lambda: pack("rows", rows))
         if len(packed.shape) != 1:
             raise InvalidRequest(f"rows has the leading axes {packed.shape}, expected one")
-        with self._ledger.claim([sequence], layer, changes=True):
-            held = sequence.lengths[layer]
-            start = held if position is None else integer("position", position, 0, held)
-            end = integer("position + len(rows)", start + len(packed), 0, sequence.max_length)
-            sequence.lengths[layer] = start
-            revision = sequence.take_revisions(len(packed) + 1)
-
-            async def write_part(part: Part) -> None:
-                own = packed.take(sequence.stripes.offsets(part.index, start, len(packed)))
-                await write_rows(part, layer, part.length(start), own, revision, self._chunk_bytes)
-
-            await self._ledger.each_part(sequence, write_part)
-            sequence.confirm(layer, end)
-            runtime.undo_if_unseen(lambda: sequence.cut(layer, start))
+        await contents.write(self._ledger, [sequence], [layer], [packed], [position])
 
     async def read(self, layer: int, position: int = 0, count: int | None = None) -> Encoded[Array]:
         """Returns rows exactly as they are stored: `count` of them, or all from `position` on."""
-        sequence = self._tracked
-        layer = sequence.layer(layer)
-        with self._ledger.claim([sequence], layer, changes=False):
-            held = sequence.lengths[layer]
-            start = integer("position", position, 0, held)
-            end = held if count is None else start + integer("count", count, 0, held - start)
+        layers = [self._tracked.layer(layer)]
+        [rows] = await contents.read(self._ledger, [self._tracked], layers, [position], [count])
+        return unpack(replace(rows, shape=rows.shape[1:]))
 
-            async def read_part(part: Part) -> None:
-                first, last = part.length(start), part.length(end)
-                own = await read_rows(part, layer, first, last - first, self._chunk_bytes)
-                offsets = sequence.stripes.offsets(part.index, start, end - start)
-                rows.data[offsets], rows.scales[offsets] = own.data, own.scales
+    async def truncate(self, length: int | Iterable[int]) -> None:
+        """Cuts every layer that is longer than `length`, or than its own entry in that.
 
-            rows = empty_rows(sequence.kv_format, end - start)
-            await self._ledger.each_part(sequence, read_part)
-            return unpack(rows)
-
-    async def truncate(self, length: int) -> None:
-        """Cuts every layer that is longer. The cut holds even if freeing the pages fails."""
-        sequence = self._tracked
-        length = integer("length", length, 0, sequence.max_length)
-        with self._ledger.claim([sequence], None, changes=True):
-            sequence.lengths = [min(held, length) for held in sequence.lengths]
-            revision = sequence.take_revisions()
-            await self._ledger.each_part(
-                sequence,
-                lambda part: part.call(
-                    "TruncateSequence", length=part.length(length), revision=revision
-                ),
-            )
+        The cut holds even if freeing the pages fails.
+        """
+        await rollback.truncate(self._ledger, [self._tracked], [length])
 
     async def reserve(self, tokens: int) -> None:
         """Takes now the pages that it needs to grow to `tokens` rows, or raises CacheFull."""
@@ -164,13 +135,15 @@ class AsyncSequence(SequenceHandle):
 
         It shares their pages. If the server is draining, it gets a copy on another instead.
         """
-        with self._ledger.claim([self._tracked], None, changes=False):
-            length = None if length is None else integer("length", length, 0, self.length)
-            child = await placement.fork(self._ledger, self._tracked, sequence_id, length)
+        [child] = await placement.fork(self._ledger, [self._tracked], [sequence_id], [length])
         return AsyncSequence(self._ledger, child)
 
     async def move(self, to: str | None = None) -> None:
-        """Moves the rows, bit for bit, to the server at `to`, or else to the roomiest other one."""
+        """Moves the rows to the server at `to`, or else to the roomiest other one.
+
+        They keep every bit, unless that server has another cache format and rounds them to it.
+        A server of the same format is preferred.
+        """
         with self._ledger.claim([self._tracked], None, changes=True):
             server = None if to is None else await self._ledger.fleet.find(to)
             for part in list(self._tracked.parts):
@@ -181,16 +154,16 @@ class AsyncSequence(SequenceHandle):
 
         In a forked child it does nothing, as the sequence is the parent's.
         """
-        if self._tracked.state == "open" and not self._ledger.fleet.process.is_another:
-            self._ledger.end(self._tracked, "released")
-            await self._ledger.fleet.release_orphans()
+        await self._ledger.release([self._tracked])
+
+    def detach(self) -> None:
+        """Ends the handle but leaves the rows on the server, for a client to attach to."""
+        if self._tracked.stripes.parts > 1:
+            raise InvalidRequest(f"sequence {self.id!r} is spread, so nobody could attach to it")
+        self._ledger.detach(self._tracked)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self.release()
-
-    @property
-    def _chunk_bytes(self) -> int:
-        return self._ledger.fleet.settings.chunk_bytes

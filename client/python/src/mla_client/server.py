@@ -11,7 +11,7 @@ from typing import NamedTuple
 from . import contract
 from .addresses import Endpoint
 from .call_limit import CallLimit
-from .connection import Connection, Transfer
+from .connection import Connection
 from .contract import Message
 from .dialer import Dialer
 from .errors import MlaError, NotFound, NotOwner, Overloaded, TimedOut, Unavailable, Unreachable
@@ -20,9 +20,12 @@ from .leases import LeaseKeeper, Operations
 from .options import SecretFiles, Settings
 from .runtime import Runtime, T
 from .tensors import Array
+from .transfer import Transfer
 
 MAX_SKIP_SECONDS = 30
 RELEASE_RETRY_SECONDS = 0.5
+
+Fields = dict[str, object]  # Of a request.
 
 log = logging.getLogger("mla_client")
 
@@ -72,6 +75,7 @@ class Server:
         self.orphans: dict[str, Orphan] = {}  # To be released when the server next answers.
         self.restarted = False  # Set when a refresh finds a new instance, for the ledger to clear.
         self.has_warned_of_bf16 = False
+        self.timeout_seconds = settings.timeout_seconds
         self.lease_seconds = 0.0
         self.leases = LeaseKeeper(operations, runtime, self._renew_leases)
         self.skip_until = 0.0  # Placement does not wait for it before this time.
@@ -104,6 +108,15 @@ class Server:
     def has(self, feature: str) -> bool:
         return feature in self.info.features
 
+    @property
+    def max_batch_items(self) -> int:
+        return self.info.limits.max_items if self.has("batch_calls") else 1
+
+    def batches(self, items: list[T]) -> list[list[T]]:
+        """As many to a call as the server takes."""
+        most = self.max_batch_items
+        return [items[first : first + most] for first in range(0, len(items), most)]
+
     async def call(self, method: str, **fields: object) -> Message:
         request = contract.request(method, **fields)
         return await self._retry(lambda connection: connection.call(method, request))
@@ -113,6 +126,16 @@ class Server:
         request, deadline = contract.request(method, **fields), self._settings.connect_seconds
         window = min(seconds, self._settings.retry_seconds)
         return await self._retry(lambda it: it.call(method, request, deadline), window)
+
+    async def call_for_each(
+        self, method: str, batch: list[Fields], seconds: float | None = None
+    ) -> None:
+        """One call for one of `batches`: `method` or its plural. With `seconds` it is brief."""
+        method, fields = (method, batch[0]) if len(batch) == 1 else (f"{method}s", {"items": batch})
+        if seconds is None:
+            await self.call(method, **fields)
+        else:
+            await self.call_briefly(method, seconds, **fields)
 
     async def listing(self, prefix: str = "") -> list[Message]:
         """A SequenceSummary of each of its sequences, whoever owns them."""
@@ -138,32 +161,36 @@ class Server:
         if release is not None:
             self.orphans[sequence_id] = release
 
-    async def release(self, sequence_id: str, orphan: Orphan, seconds: float) -> None:
-        """Leaves alone a sequence that another client has taken over."""
+    async def release(self, orphans: dict[str, Orphan], seconds: float) -> None:
+        """For one of `batches`. Leaves alone a sequence that another client has taken over."""
         with suppress(NotFound, NotOwner):
             if not self.has("owners"):  # It would not refuse, so we have to look first.
+                [(sequence_id, orphan)] = orphans.items()
                 found = await self.call_briefly("GetSequence", seconds, sequence_id=sequence_id)
                 if found.revision > orphan.revision:
                     return
-            await self.call_briefly(
-                "ReleaseSequence", seconds, sequence_id=sequence_id, owner=orphan.owner
-            )
+            batch: list[Fields] = [
+                {"sequence_id": name, "owner": orphan.owner} for name, orphan in orphans.items()
+            ]
+            await self.call_for_each("ReleaseSequence", batch, seconds)
 
     async def release_orphans(self) -> None:
         """Does what it can without holding the caller up, and leaves the rest for next time."""
         while time.monotonic() >= self.skip_until:
             with self._lock:
-                if not self.orphans:
-                    return
-                sequence_id, orphan = self.orphans.popitem()
+                orphans: dict[str, Orphan] = {}
+                while self.orphans and len(orphans) < self.max_batch_items:
+                    orphans.update([self.orphans.popitem()])
+            if not orphans:
+                return
             try:
-                await self.release(sequence_id, orphan, RELEASE_RETRY_SECONDS)
+                await self.release(orphans, RELEASE_RETRY_SECONDS)
             except BaseException as error:
-                if sequence_id not in self.held:
-                    self.orphans.setdefault(sequence_id, orphan)
+                for sequence_id in orphans.keys() - self.held:
+                    self.orphans.setdefault(sequence_id, orphans[sequence_id])
                 if not isinstance(error, MlaError):
                     raise
-                log.warning("cannot release sequence %r yet: %s", sequence_id, error)
+                log.warning("cannot release sequence %r yet: %s", next(iter(orphans)), error)
                 return
 
     async def close(self) -> None:

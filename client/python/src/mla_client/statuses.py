@@ -18,6 +18,8 @@ from .errors import (
     NotFound,
     NotOwner,
     Overloaded,
+    RowsNotWritten,
+    RowsReplaced,
     SequenceExists,
     TimedOut,
     Unauthenticated,
@@ -41,6 +43,9 @@ _BY_REASON: dict[str, type[MlaError]] = {
     "ABANDONED": TimedOut,
     "ACCESS_DENIED": Unauthenticated,
     "REGION_NOT_FOUND": NotFound,
+    "ROWS_NOT_WRITTEN": RowsNotWritten,
+    "ROWS_REPLACED": RowsReplaced,
+    "UNSUPPORTED": InvalidRequest,
 }
 _BY_CODE: dict[StatusCode, type[MlaError]] = {
     StatusCode.INVALID_ARGUMENT: InvalidRequest,

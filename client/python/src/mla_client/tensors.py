@@ -1,5 +1,6 @@
 """Between the caller's numpy or torch tensors and the bytes on the wire."""
 
+import math
 import sys
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
@@ -16,6 +17,7 @@ LATENT_VALUES = 512
 BF16 = np.dtype(ml_dtypes.bfloat16)
 
 Array = npt.NDArray[Any]
+Lines = slice | Array  # Which lines of a tensor. A slice takes them without a copy.
 Tensor = TypeVar("Tensor")  # A numpy array or a torch tensor.
 Format = Literal["bf16", "fp8", "mxfp4", "fp8_fnuz", "flashmla"]
 
@@ -39,7 +41,7 @@ LAYOUTS: dict[Format, Layout] = {
     "mxfp4": Layout(ENUMS["DTYPE_MXFP4"], _U8, ROW_VALUES // 2, _U8, 18),
     "flashmla": Layout(ENUMS["DTYPE_FLASHMLA_FP8"], _U8, 656),
 }
-_FLOATS = {"bfloat16": "BF16", "float16": "F16", "float32": "F32", "float64": "F32"}
+_FLOATS = {BF16: "BF16", np.dtype(np.float16): "F16", _F32: "F32", np.dtype(np.float64): "F32"}
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 
 
@@ -91,16 +93,31 @@ class Packed:
     def line_bytes(self) -> int:
         return int(self.data.shape[1] + self.scales.shape[1])
 
-    def take(self, lines: slice | Array) -> "Packed":
+    def take(self, lines: Lines, group: int = 1) -> "Packed":
+        """With `group`, each of `lines` stands for that many in a row."""
+        if group > 1 and isinstance(lines, slice):
+            lines = slice(lines.start * group, lines.stop * group)
+        elif group > 1:
+            lines = np.add.outer(np.asarray(lines) * group, np.arange(group)).reshape(-1)
         data = self.data[lines]
         return Packed(self.dtype, (len(data),), data, self.scales[lines])
+
+    def unflattened(self) -> tuple[Array, Array]:
+        """Views of `data` and `scales` with the caller's leading axes."""
+        data, scales = (it.reshape(*self.shape, it.shape[1]) for it in (self.data, self.scales))
+        return data, scales
+
+
+def as_lines(numbers: list[int]) -> Lines:
+    first, end = numbers[0], numbers[0] + len(numbers)
+    return slice(first, end) if numbers == list(range(first, end)) else np.array(numbers)
 
 
 def format_of(dtype: int) -> Format:
     return next(name for name, layout in LAYOUTS.items() if layout.dtype == dtype)
 
 
-def _is_torch(value: object) -> bool:
+def is_torch(value: object) -> bool:
     torch = sys.modules.get("torch")  # A caller with such a tensor has imported it.
     return torch is not None and isinstance(value, torch.Tensor)
 
@@ -110,13 +127,14 @@ def any_on_device(*values: Any) -> bool:
     return any(
         any_on_device(value.data, value.scales)
         if isinstance(value, Encoded)
-        else _is_torch(value) and not value.is_cpu
+        else is_torch(value) and not value.is_cpu
         for value in values
+        if value is not None
     )
 
 
 def to_numpy(name: str, value: Any) -> Array:
-    if _is_torch(value):
+    if is_torch(value):
         torch = sys.modules["torch"]
         value = value.detach().cpu()
         extra = getattr(ml_dtypes, str(value.dtype).removeprefix("torch."), None)
@@ -133,6 +151,8 @@ def to_numpy(name: str, value: Any) -> Array:
 
 def to_integers(name: str, value: Any) -> Array:
     array = to_numpy(name, value)
+    if array.size == 0:  # numpy takes an empty list for floats.
+        return array.astype(np.int64)
     if array.dtype.kind not in "iu":
         raise InvalidRequest(f"{name} has dtype {array.dtype}, expected integers")
     return array
@@ -140,13 +160,14 @@ def to_integers(name: str, value: Any) -> Array:
 
 def like(example: Any, array: Array, dtype: npt.DTypeLike | None = None) -> Any:
     """`array` with the kind of tensor and the device of `example`, and by default its dtype."""
-    if not _is_torch(example):
+    if not is_torch(example):
         return array.astype(np.asarray(example).dtype if dtype is None else dtype, copy=False)
     torch = sys.modules["torch"]
     is_bf16 = array.dtype == BF16
     tensor = torch.from_numpy(array.view(np.int16) if is_bf16 else array)
     wanted = example.dtype if dtype is None else getattr(torch, np.dtype(dtype).name)
-    return (tensor.view(torch.bfloat16) if is_bf16 else tensor).to(example.device, wanted)
+    # In two steps, so that a GPU does the conversion and the host makes no second copy.
+    return (tensor.view(torch.bfloat16) if is_bf16 else tensor).to(example.device).to(wanted)
 
 
 def _lines(array: Array, width: int) -> Array:
@@ -169,8 +190,8 @@ def pack(name: str, value: Any) -> Packed:
     if isinstance(value, Encoded):
         return _pack_encoded(name, value)
     array = to_numpy(name, value)
-    if (wire := _FLOATS.get(array.dtype.name)) is None:
-        expected = f"{', '.join(_FLOATS)}, or codes and their scales in an Encoded"
+    if (wire := _FLOATS.get(array.dtype)) is None:
+        expected = f"{', '.join(map(str, _FLOATS))}, or codes and their scales in an Encoded"
         raise InvalidRequest(f"{name} has dtype {array.dtype}, expected {expected}")
     if array.dtype == np.float64:
         array = array.astype(_F32)
@@ -191,7 +212,7 @@ def _pack_encoded(name: str, value: Encoded[Any]) -> Packed:
 
     scales = to_numpy(f"{name}.scales", value.scales)
     shape = (*data.shape[:-1], layout.scale_width)
-    if layout.scale == _F32 and (scales.dtype.name in _FLOATS or isinstance(value.scales, int)):
+    if layout.scale == _F32 and (scales.dtype in _FLOATS or isinstance(value.scales, int)):
         scales = scales.astype(_F32)
         if scales.size == 1 or scales.shape == shape[:-1]:
             scales = np.broadcast_to(
@@ -208,15 +229,16 @@ def _pack_encoded(name: str, value: Encoded[Any]) -> Packed:
     return _packed(f"{name}.data", layout.dtype, data, layout.width, lines)
 
 
-def empty_rows(kv_format: Format, count: int) -> Packed:
-    layout = LAYOUTS[kv_format]
+def empty_rows(kv_format: Format, *shape: int) -> Packed:
+    layout, count = LAYOUTS[kv_format], math.prod(shape)
     scale_bytes = 0 if layout.scale is None else layout.scale.itemsize * layout.scale_width
     data = np.empty((count, layout.width * layout.element.itemsize), _U8)
-    return Packed(layout.dtype, (count,), data, np.empty((count, scale_bytes), _U8))
+    return Packed(layout.dtype, shape, data, np.empty((count, scale_bytes), _U8))
 
 
 def unpack(rows: Packed) -> Encoded[Array]:
     name = format_of(rows.dtype)
-    layout = LAYOUTS[name]
-    scales = None if layout.scale is None else rows.scales.view(layout.scale)
-    return Encoded(name, rows.data.view(layout.element), scales)
+    layout, (data, scales) = LAYOUTS[name], rows.unflattened()
+    return Encoded(
+        name, data.view(layout.element), None if layout.scale is None else scales.view(layout.scale)
+    )

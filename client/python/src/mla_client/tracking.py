@@ -5,15 +5,15 @@ import threading
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from .contract import Message
 from .errors import InvalidRequest, SequenceLost, SequenceTakenOver, integer
 from .info import ServerInfo
-from .server import Orphan, Server
-from .tensors import Array
+from .server import Fields, Orphan, Server
+from .tensors import Array, Format
 
 State = Literal["open", "released", "detached", "lost", "taken over"]
 Claim = tuple[int | None, bool]  # A layer, or None for all, and whether the call changes it.
@@ -58,9 +58,11 @@ class Part:
     # Every call on the part carries it, and the server refuses those that carry another.
     owner: int = field(default_factory=lambda: 1 + secrets.randbelow((1 << 64) - 1))
     instance_id: str = field(init=False)  # The server's, as last heard when the part was made.
+    kv_format: Format = field(init=False)  # Likewise.
 
     def __post_init__(self) -> None:
         self.instance_id = self.server.info.instance_id
+        self.kv_format = self.server.info.kv_format
 
     @property
     def id(self) -> str:
@@ -69,8 +71,11 @@ class Part:
     def length(self, length: int) -> int:
         return self.sequence.stripes.length(self.index, length)
 
+    def fields(self) -> Fields:
+        return {"sequence_id": self.id, "owner": self.owner}
+
     async def call(self, method: str, **fields: object) -> Message:
-        return await self.server.call(method, sequence_id=self.id, owner=self.owner, **fields)
+        return await self.server.call(method, **self.fields(), **fields)
 
     def forget(self, *, release: bool) -> None:
         """With `release`, it becomes an orphan, which the fleet will release."""
@@ -78,11 +83,25 @@ class Part:
         self.server.forget(self.id, orphan if release else None)
 
 
+class Draft(NamedTuple):
+    """The tokens of a decode with `parents`, of which `keep` is to choose a path."""
+
+    position: int
+    parents: tuple[int, ...]
+
+    @property
+    def end(self) -> int:
+        return self.position + len(self.parents)
+
+    @property
+    def is_chain(self) -> bool:
+        return self.parents == tuple(range(-1, len(self.parents) - 1))
+
+
 class Tracked:
     def __init__(self, sequence_id: str, stripes: Stripes, server: ServerInfo) -> None:
         self.id = sequence_id
         self.stripes = stripes
-        self.kv_format = server.kv_format
         self.max_length = server.limits.max_sequence_tokens * stripes.parts
         self.parts: list[Part] = []
         # Confirmed rows, by layer. A server may hold more, from calls that failed or are late.
@@ -90,17 +109,27 @@ class Tracked:
         self.reserved = 0
         # Starts from the clock, so that it is above any that an earlier sequence of this id used.
         self.revision = time.time_ns()
+        self.epoch = 0  # Counts rollbacks, for readers. decode.proto has the rule.
+        self.draft: Draft | None = None
+        self.is_reader = False
         self.state: State = "open"
         self.loss = ""
         self.claims: list[Claim] = []  # See Ledger.claim.
+        self.plan: object = None  # The last Plan of a batch that began with this sequence.
         self._revision_lock = threading.Lock()
 
     def part_id(self, index: int) -> str:
         parts = self.stripes.parts
         return self.id if parts == 1 else f"{self.id}#{index + 1}/{parts}"
 
-    def suits(self, server: ServerInfo) -> bool:
-        return (server.layers, server.kv_format) == (len(self.lengths), self.kv_format)
+    def kv_format(self) -> Format:
+        first, *others = {part.kv_format for part in self.parts}
+        if others:
+            raise InvalidRequest(
+                f"sequence {self.id!r} is spread over caches of {first} and {others[0]}, "
+                "expected one format"
+            )
+        return first
 
     def layer(self, layer: int) -> int:
         return integer("layer", layer, 0, len(self.lengths) - 1)
@@ -111,14 +140,28 @@ class Tracked:
             self.revision += count
             return self.revision - count + 1
 
-    def cut(self, layer: int, length: int) -> None:
-        self.lengths[layer] = min(self.lengths[layer], length)
+    def cut(self, lengths: dict[int, int]) -> None:
+        """Rolls layers back. It counts even if none is longer, as the server's may be."""
+        for layer, length in lengths.items():
+            self.lengths[layer] = min(self.lengths[layer], length)
+        if self.draft is not None and max(self.lengths) < self.draft.end:
+            self.draft = None
+        if not self.is_reader:
+            with self._revision_lock:
+                self.epoch += 1
+                self.revision += 1  # Ends any plan that has the old epoch.
 
-    def confirm(self, layer: int, length: int) -> None:
-        self.lengths[layer] = length
+    def confirm(self, layers: list[int], length: int) -> None:
+        for layer in layers:
+            self.lengths[layer] = length
         for part in self.parts:
             if part.server.empty:
                 part.server.empty.discard(part.id)
+
+
+def require_distinct(sequences: Sequence[Tracked]) -> None:
+    if len(set(sequences)) < len(sequences):
+        raise InvalidRequest("a sequence appears twice, expected once in a call that changes it")
 
 
 def require_open(sequences: Sequence[Tracked]) -> None:

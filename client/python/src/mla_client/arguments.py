@@ -1,0 +1,82 @@
+"""Checks the arguments of the calls that take many sequences."""
+
+from typing import Any
+
+from .errors import InvalidRequest, integer, is_list, text
+from .ledger import Ledger
+from .sequence import SequenceHandle
+from .tensors import Packed, pack, to_integers
+from .tracking import Tracked
+
+MAX_CREATED = 1 << 20
+
+
+def own(ledger: Ledger, sequences: Any, *, or_readers: bool = False) -> list[Tracked]:
+    tracked = []
+    for index, handle in enumerate(listed("sequences", sequences)):
+        if not isinstance(handle, SequenceHandle) or handle._ledger is not ledger:
+            raise InvalidRequest(f"sequences[{index}] is {handle!r}, expected this client's")
+        if not or_readers and handle._tracked.is_reader:
+            raise InvalidRequest(f"sequences[{index}] is a reader, which can only decode")
+        tracked.append(handle._tracked)
+    return tracked
+
+
+def listed(name: str, values: Any) -> list[Any]:
+    if not is_list(values):
+        raise InvalidRequest(f"{name} is {values!r:.80}, expected a list of them")
+    return list(values)
+
+
+def each(name: str, values: Any, sequences: list[Tracked]) -> list[Any]:
+    if len(entries := listed(name, values)) != len(sequences):
+        raise InvalidRequest(
+            f"{name} has {len(entries)} entries, expected {len(sequences)}, one a sequence"
+        )
+    return entries
+
+
+def one_or_each(name: str, value: Any, sequences: list[Tracked]) -> list[Any]:
+    return each(name, value, sequences) if is_list(value) else [value] * len(sequences)
+
+
+def ids(value: Any) -> list[str | None]:
+    if is_list(value):
+        return [text("sequence_id", it) for it in value]
+    return [None] * integer("ids", value, 0, MAX_CREATED)
+
+
+def layers(value: Any, sequences: list[Tracked]) -> list[int]:
+    counts = {len(sequence.lengths) for sequence in sequences}
+    if not counts:
+        return []
+    if value is None and len(counts) > 1:
+        raise InvalidRequest(
+            f"the sequences have {min(counts)} to {max(counts)} layers: choose some"
+        )
+    if value is None:
+        return list(range(counts.pop()))
+    chosen = [integer("layer", it, 0, min(counts) - 1) for it in listed("layers", value)]
+    if not chosen or len(set(chosen)) < len(chosen):
+        raise InvalidRequest(f"layers is {chosen}, expected at least one, and each once")
+    return chosen
+
+
+def rows(values: Any, sequences: list[Tracked], layer_count: int) -> list[Packed]:
+    packed = [pack(f"rows[{n}]", it) for n, it in enumerate(each("rows", values, sequences))]
+    for index, tensor in enumerate(packed):
+        if tensor.shape[:-1] != (layer_count,):
+            raise InvalidRequest(
+                f"rows[{index}] has the leading axes {tensor.shape}, expected ({layer_count}, n)"
+            )
+    return packed
+
+
+def paths(values: Any, sequences: list[Tracked]) -> list[list[int]]:
+    arrays = [
+        to_integers(f"paths[{n}]", it) for n, it in enumerate(each("paths", values, sequences))
+    ]
+    for index, array in enumerate(arrays):
+        if array.ndim != 1:
+            raise InvalidRequest(f"paths[{index}] has shape {array.shape}, expected one axis")
+    return [array.tolist() for array in arrays]

@@ -1,0 +1,102 @@
+"""Writing and reading the rows of many sequences, in many layers."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from .errors import InvalidRequest, integer
+from .ledger import Ledger
+from .rows import Run, read_runs, write_runs
+from .tensors import Array, Packed, empty_rows
+from .tracking import Tracked, require_distinct
+
+
+async def write(
+    ledger: Ledger,
+    sequences: list[Tracked],
+    layers: list[int],
+    rows: list[Packed],
+    positions: list[Any],
+) -> None:
+    """Each sequence's `rows` are its first layer's, then the next one's."""
+    require_distinct(sequences)
+    with ledger.claim(sequences, _claimed(layers), changes=True):
+        spans = []
+        for sequence, own, position in zip(sequences, rows, positions, strict=True):
+            start = _row_number(sequence, layers, "position", position, 0)
+            end = start + own.shape[-1]
+            spans.append((start, integer("position + len(rows)", end, 0, sequence.max_length)))
+
+        def undo() -> None:
+            for sequence, (start, _) in zip(sequences, spans, strict=True):
+                sequence.cut(dict.fromkeys(layers, start))
+
+        runs = []
+        for sequence, own, (start, end) in zip(sequences, rows, spans, strict=True):
+            if any(sequence.lengths[layer] > start for layer in layers):
+                sequence.cut(dict.fromkeys(layers, start))
+            stamps = (sequence.take_revisions(end - start + 1), sequence.epoch)
+            data, scales = (it.reshape(len(layers), *it.shape[-2:]) for it in own.unflattened())
+            for part in sequence.parts:
+                offsets = sequence.stripes.offsets(part.index, start, end - start)
+                its = (own.dtype, data[:, offsets], scales[:, offsets])
+                runs.append(Run(part, part.length(start), *its, *stamps))
+        with ledger.undoing(undo):
+            await _send(ledger, write_runs, runs, layers)
+            for sequence, (_, end) in zip(sequences, spans, strict=True):
+                sequence.confirm(layers, end)
+
+
+async def read(
+    ledger: Ledger,
+    sequences: list[Tracked],
+    layers: list[int],
+    positions: list[Any],
+    counts: list[Any],
+) -> list[Packed]:
+    """Each has the leading axes (layers, rows)."""
+    with ledger.claim(sequences, _claimed(layers), changes=False):
+        results, runs = [], []
+        stripes: list[tuple[Run, Packed, slice | Array]] = []
+        for sequence, position, count in zip(sequences, positions, counts, strict=True):
+            start = _row_number(sequence, layers, "position", position, 0)
+            count = _row_number(sequence, layers, "count", count, start)
+            results.append(rows := empty_rows(sequence.kv_format(), len(layers), count))
+            if sequence.stripes.parts == 1:
+                runs.append(Run(sequence.parts[0], start, rows.dtype, *rows.unflattened()))
+                continue
+            for part in sequence.parts:
+                first, end = part.length(start), part.length(start + count)
+                runs.append(Run.to_read(part, len(layers), first, end - first))
+                stripes.append((runs[-1], rows, sequence.stripes.offsets(part.index, start, count)))
+        await _send(ledger, read_runs, runs, layers)
+        for run, rows, offsets in stripes:
+            data, scales = rows.unflattened()
+            data[:, offsets], scales[:, offsets] = run.data, run.scales
+        return results
+
+
+def _claimed(layers: list[int]) -> int | None:
+    return layers[0] if len(layers) == 1 else None
+
+
+def _row_number(sequence: Tracked, layers: list[int], name: str, value: Any, start: int) -> int:
+    """Checks a number of rows from `start` on. None stands for all that the layers hold."""
+    held = {sequence.lengths[layer] for layer in layers}
+    if value is not None:
+        return integer(name, value, 0, min(held) - start)
+    if len(held) > 1:
+        raise InvalidRequest(
+            f"the layers of sequence {sequence.id!r} hold {min(held)} to {max(held)} rows, "
+            f"expected one length: choose `layers`, or give its {name}"
+        )
+    return held.pop() - start
+
+
+async def _send(
+    ledger: Ledger,
+    carry: Callable[[list[Run], list[int], int], Awaitable[None]],
+    runs: list[Run],
+    layers: list[int],
+) -> None:
+    chunk_bytes = ledger.fleet.settings.chunk_bytes
+    await ledger.each_server(lambda own: carry(own, layers, chunk_bytes), runs, lambda it: it.part)

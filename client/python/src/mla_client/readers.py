@@ -1,0 +1,44 @@
+"""Read-only handles, with which other ranks attend over the rows that one rank writes.
+
+A reader never copies its writer's rollbacks: one that it miscounted would let it see rejected rows.
+It starts from what the writer has confirmed, and the server refuses it once those rows have gone.
+"""
+
+from dataclasses import dataclass
+
+from .errors import InvalidRequest
+from .ledger import Ledger
+from .tracking import Part, Stripes, Tracked, require_open
+
+
+@dataclass(frozen=True)
+class Share:
+    """A sequence as its writer knew it at one moment. Pickle it, and send it to the other ranks."""
+
+    sequence_id: str
+    address: str
+    owner: int
+    epoch: int
+    lengths: tuple[int, ...]
+
+
+def share(sequence: Tracked) -> Share:
+    require_open([sequence])
+    if sequence.stripes.parts > 1:
+        raise InvalidRequest(f"sequence {sequence.id!r} is spread, so it cannot have readers")
+    [part] = sequence.parts
+    return Share(part.id, part.server.address, part.owner, sequence.epoch, tuple(sequence.lengths))
+
+
+async def follow(ledger: Ledger, shared: Share) -> Tracked:
+    """The ledger does not list a reader, since it has nothing to renew, move or release."""
+    if not isinstance(shared, Share):
+        raise InvalidRequest(f"shares has {shared!r}, expected what a sequence's share() returns")
+    server = ledger.fleet.known(shared.address) or await ledger.fleet.find(shared.address)
+    if not server.has("readers"):
+        raise InvalidRequest(f"{server.address} is too old for readers")
+    sequence = Tracked(shared.sequence_id, Stripes(), server.info)
+    sequence.is_reader = True
+    sequence.lengths, sequence.epoch = list(shared.lengths), shared.epoch
+    sequence.parts.append(Part(sequence, 0, server, shared.owner))
+    return sequence

@@ -1,0 +1,108 @@
+"""One rank writes a sequence, and others read it."""
+
+import pickle
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import mla_client
+import numpy as np
+import pytest
+from mla_client import InvalidRequest, plan
+from reference import SCALE, assert_attends, assert_holds, normal, prefilled, step
+
+
+def follow(client, *sequences):
+    return client.readers(pickle.loads(pickle.dumps([it.share() for it in sequences])))
+
+
+def read_ahead(proxy, rank, readers, writer, sequences, seen, **options):
+    """The reader's decode comes first. Each token must see the history and its entry of `seen`."""
+    query, new = normal(1, len(seen), 2) / 4, normal(1, len(seen))
+    history = sequences[0].read(0).to_float32()
+    options["softmax_scale"] = SCALE
+    with ThreadPoolExecutor() as threads:
+        before = proxy.calls["Decode"]
+        reading = threads.submit(rank.decode, readers, 0, query, 0 * new, **options)
+        while proxy.calls["Decode"] == before and not reading.done():
+            time.sleep(0.005)
+        time.sleep(0.03)
+        assert not reading.done(), reading.result()
+        writer.decode(sequences, 0, -query, new, **options)
+        output, lse = reading.result()
+    for token, own in enumerate(seen):
+        rows = np.vstack([history, new[0, own]])
+        assert_attends(output[0, token], lse[0, token], query[0, token], rows)
+
+
+def test_a_reader_waits_for_its_rows(connect, proxy, transport, monkeypatch):
+    writer, rank = connect(proxy), connect(proxy, transport=transport)
+    sequence, _ = prefilled(writer, 15)
+    readers = follow(rank, sequence)
+    for _ in range(2):
+        read_ahead(proxy, rank, readers, writer, [sequence], [[0]])
+    tree = {"parents": [[-1, 0, 0]]}
+    read_ahead(proxy, rank, readers, writer, [sequence], [[0], [0, 1], [0, 2]], **tree)
+    with pytest.raises(InvalidRequest, match="expected a new share"):
+        step(rank, readers, [normal(0)])
+    writer.keep([sequence], [[0, 2]])
+    readers = follow(rank, sequence)
+    monkeypatch.setattr(plan, "CALL_BYTES", 100_000)  # Cuts the next one.
+    read_ahead(proxy, rank, readers, writer, [sequence], [[*range(n + 1)] for n in range(20)])
+    assert readers[0].lengths == sequence.lengths == (39, 15)
+    rank.close()
+    assert writer.info().sequences == 1
+
+
+@pytest.mark.parametrize("method", ["Decode", "TruncateSequence"])
+def test_it_never_sees_rows_that_a_failed_call_has_left(connect, proxy, method):
+    writer, rank = connect(proxy, retry_seconds=0), connect(proxy)
+    sequence, rows = prefilled(writer, 5)
+    proxy.plan(method, "drop" if method == "Decode" else "delay")
+    with pytest.raises(mla_client.Unavailable):
+        step(writer, [sequence], [rows]) if method == "Decode" else sequence.truncate(2)
+    for each in (sequence.fork(), sequence):
+        read_ahead(proxy, rank, follow(rank, each), writer, [each], [[0]])
+
+
+def test_a_share_is_good_until_its_rows_go(connect, three):
+    writer, rank = connect(*three[:2]), connect(*three[:2], timeout_seconds=0.5)
+    sequence, rows = prefilled(writer, 5)
+    [reader] = follow(rank, sequence)
+    with pytest.raises(mla_client.RowsNotWritten):
+        step(rank, [reader], [rows])
+    assert reader.lengths == (5, 5)
+
+    sequence.write(0, normal(3), position=4)
+    with pytest.raises(mla_client.RowsReplaced):
+        step(rank, [reader], [rows])
+    [reader] = follow(rank, sequence)
+    sequence.move()
+    with pytest.raises(mla_client.SequenceLost):
+        step(rank, [reader], [rows])
+
+    [reader], query = follow(rank, sequence), normal(1, 2)
+    output, lse = rank.decode([reader], 1, query, softmax_scale=SCALE)
+    assert_attends(output[0], lse[0], query[0], rows)
+    successor = connect(*three[:2])
+    attached = successor.attach(sequence.id)
+    with pytest.raises(mla_client.SequenceTakenOver):
+        step(rank, [reader], [rows])
+    assert_holds(successor, attached, 1, rows)
+
+
+def test_what_a_reader_cannot_do(connect, three, make_proxy):
+    old = make_proxy(three[1])
+    old.as_released = True
+    client = connect(three[0], old)
+    sequence, rows = prefilled(client, 5, on=three[0].address)
+    readers = follow(client, sequence)
+    for call, message in [
+        (lambda: client.release(readers), "is a reader"),
+        (lambda: client.truncate(readers, 0), "is a reader"),
+        (lambda: step(client, [sequence, *readers], [rows] * 2), "mixes readers"),
+        (lambda: follow(client, client.sequence(on=old.address)), "too old for readers"),
+        (lambda: client.sequence(spread=2).share(), "is spread"),
+    ]:
+        with pytest.raises(InvalidRequest, match=message):
+            call()
+    assert_holds(client, sequence, 0, rows)
