@@ -92,18 +92,24 @@ class Server:
 
 
 @contextmanager
-def private_server(bin_folder: Path, *flags: str) -> Iterator[Client]:
+def server_on_socket(bin_folder: Path, *flags: str) -> Iterator[Server]:
     """Runs a server on a socket that only this user can reach, and stops it however we end."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda received, _: sys.exit(128 + received))
     # Not $TMPDIR: a socket's path may have only 107 bytes.
     with tempfile.TemporaryDirectory(prefix="mla-", dir="/tmp") as folder:
-        client = Client(bin_folder, f"unix:{folder}/socket")
-        server = Server(bin_folder, Path(folder, "log"), f"--listen={client.target}", *flags)
+        server = Server(bin_folder, Path(folder, "log"), f"--listen=unix:{folder}/socket", *flags)
         try:
-            yield client
+            yield server
         finally:
             server.stop()
+
+
+@contextmanager
+def private_server(bin_folder: Path, *flags: str) -> Iterator[Client]:
+    """Likewise, for mla-client."""
+    with server_on_socket(bin_folder, *flags) as server:
+        yield Client(bin_folder, server.address)
 
 
 def example_parser(description: str | None) -> argparse.ArgumentParser:

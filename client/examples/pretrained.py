@@ -5,48 +5,56 @@ Scores a text against the unmodified model, then generates. packing.py fits the 
 attention into the row. Needs mla_client, torch and transformers.
 """
 
+import functools
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import mla_client
 import torch
-from mla_commands import DEFAULT_MODEL, DEFAULT_TEXT, KV_FORMATS, example_parser
+from mla_commands import DEFAULT_MODEL, DEFAULT_TEXT, KV_FORMATS, example_parser, server_on_socket
 from packing import Packing, read_values
-from served_model import ServedModel, Step, own_logits, serve
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
 
 def attend(module: Any, query: Any, key: Any, value: Any, *rest: Any, **options: Any) -> Any:
     """A transformers attention function. Its tensors are (batch, heads, tokens, width)."""
-    step: Step | None = options.pop("mla", None)
-    if step is not None:
-        packing = Packing(query.shape[1], key.shape[1], key.shape[3])
-        if packing.groups > 1:
-            sys.exit(f"a token's keys and values need {packing.groups} rows, expected one")
-        q, k, v = (tensor.transpose(1, 2).numpy() for tensor in (query, key, value))
-        [rows], layer = packing.rows(k, v), module.layer_idx
-        if not step.prefill:
-            output, _ = step.client.decode(
-                step.sequences, layer, packing.query(q)[0], rows, softmax_scale=module.scaling
-            )
-            return torch.from_numpy(read_values(output, packing.value_columns, packing.width)), None
-        step.sequences[0].write(layer, rows[0])
-    return AttentionInterface()["sdpa"](module, query, key, value, *rest, **options)
+    decode: Callable[..., Any] | None = options.pop("decode", None)
+    if decode is None:
+        return AttentionInterface()["sdpa"](module, query, key, value, *rest, **options)
+    packing = Packing(query.shape[1], key.shape[1], key.shape[3])
+    if packing.groups > 1:
+        sys.exit(f"a token's keys and values need {packing.groups} rows, expected one")
+    q, k, v = (tensor.transpose(1, 2).numpy() for tensor in (query, key, value))
+    [q], [rows] = packing.query(q), packing.rows(k, v)
+    output, _ = decode(module.layer_idx, q, rows, softmax_scale=module.scaling)
+    return torch.from_numpy(read_values(output, packing.value_columns, packing.width)), None
 
 
 def load(name: str) -> tuple[Any, Any]:
-    """A Llama-style model in float32, which attends as ever unless it is given a Step."""
+    """A Llama-style model in float32, which attends as ever unless it is given `decode`."""
     AttentionInterface.register("mla_serve", attend)
     model = AutoModelForCausalLM.from_pretrained(name, attn_implementation="mla_serve").float()
-    return model, AutoTokenizer.from_pretrained(name)
+    return model.requires_grad_(False), AutoTokenizer.from_pretrained(name)
 
 
-def served_logits(served: ServedModel, tokens: list[int]) -> torch.Tensor:
-    """Feeds the whole text through decode, as many tokens at a time as a call takes."""
-    step = served.client.info().limits.max_query_tokens
-    with served.client.sequence() as sequence:
-        pieces = (tokens[first : first + step] for first in range(0, len(tokens), step))
-        return torch.cat([served.decode([sequence], [piece])[0] for piece in pieces])
+def extend(
+    model: Any, client: mla_client.Client, sequence: mla_client.Sequence, tokens: list[int]
+) -> torch.Tensor:
+    """Appends the tokens, and returns their logits."""
+    positions = sequence.length + torch.arange(len(tokens))[None]
+    decode = functools.partial(client.decode, [sequence])
+    inputs = torch.tensor([tokens])
+    return model(inputs, position_ids=positions, use_cache=False, decode=decode).logits[0]
+
+
+def generate(model: Any, client: mla_client.Client, prompt: list[int], count: int) -> list[int]:
+    text = list(prompt)
+    with client.sequence() as sequence:
+        for _ in range(count):
+            text.append(int(extend(model, client, sequence, text[sequence.length :])[-1].argmax()))
+    return text[len(prompt) :]
 
 
 def report(name: str, logits: torch.Tensor, own: torch.Tensor, tokens: list[int]) -> None:
@@ -77,7 +85,7 @@ def main(arguments: list[str] | None = None) -> None:
     tokens, prompt = tokenizer.encode(text)[: flags.text_tokens], tokenizer.encode(flags.prompt)
     if min(len(tokens), len(prompt)) < 2:
         parser.error("expected at least 2 tokens in each of --text and --prompt")
-    own = own_logits(model, tokens[:-1])
+    own = model(torch.tensor([tokens[:-1]]), use_cache=False).logits[0]
     print(f"{flags.model} on {len(tokens)} tokens of {flags.text.name}")
     print(f"{'cache':10}{'perplexity':>12}{'top-1 agreement':>17}{'KL divergence':>15}")
     report("unmodified", own, own, tokens)
@@ -85,12 +93,16 @@ def main(arguments: list[str] | None = None) -> None:
         torch.tensor([prompt]), max_new_tokens=flags.new_tokens, do_sample=False, pad_token_id=0
     )
     texts = {"unmodified": generated[0, len(prompt) :]}
+    server_flags = [f"--backend={flags.backend}", "--cache-bytes=512MiB"]
+    server_flags.append(f"--layers={model.config.num_hidden_layers}")
     for kv_format in flags.kv_format:
-        with serve(model, flags.bin, flags.backend, kv_format) as served:
-            report(kv_format, served_logits(served, tokens[:-1]), own, tokens)
-            with served.client.sequence() as sequence:
-                served.prefill(sequence, prompt[:-1])
-                [texts[kv_format]] = served.generate([sequence], prompt[-1:], flags.new_tokens)
+        with (
+            server_on_socket(flags.bin, *server_flags, f"--kv-format={kv_format}") as server,
+            mla_client.Client(server.address) as client,
+        ):
+            with client.sequence() as sequence:
+                report(kv_format, extend(model, client, sequence, tokens[:-1]), own, tokens)
+            texts[kv_format] = generate(model, client, prompt, flags.new_tokens)
     print(f"\n{flags.prompt!r} goes on:")
     for name, new_tokens in texts.items():
         print(f"{name:11}{tokenizer.decode(new_tokens)!r}")
