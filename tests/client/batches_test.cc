@@ -14,14 +14,6 @@ class ClientBatchTest : public Relayed {
         .value();
   }
 
-  // Of the bf16 rows that were read.
-  static Levels LevelsOf(const absl::StatusOr<v1::Tensor>& rows) {
-    const std::vector<float> values = ToFloats(rows.value()).value();
-    Levels levels;
-    for (size_t at = 0; at < values.size(); at += kRowValues) levels.push_back(values[at]);
-    return levels;
-  }
-
   std::vector<uint32_t> HeldLengths(const TrackedSequence& sequence) const {
     const v1::GetSequenceResponse held = client_->GetSequence(sequence.id()).value();
     return {held.lengths().begin(), held.lengths().end()};

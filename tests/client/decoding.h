@@ -50,6 +50,14 @@ class Decoding : public Served, public testing::WithParamInterface<Transport> {
     return rows;
   }
 
+  // Of the bf16 rows that were read.
+  static Levels LevelsOf(const absl::StatusOr<v1::Tensor>& rows) {
+    const std::vector<float> values = ToFloats(rows.value()).value();
+    Levels levels;
+    for (size_t at = 0; at < values.size(); at += kRowValues) levels.push_back(values[at]);
+    return levels;
+  }
+
   static TrackedSequence Filled(const Decoder& decoder, const Levels& levels) {
     TrackedSequence sequence = decoder.Create().value();
     for (const uint32_t layer : {0, 1}) {
