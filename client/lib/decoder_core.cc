@@ -140,7 +140,9 @@ absl::Status DecoderCore::SendLengths(Sequences sequences, const CallOptions& ca
 }
 
 void DecoderCore::FreeUnrecordedRows(std::vector<TrackedSequence*> sequences) {
-  std::erase_if(sequences, [](const TrackedSequence* sequence) { return sequence->lost(); });
+  std::erase_if(sequences, [](const TrackedSequence* sequence) {
+    return sequence->lost() || sequence->is_reader();
+  });
   for (TrackedSequence* sequence : sequences) ++sequence->record_.revision;
   const CallOptions brief = {ClientConnection::Of(client).connect_timeout};
   InGroups(sequences.size(), brief, [&](size_t first, size_t size) {

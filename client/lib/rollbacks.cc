@@ -124,11 +124,8 @@ absl::Status Decoder::Step(const std::vector<TrackedSequence*>& sequences,
       CutRecord(sequence.record_, entry[i].lengths);
       ++sequence.record_.epoch;
       // A reader cannot tell whether its writer's step failed too, and so which epoch is next.
-      if (sequence.is_reader()) {
-        sequence.Detach();
-      } else {
-        undone.push_back(&sequence);
-      }
+      if (sequence.is_reader()) sequence.Detach();
+      undone.push_back(&sequence);
     }
     core_->FreeUnrecordedRows(undone);
   };

@@ -53,7 +53,7 @@ absl::StatusOr<std::string> TrackedSequence::Share() const {
 
 absl::StatusOr<TrackedSequence> TrackedSequence::ReaderOf(std::shared_ptr<DecoderCore> core,
                                                           const std::string& share) {
-  const absl::Status malformed = absl::InvalidArgumentError(
+  absl::Status malformed = absl::InvalidArgumentError(
       absl::StrCat("share is not from the Share() of a sequence with ", core->layers, " layers"));
   const std::vector<std::string> fields = absl::StrSplit(share, absl::MaxSplits(' ', 3));
   uint64_t owner = 0;

@@ -60,7 +60,7 @@ void ParseClientFlags(std::vector<std::string> arguments) {
 std::string Framed(std::string_view input) {
   const std::string length = {static_cast<char>(input.size()),
                               static_cast<char>(input.size() >> 8)};
-  const std::string text(input);
+  std::string text(input);
   if (input.starts_with("{\""))
     return length + std::string(6, '\0') + text + std::string(48, '\x7f');
   if (!input.starts_with('{')) return text;
