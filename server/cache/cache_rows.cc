@@ -145,7 +145,9 @@ absl::Status Cache::Run(const DecodeOp& op) {
   for (int32_t i = 0; i < std::ssize(op.items); ++i) {
     const DecodeOp::Item& item = op.items[i];
     MLA_ASSIGN_OR_RETURN(opened_[i], directory_.Open(item.id, item.owner, {.prefix = {i}}));
-    MLA_RETURN_IF_ERROR(opened_[i]->CheckItem(op.layer, item, {i}));
+    if (!opened_[i]->Appends(op.layer, item)) {
+      MLA_RETURN_IF_ERROR(opened_[i]->CheckItem(op.layer, item, {i}));
+    }
     if (item.write.count > 0 && !pool_.KeepsPages(*opened_[i], op.layer, item.write)) {
       edits.push_back(pool_.EditFor(*opened_[i], {&op.layer, 1}, item.write));
     }
@@ -166,13 +168,9 @@ absl::Status Cache::Run(const DecodeOp& op) {
 }
 
 void Cache::AddItems(const DecodeOp& op, Progress& progress, int64_t room) {
-  int64_t spent = 0;
-  for (bool fits = true; fits && progress.item < std::ssize(op.items);) {
-    Sequence* const sequence =
-        progress.begun ? directory_.Peek(op.items[progress.item].id) : opened_[progress.item];
-    fits = builder_.AddAttention(*sequence, op, room, spent, progress);
-  }
-  progress.done = progress.item == std::ssize(op.items);
+  builder_.AddAttention(op, progress, room, [&](int32_t item) -> Sequence& {
+    return progress.begun ? *directory_.Peek(op.items[item].id) : *opened_[item];
+  });
 }
 
 std::optional<int32_t> Cache::FirstWaiting(const DecodeOp& op, int32_t first) const {

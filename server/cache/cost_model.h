@@ -31,11 +31,19 @@ class CostModel {
   // over only the rows that its own tokens see.
   int32_t PassTokens(const DecodeOp& op, const DecodeOp::Item& item) const {
     const bool alone = !item.listed_rows.empty() || mode_ == PlanMode::kBatchInvariant;
-    return alone || item.query_tokens == 1 ? 1 : kMaxItemQueries / op.heads;
+    return alone ? 1 : kMaxItemQueries / op.heads;
   }
 
-  // Of `queries` that share a pass over `rows`. At least 1.
-  int64_t Work(Precision precision, int64_t rows, int32_t queries);
+  // Of `queries` that share a pass over `rows`. At least 1. The planner spreads the tiles evenly
+  // over the workers, and groups of queries that go over the same rows share their trip from
+  // memory.
+  int64_t Work(Precision precision, int32_t rows, int32_t queries) {
+    if (precision != precision_ || queries != queries_) ChooseKernel(precision, queries);
+    const int32_t whole_tiles = (rows + kernel_.tile_rows - 1) / kernel_.tile_rows;
+    const double tiles = whole_tiles;
+    const double compute = groups_per_worker_ * (kernel_.split_ns + tiles * kernel_.tile_ns);
+    return static_cast<int64_t>(std::max(1.0, std::max(compute, tiles * kernel_.memory_tile_ns)));
+  }
   // Of one item of `op`, over a layer of `length` rows.
   int64_t Work(const DecodeOp& op, const DecodeOp::Item& item, int32_t length);
 
@@ -43,13 +51,15 @@ class CostModel {
   int64_t LeastStepWork() { return Work(Precision::kDefault, 1 << 14, 16); }
 
  private:
+  void ChooseKernel(Precision precision, int32_t queries);
+
   const Backend& backend_;
   const PlanMode mode_;
   // The last kernel that was asked about, since the items of a call are nearly always alike.
   Precision precision_ = Precision::kDefault;
   int32_t queries_ = 0;
   KernelModel kernel_{};
-  int64_t groups_ = 0;
+  double groups_per_worker_ = 0;
 };
 
 }  // namespace mla

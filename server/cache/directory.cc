@@ -9,26 +9,29 @@
 
 namespace mla {
 
-Sequence* Directory::Peek(SequenceId id) {
+Sequence* Directory::Search(SequenceId id) const {
   const auto found = sequences_.find(id);
-  return found == sequences_.end() ? nullptr : &found->second;
-}
-
-const Sequence* Directory::Peek(SequenceId id) const {
-  const auto found = sequences_.find(id);
-  return found == sequences_.end() ? nullptr : &found->second;
-}
-
-absl::StatusOr<Sequence*> Directory::Open(SequenceId id, Owner caller, const NamingFields& fields) {
-  Sequence* const sequence = Peek(id);
-  if (sequence == nullptr) {
-    return WithReason(Reason::kSequenceNotFound,
-                      absl::NotFoundError(absl::StrCat(fields.prefix + fields.id, " ", Quoted(id),
-                                                       " names no sequence")));
+  if (found == sequences_.end()) return nullptr;
+  if (last_found_ != nullptr) {
+    last_found_->next = &*found;
+    last_found_->next_changes = changes_;
   }
-  sequence->last_named = clock_;
-  if (caller == Owner::kNone || caller == sequence->owner) return sequence;
-  return NotOwnerError(fields.prefix + fields.owner, caller, id, sequence->owner);
+  last_found_ = &found->second;
+  return &last_found_->sequence;
+}
+
+void Directory::ForgetOrder() {
+  last_found_ = nullptr;
+  ++changes_;
+}
+
+absl::Status Directory::Refusal(SequenceId id, Owner caller, const NamingFields& fields) const {
+  if (const Sequence* const sequence = Peek(id)) {
+    return NotOwnerError(fields.prefix + fields.owner, caller, id, sequence->owner);
+  }
+  return WithReason(Reason::kSequenceNotFound,
+                    absl::NotFoundError(absl::StrCat(fields.prefix + fields.id, " ", Quoted(id),
+                                                     " names no sequence")));
 }
 
 absl::Status Directory::CheckNew(SequenceId id, FieldPrefix prefix) const {
@@ -52,11 +55,13 @@ absl::Status Directory::CheckNew(SequenceId id, FieldPrefix prefix) const {
 
 void Directory::Add(SequenceId id, Sequence sequence) {
   sequence.last_named = clock_;
-  sequences_.try_emplace(id, std::move(sequence));
+  ForgetOrder();
+  sequences_.try_emplace(id, Entry{std::move(sequence)});
   ordered_ids_.emplace(id);
 }
 
 void Directory::Remove(SequenceId id) {
+  ForgetOrder();
   ordered_ids_.erase(id);
   sequences_.erase(id);
 }
@@ -66,7 +71,7 @@ void Directory::List(const ListOp& op) const {
                                  : ordered_ids_.upper_bound(op.after);
   const auto listed = [&] { return id != ordered_ids_.end() && absl::StartsWith(*id, op.prefix); };
   for (int32_t left = op.most; left > 0 && listed();) {
-    const Sequence& sequence = sequences_.at(*id);
+    const Sequence& sequence = sequences_.at(*id).sequence;
     const SequenceSummary summary = {*id++, sequence.LongestLayer(),
                                      static_cast<int32_t>(sequence.list.pages.size()),
                                      clock_ - sequence.last_named};
@@ -84,8 +89,8 @@ void Directory::Renew(const Operation& operation) {
 
 std::vector<std::string> Directory::IdleFor(Clock::duration lease) const {
   std::vector<std::string> idle;
-  for (const auto& [id, sequence] : sequences_) {
-    if (clock_ - std::max(sequence.last_named, all_renewed_) >= lease) idle.push_back(id);
+  for (const auto& [id, entry] : sequences_) {
+    if (clock_ - std::max(entry.sequence.last_named, all_renewed_) >= lease) idle.push_back(id);
   }
   return idle;
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/container/btree_set.h"
@@ -17,11 +18,18 @@ namespace mla {
 class Directory {
  public:
   // Null if there is none. This does not renew its lease.
-  Sequence* Peek(SequenceId id);
-  const Sequence* Peek(SequenceId id) const;
+  Sequence* Peek(SequenceId id) { return Find(id); }
+  const Sequence* Peek(SequenceId id) const { return Find(id); }
   // For a call that names the sequence and gives `caller` as its owner: NOT_FOUND or ABORTED, or
   // else the sequence. Renews its lease.
-  absl::StatusOr<Sequence*> Open(SequenceId id, Owner caller, const NamingFields& fields = {});
+  absl::StatusOr<Sequence*> Open(SequenceId id, Owner caller, const NamingFields& fields = {}) {
+    Sequence* const sequence = Peek(id);
+    if (sequence != nullptr) {
+      sequence->last_named = clock_;
+      if (caller == Owner::kNone || caller == sequence->owner) return sequence;
+    }
+    return Refusal(id, caller, fields);
+  }
 
   // For the call's item `prefix`, whose earlier ones will each add a sequence too.
   absl::Status CheckNew(SequenceId id, FieldPrefix prefix) const;
@@ -42,7 +50,33 @@ class Directory {
   std::vector<std::string> IdleFor(Clock::duration lease) const;
 
  private:
-  absl::flat_hash_map<std::string, Sequence> sequences_;
+  struct Entry;
+  using Named = std::pair<const std::string, Entry>;
+  struct Entry {
+    Sequence sequence;
+    // The entry that was last looked for after this one. Valid while `changes_` stays the same.
+    Named* next = nullptr;
+    uint64_t next_changes = 0;
+  };
+
+  // The layers of a token name the same sequences in the same order, so following `next` nearly
+  // always spares the hash and the probe.
+  Sequence* Find(SequenceId id) const {
+    const Entry* const last = last_found_;
+    if (last == nullptr || last->next_changes != changes_ || last->next->first != id) {
+      return Search(id);
+    }
+    last_found_ = &last->next->second;
+    return &last_found_->sequence;
+  }
+  Sequence* Search(SequenceId id) const;
+  void ForgetOrder();
+  absl::Status Refusal(SequenceId id, Owner caller, const NamingFields& fields) const;
+
+  // A look-up notes the order in these, and changes nothing else.
+  mutable absl::flat_hash_map<std::string, Entry> sequences_;
+  mutable Entry* last_found_ = nullptr;
+  uint64_t changes_ = 1;
   absl::btree_set<std::string> ordered_ids_;
   bool draining_ = false;
   Clock::duration clock_{};

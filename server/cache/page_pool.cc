@@ -12,8 +12,6 @@ PagePool::PagePool(const BackendOptions& layout)
       page_shift_(std::countr_zero(static_cast<uint32_t>(layout.page_tokens))),
       table_(layout.pages, layout.table_entries) {}
 
-int32_t PagePool::PagesFor(int64_t tokens) const { return PageOf(tokens + page_tokens_ - 1); }
-
 int32_t PagePool::PagesHeld(const Sequence& sequence, int64_t tokens) const {
   return PagesFor(std::max<int64_t>(tokens, sequence.reserved_tokens));
 }
@@ -41,16 +39,6 @@ absl::Status PagePool::Reserve(Sequence& sequence, int64_t tokens, Step& step) {
 
 void PagePool::Trim(Sequence& sequence) {
   table_.Shrink(sequence.list, PagesHeld(sequence, sequence.LongestLayer()));
-}
-
-// This is true of nearly every row that a decode appends. If the page's other holders let go of it
-// in the same call the answer is needlessly false, which does no harm.
-bool PagePool::KeepsPages(const Sequence& sequence, int32_t layer, const NewRows& write) const {
-  const int64_t end = write.position + write.count;
-  const std::vector<int32_t>& pages = sequence.list.pages;
-  if (end < sequence.lengths[layer] || PagesFor(end) > std::ssize(pages)) return false;
-  return std::none_of(pages.begin() + PageOf(write.position), pages.begin() + PagesFor(end),
-                      [&](int32_t page) { return table_.IsShared(page); });
 }
 
 PageEdit PagePool::EditFor(Sequence& sequence, std::span<const int32_t> layers,

@@ -18,7 +18,7 @@ class PagePool {
  public:
   explicit PagePool(const BackendOptions& layout);
 
-  int32_t PagesFor(int64_t tokens) const;
+  int32_t PagesFor(int64_t tokens) const { return PageOf(tokens + page_tokens_ - 1); }
   const PageTable& table() const { return table_; }
 
   // Gives `child`, whose lengths are set, the pages of `parent` that hold them.
@@ -29,7 +29,17 @@ class PagePool {
   void Release(Sequence& sequence) { table_.Shrink(sequence.list, 0); }
 
   // Whether a write of at least one row takes no page and gives none up, so that it needs no edit.
-  bool KeepsPages(const Sequence& sequence, int32_t layer, const NewRows& write) const;
+  // This is true of nearly every row that a decode appends. If the page's other holders let go of
+  // it in the same call the answer is needlessly false, which does no harm.
+  bool KeepsPages(const Sequence& sequence, int32_t layer, const NewRows& write) const {
+    const int64_t end = write.position + write.count;
+    const std::vector<int32_t>& pages = sequence.list.pages;
+    if (end < sequence.lengths[layer] || PagesFor(end) > std::ssize(pages)) return false;
+    for (int32_t i = PageOf(write.position); i < PagesFor(end); ++i) {
+      if (table_.IsShared(pages[i])) return false;
+    }
+    return true;
+  }
   // For the same write in each of `layers`.
   PageEdit EditFor(Sequence& sequence, std::span<const int32_t> layers, const NewRows& write) const;
   // For rows that move into [begin, end) from later ones, all of whose pages must stay.

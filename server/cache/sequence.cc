@@ -135,20 +135,13 @@ bool Sequence::HasKept(std::span<const int32_t> layers, const KeptPath& item) co
   });
 }
 
-void Sequence::Accept(int32_t layer, const NewRows& write, Owner caller) {
-  Fence& fence = fences[layer];
-  const auto end = static_cast<int32_t>(write.position + write.count);
-  if (write.position < lengths[layer]) {
-    const bool new_epoch = write.epoch > fence.epoch;
-    const bool retry =
-        !new_epoch && write.revision != 0 && write.revision == fence.revision && !fence.kept_path;
-    const int32_t dropped = retry ? end : static_cast<int32_t>(write.position);
-    if (dropped < lengths[layer])
-      rollbacks.Note(new_epoch ? write.epoch - 1 : fence.epoch, dropped);
-  }
-  lengths[layer] = end;
-  if (caller == Owner::kNone && write.revision > fence.revision) owner = Owner::kNone;
-  fence = {write.revision, std::max(fence.epoch, write.epoch)};
+void Sequence::NoteRollback(int32_t layer, const NewRows& write) {
+  const Fence& fence = fences[layer];
+  const bool new_epoch = write.epoch > fence.epoch;
+  const bool retry =
+      !new_epoch && write.revision != 0 && write.revision == fence.revision && !fence.kept_path;
+  const auto dropped = static_cast<int32_t>(write.position + (retry ? write.count : 0));
+  if (dropped < lengths[layer]) rollbacks.Note(new_epoch ? write.epoch - 1 : fence.epoch, dropped);
 }
 
 // To readers it is a write of the rows that move.

@@ -1,11 +1,13 @@
 // One sequence's state, and the rules for what may be asked of it.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <span>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "server/cache/cache_layout.h"
 #include "server/cache/operation.h"
 #include "server/cache/page_table.h"
 #include "server/cache/rollbacks.h"
@@ -45,6 +47,14 @@ struct Sequence {
   absl::Status CheckPath(std::span<const int32_t> layers, const KeptPath& item,
                          FieldPrefix prefix) const;
 
+  // Whether `item` just appends rows, as nearly all do, and so is sure to pass CheckItem.
+  bool Appends(int32_t layer, const DecodeOp::Item& item) const {
+    const NewRows& write = item.write;
+    return write.position == lengths[layer] && write.count > 0 &&
+           write.position + write.count <= kMaxSequenceTokens &&
+           write.revision >= fences[layer].revision && item.visible_rows.empty() &&
+           item.listed_rows.empty() && item.tree == nullptr;
+  }
   // Whether a reader of `layer` would get another answer by waiting.
   bool Lacks(int32_t layer, AwaitedRows awaited) const;
   absl::Status NotWrittenError(int32_t layer, const DecodeOp::Item& item, FieldPrefix prefix) const;
@@ -53,7 +63,13 @@ struct Sequence {
 
   // Takes the length and revision of a write that has passed CheckWrite. A caller that gives no
   // owner and raises the revision has taken the sequence over.
-  void Accept(int32_t layer, const NewRows& write, Owner caller);
+  void Accept(int32_t layer, const NewRows& write, Owner caller) {
+    if (write.position < lengths[layer]) NoteRollback(layer, write);
+    lengths[layer] = static_cast<int32_t>(write.position + write.count);
+    Fence& fence = fences[layer];
+    if (caller == Owner::kNone && write.revision > fence.revision) owner = Owner::kNone;
+    fence = {write.revision, std::max(fence.epoch, write.epoch)};
+  }
   // Likewise for a path that has passed CheckPath. Its rows have still to be moved.
   void AcceptPath(int32_t layer, const KeptPath& item);
 
@@ -66,6 +82,9 @@ struct Sequence {
   uint64_t last_step = 0;     // The last step that uses its pages or entries.
   Rollbacks rollbacks;
   bool moving_rows = false;  // For a path. Until that ends, it keeps the whole tree's pages.
+
+ private:
+  void NoteRollback(int32_t layer, const NewRows& write);
 };
 
 // How many of the path's first rows are already where it wants them.

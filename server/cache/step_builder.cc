@@ -1,6 +1,7 @@
 #include "server/cache/step_builder.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace mla {
 
@@ -62,11 +63,10 @@ void StepBuilder::AddMoves(Sequence& sequence, int32_t layer, const KeptPath& it
 
 // Every pass reads the rows again, so it takes as many tokens as fit in a step. If even one does
 // not fit, it takes as many as cost no more than one.
-StepBuilder::Pass StepBuilder::NextPass(const DecodeOp& op, const Progress& progress,
-                                        int32_t length, int64_t room) {
-  const DecodeOp::Item& item = op.items[progress.item];
-  const int32_t left = std::min(costs_.PassTokens(op, item), item.query_tokens - progress.token);
-  const int32_t rows = MostVisible(item, progress.token, left, length);
+StepBuilder::Pass StepBuilder::NextPass(const DecodeOp& op, const DecodeOp::Item& item,
+                                        int32_t first, int32_t length, int64_t room) {
+  const int32_t left = std::min(costs_.PassTokens(op, item), item.query_tokens - first);
+  const int32_t rows = MostVisible(item, first, left, length);
   const auto pass_of = [&](int32_t tokens) {
     return Pass{tokens, costs_.Work(op.precision, rows, tokens * op.heads)};
   };
@@ -77,41 +77,45 @@ StepBuilder::Pass StepBuilder::NextPass(const DecodeOp& op, const Progress& prog
   return pass;
 }
 
-bool StepBuilder::AddAttention(Sequence& sequence, const DecodeOp& op, int64_t room, int64_t& spent,
-                               Progress& progress) {
+void StepBuilder::AddAttention(const DecodeOp& op, Progress& progress, int64_t room,
+                               absl::FunctionRef<Sequence&(int32_t)> sequence_of) {
   step_.heads = op.heads;
   step_.softmax_scale = op.softmax_scale;
   step_.precision = op.precision;
   step_.output_type = op.output_type;
-  const DecodeOp::Item& item = op.items[progress.item];
-  const bool sparse = !item.listed_rows.empty();
-  const int32_t length = item.awaited ? item.awaited->length : sequence.lengths[op.layer];
-  const bool hides = item.tree != nullptr && !item.tree->hidden.empty();
-  while (progress.token < item.query_tokens) {
-    const auto [tokens, work] = NextPass(op, progress, length, room);
-    if (spent > 0 && spent + work > room) return false;
-    spent += work;
-    work_ += work;
-    const int64_t query = progress.query;
-    (sparse ? step_.sparse_items : step_.items)
-        .push_back({.where = Locate(sequence, op.layer),
-                    .query_tokens = tokens,
-                    .first_token = static_cast<int32_t>(step_.visible.size()),
-                    .query = op.query.From(query, rows_),
-                    .output = op.output.subspan(query * rows_.output_bytes(op.output_type)),
-                    .lse = op.lse == nullptr ? nullptr : op.lse + query * sizeof(float),
-                    .listed = sparse ? item.listed_rows[progress.token].positions
-                                     : HostSpan<const int32_t>(),
-                    .hidden = hides ? &item.tree->hidden[progress.token] : nullptr});
-    for (int32_t i = 0; i < tokens; ++i) {
-      step_.visible.push_back(item.VisibleRows(progress.token + i, length));
+  const RowShape shape = rows_.shape();
+  const int64_t output_bytes = shape.output_bytes(op.output_type);
+  const int64_t earlier_work = work_;
+  for (; progress.item < std::ssize(op.items); ++progress.item, progress.token = 0) {
+    const DecodeOp::Item& item = op.items[progress.item];
+    Sequence& sequence = sequence_of(progress.item);
+    const int32_t length = item.awaited ? item.awaited->length : sequence.lengths[op.layer];
+    const bool sparse = !item.listed_rows.empty();
+    for (int32_t token = progress.token; token < item.query_tokens; progress.token = token) {
+      const auto [tokens, work] =
+          item.query_tokens == 1
+              ? Pass{1, costs_.Work(op.precision, item.VisibleRows(0, length), op.heads)}
+              : NextPass(op, item, token, length, room);
+      if (work_ > earlier_work && work_ - earlier_work + work > room) return;
+      work_ += work;
+      const int64_t query = std::exchange(progress.query, progress.query + tokens * op.heads);
+      AttendItem& added = (sparse ? step_.sparse_items : step_.items).emplace_back();
+      added.where = Locate(sequence, op.layer);
+      added.query_tokens = tokens;
+      added.first_token = static_cast<int32_t>(step_.visible.size());
+      added.query = op.query.From(query, shape);
+      added.output = op.output.subspan(query * output_bytes);
+      if (op.lse != nullptr) added.lse = op.lse + query * sizeof(float);
+      if (sparse) added.listed = item.listed_rows[token].positions;
+      if (item.tree != nullptr && !item.tree->hidden.empty()) {
+        added.hidden = &item.tree->hidden[token];
+      }
+      for (const int32_t end = token + tokens; token < end; ++token) {
+        step_.visible.push_back(item.VisibleRows(token, length));
+      }
     }
-    progress.token += tokens;
-    progress.query += tokens * op.heads;
   }
-  progress.token = 0;
-  ++progress.item;
-  return true;
+  progress.done = true;
 }
 
 }  // namespace mla

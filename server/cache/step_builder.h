@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "absl/container/flat_hash_set.h"
+#include "absl/functional/function_ref.h"
 #include "server/cache/cost_model.h"
 #include "server/cache/operation.h"
 #include "server/cache/sequence.h"
@@ -52,11 +53,10 @@ class StepBuilder {
   // Of `item.path[first]` and the `count - 1` after it, those that the layer keeps.
   void AddMoves(Sequence& sequence, int32_t layer, const KeptPath& item, int32_t first,
                 int32_t count);
-  // Adds the remaining tokens of item `progress.item`, for as long as `spent`, which it raises,
-  // stays within `room`. If `spent` is 0, some are added whatever their work. Returns whether that
-  // finished the item.
-  bool AddAttention(Sequence& sequence, const DecodeOp& op, int64_t room, int64_t& spent,
-                    Progress& progress);
+  // Adds the next tokens of `op`, for as long as their work stays within `room`, and at least one.
+  // `sequence_of` takes an item's number.
+  void AddAttention(const DecodeOp& op, Progress& progress, int64_t room,
+                    absl::FunctionRef<Sequence&(int32_t)> sequence_of);
 
  private:
   // Some tokens of an item, which share a pass over its rows.
@@ -65,7 +65,8 @@ class StepBuilder {
     int64_t work;
   };
 
-  Pass NextPass(const DecodeOp& op, const Progress& progress, int32_t length, int64_t room);
+  Pass NextPass(const DecodeOp& op, const DecodeOp::Item& item, int32_t first, int32_t length,
+                int64_t room);
   SequenceLayer Locate(Sequence& sequence, int32_t layer) const {
     Use(sequence);
     return {sequence.list.extent.begin, layer};

@@ -8,6 +8,7 @@ namespace mla {
 CallOrder::LineLength CallOrder::Ahead(const Operation& operation) {
   PlaceLone();
   LineLength longest;
+  if (lines_.empty()) return longest;
   ForEachSequence(operation, [&](SequenceId id) {
     if (const auto line = lines_.find(id); line != lines_.end()) {
       longest.calls = std::max(longest.calls, line->second.length.calls);

@@ -43,8 +43,7 @@ void Reset(Chunk& chunk, size_t pools) {
 }
 
 template <typename Byte>
-void AddRange(std::vector<DirectRange<Byte>>& ranges, DirectRange<Byte> range) {
-  if (range.bytes == 0) return;
+inline void AddRange(std::vector<DirectRange<Byte>>& ranges, DirectRange<Byte> range) {
   if (!ranges.empty()) {
     DirectRange<Byte>& last = ranges.back();
     if (last.host + last.bytes == range.host && last.offset + last.bytes == range.offset) {
@@ -52,7 +51,7 @@ void AddRange(std::vector<DirectRange<Byte>>& ranges, DirectRange<Byte> range) {
       return;
     }
   }
-  ranges.push_back(range);
+  if (range.bytes > 0) ranges.push_back(range);
 }
 
 }  // namespace
@@ -165,7 +164,7 @@ void Stager::AppendTransfers(Section Transfers::* list) {
   transfer_bytes_ = 0;
 }
 
-size_t Stager::InputRoom(size_t promised) const {
+inline size_t Stager::InputRoom(size_t promised) const {
   const size_t size = options_.staging_bytes;
   return size - std::min(size, chunk_->input_bytes + promised + kPaddingBytes);
 }
@@ -175,7 +174,7 @@ size_t Stager::OutputRoom() const {
   return size - std::min(size, chunk_->output_bytes + kPaddingBytes);
 }
 
-RowMap Stager::MapOf(SequenceLayer where, int32_t base_layer) const {
+inline RowMap Stager::MapOf(SequenceLayer where, int32_t base_layer) const {
   return {where.table_begin, (where.layer - base_layer) * options_.LayerSlots(pools_[where.pool])};
 }
 
@@ -214,19 +213,21 @@ bool Stager::StageWrites() {
   scales_.clear();
   for (; cursor_.write < step_->writes.size(); ++cursor_.write, cursor_.row = 0) {
     const RowWrite& write = step_->writes[cursor_.write];
-    const TensorView rows = write.rows.From(cursor_.row);
+    const TensorView& rows = write.rows;
     const size_t data_bytes = rows.data_bytes();
+    const size_t row_bytes = data_bytes + rows.scale_stride + sizeof(RowTransfer);
     const size_t room = InputRoom(transfer_bytes_ + scales_.size());
-    const size_t count = std::min<size_t>(
-        write.count - cursor_.row, room / (data_bytes + rows.scale_stride + sizeof(RowTransfer)));
+    size_t count = write.count - cursor_.row;
+    if (count * row_bytes > room) count = room / row_bytes;
     if (count > 0) {
-      const size_t scale_bytes = (count - 1) * rows.scale_stride + rows.scale_bytes();
       const size_t data = Take(chunk_->input_bytes, count * data_bytes);
-      PutInput(rows.data.subspan(0, count * data_bytes), data);
-      size_t scales_end = scales_.size();
-      const size_t scales = Take(scales_end, scale_bytes);
-      scales_.resize(scales_end);
-      std::copy_n(rows.scales, scale_bytes, scales_.data() + scales);
+      PutInput(rows.data.subspan(cursor_.row * data_bytes, count * data_bytes), data);
+      const size_t scales = scales_.size();
+      if (const size_t last_bytes = rows.scale_bytes(); last_bytes > 0) {
+        const size_t scale_bytes = (count - 1) * rows.scale_stride + last_bytes;
+        scales_.resize(scales + Aligned(scale_bytes));
+        std::copy_n(rows.From(cursor_.row).scales, scale_bytes, scales_.data() + scales);
+      }
       for (size_t i = 0; i < count; ++i) {
         AddTransfer(write.where, write.position + cursor_.row++, rows.dtype, data + i * data_bytes,
                     scales + i * rows.scale_stride);
@@ -342,7 +343,7 @@ void Stager::StageQueries(std::span<const AttendItem> items, int32_t queries, bo
       PutInput(item.query.data.subspan(0, count * query_bytes),
                chunk.query.offset + first * query_bytes);
     }
-    visible = std::ranges::copy(step_->VisibleTo(item), visible).out;
+    for (const int32_t rows : step_->VisibleTo(item)) *visible++ = rows;
     GetOutput(item.output.subspan(0, count * output_bytes),
               chunk.output_offset + first * output_bytes);
     if (item.lse != nullptr) {

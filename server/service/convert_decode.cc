@@ -1,5 +1,6 @@
 // The Decode call.
 #include <cmath>
+#include <utility>
 
 #include "server/service/checks.h"
 #include "server/service/input_tensors.h"
@@ -163,18 +164,26 @@ Operation ToOperation(const v1::DecodeRequest& request, const Conversion& call,
                  .query = QueriesFor(request.query(), call.tensors),
                  .output_type = *OutputTypeOf(request)};
   op.items.reserve(request.items_size());
-  TensorView rows =
+  const TensorView rows =
       RowsFor(call.layout.rows(), call.tensors.Input(request.new_rows()), call.tensors);
   if (request.has_listed_rows()) CopyListedRows(request, call.tensors);
   std::span<const ListedRows> listed = call.tensors.listed_rows();
   int64_t queries = 0;
+  int64_t written = 0;
   for (const v1::DecodeItem& item : request.items()) {
-    DecodeOp::Item& added = op.items.emplace_back(DecodeOp::Item{
-        .id = item.sequence_id(),
-        .query_tokens = static_cast<int32_t>(item.query_tokens()),
-        .write = {item.position(), item.new_rows(), item.revision(), rows, item.epoch()},
-        .visible_rows = SpanOf(item.visible_rows()),
-        .owner = Owner{item.owner()}});
+    // Field by field, since copying a whole item costs as much again.
+    DecodeOp::Item& added = op.items.emplace_back();
+    added.id = item.sequence_id();
+    added.query_tokens = static_cast<int32_t>(item.query_tokens());
+    added.owner = Owner{item.owner()};
+    if (item.new_rows() > 0) {
+      added.write.position = item.position();
+      added.write.count = item.new_rows();
+      added.write.revision = item.revision();
+      added.write.rows = rows.From(std::exchange(written, written + item.new_rows()));
+      added.write.epoch = item.epoch();
+    }
+    if (item.visible_rows_size() > 0) added.visible_rows = SpanOf(item.visible_rows());
     if (item.listed_rows() > 0) {
       added.listed_rows = listed.first(item.query_tokens());
       listed = listed.subspan(item.query_tokens());
@@ -184,7 +193,6 @@ Operation ToOperation(const v1::DecodeRequest& request, const Conversion& call,
       added.awaited = {static_cast<int32_t>(item.wait_for_length()), item.epoch()};
       op.max_wait = MaxWaitOf(request);
     }
-    rows = rows.From(item.new_rows());
     queries += item.query_tokens() * request.heads();
   }
   response.mutable_output()->set_dtype(static_cast<v1::DType>(ToDType(op.output_type)));
