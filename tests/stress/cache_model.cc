@@ -3,6 +3,33 @@
 #include <algorithm>
 
 namespace mla::stress {
+namespace {
+
+bool RepeatsPath(const ModelSequence& sequence, const Access& access) {
+  return std::ranges::all_of(access.path->layers, [&](uint32_t layer) {
+    return sequence.kept_path[layer] && sequence.revisions[layer] == access.revision;
+  });
+}
+
+Rows AfterPath(const Rows& rows, const Path& path) {
+  Rows kept(rows.begin(), rows.begin() + std::min<int64_t>(std::ssize(rows), path.position));
+  for (const uint32_t token : path.tokens) {
+    if (path.position + token < rows.size()) kept.push_back(rows[path.position + token]);
+  }
+  return kept;
+}
+
+Code PredictPath(const ModelSequence& sequence, const Access& access) {
+  const Path& path = *access.path;
+  bool whole = false;
+  for (const uint32_t layer : path.layers) {
+    if (access.revision <= sequence.revisions[layer]) return Code::kAborted;
+    whole |= AfterPath(sequence.layers[layer], path).size() == path.position + path.tokens.size();
+  }
+  return whole ? Code::kOk : Code::kOutOfRange;
+}
+
+}  // namespace
 
 uint32_t ModelSequence::Longest() const {
   return std::ranges::max_element(layers, {}, &Rows::size)->size();
@@ -23,6 +50,9 @@ Code CacheModel::Predict(const Effect& effect) const {
     const ModelSequence& sequence = found->second;
     if (!sequence.Admits(access.owner)) return Code::kAborted;
     if (access.cut && access.revision < std::ranges::max(sequence.revisions)) return Code::kAborted;
+    if (access.path && !RepeatsPath(sequence, access)) {
+      if (const Code code = PredictPath(sequence, access); code != Code::kOk) return code;
+    }
     size_t length = sequence.layers[access.layer].size();
     if (access.position) {
       if (access.revision < sequence.revisions[access.layer]) return Code::kAborted;
@@ -36,8 +66,9 @@ Code CacheModel::Predict(const Effect& effect) const {
 
 bool CacheModel::MayNeedPages(const Effect& effect, uint32_t page_tokens) const {
   return std::ranges::any_of(effect, [&](const Access& access) {
-    if (access.rows.empty()) return false;
     const ModelSequence& sequence = sequences.at(access.id);
+    if (access.path) return sequence.may_share;
+    if (access.rows.empty()) return false;
     const uint32_t room = sequence.Pages(page_tokens) * page_tokens;
     return sequence.may_share || *access.position + access.rows.size() > room;
   });
@@ -47,15 +78,26 @@ void CacheModel::Apply(const Effect& effect) {
   for (const Access& access : effect) {
     ModelSequence& sequence = sequences.at(access.id);
     const auto earlier_revisions = sequence.revisions;
+    const auto accept = [&](uint32_t layer) -> Rows& {
+      sequence.revisions[layer] = access.revision;
+      sequence.epochs[layer] = std::max(sequence.epochs[layer], access.epoch);
+      sequence.kept_path[layer] = access.path.has_value();
+      return sequence.layers[layer];
+    };
     if (access.position) {
-      Rows& rows = sequence.layers[access.layer];
+      Rows& rows = accept(access.layer);
       rows.resize(*access.position);
       rows.insert(rows.end(), access.rows.begin(), access.rows.end());
-      sequence.revisions[access.layer] = access.revision;
     }
-    if (access.cut) {
-      for (Rows& rows : sequence.layers) rows.resize(std::min<size_t>(rows.size(), *access.cut));
-      sequence.revisions.fill(access.revision);
+    for (int layer = 0; access.cut && layer < ModelSequence::kLayers; ++layer) {
+      Rows& rows = accept(layer);
+      rows.resize(std::min<size_t>(rows.size(), (*access.cut)[layer]));
+    }
+    if (access.path && !RepeatsPath(sequence, access)) {
+      for (const uint32_t layer : access.path->layers) {
+        Rows& rows = accept(layer);
+        rows = AfterPath(rows, *access.path);
+      }
     }
     if (access.owner == 0 && sequence.revisions != earlier_revisions) sequence.owner = 0;
   }

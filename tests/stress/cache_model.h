@@ -20,29 +20,44 @@ struct ModelSequence {
   uint32_t Shortest() const;
   uint32_t Pages(uint32_t page_tokens) const;
   bool Admits(uint64_t caller) const { return caller == 0 || caller == owner; }
-  // Whether a reply to GetSequence or AttachSequence has these lengths and this revision.
+  // Whether a reply to GetSequence or AttachSequence has these lengths, revision and epoch.
   bool Matches(const auto& reply) const {
     return std::ranges::equal(reply.lengths(), layers, {}, {}, &Rows::size) &&
-           reply.revision() == std::ranges::max(revisions);
+           reply.revision() == std::ranges::max(revisions) &&
+           reply.epoch() == std::ranges::max(epochs);
   }
 
   std::array<Rows, kLayers> layers;
   std::array<uint64_t, kLayers> revisions = {};
+  std::array<uint32_t, kLayers> epochs = {};
+  std::array<bool, kLayers> kept_path = {};  // The layer's last change was by KeepPaths.
   uint64_t owner = 0;
   uint32_t reserved_tokens = 0;
   bool may_share = false;  // It has been a fork's parent or child.
 };
 
-// What a call asks of one sequence.
+using LayerLengths = std::array<uint32_t, ModelSequence::kLayers>;
+
+struct Path {
+  uint32_t position = 0;
+  std::vector<uint32_t> tokens;
+  std::vector<uint32_t> layers;
+};
+
+// What a call asks of one sequence, in one layer unless it says otherwise.
 struct Access {
   std::string id;
   uint64_t owner = 0;
   uint32_t layer = 0;
   uint64_t revision = 0;
+  uint32_t epoch = 0;
   std::optional<uint32_t> position;  // Set to write `rows` there.
   Rows rows;
-  std::optional<uint32_t> cut;  // Set to truncate every layer.
-  uint32_t rows_needed = 0;     // In the layer, after any write.
+  std::optional<LayerLengths> cut;  // Set to truncate every layer.
+  std::optional<Path> path;         // Set to keep it.
+  uint32_t rows_needed = 0;         // In the layer, after any write.
+
+  bool changes() const { return position || cut || path; }
 };
 
 // A call makes all its accesses, or none.

@@ -41,6 +41,15 @@ const std::map<std::string, std::vector<std::string>> kCoverage = {
      {"OK", "NOT_FOUND", "ABORTED", "FAILED_PRECONDITION", "RESOURCE_EXHAUSTED",
       "in shared memory"}},
     {"ReadKv ", {"OK", "NOT_FOUND", "ABORTED", "OUT_OF_RANGE", "in shared memory"}},
+    {"CreateSequences ", {"OK"}},
+    {"ForkSequences ", {"OK"}},
+    {"TruncateSequences ", {"OK", "NOT_FOUND", "ABORTED"}},
+    {"ReleaseSequences ", {"OK"}},
+    {"WriteKvBatch ",
+     {"OK", "NOT_FOUND", "ABORTED", "FAILED_PRECONDITION", "RESOURCE_EXHAUSTED",
+      "in shared memory"}},
+    {"ReadKvBatch ", {"OK", "NOT_FOUND", "ABORTED", "OUT_OF_RANGE", "in shared memory"}},
+    {"KeepPaths ", {"OK", "NOT_FOUND", "ABORTED", "OUT_OF_RANGE"}},
     {"Decode ",
      {"OK", "NOT_FOUND", "ABORTED", "FAILED_PRECONDITION", "OUT_OF_RANGE", "RESOURCE_EXHAUSTED",
       "in shared memory"}},
@@ -48,7 +57,8 @@ const std::map<std::string, std::vector<std::string>> kCoverage = {
      {"OK", "NOT_FOUND", "FAILED_PRECONDITION", "OUT_OF_RANGE", "RESOURCE_EXHAUSTED"}},
     {"abandoned ", {"CANCELLED", "DEADLINE_EXCEEDED", "UNAVAILABLE", "stream"}},
     {"",
-     {"dense item", "sparse item", "float32 item", "retry", "duplicate", "duplicate, late",
+     {"dense item", "sparse item", "float32 item", "tree item", "long item", "reader",
+      "late reader", "reader of replaced rows", "retry", "duplicate", "duplicate, late",
       "fenced out", "ran unheard"}}};
 
 void AddTallies(const std::deque<RandomCaller>& callers, Tally& total) {
@@ -119,7 +129,7 @@ void RunRound(const CacheShape& shape, int64_t steps, const ModelOptions& option
   server.AwaitMetric("mla_pages_free", static_cast<double>(pages));
   server.AwaitMetric("mla_page_table_entries_free", table_entries);
   for (const char* gauge : {"mla_sequences", "mla_queue_bytes", "mla_streams", "mla_shared_regions",
-                            "mla_connections"}) {
+                            "mla_connections", "mla_waiting_readers"}) {
     server.AwaitMetric(gauge, 0);
   }
   server.Stop();

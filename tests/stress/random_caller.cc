@@ -12,8 +12,6 @@ namespace {
 constexpr size_t kRecentOperations = 16;
 constexpr uint32_t kLongestSequence = 1 << 20;
 
-bool Changes(const Access& access) { return access.position || access.cut; }
-
 }  // namespace
 
 std::vector<std::string> CacheShape::Flags(int callers) const {
@@ -32,7 +30,8 @@ RandomCaller::RandomCaller(const Server& server, CacheShape shape, uint64_t seed
       random_(seed),
       unknown_id_(prefix_ + "never"),
       link_(server.address()),
-      client_(server.Connect()) {}
+      client_(server.Connect()),
+      has_trees_(client_.Supports(v1::FEATURE_DRAFT_TREES)) {}
 
 RandomCaller::~RandomCaller() { CloseStream(); }
 
@@ -45,19 +44,25 @@ void RandomCaller::Step(bool may_abandon) {
   int dice = static_cast<int>(UpTo(99));
   const auto rolled = [&](int percent) { return (dice -= percent) < 0; };
   if (rolled(6) && room) return Create(/*fork=*/Percent(60));
-  if (dice < 0 || rolled(1)) return Release(PickId(), PickMishap());
+  if (dice < 0 || rolled(1))
+    return Percent(25) ? ReleaseSeveral() : Release(PickId(), PickMishap());
   if (rolled(3)) return Reserve();
   if (rolled(2)) return static_cast<void>(List());
   if (rolled(3)) return Run(MakeGet(), PickMishap());
   if (rolled(3)) return Attach();
   if (rolled(1)) return Percent(50) ? ReleaseAsStranger() : RenewLeases();
-  if (rolled(4)) {
+  if (rolled(2)) {
     const std::string id = PickId();
     return Run(MakeTruncate(id, UpTo(shape_.max_length), PickOwner(model_, id)), PickMishap());
   }
-  if (rolled(11)) return Run(MakeRead(), PickMishap());
-  if (rolled(24)) return Run(MakeWrite(), PickMishap());
-  if (rolled(24)) return Run(MakeDecode(model_), PickMishap());
+  if (rolled(2)) return Run(MakeTruncates(), PickMishap());
+  if (rolled(7)) return Run(MakeRead(), PickMishap());
+  if (rolled(4)) return Run(MakeReads(), PickMishap());
+  if (rolled(15)) return Run(MakeWrite(), PickMishap());
+  if (rolled(7)) return Run(MakeWrites(), PickMishap());
+  if (rolled(5)) return Run(MakeKeep(), PickMishap());
+  if (rolled(3)) return ReadAlongside();
+  if (rolled(20)) return Run(MakeDecode(model_), PickMishap());
   if (rolled(6) && !recent_.empty()) {
     const Operation duplicate = recent_[UpTo(recent_.size() - 1)];
     ++tally_[model_.Predict(duplicate.effect) == Code::kAborted ? "duplicate, late" : "duplicate"];
@@ -124,7 +129,7 @@ void RandomCaller::Run(const Operation& operation, Mishap mishap) {
     Resolve({&operation, 1});
   }
   if (IsAbandoned(status) && operation.shared) region_.reset();
-  if (operation.shared || std::ranges::none_of(operation.effect, Changes)) return;
+  if (operation.shared || std::ranges::none_of(operation.effect, &Access::changes)) return;
   recent_.push_back(operation);
   if (recent_.size() > kRecentOperations) recent_.pop_front();
 }
@@ -224,7 +229,7 @@ void RandomCaller::Resolve(std::span<const Operation> abandoned) {
       outcomes.back().Apply(operation.effect);
     }
     for (const Access& access : operation.effect) {
-      if (Changes(access) && model_.sequences.contains(access.id)) changed.insert(access.id);
+      if (access.changes() && model_.sequences.contains(access.id)) changed.insert(access.id);
     }
   }
   if (changed.empty()) return;

@@ -31,6 +31,11 @@ struct CacheShape {
   uint32_t max_length;  // That callers let a sequence reach, give or take a decode.
 };
 
+inline std::span<const uint8_t> ResultOf(const std::optional<SharedBuffer>& shared,
+                                         const std::string& in_reply) {
+  return shared ? shared->bytes() : BytesOf(in_reply);
+}
+
 // One thread at a time. Ends the program at the first wrong answer.
 class RandomCaller {
  public:
@@ -76,12 +81,28 @@ class RandomCaller {
 
   // random_sequences.cc: the lives of sequences.
   void Create(bool fork);
+  // Fills in the rest of `request` and `child`, and returns what the fork alone would give.
+  Code PickParent(v1::ForkSequenceRequest& request, ModelSequence& child);
+  void ReleaseSeveral();
+  void Forget(const std::string& id);
   void Release(const std::string& id, Mishap mishap);
   void Attach();
   void ReleaseAsStranger();
   void RenewLeases();
   void Reserve();
   int64_t List();
+
+  // random_batches.cc: calls on the rows of several sequences and layers.
+  Operation MakeTruncates();
+  Operation MakeWrites();
+  Operation MakeReads();
+  Operation MakeKeep();
+  std::set<std::string> PickIds();
+  std::vector<uint32_t> PickLayers();
+  uint32_t ShortestOf(const std::string& id, std::span<const uint32_t> layers) const;
+
+  // random_readers.cc
+  void ReadAlongside();
 
   // random_operations.cc: calls on rows.
   Operation MakeGet();
@@ -94,6 +115,9 @@ class RandomCaller {
   void CheckDecode(const v1::DecodeRequest& request, const Rows& queries,
                    std::span<const int32_t> listed, std::span<const uint8_t> output,
                    std::span<const uint8_t> lse);
+  template <typename Request, typename Response>
+  void ExpectRows(Operation& operation, Request& request, const Response& response, size_t count,
+                  std::function<Rows()> expected);
   Access PickWrite(const CacheModel& model, const std::string& id, uint32_t layer, uint32_t count);
   v1::Tensor PickEncoding(const Rows& rows, Operation& operation);
   std::optional<SharedBuffer> MaybeShare(size_t bytes, Operation& operation);
@@ -126,6 +150,7 @@ class RandomCaller {
 
   CacheModel model_;
   uint64_t revision_ = 0;
+  uint32_t epoch_ = 0;    // Raised with each change, since any may be a rollback.
   int64_t ids_made_ = 0;  // No id is used twice.
   std::string unknown_id_;
   // Those whose Create or Fork was abandoned. It has no fence, so it may arrive after the Release.
@@ -136,9 +161,27 @@ class RandomCaller {
   std::optional<RawStream> stream_;
   uint64_t tag_ = 0;
   const Client client_;  // Registers regions.
+  const bool has_trees_;
   std::optional<SharedRegion> region_;
   std::optional<SharedBuffer> region_bytes_;
   size_t region_used_ = 0;
 };
+
+// Gives a read of `count` rows its outputs, and the check that they hold the `expected` ones.
+template <typename Request, typename Response>
+void RandomCaller::ExpectRows(Operation& operation, Request& request, const Response& response,
+                              size_t count, std::function<Rows()> expected) {
+  const auto data = MaybeShareOutput(count * DataBytes(shape_.format), operation);
+  const auto scales = MaybeShareOutput(count * ScaleBytes(shape_.format), operation);
+  if (data) *request.mutable_data_to() = data->span();
+  if (scales) *request.mutable_scales_to() = scales->span();
+  operation.check_response = [=, this, &request, &response] {
+    const v1::Tensor stored = pool_.Stored(expected());
+    const v1::Tensor& read = response.rows();
+    Check(std::ranges::equal(ResultOf(data, read.data()), BytesOf(stored.data())) &&
+              std::ranges::equal(ResultOf(scales, read.scales()), BytesOf(stored.scales())),
+          "a read gave the wrong rows for ", request.ShortDebugString());
+  };
+}
 
 }  // namespace mla::stress

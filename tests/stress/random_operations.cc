@@ -11,9 +11,12 @@ OutputType OutputTypeOf(const v1::DecodeRequest& request) {
   return request.output_dtype() == v1::DTYPE_F32 ? OutputType::kF32 : OutputType::kBf16;
 }
 
-std::span<const uint8_t> ResultOf(const std::optional<SharedBuffer>& shared,
-                                  const std::string& in_reply) {
-  return shared ? shared->bytes() : BytesOf(in_reply);
+// Of `rows`, whose last ones are the item's tree, those that its token `node` sees.
+Rows SeenInTree(const v1::DecodeItem& item, const Rows& rows, int node) {
+  const auto tree = rows.end() - item.parents_size();
+  Rows seen(rows.begin(), tree);
+  for (; node >= 0; node = item.parents(node)) seen.push_back(tree[node]);
+  return seen;
 }
 
 }  // namespace
@@ -37,10 +40,15 @@ RandomCaller::Operation RandomCaller::MakeTruncate(const std::string& id, uint32
   request->set_owner(owner);
   request->set_length(length);
   request->set_revision(++revision_);
+  request->set_epoch(++epoch_);
   return {"TruncateSequence",
           request,
           nullptr,
-          {{.id = id, .owner = owner, .revision = revision_, .cut = length}}};
+          {{.id = id,
+            .owner = owner,
+            .revision = revision_,
+            .epoch = epoch_,
+            .cut = {{length, length}}}}};
 }
 
 RandomCaller::Operation RandomCaller::MakeWrite() {
@@ -55,6 +63,7 @@ RandomCaller::Operation RandomCaller::MakeWrite() {
   request->set_layer(layer);
   request->set_position(*write.position);
   request->set_revision(write.revision);
+  request->set_epoch(write.epoch);
   *request->mutable_rows() = PickEncoding(write.rows, operation);
   operation.check_response = [=, this] {
     Check(response->length() == request->position() + count, "WriteKv gave the wrong length");
@@ -81,18 +90,10 @@ RandomCaller::Operation RandomCaller::MakeRead() {
       request,
       response,
       {{.id = id, .owner = request->owner(), .layer = layer, .rows_needed = position + count}}};
-  const auto data = MaybeShareOutput(count * DataBytes(shape_.format), operation);
-  const auto scales = MaybeShareOutput(count * ScaleBytes(shape_.format), operation);
-  if (data) *request->mutable_data_to() = data->span();
-  if (scales) *request->mutable_scales_to() = scales->span();
-  operation.check_response = [=, this] {
-    const Rows& rows = model_.sequences.at(id).layers[layer];
-    const v1::Tensor expected = pool_.Stored(std::span(rows).subspan(position, count));
-    const v1::Tensor& read = response->rows();
-    Check(std::ranges::equal(ResultOf(data, read.data()), BytesOf(expected.data())) &&
-              std::ranges::equal(ResultOf(scales, read.scales()), BytesOf(expected.scales())),
-          "ReadKv gave the wrong rows for ", request->ShortDebugString());
-  };
+  ExpectRows(operation, *request, *response, count, [=, this] {
+    const auto first = model_.sequences.at(id).layers[layer].begin() + position;
+    return Rows(first, first + count);
+  });
   return operation;
 }
 
@@ -106,10 +107,8 @@ RandomCaller::Operation RandomCaller::MakeDecode(const CacheModel& model) {
   request->set_layer(UpTo(ModelSequence::kLayers - 1));
   request->set_return_lse(Percent(50));
   if (Percent(20)) request->set_output_dtype(Percent(70) ? v1::DTYPE_F32 : v1::DTYPE_BF16);
-  std::set<std::string> ids = {PickId()};
-  while (Percent(30)) ids.insert(PickId());
   std::vector<int32_t> listed;
-  for (const std::string& id : ids) AddItem(model, id, *request, operation.effect, listed);
+  for (const std::string& id : PickIds()) AddItem(model, id, *request, operation.effect, listed);
 
   Rows new_rows;
   for (const Access& access : operation.effect) {
@@ -144,7 +143,7 @@ void RandomCaller::AddItem(const CacheModel& model, const std::string& id,
                            std::vector<int32_t>& listed) {
   v1::DecodeItem& item = *request.add_items();
   item.set_sequence_id(id);
-  item.set_query_tokens(Percent(80) ? 1 : Percent(90) ? 2 : kMaxQueryTokens);
+  item.set_query_tokens(Percent(80) ? 1 : Percent(80) ? 2 : 3 + UpTo(17));
   Access access = {.id = id, .owner = PickOwner(model, id), .layer = request.layer()};
   uint32_t length = LengthOf(model, id, request.layer());
   if (Percent(70)) {
@@ -152,6 +151,7 @@ void RandomCaller::AddItem(const CacheModel& model, const std::string& id,
     item.set_new_rows(item.query_tokens());
     item.set_position(*access.position);
     item.set_revision(access.revision);
+    item.set_epoch(access.epoch);
     length = item.position() + item.new_rows();
   }
   item.set_owner(access.owner);
@@ -167,6 +167,11 @@ void RandomCaller::AddItem(const CacheModel& model, const std::string& id,
     }
   } else if (Percent(15)) {
     for (uint32_t i = 0; i < item.query_tokens(); ++i) item.add_visible_rows(pick_end());
+  } else if (Percent(25)) {
+    access.rows_needed = item.query_tokens() + UpTo(3);
+    for (int32_t node = 0; std::cmp_less(node, access.rows_needed); ++node) {
+      item.add_parents((has_trees_ ? static_cast<int32_t>(UpTo(node)) : node) - 1);
+    }
   }
   effect.push_back(std::move(access));
 }
@@ -191,6 +196,8 @@ void RandomCaller::CheckDecode(const v1::DecodeRequest& request, const Rows& que
           if (position >= 0) seen.push_back(rows[position]);
         }
         listed = listed.subspan(item.listed_rows());
+      } else if (item.parents_size() > 0) {
+        seen = SeenInTree(item, rows, item.parents_size() - tokens + token);
       } else {
         const int64_t causal = std::max<int64_t>(0, std::ssize(rows) - (tokens - 1 - token));
         seen.assign(
@@ -204,6 +211,8 @@ void RandomCaller::CheckDecode(const v1::DecodeRequest& request, const Rows& que
       }
     }
     ++tally_[item.listed_rows() > 0 ? "sparse item" : "dense item"];
+    if (item.parents_size() > 0) ++tally_["tree item"];
+    if (tokens > 8) ++tally_["long item"];
     if (type == OutputType::kF32) ++tally_["float32 item"];
   }
 }
@@ -217,6 +226,7 @@ Access RandomCaller::PickWrite(const CacheModel& model, const std::string& id, u
           .owner = PickOwner(model, id),
           .layer = layer,
           .revision = ++revision_,
+          .epoch = ++epoch_,
           .position = position,
           .rows = PickRows(count)};
 }

@@ -6,40 +6,50 @@
 
 namespace mla::stress {
 
+Code RandomCaller::PickParent(v1::ForkSequenceRequest& request, ModelSequence& child) {
+  request.set_parent_id(PickId());
+  request.set_parent_owner(Percent(5) ? random_() : PickOwner(model_, request.parent_id()));
+  const auto found = model_.sequences.find(request.parent_id());
+  if (found == model_.sequences.end()) return Code::kNotFound;
+  ModelSequence& parent = found->second;
+  if (!parent.Admits(request.parent_owner())) return Code::kAborted;
+  child.layers = parent.layers;
+  child.may_share = parent.may_share = true;
+  if (Percent(50)) return Code::kOk;
+  request.set_length(Percent(10) ? parent.Shortest() + 1 : UpTo(parent.Shortest()));
+  for (Rows& rows : child.layers) rows.resize(request.length());
+  return request.length() > parent.Shortest() ? Code::kOutOfRange : Code::kOk;
+}
+
 void RandomCaller::Create(bool fork) {
-  const std::string id = absl::StrCat(prefix_, ids_made_++);
-  v1::CreateSequenceRequest create;
-  create.set_sequence_id(id);
-  v1::ForkSequenceRequest forked;
-  forked.set_sequence_id(id);
-  ModelSequence child;
+  const bool batch = Percent(40);
+  v1::CreateSequencesRequest creates;
+  v1::ForkSequencesRequest forks;
+  std::map<std::string, ModelSequence> children;
   Code predicted = Code::kOk;
-  if (fork) {
-    forked.set_parent_id(PickId());
-    forked.set_parent_owner(PickOwner(model_, forked.parent_id()));
-    if (const auto found = model_.sequences.find(forked.parent_id());
-        found == model_.sequences.end()) {
-      predicted = Code::kNotFound;
-    } else if (!found->second.Admits(forked.parent_owner())) {
-      predicted = Code::kAborted;
-    } else {
-      ModelSequence& parent = found->second;
-      child = {.layers = parent.layers, .may_share = parent.may_share = true};
-      if (Percent(50)) {
-        forked.set_length(Percent(10) ? parent.Shortest() + 1 : UpTo(parent.Shortest()));
-        if (forked.length() > parent.Shortest()) predicted = Code::kOutOfRange;
-        for (Rows& rows : child.layers) rows.resize(forked.length());
-      }
-    }
+  for (size_t left = batch ? kMaxSequences - model_.sequences.size() : 1; left > 0; --left) {
+    const std::string id = absl::StrCat(prefix_, ids_made_++);
+    ModelSequence& child = children[id];
+    child.owner = Percent(80) ? random_() : 0;
+    const auto name = [&](auto* item) {
+      item->set_sequence_id(id);
+      item->set_owner(child.owner);
+      return item;
+    };
+    name(creates.add_items());
+    if (fork && predicted == Code::kOk) predicted = PickParent(*name(forks.add_items()), child);
   }
-  child.owner = Percent(80) ? random_() : 0;
-  create.set_owner(child.owner);
-  forked.set_owner(child.owner);
   const auto send = [&](Mishap mishap) {
-    return fork ? Send("ForkSequence", forked, nullptr, mishap)
-                : Send("CreateSequence", create, nullptr, mishap);
+    const auto send_as = [&](const std::string& method, const auto& request) {
+      return batch ? Send(method + "s", request, nullptr, mishap)
+                   : Send(method, request.items(0), nullptr, mishap);
+    };
+    return fork ? send_as("ForkSequence", forks) : send_as("CreateSequence", creates);
   };
-  absl::Status status = send(predicted == Code::kOk ? PickMishap() : Mishap::kNone);
+  // A late batch would be refused or not by which of its sequences had been released meanwhile.
+  const bool may_abandon = predicted == Code::kOk && children.size() == 1;
+  const std::string id = children.begin()->first;
+  absl::Status status = send(may_abandon ? PickMishap() : Mishap::kNone);
   if (IsAbandoned(status)) {
     may_return_.insert(id);
     status = send(Mishap::kNone);
@@ -47,7 +57,7 @@ void RandomCaller::Create(bool fork) {
   }
   Check(status.code() == predicted, "making ", id, " gave ", status.ToString());
   if (!status.ok()) return;
-  model_.sequences[id] = child;
+  model_.sequences.merge(children);
   if (Percent(10)) Check(absl::IsAlreadyExists(send(Mishap::kNone)), id, " was made twice");
 }
 
@@ -57,12 +67,35 @@ void RandomCaller::Release(const std::string& id, Mishap mishap) {
   request.set_owner(OwnerOf(model_, id));
   const absl::Status status = Send("ReleaseSequence", request, nullptr, mishap);
   Must(IsAbandoned(status) ? Send("ReleaseSequence", request, nullptr) : status);
+  Forget(request.sequence_id());
+}
+
+void RandomCaller::ReleaseSeveral() {
+  v1::ReleaseSequencesRequest request;
+  std::vector<uint32_t> not_owned;
+  std::vector<std::string> released;
+  for (const std::string& id : PickIds()) {
+    const bool stranger = Percent(30) && model_.sequences.contains(id);
+    if (stranger) not_owned.push_back(request.items_size());
+    if (!stranger) released.push_back(id);
+    v1::ReleaseSequenceRequest& item = *request.add_items();
+    item.set_sequence_id(id);
+    item.set_owner(stranger ? random_() : OwnerOf(model_, id));
+  }
+  v1::ReleaseSequencesResponse reply;
+  Must(Send("ReleaseSequences", request, &reply));
+  Check(std::ranges::equal(reply.not_owned(), not_owned), "ReleaseSequences gave ",
+        reply.ShortDebugString());
+  for (const std::string& id : released) Forget(id);
+}
+
+void RandomCaller::Forget(const std::string& id) {
   if (may_return_.contains(id)) {
     recent_.clear();  // Nothing can be predicted of the calls that name it.
   } else {
     unknown_id_ = id;
   }
-  model_.sequences.erase(request.sequence_id());
+  model_.sequences.erase(id);
 }
 
 void RandomCaller::ReleaseAsStranger() {
