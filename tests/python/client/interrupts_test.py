@@ -69,6 +69,7 @@ def test_interrupts_at_random_moments(start_server, transport, alarm, spread, co
         query, new = normal(1, 2), normal(1)
         calls = [lambda: client.decode([sequence], 0, query, new, softmax_scale=SCALE)] * 3
         calls.append(lambda: sequence.write(0, new))
+        calls.append(lambda: client.write([sequence], [new[None]], layers=[0]))
         while alarm.interrupts < count:
             grew = alarm.call(random.choice(calls), times=random.choice([1, 1, 3]))
             step(client, [sequence], [np.vstack([rows, new]) if grew else rows])
@@ -85,6 +86,8 @@ def test_interrupts_of_calls_that_open_move_and_release(start_server, alarm):
         calls = [
             lambda: opened.append(client.sequence("again")),
             lambda: opened.append(parent.fork("again")),
+            lambda: opened.extend(client.create(["again", "too"])),
+            lambda: opened.extend(client.fork([parent] * 2)),
             parent.move,
             client.renew,
         ]
