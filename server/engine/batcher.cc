@@ -12,6 +12,10 @@ constexpr int64_t kSmallTransferBytes = 64 << 10;
 // What a row counts as that moves within the device, and so crosses no bus. A guess.
 constexpr int64_t kMovedRowBytes = 128;
 
+// A step takes no more batch calls once those in it have this many items, since the host works
+// through each item's layers while all else waits.
+constexpr size_t kStepBatchItems = 1024;
+
 // What a transfer has still to move. Other operations have no rows.
 struct RowsLeft {
   int64_t rows = 0;
@@ -30,6 +34,15 @@ RowsLeft TransferLeft(const Request& request, const RowLayout& rows) {
     return {op->row_count() - done, kMovedRowBytes};
   }
   return {};
+}
+
+size_t BatchItems(const Request& request) {
+  return std::visit(
+      [](const auto& op) -> size_t {
+        if constexpr (requires { op.numbered; }) return op.numbered ? op.items.size() : 0;
+        return 0;
+      },
+      request.operation);
 }
 
 bool IsDecode(const Request& request) {
@@ -95,6 +108,7 @@ void Batcher::GatherReady(TimePoint now, bool keep_all, Batch& batch, Answers& d
   std::vector<Request*> overtaken;
   const int64_t earlier_work = cache_.builder().work();
   int64_t transfer_room = kStepTransferBytes;
+  size_t batch_items = 0;
   for (; !ready_.empty(); ready_.pop_front()) {
     Request& request = *ready_.front();
     const bool begun = request.progress.begun;
@@ -106,12 +120,15 @@ void Batcher::GatherReady(TimePoint now, bool keep_all, Batch& batch, Answers& d
     const bool small = left.rows <= kSmallTransferBytes / left.row_bytes;
     const int64_t rows = small ? left.rows : std::min(left.rows, transfer_room / left.row_bytes);
     const int64_t work = cache_.builder().work() - earlier_work;
-    const bool full = IsDecode(request) ? work > 0 && work + request.work > pace_.step_work()
-                                        : !small && rows <= 0;
+    const size_t items = begun ? 0 : BatchItems(request);
+    const bool full = IsDecode(request)
+                          ? work > 0 && work + request.work > pace_.step_work()
+                          : (!small && rows <= 0) || (items > 0 && batch_items >= kStepBatchItems);
     if (full || (!begun && !cache_.CanJoin(request.operation))) {
       overtaken.push_back(&request);
       continue;
     }
+    batch_items += items;
     const bool unfinished = Run(request, IsDecode(request) ? pace_.step_work() : rows, now, batch);
     if (request.progress.begun) transfer_room -= rows * left.row_bytes;
     if (unfinished && IsDecode(request)) {

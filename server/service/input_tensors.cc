@@ -8,6 +8,7 @@
 #include "kernels/base/status_macros.h"
 #include "kernels/rows/foreign_rows.h"
 #include "server/base/errors.h"
+#include "server/cache/cache_layout.h"
 
 namespace mla {
 namespace {
@@ -151,6 +152,11 @@ absl::StatusOr<int64_t> CheckListedRows(const v1::DecodeRequest& request,
     lists += item.query_tokens();
   }
   if (positions == 0 && IsLeftOut(tensor)) return 0;
+  if (positions * 4 > kMaxMessageBytes) {  // They are copied, even from shared memory.
+    return InvalidRequest("the sum of query_tokens times listed_rows is ", positions,
+                          ", whose 4 bytes each do not fit in max_message_bytes, ",
+                          kMaxMessageBytes);
+  }
   if (tensor.dtype != v1::DTYPE_I32) {
     return InvalidRequest("listed_rows.dtype is ", tensor.dtype, ", expected ", v1::DTYPE_I32,
                           " (DTYPE_I32)");

@@ -54,6 +54,17 @@ TEST_F(Batches, ForksThatOverfillThePageTableAreAllUndone) {
   EXPECT_EQ(engine_.stats(), before);
 }
 
+TEST_F(Batches, AFloodOfThemDoesNotHoldUpADecode) {
+  const auto releases = All(std::vector<ReleaseOp>(1000, {"nobody"}));
+  for (int i = 0; i < 9; ++i) Submit(releases);
+  const Call& last = Submit(releases);
+  const Call& decode = Submit(Decode({{"a"}}));
+  engine_.Poll(now_);
+  EXPECT_EQ(decode.code, StatusCode::kOk);
+  EXPECT_FALSE(last.code);
+  Drain();
+}
+
 TEST_F(Batches, AWriteToAllLayersUsesThePagesThatItGivesUp) {
   Fill("a", std::vector<float>(8, 1));
   FillCache();

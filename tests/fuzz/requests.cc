@@ -24,6 +24,7 @@ class CallHistory {
 
   void Run() {
     Poison();
+    if (choices_.Below(4) > 0) Prefill();
     for (int call = 0; call < 16 && !choices_.empty(); ++call) MakeCall();
     for (const char* id : kIds) Require(Do(ReleaseOp{id}).ok(), "a release succeeds");
     Require(engine_.stats().free_pages == rig_.layout.pages, "every page comes back");
@@ -54,6 +55,14 @@ class CallHistory {
     for (int layer = 0; layer < 2; ++layer) Require(Do(WriteOp{"a", layer, rows}).ok(), "it fits");
     Do(TruncateOp{"a", 0}).IgnoreError();
     std::ranges::fill(rig_.region, 0);
+  }
+
+  // Most calls on rows succeed only if there are some.
+  void Prefill() {
+    static const std::vector<uint8_t> zeros(9 * DataBytes(DType::kBf16));
+    const NewRows rows = {0, 9, 0, {.data = std::span(zeros)}};
+    for (int layer = 0; layer < 2; ++layer) Require(Do(WriteOp{"a", layer, rows}).ok(), "it fits");
+    for (const char* id : {"b", "c"}) Require(Do(ForkOp{"a", id}).ok(), "it can be shared");
   }
 
   std::string Id() {

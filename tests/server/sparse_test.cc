@@ -135,5 +135,12 @@ TEST_F(Foreign, FlashMlaRowsHaveAScaleForEach128Values) {
               Fails(Code::INVALID_ARGUMENT, "rows.scales has 4 bytes, expected 0"));
 }
 
+TEST_F(Sparse, TheListsOfLongItemsMustFitAMessage) {
+  Start();
+  v1::DecodeRequest request = MeanRequest(std::vector<ItemSpec>(5, {"a", 8192}), 1, DType::kMxfp4);
+  for (v1::DecodeItem& item : *request.mutable_items()) item.set_listed_rows(2048);
+  EXPECT_THAT(Decode(request), Fails(Code::INVALID_ARGUMENT, "listed_rows is 83886080, whose"));
+}
+
 }  // namespace
 }  // namespace mla
