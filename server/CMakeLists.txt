@@ -19,7 +19,7 @@ mla_library(mla_engine
           cache/page_pool.cc cache/page_table.cc cache/sequence.cc
           cache/step_builder.cc engine/backlog.cc engine/batcher.cc engine/call_order.cc
           engine/engine.cc engine/engine_thread.cc engine/pace.cc
-  DEPS mla_executor absl::btree absl::flat_hash_map absl::flat_hash_set absl::node_hash_map
+  DEPS mla_executor absl::btree absl::flat_hash_map absl::flat_hash_set absl::inlined_vector
        absl::status absl::statusor absl::str_format absl::strings Threads::Threads)
 mla_one_unit(mla_engine)
 

@@ -70,7 +70,7 @@ absl::Status CheckWanted(const Request& request, TimePoint now) {
 absl::Status Batcher::Add(Request& request, TimePoint now, bool alone) {
   if (const auto* op = std::get_if<DecodeOp>(&request.operation); op != nullptr && !alone) {
     absl::Status admitted =
-        backlog_.Admit(request, cache_.EstimateWork(*op), order_.Ahead(request.operation), now);
+        backlog_.Admit(request, cache_.EstimateWork(*op), order_.Ahead(request), now);
     if (!admitted.ok()) {
       cache_.directory().Renew(request.operation);  // Its caller is alive.
       return admitted;

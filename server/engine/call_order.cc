@@ -3,24 +3,38 @@
 #include <algorithm>
 #include <utility>
 
-namespace mla {
+#include "absl/hash/hash.h"
 
-CallOrder::LineLength CallOrder::Ahead(const Operation& operation) {
+namespace mla {
+namespace {
+
+std::span<const uint64_t> LinesOf(Request& request) {
+  auto& lines = request.place.lines;
+  if (lines.empty()) {
+    ForEachSequence(request.operation,
+                    [&](SequenceId id) { lines.push_back(absl::Hash<SequenceId>()(id)); });
+  }
+  return lines;
+}
+
+}  // namespace
+
+CallOrder::LineLength CallOrder::Ahead(Request& request) {
   PlaceLone();
   LineLength longest;
   if (lines_.empty()) return longest;
-  ForEachSequence(operation, [&](SequenceId id) {
-    if (const auto line = lines_.find(id); line != lines_.end()) {
+  for (const uint64_t key : LinesOf(request)) {
+    if (const auto line = lines_.find(key); line != lines_.end()) {
       longest.calls = std::max(longest.calls, line->second.length.calls);
       longest.work = std::max(longest.work, line->second.length.work);
     }
-  });
+  }
   return longest;
 }
 
 bool CallOrder::Enter(Request& request) {
   PlaceLone();
-  if (!places_.empty()) return JoinLines(request);
+  if (!lines_.empty()) return JoinLines(request);
   lone_ = &request;
   return true;
 }
@@ -30,48 +44,52 @@ void CallOrder::PlaceLone() {
 }
 
 bool CallOrder::JoinLines(Request& request) {
-  Place& place = places_[&request];
+  Place& place = request.place;
   place.work = request.work;
+  auto next = LinesOf(request).begin();
+  size_t joined = 0;
   ForEachSequence(request.operation, [&](SequenceId id) {
-    Lines::value_type& entry = *lines_.try_emplace(id).first;
-    Line& line = entry.second;
+    const uint64_t key = *next++;
+    Line& line = lines_[key];
     if (line.last == &request) return;  // It names this sequence twice.
     if (line.last != nullptr) {
-      places_.at(line.last).followers.push_back(&request);
+      line.last->place.followers.push_back(&request);
       ++place.lines_not_led;
     }
-    line = {{line.length.calls + 1, line.length.work + place.work}, &request};
-    place.lines.push_back(&entry);
+    line = {{line.length.calls + 1, line.length.work + place.work}, &request, id};
+    place.lines[joined++] = key;
   });
+  place.lines.resize(joined);
+  if (place.lines_not_led > 0) behind_.insert(&request);
   return place.lines_not_led == 0;
 }
 
 void CallOrder::Leave(Request& request, absl::FunctionRef<void(Request&)> on_ready) {
   if (lone_ == &request) lone_ = nullptr;
-  const auto left = places_.extract(&request);
-  if (left.empty()) return;
-  for (Lines::value_type* entry : left.mapped().lines) {
-    LineLength& length = entry->second.length;
-    length.work -= left.mapped().work;
-    if (--length.calls == 0) lines_.erase(lines_.find(entry->first));
+  if (lines_.empty()) return;  // It was alone, or the lines have been dissolved.
+  Place& place = request.place;
+  for (const uint64_t key : place.lines) {
+    const auto line = lines_.find(key);
+    line->second.length.work -= place.work;
+    if (--line->second.length.calls == 0) lines_.erase(line);
   }
-  for (Request* follower : left.mapped().followers) {
-    if (--places_.at(follower).lines_not_led == 0) on_ready(*follower);
+  for (Request* follower : place.followers) {
+    if (--follower->place.lines_not_led > 0) continue;
+    behind_.erase(follower);
+    on_ready(*follower);
   }
+  place = {};
 }
 
 std::vector<Request*> CallOrder::Dissolve() {
-  std::vector<Request*> behind;
-  for (const auto& [request, place] : places_) {
-    if (place.lines_not_led > 0) behind.push_back(request);
-  }
+  std::vector<Request*> behind(behind_.begin(), behind_.end());
   *this = {};
   return behind;
 }
 
 void CallOrder::ForEachNamedSequence(absl::FunctionRef<void(SequenceId)> visit) const {
   if (lone_ != nullptr) ForEachSequence(lone_->operation, visit);
-  for (const auto& [id, line] : lines_) visit(id);
+  for (const auto& [key, line] : lines_) visit(line.id);
 }
 
 }  // namespace mla

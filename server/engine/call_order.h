@@ -2,11 +2,11 @@
 #pragma once
 
 #include <cstdint>
-#include <string>
+#include <functional>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/container/node_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/functional/function_ref.h"
 #include "server/engine/request.h"
 
@@ -21,8 +21,8 @@ class CallOrder {
     int64_t work = 0;
   };
 
-  // The longest of the lines that `operation` would enter.
-  LineLength Ahead(const Operation& operation);
+  // The longest of the lines that `request` would enter.
+  LineLength Ahead(Request& request);
   // Returns whether it is ready.
   bool Enter(Request& request);
   // For a ready request. Calls `on_ready` with each that this makes ready, the oldest first.
@@ -36,21 +36,16 @@ class CallOrder {
   struct Line {
     LineLength length;
     Request* last = nullptr;
-  };
-  using Lines = absl::node_hash_map<std::string, Line>;
-
-  struct Place {
-    std::vector<Lines::value_type*> lines;
-    std::vector<Request*> followers;  // The next in each of those lines.
-    int32_t lines_not_led = 0;
-    int64_t work = 0;  // As it was on entering.
+    SequenceId id;  // Borrowed from `last`, which leaves after the others.
   };
 
   bool JoinLines(Request& request);
   void PlaceLone();
 
-  Lines lines_;
-  absl::flat_hash_map<Request*, Place> places_;
+  // By a 64-bit hash of the id, so that no id is copied or hashed again. If two ids had the same,
+  // their calls would only wait for one another.
+  absl::flat_hash_map<uint64_t, Line, std::identity> lines_;
+  absl::flat_hash_set<Request*> behind_;  // Those that are not ready.
   // A request that is alone needs no lines, so it joins them only when another comes.
   Request* lone_ = nullptr;
 };

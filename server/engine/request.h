@@ -6,11 +6,22 @@
 #include <functional>
 #include <optional>
 
+#include "absl/container/inlined_vector.h"
 #include "absl/status/status.h"
 #include "server/base/clock.h"
 #include "server/cache/operation.h"
 
 namespace mla {
+
+struct Request;
+
+// Where a request stands in CallOrder.
+struct Place {
+  absl::InlinedVector<uint64_t, 2> lines;      // The hash of each id that it names.
+  absl::InlinedVector<Request*, 1> followers;  // The next in each of those lines.
+  int32_t lines_not_led = 0;
+  int64_t work = 0;  // As it was on entering.
+};
 
 // Owned by the caller, who keeps it and all that its operation borrows alive until `on_done`.
 struct Request {
@@ -29,6 +40,7 @@ struct Request {
   std::optional<Clock::duration> queue_wait;  // Unset if it never joined the queue.
   StepTimes times;                            // Of the steps that it was in.
   Progress progress;
+  Place place;
   int64_t work = 0;    // What a decode has left, if it had to wait. An estimate.
   bool heavy = false;  // More work than one step takes.
   bool ready = false;  // No earlier call on its sequences is left.

@@ -66,7 +66,8 @@ absl::StatusOr<InputTensor> CallTensors::AddInput(const char* field, const v1::T
   const auto both = [&](const char* part) {
     return InvalidRequest(field, " has both ", part, " and shared_", part, ", expected one");
   };
-  const int64_t data_bytes = std::ssize(Input(tensor).data);
+  const HostBytes* const diverted = Find(&tensor);
+  const int64_t data_bytes = diverted ? std::ssize(diverted->bytes) : std::ssize(tensor.data());
   inline_bytes_ += data_bytes + std::ssize(tensor.scales());
   if (tensor.has_shared_data()) {
     if (data_bytes > 0) return both("data");
@@ -94,11 +95,12 @@ absl::Status CallTensors::AddOutput(const char* field, const v1::RegionSpan& spa
 
 InputTensor CallTensors::Input(const v1::Tensor& tensor) const {
   InputTensor input = {tensor.dtype(), BytesOf(tensor.data()), BytesOf(tensor.scales())};
-  const HostBytes* data = Find(&tensor.shared_data());
+  const HostBytes* data = tensor.has_shared_data() ? Find(&tensor.shared_data()) : nullptr;
   input.shared = data != nullptr;
   if (data == nullptr) data = Find(&tensor);
   if (data != nullptr) input.data = data->bytes;
-  if (const HostBytes* scales = Find(&tensor.shared_scales())) input.scales = scales->bytes;
+  const HostBytes* scales = tensor.has_shared_scales() ? Find(&tensor.shared_scales()) : nullptr;
+  if (scales != nullptr) input.scales = scales->bytes;
   return input;
 }
 

@@ -63,6 +63,7 @@ absl::Status CheckItems(const Message& request, Check check) {
 // For a request that has passed CheckItems.
 template <typename Message, typename Changes>
 absl::Status CheckNamedOnce(const Message& request, const char* how, Changes changes) {
+  if (request.items_size() == 1) return absl::OkStatus();
   // An open-addressed table of item numbers, at most a quarter full: a map would take four times as
   // long, on every call's path.
   std::array<int16_t, 4 * kMaxItems> table;

@@ -140,8 +140,10 @@ absl::StatusOr<int64_t> Validate(const v1::DecodeRequest& request, const Convers
                        call.tensors.AddInput("new_rows", request.new_rows()));
   MLA_ASSIGN_OR_RETURN(const int64_t row_bytes,
                        CheckRows("new_rows", rows, new_rows, call.layout.rows()));
-  MLA_ASSIGN_OR_RETURN(const InputTensor listed,
-                       call.tensors.AddInput("listed_rows", request.listed_rows()));
+  InputTensor listed;
+  if (request.has_listed_rows()) {
+    MLA_ASSIGN_OR_RETURN(listed, call.tensors.AddInput("listed_rows", request.listed_rows()));
+  }
   MLA_ASSIGN_OR_RETURN(const int64_t listed_bytes, CheckListedRows(request, listed));
   if (request.has_lse_to() && !request.return_lse()) {
     return InvalidRequest("lse_to is set, but return_lse is false");
