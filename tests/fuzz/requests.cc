@@ -175,9 +175,10 @@ class CallHistory {
   template <typename Message, typename Make>
   Message Several(Make make) {
     Message request;
-    for (uint32_t items = choices_.Below(4); items > 0; --items) *request.add_items() = make();
+    for (uint32_t items = (1 + Count(2)) % 5; items > 0; --items) *request.add_items() = make();
     if constexpr (requires { request.layers(); }) {
-      for (uint32_t layers = choices_.Below(3); layers > 0; --layers) request.add_layers(Count(2));
+      const uint32_t first = Count(2);
+      for (uint32_t i = (1 + Count(2)) % 5; i > 0; --i) request.add_layers(first ^ (i - 1));
     }
     return request;
   }
@@ -257,6 +258,7 @@ class CallHistory {
       default:
         return Call<v1::KeepPathsResponse>(Several<v1::KeepPathsRequest>([&] {
           auto item = Changing<v1::KeepPathItem>();
+          item.set_revision(1 + Count(4));
           for (uint32_t token = Count(3); token < 6; token += 1 + choices_.Below(6)) {
             item.add_path(choices_.Near(token));
           }
