@@ -33,7 +33,8 @@ void TakePieces(const Transfer<Item>& op, Progress& progress, int64_t room, Add 
         static_cast<int32_t>(std::min(item.row_count() - progress.token, end - progress.rows));
     if (count > 0) add(Piece<Item>{item, index, op.layers[index], progress.token, count});
     progress.rows += count;
-    if ((progress.token += count) == item.row_count()) {
+    progress.token += count;
+    if (progress.token == item.row_count()) {
       ++progress.item;
       progress.token = 0;
     }

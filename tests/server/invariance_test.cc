@@ -57,8 +57,8 @@ class Invariance : public WireTest {
     };
     compare("other pages", Bits(Decode(Asking("b", 0, kTokens)), kTokens));
 
-    std::vector<std::string> one_by_one;
-    for (int i = 0; i < kTokens; ++i) one_by_one.push_back(Bits(Decode(Asking("a", i, 1)), 1)[0]);
+    std::vector<std::string> one_by_one(kTokens);
+    for (int i = 0; i < kTokens; ++i) one_by_one[i] = Bits(Decode(Asking("a", i, 1)), 1)[0];
     compare("a token at a time", one_by_one);
 
     v1::DecodeRequest mates = MeanRequest({{"b", 2}, {"b", 9}, {"a", 1}}, kHeads);

@@ -7,6 +7,20 @@ namespace {
 
 class Large : public WireTest {};
 
+TEST_F(Large, TheLongestItemAttendsCausallyOverItsHistory) {
+  Start({"--kv-format=bf16"});
+  ASSERT_THAT(Write("a", 0, FlatRows({100})), Succeeds());
+  std::vector<float> levels(8192);
+  std::vector<double> means(levels.size());
+  double sum = 100;
+  for (size_t i = 0; i < levels.size(); ++i) {
+    levels[i] = static_cast<float>(i * i % 7 + (i >> 6));
+    sum += levels[i];
+    means[i] = sum / static_cast<double>(i + 2);
+  }
+  ExpectMeans(Decode(MeanRequest({{"a", 8192, levels, 1}})), means);
+}
+
 TEST_F(Large, TheMostItems) {
   Start({"--page-tokens=8"});
   std::vector<ItemSpec> items;

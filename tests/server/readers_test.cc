@@ -42,6 +42,7 @@ TEST_F(Reader, EndsWithItsPatienceItsCallerOrTheServer) {
   auto stopped = DecodeLater(Following(1));
   EXPECT_TRUE(Waiting(2));
   context.TryCancel();
+  EXPECT_EQ(cancelled.get().status.error_code(), Code::CANCELLED);
   EXPECT_TRUE(Waiting(1));
   server_->Signal(SIGTERM);
   EXPECT_THAT(stopped.get(), FailsFor(v1::ERROR_REASON_NOT_SERVING));

@@ -117,7 +117,7 @@ class RandomCaller {
                    std::span<const uint8_t> lse);
   template <typename Request, typename Response>
   void ExpectRows(Operation& operation, Request& request, const Response& response, size_t count,
-                  std::function<Rows()> expected);
+                  const std::function<Rows()>& expected);
   Access PickWrite(const CacheModel& model, const std::string& id, uint32_t layer, uint32_t count);
   v1::Tensor PickEncoding(const Rows& rows, Operation& operation);
   std::optional<SharedBuffer> MaybeShare(size_t bytes, Operation& operation);
@@ -170,7 +170,7 @@ class RandomCaller {
 // Gives a read of `count` rows its outputs, and the check that they hold the `expected` ones.
 template <typename Request, typename Response>
 void RandomCaller::ExpectRows(Operation& operation, Request& request, const Response& response,
-                              size_t count, std::function<Rows()> expected) {
+                              size_t count, const std::function<Rows()>& expected) {
   const auto data = MaybeShareOutput(count * DataBytes(shape_.format), operation);
   const auto scales = MaybeShareOutput(count * ScaleBytes(shape_.format), operation);
   if (data) *request.mutable_data_to() = data->span();
