@@ -17,6 +17,7 @@ struct SharedDevice {
   std::unique_ptr<Device> device;
   std::unordered_map<void*, Buffer> allocations;  // The caller's, by address.
   std::set<KvFormat> tested_formats;              // Those that have passed the self-test.
+  std::set<KvFormat> tested_step_formats;         // And that of steps.
 };
 
 }  // namespace mla::c_api

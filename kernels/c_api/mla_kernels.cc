@@ -9,7 +9,9 @@
 #include "kernels/c_api/checks.h"
 #include "kernels/c_api/handles.h"
 #include "kernels/c_api/step.h"
+#include "kernels/c_api/step_self_test.h"
 #include "kernels/c_api/write_rows.h"
+#include "kernels/measure_costs.h"
 #include "kernels/self_test.h"
 
 namespace mla::c_api {
@@ -51,7 +53,21 @@ absl::Status TestOnce(SharedDevice& shared, const RowLayout& layout) {
     return absl::OkStatus();
   }
   MLA_RETURN_IF_ERROR(SelfTest(*shared.device, layout));
+  // After any other error, the planner keeps its guesses.
+  const absl::Status measured = AdoptMeasuredCosts(*shared.device, layout);
+  if (absl::IsInternal(measured)) return measured;
   shared.tested_formats.insert(layout.format);
+  return absl::OkStatus();
+}
+
+absl::Status TestStepsOnce(SharedDevice& shared, KvFormat format) {
+  if (!shared.device->info().capabilities.needs_self_test ||
+      shared.tested_step_formats.contains(format)) {
+    return absl::OkStatus();
+  }
+  MLA_RETURN_IF_ERROR(TestOnce(shared, PackedLayout(format).Paged(16)));
+  MLA_RETURN_IF_ERROR(SelfTestSteps(*shared.device, format));
+  shared.tested_step_formats.insert(format);
   return absl::OkStatus();
 }
 
@@ -63,7 +79,7 @@ mla_status WithStep(mla_device* device, const mla_step* step, const Call& call) 
     SharedDevice& shared = *device->shared;
     const std::lock_guard lock(shared.mutex);
     MLA_ASSIGN_OR_RETURN(const Step parsed, Step::Parse(*shared.device, step));
-    MLA_RETURN_IF_ERROR(TestOnce(shared, PackedLayout(parsed.format()).Paged(16)));
+    MLA_RETURN_IF_ERROR(TestStepsOnce(shared, parsed.format()));
     return call(parsed);
   });
 }

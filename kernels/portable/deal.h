@@ -58,13 +58,13 @@ struct Line {
   int64_t job_ticks;
   int64_t capacity;
   int32_t tile_ticks;  // kTileTicks, or 0 to give every job the same room.
-  int32_t whole;       // A job is not cut, but goes to the gang that has its middle.
+  int32_t whole;       // A job is not cut, but goes to the gang that has its start.
 };
 
 struct DealNotes {
   static constexpr int kJobs = 2048;
-  static constexpr int kLines = 16;
-  static constexpr int kRuns = 32;  // Threads that share a sum, or a line's price.
+  static constexpr int kLines = 10;
+  static constexpr int kRuns = 48;  // Threads that share a sum, or a line's price.
 
   struct Tally {
     int64_t busiest;
@@ -161,13 +161,14 @@ class Dealer {
     if (number == kEvenLines + 1) return Packed(rounded_up - kTileTicks, false, kTileTicks);
     if (number == kEvenLines + 2) return Packed(split, false, kTileTicks);
     // The rest differ a little in where their cuts fall.
-    return Packed(Max<int64_t>(split + (number - kEvenLines - 3) * kTileTicks / 16, 0), false, 1);
+    return Packed(Max<int64_t>(split + (number - kEvenLines - 3) * kTileTicks / 8, 0), false, 1);
   }
 
   // The line without gaps, and the least capacity that is a multiple of `step`.
   MLA_PORTABLE Line Packed(int64_t job_ticks, bool whole, int64_t step) const {
     const int64_t end = sums_[jobs_] * kTileTicks + job_ticks * jobs_;
-    const int64_t last = whole ? end : end - job_ticks - (TilesOf(jobs_ - 1) > 0 ? kTileTicks : 0);
+    const int32_t last_tiles = whole ? TilesOf(jobs_ - 1) : Min(TilesOf(jobs_ - 1), 1);
+    const int64_t last = end - job_ticks - int64_t{last_tiles} * kTileTicks;
     const int64_t capacity = (last / (gangs_ * step) + 1) * step;
     return {job_ticks, Max<int64_t>(capacity, kTileTicks), kTileTicks, whole};
   }
@@ -177,8 +178,7 @@ class Dealer {
   }
 
   MLA_PORTABLE int64_t PositionOf(const Line& line, int32_t job) const {
-    const int64_t twice_tiles = sums_[job] + sums_[job + line.whole];
-    return line.tile_ticks / 2 * twice_tiles + line.job_ticks * job;
+    return line.tile_ticks * sums_[job] + line.job_ticks * job;
   }
 
   // How many of a job's tiles belong to the gangs before `gang`.

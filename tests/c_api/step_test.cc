@@ -1,11 +1,16 @@
 // The C interface's answers, with plans that the device makes.
 #include <numeric>
 
+#include "kernels/c_api/step_self_test.h"
+#include "kernels/portable/catalog.h"
 #include "kernels/rows/codec.h"
 #include "tests/c_api/fixture.h"
+#include "tests/support/faulty_device.h"
 
 namespace mla::c_api {
 namespace {
+
+constexpr size_t kGuardBytes = 64;
 
 class StepTest : public BackendTest {
  protected:
@@ -17,7 +22,7 @@ class StepTest : public BackendTest {
     ASSERT_EQ(mla_step_measure(handle_.get(), &step_, &plan_bytes_, &workspace_bytes), MLA_OK)
         << mla_last_error();
     workspace_bytes += queries() * MLA_STAGING_BYTES;
-    plan_ = OnDevice(std::vector(plan_bytes_, kPoison));
+    plan_ = OnDevice(std::vector(plan_bytes_ + kGuardBytes, kPoison));
 
     const auto format = static_cast<KvFormat>(step.kv_format);
     const EncodedRows rows = RandomRows(format, step.kv_pages * step.page_tokens);
@@ -49,7 +54,7 @@ class StepTest : public BackendTest {
              .softmax_scale = kSoftmaxScale,
              .output_dtype = MLA_OUTPUT_F32,
              .kv_row_stride = data_bytes + row_padding,
-             .workspace = Allocate<uint8_t>(workspace_bytes),
+             .workspace = OnDevice(std::vector(workspace_bytes + kGuardBytes, kPoison)),
              .workspace_bytes = workspace_bytes};
     tables_ = {sizeof(tables_), Allocate<int32_t>(tokens() * step.columns), step.columns,
                Allocate<int32_t>(step.items)};
@@ -95,6 +100,12 @@ class StepTest : public BackendTest {
     EXPECT_EQ(run ? run() : PlanAndRun(), absl::OkStatus());
     Download(output, args_.output);
     Download(lse, args_.lse);
+    for (const uint8_t* end :
+         {plan_ + plan_bytes_, static_cast<uint8_t*>(args_.workspace) + args_.workspace_bytes}) {
+      std::vector<uint8_t> guard(kGuardBytes);
+      Download(guard, end);
+      EXPECT_THAT(guard, testing::Each(kPoison));
+    }
     const int64_t heads = step_.heads;
     const bool heads_first = args_.output_strides.head != 0;
     for (int64_t token = 0; token < tokens(); ++token) {
@@ -247,6 +258,48 @@ TEST_P(StepTest, ABatchInvariantTokenHasTheSameBitsInAnyStep) {
 }
 
 MLA_ON_EVERY_BACKEND(StepTest);
+
+// A cpu device on which `spoil` changes the arguments of one portable kernel.
+template <typename Args>
+class SpoiltDevice : public FaultyDevice {
+ public:
+  SpoiltDevice(std::unique_ptr<Device>&& real, void (*spoil)(Args&))
+      : SpoiltDevice(real.get(), real, spoil) {}
+
+  absl::Status RunPortable(Stream stream, PortableKernel kernel, int32_t blocks,
+                           const void* args) override {
+    if (kernel != portable::IdOf(Args{})) return real_.RunPortable(stream, kernel, blocks, args);
+    Args spoilt = *static_cast<const Args*>(args);
+    spoil_(spoilt);
+    return real_.RunPortable(stream, kernel, blocks, &spoilt);
+  }
+
+ private:
+  SpoiltDevice(Device* real, std::unique_ptr<Device>& owner, void (*spoil)(Args&))
+      : FaultyDevice(std::move(owner), {}), real_(*real), spoil_(spoil) {}
+
+  Device& real_;
+  void (*const spoil_)(Args&);
+};
+
+template <typename Kernel>
+std::string SelfTestWith(void (*spoil)(typename Kernel::Args&)) {
+  SpoiltDevice device(OpenDevice({.backend = "cpu"}).value(), spoil);
+  return SelfTestSteps(device, KvFormat::kFp8).ToString();
+}
+
+TEST(LibrarySelfTest, FindsAFaultInAPortableKernel) {
+  using testing::HasSubstr;
+  EXPECT_EQ(SelfTestWith<portable::PlanStep>([](auto&) {}), "OK");
+  EXPECT_THAT(SelfTestWith<portable::PlanStep>([](auto& args) { args.page_pitch = 0; }),
+              HasSubstr("narrow step: its error is"));
+  EXPECT_THAT(SelfTestWith<portable::WriteSlots>([](auto& args) { --args.runs; }),
+              HasSubstr("narrow step: its error is"));
+  EXPECT_THAT(SelfTestWith<portable::GatherQueries>([](auto& args) { args.plan_scales = nullptr; }),
+              HasSubstr("a wrong item did not get NaN"));
+  EXPECT_THAT(SelfTestWith<portable::CompactLists>([](auto& args) { args.page_stride = 0; }),
+              HasSubstr("sparse step"));
+}
 
 }  // namespace
 }  // namespace mla::c_api

@@ -228,7 +228,8 @@ mla_status mla_device_free(mla_device* device, void* address);
 // format also checks the kernels against a reference, and gives MLA_INTERNAL if they are wrong.
 mla_status mla_plan_create(mla_device* device, const mla_plan_options* options, mla_plan** plan);
 
-// Accepts NULL. The plan's runs must have finished, and its graphs may not be replayed.
+// Accepts NULL. The plan's runs must have finished, and its graphs may not be replayed. The
+// streams of its updates must still exist: HIP looks at an event's stream when it waits for it.
 void mla_plan_destroy(mla_plan* plan);
 
 // Below, `stream` is a cudaStream_t or hipStream_t. The cpu backend ignores it and finishes before
