@@ -13,6 +13,10 @@ include(Conventions)
 include(Cuda)
 
 find_package(Threads REQUIRED)
+if(SKBUILD)
+  include(Wheel)
+  return()
+endif()
 find_package(absl CONFIG REQUIRED)
 find_package(CLI11 CONFIG REQUIRED)
 

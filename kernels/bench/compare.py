@@ -1,6 +1,6 @@
 """Checks and times our kernels beside their peers on an NVIDIA GPU, and adds rows to a table.
 
-scripts/bench runs this, with the library's PyTorch example on the path for its structs.
+scripts/bench runs this, with the mla_kernels package on the path.
 """
 
 import argparse
@@ -9,9 +9,9 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+import ours
 import torch
 from flashmla import FlashMla
-from ours import Ours
 from problem import Kernel, Problem
 from table import COLUMNS, Series, Shape, csv_row
 from timing import capture, race
@@ -39,7 +39,6 @@ def measure(problem: Problem, contenders: list[Contender], load_seconds: float) 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("csv", type=Path)
-    parser.add_argument("--library", type=Path, required=True, help="libmla_kernels.so")
     parser.add_argument("--shapes", required=True)
     parser.add_argument("--vllm-wheel", type=Path)
     parser.add_argument("--no-flashinfer", action="store_true")
@@ -58,7 +57,7 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("PyTorch sees no GPU")
     torch.manual_seed(0)
-    contenders: list[Contender] = [Ours(options.library).kernels]
+    contenders: list[Contender] = [ours.kernels]
     if options.vllm_wheel:
         contenders.append(FlashMla(options.vllm_wheel).kernels)
     else:

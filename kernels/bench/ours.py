@@ -1,18 +1,14 @@
-"""Our kernels as contenders, through libmla_kernels."""
+"""Our kernels as contenders, through the mla_kernels package."""
 
-import ctypes
-import weakref
 from collections.abc import Callable
-from ctypes import byref, c_char_p, c_void_p
-from pathlib import Path
 
 import torch
+from mla_kernels._host_plan import HostPlan
+from mla_kernels._library import load
 from problem import LATENT, PAGE_TOKENS, Kernel, Problem
-from torch_decode import Batch, DeviceOptions, PlanOptions, RunArgs, int32s, struct
 
-FORMATS = {"bf16": 1, "fp8_e4m3": 4, "mxfp4": 5}
-PRECISIONS = {"default": 0, "fp8": 1, "bf16": 3}
-EXACT_LAUNCH = 1
+# Each format's precision that its peers use.
+COARSE = {"bf16": ["bf16"], "fp8_e4m3": ["fp8"], "mxfp4": []}
 FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 # A cache's codes and scales, and the values that they hold in given slots.
@@ -46,96 +42,38 @@ def encode(rows: torch.Tensor, kv_format: str) -> Encoded:
     return encode_fp8(rows) if kv_format == "fp8_e4m3" else encode_mxfp4(rows)
 
 
-def current_stream() -> c_void_p:
-    return c_void_p(torch.cuda.current_stream().cuda_stream)
+def kernels(problem: Problem) -> list[Kernel]:
+    """Each format at the default precision, and on wide shapes at the coarse one too."""
+    wide = problem.shape.heads * (1 if problem.shape.sparse else problem.shape.q_len) > 32
+    return [
+        kernel
+        for kv_format, coarse in COARSE.items()
+        for kernel in over(problem, kv_format, ["default", *coarse * wide])
+    ]
 
 
-class Ours:
-    def __init__(self, library: Path) -> None:
-        self.mla = ctypes.CDLL(str(library.resolve()))
-        self.mla.mla_last_error.restype = self.mla.mla_version.restype = c_char_p
-        self.device = c_void_p()
-        options = struct(DeviceOptions, backend=b"cuda")
-        self.check(self.mla.mla_device_open(options, byref(self.device)))
+def over(problem: Problem, kv_format: str, precisions: list[str]) -> list[Kernel]:
+    shape = problem.shape
+    # In sparse attention each token is an item, and its list a table of one-token pages.
+    page_tokens, tokens = (1, 1) if shape.sparse else (PAGE_TOKENS, shape.q_len)
+    table = problem.slots.flatten(0, 1) if shape.sparse else problem.page_table
+    codes, scales, stored = encode(problem.rows, kv_format)
+    caches = [copy.unflatten(0, (-1, page_tokens)) for copy in problem.rotation(codes)]
+    if scales is not None:
+        scales = scales.unflatten(0, (-1, page_tokens)).squeeze(2)
+    scale_copies = [None if scales is None else scales.clone() for _ in caches]
+    query = problem.query.flatten(0, 1)
 
-    def check(self, status: int) -> None:
-        if status != 0:
-            raise RuntimeError(f"libmla_kernels: {self.mla.mla_last_error().decode()}")
+    def kernel(precision: str) -> Kernel:
+        plan = HostPlan(caches[0], table, shape.kv_len, shape.heads, tokens, precision)
+        output = torch.full_like(query[..., :LATENT], torch.nan).contiguous()
+        lse = torch.empty(output.shape[:-1], device=query.device)
 
-    def kernels(self, problem: Problem) -> list[Kernel]:
-        """Each format at the default precision, and at the one that its peers use."""
-        coarse = {"bf16": ["bf16"], "fp8_e4m3": ["fp8"], "mxfp4": []}
-        wide = problem.shape.heads * (1 if problem.shape.sparse else problem.shape.q_len) > 32
-        return [
-            kernel
-            for kv_format in FORMATS
-            for kernel in self.over(problem, kv_format, ["default", *coarse[kv_format] * wide])
-        ]
+        def attend(copy: int) -> torch.Tensor:
+            plan.attend(query, caches[copy], scale_copies[copy], problem.scale, output, lse)
+            return output
 
-    def over(self, problem: Problem, kv_format: str, precisions: list[str]) -> list[Kernel]:
-        shape = problem.shape
-        codes, scales, stored = encode(problem.rows, kv_format)
-        caches = problem.rotation(codes)
-        scale_copies = [None if scales is None else scales.clone() for _ in caches]
-        pages = problem.slots if shape.sparse else problem.page_table
+        peer = "mla-serve" if precision == "default" else f"mla-serve-{precision}"
+        return Kernel(peer, load().mla_version().decode(), kv_format, len(caches), attend, stored)
 
-        def kernel(precision: str) -> Kernel:
-            plan = self.plan(problem, kv_format, precision)
-            output = torch.full_like(problem.query[..., :LATENT], torch.nan).contiguous()
-            lse = torch.empty(output.shape[:-1], device="cuda")
-
-            def attend(copy: int) -> torch.Tensor:
-                own_scales = scale_copies[copy]
-                args = struct(
-                    RunArgs,
-                    query=problem.query.data_ptr(),
-                    output=output.data_ptr(),
-                    lse=lse.data_ptr(),
-                    query_tokens=shape.batch * shape.q_len,
-                    kv=caches[copy].data_ptr(),
-                    kv_rows=len(codes),
-                    kv_scales=None if own_scales is None else own_scales.data_ptr(),
-                    kv_scale_stride=0 if own_scales is None else own_scales[0].nbytes,
-                    kv_indices=pages.data_ptr(),
-                    kv_indices_count=pages.numel(),
-                    softmax_scale=problem.scale,
-                )
-                self.check(self.mla.mla_plan_run(plan, args, current_stream()))
-                return output
-
-            weakref.finalize(attend, self.mla.mla_plan_destroy, plan)
-            version = self.mla.mla_version().decode()
-            peer = "mla-serve" if precision == "default" else f"mla-serve-{precision}"
-            return Kernel(peer, version, kv_format, len(caches), attend, stored)
-
-        return [kernel(precision) for precision in precisions]
-
-    def plan(self, problem: Problem, kv_format: str, precision: str) -> c_void_p:
-        """In sparse attention each token is an item, and its list a table of one-token pages."""
-        shape = problem.shape
-        items, tokens = (
-            (shape.batch * shape.q_len, 1) if shape.sparse else (shape.batch, shape.q_len)
-        )
-        page_tokens = 1 if shape.sparse else PAGE_TOKENS
-        item_pages = -(-shape.kv_len // page_tokens)
-        options = struct(
-            PlanOptions,
-            kv_format=FORMATS[kv_format],
-            page_tokens=page_tokens,
-            heads=shape.heads,
-            max_items=items,
-            max_query_tokens=tokens,
-            precision=PRECISIONS[precision],
-            flags=EXACT_LAUNCH,
-        )
-        batch = struct(
-            Batch,
-            items=items,
-            qo_indptr=int32s([item * tokens for item in range(items + 1)]),
-            kv_indptr=int32s([item * item_pages for item in range(items + 1)]),
-            kv_last_page_lens=int32s([(shape.kv_len - 1) % page_tokens + 1] * items),
-        )
-        plan = c_void_p()
-        self.check(self.mla.mla_plan_create(self.device, options, byref(plan)))
-        self.check(self.mla.mla_plan_update(plan, batch, current_stream()))
-        return plan
+    return [kernel(precision) for precision in precisions]

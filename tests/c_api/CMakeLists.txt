@@ -10,8 +10,11 @@ add_test(NAME InstalledLibrary COMMAND "${CMAKE_COMMAND}"
   "-DGENERATOR=${CMAKE_GENERATOR}" "-DNM=${CMAKE_NM}" "-DC_FLAGS=${CMAKE_C_FLAGS}"
   -P "${CMAKE_CURRENT_SOURCE_DIR}/installed_test.cmake")
 
-add_test(NAME LibraryTorchExample COMMAND env python3
-  "${PROJECT_SOURCE_DIR}/kernels/c_api/example/torch_decode.py" "$<TARGET_FILE:mla_shared>")
-set_tests_properties(LibraryTorchExample PROPERTIES LABELS torch
-  ENVIRONMENT_MODIFICATION "PATH=path_list_prepend:${PROJECT_SOURCE_DIR}/.venv-test/bin"
-  SKIP_REGULAR_EXPRESSION "No module named 'torch'")
+# Over the library in build/lib. scripts/check-wheel runs the same tests on an installed wheel.
+add_test(NAME KernelsPackage
+  COMMAND sh -c [[test -x "$0" || { echo "No $0: run scripts/test"; exit 77; }; "$0" -m pytest "$1"]]
+          "${PROJECT_SOURCE_DIR}/.venv-test/bin/python" "${CMAKE_CURRENT_SOURCE_DIR}/package")
+set(package_environment "PYTHONPATH=${PROJECT_SOURCE_DIR}/kernels/python/src"
+                        "MLA_KERNELS_LIBRARY=$<TARGET_FILE:mla_shared>")
+set_tests_properties(KernelsPackage PROPERTIES LABELS torch SKIP_RETURN_CODE 77
+                     ENVIRONMENT "${package_environment}")

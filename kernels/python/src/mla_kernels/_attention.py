@@ -1,0 +1,162 @@
+"""The package's public functions."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from . import _launch, _library
+from ._operators import traced
+from ._tensors import LATENT, cache_layout
+
+Precision = Literal["default", "bf16", "fp8", "mxfp4"]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One step's work, dealt out on the device. It serves every cache of the same layout."""
+
+    _memory: Tensor
+    _step: tuple[int, ...]
+
+
+def _plan(
+    cache: Tensor,
+    indices: Tensor,
+    lengths: Tensor | None,
+    visible_rows: Tensor | None,
+    sizes: tuple[int, int, int, int],
+    precision: Precision,
+    flags: int,
+) -> Plan:
+    if precision not in _library.PRECISIONS:
+        raise ValueError(f"precision is {precision!r}, expected one of {list(_library.PRECISIONS)}")
+    if indices.device != cache.device:
+        name = "lists" if flags & _library.STEP_SPARSE else "block_table"
+        raise ValueError(f"{name} is on {indices.device}, expected the cache's {cache.device}")
+    step = (*sizes, *cache_layout(cache)[:4], _library.PRECISIONS[precision], flags)
+    function = torch.ops.mla_kernels.plan if traced(indices) else _launch.plan
+    return Plan(function(indices, lengths, visible_rows, step), step)
+
+
+def plan(
+    cache: Tensor,
+    block_table: Tensor,
+    lengths: Tensor,
+    *,
+    heads: int,
+    query_tokens: int = 1,
+    causal: bool = True,
+    visible_rows: Tensor | None = None,
+    precision: Precision = "default",
+    batch_invariant: bool = False,
+) -> Plan:
+    """Plans dense attention, without waiting for the device.
+
+    An item with a length or a page outside the table or the cache gets NaN from `attend`.
+
+    Args:
+        cache: [pages, page tokens, width]. Only its layout matters here.
+        block_table: int32 [items, pages]. Entries beyond an item's length are not read.
+        lengths: int32 [items], counting the query tokens' own rows. 0 pads a batch.
+        heads: Of the query, 1 to 128.
+        query_tokens: Of every item.
+        causal: Whether each query token sees one row fewer than the next.
+        visible_rows: int32 [items * query_tokens]: the rows that each sees, in place of that rule.
+        precision: How coarsely the query and the softmax weights may be rounded.
+        batch_invariant: Makes a token's bits independent of the batch. Slow for a small one.
+    """
+    if block_table.dim() != 2:
+        raise ValueError(f"block_table has shape {tuple(block_table.shape)}, expected 2 dimensions")
+    items, columns = block_table.shape
+    flags = 0 if causal else _library.STEP_NOT_CAUSAL
+    flags += _library.STEP_BATCH_INVARIANT if batch_invariant else 0
+    sizes = items, query_tokens, heads, columns
+    return _plan(cache, block_table, lengths, visible_rows, sizes, precision, flags)
+
+
+def plan_sparse(
+    cache: Tensor,
+    lists: Tensor,
+    lengths: Tensor | None = None,
+    *,
+    heads: int,
+    precision: Precision = "default",
+    batch_invariant: bool = False,
+) -> Plan:
+    """Plans attention over a list of rows for each query token. The rest is as in `plan`.
+
+    Args:
+        lists: int32 [items, k] or [items, query tokens, k] of `page * page tokens + offset`, with
+            -1 anywhere. A token that lists anything else gets NaN.
+        lengths: int32 [items]: how many entries of each item's lists count, if not all.
+    """
+    if lists.dim() not in (2, 3):
+        raise ValueError(f"lists has shape {tuple(lists.shape)}, expected 2 or 3 dimensions")
+    sizes = lists.shape[0], lists.shape[1] if lists.dim() == 3 else 1, heads, lists.shape[-1]
+    flags = _library.STEP_SPARSE + (_library.STEP_BATCH_INVARIANT if batch_invariant else 0)
+    return _plan(cache, lists.flatten(0, -2), lengths, None, sizes, precision, flags)
+
+
+def attend(
+    query: Tensor | tuple[Tensor, Tensor],
+    cache: Tensor,
+    plan: Plan,
+    softmax_scale: float,
+    *,
+    cache_scales: Tensor | None = None,
+    query_scales: Tensor | None = None,
+    hidden_rows: Tensor | None = None,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Attends over one layer's cache. There are no gradients.
+
+    Args:
+        query: [tokens, heads, 576], or its 512 latent and 64 rotary columns. It is rounded to bf16
+            from float16 or float32, and may be float8_e4m3fn.
+        cache: With the layout that `plan` was made for.
+        cache_scales: For fp8, float32 [pages, page tokens] or a scalar. For MXFP4, uint8
+            [pages, page tokens, 18].
+        query_scales: float32 [tokens, heads] factors of the queries.
+        hidden_rows: int64 [tokens]. Of the n rows that a token sees, bit i hides row n - 1 - i.
+            NVIDIA GPUs refuse it.
+        out: Where to write the output, in bfloat16 or float32.
+
+    Returns:
+        The output [tokens, heads, 512], and the natural log-sum-exp, float32 [tokens, heads].
+        A token that sees no row gets zeros and minus infinity.
+    """
+    query, rotary = query if isinstance(query, tuple) else (query, None)
+    if query.dim() != 3:
+        raise ValueError(f"query has shape {tuple(query.shape)}, expected [tokens, heads, width]")
+    tokens, heads, _ = query.shape
+    if out is None:
+        out = torch.empty(tokens, heads, LATENT, dtype=torch.bfloat16, device=query.device)
+    lse = torch.empty(tokens, heads, dtype=torch.float32, device=query.device)
+    function = torch.ops.mla_kernels.attend if traced(query) else _launch.attend
+    tensors = query, rotary, query_scales, cache, cache_scales, hidden_rows, out, lse
+    function(*tensors, softmax_scale, plan._memory, plan._step)
+    return out, lse
+
+
+def write_rows(
+    cache: Tensor,
+    slots: Tensor,
+    rows: Tensor | tuple[Tensor, Tensor],
+    *,
+    cache_scales: Tensor | None = None,
+    skipped: Tensor | None = None,
+) -> None:
+    """Rounds rows to the cache's format, and stores them with their scales.
+
+    Args:
+        slots: int32 or int64 [count] of `page * page tokens + offset`, or -1 to skip a row.
+        rows: [count, 576] or its two parts, in bfloat16, float16 or float32.
+        cache_scales: As in `attend`. A scalar is read and not written, and values saturate.
+        skipped: An int32 scalar, set to 1 if a slot is outside the cache. Such a row is never
+            written. Without this, it raises ValueError on the CPU and passes unnoticed on a GPU.
+    """
+    rows, rotary = rows if isinstance(rows, tuple) else (rows, None)
+    function = torch.ops.mla_kernels.write_rows if traced(rows) else _launch.write_rows
+    function(cache, cache_scales, slots, rows, rotary, skipped)

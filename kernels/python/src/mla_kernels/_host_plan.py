@@ -1,0 +1,57 @@
+"""Plans that the host makes, with which scripts/bench times the kernels and nothing else."""
+
+import weakref
+from ctypes import byref, c_void_p
+
+import torch
+from torch import Tensor
+
+from . import _launch, _library
+from ._tensors import cache_layout
+
+
+class HostPlan:
+    """Causal attention for items of one length. Nothing checks the block table's page numbers."""
+
+    def __init__(
+        self,
+        cache: Tensor,
+        block_table: Tensor,
+        length: int,
+        heads: int,
+        query_tokens: int,
+        precision: str,
+    ) -> None:
+        items, columns = block_table.shape
+        kv_format, _, page_tokens, page_stride, _ = layout = cache_layout(cache)
+        code = _library.PRECISIONS[precision]
+        self._step = _library.Step(items, query_tokens, heads, columns, *layout[:4], code, 0)
+        self._table = block_table.contiguous()
+        self._handle = c_void_p()
+        library, opened = _library.load(), _library.handle(cache.device)
+        flags = _library.PLAN_EXACT_LAUNCH | _library.PLAN_TRUSTED_PAGES
+        options = _library.plan_options(
+            kv_format, page_tokens, heads, items, query_tokens, code, flags, page_stride
+        )
+        _library.check(library.mla_plan_create(opened, options, byref(self._handle)))
+        weakref.finalize(self, library.mla_plan_destroy, self._handle)
+
+        starts = torch.arange(items + 1, dtype=torch.int32, device="cpu")
+        last_rows = torch.full_like(starts, length - (columns - 1) * page_tokens)
+        arrays = starts * query_tokens, starts * columns, last_rows
+        batch = _library.batch(items, *(array.data_ptr() for array in arrays), 0)
+        _library.call(library.mla_plan_update, cache.device, self._handle, batch)
+
+    def attend(
+        self,
+        query: Tensor,
+        cache: Tensor,
+        cache_scales: Tensor | None,
+        softmax_scale: float,
+        out: Tensor,
+        lse: Tensor,
+    ) -> None:
+        tensors = query, None, None, cache, cache_scales, None, out, lse
+        device = self._table.device
+        args, _alive = _launch.run_args(*tensors, softmax_scale, self._step, 0, device, self._table)
+        _library.call(_library.load().mla_plan_run, device, self._handle, args)

@@ -1,0 +1,191 @@
+"""The operators' implementations: each checks its tensors and makes one call of the library."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from . import _library
+from ._library import DTYPES, Step
+from ._tensors import (
+    LATENT,
+    ROTARY,
+    ROW,
+    address,
+    byte_strides,
+    cache_layout,
+    expect,
+    packed,
+    scale_stride,
+    strided,
+)
+
+_INT32 = (torch.int32,)
+_FLOAT32 = (torch.float32,)
+_OUTPUT_DTYPES = (torch.bfloat16, torch.float32)
+_ROW_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def plan(
+    indices: Tensor,
+    lengths: Tensor | None,
+    visible_rows: Tensor | None,
+    shape: Sequence[int],
+    zeroed: bool = False,
+) -> Tensor:
+    step, device = Step(*shape), indices.device
+    tokens = step.items * step.query_tokens
+    name, rows = (
+        ("lists", tokens) if step.flags & _library.STEP_SPARSE else ("block_table", step.items)
+    )
+    expect(name, indices, (rows, step.columns), _INT32, device)
+    if indices.stride(1) != 1:
+        indices = indices.contiguous()
+    lengths = packed("lengths", lengths, (step.items,), _INT32, device)
+    visible_rows = packed("visible_rows", visible_rows, (tokens,), _INT32, device)
+    described, size, _ = _library.measure(device, step)
+    memory = (torch.zeros if zeroed else torch.empty)(size, dtype=torch.uint8, device=device)
+    tables = _library.step_tables(
+        indices.data_ptr(), indices.stride(0), address(lengths), address(visible_rows)
+    )
+    opened, function = _library.handle(device), _library.load().mla_step_plan
+    _library.call(function, device, opened, described, tables, memory.data_ptr(), size)
+    return memory
+
+
+def run_args(
+    query: Tensor,
+    query_rotary: Tensor | None,
+    query_scales: Tensor | None,
+    cache: Tensor,
+    cache_scales: Tensor | None,
+    hidden_rows: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    softmax_scale: float,
+    step: Step,
+    workspace_bytes: int,
+    device: torch.device,
+    kv_indices: Tensor | None = None,
+) -> tuple[bytes, object]:
+    """An mla_run_args, and the tensors that must live until it has been used."""
+    items, item_tokens, heads, _, kv_format, pages, page_tokens, page_stride, _, _ = step
+    tokens = items * item_tokens
+    layout = cache_layout(cache)
+    if layout[:4] != step[4:8] or cache.device != device:
+        raise ValueError(
+            f"cache has format, pages, page size and page stride {layout[:4]} on {cache.device}, "
+            f"expected the plan's {step[4:8]} on {device}"
+        )
+    expect("query", query, (tokens, heads, ROW if query_rotary is None else LATENT), DTYPES, device)
+    expect("out", out, (tokens, heads, LATENT), _OUTPUT_DTYPES, device)
+    expect("lse", lse, (tokens, heads), _FLOAT32, device)
+    if not lse.is_contiguous():
+        raise ValueError(f"lse has strides {lse.stride()}, expected no gaps")
+    out_strides = [0, 0] if out.is_contiguous() else byte_strides(out)
+    if out_strides is None:
+        raise ValueError(f"out has strides {out.stride()}, expected multiples of 16 bytes, then 1")
+    query, query_strides = strided(query)
+    rotary_strides = [0, 0]
+    if query_rotary is not None:
+        expect("query_rotary", query_rotary, (tokens, heads, ROTARY), (query.dtype,), device)
+        query_rotary, rotary_strides = strided(query_rotary)
+    query_scales = packed("query_scales", query_scales, (tokens, heads), _FLOAT32, device)
+    hidden_rows = packed("hidden_rows", hidden_rows, (tokens,), (torch.int64, torch.uint64), device)
+
+    dtype = DTYPES[query.dtype]
+    extra = query_rotary is not None or query_scales is not None
+    if extra or dtype != 0 or any(query_strides) or any(out_strides):
+        workspace_bytes += tokens * heads * _library.STAGING_BYTES
+    workspace = torch.empty(workspace_bytes, dtype=torch.uint8, device=device)
+    args = _library.run_args(
+        query.data_ptr(),
+        address(query_scales),
+        out.data_ptr(),
+        lse.data_ptr(),
+        tokens,
+        cache.data_ptr(),
+        (pages - 1) * page_stride + page_tokens,
+        address(cache_scales),
+        scale_stride(cache, kv_format, page_stride, cache_scales),
+        address(kv_indices),
+        0 if kv_indices is None else kv_indices.numel(),
+        softmax_scale,
+        DTYPES[out.dtype],
+        layout[4],
+        address(hidden_rows),
+        dtype,
+        *query_strides,
+        address(query_rotary),
+        *rotary_strides,
+        *out_strides,
+        workspace.data_ptr(),
+        workspace_bytes,
+    )
+    return args, (query, query_rotary, query_scales, hidden_rows, workspace)
+
+
+def attend(
+    query: Tensor,
+    query_rotary: Tensor | None,
+    query_scales: Tensor | None,
+    cache: Tensor,
+    cache_scales: Tensor | None,
+    hidden_rows: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    softmax_scale: float,
+    memory: Tensor,
+    shape: Sequence[int],
+) -> None:
+    step, device = Step(*shape), memory.device
+    described, _, workspace_bytes = _library.measure(device, step)
+    tensors = query, query_rotary, query_scales, cache, cache_scales, hidden_rows, out, lse
+    args, _alive = run_args(*tensors, softmax_scale, step, workspace_bytes, device)
+    opened, function = _library.handle(device), _library.load().mla_step_run
+    _library.call(function, device, opened, described, memory.data_ptr(), memory.numel(), args)
+
+
+def write_rows(
+    cache: Tensor,
+    cache_scales: Tensor | None,
+    slots: Tensor,
+    rows: Tensor,
+    rotary: Tensor | None,
+    skipped: Tensor | None,
+) -> None:
+    device, count = cache.device, slots.numel()
+    kv_format, pages, page_tokens, page_stride, row_stride = cache_layout(cache)
+    expect("slots", slots, (count,), (torch.int32, torch.int64), device)
+    expect("rows", rows, (count, ROW if rotary is None else LATENT), _ROW_DTYPES, device)
+    slots = slots.contiguous()
+    rows, (rows_stride,) = strided(rows)
+    rotary_stride = 0
+    if rotary is not None:
+        expect("rotary", rotary, (count, ROTARY), (rows.dtype,), device)
+        rotary, (rotary_stride,) = strided(rotary)
+    if skipped is not None:
+        expect("skipped", skipped, (), _INT32, device)
+    # Reading the slots of a GPU would wait for it.
+    elif device.type == "cpu" and (wrong := (slots < -1) | (slots >= pages * page_tokens)).any():
+        raise ValueError(f"slots has {slots[wrong][0]}, expected -1 to {pages * page_tokens - 1}")
+    args = _library.write_args(
+        count,
+        rows.data_ptr(),
+        address(rotary),
+        DTYPES[rows.dtype],
+        rows_stride,
+        rotary_stride,
+        slots.data_ptr(),
+        slots.itemsize,
+        address(skipped),
+        kv_format,
+        pages,
+        page_tokens,
+        page_stride,
+        cache.data_ptr(),
+        row_stride,
+        address(cache_scales),
+        scale_stride(cache, kv_format, page_stride, cache_scales),
+    )
+    _library.call(_library.load().mla_write_rows, device, _library.handle(device), args)

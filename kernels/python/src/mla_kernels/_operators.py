@@ -1,0 +1,57 @@
+"""Registers torch.ops.mla_kernels, through which the compiler sees the kernels."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from . import _launch, _library
+
+_operators = torch.library.Library("mla_kernels", "DEF")
+_operators.define(
+    "plan(Tensor indices, Tensor? lengths, Tensor? visible_rows, SymInt[] step) -> Tensor"
+)
+_operators.define(
+    "attend(Tensor query, Tensor? query_rotary, Tensor? query_scales, Tensor cache, "
+    "Tensor? cache_scales, Tensor? hidden_rows, Tensor(a!) out, Tensor(b!) lse, "
+    "float softmax_scale, Tensor plan, SymInt[] step) -> ()"
+)
+_operators.define(
+    "write_rows(Tensor(a!) cache, Tensor(b!)? cache_scales, Tensor slots, Tensor rows, "
+    "Tensor? rotary, Tensor(c!)? skipped) -> ()"
+)
+
+
+def _fake_plan(
+    indices: Tensor, lengths: Tensor | None, visible_rows: Tensor | None, step: Sequence[int]
+) -> Tensor:
+    """The size is linear in the items, which so stay symbolic."""
+    items, *rest = step
+    none, one = (
+        _library.measure(indices.device, _library.Step(count, *map(int, rest)))[1]
+        for count in (0, 1)
+    )
+    return indices.new_empty(none + items * (one - none), dtype=torch.uint8)
+
+
+def _no_result(*arguments: object) -> None:
+    pass
+
+
+for _name, _real, _fake in (
+    # The planner leaves unused bytes alone, and an operator's result must follow from its inputs.
+    ("plan", partial(_launch.plan, zeroed=True), _fake_plan),
+    ("attend", _launch.attend, _no_result),
+    ("write_rows", _launch.write_rows, _no_result),
+):
+    _operators.impl(_name, _real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"mla_kernels::{_name}", _fake, lib=_operators)
+
+
+def traced(tensor: Tensor) -> bool:
+    """Whether anything is watching the operators. If not, a call can skip the dispatcher."""
+    return bool(
+        torch.compiler.is_compiling() or type(tensor) is not Tensor or is_in_torch_dispatch_mode()
+    )

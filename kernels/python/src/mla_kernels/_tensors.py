@@ -1,0 +1,123 @@
+"""Checks tensors, and describes them in the library's terms. Each error names its argument."""
+
+from collections.abc import Collection
+
+import torch
+from torch import Tensor
+
+from . import _library
+
+ROW, LATENT, ROTARY, MX_GROUPS = 576, 512, 64, 18
+
+_FORMATS = {
+    (torch.bfloat16, ROW): _library.KV_BF16,
+    (torch.float8_e4m3fn, ROW): _library.KV_FP8,
+    (torch.uint8, ROW): _library.KV_FP8,
+    (torch.uint8, ROW // 2): _library.KV_MXFP4,
+}
+
+
+def expect(
+    name: str,
+    tensor: Tensor,
+    shape: tuple[int, ...],
+    dtypes: Collection[torch.dtype],
+    device: torch.device,
+) -> None:
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{name} is {tensor.dtype}, expected {' or '.join(map(str, dtypes))}")
+    if tensor.shape != shape:
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}, expected {tuple(shape)}")
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, expected {device}")
+
+
+def packed(
+    name: str,
+    tensor: Tensor | None,
+    shape: tuple[int, ...],
+    dtypes: Collection[torch.dtype],
+    device: torch.device,
+) -> Tensor | None:
+    """An optional input without gaps. Keep the result until its kernel is queued."""
+    if tensor is None:
+        return None
+    expect(name, tensor, shape, dtypes, device)
+    return tensor.contiguous()
+
+
+def address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def byte_strides(tensor: Tensor) -> list[int] | None:
+    """Those before the last dimension, or None if the kernels cannot follow them."""
+    *strides, last = tensor.stride()
+    result = []
+    for size, stride in zip(tensor.shape, strides, strict=False):
+        if size > 1 and (stride == 0 or stride * tensor.itemsize % 16 != 0):
+            return None
+        result.append(stride * tensor.itemsize if size > 1 else 0)
+    return result if last == 1 and tensor.data_ptr() % 16 == 0 else None
+
+
+def strided(tensor: Tensor) -> tuple[Tensor, list[int]]:
+    """An input with its byte_strides, which are zeros if it is packed. Copies it if it must."""
+    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+        return tensor, [0] * (tensor.dim() - 1)
+    if (strides := byte_strides(tensor)) is not None:
+        return tensor, strides
+    return strided(tensor.clone(memory_format=torch.contiguous_format))
+
+
+def _pitch(tensor: Tensor, pages: int, page_tokens: int) -> tuple[int, int]:
+    """The strides of pages and of rows. That of a dimension of size 1 means nothing in PyTorch."""
+    page, row = tensor.stride()[:2]
+    if page_tokens == 1:
+        row = page if pages > 1 else tensor.shape[2:].numel()
+    return page if pages > 1 else page_tokens * row, row
+
+
+def cache_layout(cache: Tensor) -> tuple[int, int, int, int, int]:
+    """Its format, pages, tokens in a page, page stride in rows, and row stride in bytes."""
+    if cache.dim() != 3:
+        raise ValueError(f"cache has shape {tuple(cache.shape)}, expected [pages, tokens, width]")
+    pages, page_tokens, width = cache.shape
+    kv_format = _FORMATS.get((cache.dtype, int(width)))
+    if kv_format is None:
+        raise TypeError(
+            f"cache has rows of {width} x {cache.dtype}, expected 576 x bfloat16, "
+            "576 x float8_e4m3fn or uint8, or 288 x uint8 for MXFP4"
+        )
+    page, row = _pitch(cache, pages, page_tokens)
+    if cache.stride(2) != 1 or row < width or page < page_tokens * row or page % row != 0:
+        raise ValueError(
+            f"cache has strides {cache.stride()}, expected rows without gaps inside them, "
+            "and pages a whole number of rows apart"
+        )
+    return kv_format, pages, page_tokens, page // row, row * cache.itemsize
+
+
+def scale_stride(cache: Tensor, kv_format: int, page_stride: int, scales: Tensor | None) -> int:
+    """Checks a cache's scales, and gives the bytes from one row's to the next."""
+    if (scales is None) != (kv_format == _library.KV_BF16):
+        raise ValueError("cache_scales must be given for an fp8 or MXFP4 cache, and for no other")
+    if scales is None:
+        return 0
+    pages, page_tokens, _ = cache.shape
+    if kv_format == _library.KV_FP8:
+        shared = scales.numel() == 1 and scales.dim() < 2
+        shape = scales.shape if shared else (pages, page_tokens)
+        expect("cache_scales", scales, shape, (torch.float32,), cache.device)
+        if shared:
+            return 0
+    else:
+        shape = (pages, page_tokens, MX_GROUPS)
+        expect("cache_scales", scales, shape, (torch.uint8,), cache.device)
+    page, row = _pitch(scales, pages, page_tokens)
+    if row == 0 or page != page_stride * row or scales.stride()[2:] not in ((), (1,)):
+        raise ValueError(
+            f"cache_scales has strides {scales.stride()}, "
+            f"expected pages {page_stride} rows apart, as the cache's are"
+        )
+    return int(row * scales.itemsize)

@@ -1,0 +1,71 @@
+"""FlashMLA's interface, against float64 with its conventions."""
+
+import math
+
+import pytest
+import torch
+from mla_kernels.flash_mla import flash_mla_with_kvcache, get_mla_metadata
+from paged import block_table, check, ints, normal, rows_seen
+
+BF16_BOUND = 0.02
+
+
+def check_flash(result, q, k_cache, seen, scale):
+    out, lse = result
+    batch, tokens, heads, _ = q.shape
+    assert (out.dtype, lse.shape, lse.is_contiguous()) == (q.dtype, (batch, heads, tokens), True)
+    assert not (lse == -math.inf).any()
+    lse = lse.masked_fill(lse == math.inf, -math.inf).transpose(1, 2)
+    groups = (tensor.flatten(0, 1).chunk(k_cache.shape[2], dim=1) for tensor in (out, lse, q))
+    for cache, *own, query in zip(k_cache.unbind(2), *groups, strict=True):
+        check(own, query, cache, seen, scale, BF16_BOUND)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "heads", "kv_heads", "causal"),
+    [(1, 16, 1, False), (3, 5, 1, True), (2, 6, 2, False), (2, 130, 1, True)],
+)
+def test_dense_layers_share_their_metadata_but_not_their_pages(tokens, heads, kv_heads, causal):
+    lengths = [150, 0, 2]
+    metadata = get_mla_metadata(ints(lengths), tokens * heads // kv_heads, kv_heads)
+    for _ in range(2):
+        q, k_cache = normal(3, tokens, heads, 576), normal(3, 64, kv_heads, 576)
+        table = block_table(lengths, 3, 64)
+        result = flash_mla_with_kvcache(
+            q, k_cache, table, ints(lengths), 512, *metadata, causal=causal
+        )
+        check_flash(result, q, k_cache, rows_seen(table, lengths, 64, tokens, causal), 1 / 24)
+
+
+def test_sparse_into_a_given_output():
+    q, k_cache, out = normal(2, 2, 4, 576), normal(2, 64, 1, 576), normal(2, 2, 4, 512)
+    indices = ints([[[5, -1, 127], [-1, -1, -1]], [[64, 3, 9], [-1, 1, 2]]])
+    options = dict(softmax_scale=0.1, indices=indices, topk_length=ints([3, 2]), out=out)
+    result = flash_mla_with_kvcache(q, k_cache, None, None, 512, *get_mla_metadata(), **options)
+    assert result[0] is out
+    check_flash(result, q, k_cache, [[5, 127], [], [64, 3], [1]], 0.1)
+
+
+@pytest.mark.parametrize(
+    ("message", "changes"),
+    [
+        ("656 bytes", dict(k_cache=normal(1, 64, 1, 656, dtype=torch.uint8), is_fp8_kvcache=True)),
+        ("k_cache is torch.float16", dict(k_cache=normal(1, 64, 1, 576).half())),
+        ("attn_sink", dict(attn_sink=normal(4).float())),
+        ("extra_k_cache", dict(extra_k_cache=normal(1, 64, 1, 576))),
+        ("head_dim_v is 256", dict(head_dim_v=256)),
+        ("q has shape", dict(q=normal(1, 1, 4, 512))),
+        ("cache_seqlens is torch.int64", dict(cache_seqlens=ints([1]).long())),
+    ],
+)
+def test_the_rest_is_refused_by_name(message, changes):
+    arguments = dict(
+        q=normal(1, 1, 4, 576),
+        k_cache=normal(1, 64, 1, 576),
+        block_table=ints([[0]]),
+        cache_seqlens=ints([1]),
+        head_dim_v=512,
+        tile_scheduler_metadata=get_mla_metadata()[0],
+    )
+    with pytest.raises((NotImplementedError, ValueError, TypeError), match=message):
+        flash_mla_with_kvcache(**arguments | changes)

@@ -1,0 +1,84 @@
+"""The custom operators, under PyTorch's own checks, its compiler and its graphs."""
+
+import os
+
+import mla_kernels
+import pytest
+import torch
+from mla_kernels.flash_mla import flash_mla_with_kvcache, get_mla_metadata
+from paged import DEVICE, SCALE, block_table, check, ints, normal, rows_seen
+from torch._dynamo.testing import CompileCounterWithBackend
+
+# Inductor compiles C++ for a minute, so scripts/check-wheel asks for it.
+COMPILER = os.environ.get("MLA_TEST_COMPILER", "aot_eager")
+
+
+def test_opcheck():
+    operators, cache, lengths = torch.ops.mla_kernels, normal(3, 16, 576), ints([20, 3])
+    table = block_table([20, 3], 3, 16)
+    plan = mla_kernels.plan(cache, table, lengths, heads=2)
+    torch.library.opcheck(operators.plan, (table, lengths, None, plan._step))
+    results = normal(2, 2, 512), normal(2, 2).float()
+    tensors = normal(2, 2, 512), normal(2, 2, 64), None, cache, None, None, *results
+    torch.library.opcheck(operators.attend, (*tensors, SCALE, plan._memory, plan._step))
+    codes, scales = normal(3, 16, 576, dtype=torch.uint8), normal(3, 16).float()
+    torch.library.opcheck(
+        operators.write_rows, (codes, scales, lengths, normal(2, 576), None, ints(0))
+    )
+
+
+def layer(cache, table, lengths, slots, rows, query):
+    mla_kernels.write_rows(cache, slots, rows)
+    plan = mla_kernels.plan(cache, table, lengths, heads=2)
+    return mla_kernels.attend(query * 2, cache, plan, SCALE)
+
+
+def step_of(lengths):
+    """The arguments of `layer` after its cache, and a check of its result."""
+    table = block_table(lengths, 6, 16)
+    seen = rows_seen(table, lengths, 16)
+    slots, rows, query = seen[0][-1:], normal(1, 576), normal(len(lengths), 2, 576)
+
+    def verify(result, cache):
+        assert torch.equal(cache.flatten(0, 1)[slots], rows)
+        check(result, query * 2, cache, seen)
+
+    return (table, ints(lengths), slots, rows, query), verify
+
+
+def test_a_compiled_layer_serves_any_batch_size():
+    counter, cache = CompileCounterWithBackend(COMPILER), normal(6, 16, 576)
+    compiled = torch.compile(layer, backend=counter, fullgraph=True)
+    for items in (2, 3, 5, 9):
+        arguments, verify = step_of([90 - 7 * item for item in range(items)])
+        verify(compiled(cache, *arguments), cache)
+    assert counter.frame_count == 2  # For the first size, and then for any.
+
+
+def test_the_flash_mla_call_compiles():
+    def call(*tensors):
+        return flash_mla_with_kvcache(*tensors, 512, get_mla_metadata()[0], causal=True)
+
+    tensors = (
+        normal(2, 2, 4, 576),
+        normal(3, 16, 2, 576),
+        block_table([40, 0], 3, 16),
+        ints([40, 0]),
+    )
+    compiled = torch.compile(call, backend=COMPILER, fullgraph=True)
+    torch.testing.assert_close(compiled(*tensors), call(*tensors), rtol=0, atol=0)
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="graphs need a GPU, and MLA_TEST_BACKEND")
+def test_a_graph_follows_new_lengths():
+    cache, (captured, _) = normal(6, 16, 576), step_of([5, 5, 5])
+    layer(cache, *captured)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = layer(cache, *captured)
+    for lengths in ([96, 1, 50], [17, 0, 0]):
+        arguments, verify = step_of(lengths)
+        for old, new in zip(captured, arguments, strict=True):
+            old.copy_(new)
+        graph.replay()
+        verify(result, cache)
