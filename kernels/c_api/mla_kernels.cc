@@ -54,7 +54,7 @@ absl::Status TestOnce(SharedDevice& shared, const RowLayout& layout) {
   }
   MLA_RETURN_IF_ERROR(SelfTest(*shared.device, layout));
   // After any other error, the planner keeps its guesses.
-  const absl::Status measured = AdoptMeasuredCosts(*shared.device, layout);
+  absl::Status measured = AdoptMeasuredCosts(*shared.device, layout);
   if (absl::IsInternal(measured)) return measured;
   shared.tested_formats.insert(layout.format);
   return absl::OkStatus();

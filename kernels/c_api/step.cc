@@ -169,10 +169,11 @@ absl::Status Step::Run(std::span<uint8_t> plan, const mla_run_args* from, Stream
   MLA_ASSIGN_OR_RETURN(Layer layer,
                        ParseLayer(device_, args, planned, tokens(), workspace_bytes()));
   if (step_.items == 0) return absl::OkStatus();
-  float* const scratch = static_cast<float*>(args.workspace);
-  layer.attend.plan.scratch = scratch;
-  if (args.lse == nullptr)
-    layer.attend.lse = scratch + ScratchBytes(layout_, counts_) / sizeof(float);
+  auto* const workspace = static_cast<uint8_t*>(args.workspace);
+  layer.attend.plan.scratch = reinterpret_cast<float*>(workspace);
+  if (args.lse == nullptr) {
+    layer.attend.lse = reinterpret_cast<float*>(workspace + ScratchBytes(layout_, counts_));
+  }
   return RunLayer(device_, stream, layer);
 }
 

@@ -99,7 +99,7 @@ class StepTest : public BackendTest {
     Upload(args_.output, output);
     EXPECT_EQ(run ? run() : PlanAndRun(), absl::OkStatus());
     Download(output, args_.output);
-    Download(lse, args_.lse);
+    if (args_.lse != nullptr) Download(lse, args_.lse);
     for (const uint8_t* end :
          {plan_ + plan_bytes_, static_cast<uint8_t*>(args_.workspace) + args_.workspace_bytes}) {
       std::vector<uint8_t> guard(kGuardBytes);
@@ -115,7 +115,7 @@ class StepTest : public BackendTest {
         const int64_t at = heads_first ? head * tokens() + token : token * heads + head;
         std::copy_n(&output[at * kLatentValues], kLatentValues, std::back_inserter(actual));
       }
-      const auto own_lse = std::span(lse).subspan(token * heads, heads);
+      const auto own_lse = std::span(lse).subspan(token * heads, args_.lse != nullptr ? heads : 0);
       const auto& seen = seen_.at(token);
       if (!seen) {
         ExpectNan(actual, own_lse);
@@ -223,6 +223,7 @@ TEST_P(StepTest, AScaledFp8QueryInTwoPartsAndAnOutputWithHeadsFirst) {
   args_.query_scales = reinterpret_cast<float*>(OnDevice(query.scales));
   args_.query_dtype = MLA_DTYPE_FP8;
   args_.query_strides = {step_.heads * kRowValues, kRowValues};
+  args_.lse = nullptr;
   args_.query_rotary = OnDevice(rotary);
   args_.output_strides = {4 * kLatentValues, tokens() * 4 * kLatentValues};
   Check();
@@ -268,7 +269,9 @@ class SpoiltDevice : public FaultyDevice {
 
   absl::Status RunPortable(Stream stream, PortableKernel kernel, int32_t blocks,
                            const void* args) override {
-    if (kernel != portable::IdOf(Args{})) return real_.RunPortable(stream, kernel, blocks, args);
+    const bool chosen = portable::WithKernel(
+        kernel, []<typename Kernel>() { return std::is_same_v<typename Kernel::Args, Args>; });
+    if (!chosen) return real_.RunPortable(stream, kernel, blocks, args);
     Args spoilt = *static_cast<const Args*>(args);
     spoil_(spoilt);
     return real_.RunPortable(stream, kernel, blocks, &spoilt);
