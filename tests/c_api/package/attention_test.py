@@ -164,3 +164,10 @@ def test_errors_name_the_argument(cache, table, plan):
     refused(ValueError, "cache_scales must be given", *call, cache_scales=normal(1).float())
     refused(ValueError, "out has strides", *call, out=normal(512).expand(4, 3, 512))
     refused(ValueError, "softmax_scale is 0", *call, softmax_scale=0)
+    refused(TypeError, "softmax_scale is None", *call, softmax_scale=None)
+    refused(TypeError, "query is of type list", *call, query=[query])
+    fp8 = dict(cache=cache.to(torch.float8_e4m3fn), slots=ints([0]), rows=query[0, :1])
+    refused(
+        TypeError, "cache_scales is of type float", mla_kernels.write_rows, fp8, cache_scales=1.0
+    )
+    refused(TypeError, "slots is of type list", mla_kernels.write_rows, fp8, slots=[0])

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import _launch, _library
 from ._operators import traced
-from ._tensors import LATENT, cache_layout
+from ._tensors import LATENT, cache_layout, shape_of
 
 Precision = Literal["default", "bf16", "fp8", "mxfp4"]
 
@@ -32,10 +32,11 @@ def _plan(
 ) -> Plan:
     if precision not in _library.PRECISIONS:
         raise ValueError(f"precision is {precision!r}, expected one of {list(_library.PRECISIONS)}")
+    layout = cache_layout(cache)
     if indices.device != cache.device:
         name = "lists" if flags & _library.STEP_SPARSE else "block_table"
         raise ValueError(f"{name} is on {indices.device}, expected the cache's {cache.device}")
-    step = (*sizes, *cache_layout(cache)[:4], _library.PRECISIONS[precision], flags)
+    step = (*sizes, *layout[:4], _library.PRECISIONS[precision], flags)
     function = torch.ops.mla_kernels.plan if traced(indices) else _launch.plan
     return Plan(function(indices, lengths, visible_rows, step), step)
 
@@ -67,9 +68,7 @@ def plan(
         precision: How coarsely the query and the softmax weights may be rounded.
         batch_invariant: Makes a token's bits independent of the batch. Slow for a small one.
     """
-    if block_table.dim() != 2:
-        raise ValueError(f"block_table has shape {tuple(block_table.shape)}, expected 2 dimensions")
-    items, columns = block_table.shape
+    items, columns = shape_of("block_table", block_table, "items", "pages")
     flags = 0 if causal else _library.STEP_NOT_CAUSAL
     flags += _library.STEP_BATCH_INVARIANT if batch_invariant else 0
     sizes = items, query_tokens, heads, columns
@@ -92,11 +91,12 @@ def plan_sparse(
             -1 anywhere. A token that lists anything else gets NaN.
         lengths: int32 [items]: how many entries of each item's lists count, if not all.
     """
-    if lists.dim() not in (2, 3):
-        raise ValueError(f"lists has shape {tuple(lists.shape)}, expected 2 or 3 dimensions")
-    sizes = lists.shape[0], lists.shape[1] if lists.dim() == 3 else 1, heads, lists.shape[-1]
+    if isinstance(lists, Tensor) and lists.dim() == 2:
+        lists = lists.unsqueeze(1)
+    items, query_tokens, columns = shape_of("lists", lists, "items", "query tokens", "k")
+    sizes = items, query_tokens, heads, columns
     flags = _library.STEP_SPARSE + (_library.STEP_BATCH_INVARIANT if batch_invariant else 0)
-    return _plan(cache, lists.flatten(0, -2), lengths, None, sizes, precision, flags)
+    return _plan(cache, lists.flatten(0, 1), lengths, None, sizes, precision, flags)
 
 
 def attend(
@@ -128,9 +128,9 @@ def attend(
         A token that sees no row gets zeros and minus infinity.
     """
     query, rotary = query if isinstance(query, tuple) else (query, None)
-    if query.dim() != 3:
-        raise ValueError(f"query has shape {tuple(query.shape)}, expected [tokens, heads, width]")
-    tokens, heads, _ = query.shape
+    tokens, heads, _ = shape_of("query", query, "tokens", "heads", "width")
+    if not hasattr(softmax_scale, "__float__"):
+        raise TypeError(f"softmax_scale is {softmax_scale!r}, expected a number")
     if out is None:
         out = torch.empty(tokens, heads, LATENT, dtype=torch.bfloat16, device=query.device)
     lse = torch.empty(tokens, heads, dtype=torch.float32, device=query.device)

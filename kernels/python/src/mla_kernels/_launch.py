@@ -17,6 +17,7 @@ from ._tensors import (
     expect,
     packed,
     scale_stride,
+    shape_of,
     strided,
 )
 
@@ -69,9 +70,8 @@ def run_args(
     kv_indices: Tensor | None = None,
 ) -> tuple[bytes, object]:
     """An mla_run_args, and the tensors that must live until it has been used."""
-    items, item_tokens, heads, _, kv_format, pages, page_tokens, page_stride, _, _ = step
-    tokens = items * item_tokens
-    layout = cache_layout(cache)
+    tokens, heads = step.items * step.query_tokens, step.heads
+    kv_format, pages, page_tokens, page_stride, row_stride = layout = cache_layout(cache)
     if layout[:4] != step[4:8] or cache.device != device:
         raise ValueError(
             f"cache has format, pages, page size and page stride {layout[:4]} on {cache.device}, "
@@ -98,6 +98,7 @@ def run_args(
     if extra or dtype != 0 or any(query_strides) or any(out_strides):
         workspace_bytes += tokens * heads * _library.STAGING_BYTES
     workspace = torch.empty(workspace_bytes, dtype=torch.uint8, device=device)
+    scales_stride = scale_stride(cache, kv_format, page_stride, cache_scales)
     args = _library.run_args(
         query.data_ptr(),
         address(query_scales),
@@ -107,12 +108,12 @@ def run_args(
         cache.data_ptr(),
         (pages - 1) * page_stride + page_tokens,
         address(cache_scales),
-        scale_stride(cache, kv_format, page_stride, cache_scales),
+        scales_stride,
         address(kv_indices),
         0 if kv_indices is None else kv_indices.numel(),
         softmax_scale,
         DTYPES[out.dtype],
-        layout[4],
+        row_stride,
         address(hidden_rows),
         dtype,
         *query_strides,
@@ -154,8 +155,8 @@ def write_rows(
     rotary: Tensor | None,
     skipped: Tensor | None,
 ) -> None:
-    device, count = cache.device, slots.numel()
     kv_format, pages, page_tokens, page_stride, row_stride = cache_layout(cache)
+    device, (count,) = cache.device, shape_of("slots", slots, "count")
     expect("slots", slots, (count,), (torch.int32, torch.int64), device)
     expect("rows", rows, (count, ROW if rotary is None else LATENT), _ROW_DTYPES, device)
     slots = slots.contiguous()
@@ -169,6 +170,7 @@ def write_rows(
     # Reading the slots of a GPU would wait for it.
     elif device.type == "cpu" and (wrong := (slots < -1) | (slots >= pages * page_tokens)).any():
         raise ValueError(f"slots has {slots[wrong][0]}, expected -1 to {pages * page_tokens - 1}")
+    scales_stride = scale_stride(cache, kv_format, page_stride, cache_scales)
     args = _library.write_args(
         count,
         rows.data_ptr(),
@@ -186,6 +188,6 @@ def write_rows(
         cache.data_ptr(),
         row_stride,
         address(cache_scales),
-        scale_stride(cache, kv_format, page_stride, cache_scales),
+        scales_stride,
     )
     _library.call(_library.load().mla_write_rows, device, _library.handle(device), args)

@@ -17,6 +17,19 @@ _FORMATS = {
 }
 
 
+def _not_a_tensor(name: str, value: object) -> TypeError:
+    return TypeError(f"{name} is of type {type(value).__name__}, expected a torch.Tensor")
+
+
+def shape_of(name: str, tensor: Tensor, *axes: str) -> torch.Size:
+    """The shape of a tensor that must have one dimension for each of `axes`."""
+    if not isinstance(tensor, Tensor):
+        raise _not_a_tensor(name, tensor)
+    if len(shape := tensor.shape) != len(axes):
+        raise ValueError(f"{name} has shape {tuple(shape)}, expected [{', '.join(axes)}]")
+    return shape
+
+
 def expect(
     name: str,
     tensor: Tensor,
@@ -24,6 +37,8 @@ def expect(
     dtypes: Collection[torch.dtype],
     device: torch.device,
 ) -> None:
+    if not isinstance(tensor, Tensor):
+        raise _not_a_tensor(name, tensor)
     if tensor.dtype not in dtypes:
         raise TypeError(f"{name} is {tensor.dtype}, expected {' or '.join(map(str, dtypes))}")
     if tensor.shape != shape:
@@ -80,9 +95,7 @@ def _pitch(tensor: Tensor, pages: int, page_tokens: int) -> tuple[int, int]:
 
 def cache_layout(cache: Tensor) -> tuple[int, int, int, int, int]:
     """Its format, pages, tokens in a page, page stride in rows, and row stride in bytes."""
-    if cache.dim() != 3:
-        raise ValueError(f"cache has shape {tuple(cache.shape)}, expected [pages, tokens, width]")
-    pages, page_tokens, width = cache.shape
+    pages, page_tokens, width = shape_of("cache", cache, "pages", "page tokens", "width")
     kv_format = _FORMATS.get((cache.dtype, int(width)))
     if kv_format is None:
         raise TypeError(
@@ -106,7 +119,7 @@ def scale_stride(cache: Tensor, kv_format: int, page_stride: int, scales: Tensor
         return 0
     pages, page_tokens, _ = cache.shape
     if kv_format == _library.KV_FP8:
-        shared = scales.numel() == 1 and scales.dim() < 2
+        shared = isinstance(scales, Tensor) and scales.numel() == 1 and scales.dim() < 2
         shape = scales.shape if shared else (pages, page_tokens)
         expect("cache_scales", scales, shape, (torch.float32,), cache.device)
         if shared:

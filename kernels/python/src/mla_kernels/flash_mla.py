@@ -1,37 +1,66 @@
 """FlashMLA's decoding interface over our kernels: change the import, and nothing else."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from ._attention import Plan, Precision, attend, plan, plan_sparse
-from ._tensors import LATENT, ROW, expect
+from ._tensors import LATENT, ROW, expect, shape_of
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_with_kvcache", "get_mla_metadata"]
 
 _MAX_HEADS = 128
+_BF16 = (torch.bfloat16,)
+_INT32 = (torch.int32,)
 
 
 class FlashMLASchedMeta:
-    """Holds nothing. A plan includes the pages, which may differ by layer, so each call plans."""
+    """Holds nothing, so each call plans.
+
+    FlashMLA lets the calls that share one differ in `block_table` and `indices`, and our plans hold
+    a checked copy of those.
+    """
 
 
 def get_mla_metadata(*args: object, **kwargs: object) -> tuple[FlashMLASchedMeta, None]:
     return FlashMLASchedMeta(), None
 
 
-def _check_cache(k_cache: Tensor, is_fp8_kvcache: bool) -> None:
+def _attend_in_groups(
+    queries: Tensor,
+    k_cache: Tensor,
+    plan_for: Callable[[Tensor, int], Plan],
+    scale: float,
+    outputs: Tensor,
+) -> Tensor:
+    """Makes a call for each KV head and each 128 of its query heads. Returns the log-sum-exps."""
+    group = queries.shape[1] // k_cache.shape[2]
+    plans: dict[int, Plan] = {}
+    sums = []
+    for kv_head, cache in enumerate(k_cache.unbind(2)):
+        for first in range(0, group, _MAX_HEADS):
+            count = min(group - first, _MAX_HEADS)
+            if count not in plans:
+                plans[count] = plan_for(cache, count)
+            own = slice(kv_head * group + first, kv_head * group + first + count)
+            sums.append(attend(queries[:, own], cache, plans[count], scale, out=outputs[:, own])[1])
+    return torch.cat(sums, dim=1)
+
+
+def _check_cache(k_cache: Tensor, is_fp8_kvcache: bool) -> int:
+    """Returns its number of KV heads."""
+    *paging, kv_heads, width = shape_of("k_cache", k_cache, "pages", "page size", "KV heads", "576")
     if is_fp8_kvcache:
         raise NotImplementedError(
-            f"is_fp8_kvcache: FlashMLA's quantised rows ({k_cache.shape[-1]} bytes here) are not "
+            f"is_fp8_kvcache: FlashMLA's quantised rows ({width} bytes here) are not "
             "supported. Use a bfloat16 cache, or the fp8 one of mla_kernels.write_rows"
         )
     if k_cache.dtype == torch.float16:
         raise NotImplementedError("k_cache is torch.float16, which is not supported: use bfloat16")
-    if k_cache.dim() != 4:
-        raise ValueError(f"k_cache has shape {tuple(k_cache.shape)}, expected 4 dimensions")
-    expect("k_cache", k_cache, (*k_cache.shape[:3], ROW), (torch.bfloat16,), k_cache.device)
+    expect("k_cache", k_cache, (*paging, kv_heads, ROW), _BF16, k_cache.device)
+    return int(kv_heads)
 
 
 def flash_mla_with_kvcache(
@@ -76,29 +105,27 @@ def flash_mla_with_kvcache(
     ):
         if given is not None:
             raise NotImplementedError(f"{name} is not supported")
-    _check_cache(k_cache, is_fp8_kvcache)
+    kv_heads, device = _check_cache(k_cache, is_fp8_kvcache), k_cache.device
     if head_dim_v != LATENT:
         raise ValueError(f"head_dim_v is {head_dim_v}, expected {LATENT}")
-    kv_heads, device = k_cache.shape[2], k_cache.device
-    if q.dim() != 4 or not 0 < kv_heads <= q.shape[2] or q.shape[2] % kv_heads != 0:
-        raise ValueError(
-            f"q has shape {tuple(q.shape)}, "
-            f"expected [batch, tokens, a multiple of the {kv_heads} KV heads, {ROW}]"
-        )
-    batch, tokens, heads, _ = q.shape
-    expect("q", q, (batch, tokens, heads, ROW), (torch.bfloat16,), device)
+    batch, tokens, heads, _ = shape_of("q", q, "batch", "tokens", "heads", "576")
+    if not 0 < kv_heads <= heads or heads % kv_heads != 0:
+        raise ValueError(f"q has {heads} heads, expected a multiple of the {kv_heads} KV heads")
+    expect("q", q, (batch, tokens, heads, ROW), _BF16, device)
     if out is None:
-        out = q.new_empty(batch, tokens, heads, LATENT)
-    expect("out", out, (batch, tokens, heads, LATENT), (torch.bfloat16,), device)
-    if not out.is_contiguous():
-        raise ValueError(f"out has strides {out.stride()}, expected no gaps")
+        out = torch.empty(batch, tokens, heads, LATENT, dtype=torch.bfloat16, device=device)
+    else:
+        expect("out", out, (batch, tokens, heads, LATENT), _BF16, device)
+        if not out.is_contiguous():
+            raise ValueError(f"out has strides {out.stride()}, expected no gaps")
 
     def plan_for(cache: Tensor, count: int) -> Plan:
         invariant = enable_batch_invariant
         if indices is not None:
             if causal:
                 raise ValueError("causal must be False with indices")
-            expect("indices", indices, (batch, tokens, indices.shape[-1]), (torch.int32,), device)
+            k = shape_of("indices", indices, "batch", "tokens", "k")[2]
+            expect("indices", indices, (batch, tokens, k), _INT32, device)
             return plan_sparse(
                 cache,
                 indices,
@@ -109,8 +136,9 @@ def flash_mla_with_kvcache(
             )
         if block_table is None or cache_seqlens is None or topk_length is not None:
             raise ValueError("without indices, give block_table and cache_seqlens, not topk_length")
-        expect("block_table", block_table, (batch, block_table.shape[-1]), (torch.int32,), device)
-        expect("cache_seqlens", cache_seqlens, (batch,), (torch.int32,), device)
+        pages = shape_of("block_table", block_table, "batch", "pages")[1]
+        expect("block_table", block_table, (batch, pages), _INT32, device)
+        expect("cache_seqlens", cache_seqlens, (batch,), _INT32, device)
         return plan(
             cache,
             block_table,
@@ -123,20 +151,14 @@ def flash_mla_with_kvcache(
         )
 
     scale = ROW**-0.5 if softmax_scale is None else softmax_scale
-    queries, outputs, group = q.flatten(0, 1), out.flatten(0, 1), heads // kv_heads
-    plans: dict[int, Plan] = {}
-    sums = []
-    for kv_head in range(kv_heads):
-        cache = k_cache.select(2, kv_head)
-        for first in range(0, group, _MAX_HEADS):
-            count = min(group - first, _MAX_HEADS)
-            if count not in plans:
-                plans[count] = plan_for(cache, count)
-            own = slice(kv_head * group + first, kv_head * group + first + count)
-            query, output = (
-                (queries, outputs) if count == heads else (queries[:, own], outputs[:, own])
-            )
-            sums.append(attend(query, cache, plans[count], scale, out=output)[1])
-    lse = sums[0] if len(sums) == 1 else torch.cat(sums, dim=1)
-    lse = lse.view(batch, tokens, heads).transpose(1, 2).contiguous()
+    queries, outputs = q.flatten(0, 1), out.flatten(0, 1)
+    if kv_heads == 1 and heads <= _MAX_HEADS:
+        cache = k_cache.squeeze(2)
+        _, lse = attend(queries, cache, plan_for(cache, heads), scale, out=outputs)
+    else:
+        lse = _attend_in_groups(queries, k_cache, plan_for, scale, outputs)
+    if tokens == 1:
+        lse = lse.unsqueeze(2)
+    else:
+        lse = lse.view(batch, tokens, heads).transpose(1, 2).contiguous()
     return out, lse.nan_to_num_(nan=math.nan, posinf=math.inf, neginf=math.inf)
