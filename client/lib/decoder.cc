@@ -58,6 +58,16 @@ absl::Status CheckItemIsWellFormed(const Decoder::Item& item, const v1::Limits& 
   return absl::OkStatus();
 }
 
+// A layer that ends with a tree takes only more of that tree, or tokens that name their own rows.
+absl::Status CheckItemRespectsTree(const Decoder::Item& item, uint32_t layer) {
+  const std::vector<int32_t>& tree = DecoderCore::RecordOf(*item.sequence).trees[layer];
+  const bool names_rows = !item.visible_rows.empty() || item.listed_rows > 0;
+  const bool grows_tree = item.parents.size() == tree.size() + item.new_rows &&
+                          std::equal(tree.begin(), tree.end(), item.parents.begin());
+  if (item.query_tokens == 0 || names_rows || grows_tree) return absl::OkStatus();
+  return DecoderCore::CheckNoTree(*item.sequence, layer);
+}
+
 // What the items need of the batch as a whole. `unused_listed` is what they left of its list.
 absl::Status CheckTensors(const Decoder::Batch& batch, size_t unused_listed) {
   size_t tokens = 0;
@@ -140,6 +150,7 @@ absl::StatusOr<v1::DecodeResponse> Decoder::Decode(const Batch& batch,
   std::span<const int32_t> listed = batch.listed_rows;
   MLA_ASSIGN_OR_RETURN(const auto sequences, core_->Gather(batch.items, [&](const Item& item) {
     MLA_RETURN_IF_ERROR(CheckItemIsWellFormed(item, limits));
+    MLA_RETURN_IF_ERROR(CheckItemRespectsTree(item, batch.layer));
     MLA_RETURN_IF_ERROR(core_->CheckRoom(*item.sequence, batch.layer, item.new_rows));
     return CheckRowsAreRecorded(item, item.sequence->lengths()[batch.layer] + item.new_rows,
                                 listed);
@@ -156,15 +167,24 @@ absl::StatusOr<v1::DecodeResponse> Decoder::Decode(const Batch& batch,
     MLA_RETURN_IF_ERROR(CheckServerKnowsFields(*core_, batch, options));
     return call.Attempt();
   });
-  if (call.is_cut() && KindOf(outcome) == FailureKind::kCacheFull) {
+  if (!outcome.ok()) {
     std::vector<TrackedSequence*> written;
     for (const Item& item : batch.items) {
-      if (item.new_rows > 0) written.push_back(item.sequence);
+      if (item.new_rows > 0 && !item.sequence->is_reader()) written.push_back(item.sequence);
     }
-    core_->FreeUnrecordedRows(written);
+    if (call.is_cut() && KindOf(outcome) == FailureKind::kCacheFull) {
+      core_->FreeUnrecordedRows(written);
+    }
+    DecoderCore::DisownRows(written);
+    return outcome;
   }
-  MLA_RETURN_IF_ERROR(outcome);
-  for (const Item& item : batch.items) item.sequence->record_.lengths[batch.layer] += item.new_rows;
+  for (const Item& item : batch.items) {
+    if (item.new_rows == 0) continue;
+    DecoderCore::Record& record = item.sequence->record_;
+    record.lengths[batch.layer] += item.new_rows;
+    record.trees[batch.layer].clear();
+    if (!IsChain(item.parents)) record.trees[batch.layer] = item.parents;
+  }
   return call.TakeResponse();
 }
 

@@ -40,7 +40,14 @@ absl::Status DecoderCore::CheckNoneIsLost(Sequences sequences) {
 absl::Status DecoderCore::CheckNotReader(const TrackedSequence& sequence) {
   if (!sequence.is_reader()) return absl::OkStatus();
   return absl::InvalidArgumentError(
-      "sequence is a reader, which takes only Decode, Truncate, Keep, Step and Release");
+      "sequence is a reader, which takes only Decode, Step and Release");
+}
+
+absl::Status DecoderCore::CheckNoTree(const TrackedSequence& sequence, uint32_t layer) {
+  if (sequence.record_.trees[layer].empty()) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("sequence ends with a draft tree in layer ", layer, ", expected ",
+                   sequence.is_reader() ? "a new share" : "Keep or Truncate", " first"));
 }
 
 absl::Status DecoderCore::CheckLayer(uint32_t layer) const {

@@ -162,8 +162,8 @@ absl::Status DecoderCore::Retry(const CallOptions& call, const Attempt& attempt)
     }
     const FailureKind kind = KindOf(outcome);
     if (kind != FailureKind::kUnreachable && kind != FailureKind::kOverloaded) return outcome;
-    if (ErrorReasonOf(outcome) == v1::ERROR_REASON_ROWS_NOT_WRITTEN)
-      return outcome;  // It has waited.
+    // A reader has done its waiting on the server.
+    if (ErrorReasonOf(outcome) == v1::ERROR_REASON_ROWS_NOT_WRITTEN) return outcome;
     if (kind == FailureKind::kUnreachable) may_have_restarted_ = true;
 
     const Clock::time_point now = Clock::now();

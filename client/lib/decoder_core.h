@@ -79,6 +79,8 @@ class DecoderCore {
   static absl::Status CheckDistinct(Sequences sequences);
   static absl::Status CheckNoneIsLost(Sequences sequences);
   static absl::Status CheckNotReader(const TrackedSequence& sequence);
+  // Refuses a layer that ends with a draft tree, since a later token would see every branch.
+  static absl::Status CheckNoTree(const TrackedSequence& sequence, uint32_t layer);
   absl::Status CheckLayer(uint32_t layer) const;
   // Whether a layer can take `rows` more.
   absl::Status CheckRoom(const TrackedSequence& sequence, uint32_t layer, size_t rows) const;
@@ -118,6 +120,10 @@ class DecoderCore {
   // The same for any number, after a failure. It is brief, and its own failure only delays the
   // freeing of pages.
   void FreeUnrecordedRows(std::vector<TrackedSequence*> sequences);
+  // After a failed write, keeps readers from taking the rows that it may have left for the next's.
+  static void DisownRows(Sequences sequences) {
+    for (TrackedSequence* sequence : sequences) ++sequence->record_.epoch;
+  }
 
   // Lends a carrier that no other thread has. Each lane after the first has its own connection.
   absl::Status WithCarrier(const std::function<absl::Status(Carrier&)>& use, size_t lane = 0);

@@ -48,13 +48,12 @@ absl::Status SendForks(const Client& client, std::span<const Decoder::Prefix> pa
 
 absl::StatusOr<TrackedSequence> Decoder::Create(const std::string& name,
                                                 const CallOptions& options) const {
-  MLA_ASSIGN_OR_RETURN(std::vector<TrackedSequence> created, CreateMany(1, name, options));
+  MLA_ASSIGN_OR_RETURN(std::vector<TrackedSequence> created, Create(1, name, options));
   return std::move(created[0]);
 }
 
-absl::StatusOr<std::vector<TrackedSequence>> Decoder::CreateMany(size_t count,
-                                                                 const std::string& name,
-                                                                 const CallOptions& options) const {
+absl::StatusOr<std::vector<TrackedSequence>> Decoder::Create(size_t count, const std::string& name,
+                                                             const CallOptions& options) const {
   MLA_RETURN_IF_ERROR(
       CheckRange("the size of name", std::ssize(name), 0, kMaxNameBytes, "in bytes"));
   MLA_RETURN_IF_ERROR(CheckRange("count", static_cast<int64_t>(count), 0,
@@ -82,7 +81,12 @@ absl::StatusOr<std::vector<TrackedSequence>> Decoder::Fork(const std::vector<Pre
   for (const auto& [parent, length] : parents) {
     const std::string& name = parent->record_.name;
     forks.push_back({core_, name, TrackedSequence::NewId(name)});
-    forks.back().record_.lengths = length ? std::vector(core_->layers, *length) : parent->lengths();
+    DecoderCore::Record& record = forks.back().record_;
+    record.lengths = parent->lengths();
+    record.trees = parent->record_.trees;
+    for (uint32_t layer = 0; length && layer < core_->layers; ++layer) record.Cut(layer, *length);
+    // Without one length it also gets any rows that the parent's failed calls have left.
+    if (parent->record_.epoch > 0 && !SharedLength({parent, length})) record.epoch = 1;
   }
   MLA_RETURN_IF_ERROR(core_->InGroups(forks.size(), options, [&](size_t first, size_t size) {
     const std::span group = std::span(forks).subspan(first, size);
@@ -104,11 +108,17 @@ absl::StatusOr<TrackedSequence> Decoder::Attach(const std::string& id,
   return sequence;
 }
 
-absl::StatusOr<TrackedSequence> Decoder::Reader(const std::string& share) const {
+absl::StatusOr<std::vector<TrackedSequence>> Decoder::Readers(
+    const std::vector<std::string>& shares) const {
   MLA_RETURN_IF_ERROR(CheckNotForked());
   MLA_RETURN_IF_ERROR(
       ClientConnection::Of(core_->client).Require(v1::FEATURE_READERS, "a reader was asked for"));
-  return TrackedSequence::ReaderOf(core_, share);
+  std::vector<TrackedSequence> readers;
+  for (const std::string& share : shares) {
+    MLA_ASSIGN_OR_RETURN(TrackedSequence reader, TrackedSequence::ReaderOf(core_, share));
+    readers.push_back(std::move(reader));
+  }
+  return readers;
 }
 
 absl::Status Decoder::Release(const std::vector<TrackedSequence*>& sequences,

@@ -1,11 +1,11 @@
 // The calls of a Decoder that drop rows.
 //
-// Each raises its sequences' epochs by exactly one, whether or not it drops a row. So a reader that
-// is given the same calls counts as its writer does.
+// Readers take no part in them: one that miscounted its writer's rollbacks would see rejected rows.
 #include <algorithm>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "decoder_core.h"
 #include "failures.h"
 #include "kernels/base/status_macros.h"
@@ -16,22 +16,13 @@ namespace {
 
 using Record = DecoderCore::Record;
 
-// `lengths` has one for all layers, or one for each. Returns whether a row was dropped.
-bool CutRecord(Record& record, std::span<const uint32_t> lengths) {
-  bool dropped = false;
+// `lengths` has one for all layers, or one for each.
+void CutRecord(Record& record, std::span<const uint32_t> lengths) {
   for (size_t layer = 0; layer < record.lengths.size(); ++layer) {
-    const uint32_t length = lengths[layer % lengths.size()];
-    dropped = dropped || length < record.lengths[layer];
-    record.lengths[layer] = std::min(record.lengths[layer], length);
-    record.unfinished[layer] = {};
+    record.Cut(layer, lengths[layer % lengths.size()]);
   }
   ++record.revision;
-  return dropped;
-}
-
-std::vector<TrackedSequence*> Writers(std::vector<TrackedSequence*> sequences) {
-  std::erase_if(sequences, [](const TrackedSequence* sequence) { return sequence->is_reader(); });
-  return sequences;
+  ++record.epoch;
 }
 
 // Whether this repeats a Keep that got no answer, with no change to the sequence in between.
@@ -56,13 +47,33 @@ std::vector<uint32_t> KeptLengths(const Decoder::Path& path, const std::vector<u
   return lengths;
 }
 
+// Whether the rows that the layer keeps of its tree, if it has one, lead down from a root.
+bool FollowsTree(const Decoder::Path& path, uint32_t layer) {
+  const Record& record = DecoderCore::RecordOf(*path.sequence);
+  const std::vector<int32_t>& tree = record.trees[layer];
+  const int64_t start = record.lengths[layer] - std::ssize(tree);
+  int64_t parent = -1;
+  for (int64_t token = 0; token < std::ssize(tree); ++token) {
+    const int64_t offset = start + token - path.position;
+    if (offset >= 0 && !std::ranges::binary_search(path.tokens, offset)) continue;
+    if (tree[token] != std::exchange(parent, token)) return false;
+  }
+  return true;
+}
+
 absl::Status CheckPath(const Decoder::Path& path, const std::vector<uint32_t>& layers) {
+  MLA_RETURN_IF_ERROR(DecoderCore::CheckNotReader(*path.sequence));
   if (std::ranges::adjacent_find(path.tokens, std::greater_equal()) != path.tokens.end()) {
     return absl::InvalidArgumentError("tokens must rise, as they do from a tree's root");
   }
   if (RepeatsKeep(path, layers)) return absl::OkStatus();
   int64_t longest = 0;
   for (const uint32_t layer : layers) {
+    if (!FollowsTree(path, layer)) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "tokens is [", absl::StrJoin(path.tokens, ", "), "] at position ", path.position,
+          ", expected a path from a root down the tree in layer ", layer));
+    }
     longest = std::max<int64_t>(longest, path.sequence->lengths()[layer]);
   }
   MLA_RETURN_IF_ERROR(CheckRange("position", path.position, 0, longest, "the longest layer"));
@@ -80,28 +91,18 @@ bool IsInPlace(const Decoder::Path& path) {
 
 absl::Status Decoder::Truncate(const std::vector<Cut>& cuts, const CallOptions& options) const {
   MLA_ASSIGN_OR_RETURN(const auto sequences, core_->Gather(cuts, [&](const Cut& cut) {
+    MLA_RETURN_IF_ERROR(DecoderCore::CheckNotReader(*cut.sequence));
     if (cut.lengths.size() == 1 || cut.lengths.size() == core_->layers) return absl::OkStatus();
     return absl::InvalidArgumentError(absl::StrCat("lengths has ", cut.lengths.size(),
                                                    " entries, expected 1 or ", core_->layers));
   }));
   MLA_RETURN_IF_ERROR(DecoderCore::CheckDistinct(sequences));
   // Before the calls, which may take effect though they fail.
-  for (const Cut& cut : cuts) {
-    Record& record = cut.sequence->record_;
-    const bool follows_failure = record.failed_cut_revision == record.revision;
-    // Readers are not given the repeat of a call that failed, so it does not count.
-    if (CutRecord(record, cut.lengths) || !follows_failure) ++record.epoch;
-  }
-  const std::vector<TrackedSequence*> writers = Writers(sequences);
-  absl::Status outcome = core_->InGroups(writers.size(), options, [&](size_t first, size_t size) {
-    const DecoderCore::Sequences group = std::span(writers).subspan(first, size);
+  for (const Cut& cut : cuts) CutRecord(cut.sequence->record_, cut.lengths);
+  return core_->InGroups(sequences.size(), options, [&](size_t first, size_t size) {
+    const DecoderCore::Sequences group = std::span(sequences).subspan(first, size);
     return core_->Run(group, options, [&] { return core_->SendLengths(group, options); });
   });
-  if (outcome.ok()) return outcome;
-  for (TrackedSequence* writer : writers) {
-    writer->record_.failed_cut_revision = writer->record_.revision;
-  }
-  return outcome;
 }
 
 absl::Status Decoder::Step(const std::vector<TrackedSequence*>& sequences,
@@ -122,7 +123,6 @@ absl::Status Decoder::Step(const std::vector<TrackedSequence*>& sequences,
       TrackedSequence& sequence = *entry[i].sequence;
       if (sequence.core_ != core_ || sequence.id() != ids[i]) continue;  // The work replaced it.
       CutRecord(sequence.record_, entry[i].lengths);
-      ++sequence.record_.epoch;
       // A reader cannot tell whether its writer's step failed too, and so which epoch is next.
       if (sequence.is_reader()) sequence.Detach();
       undone.push_back(&sequence);
@@ -153,23 +153,18 @@ absl::Status Decoder::Keep(const std::vector<Path>& paths, const std::vector<uin
 
   v1::KeepPathsRequest request;
   request.mutable_layers()->Add(chosen.begin(), chosen.end());
-  std::vector<uint32_t> epochs;
   for (const Path& path : paths) {
     Record& record = path.sequence->record_;
     // The server tells a repeat by its revision, and does not move the rows twice.
-    const uint32_t increment = RepeatsKeep(path, chosen) ? 0 : 1;
-    record.revision += increment;
-    epochs.push_back(record.epoch + increment);
-    if (record.is_reader) continue;
+    if (!RepeatsKeep(path, chosen)) ++record.revision;
     v1::KeepPathItem& item = *request.add_items();
     DecoderCore::Stamp(item, *path.sequence);
-    item.set_epoch(epochs.back());
+    item.set_epoch(record.epoch + 1);
     item.set_position(path.position);
     item.mutable_path()->Add(path.tokens.begin(), path.tokens.end());
   }
   bool may_have_moved = false;
-  absl::Status result = core_->Run(Writers(sequences), options, [&] {
-    if (request.items().empty()) return absl::OkStatus();
+  absl::Status result = core_->Run(sequences, options, [&] {
     absl::Status outcome = core_->client.KeepPaths(request, options);
     may_have_moved = may_have_moved || !WasRefused(outcome);
     return outcome;
@@ -179,16 +174,16 @@ absl::Status Decoder::Keep(const std::vector<Path>& paths, const std::vector<uin
   for (size_t i = 0; i < paths.size(); ++i) {
     const auto& [sequence, position, tokens] = paths[i];
     Record& record = sequence->record_;
-    record.epoch = epochs[i];
-    record.lengths = kept[i].lengths;
+    ++record.epoch;
     record.unconfirmed_keep.reset();
-    for (const uint32_t layer : chosen) record.unfinished[layer] = {};
-    if (result.ok()) continue;
-    record.unconfirmed_keep = {record.revision, position, tokens, chosen, record.lengths};
-    for (const uint32_t layer : chosen) {
-      record.lengths[layer] = std::min(record.lengths[layer], position);
+    for (const uint32_t layer : chosen) record.Cut(layer, position);
+    if (result.ok()) {
+      record.lengths = kept[i].lengths;
+    } else {
+      record.unconfirmed_keep = {record.revision, position, tokens, chosen, kept[i].lengths};
     }
   }
+  if (!result.ok()) DecoderCore::DisownRows(sequences);
   return result;
 }
 

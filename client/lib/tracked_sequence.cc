@@ -11,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "chain.h"
 #include "decoder_core.h"
 #include "failures.h"
 #include "forks.h"
@@ -27,6 +28,20 @@ constexpr uint64_t kTakeoverRevisions = uint64_t{1} << 32;
 
 }  // namespace
 
+void TrackedSequence::Record::Cut(uint32_t layer, uint32_t length) {
+  const uint32_t dropped = lengths[layer] - std::min(lengths[layer], length);
+  lengths[layer] -= dropped;
+  unfinished[layer] = {};
+  std::vector<int32_t>& tree = trees[layer];
+  tree.resize(tree.size() - std::min<size_t>(tree.size(), dropped));
+  if (IsChain(tree)) tree.clear();
+}
+
+// Only if there may be any, since a new reader waits until its layer has been given the new epoch.
+void TrackedSequence::Record::EndReaders() {
+  if (std::exchange(may_have_readers, false)) ++epoch;
+}
+
 std::string TrackedSequence::NewId(const std::string& name) {
   return absl::StrCat(name, "-", absl::Hex(RandomBits(), absl::kZeroPad16),
                       absl::Hex(RandomBits(), absl::kZeroPad16));
@@ -40,6 +55,7 @@ TrackedSequence::TrackedSequence(std::shared_ptr<DecoderCore> core, const std::s
   record_.id = id;
   record_.lengths.resize(core_->layers);
   record_.unfinished.resize(core_->layers);
+  record_.trees.resize(core_->layers);
   record_.revision =
       std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
 }
@@ -47,6 +63,11 @@ TrackedSequence::TrackedSequence(std::shared_ptr<DecoderCore> core, const std::s
 absl::StatusOr<std::string> TrackedSequence::Share() const {
   MLA_RETURN_IF_ERROR(CheckOpen());
   if (lost()) return SequencesLostError({id()}, taken_over());
+  MLA_RETURN_IF_ERROR(DecoderCore::CheckNotReader(*this));
+  for (uint32_t layer = 0; layer < core_->layers; ++layer) {
+    MLA_RETURN_IF_ERROR(DecoderCore::CheckNoTree(*this, layer));
+  }
+  record_.may_have_readers = true;
   // With the owner, a takeover ends the readers too: the next writer counts other rollbacks.
   return absl::StrCat(owner(), " ", record_.epoch, " ", absl::StrJoin(lengths(), ","), " ", id());
 }
@@ -143,6 +164,7 @@ absl::StatusOr<size_t> TrackedSequence::CountRows(uint32_t layer, const TensorRe
   if (lost()) return SequencesLostError({id()}, taken_over());
   MLA_RETURN_IF_ERROR(DecoderCore::CheckNotReader(*this));
   MLA_RETURN_IF_ERROR(core_->CheckLayer(layer));
+  MLA_RETURN_IF_ERROR(DecoderCore::CheckNoTree(*this, layer));
   MLA_ASSIGN_OR_RETURN(const size_t count, CountVectors("rows", rows));
   MLA_RETURN_IF_ERROR(core_->CheckRoom(*this, layer, count));
   return count;
@@ -170,8 +192,13 @@ absl::Status TrackedSequence::SendChunks(uint32_t layer, const TensorRef& rows,
   Unfinished& prefill = record_.unfinished[layer];
   while (prefill.arrived < prefill.rows) {
     const size_t count = std::min(core_->ChunkRows(rows.dtype), prefill.rows - prefill.arrived);
-    MLA_RETURN_IF_ERROR(core_->WriteRows(*this, layer, lengths()[layer] + prefill.arrived,
-                                         SomeVectors(rows, prefill.arrived, count), options));
+    record_.EndReaders();
+    if (absl::Status outcome = core_->WriteRows(*this, layer, lengths()[layer] + prefill.arrived,
+                                                SomeVectors(rows, prefill.arrived, count), options);
+        !outcome.ok()) {
+      DecoderCore::DisownRows(std::array{this});
+      return outcome;
+    }
     prefill.arrived += count;
   }
   record_.lengths[layer] += std::exchange(prefill, {}).rows;

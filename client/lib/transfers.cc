@@ -87,6 +87,7 @@ absl::Status Decoder::Write(const std::vector<Append>& items, const TensorRef& r
   MLA_ASSIGN_OR_RETURN(const auto sequences, core_->Gather(items, [&](const Append& item) {
     for (const uint32_t layer : chosen) {
       MLA_RETURN_IF_ERROR(core_->CheckRoom(*item.sequence, layer, item.count));
+      if (item.count > 0) MLA_RETURN_IF_ERROR(DecoderCore::CheckNoTree(*item.sequence, layer));
     }
     return DecoderCore::CheckNotReader(*item.sequence);
   }));
@@ -95,8 +96,9 @@ absl::Status Decoder::Write(const std::vector<Append>& items, const TensorRef& r
   MLA_RETURN_IF_ERROR(CheckVectors(
       "rows", rows, chosen.size() * std::accumulate(counts.begin(), counts.end(), size_t{0})));
   MLA_RETURN_IF_ERROR(DecoderCore::CheckNoneIsLost(sequences));
-  for (TrackedSequence* sequence : sequences) {
+  for (const auto& [sequence, count] : items) {
     for (const uint32_t layer : chosen) sequence->record_.unfinished[layer] = {};
+    if (count > 0) sequence->record_.EndReaders();
   }
 
   absl::Status outcome = core_->WithBatchCalls(options, [&](size_t max_items) {
@@ -115,6 +117,7 @@ absl::Status Decoder::Write(const std::vector<Append>& items, const TensorRef& r
     return absl::OkStatus();
   });
   if (KindOf(outcome) == FailureKind::kCacheFull) core_->FreeUnrecordedRows(sequences);
+  if (!outcome.ok()) DecoderCore::DisownRows(sequences);
   MLA_RETURN_IF_ERROR(outcome);
   for (const auto& [sequence, count] : items) {
     for (const uint32_t layer : chosen) sequence->record_.lengths[layer] += count;

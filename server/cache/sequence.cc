@@ -73,8 +73,8 @@ absl::Status Sequence::CheckItem(int32_t layer, const DecodeOp::Item& item,
       return WithReason(Reason::kRowsReplaced,
                         absl::AbortedError(absl::StrCat(
                             prefix + "wait_for_length", " is ", length, ", but sequence ",
-                            Quoted(item.id), " has been rolled back to ", dropped,
-                            " rows since epoch ", item.awaited->epoch, " began")));
+                            Quoted(item.id), " has had its rows from ", dropped,
+                            " on replaced since epoch ", item.awaited->epoch, " began")));
     }
   }
   if (item.tree != nullptr && item.tree->tokens > length) {
@@ -141,7 +141,10 @@ void Sequence::NoteRollback(int32_t layer, const NewRows& write) {
   const bool retry =
       !new_epoch && write.revision != 0 && write.revision == fence.revision && !fence.kept_path;
   const auto dropped = static_cast<int32_t>(write.position + (retry ? write.count : 0));
-  if (dropped < lengths[layer]) rollbacks.Note(new_epoch ? write.epoch - 1 : fence.epoch, dropped);
+  // Rows that begin an epoch are not those that an earlier one's readers wait for.
+  if (dropped < lengths[layer] || (new_epoch && write.count > 0)) {
+    rollbacks.Note(new_epoch ? write.epoch - 1 : fence.epoch, dropped);
+  }
 }
 
 // To readers it is a write of the rows that move.

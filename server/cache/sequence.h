@@ -64,7 +64,9 @@ struct Sequence {
   // Takes the length and revision of a write that has passed CheckWrite. A caller that gives no
   // owner and raises the revision has taken the sequence over.
   void Accept(int32_t layer, const NewRows& write, Owner caller) {
-    if (write.position < lengths[layer]) NoteRollback(layer, write);
+    if (write.position < lengths[layer] || write.epoch > fences[layer].epoch) {
+      NoteRollback(layer, write);
+    }
     lengths[layer] = static_cast<int32_t>(write.position + write.count);
     Fence& fence = fences[layer];
     if (caller == Owner::kNone && write.revision > fence.revision) owner = Owner::kNone;

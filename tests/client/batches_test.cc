@@ -22,7 +22,7 @@ class ClientBatchTest : public Relayed {
 
 TEST_P(ClientBatchTest, EachStageOfABatchIsOneCall) {
   const Decoder decoder = WithLargeChunks();
-  std::vector<TrackedSequence> made = decoder.CreateMany(3, "chat").value();
+  std::vector<TrackedSequence> made = decoder.Create(3, "chat").value();
   TrackedSequence &a = made[0], &b = made[1], &empty = made[2];
   ASSERT_EQ(decoder.Write({{&a, 2}, {&empty, 0}, {&b, 1}}, TensorRef::F32(Rows({1, 2, 3, 4, 5, 6})),
                           {1, 0}),
@@ -44,7 +44,7 @@ TEST_P(ClientBatchTest, WritesAndReadsInChunksAtEachLayersOwnLength) {
   relay_->on_limits = [](v1::Limits& limits) { limits.set_max_items(2); };
   ForEachRelease([&] {
     for (const Decoder& decoder : {Patient(), WithLargeChunks()}) {
-      std::vector<TrackedSequence> made = decoder.CreateMany(3).value();
+      std::vector<TrackedSequence> made = decoder.Create(3).value();
       TrackedSequence &a = made[0], &b = made[1], &c = made[2];
       ASSERT_EQ(decoder.Write({{&b, 1}}, TensorRef::F32(Rows({20})), {1}), absl::OkStatus());
       ASSERT_EQ(decoder.Write({{&a, 3}, {&b, 1}, {&c, 1}},
@@ -68,7 +68,7 @@ TEST_P(ClientBatchTest, LostRepliesCountOnceAndLateDuplicatesUndoNothing) {
   const Decoder decoder = WithLargeChunks();
   for (const char* method : {"Create", "Fork", "Read", "Release"}) LoseReply(method);
   for (const char* method : {"Write", "Truncate"}) Delay(method);
-  std::vector<TrackedSequence> made = decoder.CreateMany(2).value();
+  std::vector<TrackedSequence> made = decoder.Create(2).value();
   TrackedSequence &a = made[0], &b = made[1];
   ASSERT_TRUE(decoder.Write({{&a, 1}, {&b, 1}}, TensorRef::F32(Rows({50, 50, 50, 50}))).ok());
   ASSERT_TRUE(decoder.Truncate({{&a, {0}}, {&b, {0}}}).ok());
@@ -89,7 +89,7 @@ TEST_P(ClientBatchTest, AFailureLeavesNothingBehind) {
     TrackedSequence a = Filled(decoder, {1});
     TrackedSequence b = decoder.Create().value();
     LoseReply("Create", relay_->imitates_first_release ? 1 : 0);
-    EXPECT_FALSE(decoder.CreateMany(3).ok());
+    EXPECT_FALSE(decoder.Create(3).ok());
     LoseReply("Fork", relay_->imitates_first_release ? 1 : 0);
     EXPECT_FALSE(decoder.Fork({{&a}, {&b}}).ok());
     EXPECT_EQ(client_->GetInfo()->sequences(), 2);
@@ -153,7 +153,7 @@ TEST_P(ClientBatchTest, NoticesThatAnOlderServerHasTakenOver) {
   const Decoder for_trees = Patient();
   const Decoder for_creates = Patient();
   relay_->imitates_first_release = true;
-  EXPECT_EQ(for_creates.CreateMany(2)->size(), 2);
+  EXPECT_EQ(for_creates.Create(2)->size(), 2);
   TrackedSequence a = Filled(for_cuts, {1, 3});
   EXPECT_EQ(for_cuts.Truncate({{&a, {2, 1}}}), absl::OkStatus());
   EXPECT_TRUE(Saw(Attend(for_cuts, {{&a}}), {{2, 2}}));
@@ -166,7 +166,7 @@ TEST_P(ClientBatchTest, NothingGivesNothingAndMistakesChangeNothing) {
   const Decoder decoder = Patient();
   TrackedSequence a = Filled(decoder, {1, 3});
   const int writes = relay_->calls("Write");
-  EXPECT_TRUE(decoder.CreateMany(0)->empty());
+  EXPECT_TRUE(decoder.Create(0)->empty());
   EXPECT_TRUE(decoder.Fork({})->empty());
   EXPECT_TRUE(LevelsOf(decoder.Read({{&a, 2, 0}})).empty());
   EXPECT_TRUE(Saw(Attend(decoder, {}), {}));
@@ -179,7 +179,7 @@ TEST_P(ClientBatchTest, NothingGivesNothingAndMistakesChangeNothing) {
 
   const std::vector<float> row = Rows({50});
   const std::pair<absl::Status, const char*> mistakes[] = {
-      {decoder.CreateMany(1 << 20).status(), "count is 1048576"},
+      {decoder.Create(1 << 20).status(), "count is 1048576"},
       {decoder.Fork({{&a}, {&a, 3}}).status(), "items[1].length is 3, expected 0 to 2"},
       {decoder.Write({{&a, 1}}, TensorRef::F32(row)), "rows.data has 2304 bytes, expected 4608"},
       {decoder.Write({{&a, 1}, {&a, 0}}, TensorRef::F32(row), {0}), "appears twice"},

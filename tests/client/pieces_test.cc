@@ -93,7 +93,7 @@ class ClientLanesTest : public Decoding {
       for (uint16_t& code : codes) code = 0x3f00 | (generator() & 0x80ff);
       return codes;
     };
-    std::vector<TrackedSequence> sequences = decoder.CreateMany(kItems).value();
+    std::vector<TrackedSequence> sequences = decoder.Create(kItems).value();
     const std::vector<uint16_t> query = draw(kItems * kHeads);
     const std::vector<uint16_t> rows = draw(kItems * 2);
     std::string output(in_place ? kItems * kHeads * kLatentValues * 2 : 0, '\0');

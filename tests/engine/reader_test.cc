@@ -73,6 +73,15 @@ TEST_F(Readers, ThatFallBehindAreRefusedOnlyTheRowsThatAreGone) {
   EXPECT_EQ(Follow("a", {1, 0}).Mean(), 1);
 }
 
+TEST_F(Readers, AreRefusedRowsThatAreAppendedInALaterEpoch) {
+  Write(0, {1}, 0);
+  const Call& waiting = Follow("a", {2, 0});
+  Write(1, {3, 5}, 1);
+  EXPECT_EQ(waiting.reason, Reason::kRowsReplaced);
+  EXPECT_EQ(Follow("a", {1, 0}).Mean(), 1);
+  EXPECT_EQ(Follow("a", {2, 1}).Mean(), 2);
+}
+
 TEST_F(Readers, OutliveARetryButNotARollbackThatKeepsItsEpoch) {
   Write(0, {1, 3}, 4);
   --revision_;

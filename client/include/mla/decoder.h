@@ -49,7 +49,8 @@ class Decoder {
     // At most one of these three, as in v1::DecodeItem. Without any, the tokens are causal.
     std::vector<uint32_t> visible_rows;
     uint32_t listed_rows = 0;
-    // A tree that is not a chain needs FEATURE_DRAFT_TREES, and new rows.
+    // A tree that is not a chain needs FEATURE_DRAFT_TREES, and new rows. Until Keep or Truncate
+    // has dropped its other branches, the layer refuses causal tokens and plain writes.
     std::vector<int32_t> parents = {};
   };
 
@@ -100,11 +101,10 @@ class Decoder {
   // An empty sequence. Its id is `name`, a dash and 32 random digits, so no id is ever used twice.
   absl::StatusOr<TrackedSequence> Create(const std::string& name = "sequence",
                                          const CallOptions& options = {}) const;
-
   // `count` of them. All or nothing.
-  absl::StatusOr<std::vector<TrackedSequence>> CreateMany(size_t count,
-                                                          const std::string& name = "sequence",
-                                                          const CallOptions& options = {}) const;
+  absl::StatusOr<std::vector<TrackedSequence>> Create(size_t count,
+                                                      const std::string& name = "sequence",
+                                                      const CallOptions& options = {}) const;
   // A fork for each item, as by TrackedSequence::Fork. A parent may be repeated. All or nothing.
   absl::StatusOr<std::vector<TrackedSequence>> Fork(const std::vector<Prefix>& parents,
                                                     const CallOptions& options = {}) const;
@@ -119,14 +119,14 @@ class Decoder {
   absl::StatusOr<TrackedSequence> Attach(const std::string& id,
                                          const CallOptions& options = {}) const;
 
-  // A read-only handle on another caller's sequence, from its TrackedSequence::Share(). It sends
-  // nothing, and needs FEATURE_READERS.
+  // Read-only handles on other callers' sequences, from their TrackedSequence::Share(). It sends
+  // nothing, and needs FEATURE_READERS. They release nothing.
   //
-  // Give it every Decode, Truncate and Keep that the writer makes. It only counts their rows, and
-  // its decodes wait for the writer's: ERROR_REASON_ROWS_NOT_WRITTEN if they miss the timeout, and
-  // ERROR_REASON_ROWS_REPLACED if they were rolled back. After any other change to the sequence, a
-  // Step that fails on either side included, open a new one. It releases nothing.
-  absl::StatusOr<TrackedSequence> Reader(const std::string& share) const;
+  // Give a reader each Decode that its writer makes. It stores nothing, and waits for the writer's
+  // rows: ERROR_REASON_ROWS_NOT_WRITTEN if they miss the timeout. After any other change to the
+  // sequence, or a failure, open a new one. The old one gets ERROR_REASON_ROWS_REPLACED.
+  absl::StatusOr<std::vector<TrackedSequence>> Readers(
+      const std::vector<std::string>& shares) const;
 
   // Starts the idle leases of all its sequences anew. If some are paused, call it at each
   // Client::renewal_interval().
@@ -153,8 +153,8 @@ class Decoder {
   absl::Status Keep(const std::vector<Path>& paths, const std::vector<uint32_t>& layers = {},
                     const CallOptions& options = {}) const;
   // Returns what `work` does. If that fails or throws, each layer that has grown goes back to its
-  // own length from before, so a layer that is behind or unused harms no other. The objects must
-  // stay where they are until then.
+  // own length from before, so a layer that is behind or unused harms no other. Readers are
+  // finished instead. The objects must stay where they are until then.
   absl::Status Step(const std::vector<TrackedSequence*>& sequences,
                     const std::function<absl::Status()>& work) const;
 

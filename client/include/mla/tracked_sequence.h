@@ -34,11 +34,11 @@ class TrackedSequence {
   bool lost() const;
   // Whether it is lost to another caller, who has attached to it or written to it.
   bool taken_over() const;
-  // Whether it is from Decoder::Reader.
+  // Whether it is from Decoder::Readers.
   bool is_reader() const { return record_.is_reader; }
 
-  // A short text from which Decoder::Reader makes a read-only handle, in any process. Take it
-  // between steps.
+  // A short text from which Decoder::Readers makes a read-only handle, in any process. Take it
+  // just before the step that the reader is to join.
   absl::StatusOr<std::string> Share() const;
 
   // Appends `rows` [n, 576] to a layer, a chunk at a time. A failure leaves its length as it was.
@@ -80,14 +80,21 @@ class TrackedSequence {
     std::string id;
     std::vector<uint32_t> lengths;
     std::vector<Unfinished> unfinished;  // By layer.
-    uint64_t revision = 0;               // Of the last change.
-    uint32_t epoch = 0;                  // Counts rollbacks, for readers.
-    // These two matter only while `revision` is still theirs.
-    uint64_t failed_cut_revision = 0;
-    std::optional<UnconfirmedKeep> unconfirmed_keep;
+    // By layer: the parents of the draft tree that it ends with. Empty if there is no branch.
+    std::vector<std::vector<int32_t>> trees;
+    uint64_t revision = 0;  // Of the last change.
+    // Rises with every change that readers cannot follow, which is all but a Decode that succeeds.
+    uint32_t epoch = 0;
+    mutable bool may_have_readers = false;
+    std::optional<UnconfirmedKeep> unconfirmed_keep;  // Void once `revision` has moved on.
     bool is_reader = false;
     bool needs_release = false;  // The server may hold it for us.
     bool knows_server = false;   // The server's features were read after it was made.
+
+    // Shortens a layer to `length`, if it is longer.
+    void Cut(uint32_t layer, uint32_t length);
+    // Call before writing rows by any means but Decode.
+    void EndReaders();
   };
 
   // These two send nothing. An `owner` of 0 means a random one.

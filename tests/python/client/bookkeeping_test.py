@@ -108,6 +108,7 @@ def test_a_failed_write_grows_nothing_on_any_server(connect, server, start_serve
     client.write(batch, rows[:, :, :5])
     with pytest.raises(mla_client.CacheFull):
         client.write(batch, rows[:, :, 5:])
+    assert pages_used(client) == [1, 1]
     assert_all_hold(client, batch, rows[:, :, :5])
 
 

@@ -48,6 +48,21 @@ def test_a_draft_layer_keeps_as_much_as_it_holds(connect, server, draft_rows, ke
     assert_holds(client, sequence, 1, everything[kept])
 
 
+def test_each_layer_has_its_own_draft(connect, server):
+    client = connect(server)
+    sequence, rows = prefilled(client, 5)
+    [tree] = decode_trees(client, [sequence], 0, [rows], [TREE])
+    [guesses] = decode_trees(client, [sequence], 1, [rows], [[-1, 0, 1, 1]])
+    with pytest.raises(InvalidRequest, match="another draft in layer 1"):
+        client.keep([sequence], [[0, 2]])
+    client.keep([sequence], [[0, 2]], layers=[0])
+    with pytest.raises(InvalidRequest, match="ends with a draft tree in layer 1"):
+        step(client, [sequence], [rows], layer=1)
+    client.keep([sequence], [[0, 1, 3]], layers=[1])
+    assert_holds(client, sequence, 0, np.vstack([rows, tree[[0, 2]]]))
+    assert_holds(client, sequence, 1, np.vstack([rows, guesses[[0, 1, 3]]]))
+
+
 def test_a_failed_keep_leaves_no_token_of_the_draft(connect, proxy):
     client = connect(proxy, retry_seconds=0)
     sequence, rows = prefilled(client, 5)
@@ -67,9 +82,12 @@ def test_mistakes_with_a_tree_are_refused(connect, server):
         decode_trees(client, [sequence], 0, [rows], [[-1] * 65])
     [new] = decode_trees(client, [sequence], 0, [rows], [TREE])
     fork = sequence.fork()
+    fork.truncate(8)  # That leaves a branch.
     for each in (sequence, fork):
         with pytest.raises(InvalidRequest, match="ends with a draft tree"):
             step(client, [each], [rows])
+        with pytest.raises(InvalidRequest, match="ends with a draft tree"):
+            each.write(0, rows)
     for path in ([0, 1, 2], [2], [0, 6], [-1]):
         with pytest.raises(InvalidRequest, match="expected a path from a root"):
             client.keep([sequence], [path])

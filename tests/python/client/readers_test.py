@@ -44,6 +44,8 @@ def test_a_reader_waits_for_its_rows(connect, proxy, transport, monkeypatch):
     read_ahead(proxy, rank, readers, writer, [sequence], [[0], [0, 1], [0, 2]], **tree)
     with pytest.raises(InvalidRequest, match="expected a new share"):
         step(rank, readers, [normal(0)])
+    with pytest.raises(InvalidRequest, match="expected keep or truncate"):
+        sequence.share()
     writer.keep([sequence], [[0, 2]])
     readers = follow(rank, sequence)
     monkeypatch.setattr(plan, "CALL_BYTES", 100_000)  # Cuts the next one.
@@ -90,6 +92,33 @@ def test_a_share_is_good_until_its_rows_go(connect, three):
     assert_holds(successor, attached, 1, rows)
 
 
+def test_it_does_not_take_written_rows_for_a_step_s(connect, server):
+    writer, rank = connect(server), connect(server)
+    sequence, rows = prefilled(writer, 5)
+    stale = follow(rank, sequence)
+    chunk = normal(3)
+    for layer in range(2):
+        sequence.write(layer, chunk)
+    fresh = follow(rank, sequence)
+    for layer in range(2):
+        with pytest.raises(mla_client.RowsReplaced):
+            step(rank, stale, [rows], layer)
+        query = normal(1, 2)
+        output, lse = rank.decode(fresh, layer, query, softmax_scale=SCALE)
+        assert_attends(output[0], lse[0], query[0], np.vstack([rows, chunk]))
+
+
+def test_a_failed_step_ends_its_readers(server):
+    with mla_client.Client(server.address) as client:
+        sequence, rows = prefilled(client, 5)
+        readers = follow(client, sequence)
+        with pytest.raises(KeyError), client.step(readers):
+            raise KeyError
+        with pytest.raises(InvalidRequest, match="ended by a failed step"):
+            step(client, readers, [rows])
+        assert_holds(client, sequence, 0, rows)
+
+
 def test_what_a_reader_cannot_do(connect, three, make_proxy):
     old = make_proxy(three[1])
     old.as_released = True
@@ -97,7 +126,7 @@ def test_what_a_reader_cannot_do(connect, three, make_proxy):
     sequence, rows = prefilled(client, 5, on=three[0].address)
     readers = follow(client, sequence)
     for call, message in [
-        (lambda: client.release(readers), "is a reader"),
+        (lambda: client.keep(readers, [[]]), "is a reader"),
         (lambda: client.truncate(readers, 0), "is a reader"),
         (lambda: step(client, [sequence, *readers], [rows] * 2), "mixes readers"),
         (lambda: follow(client, client.sequence(on=old.address)), "too old for readers"),
@@ -105,4 +134,5 @@ def test_what_a_reader_cannot_do(connect, three, make_proxy):
     ]:
         with pytest.raises(InvalidRequest, match=message):
             call()
+    client.release(readers)
     assert_holds(client, sequence, 0, rows)

@@ -10,7 +10,7 @@ from .client import AsyncClient
 from .interrupts import run_call
 from .options import Options
 from .runtime import T
-from .sequence import AsyncSequence, OwnSequence, P
+from .sequence import AsyncSequence, OwnSequence, P, SequenceHandle
 
 
 def _blocking(
@@ -111,8 +111,11 @@ class Client:
     close = _blocking(AsyncClient.close)
 
     @contextmanager
-    def step(self, sequences: Iterable[OwnSequence]) -> Iterator[None]:
-        """If the body raises, each layer of each sequence is cut back to the length it has now."""
+    def step(self, sequences: Iterable[SequenceHandle]) -> Iterator[None]:
+        """If the body raises, each layer of each sequence is cut back to the length it has now.
+
+        Readers are ended instead: open new ones.
+        """
         undo = self._inner._undo_to_now(sequences)
         try:
             yield

@@ -166,13 +166,16 @@ class AsyncClient:
         )
         await rollback.keep(self._ledger, tracked, checked, arguments.layers(layers, tracked))
 
-    async def release(self, sequences: Iterable[OwnSequence]) -> None:
+    async def release(self, sequences: Iterable[SequenceHandle]) -> None:
         """Frees each one's pages, now or when its server next answers. It is harmless to repeat."""
-        await self._ledger.release(arguments.own(self._ledger, sequences))
+        await self._ledger.release(arguments.own(self._ledger, sequences, or_readers=True))
 
     @asynccontextmanager
-    async def step(self, sequences: Iterable[OwnSequence]) -> AsyncIterator[None]:
-        """If the body raises, each layer of each sequence is cut back to the length it has now."""
+    async def step(self, sequences: Iterable[SequenceHandle]) -> AsyncIterator[None]:
+        """If the body raises, each layer of each sequence is cut back to the length it has now.
+
+        Readers are ended instead: open new ones.
+        """
         undo = self._undo_to_now(sequences)
         try:
             yield
@@ -184,6 +187,7 @@ class AsyncClient:
         """Opens read-only handles on other clients' sequences, with no call to a known server.
 
         A decode on them stores nothing. It waits for the writer to store as many `new_rows`.
+        After any other change to a sequence, or a failure, open a new reader from a new share.
         """
         with self._fleet.operation():
             return [
@@ -328,6 +332,7 @@ class AsyncClient:
                 if part.server in servers:
                     await placement.move(self._ledger, part, None)
 
-    def _undo_to_now(self, sequences: Iterable[OwnSequence]) -> Callable[[], Awaitable[None]]:
-        before = {it: list(it.lengths) for it in arguments.own(self._ledger, sequences)}
+    def _undo_to_now(self, sequences: Iterable[SequenceHandle]) -> Callable[[], Awaitable[None]]:
+        tracked = arguments.own(self._ledger, sequences, or_readers=True)
+        before = {it: list(it.lengths) for it in tracked}
         return lambda: rollback.undo(self._ledger, before)

@@ -3,7 +3,8 @@
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from .errors import InvalidRequest, integer
+from . import rollback
+from .errors import CacheFull, InvalidRequest, integer
 from .ledger import Ledger
 from .rows import Run, read_runs, write_runs
 from .tensors import Array, Packed, empty_rows
@@ -24,6 +25,8 @@ async def write(
         for sequence, own, position in zip(sequences, rows, positions, strict=True):
             start = _row_number(sequence, layers, "position", position, 0)
             end = start + own.shape[-1]
+            for layer in layers if end > start else ():
+                sequence.require_no_tree(layer, start)
             spans.append((start, integer("position + len(rows)", end, 0, sequence.max_length)))
 
         def undo() -> None:
@@ -32,18 +35,28 @@ async def write(
 
         runs = []
         for sequence, own, (start, end) in zip(sequences, rows, spans, strict=True):
-            if any(sequence.lengths[layer] > start for layer in layers):
+            # Readers follow only decodes. A cut makes the server refuse them these rows.
+            ends_readers = sequence.may_have_readers and end > start
+            if ends_readers or any(sequence.lengths[layer] > start for layer in layers):
                 sequence.cut(dict.fromkeys(layers, start))
+                sequence.may_have_readers &= not ends_readers
             stamps = (sequence.take_revisions(end - start + 1), sequence.epoch)
             data, scales = (it.reshape(len(layers), *it.shape[-2:]) for it in own.unflattened())
             for part in sequence.parts:
                 offsets = sequence.stripes.offsets(part.index, start, end - start)
                 its = (own.dtype, data[:, offsets], scales[:, offsets])
                 runs.append(Run(part, part.length(start), *its, *stamps))
-        with ledger.undoing(undo):
-            await _send(ledger, write_runs, runs, layers)
-            for sequence, (_, end) in zip(sequences, spans, strict=True):
-                sequence.confirm(layers, end)
+        try:
+            with ledger.undoing(undo):
+                await _send(ledger, write_runs, runs, layers)
+                for sequence, (_, end) in zip(sequences, spans, strict=True):
+                    sequence.confirm(layers, end)
+        except CacheFull:
+            # The chunks that did arrive may hold every free page. Freeing them cuts all layers, so
+            # it needs the claim on all.
+            if _claimed(layers) is None:
+                await rollback.cut_after_error(ledger, {it: it.lengths for it in sequences})
+            raise
 
 
 async def read(

@@ -43,7 +43,7 @@ class RowsNotWritten(MlaError):
 
 
 class RowsReplaced(MlaError):
-    """The writer has rolled back rows that a reader needs. Open readers from new shares."""
+    """The writer has done more than decode since a reader's share. Open readers from new shares."""
 
 
 class CacheFull(MlaError):

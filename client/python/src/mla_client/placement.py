@@ -148,7 +148,9 @@ async def attach(ledger: Ledger, sequence_id: str, on: str | None) -> Tracked:
             await part.call("AttachSequence", previous_owner=before.owner)
         # This cuts nothing. Its revision shuts out a last owner of the first release, whose calls
         # name no owner, so that the lengths are final.
-        await part.call("TruncateSequence", length=sequence.max_length, revision=sequence.revision)
+        # Its epoch gives every layer the one that new readers will wait for.
+        fence = {"revision": sequence.revision, "epoch": before.epoch + 1}
+        await part.call("TruncateSequence", length=sequence.max_length, **fence)
         found = await server.call("GetSequence", sequence_id=part.id)
         sequence.epoch = found.epoch
         return list(found.lengths)
@@ -169,10 +171,10 @@ def _choose_id(sequence_id: str | None) -> str:
 
 def _child(parent: Tracked, sequence_id: str | None, length: object) -> Tracked:
     child = Tracked(_choose_id(sequence_id), parent.stripes, parent.parts[0].server.info)
-    if length is None:
-        child.lengths, child.draft = list(parent.lengths), parent.draft
-    else:
-        child.lengths = [integer("length", length, 0, min(parent.lengths))] * len(parent.lengths)
+    child.lengths, child.drafts = list(parent.lengths), dict(parent.drafts)
+    if length is not None:
+        prefix = integer("length", length, 0, min(parent.lengths))
+        child.shorten(dict.fromkeys(range(len(child.lengths)), prefix))
     if parent.epoch and len(set(child.lengths)) > 1:
         child.epoch = 1  # It gets any rows that the parent's failed calls have left, too.
     return child

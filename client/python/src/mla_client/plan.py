@@ -121,8 +121,6 @@ class Plan:
             require_distinct(sequences)
             if len({sequence.is_reader for sequence in sequences}) > 1:
                 raise InvalidRequest("sequences mixes readers with others, expected one kind")
-        if batch.visible_rows is None and batch.listed_rows is None:
-            _require_no_tree(sequences, layer)
         self._key = (sequences, batch.outline(), arithmetic)
         self._layers = {layer}
         self.positions = [sequence.lengths[layer] for sequence in sequences]
@@ -147,6 +145,10 @@ class Plan:
         cls, sequences: list[Tracked], layer: int, batch: Batch, arithmetic: Arithmetic
     ) -> "Plan":
         """The last layer's plan if it still holds, or a new one. The layer must be claimed."""
+        if batch.visible_rows is None and batch.listed_rows is None:
+            for sequence in sequences:
+                if layer in sequence.drafts:
+                    sequence.require_no_tree(layer)
         plan = sequences[0].plan if sequences else None
         if isinstance(plan, Plan) and plan._take(sequences, layer, batch, arithmetic):
             return plan
@@ -160,7 +162,7 @@ class Plan:
         for sequence, length in zip(self._key[0], self.lengths, strict=True):
             sequence.lengths[layer] = length
         for sequence, draft in self._drafts:
-            sequence.draft = draft
+            sequence.drafts[layer] = draft
         for calls in self.calls:
             if empty := calls[0].server.empty:
                 empty.difference_update([part.id for call in calls for part in call.parts])
@@ -248,17 +250,6 @@ def _require_trees(part: Part, draft: Draft, tokens_that_fit: int) -> None:
         problem = f"it has {len(draft.parents)} tokens, expected at most {most}"
     if problem:
         raise InvalidRequest(f"parents is a tree for sequence {part.sequence.id!r}, but {problem}")
-
-
-def _require_no_tree(sequences: list[Tracked], layer: int) -> None:
-    """A token would see every branch."""
-    for sequence in sequences:
-        draft = sequence.draft
-        if draft is not None and sequence.lengths[layer] == draft.end and not draft.is_chain:
-            remedy = "a new share" if sequence.is_reader else "keep or truncate"
-            raise InvalidRequest(
-                f"sequence {sequence.id!r} ends with a draft tree, expected {remedy} first"
-            )
 
 
 def _room(server: Server) -> int:

@@ -26,6 +26,9 @@ def share(sequence: Tracked) -> Share:
     require_open([sequence])
     if sequence.stripes.parts > 1:
         raise InvalidRequest(f"sequence {sequence.id!r} is spread, so it cannot have readers")
+    for layer in range(len(sequence.lengths)):
+        sequence.require_no_tree(layer)
+    sequence.may_have_readers = True
     [part] = sequence.parts
     return Share(part.id, part.server.address, part.owner, sequence.epoch, tuple(sequence.lengths))
 

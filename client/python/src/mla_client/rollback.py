@@ -23,16 +23,22 @@ async def truncate(ledger: Ledger, sequences: list[Tracked], lengths: list[Any])
 
 
 async def undo(ledger: Ledger, before: dict[Tracked, list[int]]) -> None:
-    """Follows another error, so it neither waits long for a server nor reports one's failure."""
-    sequences = [sequence for sequence in before if sequence.state == "open"]
-    with ledger.claim(sequences, None, changes=True):
-        items = _cut(sequences, [dict(enumerate(before[sequence])) for sequence in sequences])
-        with suppress(MlaError):
-            await ledger.each_server(
-                lambda own: _send_truncations(own, RELEASE_RETRY_SECONDS),
-                items,
-                operator.itemgetter(0),
-            )
+    """Ends a step that has failed."""
+    for sequence in before:
+        if sequence.is_reader:  # It cannot tell whether its writer's step has failed too.
+            ledger.end(sequence, "ended by a failed step")
+    with ledger.claim([it for it in before if it.state == "open"], None, changes=True):
+        await cut_after_error(ledger, before)
+
+
+async def cut_after_error(ledger: Ledger, lengths: dict[Tracked, list[int]]) -> None:
+    """Neither waits long for a server nor reports one's failure. All layers must be claimed."""
+    sequences = [sequence for sequence in lengths if sequence.state == "open"]
+    items = _cut(sequences, [dict(enumerate(lengths[sequence])) for sequence in sequences])
+    with suppress(MlaError):
+        await ledger.each_server(
+            lambda own: _send_truncations(own, RELEASE_RETRY_SECONDS), items, operator.itemgetter(0)
+        )
 
 
 async def keep(
@@ -48,7 +54,9 @@ async def keep(
         cuts: dict[Tracked, dict[int, int]] = {}
         after: dict[Tracked, dict[int, int]] = {}
         for sequence, path, draft in zip(sequences, paths, drafts, strict=True):
-            sequence.draft = None
+            for layer in layers:
+                if sequence.lengths[layer] > draft.position:
+                    sequence.drafts.pop(layer, None)
             if len(path) == len(draft.parents):
                 continue
             kept = {layer: _kept(sequence.lengths[layer], draft.position, path) for layer in layers}
@@ -94,18 +102,32 @@ def _by_layer(sequence: Tracked, length: Any) -> dict[int, int]:
 
 
 def _check_path(name: str, sequence: Tracked, path: list[int], layers: list[int]) -> Draft:
-    draft = sequence.draft
-    if draft is None or max(sequence.lengths[layer] for layer in layers) != draft.end:
+    longest = max(sequence.lengths[layer] for layer in layers)
+    held = {layer: draft for layer in layers if (draft := sequence.draft_ending(layer))}
+    draft = next((it for it in held.values() if it.end == longest), None)
+    if draft is None:
         raise InvalidRequest(
             f"sequence {sequence.id!r} does not end with a draft: decode it with parents first, "
             "and leave out of `layers` any that has gone further"
         )
+    for layer, other in held.items():
+        if other != draft and _disagree(draft, other):
+            raise InvalidRequest(
+                f"sequence {sequence.id!r} has another draft in layer {layer}, "
+                "expected `layers` to name only those that hold the same one"
+            )
     for parent, token in zip([-1, *path], path, strict=False):
         if not 0 <= token < len(draft.parents) or draft.parents[token] != parent:
             raise InvalidRequest(
                 f"{name} is {path}, expected a path from a root down parents {list(draft.parents)}"
             )
     return draft
+
+
+def _disagree(one: Draft, other: Draft) -> bool:
+    """Whether they give one row different parents."""
+    ones = one.parent_rows()
+    return any(ones.get(row, parent) != parent for row, parent in other.parent_rows().items())
 
 
 def _kept(held: int, position: int, path: list[int]) -> int:

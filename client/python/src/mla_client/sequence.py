@@ -57,7 +57,7 @@ class Reader(SequenceHandle):
 
 class OwnSequence(SequenceHandle):
     def share(self) -> readers.Share:
-        """What another client needs to read it. Take it between steps, and after any rollback."""
+        """What another client needs to read it. Take it just before the step that it joins."""
         return readers.share(self._tracked)
 
 

@@ -15,7 +15,7 @@ from .info import ServerInfo
 from .server import Fields, Orphan, Server
 from .tensors import Array, Format
 
-State = Literal["open", "released", "detached", "lost", "taken over"]
+State = Literal["open", "released", "detached", "lost", "taken over", "ended by a failed step"]
 Claim = tuple[int | None, bool]  # A layer, or None for all, and whether the call changes it.
 
 
@@ -97,6 +97,10 @@ class Draft(NamedTuple):
     def is_chain(self) -> bool:
         return self.parents == tuple(range(-1, len(self.parents) - 1))
 
+    def parent_rows(self) -> dict[int, int]:
+        """The position of each token's parent, by the token's own."""
+        return {self.position + n: self.position + it for n, it in enumerate(self.parents)}
+
 
 class Tracked:
     def __init__(self, sequence_id: str, stripes: Stripes, server: ServerInfo) -> None:
@@ -109,8 +113,10 @@ class Tracked:
         self.reserved = 0
         # Starts from the clock, so that it is above any that an earlier sequence of this id used.
         self.revision = time.time_ns()
-        self.epoch = 0  # Counts rollbacks, for readers. decode.proto has the rule.
-        self.draft: Draft | None = None
+        # Rises with every change that readers cannot follow, which is all but a decode that works.
+        self.epoch = 0
+        self.may_have_readers = False
+        self.drafts: dict[int, Draft] = {}  # By layer: its last decode with `parents`.
         self.is_reader = False
         self.state: State = "open"
         self.loss = ""
@@ -140,16 +146,38 @@ class Tracked:
             self.revision += count
             return self.revision - count + 1
 
-    def cut(self, lengths: dict[int, int]) -> None:
-        """Rolls layers back. It counts even if none is longer, as the server's may be."""
+    def shorten(self, lengths: dict[int, int]) -> None:
+        """Cuts the longer layers. What is left of a draft stays one only if it has a branch."""
         for layer, length in lengths.items():
             self.lengths[layer] = min(self.lengths[layer], length)
-        if self.draft is not None and max(self.lengths) < self.draft.end:
-            self.draft = None
+            if (draft := self.drafts.get(layer)) and length < draft.end:
+                rest = Draft(draft.position, draft.parents[: max(length - draft.position, 0)])
+                self.drafts[layer] = rest
+                if rest.is_chain:
+                    del self.drafts[layer]
+
+    def cut(self, lengths: dict[int, int]) -> None:
+        """Rolls layers back. It counts even if none is longer, as the server's may be."""
+        self.shorten(lengths)
         if not self.is_reader:
             with self._revision_lock:
                 self.epoch += 1
                 self.revision += 1  # Ends any plan that has the old epoch.
+
+    def draft_ending(self, layer: int, length: int | None = None) -> Draft | None:
+        """The draft that the layer ends with, or its first `length` rows do."""
+        draft = self.drafts.get(layer)
+        end = self.lengths[layer] if length is None else length
+        return draft if draft is not None and draft.end == end else None
+
+    def require_no_tree(self, layer: int, length: int | None = None) -> None:
+        """A token that follows a draft tree would see every branch."""
+        if (draft := self.draft_ending(layer, length)) and not draft.is_chain:
+            remedy = "a new share" if self.is_reader else "keep or truncate"
+            raise InvalidRequest(
+                f"sequence {self.id!r} ends with a draft tree in layer {layer}, "
+                f"expected {remedy} first"
+            )
 
     def confirm(self, layers: list[int], length: int) -> None:
         for layer in layers:
