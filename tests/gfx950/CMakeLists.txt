@@ -18,7 +18,7 @@ mla_test(gfx950_test
   SOURCES code_object_test.cc fallback_test.cc hip_test.cc model_test.cc mutation_test.cc
           primitives_test.cc report_test.cc ../kernels/long_context.cc ../kernels/problem.cc
           interpreter/arithmetic.cc interpreter/interpreter.cc interpreter/listing.cc
-          "${stem}.notes"
+          interpreter/timing.cc "${stem}.notes"
   DEPS mla_kernels mla_reference nlohmann_json::nlohmann_json
   SLOW Compiled.*)
 target_compile_options(gfx950_test PRIVATE -ffp-contract=off)

@@ -87,11 +87,15 @@ class Interpreter::Wave {
   absl::StatusOr<model::Instruction> RunToBarrier() {
     for (stopped_ = false; !stopped_;) {
       current_ = next_++;
-      ++launch_.interpreter.executions[current_];
       const Line& line = lines_[current_];
       if (decoded().execute == nullptr) return Fault("the interpreter lacks this instruction");
       if (TouchesResultInFlight(line)) return Fault("a register is used before its wait");
+      const model::Counters* counters = launch_.counters;
+      const int64_t before = counters != nullptr ? counters->lds_cycles : 0;
       MLA_RETURN_IF_ERROR((this->*decoded().execute)(line));
+      if (counters == nullptr) continue;
+      launch_.interpreter.traces[index_].push_back(
+          {&line, static_cast<int>(counters->lds_cycles - before)});
     }
     return lanes_[0].instruction;
   }
@@ -409,8 +413,7 @@ class Interpreter::Wave {
   std::array<LaneState, kLanes> lanes_ = {};
 };
 
-Interpreter::Interpreter(Listing listing)
-    : executions(listing.lines.size()), listing_(std::move(listing)) {
+Interpreter::Interpreter(Listing listing) : listing_(std::move(listing)) {
   for (const Line& line : listing_.lines) decoded_.push_back(Wave::Decode(line));
 }
 
@@ -421,6 +424,7 @@ model::Options Interpreter::Drive(model::Options options) {
     Wave::Launch launch = {*this, memory, options.counters, model::Workgroup(options),
                            std::vector(first, first + info.argument_bytes)};
     launch.arguments.resize((info.argument_bytes + 15) / 16 * 16);  // As the compiler may assume.
+    traces.assign(info.threads / kLanes, {});
     std::vector<Wave> waves;
     waves.reserve(info.threads / kLanes);
     for (int index = 0; index < info.threads / kLanes; ++index) {

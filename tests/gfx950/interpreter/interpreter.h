@@ -16,6 +16,7 @@
 #include "kernels/hip/sim/options.h"
 #include "tests/gfx950/interpreter/arithmetic.h"
 #include "tests/gfx950/interpreter/listing.h"
+#include "tests/gfx950/interpreter/timing.h"
 
 namespace mla::gfx950::compiled {
 
@@ -30,8 +31,8 @@ class Interpreter {
   // The kernel's opcodes that would fault because the interpreter lacks them.
   std::set<std::string> UnknownOpcodes(const std::string& kernel) const;
 
-  // How often a wave has executed each of the listing's lines.
-  std::vector<int64_t> executions;
+  // What each wave of the latest workgroup executed, if the device has counters.
+  std::vector<Trace> traces;
 
  private:
   class Wave;
