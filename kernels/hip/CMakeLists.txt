@@ -5,16 +5,29 @@ if(NOT MLA_HIP)
   return()
 endif()
 
-find_program(MLA_GFX950_CLANG NAMES clang++-22 amdclang++ clang++
-             PATHS /opt/rocm/llvm/bin /opt/rocm/bin
-             DOC "A clang that targets gfx950: version 20 or later, or ROCm 7's")
-find_path(MLA_HIP_INCLUDE_DIR hip/hip_runtime_api.h PATHS /opt/rocm/include)
+include(Hip)
 if(NOT MLA_GFX950_CLANG OR NOT MLA_HIP_INCLUDE_DIR)
   message(FATAL_ERROR "The hip backend needs HIP's headers and a clang for gfx950: either ROCm 7, "
                       "or the packages libamdhip64-dev, hipcc, clang-22, lld-22 and llvm-22.")
 endif()
 set(Boost_USE_STATIC_LIBS ON)  # Only its two context switches, which are position-independent.
 find_package(Boost REQUIRED COMPONENTS context)
+
+# A wide kernel needs nearly all 512 registers. These options keep each quad of sums whole and in one
+# place, let matrix instructions use either half of the registers, and keep constants out of them.
+# None changes a result, but a compiler that lacks one may spill.
+set(register_options -fno-slp-vectorize)
+foreach(option amdgpu-codegenprepare-break-large-phis=0 amdgpu-mfma-vgpr-form disable-machine-licm
+               grow-region-complexity-budget=0
+               greedy-regclass-priority-trumps-globalness)
+  execute_process(COMMAND "${MLA_GFX950_CLANG}" -x c -fsyntax-only /dev/null -mllvm -${option}
+                  RESULT_VARIABLE refused OUTPUT_QUIET ERROR_QUIET)
+  if(refused)
+    message(WARNING "${MLA_GFX950_CLANG} lacks -${option}: the wide gfx950 kernels may be slow")
+  else()
+    list(APPEND register_options -mllvm -${option})
+  endif()
+endforeach()
 
 set(code_object "${PROJECT_BINARY_DIR}/mla_gfx950.hsaco")
 # clang writes no dependency file for a device-only build.
@@ -24,6 +37,7 @@ file(GLOB device_sources CONFIGURE_DEPENDS gfx950/*.h gfx950/*.hip ../args.h ../
 add_custom_command(
   OUTPUT "${code_object}"
   COMMAND "${MLA_GFX950_CLANG}" -x hip -std=c++20 -O3 -Wall -ffp-contract=off
+          ${register_options}
           --offload-arch=gfx950 --offload-device-only --no-gpu-bundle-output -nogpuinc -nogpulib
           -I "${PROJECT_SOURCE_DIR}"
           "${CMAKE_CURRENT_SOURCE_DIR}/gfx950/kernels.hip" -o "${code_object}"

@@ -50,12 +50,12 @@ TEST(CodeObjectFile, EachKernelFitsItsLaunchWithoutScratchOrSpills) {
 TEST(CodeObjectFile, AttentionUsesTheIntendedInstructions) {
   const compiled::Listing listing = ReadCodeObject();
   for (const Shape shape : kShapes) {
-    const char* scores = shape.mxfp4()         ? "v_mfma_scale_f32_16x16x128_f8f6f4"
-                         : shape.fp8_weights() ? "v_mfma_f32_16x16x128_f8f6f4"
-                                               : "v_mfma_f32_16x16x32_bf16";
-    const char* values =
-        shape.fp8_weights() ? "v_mfma_f32_16x16x32_fp8_fp8" : "v_mfma_f32_16x16x32_bf16";
-    const char* transpose = shape.bf16() ? "ds_read_b64_tr_b16" : "ds_read_b64_tr_b8";
+    const char* scores = shape.mxfp4()                         ? "v_mfma_scale_f32_16x16x128_f8f6f4"
+                         : AllowsRoundedQuery(shape.precision) ? "v_mfma_f32_16x16x128_f8f6f4"
+                                                               : "v_mfma_f32_16x16x32_bf16";
+    const char* values = shape.weight_type() == WeightType::kF16 ? "v_mfma_f32_16x16x32_f16"
+                                                                 : "v_mfma_f32_16x16x32_bf16";
+    const char* transpose = shape.fp8() ? "ds_read_b64_tr_b8" : "ds_read_b64_tr_b16";
     EXPECT_THAT(OpcodesOf(listing, NameOf(shape)),
                 ::testing::IsSupersetOf(
                     std::set<std::string>{scores, values, transpose, "global_load_lds_dwordx4"}))
@@ -64,9 +64,11 @@ TEST(CodeObjectFile, AttentionUsesTheIntendedInstructions) {
     const compiled::KernelCode& code = listing.kernels.at(NameOf(shape));
     for (size_t i = code.begin; i < code.end; ++i) {
       const compiled::Line& line = listing.lines[i];
+      // How a byte lands in LDS is not known.
+      EXPECT_THAT(line.opcode, ::testing::Not(::testing::ContainsRegex("_lds_.*(byte|short)")));
       if (!line.opcode.starts_with("v_mfma_scale")) continue;
       EXPECT_EQ(line.Modifier("cbsz"), kE2m1) << "line " << line.number;
-      EXPECT_EQ(line.Modifier("blgp"), shape.precision == Precision::kMxfp4 ? kE2m1 : kE4m3);
+      EXPECT_EQ(line.Modifier("blgp"), kE4m3);
     }
   }
 }
@@ -92,7 +94,7 @@ TEST_F(Compiled, ShortSplitsAndOddLayoutsAreRightToo) {
   for (const Shape shape : kShapes) {
     if (shape.precision != Precision::kDefault) continue;
     test::Problem problem = {.format = shape.rows.format,
-                             .heads = shape.panels == 1 ? 3 : 11,
+                             .heads = shape.narrow() ? 3 : shape.group_queries / 4 + 3,
                              .scale_padding = shape.mxfp4() ? 1 : 4};
     for (const int tiles : {0, 1, 2, 3}) {
       const int rows = std::max(tiles * shape.tile_rows() - 7, 0);
@@ -150,7 +152,7 @@ TEST_F(Compiled, RowsMayLieBeyondFourAndEightGibibytes) {
     const Buffer lse = AllocatePoisoned(*device, 4).value();
     ASSERT_EQ(device->Attend(device->stream(),
                              {.cache = {rows.get(), scales.get(), As<int32_t>(table), shape.rows},
-                              .plan = {{.worker_count = 1, .group_queries = shape.group_queries()},
+                              .plan = {{.worker_count = 1, .group_queries = shape.group_queries},
                                        As<Split>(splits)},
                               .query = As<uint16_t>(query),
                               .visible = As<int32_t>(visible),

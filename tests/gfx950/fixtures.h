@@ -34,7 +34,7 @@ inline const char* NameOf(Shape shape) { return InfoOf(KernelFor(shape)).name; }
 // Items of these lengths, unsplit, with the most queries that select the kernel.
 inline test::Problem ProblemFor(Shape shape, const std::vector<int>& lengths) {
   test::Problem problem = {.format = shape.rows.format,
-                           .heads = shape.group_queries(),
+                           .heads = shape.group_queries,
                            .softmax_scale = 1.0f / 24,
                            .precision = shape.precision,
                            .fixed_splits = 1};

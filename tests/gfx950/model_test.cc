@@ -104,6 +104,22 @@ TEST(Model, RejectsRacesWhicheverWaveRunsFirst) {
             "");
 }
 
+TEST(Model, AWaveMayLoadOverItsOwnReadsOnceItHasWaitedForThem) {
+  EXPECT_EQ(FaultOf([](uint8_t* m) {
+              LdsLoad<int>(OwnDword());
+              WaitForReads();
+              LoadToLds<4>(OwnPiece(), m);
+              WaitForLoads<0>();
+            }),
+            "");
+  EXPECT_THAT(FaultOf([](uint8_t* m) {
+                if (InFirstWave()) LdsLoad<int>(OtherWavesDword());
+                WaitForReads();
+                if (!InFirstWave()) LoadToLds<4>(OwnPiece(), m);
+              }),
+              HasSubstr("race with a read"));
+}
+
 TEST(Model, ALoadLandsOnlyAtItsWaitAndIsSharedOnlyByABarrier) {
   EXPECT_THAT(FaultOf([](uint8_t* m) {
                 LoadToLds<4>(OwnPiece(), m);
@@ -151,8 +167,8 @@ TEST(Model, CountsBankConflictsOfUnswizzledRows) {
   EXPECT_EQ(ConflictWays([](uint8_t*) { LdsLoad<uint32_t>(4 * Lane()); }), 1);
   EXPECT_EQ(ConflictWays([](uint8_t*) { LdsLoad<uint32_t>(0); }), 1);
   EXPECT_EQ(ConflictWays([](uint8_t*) { LdsLoad<uint32_t>(128 * Lane()); }), 32);
-  EXPECT_EQ(ConflictWays([](uint8_t*) { LdsLoad<Regs<4>>(576 * LaneRow() + 16 * Quarter()); }), 2);
-  EXPECT_EQ(ConflictWays([](uint8_t*) { LdsLoad<Regs<4>>(288 * LaneRow() + 16 * Quarter()); }), 1);
+  EXPECT_EQ(ConflictWays([](uint8_t*) { LdsLoad<Regs<4>>(576 * Place().r + 16 * Place().g); }), 2);
+  EXPECT_EQ(ConflictWays([](uint8_t*) { LdsLoad<Regs<4>>(288 * Place().r + 16 * Place().g); }), 1);
   EXPECT_EQ(ConflictWays(
                 [](uint8_t*) { LdsLoadTransposed<8>(576 * (Lane() / 2 % 16) + 8 * (Lane() % 2)); }),
             4);
@@ -160,7 +176,7 @@ TEST(Model, CountsBankConflictsOfUnswizzledRows) {
 
 TEST(Model, DecodesSixteenHeadsOverAThousandRowsWithinASecond) {
   for (const Shape shape : kShapes) {
-    if (shape.panels > 1 || shape.precision != Precision::kDefault) continue;
+    if (!shape.narrow() || shape.precision != Precision::kDefault) continue;
     const test::Problem problem = ProblemFor(shape, {1024});
     const std::clock_t start = std::clock();
     EXPECT_EQ(Attempt(*OpenModel(), problem), absl::OkStatus());

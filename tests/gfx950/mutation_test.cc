@@ -15,11 +15,12 @@ void ExpectEachSiteIsNeeded(std::set<std::string> model::Counters::* sites, size
   std::set<std::string> all;
   std::set<std::string> needed;
   for (const Kernel kernel :
-       {Kernel::mla_attend_bf16_16, Kernel::mla_attend_mxfp4_16, Kernel::mla_attend_fp8_64}) {
+       {Kernel::mla_attend_bf16_16, Kernel::mla_attend_mxfp4_16, Kernel::mla_attend_mxfp4_64}) {
     model::Counters counters;
     ASSERT_EQ(RunRing(ShapeOf(kernel), {.counters = &counters}), absl::OkStatus());
     for (const std::string& site : counters.*sites) {
       all.insert(site);
+      if (needed.contains(site)) continue;
       const absl::Status status = RunRing(ShapeOf(kernel), {{.removed_site = site}});
       if (MessageOf(status).find("race with") != std::string::npos) needed.insert(site);
     }
@@ -28,8 +29,12 @@ void ExpectEachSiteIsNeeded(std::set<std::string> model::Counters::* sites, size
   EXPECT_EQ(needed, all);
 }
 
-TEST(Mutation, RemovingAnyWaitIsARace) { ExpectEachSiteIsNeeded(&model::Counters::waits, 4); }
-TEST(Mutation, RemovingAnyBarrierIsARace) { ExpectEachSiteIsNeeded(&model::Counters::barriers, 5); }
+TEST(Mutation, RemovingAnyWaitIsARace) {
+  ExpectEachSiteIsNeeded(&model::Counters::waits, 2);
+  ExpectEachSiteIsNeeded(&model::Counters::read_waits, 1);
+}
+
+TEST(Mutation, RemovingAnyBarrierIsARace) { ExpectEachSiteIsNeeded(&model::Counters::barriers, 8); }
 
 TEST(Mutation, TheWrongFp8OrderOfKGivesAWrongAnswer) {
   const model::Options wrong = {{.fp8_k_order = true}};
@@ -47,8 +52,8 @@ TEST_F(Compiled, EachWaitIsNeededAndAllowsNoMoreLoads) {
     };
     model::Counters counters;
     ASSERT_EQ(fault({.counters = &counters}), "");
-    // The main loop's, and one for each tile that drains the ring. Any other is the compiler's.
-    EXPECT_EQ(counters.waits.size(), shape.stages());
+    // The main loop's, and the one that drains the ring. Any other is the compiler's.
+    EXPECT_EQ(counters.waits.size(), 2);
     for (const std::string& site : counters.waits) {
       EXPECT_THAT(fault({{.removed_site = site}}), HasSubstr("no wait has covered")) << site;
     }

@@ -1,5 +1,6 @@
 // Each wave primitive alone: the model, the compiled code and the card against recorded vectors,
 // and the last two against the model on random operands.
+#include <cmath>
 #include <cstring>
 #include <fstream>
 #include <iostream>
@@ -9,6 +10,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
 #include "kernels/base/status_macros.h"
+#include "kernels/hip/gfx950/wave.h"
 #include "kernels/rows/codec.h"
 #include "tests/gfx950/fixtures.h"
 
@@ -101,6 +103,10 @@ class RandomOperands {
       const uint32_t low = FloatToBf16(Small());
       return low | uint32_t{FloatToBf16(Small())} << 16;
     }
+    if (probe.primitive == Primitive::kMfmaF16) {
+      const float low = Small();
+      return PackF16(low, Small());
+    }
     if (probe.parameters[side] == kE2m1) return random_();
     return FourOf([&] { return FloatToFp8(Small()); });
   }
@@ -111,6 +117,7 @@ class RandomOperands {
     lane.b[0] = random_();
     switch (probe.primitive) {
       case kMfmaBf16:
+      case kMfmaF16:
       case kMfmaFp8:
       case kMfmaLong:
       case kMfmaScaled:
@@ -119,15 +126,22 @@ class RandomOperands {
         for (uint32_t& word : lane.c) word = BitsOf(Small());
         lane.scale_a = FourOf([&] { return 126 + random_() % 3; });
         lane.scale_b = FourOf([&] { return 126 + random_() % 3; });
+        // MXFP4 has no other way to say NaN.
+        if (random_() % 32 == 0) lane.scale_a |= kE8m0Nan;
         break;
       case kFp8ToFloats:
+      case kFp8ToF16:
       case kFp8ToBf16:  // No NaN, whose bits are not specified.
         lane.a[0] = FourOf([&] { return random_() % 127 + random_() % 2 * 128; });
         [[fallthrough]];
       case kFp4ToBf16:
-        lane.b[0] = BitsOf(Any(20));
+        lane.b[0] = BitsOf(probe.primitive == kFp8ToF16 ? 1.0f : Any(20));
+        break;
+      case kFp4ToF16:
+        lane.b[0] = BitsOf(Any(13));
         break;
       case kPackFp8:
+      case kPackF16:
       case kPackBf16:
       case kExp2:
         lane.a[0] = BitsOf(Signed(6));
@@ -144,10 +158,14 @@ class RandomOperands {
         lane.a[0] = random_() % (kProbeImageBytes / 8) * 8;
         break;
       case kLoadToLds:
+      case kLoadToLdsFromBase:
         lane.a[0] = random_() % kLanes * probe.parameters[0];
         break;
+      case kPickBytes:
+        lane.a[1] = random_();
+        lane.b[0] = FourOf([&] { return random_() % 2 == 0 ? kPickZero : random_() % 8; });
+        break;
       case kSwap:
-      case kSubtractHalves:
         break;
     }
   }
@@ -166,10 +184,18 @@ std::vector<Case> ModelledCases() {
   return cases;
 }
 
-// The first difference of each primitive that has one, by its name. `ulps` is the slack of the
-// approximate functions.
+// Sources differ on what rounding to fp8 does with the other half, and with an overflow. No kernel
+// depends on either, so a card may differ from the model there.
+uint32_t BitsThatKernelsNeed(const Probe& probe, const ProbeLane& lane, int word) {
+  if (probe.primitive != Primitive::kPackFp8) return UINT32_MAX;
+  if (std::abs(FloatOf(lane.a[0])) > kFp8Max || std::abs(FloatOf(lane.a[1])) > kFp8Max) return 0;
+  return word == 0 ? 0xffff : UINT32_MAX;
+}
+
+// The first difference of each primitive that has one, by its name. On a card, each side of an
+// approximate function is within 1 ulp of the true value.
 std::map<std::string, std::string> Differences(Gfx950Device& device, const std::vector<Case>& cases,
-                                               int ulps = 0) {
+                                               bool on_card = false) {
   std::map<std::string, std::string> differences;
   for (const Case& expected : cases) {
     const Probe& probe = kProbes[expected.probe];
@@ -182,9 +208,14 @@ std::map<std::string, std::string> Differences(Gfx950Device& device, const std::
                              probe.primitive == Primitive::kReciprocal;
     constexpr int kWords = kProbeResultWords;
     for (int i = 0; i < kLanes * kWords; ++i) {
-      const int64_t actual = data.results[i / kWords][i % kWords];
-      const int64_t right = expected.data.results[i / kWords][i % kWords];
-      if (std::abs(actual - right) <= (approximate ? ulps : 0)) continue;
+      const uint32_t needed =
+          on_card ? BitsThatKernelsNeed(probe, data.lanes[i / kWords], i % kWords) : UINT32_MAX;
+      const int64_t actual = data.results[i / kWords][i % kWords] & needed;
+      const int64_t right = expected.data.results[i / kWords][i % kWords] & needed;
+      if (std::abs(actual - right) <= (approximate && on_card ? 2 : 0)) continue;
+      // The bits of a NaN are not specified.
+      const bool nans = std::isnan(FloatOf(actual)) && std::isnan(FloatOf(right));
+      if (nans && probe.primitive == Primitive::kMfmaScaled) continue;
       differences.emplace(probe.name, absl::StrFormat("lane %d, dword %d is %08x, expected %08x",
                                                       i / kWords, i % kWords, actual, right));
       break;
@@ -229,9 +260,8 @@ TEST(Primitives, TheCardAgreesWithTheModel) {
     GTEST_SKIP() << card.status().message();
   }
   ASSERT_TRUE(card.ok()) << card.status();
-  auto differences = Differences(**card, RecordedCases());
-  // Each side is within 1 ulp of the true value.
-  differences.merge(Differences(**card, ModelledCases(), /*ulps=*/2));
+  auto differences = Differences(**card, RecordedCases(), /*on_card=*/true);
+  differences.merge(Differences(**card, ModelledCases(), /*on_card=*/true));
   for (const Probe& probe : kProbes) {
     const bool agrees = !differences.contains(probe.name);
     std::cout << absl::StrFormat("%-52s %s\n", probe.name,

@@ -29,7 +29,8 @@ class Accuracy : public DeviceTest {
   // A count of queries that fills each of the device's kernels, and on a GPU two groups too.
   std::vector<int> Widths() const {
     if (device_->info().capabilities.asynchronous) return {16, 32, 64, 128};
-    return GetParam().kernels == "plain" ? std::vector{16} : std::vector{16, 64};
+    if (GetParam().kernels == "plain") return {16};
+    return HasPrecisions() ? std::vector{16, 64, 128} : std::vector{16, 64};
   }
 
   // For long problems, which only a GPU can afford at every width.
@@ -46,9 +47,8 @@ class Accuracy : public DeviceTest {
       case KvFormat::kBf16:
         return {kDefault, kBf16};
       case KvFormat::kFp8:
-        return {kDefault, kFp8};
       case KvFormat::kMxfp4:
-        return {kDefault, kFp8, kMxfp4};
+        return {kDefault, kFp8};
     }
     return {};
   }

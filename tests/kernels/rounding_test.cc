@@ -53,7 +53,7 @@ TEST(Rounding, OfTheQueryAndOfTheRows) {
   }
 }
 
-// On the gfx950 kernels, which make full use of each precision.
+// On the gfx950 kernels, which round the query to fp8 for both.
 TEST(Rounding, OfTheCoarserPrecisions) {
   const absl::StatusOr<std::unique_ptr<Device>> device = OpenDevice({.backend = "gfx950-sim"});
   if (absl::IsUnavailable(device.status())) GTEST_SKIP() << device.status().message();
@@ -66,10 +66,10 @@ TEST(Rounding, OfTheCoarserPrecisions) {
     ASSERT_TRUE(actual.ok()) << actual.status();
     Report(what, scale, *actual, Expected(problem), documented);
   };
-  report("PRECISION_FP8", KvFormat::kFp8, Precision::kFp8, 1.0f / 24, 0.033);
+  report("PRECISION_FP8", KvFormat::kFp8, Precision::kFp8, 1.0f / 24, 0.027);
   report("PRECISION_FP8", KvFormat::kFp8, Precision::kFp8, 0.135234f, 0.050);
-  report("PRECISION_MXFP4", KvFormat::kMxfp4, Precision::kMxfp4, 1.0f / 24, 0.11);
-  report("PRECISION_MXFP4", KvFormat::kMxfp4, Precision::kMxfp4, 0.135234f, 0.20);
+  report("PRECISION_MXFP4", KvFormat::kMxfp4, Precision::kMxfp4, 1.0f / 24, 0.027);
+  report("PRECISION_MXFP4", KvFormat::kMxfp4, Precision::kMxfp4, 0.135234f, 0.049);
 }
 
 }  // namespace

@@ -1,20 +1,18 @@
-// Split-KV attention on the matrix cores: one persistent workgroup on each CU.
+// Split-KV attention on the matrix cores: one persistent workgroup of four waves on each CU.
 //
-// Rows go from memory straight into a ring of 36 KiB tiles that fills most of the LDS. Wave w loads
-// strip w of each tile. For each tile a wave scores its strips, agrees on the maximum with its
-// panel, writes its weights to LDS, and adds its columns of the whole tile to its accumulator. The
-// query takes up to 77 registers and the accumulator 16 to 64; a wave has 256.
+// Rows go from memory straight into a ring of tiles that fills most of the LDS. Each wave is then a
+// whole attention of its own, for 16 or 32 queries: it scores a step, weighs it, and adds all its
+// value columns. The weights never leave their lanes, so the waves meet only to share rows and to
+// end a split. A wide wave has 144 registers of queries and 256 of sums.
 //
-// With one panel a row is read once from memory and twice from LDS, and memory is the limit. With
-// four, the panels share the tile, and those that have no queries only keep the barriers.
+// With 16 queries the waves take different rows, and memory is the limit. With 128 they take the
+// same rows for different queries, and with 64 they do some of each.
 #pragma once
 
 #include "kernels/args.h"
-#include "kernels/hip/gfx950/results.h"
-#include "kernels/hip/gfx950/ring.h"
-#include "kernels/hip/gfx950/scores.h"
-#include "kernels/hip/gfx950/softmax.h"
-#include "kernels/hip/gfx950/values.h"
+#include "kernels/hip/gfx950/finish.h"
+#include "kernels/hip/gfx950/loader.h"
+#include "kernels/hip/gfx950/steps.h"
 
 namespace mla::gfx950 {
 
@@ -22,193 +20,141 @@ namespace mla::gfx950 {
 template <Shape kShape>
 class SplitWave {
  public:
-  MLA_DEVICE SplitWave(const AttendArgs& args, const Split& split, int wave)
+  // Every ordinary load is on its way before the first is waited for.
+  MLA_DEVICE SplitWave(const AttendArgs& args, const Split& split, uint32_t wave)
       : args_(args),
         split_(split),
-        wave_(wave),
-        panel_(kShape.panels == 1 ? 0 : wave / kShape.parts()),
-        part_(wave % kShape.parts()),
-        tiles_((split.row_end - split.row_begin + kShape.tile_rows() - 1) / kShape.tile_rows()),
-        index_(panel_ * kPanelQueries + LaneRow()),
-        // Lanes beyond the group's queries repeat the last one, and store nothing.
-        query_(split.query_begin + Lesser(index_, split.query_count - 1)),
-        scorer_(MakeScorer<kShape>(args.query + int64_t{query_} * kShape.rows.key_width, part_)),
+        role_{wave},
         loader_(args, split, wave),
-        buffer_(panel_),
-        accumulator_(part_) {}
+        first_entries_(FetchFirstEntries()),
+        attender_(args, split, role_) {}
 
-  // If `carried`, the result includes the earlier laps', which this wave left in the carry.
   MLA_DEVICE void Run(bool carried) {
-    const float factor = ScoreFactor(args_, query_);
-    const int visible = VisibleEnd(args_, split_, query_);
-    FillRing();
-    scorer_.Prepare(part_);
-    Softmax<kShape> softmax(panel_, part_, factor * scorer_.factor(), visible);
-
-    int tile = 0;
-    for (; tile + kAhead < tiles_; ++tile) {
-      WaitForLoads<(kAhead - 1) * kShape.strip_loads()>();  // This tile's strip has landed.
-      ConsumeTile<true>(tile, softmax);
-    }
-    for (; tile < tiles_; ++tile) {
-      // The same, with ever fewer tiles behind it.
-      const int behind = tiles_ - 1 - tile;
-      if (behind == 0) {
-        WaitForLoads<0>();
-      } else if (kAhead == 2 || behind == 1) {
-        WaitForLoads<kShape.strip_loads()>();
-      } else {
-        WaitForLoads<2 * kShape.strip_loads()>();
-      }
-      ConsumeTile<false>(tile, softmax);
-    }
-
-    const Mass earlier = carried ? Load<Mass>(PartialMass(args_, rows_, Carry(), part_)) : Mass{};
-    softmax.OfferTotals();
-    Barrier();  // Publishes the totals, and frees the ring for the next split.
-    const Normaliser normaliser = softmax.Finish();
-    Barrier();  // The next split may reuse the exchange.
-    if (index_ >= split_.query_count) return;
-    Result result = {.mass = normaliser.mass};
-    MLA_UNROLL
-    for (int i = 0; i < kQuads; ++i) result.quads[i] = normaliser.Apply(accumulator_.Quad(i));
-    if (carried) AddCarry(result, earlier);
-    StoreResult(result);
-  }
-
- private:
-  static constexpr int kAhead = kShape.stages() - 1;  // Tiles in flight.
-  static_assert(kAhead == 2 || kAhead == 3);
-  static_assert(kShape.lds_bytes() <= kLdsBytes, "rows this wide need fewer strips or stages");
-  static_assert(kShape.rows.value_width % (4 * kLanes) == 0,
-                "the reduce takes 256 value columns at a time, and has no code for a remainder");
-  static constexpr int kQuads = Accumulator<kShape>::kQuads;
-
-  // The lane's columns of its query's output.
-  struct Result {
-    Array<Floats<4>, kQuads> quads;
-    Mass mass;
-  };
-
-  MLA_DEVICE bool Loads() const {
-    return kShape.threads() == kShape.strips() * kLanes || wave_ < kShape.strips();
-  }
-  MLA_DEVICE bool Computes() const {
-    return kShape.panels == 1 || panel_ * kPanelQueries < split_.query_count;
-  }
-
-  MLA_DEVICE void FillRing() {
-    Array<int32_t, kAhead> entries = {};
-    if (Loads() && tiles_ > 0) {
-      MLA_UNROLL
-      for (int tile = 0; tile < kAhead; ++tile) entries[tile] = loader_.FetchEntry(tile);
-    }
+    KeepOrder();
+    loader_.Prepare();
     SettleOrdinaryLoads();
     MLA_UNROLL
     for (int tile = 0; tile < kAhead; ++tile) {
-      if (Loads() && tile < tiles_) loader_.Start(tile * kShape.stage_bytes(), tile, entries[tile]);
+      const int row = split_.row_begin + tile * kShape.tile_rows();
+      loader_.Start(tile * kShape.stage_bytes(), loader_.AimAt(row, first_entries_[tile]));
     }
+    aim_ = loader_.AimAt(split_.row_begin + kAhead * kShape.tile_rows(), first_entries_[kAhead]);
+    attender_.Prepare(args_);
+
+    const Place place;
+    const Reader reader = MakeValueReader<kShape>(role_.wave);
+    for (int row = split_.row_begin; row < split_.row_end; row += kShape.tile_rows()) {
+      AttendTile(row, place, reader);
+      stage_ = NextStage(stage_);
+      free_stage_ = NextStage(free_stage_);
+    }
+    Finisher<kShape>(args_, split_, role_, carried).Run(attender_.sums(), attender_.Normalisers());
   }
 
-  template <bool kRefill>
-  MLA_DEVICE void ConsumeTile(int tile, Softmax<kShape>& softmax) {
-    // With one panel a wave scores the strip that it loaded, so its own wait is enough.
-    if constexpr (kShape.panels > 1) Barrier();
-    const int32_t entry = kRefill && Loads() ? loader_.EntryIn(stage_) : 0;
-    if (Computes()) ScoreTile(tile, softmax);
-    // Publishes the maxima and the strips. Every wave has also finished the last tile, which frees
-    // its stage, the weights and the exponents.
-    Barrier();
-    if (kRefill && Loads()) loader_.Start(free_stage_, tile + kAhead, entry);
-    if (kShape.mxfp4() && Loads()) TabulateExponents<kShape>(stage_, wave_);
-    if (Computes()) accumulator_.Rescale(softmax.Weigh(buffer_));
-    Barrier();  // Publishes the weights and the exponents, and frees the exchange.
-    if (Computes()) accumulator_.AddTile(stage_, buffer_);
-    free_stage_ = stage_;
-    stage_ = stage_ == kAhead * kShape.stage_bytes() ? 0 : stage_ + kShape.stage_bytes();
+ private:
+  using Reader = typename Attender<kShape>::Reader;
+  using Entries = typename Loader<kShape>::Entries;
+  static constexpr int kAhead = kShape.tiles_ahead();
+  static_assert(kShape.lds_bytes() <= kLdsBytes, "rows this wide need fewer steps or stages");
+  static_assert(kShape.rows.value_width % (4 * kLanes) == 0,
+                "the reduce takes 256 value columns at a time, and has no code for a remainder");
+
+  static MLA_DEVICE int NextStage(int stage) {
+    return stage == (kShape.stages() - 1) * kShape.stage_bytes() ? 0 : stage + kShape.stage_bytes();
   }
 
-  MLA_DEVICE void ScoreTile(int tile, Softmax<kShape>& softmax) const {
+  MLA_DEVICE Array<Entries, kAhead + 1> FetchFirstEntries() const {
+    Array<Entries, kAhead + 1> entries = {};
+    if (split_.row_begin == split_.row_end) return entries;
     MLA_UNROLL
-    for (int i = 0; i < kShape.part_strips(); ++i) {
-      const int strip = part_ * kShape.part_strips() + i;
-      const LdsAddress address(stage_ + (strip - i) * kShape.strip_bytes(),
-                               i * kShape.strip_bytes());
-      softmax.SetScores(i, scorer_.Score(address), address,
-                        split_.row_begin + tile * kShape.tile_rows() + strip * kStripRows);
+    for (int tile = 0; tile <= kAhead; ++tile) {
+      entries[tile] = loader_.FetchEntries(split_.row_begin + tile * kShape.tile_rows());
     }
-    softmax.OfferMaximum();
+    return entries;
   }
 
-  MLA_DEVICE int Carry() const { return FirstCarry(args_.plan, WorkgroupIndex()) + index_; }
-
-  MLA_DEVICE void AddCarry(Result& result, Mass earlier) const {
-    const float largest = Max(result.mass.largest, earlier.largest);
-    const float own = result.mass.TotalAt(largest);
-    const float other = earlier.TotalAt(largest);
-    result.mass = {largest, own + other};
-    const float inverse = own + other == 0 ? 0 : Reciprocal(own + other);
-    const float* from = PartialOutput(args_, rows_, Carry()) + accumulator_.FirstColumn();
-    MLA_UNROLL
-    for (int i = 0; i < kQuads; ++i) {
-      const auto carry = Load<Floats<4>>(from + accumulator_.QuadOffset(i));
-      MLA_UNROLL
-      for (int j = 0; j < 4; ++j) {
-        result.quads[i][j] = result.quads[i][j] * (own * inverse) + carry[j] * (other * inverse);
-      }
-    }
-  }
-
-  MLA_DEVICE void StoreResult(const Result& result) const {
-    if (split_.partial != kUnsplit) {
-      const int partial = split_.partial + index_;
-      if (Quarter() == 0) Store(PartialMass(args_, rows_, partial, part_), result.mass);
-      return StoreQuads(PartialOutput(args_, rows_, partial), result);
-    }
-    if (part_ == 0 && Quarter() == 0) StoreLse(args_, query_, result.mass);
-    switch (args_.output_type) {
-      case OutputType::kBf16:
-        return StoreQuads(FinalOutput<uint16_t>(args_, rows_, query_), result);
-      case OutputType::kF32:
-        return StoreQuads(FinalOutput<float>(args_, rows_, query_), result);
-    }
-  }
-
-  template <typename Element>
-  MLA_DEVICE void StoreQuads(Element* columns, const Result& result) const {
-    Element* to = columns + accumulator_.FirstColumn();
-    MLA_UNROLL
-    for (int i = 0; i < kQuads; ++i) {
-      if constexpr (sizeof(Element) == sizeof(float)) {
-        Store(to + accumulator_.QuadOffset(i), result.quads[i]);
+  // Also fills the free stage. That goes where it hides the latency of reads from LDS; but with
+  // only two stages it goes first, or memory would stand idle after each wait.
+  MLA_DEVICE void AttendTile(int row, Place place, Reader reader) {
+    constexpr bool kRefillsFirst = kShape.stages() == 2;
+    const auto refill = [&]() MLA_INLINE_LAMBDA { loader_.Start(free_stage_, aim_); };
+    if constexpr (kRefillsFirst) {
+      // Either frees the last tile's stage.
+      if constexpr (kShape.shares_rows()) {
+        Barrier();
       } else {
-        Store(to + accumulator_.QuadOffset(i), FloatsToBf16(result.quads[i]));
+        WaitForReads();
       }
+      refill();
+    }
+    // The wave's strips of this tile have landed. Near the end, fewer tiles are behind them.
+    WaitForLoads<(kRefillsFirst ? kAhead : kAhead - 1) * kShape.wave_loads()>();
+    if (Seldom(row + kAhead * kShape.tile_rows() >= split_.row_end)) WaitForLoads<0>();
+
+    if constexpr (kShape.shares_room()) {
+      const auto strip = reader.Fetch(stage_, place, refill);
+      AttendSteps(row, place, reader, [&](auto keys) MLA_INLINE_LAMBDA {
+        // A wait can leave only 15 accesses to LDS in flight, so the keys' comes among the stores.
+        reader.Widen(strip,
+                     [&]() MLA_INLINE_LAMBDA { Touch(keys[sizeof(keys) / sizeof(keys[0]) - 1]); });
+      });
+    } else {
+      AttendSteps(row, place, reader, [&](auto /*keys*/) MLA_INLINE_LAMBDA {
+        if constexpr (!kRefillsFirst) refill();
+      });
+    }
+  }
+
+  // The wave's steps of the tile. Calls `meanwhile` while the first keys are on their way.
+  MLA_DEVICE void AttendSteps(int row, Place place, Reader reader, auto meanwhile) {
+    // Publishes the tile. Every wave has then also finished the last one.
+    if constexpr (kShape.shares_rows()) Barrier();
+    const Entries entries = loader_.EntriesIn(stage_);
+    const auto aim = [&]() MLA_INLINE_LAMBDA {
+      aim_ = loader_.AimAt(row + (kAhead + 1) * kShape.tile_rows(), entries);
+    };
+    const auto await_values = []() MLA_INLINE_LAMBDA {
+      if constexpr (kShape.shares_room()) Barrier();  // Publishes the room.
+    };
+    Step<kShape> step(stage_, role_.member(), place);
+    auto keys = attender_.Begin(step, reader);
+    meanwhile(keys);
+    if (!role_.computes()) return aim();
+    MLA_ROLLED
+    for (;;) {
+      attender_.Attend(step, row + step.index() * kStepRows, keys, reader, await_values, aim);
+      const int next = step.index() + kShape.members();
+      if (kShape.members() == kShape.steps() || next == kShape.steps()) return;
+      if (row + next * kStepRows >= split_.row_end) return;
+      step = Step<kShape>(stage_, next, place);
+      keys = attender_.Begin(step, reader);
     }
   }
 
   const AttendArgs& args_;
   const Split& split_;
-  const RowShape rows_ = ShapeOfRows<kShape.rows>();
-  int wave_;
-  int panel_;
-  int part_;
-  int tiles_;
-  int index_;  // Of the lane's query in the group.
-  int query_;
-  decltype(MakeScorer<kShape>(nullptr, 0)) scorer_;
-  StripLoader<kShape> loader_;
-  WeightBuffer<kShape> buffer_;
-  Accumulator<kShape> accumulator_;
-  int stage_ = 0;  // The LDS address of the current tile.
+  const Role<kShape> role_;
+  Loader<kShape> loader_;
+  const Array<Entries, kAhead + 1> first_entries_;
+  Attender<kShape> attender_;
+  typename Loader<kShape>::Aim aim_;  // For the tile that the free stage gets.
+  int stage_ = 0;                     // The LDS address of the current tile.
   int free_stage_ = kAhead * kShape.stage_bytes();
 };
+
+// Workgroup i runs on XCD i % 8, and each XCD has its own L2. Neighbouring workers often read the
+// same rows, so each XCD gets a run of them.
+MLA_DEVICE int WorkerIndex(int workers) {
+  constexpr int kXcds = 8;
+  const int xcd = WorkgroupIndex() % kXcds;
+  return xcd * (workers / kXcds) + Lesser(xcd, workers % kXcds) + WorkgroupIndex() / kXcds;
+}
 
 template <Shape kShape>
 MLA_DEVICE void Attend(const AttendArgs& args) {
   int rows_done = 0;  // Of the current split.
-  for (int next = WorkgroupIndex(); next != kNoSplit;) {
-    const int wave = Uniform(Opaque(ThreadIndex()) >> 6 & 7);
+  for (int next = WorkerIndex(args.plan.worker_count); next != kNoSplit;) {
+    const int wave = Uniform(Opaque(ThreadIndex()) >> 6 & (kWaves - 1));
     Split lap = LoadUniform(args.plan.splits + next);
     lap.row_begin += rows_done;
     const bool carried = rows_done > 0;

@@ -9,20 +9,24 @@
 #include "kernels/hip/gfx950/shape.h"
 #include "kernels/portable/catalog.h"
 
-// X(name, rows, precision, panels). Each takes AttendArgs.
-#define MLA_GFX950_ATTENTION_KERNELS(X)                     \
-  X(mla_attend_bf16_16, kBf16Rows, kDefault, 1)             \
-  X(mla_attend_bf16_64, kBf16Rows, kDefault, kWidePanels)   \
-  X(mla_attend_fp8_16, kFp8Rows, kDefault, 1)               \
-  X(mla_attend_fp8_64, kFp8Rows, kDefault, kWidePanels)     \
-  X(mla_attend_fp8_q8_16, kFp8Rows, kFp8, 1)                \
-  X(mla_attend_fp8_q8_64, kFp8Rows, kFp8, kWidePanels)      \
-  X(mla_attend_mxfp4_16, kMxfp4Rows, kDefault, 1)           \
-  X(mla_attend_mxfp4_64, kMxfp4Rows, kDefault, kWidePanels) \
-  X(mla_attend_mxfp4_q8_16, kMxfp4Rows, kFp8, 1)            \
-  X(mla_attend_mxfp4_q8_64, kMxfp4Rows, kFp8, kWidePanels)  \
-  X(mla_attend_mxfp4_q4_16, kMxfp4Rows, kMxfp4, 1)          \
-  X(mla_attend_mxfp4_q4_64, kMxfp4Rows, kMxfp4, kWidePanels)
+// X(name, rows, precision, group's queries). Each takes AttendArgs.
+#define MLA_GFX950_ATTENTION_KERNELS(X)              \
+  X(mla_attend_bf16_16, kBf16Rows, kDefault, 16)     \
+  X(mla_attend_bf16_64, kBf16Rows, kDefault, 64)     \
+  X(mla_attend_bf16_128, kBf16Rows, kDefault, 128)   \
+  X(mla_attend_bf16_w1_64, kBf16Rows, kBf16, 64)     \
+  X(mla_attend_bf16_w1_128, kBf16Rows, kBf16, 128)   \
+  X(mla_attend_fp8_16, kFp8Rows, kDefault, 16)       \
+  X(mla_attend_fp8_64, kFp8Rows, kDefault, 64)       \
+  X(mla_attend_fp8_128, kFp8Rows, kDefault, 128)     \
+  X(mla_attend_fp8_q8_64, kFp8Rows, kFp8, 64)        \
+  X(mla_attend_fp8_q8_128, kFp8Rows, kFp8, 128)      \
+  X(mla_attend_mxfp4_16, kMxfp4Rows, kDefault, 16)   \
+  X(mla_attend_mxfp4_64, kMxfp4Rows, kDefault, 64)   \
+  X(mla_attend_mxfp4_128, kMxfp4Rows, kDefault, 128) \
+  X(mla_attend_mxfp4_q8_16, kMxfp4Rows, kFp8, 16)    \
+  X(mla_attend_mxfp4_q8_64, kMxfp4Rows, kFp8, 64)    \
+  X(mla_attend_mxfp4_q8_128, kMxfp4Rows, kFp8, 128)
 
 // X(name, function, argument struct, threads, LDS bytes)
 #define MLA_GFX950_OTHER_KERNELS(X)                                        \
@@ -52,7 +56,7 @@ enum class Kernel {
 
 // The attention kernels come first in kKernels, in this order.
 inline constexpr Shape kShapes[] = {
-#define MLA_SHAPE(name, rows, precision, panels) {rows, Precision::precision, panels},
+#define MLA_SHAPE(name, rows, precision, queries) {rows, Precision::precision, queries},
     MLA_GFX950_ATTENTION_KERNELS(MLA_SHAPE)
 #undef MLA_SHAPE
 };
@@ -69,8 +73,9 @@ constexpr bool EveryLayoutIsListed() {
   bool listed = true;
   for (const RowLayout& rows : kRowLayouts) {
     for (const Precision precision : kPrecisions) {
-      listed = listed && IsListed(ShapeFor(rows, precision, kPanelQueries)) &&
-               IsListed(ShapeFor(rows, precision, kPanelQueries + 1));
+      for (int queries = 1; queries <= kMaxHeads; queries *= 2) {
+        listed = listed && IsListed(ShapeFor(rows, precision, queries));
+      }
     }
   }
   return listed;
@@ -93,7 +98,7 @@ struct KernelInfo {
 
 inline constexpr KernelInfo kKernels[] = {
 #define MLA_ATTENTION_INFO(name, ...) \
-  {#name, sizeof(AttendArgs), ShapeOf(Kernel::name).threads(), ShapeOf(Kernel::name).lds_bytes()},
+  {#name, sizeof(AttendArgs), kWaves * kLanes, ShapeOf(Kernel::name).lds_bytes()},
 #define MLA_OTHER_INFO(name, function, Args, threads, lds_bytes) \
   {#name, sizeof(Args), threads, lds_bytes},
     MLA_GFX950_ATTENTION_KERNELS(MLA_ATTENTION_INFO) MLA_GFX950_OTHER_KERNELS(MLA_OTHER_INFO)

@@ -14,22 +14,28 @@ inline constexpr double kMemoryBytesPerNs = 7000;  // AMD's figure for streaming
 // What one CU can draw when the others are idle: the ring's 72 KiB for each microsecond of latency.
 inline constexpr double kCuBytesPerNs = 72;
 
+// Roughly the report's SIMD-cycles for a row.
+constexpr double RowCycles(Shape shape) {
+  if (shape.narrow()) return shape.bf16() ? 175 : 100;
+  const int for_64 = (shape.bf16() ? 285 : 225) - (shape.precision == Precision::kDefault ? 0 : 50);
+  return for_64 * shape.group_queries / 64.0;
+}
+
 inline KernelModel TunedModel(Shape shape, int compute_units) {
-  // The report's matrix and vector cycles for a row and a panel, as if they never overlapped.
-  const double row_cycles = shape.precision == Precision::kDefault ? 130 : 90;
-  const int simds = std::min(shape.threads() / kLanes, 4);
-  const double compute_ns = row_cycles * shape.tile_rows() * shape.panels / simds / kCyclesPerNs;
+  const double compute_ns = RowCycles(shape) * shape.tile_rows() / kWaves / kCyclesPerNs;
   const int tile_bytes = shape.tile_rows() * shape.rows.row_bytes();
-  const int partial_bytes = shape.group_queries() * shape.rows.value_width * 4;
+  const int partial_bytes = shape.group_queries * shape.rows.value_width * 4;
   return {
       .workers = compute_units,
       .tile_rows = shape.tile_rows(),
-      .group_queries = shape.group_queries(),
+      .group_queries = shape.group_queries,
       .tile_ns = static_cast<int32_t>(std::max(compute_ns, tile_bytes / kCuBytesPerNs)),
       .memory_tile_ns = static_cast<float>(tile_bytes / kMemoryBytesPerNs),
-      .split_ns = 3000,  // Three loads, each of which needs the one before.
+      // Three loads, each of which needs the one before, and the report's cycles around the loop.
+      .split_ns = shape.narrow() ? 5000 : 7000,
       .merge_ns = 3000,
       .partial_ns = static_cast<float>(2 * partial_bytes / kMemoryBytesPerNs),
+      .invariant_rows = shape.narrow() ? 512 : 2048,
   };
 }
 

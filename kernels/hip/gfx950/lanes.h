@@ -12,6 +12,16 @@ inline constexpr float kMinusInfinity = -FloatOf(kInfinityBits);
 // A running maximum starts here and not at minus infinity, so that differences are never NaN.
 inline constexpr float kLowest = -0x1.fffffep127f;
 
+template <typename T>
+constexpr T Lesser(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <typename T>
+constexpr T Greater(T a, T b) {
+  return a > b ? a : b;
+}
+
 template <int kValue>
 struct Constant {
   static constexpr int value = kValue;
@@ -26,43 +36,68 @@ MLA_DEVICE void Repeat(Body body) {
   }
 }
 
-// Calls use(i, read(i)) for i in [0, kCount), with the reads kDepth ahead. Left alone, the compiler
-// puts each LDS read just before its use, and a SIMD has too few waves to hide that wait.
-template <int kCount, int kDepth, typename Read, typename Use>
-MLA_DEVICE void Pipeline(Read read, Use use) {
-  Array<decltype(read(0)), kCount> items;
+// A *pipeline* calls use(i, widen(i, read(i))) for i in [0, kCount), with the reads kDepth ahead
+// and the widening kLead. Left alone, the compiler puts each just before its use, and a SIMD has no
+// other wave to hide that wait. It is started apart, so that other work can go between.
+template <int kDepth, typename Read>
+MLA_DEVICE auto StartPipeline(Read read) {
+  Array<decltype(read(0)), kDepth> first;
   MLA_UNROLL
-  for (int i = 0; i < kCount + kDepth; ++i) {
-    if (i < kCount) items[i] = read(i);
-    if (i < kDepth) continue;
-    KeepOrder();
-    use(i - kDepth, items[i - kDepth]);
+  for (int i = 0; i < kDepth; ++i) first[i] = read(i);
+  KeepOrder();
+  return first;
+}
+
+template <int kCount, int kLead, typename Item, int kDepth, typename Read, typename Widen,
+          typename Use>
+MLA_DEVICE void RunPipeline(Array<Item, kDepth> first, Read read, Widen widen, Use use) {
+  Array<Item, kCount> items;
+  Array<decltype(widen(0, first[0])), kCount> operands;
+  MLA_UNROLL
+  for (int i = 0; i < kDepth; ++i) items[i] = first[i];
+  MLA_UNROLL
+  for (int i = 0; i < kLead; ++i) operands[i] = widen(i, items[i]);
+  KeepOrder();
+  MLA_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    if (i + kDepth < kCount) items[i + kDepth] = read(i + kDepth);
+    if (i + kLead < kCount) operands[i + kLead] = widen(i + kLead, items[i + kLead]);
+    use(i, operands[i]);
   }
 }
 
-template <typename T>
-constexpr T Lesser(T a, T b) {
-  return a < b ? a : b;
-}
-
-template <typename T>
-constexpr T Greater(T a, T b) {
-  return a > b ? a : b;
+// Deals kCount tasks evenly to kTurns turns, and calls task(i) for those of `turn`.
+template <int kCount, int kTurns, typename Task>
+MLA_DEVICE void Share(int turn, Task task) {
+  MLA_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    if ((2 * i + 1) * kTurns / Greater(2 * kCount, 1) == turn) task(i);
+  }
 }
 
 MLA_DEVICE int Lane() { return ThreadIndex() & (kLanes - 1); }
-MLA_DEVICE int LaneRow() { return ThreadIndex() & 15; }
-MLA_DEVICE int Quarter() { return Lane() >> 4; }
 
-template <int kCount>
-MLA_DEVICE Regs<2 * kCount> Join(Regs<kCount> low, Regs<kCount> high) {
-  return __builtin_bit_cast(Regs<2 * kCount>, (Array<Regs<kCount>, 2>{low, high}));
+// The lane's place in a matrix instruction. What derives from one is computed no sooner than it was
+// made, so each part of a kernel makes its own, and holds no register during the others.
+struct Place {
+  MLA_DEVICE Place() : lane(Opaque(ThreadIndex()) & (kLanes - 1)), r(lane & 15), g(lane >> 4) {}
+
+  int lane;
+  int r;
+  int g;
+};
+
+template <typename T, int kCount>
+MLA_DEVICE Array<T, 2 * kCount> Join(Array<T, kCount> low, Array<T, kCount> high) {
+  using Both = Array<T, 2 * kCount>;
+  return __builtin_bit_cast(Both, (Array<Array<T, kCount>, 2>{low, high}));
 }
 
-// The low (0) or high (1) half of `regs`.
-template <int kCount>
-MLA_DEVICE Regs<kCount / 2> Half(Regs<kCount> regs, int half) {
-  return __builtin_bit_cast(Array<Regs<kCount / 2>, 2>, regs)[half];
+// The low (0) or high (1) half of `items`.
+template <typename T, int kCount>
+MLA_DEVICE Array<T, kCount / 2> Half(Array<T, kCount> items, int half) {
+  using Halves = Array<Array<T, kCount / 2>, 2>;
+  return __builtin_bit_cast(Halves, items)[half];
 }
 
 template <int kCount>
@@ -76,14 +111,27 @@ MLA_DEVICE Floats<2 * kCount> Bf16ToFloats(Regs<kCount> pairs) {
   return values;
 }
 
+MLA_DEVICE Quad ToQuad(Floats<4> values) { return __builtin_bit_cast(Quad, values); }
+MLA_DEVICE Floats<4> ToFloats(Quad values) { return __builtin_bit_cast(Floats<4>, values); }
+
 MLA_DEVICE uint32_t FloatsToFp8(Floats<4> values) {
-  return PackFp8<true>(values[2], values[3], PackFp8<false>(values[0], values[1], 0));
+  return PackFp8<true>(values[2], values[3],
+                       PackFp8<false>(values[0], values[1], BitsOf(values[0])));
 }
 
 MLA_DEVICE Regs<2> FloatsToBf16(Floats<4> values) {
   return {PackBf16(values[0], values[1]), PackBf16(values[2], values[3])};
 }
 
+MLA_DEVICE uint32_t Reversed(uint32_t bits) {
+  bits = __builtin_bswap32(bits);
+  bits = (bits & 0x0f0f0f0f) << 4 | (bits >> 4 & 0x0f0f0f0f);
+  bits = (bits & 0x33333333) << 2 | (bits >> 2 & 0x33333333);
+  return (bits & 0x55555555) << 1 | (bits >> 1 & 0x55555555);
+}
+
+MLA_DEVICE bool Seldom(bool value) { return __builtin_expect(value, false); }
+MLA_DEVICE float Fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 MLA_DEVICE float Abs(float value) { return __builtin_fabsf(value); }
 
 // The value of the lane whose index differs by the bits of `mask`.

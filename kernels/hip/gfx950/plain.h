@@ -37,20 +37,22 @@ MLA_DEVICE void AttendQueryPlainly(const AttendArgs& args, const Split& split, i
   const int query = split.query_begin + index;
   const auto own = LoadColumns<DType::kBf16, kKeys>(
       reinterpret_cast<const uint8_t*>(args.query + int64_t{query} * shape.key_width), nullptr);
-  const float factor = ScoreFactor(args, query);
-  const int end = VisibleEnd(args, split, query);
+  const float factor = ScoreFactor(args, QueryScale(args, query));
+  const Mask mask(args, query);
+  const int end = Lesser(split.row_end, mask.end());
 
   Mixture<kValues> carry;
   for (int row = split.row_begin; row < end;) {
     Mixture<kValues> lap;
     for (const int lap_end = Lesser(end, row + kLapRows); row < lap_end; ++row) {
+      if ((mask.Shown(row, end) & 1) == 0) continue;
       const CachedRow cached = FindRow(args.cache, split.map, row);
       const auto values = LoadColumns<kType, kKeys>(cached.data, cached.scales);
       float dot = 0;
       MLA_UNROLL
       for (int i = 0; i < kKeys; ++i) dot += own[i] * values[i];
       MLA_UNROLL
-      for (int mask = 1; mask < kLanes; mask *= 2) dot += FromPartner(dot, mask);
+      for (int bit = 1; bit < kLanes; bit *= 2) dot += FromPartner(dot, bit);
       Mixture<kValues> term = {dot * factor, 1};
       MLA_UNROLL
       for (int i = 0; i < kValues; ++i) term.sums[i] = values[i];

@@ -43,6 +43,8 @@ MLA_DEVICE auto ProbeResult(const ProbeData* data) {
 
   if constexpr (kIs == kMfmaBf16) {
     return MfmaBf16(Half(a, 0), Half(b, 0), c);
+  } else if constexpr (kIs == kMfmaF16) {
+    return MfmaF16(Half(a, 0), Half(b, 0), c);
   } else if constexpr (kIs == kMfmaFp8) {
     return MfmaFp8({a[0], a[1]}, {b[0], b[1]}, c);
   } else if constexpr (kIs == kMfmaLong) {
@@ -56,17 +58,23 @@ MLA_DEVICE auto ProbeResult(const ProbeData* data) {
     return Shuffle(b[0], a[0]);
   } else if constexpr (kIs == kFp4ToBf16) {
     return Fp4ToBf16(a[0], FloatOf(b[0]));
+  } else if constexpr (kIs == kFp4ToF16) {
+    return Fp4ToF16(a[0], FloatOf(b[0]));
   } else if constexpr (kIs == kFp8ToFloats) {
     return Fp8ToFloats(a[0], FloatOf(b[0]));
   } else if constexpr (kIs == kFp8ToBf16) {
     return Fp8ToBf16(a[0], FloatOf(b[0]));
+  } else if constexpr (kIs == kFp8ToF16) {
+    return Fp8ToF16(a[0], FloatOf(b[0]));
+  } else if constexpr (kIs == kPackF16) {
+    return PackF16(FloatOf(a[0]), FloatOf(a[1]));
   } else if constexpr (kIs == kPackFp8) {
     return Regs<2>{PackFp8<false>(FloatOf(a[0]), FloatOf(a[1]), b[0]),
                    PackFp8<true>(FloatOf(a[0]), FloatOf(a[1]), b[0])};
   } else if constexpr (kIs == kPackBf16) {
     return PackBf16(FloatOf(a[0]), FloatOf(a[1]));
-  } else if constexpr (kIs == kSubtractHalves) {
-    return SubtractHalves(a[0], b[0]);
+  } else if constexpr (kIs == kPickBytes) {
+    return PickBytes(a[0], a[1], b[0]);
   } else if constexpr (kIs == kExp2) {
     return Exp2(FloatOf(a[0]));
   } else if constexpr (kIs == kLog2) {
@@ -79,6 +87,10 @@ MLA_DEVICE auto ProbeResult(const ProbeData* data) {
     }
     Barrier();
     return LdsLoadTransposed<kFirst>(kProbeImage + a[0]);
+  } else if constexpr (kIs == kLoadToLdsFromBase) {
+    return ProbeLoad([&](int lds) MLA_INLINE_LAMBDA {
+      LoadToLds<kFirst, kSecond, Reuse::kNever>(lds, MakeBase(data->image), a[0]);
+    });
   } else {
     static_assert(kIs == kLoadToLds);
     return ProbeLoad([&](int lds) MLA_INLINE_LAMBDA {

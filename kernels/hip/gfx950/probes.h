@@ -14,22 +14,27 @@ inline constexpr int kE2m1 = 4;
 
 enum class Primitive {
   kMfmaBf16,
+  kMfmaF16,
   kMfmaFp8,
   kMfmaLong,    // Parameters: format of A, format of B.
   kMfmaScaled,  // Likewise.
   kSwap,        // Distance.
   kShuffle,
   kFp4ToBf16,
+  kFp4ToF16,
   kFp8ToFloats,
   kFp8ToBf16,
+  kFp8ToF16,
   kPackFp8,
+  kPackF16,
   kPackBf16,
-  kSubtractHalves,
+  kPickBytes,
   kExp2,
   kLog2,
   kReciprocal,
   kLdsLoadTransposed,  // Bits of an element.
   kLoadToLds,          // Bytes a lane, lanes.
+  kLoadToLdsFromBase,  // Likewise.
 };
 
 struct Probe {
@@ -41,19 +46,22 @@ struct Probe {
 // Every primitive that the kernels use.
 inline constexpr Probe kProbes[] = {
     {"v_mfma_f32_16x16x32_bf16", Primitive::kMfmaBf16},
+    {"v_mfma_f32_16x16x32_f16", Primitive::kMfmaF16},
     {"v_mfma_f32_16x16x32_fp8_fp8", Primitive::kMfmaFp8},
     {"v_mfma_f32_16x16x128_f8f6f4 fmt_a=0 fmt_b=0", Primitive::kMfmaLong, {0, 0}},
     {"v_mfma_scale_f32_16x16x128_f8f6f4 fmt_a=4 fmt_b=0", Primitive::kMfmaScaled, {4, 0}},
-    {"v_mfma_scale_f32_16x16x128_f8f6f4 fmt_a=4 fmt_b=4", Primitive::kMfmaScaled, {4, 4}},
     {"v_permlane16_swap_b32", Primitive::kSwap, {16}},
     {"v_permlane32_swap_b32", Primitive::kSwap, {32}},
     {"ds_bpermute_b32", Primitive::kShuffle},
     {"v_cvt_scalef32_pk_bf16_fp4", Primitive::kFp4ToBf16},
+    {"v_cvt_scalef32_pk_f16_fp4", Primitive::kFp4ToF16},
     {"v_cvt_scalef32_pk_f32_fp8", Primitive::kFp8ToFloats},
     {"v_cvt_scalef32_pk_bf16_fp8", Primitive::kFp8ToBf16},
+    {"v_cvt_scalef32_pk_f16_fp8", Primitive::kFp8ToF16},
+    {"v_cvt_pk_f16_f32", Primitive::kPackF16},
     {"v_cvt_pk_fp8_f32", Primitive::kPackFp8},
     {"v_cvt_pk_bf16_f32", Primitive::kPackBf16},
-    {"v_pk_sub_u16 clamp", Primitive::kSubtractHalves},
+    {"v_perm_b32", Primitive::kPickBytes},
     {"v_exp_f32", Primitive::kExp2},
     {"v_log_f32", Primitive::kLog2},
     {"v_rcp_f32", Primitive::kReciprocal},
@@ -62,7 +70,8 @@ inline constexpr Probe kProbes[] = {
     {"global_load_lds_dwordx4", Primitive::kLoadToLds, {16, 64}},
     {"global_load_lds_dwordx4 lanes=32", Primitive::kLoadToLds, {16, 32}},
     {"global_load_lds_dword lanes=16", Primitive::kLoadToLds, {4, 16}},
-    {"global_load_lds_ubyte", Primitive::kLoadToLds, {1, 64}},
+    {"global_load_lds_dword", Primitive::kLoadToLds, {4, 64}},
+    {"global_load_lds_dwordx4 with a scalar base", Primitive::kLoadToLdsFromBase, {16, 64}},
 };
 
 inline constexpr int kProbeCount = sizeof(kProbes) / sizeof(kProbes[0]);

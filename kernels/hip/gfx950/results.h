@@ -55,16 +55,43 @@ MLA_DEVICE void StoreLse(const AttendArgs& args, int query, Mass mass) {
   Store(args.lse + query, (mass.largest + Log2(mass.total)) * kLogOf2);
 }
 
-// What a query's dot products are multiplied by to give scores in base 2.
-MLA_DEVICE float ScoreFactor(const AttendArgs& args, int query) {
-  const float scale = args.query_scales != nullptr ? Load<float>(args.query_scales + query) : 1;
-  return args.softmax_scale * kLog2OfE * scale;
+MLA_DEVICE float QueryScale(const AttendArgs& args, int query) {
+  return args.query_scales != nullptr ? Load<float>(args.query_scales + query) : 1;
 }
 
-// The end of the split's rows that a query sees.
-MLA_DEVICE int VisibleEnd(const AttendArgs& args, const Split& split, int query) {
-  const uint32_t token = static_cast<uint32_t>(query) / args.heads;
-  return Lesser(split.row_end, Load<int32_t>(args.visible + token));
+// What a query's dot products are multiplied by to give scores in base 2.
+MLA_DEVICE float ScoreFactor(const AttendArgs& args, float query_scale) {
+  return query_scale * kLog2OfE * args.softmax_scale;
 }
+
+// Which rows a query sees.
+class alignas(16) Mask {
+ public:
+  Mask() = default;
+  MLA_DEVICE Mask(const AttendArgs& args, int query) {
+    const uint32_t token = static_cast<uint32_t>(query) / Opaque(args.heads);
+    visible_ = Load<int32_t>(args.visible + token);
+    hidden_ = args.hidden != nullptr ? Load<uint64_t>(args.hidden + token) : 0;
+  }
+
+  // It sees every row before the first, and none from the second on.
+  MLA_DEVICE int clear_end() const { return hidden_ != 0 ? visible_ - 64 : visible_; }
+  MLA_DEVICE int end() const { return visible_; }
+
+  // Bit i is set if it sees row `first + i`, and that is before `end`.
+  MLA_DEVICE uint32_t Shown(int first, int end) const {
+    const int count = Lesser(visible_, end) - first;
+    const uint32_t before = count >= 32 ? ~0u : (1u << Greater(count, 0)) - 1;
+    // Row `first + 31` is this far back, and the others are further.
+    const int back = visible_ - 32 - first;
+    const uint64_t near = back >= 0 ? hidden_ >> (back & 63) : hidden_ << (-back & 63);
+    return back >= 64 ? before : before & ~Reversed(static_cast<uint32_t>(near));
+  }
+
+ private:
+  uint64_t hidden_;
+  int32_t visible_;
+  [[maybe_unused]] int32_t padding_ = 0;  // Left implicit, it would keep a copy out of registers.
+};
 
 }  // namespace mla::gfx950

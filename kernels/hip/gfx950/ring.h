@@ -1,7 +1,6 @@
-// The ring of tiles in LDS: where a row's bytes lie, and the loads that put them there.
+// The ring of tiles in LDS: where a row's bytes and scales lie, and how the products read them.
 #pragma once
 
-#include "kernels/args.h"
 #include "kernels/hip/gfx950/lanes.h"
 
 namespace mla::gfx950 {
@@ -26,102 +25,77 @@ MLA_DEVICE LdsAddress ChunkAddress(LdsAddress strip, int row, int chunk, int lan
          (chunk & ~kSwizzled) * kChunkBytes;
 }
 
-// Loads one strip of each tile of a split. Lane r looks after row r, and every row has a page
-// number of its own, so all page sizes take the same path.
-//
-// Page numbers travel through the ring too: a strip brings those of the strip `stages - 1` tiles
-// later, whose loads start when it is scored. So the main loop holds no load that the compiler
-// would wait for, and every strip is exactly strip_loads() instructions, as the waits assume.
-template <Shape kShape>
-class StripLoader {
+// One step of rows that has landed, or one strip. Constructing it starts the reads of their scales.
+template <Shape kShape, int kStrips = 2>
+class Step {
  public:
-  MLA_DEVICE StripLoader(const AttendArgs& args, const Split& split, int strip)
-      : cache_(args.cache),
-        // With no table there must still be something to load.
-        entries_(args.cache.page_table != nullptr
-                     ? args.cache.page_table + split.map.table_begin
-                     : reinterpret_cast<const int32_t*>(args.plan.splits)),
-        slot_base_(split.map.slot_base),
-        first_row_(split.row_begin + strip * kStripRows + LaneRow()),
-        last_row_(split.row_end - 1),
-        offset_(strip * kShape.strip_bytes()) {}
-
-  // The lane's page table entry for `tile`: for a split's first tiles, and for the later ones from
-  // the stage that brought it.
-  MLA_DEVICE int32_t FetchEntry(int tile) const { return Load<int32_t>(Entry(tile)); }
-  MLA_DEVICE int32_t EntryIn(int stage) const {
-    return LdsLoad<int32_t>(stage + offset_ + kShape.pages_offset() + 4 * LaneRow());
-  }
-
-  MLA_DEVICE void Start(int stage, int tile, int32_t entry) const {
-    const int row = Row(tile);
-    const uint32_t slot =
-        slot_base_ + (cache_.page_table != nullptr ? SlotInPage(cache_.layout, entry, row) : row);
-    const int strip = stage + offset_;
-    StartRows(strip, slot);
-    StartScales(strip + kShape.scales_offset(), slot);
-    LoadToLds<4, kStripRows>(strip + kShape.pages_offset(), Entry(tile + kShape.stages() - 1));
-  }
-
- private:
-  // Rows past the split's end repeat its last one, since theirs could hold NaN or not exist.
-  MLA_DEVICE int Row(int tile) const {
-    return Lesser(first_row_ + tile * kShape.tile_rows(), last_row_);
-  }
-
-  MLA_DEVICE const int32_t* Entry(int tile) const {
-    const uint32_t index = cache_.page_table != nullptr ? PageIndexOf(cache_.layout, Row(tile)) : 0;
-    return entries_ + index;
-  }
-
-  // Each instruction takes 64 consecutive chunks: 1 KiB of consecutive memory within a page.
-  MLA_DEVICE void StartRows(int strip, uint32_t slot) const {
-    constexpr int kChunks = kShape.row_chunks();
-    // This many loads hold a whole number of rows, after which the lanes' columns repeat.
-    constexpr int kPeriod = kChunks / Lesser(kChunks & -kChunks, kLanes);
-    // Where registers are scarcer than cycles, the lane's rows and columns are worked out anew.
-    const uint32_t lane =
-        kShape.panels > 1 || kShape.bf16() ? Opaque(Lane()) & (kLanes - 1) : Lane();
-    const auto index = [lane](int load)
-                           MLA_INLINE_LAMBDA { return load % kPeriod * kLanes + lane; };
-    const auto row = [index](int load) MLA_INLINE_LAMBDA {
-      return index(load) / kChunks + load / kPeriod * kPeriod * kLanes / kChunks;
-    };
-    Regs<kShape.row_loads()> slots;
+  MLA_DEVICE Step(int stage, int index, Place place)
+      : index_(index), address_(stage + index * kStrips * kShape.strip_bytes()), place_(place) {
     MLA_UNROLL
-    for (int i = 0; i < kShape.row_loads(); ++i) slots[i] = Shuffle(slot, 4 * row(i));
-    KeepOrder();
-    // Items with many queries have several groups, which read the same rows.
-    constexpr Reuse kReuse = kShape.panels == 1 ? Reuse::kNever : Reuse::kLikely;
-    Repeat<kShape.row_loads()>([&](auto i) MLA_INLINE_LAMBDA {
-      constexpr int kActive = Lesser(kLanes, kStripRows * kChunks - i.value * kLanes);
-      const uint32_t chunk = (index(i.value) % kChunks) ^ Swizzle<kShape>(row(i.value));
-      LoadToLds<kChunkBytes, kActive, kReuse>(
-          strip + i.value * kLanes * kChunkBytes,
-          cache_.rows + chunk * kChunkBytes +
-              uint64_t{slots[i.value]} * static_cast<uint32_t>(cache_.layout.row_stride));
-    });
-  }
-
-  // MXFP4 scales have no alignment, so they come a byte at a time, as [group][row] dwords.
-  MLA_DEVICE void StartScales(int lds, uint32_t slot) const {
-    const uint8_t* scales =
-        cache_.scales + uint64_t{slot} * static_cast<uint32_t>(cache_.layout.scale_stride);
-    if constexpr (kShape.fp8()) LoadToLds<4, kStripRows>(lds, scales);
-    if constexpr (kShape.mxfp4()) {
-      Repeat<kShape.scale_loads()>([&](auto i) MLA_INLINE_LAMBDA {
-        constexpr int kActive = Lesser(kLanes, kStripRows * kShape.row_scales() - i.value * kLanes);
-        LoadToLds<1, kActive>(lds + i.value * kLanes * 4, scales + Quarter() + 4 * i.value);
-      });
+    for (int s = 0; s < kStrips; ++s) {
+      if constexpr (kShape.mxfp4()) {
+        const LdsAddress dwords = strip(s).Indexed(16 * place_.r) + kShape.scales_offset();
+        skews_[s] = LdsLoad<uint32_t>(strip(s).Indexed(4 * place_.r) + kShape.skews_offset());
+        MLA_UNROLL
+        for (int i = 0; i < kShape.scale_loads(); ++i) {
+          const LdsAddress from = dwords + i * kShape.dword_load_bytes();
+          // A register that is loaded and never used would be reused too soon, with a wait.
+          scale_dwords_[s][i] = 16 * i + 8 < kShape.rows.mx_groups() + 3
+                                    ? LdsLoad<Regs<4>>(from)
+                                    : Join(LdsLoad<Regs<2>>(from), Regs<2>{});
+        }
+      }
     }
   }
 
-  CacheView cache_;
-  const int32_t* entries_;
-  int32_t slot_base_;
-  int32_t first_row_;
-  int32_t last_row_;
-  int offset_;  // Of the strip in a stage.
+  // The same, but the compiler cannot tell, and so reads again where it would have copied.
+  MLA_DEVICE Step Afresh() const {
+    Step step = *this;
+    step.address_ = Opaque(address_);
+    return step;
+  }
+
+  MLA_DEVICE int index() const { return index_; }  // In its tile.
+  MLA_DEVICE Place place() const { return place_; }
+  MLA_DEVICE LdsAddress strip(int index) const { return {address_, index * kShape.strip_bytes()}; }
+
+  // Quarter g's chunk of the `index`th 64 bytes of row r. Where only 32 are left, they come twice.
+  MLA_DEVICE Regs<4> Operand(int s, int index) const {
+    return LdsLoad<Regs<4>>(ChunkAddress<kShape>(strip(s), place_.r, 4 * index, Chunk(index)));
+  }
+
+  // For MXFP4, that chunk's E8M0 scale.
+  MLA_DEVICE uint32_t ChunkScale(int s, int index) const {
+    const auto dword = [&](int i) MLA_INLINE_LAMBDA { return scale_dwords_[s][i / 4][i % 4]; };
+    return PickBytes(dword(index + 1), dword(index),
+                     skews_[s] + (Chunk(index) | kPickZero * 0x01010100));
+  }
+
+  // Uses all the dwords of scales that were read, or the compiler would reuse an idle one's
+  // register too soon, and wait for it.
+  MLA_DEVICE void AwaitScales() const {
+    const int last = (kShape.rows.mx_groups() + 2) / 4;
+    Touch(scale_dwords_[0][last / 4][last % 4]);
+  }
+
+  // The scales of rows 4g to 4g + 3 of each strip, or 1 if they have none.
+  MLA_DEVICE Floats<8> RowScales() const {
+    if constexpr (!kShape.scaled_rows()) return {1, 1, 1, 1, 1, 1, 1, 1};
+    const LdsAddress from = strip(0).Indexed(16 * place_.g) + kShape.row_scales_offset();
+    const auto first = LdsLoad<Floats<4>>(from);
+    return Join(first, LdsLoad<Floats<4>>(from + kShape.strip_bytes()));
+  }
+
+ private:
+  MLA_DEVICE int Chunk(int index) const {
+    return 4 * index + 4 <= kShape.row_chunks() ? place_.g : place_.g & 1;
+  }
+
+  int index_;
+  int address_;
+  Place place_;
+  Array<Array<Regs<4>, Greater(kShape.scale_loads(), 1)>, 2> scale_dwords_ = {};
+  Regs<2> skews_ = {};
 };
 
 }  // namespace mla::gfx950

@@ -1,281 +1,307 @@
-// QK: a panel's queries, held in registers as the B operand, against one strip of rows as A. Lane
-// (r, g) gets query r's scores for rows 4g to 4g + 3, so 16 heads fill the instruction.
+// The score product: a wave's queries, held in registers as the B operand, against a strip of rows
+// as A. Lane (r, g) gets query r's dot products with rows 4g to 4g + 3, so 16 heads fill the
+// instruction. Each operand is read and widened once for all the wave's panels.
 //
-// Each class fetches its query in the constructor, before the ring starts, and converts it in
-// Prepare, while the first tiles are on their way. Scores are to be multiplied by factor().
+// A scorer fetches its queries in the constructor, before the ring starts, and converts them in
+// Prepare, while the first tiles are on their way. Dot products are to be multiplied by factor().
+//
+// A strip is kOperands operands, which are read kDepth ahead. While it multiplies them, a scorer
+// calls `between(turn)` for each turn in [0, kTurns): places where vector work costs least.
+// One that kIdles has time to spare during the first strip, and spreads over it whatever came
+// before.
 #pragma once
 
-#include "kernels/hip/gfx950/lanes.h"
+#include "kernels/hip/gfx950/fp8_query.h"
 #include "kernels/hip/gfx950/ring.h"
+#include "kernels/hip/gfx950/room.h"
 
 namespace mla::gfx950 {
 
-// 16 values of a query.
-MLA_DEVICE Regs<8> FetchRun(const uint16_t* values) {
-  return Join(Load<Regs<4>>(values), Load<Regs<4>>(values + 8));
-}
-
-// The greatest of `largest` and the MagnitudeBits of `run`.
-MLA_DEVICE uint32_t LargestOf(Regs<8> run, uint32_t largest) {
-  const Floats<16> values = Bf16ToFloats(run);
-  MLA_UNROLL
-  for (int i = 0; i < 16; ++i) largest = Greater(largest, MagnitudeBits(values[i]));
-  return largest;
-}
-
-// What an fp8 term leaves of a bf16 is at most 8 in 256, so the second term is scaled up by 2^5.
-inline constexpr int kSecondTermShift = 5;
-
-// The E8M0 scale that brings the largest magnitude of a row's four lanes into [128, 256).
-MLA_DEVICE uint32_t Fp8QueryScale(uint32_t largest) {
-  largest = AcrossQuarters(largest, [](uint32_t a, uint32_t b) { return Greater(a, b); });
-  if (largest >= kInfinityBits) return kE8m0Nan;
-  return Greater<int>((largest >> 23) - 7, kSecondTermShift + 1);
-}
-
-// Two terms of four significant bits each hold all eight of a bf16.
-struct Fp8Terms {
-  Regs<4> first;
-  Regs<4> second;
-};
-
-MLA_DEVICE Fp8Terms ToFp8Terms(Regs<8> run, uint32_t scale) {
-  const float inverse = FloatOf((254 - scale) << 23);
-  Fp8Terms terms;
-  MLA_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    Floats<4> values = Bf16ToFloats(Regs<2>{run[2 * i], run[2 * i + 1]});
-    MLA_UNROLL
-    for (int j = 0; j < 4; ++j) values[j] *= inverse;
-    terms.first[i] = FloatsToFp8(values);
-    const Floats<4> rounded = Fp8ToFloats(terms.first[i]);
-    MLA_UNROLL
-    for (int j = 0; j < 4; ++j) values[j] = (values[j] - rounded[j]) * (1 << kSecondTermShift);
-    terms.second[i] = FloatsToFp8(values);
-  }
-  return terms;
-}
-
-// The lane's chunk of the `index`th 64 bytes of its row.
 template <Shape kShape>
-MLA_DEVICE Regs<4> ReadOperand(LdsAddress strip, int index) {
-  return LdsLoad<Regs<4>>(ChunkAddress<kShape>(strip, LaneRow(), 4 * index, Quarter()));
+using QueryPointers = Array<const uint16_t*, kShape.panels()>;
+
+// A strip's dot products, by panel.
+template <Shape kShape>
+using Dots = Array<Floats<4>, kShape.panels()>;
+
+// After a long matrix instruction and the vector work that goes beside it. The instruction is slow
+// to read the sums from `before`, so the vector work would stall if it were given their registers.
+MLA_DEVICE void EndTurn(Floats<4> before, bool were_zero) {
+  Interleave<1, 16>();
+  KeepOrder();
+  if (!were_zero) Touch(before);
 }
 
+// fp8 rows are widened to bf16 in registers, which is exact.
 template <Shape kShape>
 class Bf16Scorer {
+  static constexpr int kHalves = kShape.fp8() ? 2 : 1;  // Of an operand, once it is bf16.
+
  public:
-  MLA_DEVICE Bf16Scorer(const uint16_t* query, int /*part*/) {
+  static constexpr int kOperands = kShape.row_chunks() / 4;
+  static constexpr int kDepth = (kShape.fp8() ? 6 : 10) / kShape.panels();
+  static constexpr int kTurns = kOperands;
+  static constexpr bool kIdles = false;
+
+  MLA_DEVICE Bf16Scorer(QueryPointers<kShape> queries, int /*wave*/) {
+    const int g = Place().g;
     MLA_UNROLL
-    for (int i = 0; i < kOperands; ++i) query_[i] = Load<Regs<4>>(query + 8 * Quarter() + 32 * i);
-  }
-
-  MLA_DEVICE void Prepare(int /*part*/) {}
-  MLA_DEVICE float factor() const { return 1; }
-
-  MLA_DEVICE Floats<4> Score(LdsAddress strip) const {
-    Floats<4> scores = {};
-    Pipeline<kOperands, 6>([&](int i) MLA_INLINE_LAMBDA { return ReadOperand<kShape>(strip, i); },
-                           [&](int i, Regs<4> row)
-                               MLA_INLINE_LAMBDA { scores = MfmaBf16(row, query_[i], scores); });
-    return scores;
-  }
-
- private:
-  static constexpr int kOperands = kShape.rows.key_width / 32;
-  Array<Regs<4>, kOperands> query_;
-};
-
-// By default the rows are widened to bf16 in registers, which is exact. At fp8 precision the query
-// is rounded instead, with a scale for each head.
-template <Shape kShape>
-class Fp8Scorer {
- public:
-  MLA_DEVICE Fp8Scorer(const uint16_t* query, int /*part*/) {
-    MLA_UNROLL
-    for (int i = 0; i < kRuns; ++i) query_[i] = FetchRun(query + 16 * Quarter() + 64 * i);
-  }
-
-  MLA_DEVICE void Prepare(int /*part*/) {
-    if constexpr (kShape.precision != Precision::kDefault) {
-      uint32_t largest = 0;
+    for (int p = 0; p < kShape.panels(); ++p) {
       MLA_UNROLL
-      for (int i = 0; i < kRuns; ++i) largest = LargestOf(query_[i], largest);
-      const uint32_t scale = Fp8QueryScale(largest);
-      factor_ = E8m0ToFloat(scale);
-      MLA_UNROLL
-      for (int i = 0; i < kRuns; ++i) codes_[i] = ToFp8Terms(query_[i], scale).first;
+      for (int i = 0; i < kHalves * kOperands; ++i) {
+        const int chunk = (i / kHalves * 4 + g) * kHalves + i % kHalves;
+        queries_[p][i] = Load<Regs<4>>(queries[p] + 8 * chunk);
+      }
     }
   }
 
-  MLA_DEVICE float factor() const { return factor_; }
+  MLA_DEVICE void Prepare(int /*wave*/) {
+    MLA_UNROLL
+    for (int p = 0; p < kShape.panels(); ++p) {
+      MLA_UNROLL
+      for (int i = 0; i < kHalves * kOperands; ++i) queries_[p][i] = SetAside(queries_[p][i]);
+    }
+  }
 
-  MLA_DEVICE Floats<4> Score(LdsAddress strip) const {
-    Floats<4> scores = {};
-    Regs<4> last = {};
-    Pipeline<kRuns, 5>([&](int i) MLA_INLINE_LAMBDA { return ReadOperand<kShape>(strip, i); },
-                       [&](int i, Regs<4> row) MLA_INLINE_LAMBDA {
-                         if constexpr (kShape.precision == Precision::kDefault) {
-                           const Regs<4> low = Join(Fp8ToBf16(row[0]), Fp8ToBf16(row[1]));
-                           const Regs<4> high = Join(Fp8ToBf16(row[2]), Fp8ToBf16(row[3]));
-                           scores = MfmaBf16(low, Half(query_[i], 0), scores);
-                           scores = MfmaBf16(high, Half(query_[i], 1), scores);
-                         } else if (i == kRuns - 1 && i % 2 == 0) {
-                           // Half empty, and as quick as two short instructions. A sum that
-                           // stays with one opcode relies on no forwarding between two kinds.
-                           scores = MfmaLong<kE4m3, kE4m3>(Join(row, Regs<4>{}),
-                                                           Join(codes_[i], Regs<4>{}), scores);
-                         } else if (i % 2 == 1) {
-                           scores = MfmaLong<kE4m3, kE4m3>(Join(last, row),
-                                                           Join(codes_[i - 1], codes_[i]), scores);
-                         }
-                         last = row;
-                       });
-    return scores;
+  MLA_DEVICE float factor(int /*panel*/) const { return 1; }
+
+  static MLA_DEVICE Regs<4> Read(const Step<kShape>& step, int s, int i) {
+    return step.Operand(s, i);
+  }
+
+  static MLA_DEVICE Array<Regs<4>, kHalves> Widen(const Step<kShape>& /*step*/, int /*s*/,
+                                                  int /*i*/, Regs<4> read) {
+    if constexpr (kShape.bf16()) {
+      return {read};
+    } else {
+      return {Join(Fp8ToBf16(read[0]), Fp8ToBf16(read[1])),
+              Join(Fp8ToBf16(read[2]), Fp8ToBf16(read[3]))};
+    }
+  }
+
+  MLA_DEVICE void Multiply(Dots<kShape>& dots, int /*s*/, int i, Array<Regs<4>, kHalves> keys,
+                           auto between) const {
+    MLA_UNROLL
+    for (int h = 0; h < kHalves; ++h) {
+      MLA_UNROLL
+      for (int p = 0; p < kShape.panels(); ++p) {
+        dots[p] = MfmaBf16(keys[h], queries_[p][kHalves * i + h], dots[p]);
+      }
+    }
+    between(i);
+    Interleave<kHalves * kShape.panels(), 2>();
+    KeepOrder();
+  }
+
+ private:
+  Array<Array<Regs<4>, kHalves * kOperands>, kShape.panels()> queries_;
+};
+
+// fp8 rows against a query that is rounded to fp8, with a scale for each head.
+template <Shape kShape>
+class Fp8Scorer {
+ public:
+  static constexpr int kOperands = (kShape.rows.key_width + kSpanColumns - 1) / kSpanColumns;
+  static constexpr int kDepth = kOperands;
+  static constexpr int kTurns = kOperands * kShape.panels();
+  static constexpr bool kIdles = true;
+
+  MLA_DEVICE Fp8Scorer(QueryPointers<kShape> queries, int /*wave*/) {
+    const int g = Place().g;
+    MLA_UNROLL
+    for (int p = 0; p < kShape.panels(); ++p) {
+      MLA_UNROLL
+      for (int i = 0; i < kRuns; ++i) fetched_[p][i] = FetchRun(queries[p] + 16 * g + 64 * i);
+    }
+  }
+
+  MLA_DEVICE void Prepare(int /*wave*/) {
+    MLA_UNROLL
+    for (int p = 0; p < kShape.panels(); ++p) {
+      uint32_t largest = 0;
+      MLA_UNROLL
+      for (int i = 0; i < kRuns; ++i) largest = LargestOf(fetched_[p][i], largest);
+      const uint32_t scale = Fp8QueryScale(largest);
+      factors_[p] = E8m0ToFloat(scale);
+      const auto run = [&](int i) MLA_INLINE_LAMBDA {
+        return i < kRuns ? ToFp8Terms<1>(fetched_[p][i], scale).first : Regs<4>{};
+      };
+      MLA_UNROLL
+      for (int i = 0; i < kOperands; ++i) codes_[p][i] = SetAside(Join(run(2 * i), run(2 * i + 1)));
+    }
+  }
+
+  MLA_DEVICE float factor(int panel) const { return factors_[panel]; }
+
+  // If 64 columns are left at the end, they come twice and meet zeros the second time. That is as
+  // quick as two short instructions, and relies on no forwarding of sums between two kinds.
+  static MLA_DEVICE Regs<8> Read(const Step<kShape>& step, int s, int i) {
+    const Regs<4> low = step.Operand(s, 2 * i);
+    return Join(low,
+                2 * i + 1 < kRuns ? step.Operand(s, 2 * i + 1) : step.Afresh().Operand(s, 2 * i));
+  }
+
+  static MLA_DEVICE Regs<8> Widen(const Step<kShape>& /*step*/, int /*s*/, int /*i*/,
+                                  Regs<8> read) {
+    return read;
+  }
+
+  MLA_DEVICE void Multiply(Dots<kShape>& dots, int s, int i, Regs<8> keys, auto between) const {
+    MLA_UNROLL
+    for (int p = 0; p < kShape.panels(); ++p) {
+      const Floats<4> before = dots[p];
+      dots[p] = MfmaLong<kE4m3, kE4m3>(keys, codes_[p][i], dots[p]);
+      between(i * kShape.panels() + p);
+      if (s == 0 && i * kShape.panels() + p < kTurns - 1) {
+        Interleave<1, 5>();
+      } else {
+        EndTurn(before, i == 0);
+      }
+    }
   }
 
  private:
   static constexpr int kRuns = kShape.rows.key_width / 64;
-  Array<Regs<8>, kRuns> query_;
-  Array<Regs<4>, kRuns> codes_;
-  float factor_ = 1;
+  Array<Array<Regs<8>, kRuns>, kShape.panels()> fetched_;
+  Array<Array<Regs<8>, kOperands>, kShape.panels()> codes_;
+  Floats<kShape.panels()> factors_;
 };
 
-// The packed rows and their scales go straight into the block-scaled instruction, 128 columns (a
-// *span*) at a time. The query is two fp8 terms by default, one at fp8 precision, and MXFP4 at
-// MXFP4 precision. If 64 columns are left for a last *half span*, the row's are read twice, and
-// meet both terms in one instruction.
+// The packed rows and their scales go straight into the block-scaled instruction, a span at a time.
+// The query is two fp8 terms, or one where it may be rounded, with a scale for each span. If 64
+// columns are left for a last *half span*, the row's come twice, and meet both terms at once.
 template <Shape kShape>
 class Mxfp4Scorer {
+  static constexpr int kTerms = AllowsRoundedQuery(kShape.precision) ? 1 : 2;
+  static constexpr int kWholeSpans = kShape.rows.key_width / kSpanColumns;
+
  public:
-  MLA_DEVICE Mxfp4Scorer(const uint16_t* query, int part) {
-    const int quarter = Opaque(Quarter()) & 3;
+  static constexpr int kOperands = (kShape.rows.key_width + kSpanColumns - 1) / kSpanColumns;
+  static constexpr int kDepth = kTerms * kShape.panels() > 2 ? 2 : 6;
+  static constexpr int kTurns = (kOperands + (kTerms - 1) * kWholeSpans) * kShape.panels();
+  static constexpr bool kIdles = false;
+
+  // Second terms are scaled down through the rows' side, once for all panels.
+  struct Keys {
+    Regs<4> codes;
+    Regs<2> scales;  // By term.
+  };
+
+  MLA_DEVICE Mxfp4Scorer(QueryPointers<kShape> queries, int wave) {
+    const int g = Place().g;
     MLA_UNROLL
-    for (int i = 0; i < kOwnSpans; ++i) {
-      const int span = kShared ? Lesser(part, kSpans - 1) : i;
+    for (int p = 0; p < kShape.panels(); ++p) {
       MLA_UNROLL
-      for (int run = 0; run < 2; ++run) {
-        const int column = kFp4 ? 32 * quarter + 16 * run : 64 * run + 16 * quarter;
-        fetched_[i][run] =
-            FetchRun(query + 128 * span + (span < kWholeSpans ? column : column & 63));
+      for (int i = kFirstOwn; i < kOperands; ++i) {
+        const uint16_t* from =
+            queries[p] + 16 * g + kSpanColumns * (kShared && i < kWaves ? wave : i);
+        fetched_[p][i] = {FetchRun(from), FetchRun(from + (i < kWholeSpans ? 64 : 0))};
       }
     }
   }
 
-  MLA_DEVICE void Prepare(int part) {
-    if constexpr (kShared) {
-      // The ring's last stage is idle until the first tile has been scored.
-      constexpr int kFieldBytes = kLanes * kChunkBytes;
-      constexpr int kSpanBytes = 5 * kFieldBytes;
-      static_assert(kSpans * kSpanBytes <= kShape.stage_bytes());
-      const auto scratch =
-          LdsAddress((kShape.stages() - 1) * kShape.stage_bytes() + Lane() * kChunkBytes);
-      if (part < kSpans) {
-        const Span span = Convert(fetched_[0], part == kWholeSpans);
-        const LdsAddress to = scratch + part * kSpanBytes;
-        MLA_UNROLL
-        for (int i = 0; i < kFields; ++i) LdsStore(to + i * kFieldBytes, span.fields[i]);
-        LdsStore(to + 4 * kFieldBytes, span.scale);
-      }
-      Barrier();  // Publishes the converted spans.
+  MLA_DEVICE void Prepare(int wave) {
+    MLA_UNROLL
+    for (int p = 0; p < kShape.panels(); ++p) {
       MLA_UNROLL
-      for (int s = 0; s < kSpans; ++s) {
-        const LdsAddress from = scratch + s * kSpanBytes;
-        spans_[s] = {};
-        MLA_UNROLL
-        for (int i = 0; i < kFields; ++i) {
-          spans_[s].fields[i] = LdsLoad<Regs<4>>(from + i * kFieldBytes);
-        }
-        spans_[s].scale = LdsLoad<uint32_t>(from + 4 * kFieldBytes);
+      for (int i = kFirstOwn; i < kOperands; ++i) {
+        spans_[p][i] = Convert(fetched_[p][i], i == kWholeSpans);
+        if (i > 0 && i < kPacked) spans_[p][0].scale |= spans_[p][i].scale << 8 * i;
       }
-    } else {
-      MLA_UNROLL
-      for (int s = 0; s < kSpans; ++s) spans_[s] = Convert(fetched_[s], s == kWholeSpans);
     }
+    if constexpr (kShared) TradeSpans(wave);
   }
 
-  MLA_DEVICE float factor() const { return 1; }
+  MLA_DEVICE float factor(int /*panel*/) const { return 1; }
 
-  MLA_DEVICE Floats<4> Score(LdsAddress strip) const {
-    Floats<4> scores = {};
-    struct Operand {
-      Regs<4> codes;
-      uint32_t scale;
-    };
-    Pipeline<kSpans, kShared ? kSpans : 3>(
-        [&](int s) MLA_INLINE_LAMBDA {
-          const int quarter = s == kWholeSpans ? Quarter() & 1 : Quarter();
-          const auto scales = strip.Indexed(4 * (quarter * kStripRows + LaneRow()));
-          const auto codes =
-              LdsLoad<Regs<4>>(ChunkAddress<kShape>(strip, LaneRow(), 4 * s, quarter));
-          return Operand{codes,
-                         LdsLoad<uint32_t>(scales + kShape.scales_offset() + 4 * s * kLanes)};
-        },
-        [&](int s, Operand operand) MLA_INLINE_LAMBDA {
-          const Regs<8> row = Join(operand.codes, Regs<4>{});
-          const Span& span = spans_[s];
-          scores = MfmaScaled<kE2m1, kFp4 ? kE2m1 : kE4m3>(
-              row, operand.scale, Join(span.fields[0], span.fields[1]), span.scale, scores);
-          if (kTwoTerms && s < kWholeSpans) {
-            scores =
-                MfmaScaled<kE2m1, kE4m3>(row, operand.scale, Join(span.fields[2], span.fields[3]),
-                                         span.scale - kSecondTermShift, scores);
-          }
-        });
-    return scores;
+  static MLA_DEVICE Regs<4> Read(const Step<kShape>& step, int s, int i) {
+    return step.Operand(s, i);
+  }
+
+  static MLA_DEVICE Keys Widen(const Step<kShape>& step, int s, int i, Regs<4> read) {
+    const uint32_t scale = step.ChunkScale(s, i);
+    return {read, {scale, Greater<uint32_t>(scale, kSecondTermShift) - kSecondTermShift}};
+  }
+
+  MLA_DEVICE void Multiply(Dots<kShape>& dots, int /*s*/, int i, Keys keys, auto between) {
+    const int terms = i < kWholeSpans ? kTerms : 1;
+    MLA_UNROLL
+    for (int j = 0; j < kTerms * kShape.panels(); ++j) {
+      const int p = j % kShape.panels();
+      const int term = j / kShape.panels();
+      if (term >= terms) continue;
+      const uint32_t scale = i < kPacked ? spans_[p][0].scale : spans_[p][i].scale;
+      const Floats<4> before = dots[p];
+      dots[p] = MfmaScaled<kE2m1, kE4m3>(Join(keys.codes, Regs<4>{}), keys.scales[term],
+                                         spans_[p][i].terms[term], scale, dots[p]);
+      if (i < kPacked && term == terms - 1) spans_[p][0].scale = Opaque(scale >> 8 | scale << 24);
+      between(i * kTerms * kShape.panels() + j);
+      EndTurn(before, i + term == 0);
+    }
   }
 
  private:
-  static constexpr bool kFp4 = kShape.precision == Precision::kMxfp4;
-  static constexpr bool kTwoTerms = kShape.precision == Precision::kDefault;
-  static constexpr int kSpans = (kShape.rows.key_width + 127) / 128;
-  static constexpr int kWholeSpans = kShape.rows.key_width / 128;
-  static constexpr int kFields = kFp4 ? 1 : kTwoTerms ? 4 : 2;
-  // With a wave for each span, each converts one and they trade through LDS.
-  static constexpr bool kShared = kShape.parts() >= kSpans;
-  static constexpr int kOwnSpans = kShared ? 1 : kSpans;
+  // Where all waves have the same queries, each converts one of the first spans for all.
+  static constexpr bool kShared = kShape.narrow() && kWholeSpans >= kWaves;
+  static constexpr int kFirstOwn = kShared ? kWaves - 1 : 0;
+  // Registers are scarce with two terms of two panels. The scales of this many spans share the
+  // first's, which turns by a byte after each.
+  static constexpr int kPacked = kTerms * kShape.panels() > 2 && kOperands >= 4 ? 4 : 0;
 
   struct Span {
-    Array<Regs<4>, 4> fields;  // The halves of the first operand, then of the second.
+    Array<Regs<8>, kTerms> terms;
     uint32_t scale;
   };
 
   static MLA_DEVICE Span Convert(const Array<Regs<8>, 2>& runs, bool half) {
-    const uint32_t largest = LargestOf(runs[1], LargestOf(runs[0], 0));
-    const bool repeated = half && Quarter() >= 2;  // Whether its k are the row's second reading.
-    Span span = {};
-    if constexpr (kFp4) {
-      span.scale = MxScale(largest);
-      const Floats<32> values = Bf16ToFloats(Join(runs[0], runs[1]));
-      MLA_UNROLL
-      for (int i = 0; i < 32; ++i) {
-        span.fields[0][i / 8] |= uint32_t{QuantiseFp4(values[i], span.scale)} << (i % 8 * 4);
-      }
-      if (repeated) span.fields[0] = {};
-    } else {
-      const uint32_t scale = Fp8QueryScale(largest);
-      const Fp8Terms low = ToFp8Terms(runs[0], scale);
-      const Fp8Terms high = ToFp8Terms(runs[1], scale);
-      span.fields = {low.first, high.first, low.second, high.second};
-      if (half) span.fields[1] = kTwoTerms ? low.second : Regs<4>{};
-      span.scale = repeated ? scale - kSecondTermShift : scale;
+    const uint32_t scale = Fp8QueryScale(LargestOf(runs[1], LargestOf(runs[0], 0)));
+    const Fp8Terms low = ToFp8Terms<kTerms>(runs[0], scale);
+    if (half) {
+      return {{SetAside(Join(low.first, low.second))},
+              Place().g >= 2 ? scale - kSecondTermShift : scale};
     }
+    const Fp8Terms high = ToFp8Terms<kTerms>(runs[1], scale);
+    Span span = {{SetAside(Join(low.first, high.first))}, scale};
+    if constexpr (kTerms == 2) span.terms[1] = SetAside(Join(low.second, high.second));
     return span;
   }
 
-  Array<Array<Regs<8>, 2>, kOwnSpans> fetched_;
-  Array<Span, kSpans> spans_;
+  // Through the waves' rooms, which are idle until the first step.
+  MLA_DEVICE void TradeSpans(int wave) {
+    const auto field = [lane = Place().lane](int owner, int index) MLA_INLINE_LAMBDA {
+      return LdsAddress(RoomOf<kShape>(owner) + lane * kChunkBytes) + index * kLanes * kChunkBytes;
+    };
+    const Span own = spans_[0][kFirstOwn];
+    MLA_UNROLL
+    for (int i = 0; i < 2 * kTerms; ++i) LdsStore(field(wave, i), Half(own.terms[i / 2], i % 2));
+    LdsStore(field(wave, 4), own.scale);
+    Barrier();  // Publishes the spans.
+    MLA_UNROLL
+    for (int s = 0; s < kWaves; ++s) {
+      MLA_UNROLL
+      for (int i = 0; i < kTerms; ++i) {
+        const auto low = LdsLoad<Regs<4>>(field(s, 2 * i));
+        spans_[0][s].terms[i] = SetAside(Join(low, LdsLoad<Regs<4>>(field(s, 2 * i + 1))));
+      }
+      spans_[0][s].scale = LdsLoad<uint32_t>(field(s, 4));
+    }
+    Barrier();  // Frees the rooms.
+  }
+
+  Array<Array<Array<Regs<8>, 2>, kOperands>, kShape.panels()> fetched_;
+  Array<Array<Span, kOperands>, kShape.panels()> spans_ = {};
 };
 
 template <Shape kShape>
-MLA_DEVICE auto MakeScorer(const uint16_t* query, int part) {
-  if constexpr (kShape.bf16()) {
-    return Bf16Scorer<kShape>(query, part);
-  } else if constexpr (kShape.fp8()) {
-    return Fp8Scorer<kShape>(query, part);
+MLA_DEVICE auto MakeScorer(QueryPointers<kShape> queries, int wave) {
+  if constexpr (kShape.mxfp4()) {
+    return Mxfp4Scorer<kShape>(queries, wave);
+  } else if constexpr (AllowsRoundedQuery(kShape.precision)) {
+    static_assert(kShape.fp8());
+    return Fp8Scorer<kShape>(queries, wave);
   } else {
-    static_assert(kShape.mxfp4());
-    return Mxfp4Scorer<kShape>(query, part);
+    static_assert(kShape.bf16() || kShape.fp8());
+    return Bf16Scorer<kShape>(queries, wave);
   }
 }
 

@@ -1,9 +1,8 @@
 // The geometry of the attention kernels, shared by the kernels, their launcher and the report.
 //
-// A *strip* is 16 rows: one side of a matrix instruction, and what one wave loads. A *tile* is the
-// strips that a workgroup takes at a time, and a *stage* is the place of one tile in the LDS ring.
-// A *panel* is 16 queries. A panel's waves are its *parts*: each scores its share of a tile's
-// strips, then accumulates its share of the value columns over the whole tile.
+// A *strip* is 16 rows and a *panel* is 16 queries: the two sides of a matrix instruction. A *step*
+// is two strips, which is what one instruction of the value product sums over. A *tile* is the
+// steps that a workgroup takes at a time, and a *stage* is the place of one tile in the LDS ring.
 #pragma once
 
 #include "kernels/rows/format.h"
@@ -13,91 +12,110 @@ namespace mla::gfx950 {
 inline constexpr int kLanes = 64;
 inline constexpr int kLdsBytes = 163840;  // Of one CU.
 inline constexpr int kChunkBytes = 16;    // What one lane loads at a time.
+inline constexpr int kWaves = 4;          // One for each SIMD, with all of its 512 registers.
 inline constexpr int kStripRows = 16;
+inline constexpr int kStepRows = 2 * kStripRows;
 inline constexpr int kPanelQueries = 16;
-inline constexpr int kStepRows = 32;  // Rows that one matrix instruction of PV sums over.
+inline constexpr int kSpanColumns = 128;  // What the long matrix instruction sums over.
+
+// How the softmax weights enter the value product. With one bf16, an outlier column whose terms
+// happen to cancel leaves an error of 0.009, which is past the default bound. An f16 has
+// the bits, and fp8 and fp4 values are exact in it, but bf16 ones are not.
+enum class WeightType { kTwoBf16, kBf16, kF16 };
 
 struct Shape {
   RowLayout rows;  // One of kRowLayouts.
   Precision precision;
-  int panels;
+  int group_queries;  // 16 in a *narrow* kernel. 64 or 128 in a *wide* one.
 
   constexpr bool bf16() const { return rows.format == KvFormat::kBf16; }
   constexpr bool fp8() const { return rows.format == KvFormat::kFp8; }
   constexpr bool mxfp4() const { return rows.format == KvFormat::kMxfp4; }
-  constexpr bool fp8_weights() const { return fp8() && precision != Precision::kDefault; }
-  // By default a weight is the sum of two bf16s. With one, an outlier column whose terms happen to
-  // cancel leaves an error of 0.009, which is past the bound.
-  constexpr int weight_terms() const { return precision == Precision::kDefault ? 2 : 1; }
+  constexpr bool narrow() const { return group_queries == kPanelQueries; }
 
-  // With one panel a tile is as many bytes of rows in every format. Four need more LDS for their
-  // weights.
-  constexpr int strips() const { return bf16() ? 2 : mxfp4() && panels == 1 ? 8 : 4; }
-  constexpr int tile_rows() const { return strips() * kStripRows; }
-  constexpr int steps() const { return tile_rows() / kStepRows; }
-  constexpr int stages() const { return strips() == 8 || (fp8() && panels > 1) ? 3 : 4; }
+  constexpr WeightType weight_type() const {
+    if (precision != Precision::kDefault) return fp8() ? WeightType::kF16 : WeightType::kBf16;
+    return narrow() || bf16() ? WeightType::kTwoBf16 : WeightType::kF16;
+  }
+  // Whether a row has a float scale, which is part of its weight.
+  constexpr bool scaled_rows() const { return fp8() || weight_type() == WeightType::kF16; }
 
-  constexpr int parts() const { return panels == 1 ? strips() : 2; }
-  constexpr int part_strips() const { return strips() / parts(); }
-  constexpr int part_columns() const { return rows.value_width / parts(); }
-  constexpr int threads() const { return panels * parts() * kLanes; }
-  constexpr int group_queries() const { return panels * kPanelQueries; }
+  constexpr int panels() const { return narrow() ? 1 : 2; }  // Of one wave.
+  constexpr int wave_queries() const { return panels() * kPanelQueries; }
 
-  // The load instructions of one strip: its rows, their scales, and one for page numbers.
+  // Waves with the same queries form a *team*, whose members take different steps of each tile.
+  constexpr int teams() const { return group_queries / wave_queries(); }
+  constexpr int members() const { return narrow() ? steps() : kWaves / teams(); }
+
+  // A narrow kernel has a step for each wave, if two such tiles fit.
+  constexpr int steps() const { return narrow() && !bf16() ? kWaves : 2; }
+  constexpr int tile_rows() const { return steps() * kStepRows; }
+  constexpr int stages() const { return narrow() || bf16() ? 2 : 4; }
+  // In flight. A kernel that shares a room starts its loads before the last tile's stage is free.
+  constexpr int tiles_ahead() const { return stages() - (shares_room() ? 2 : 1); }
+  constexpr int wave_strips() const { return 2 * steps() / kWaves; }  // That each wave loads.
+  // Whether a wave reads rows that another has loaded.
+  constexpr bool shares_rows() const { return steps() < kWaves; }
+
+  // The load instructions of one strip: its rows, their scales, and one for page numbers. MXFP4
+  // scales have no alignment, so four lanes fetch the aligned dwords that hold a row's.
   constexpr int row_chunks() const { return rows.data_bytes() / kChunkBytes; }
   constexpr int row_loads() const { return (kStripRows * row_chunks() + kLanes - 1) / kLanes; }
-  constexpr int row_scales() const { return mxfp4() ? rows.mx_groups() : fp8() ? 1 : 0; }
-  constexpr int scale_loads() const { return (kStripRows * row_scales() + kLanes - 1) / kLanes; }
-  constexpr int strip_loads() const { return row_loads() + scale_loads() + 1; }
+  constexpr int row_lanes() const { return mxfp4() ? 4 : 1; }
+  constexpr int scale_loads() const { return mxfp4() ? (rows.mx_groups() + 3 + 15) / 16 : fp8(); }
+  constexpr int wave_loads() const { return wave_strips() * (row_loads() + scale_loads() + 1); }
 
-  // A strip in LDS: rows, a dword for each scale, a dword for each row's page number. The padding
-  // puts neighbouring strips, which one transposing read spans, in different banks.
+  // A strip in LDS: rows, scales, page numbers, and for MXFP4 where in its first dword each row's
+  // scales begin and its scale as a float. fp8's padding puts a step's strips, which one read
+  // spans, in different banks.
+  constexpr int dword_load_bytes() const { return kStripRows * row_lanes() * 4; }
   constexpr int scales_offset() const { return kStripRows * rows.data_bytes(); }
-  constexpr int pages_offset() const { return scales_offset() + kStripRows * 4 * row_scales(); }
+  constexpr int pages_offset() const {
+    return scales_offset() + scale_loads() * dword_load_bytes();
+  }
+  constexpr int skews_offset() const { return pages_offset() + dword_load_bytes(); }
+  constexpr int row_scales_offset() const {
+    return mxfp4() ? skews_offset() + kStripRows * 4 : scales_offset();
+  }
   constexpr int strip_bytes() const {
-    return pages_offset() + kStripRows * 4 + (bf16() ? 0 : kChunkBytes);
+    return skews_offset() + (mxfp4() ? 2 * kStripRows * 4 : fp8() ? kChunkBytes : 0);
   }
-  constexpr int stage_bytes() const { return strips() * strip_bytes(); }
+  constexpr int stage_bytes() const { return 2 * steps() * strip_bytes(); }
 
-  // After the ring: the softmax weights, two floats for each query of each wave, and MXFP4's
-  // table of exponents.
-  constexpr int weight_bytes() const { return fp8_weights() ? 1 : 2; }
-  constexpr int term_bytes() const { return tile_rows() * kPanelQueries * weight_bytes(); }
-  constexpr int panel_weight_bytes() const { return weight_terms() * term_bytes(); }
-  constexpr int weights_offset() const { return stages() * stage_bytes(); }
-  constexpr int exchange_offset() const { return weights_offset() + panels * panel_weight_bytes(); }
-  constexpr int exponents_offset() const {
-    return exchange_offset() + 2 * panels * parts() * kPanelQueries * 4;
+  // After the ring, each wave of an MXFP4 kernel has a room for widened values: two spans of a step
+  // in a narrow kernel, and a strip in a wide one.
+  constexpr int room(int wave) const {
+    const int values = narrow() ? 2 * kSpanColumns * kStepRows : rows.value_width * kStripRows;
+    return stages() * stage_bytes() + (mxfp4() ? wave * values * 2 : 0);
   }
-  constexpr int exponent_group_bytes() const { return tile_rows() * 2 + kChunkBytes; }
-  constexpr int lds_bytes() const {
-    return exponents_offset() +
-           (mxfp4() ? rows.value_width / kMxGroupValues * exponent_group_bytes() : 0);
+  constexpr bool shares_room() const { return mxfp4() && !narrow(); }
+
+  // When a split ends, all of that is reused: each wave hands over up to one panel's sums. After
+  // those come 16 bytes for each query of each wave.
+  constexpr int handed_bytes() const { return kPanelQueries * rows.value_width * 4; }
+  constexpr int notes_offset() const {
+    const int running = room(kWaves);
+    return running > kWaves * handed_bytes() ? running : kWaves * handed_bytes();
   }
+  constexpr int lds_bytes() const { return notes_offset() + kWaves * wave_queries() * kChunkBytes; }
 
   constexpr bool operator==(const Shape&) const = default;
 };
 
-inline constexpr int kWidePanels = 4;
-
-// The coarsest rounding that a format's kernels have a use for, within what `precision` allows.
-constexpr Precision KernelPrecision(KvFormat format, Precision precision) {
-  if (!AllowsRoundedQuery(precision)) return Precision::kDefault;
-  switch (format) {
-    case KvFormat::kBf16:
-      return Precision::kDefault;
-    case KvFormat::kFp8:
-      return Precision::kFp8;
-    case KvFormat::kMxfp4:
-      return precision;
-  }
-  __builtin_unreachable();
-}
-
-// The kernel for a request.
+// The kernel for a request, with the coarsest rounding that `precision` allows and that gains time.
+// Narrow kernels wait for memory, unless their rows are MXFP4. One f16 is as quick as one bf16.
 constexpr Shape ShapeFor(const RowLayout& layout, Precision precision, int max_queries) {
-  return {PackedLayout(layout.format, layout), KernelPrecision(layout.format, precision),
-          max_queries <= kPanelQueries ? 1 : kWidePanels};
+  Shape shape = {PackedLayout(layout.format, layout), Precision::kDefault,
+                 max_queries <= 16   ? 16
+                 : max_queries <= 64 ? 64
+                                     : 128};
+  if (precision == Precision::kDefault || (shape.narrow() && !shape.mxfp4())) return shape;
+  if (AllowsRoundedQuery(precision) && !shape.bf16()) {
+    shape.precision = Precision::kFp8;
+  } else if (shape.bf16()) {
+    shape.precision = Precision::kBf16;
+  }
+  return shape;
 }
 
 // The plain kernel gives each query a wave.

@@ -1,198 +1,158 @@
-// The online softmax of one panel, in base 2. Each lane follows query r; each score is
-// exponentiated once, by the lane that computed it.
+// The online softmax of one panel, in base 2. Lane (r, g) has query r's scores for rows 4g to
+// 4g + 3 of both strips, and their weights are its share of the value product's B operand.
+//
+// A score s has the exponential 2^(s - reference + shift). The *reference* is the query's largest
+// score at the last time that it was raised. Most steps are *quick*: they keep it, and only check
+// afterwards that nothing grew too large.
+//
+// A row's scale, if it has one, is part of its weight. f16 weights have a short range, so the
+// *shift* puts the largest at a fixed place in it. A sink's would push all others out, so a row
+// whose values are all zero does not count, and one whose values are small may take the very top.
 #pragma once
 
-#include "kernels/hip/gfx950/lanes.h"
+#include "kernels/hip/gfx950/draft.h"
 #include "kernels/hip/gfx950/results.h"
-#include "kernels/hip/gfx950/values.h"
 
 namespace mla::gfx950 {
 
-// Reduces a float for each query over a panel's waves: Offer, a barrier, then Collect.
-template <Shape kShape, typename Combine>
-class Exchange {
- public:
-  // `channel` is 0 or 1.
-  MLA_DEVICE Exchange(int panel, int channel)
-      : base_(LdsAddress(kShape.exchange_offset() + 2 * panel * kShape.parts() * kPartBytes +
-                         4 * LaneRow()) +
-              channel * kShape.parts() * kPartBytes) {}
+inline constexpr int kMeasuredColumns = 64;  // That a reader's Measure takes at a time.
 
-  MLA_DEVICE void Offer(int part, float value) const {
-    LdsStore(base_ + part * kPartBytes, AcrossQuarters(value, Combine()), Quarter() == 0);
-  }
-
-  MLA_DEVICE float Collect() const {
-    auto value = LdsLoad<float>(base_);
-    MLA_UNROLL
-    for (int part = 1; part < kShape.parts(); ++part) {
-      value = Combine()(value, LdsLoad<float>(base_ + part * kPartBytes));
-    }
-    return value;
-  }
-
- private:
-  static constexpr int kPartBytes = 4 * kPanelQueries;
-  LdsAddress base_;
-};
-
-struct Largest {
-  MLA_DEVICE float operator()(float a, float b) const { return Max(a, b); }
-};
-
-struct Sum {
-  MLA_DEVICE float operator()(float a, float b) const { return a + b; }
-};
-
-// What turns a query's accumulator into its result.
-struct Normaliser {
-  float factor;
+// What turns a query's sums into its result.
+struct alignas(16) Normaliser {
   Mass mass;
-
-  MLA_DEVICE Floats<4> Apply(Floats<4> sums) const {
-    MLA_UNROLL
-    for (int i = 0; i < 4; ++i) sums[i] = mass.total == 0 ? 0 : sums[i] * factor;
-    return sums;
-  }
+  float factor = 0;
+  float padding = 0;
 };
 
 template <Shape kShape>
 class Softmax {
  public:
-  // Scores are multiplied by `factor`, and rows from `visible` on are masked.
-  MLA_DEVICE Softmax(int panel, int part, float factor, int visible)
-      : panel_(panel), part_(part), factor_(factor), visible_(visible) {}
+  Softmax() = default;
+  // Dot products times `factor` are scores.
+  MLA_DEVICE explicit Softmax(float factor) : factor_(factor) {}
 
-  // Takes the raw scores of the wave's `index`th strip, which is at `strip` and starts with `row`.
-  MLA_DEVICE void SetScores(int index, Floats<4> scores, LdsAddress strip, int row) {
-    if constexpr (kShape.fp8()) {
-      scales_[index] = LdsLoad<Floats<4>>(strip.Indexed(16 * Quarter()) + kShape.scales_offset());
-    }
-    const int seen = visible_ - 4 * Quarter() - row;
-    MLA_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      if constexpr (kShape.fp8()) scores[i] *= scales_[index][i];
-      scores_[index][i] = i < seen ? scores[i] * factor_ : kMinusInfinity;
-    }
+  // These overflow unless the reference allows a quick step. The first takes one row of the first
+  // strip. The other takes all of the second, in packed instructions, which are half as many but
+  // cannot run beside a matrix instruction.
+  MLA_DEVICE void Quickly(Draft<kShape>& draft, int index, float dot, float scale) const {
+    const float exponential = Exp2(Fma(Dot(dot, scale), factor_, offset_));
+    draft.Add(index, exponential, exponential * scale);
   }
 
-  MLA_DEVICE void OfferMaximum() const {
-    float score = kLowest;
-    float scale = 0;
+  MLA_DEVICE void Quickly(Draft<kShape>& draft, Floats<4> dots, Floats<4> scales) const {
+    const Quad exponents = FmaQuad(Dot(ToQuad(dots), ToQuad(scales)), factor_,
+                                   Quad{offset_, offset_, offset_, offset_});
+    const Quad exponentials = {Exp2(exponents[0]), Exp2(exponents[1]), Exp2(exponents[2]),
+                               Exp2(exponents[3])};
+    const Quad weights = exponentials * ToQuad(scales);
     MLA_UNROLL
-    for (int i = 0; i < 4 * kShape.part_strips(); ++i) {
-      score = Max(score, scores_[i / 4][i % 4]);
-      if constexpr (kShape.fp8_weights()) scale = Max(scale, Abs(scales_[i / 4][i % 4]));
-    }
-    Maxima(panel_, 0).Offer(part_, score);
-    if constexpr (kShape.fp8_weights()) Maxima(panel_, 1).Offer(part_, scale);
+    for (int i = 0; i < 4; ++i) draft.Add(4 + i, exponentials[i], weights[i]);
   }
 
-  // After a barrier: writes the wave's weights, and returns the factor for what has accumulated.
-  MLA_DEVICE float Weigh(const WeightBuffer<kShape>& buffer) {
-    const float tile_maximum = Maxima(panel_, 0).Collect();
-    const float maximum = Max(maximum_, tile_maximum);
-    float decay = Exp2(maximum_ - maximum);
-    maximum_ = maximum;
-    total_ *= decay;
-    rounded_total_ *= decay;
-    if constexpr (kShape.fp8_weights()) {
-      decay = ChooseGain(decay, Exp2(tile_maximum - maximum) * Maxima(panel_, 1).Collect());
-    }
+  MLA_DEVICE Floats<8> Scores(Floats<8> dots, Floats<8> scales) const {
     MLA_UNROLL
-    for (int index = 0; index < kShape.part_strips(); ++index) {
-      buffer.Write(part_, index, Weights(index));
-    }
+    for (int i = 0; i < 8; ++i) dots[i] = Dot(dots[i], scales[i]) * factor_;
+    return dots;
+  }
+
+  // Replaces `draft`, and returns the factor for the sums so far. Masked scores are minus infinity.
+  // `measure(s, i, sizes)` adds the magnitudes of the ith kMeasuredColumns values of strip s to
+  // their rows' sizes.
+  MLA_DEVICE float Carefully(Draft<kShape>& draft, Floats<8> scores, Floats<8> scales,
+                             auto measure) {
+    draft = Exactly(scores, scales);
+    if (!Any(draft.Overflowed())) return 1;
+    const float decay = Raise(scores, scales, measure);
+    draft = Exactly(scores, scales);
     return decay;
   }
 
-  MLA_DEVICE void OfferTotals() const {
-    Totals(panel_, 0).Offer(part_, total_);
-    if constexpr (kOneTerm) Totals(panel_, 1).Offer(part_, rounded_total_);
-  }
+  MLA_DEVICE void Take(const Draft<kShape>& draft) { total_ += draft.sum(); }
 
-  // After a barrier. Weights of one term are divided by their sum as rounded, so that constant rows
-  // come back exactly; with two the difference is far below the output's last place.
   MLA_DEVICE Normaliser Finish() const {
-    const float total = Totals(panel_, 0).Collect();
-    const float rounded_total = kOneTerm ? Totals(panel_, 1).Collect() : total;
-    return {(kShape.mxfp4() ? kMxOutputGain : inverse_gain_) / rounded_total, {maximum_, total}};
+    const float total = AcrossQuarters(total_, [](float a, float b) { return a + b; });
+    return {{reference_, total * Exp2(-shift_)}, total == 0 ? 0 : Reciprocal(total)};
   }
 
  private:
-  static constexpr bool kOneTerm = kShape.weight_terms() == 1;
-  using Maxima = Exchange<kShape, Largest>;
-  using Totals = Exchange<kShape, Sum>;
+  static constexpr bool kShortRange = Draft<kShape>::kShortRange;
+  // log2 of the largest weight just after a raise, and of the largest that a small row may have.
+  // The room above spares later steps from being careful. Below, a weight vanishes at 2^-27 of the
+  // peak, so a lap loses at most 2^-13 of it.
+  static constexpr float kPeak = 2;
+  static constexpr float kTop = 14;
+  static constexpr float kMaxShift = 96;
+  static constexpr float kSmallSize = 64;  // Rows from our writer have thousands.
 
-  // fp8 weights span only 17 binades, so each tile's are scaled to peak just under 256, and the
-  // accumulator follows. A sink then costs precision in its own tile alone. `bound` is at least
-  // every |probability * row scale| of the tile. Returns the accumulator's factor.
-  MLA_DEVICE float ChooseGain(float decay, float bound) {
-    peak_ = Max(peak_ * decay, bound);
-    // The floors keep the accumulator and the gain finite.
-    const uint32_t exponent = BitsOf(Max(bound, Max(peak_ * 0x1p-30f, 0x1p-100f))) >> 23;
-    const float undo = decay * inverse_gain_;
-    gain_ = FloatOf((254 + 7 - exponent) << 23);
-    inverse_gain_ = FloatOf((exponent - 7) << 23);
-    return undo * gain_;
+  // MXFP4 scales are in the dot product already.
+  template <typename T>
+  static MLA_DEVICE T Dot(T raw, T scale) {
+    return kShape.fp8() ? raw * scale : raw;
   }
 
-  // An fp8 row's scale is part of its weight.
-  MLA_DEVICE typename WeightBuffer<kShape>::FourWeights Weights(int index) {
-    Floats<4> probabilities;
-    Floats<4> weights;
+  static MLA_DEVICE float LargestOfQuery(float value) {
+    return AcrossQuarters(value, [](float a, float b) { return Max(a, b); });
+  }
+
+  // Never fused: the largest score must cancel exactly, however large it is.
+  MLA_DEVICE Draft<kShape> Exactly(Floats<8> scores, Floats<8> scales) const {
+    Draft<kShape> draft;
     MLA_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      probabilities[i] = Exp2(scores_[index][i] - maximum_);
-      total_ += probabilities[i];
-      weights[i] =
-          kShape.fp8() ? probabilities[i] * scales_[index][i] * gain_ : probabilities[i] * gain_;
+    for (int i = 0; i < 8; ++i) {
+      const float exponential = Exp2(scores[i] - reference_ + shift_);
+      draft.Add(i, exponential, exponential * scales[i]);
     }
-    if constexpr (kShape.weight_terms() == 2) {
-      return SplitInTwo(weights);
-    } else if constexpr (kShape.fp8_weights()) {
-      const uint32_t codes = FloatsToFp8(weights);
-      const Floats<4> rounded = Fp8ToFloats(codes);
+    return draft;
+  }
+
+  // Moves the reference and the shift on, and takes the scale from rows that have no value.
+  MLA_DEVICE float Raise(Floats<8> scores, Floats<8>& scales, auto measure) {
+    float largest = reference_;
+    MLA_UNROLL
+    for (int i = 0; i < 8; ++i) largest = Max(largest, scores[i]);
+    largest = LargestOfQuery(largest);
+    const bool fresh = reference_ == kLowest;
+    const float fall = fresh ? kMinusInfinity : reference_ - largest - shift_;
+    reference_ = largest;
+    if constexpr (kShortRange) {
+      const Floats<8> sizes = ValueSizes(measure);
+      float peak = fall + kPeak;
       MLA_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        // A weight that underflowed, as with a scale of 0, no longer says what its row counts for.
-        const float share = rounded[i] * inverse_gain_ * Reciprocal(scales_[index][i]);
-        rounded_total_ += Abs(rounded[i]) >= 0x1p-6f ? share : probabilities[i];
+      for (int i = 0; i < 8; ++i) {
+        if (sizes[i] == 0) scales[i] = 0;
+        const float room = sizes[i] < kSmallSize ? kTop - kPeak : 0;
+        peak = Max(peak, scores[i] - largest + Log2(Abs(scales[i])) - room);
       }
-      return {{{codes}}};
-    } else {
-      const Regs<2> codes = FloatsToBf16(weights);
-      const Floats<4> rounded = Bf16ToFloats(codes);
+      shift_ = -Max(LargestOfQuery(peak) - kPeak, -kMaxShift);
+    }
+    // A larger reference leaves too few bits for the fraction in a fused exponent.
+    offset_ = Abs(reference_) < 0x1p12f ? shift_ - reference_ : -kMinusInfinity;
+    const float decay = fresh ? 1 : Exp2(fall + shift_);
+    total_ *= decay;
+    return decay;
+  }
+
+  // For the lane's rows, the sum of the values' magnitudes before the row's scale, or enough of it
+  // to show that none is small.
+  static MLA_DEVICE Floats<8> ValueSizes(auto measure) {
+    Array<Floats<4>, 2> sizes = {};
+    bool small = true;
+    MLA_ROLLED
+    for (int index = 0; index < kShape.rows.value_width / kMeasuredColumns && Any(small); ++index) {
       MLA_UNROLL
-      for (int i = 0; i < 4; ++i) rounded_total_ += rounded[i] * inverse_gain_;
-      return {codes};
+      for (int s = 0; s < 2; ++s) sizes[s] = measure(s, index, sizes[s]);
+      small = false;
+      MLA_UNROLL
+      for (int i = 0; i < 8; ++i) small |= sizes[i / 4][i % 4] < kSmallSize;
     }
+    return Join(sizes[0], sizes[1]);
   }
 
-  // The first term is truncated, so that the second has the weight's sign.
-  static MLA_DEVICE Array<Regs<2>, 2> SplitInTwo(Floats<4> weights) {
-    Floats<4> first;
-    Floats<4> second;
-    MLA_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      first[i] = FloatOf(BitsOf(weights[i]) & 0xffff0000);
-      second[i] = weights[i] - first[i];
-    }
-    return {FloatsToBf16(first), FloatsToBf16(second)};
-  }
-
-  int panel_;
-  int part_;
-  float factor_;
-  int visible_;
-  Array<Floats<4>, kShape.part_strips()> scores_ = {};
-  Array<Floats<4>, kShape.part_strips()> scales_ = {};
-  float maximum_ = kLowest;
-  float total_ = 0;  // The lane's share of the sum of the probabilities.
-  float rounded_total_ = 0;
-  float gain_ = kShape.mxfp4() ? kMxWeightGain : 1;  // Weights are stored times this power of two.
-  float inverse_gain_ = kShape.mxfp4() ? 1 / kMxWeightGain : 1;
-  float peak_ = 0;  // The largest `bound` so far, decayed.
+  float factor_ = 1;
+  float reference_ = kLowest;
+  float shift_ = 0;
+  float offset_ = -kMinusInfinity;  // What a quick step adds to a score.
+  float total_ = 0;                 // Of the exponentials of the lane's rows.
 };
 
 }  // namespace mla::gfx950

@@ -19,6 +19,9 @@ using Regs = Array<uint32_t, kCount>;
 template <int kCount>
 using Floats = Array<float, kCount>;
 
+// Four floats that the compiler keeps together across branches, as it does not an Array's.
+using Quad = float __attribute__((vector_size(16)));
+
 // Where a collective was called, by which the model tells one call from another.
 struct Site {
   const char* file;
@@ -30,6 +33,11 @@ struct Site {
   }
 
   constexpr bool operator==(const Site&) const = default;
+};
+
+// A global address that all lanes share, from MakeBase.
+struct ScalarBase {
+  const uint8_t* address;
 };
 
 // A byte of LDS. Constants that are added to it end up in an instruction's offset field.

@@ -60,13 +60,38 @@ MLA_DEVICE LdsPointer<T> Lds(LdsAddress address) {
 MLA_DEVICE int ThreadIndex() { return __builtin_amdgcn_workitem_id_x(); }
 MLA_DEVICE int WorkgroupIndex() { return __builtin_amdgcn_workgroup_id_x(); }
 MLA_DEVICE int Uniform(int value, Site) { return __builtin_amdgcn_readfirstlane(value); }
+MLA_DEVICE int FirstLane(int value, Site) { return __builtin_amdgcn_readfirstlane(value); }
+MLA_DEVICE bool Any(bool value, Site) { return __builtin_amdgcn_ballot_w64(value) != 0; }
 
 MLA_DEVICE int Opaque(int value) {
   asm volatile("" : "+v"(value));
   return value;
 }
 
+template <int kCount>
+MLA_DEVICE Regs<kCount> SetAside(Regs<kCount> regs) {
+  auto held = hardware::As<hardware::RawOf<Regs<kCount>>>(regs);
+  asm volatile("" : "+a"(held));
+  return hardware::As<Regs<kCount>>(held);
+}
+
+template <typename T>
+MLA_DEVICE void Touch(T value) {
+  asm volatile("" ::"v"(hardware::As<hardware::RawOf<T>>(value)));
+}
+
 MLA_DEVICE void KeepOrder() { __builtin_amdgcn_sched_barrier(0); }
+
+template <int kProducts, int kOthers>
+MLA_DEVICE void Interleave() {
+  constexpr int kMatrix = 0x8;
+  constexpr int kOther = 0x486;
+  MLA_UNROLL
+  for (int i = 0; i < kProducts; ++i) {
+    __builtin_amdgcn_sched_group_barrier(kMatrix, 1, 0);
+    __builtin_amdgcn_sched_group_barrier(kOther, kOthers, 0);
+  }
+}
 
 template <typename T>
 MLA_DEVICE T Load(const void* address) {
@@ -113,35 +138,54 @@ MLA_DEVICE Regs<2> LdsLoadTransposed(LdsAddress address, Site) {
 }
 
 // In assembly, because with the builtin the compiler waits for all loads before each transposing
-// read. The first instruction is also the idle cycle that must follow a write of m0.
-#define MLA_LOAD_TO_LDS(width, policy)                                              \
-  if constexpr (kActive == kLanes) {                                                \
-    asm volatile("s_nop 0\n global_load_lds_" width " %0, off" policy               \
-                 :                                                                  \
-                 : "v"(source), "{m0}"(lds)                                         \
-                 : "memory");                                                       \
-  } else {                                                                          \
-    asm volatile("s_bfm_b64 exec, %2, 0\n global_load_lds_" width " %0, off" policy \
-                 "\n s_mov_b64 exec, -1"                                            \
-                 :                                                                  \
-                 : "v"(source), "{m0}"(lds), "n"(kActive)                           \
-                 : "memory");                                                       \
+// read. An instruction must stand between a write of m0 and the load: `before`, or else `idle`, or
+// else the choice of lanes.
+#define MLA_LOAD_AS(before, idle, instruction, ...)                                            \
+  if constexpr (kActive == kLanes) {                                                           \
+    asm volatile(before idle instruction : "=v"(spare) : "{m0}"(lds), __VA_ARGS__ : "memory"); \
+  } else {                                                                                     \
+    asm volatile(before "s_bfm_b64 exec, %[lanes], 0\n" instruction "\n s_mov_b64 exec, -1"    \
+                 : "=v"(spare)                                                                 \
+                 : "{m0}"(lds), __VA_ARGS__, [lanes] "n"(kActive)                              \
+                 : "memory");                                                                  \
+  }
+#define MLA_LOAD_TO_LDS(before, idle, address, ...)                                  \
+  uint32_t spare;                                                                    \
+  if constexpr (kBytes == 4) {                                                       \
+    MLA_LOAD_AS(before, idle, "global_load_lds_dword " address, __VA_ARGS__)         \
+  } else if constexpr (kReuse == Reuse::kLikely) {                                   \
+    MLA_LOAD_AS(before, idle, "global_load_lds_dwordx4 " address, __VA_ARGS__)       \
+  } else {                                                                           \
+    MLA_LOAD_AS(before, idle, "global_load_lds_dwordx4 " address " nt", __VA_ARGS__) \
   }
 
 template <int kBytes, int kActive, Reuse kReuse>
-MLA_DEVICE void LoadToLds(int lds, const void* source, Site) {
-  if constexpr (kBytes == 1) {
-    MLA_LOAD_TO_LDS("ubyte", "")
-  } else if constexpr (kBytes == 4) {
-    MLA_LOAD_TO_LDS("dword", "")
-  } else if constexpr (kReuse == Reuse::kLikely) {
-    MLA_LOAD_TO_LDS("dwordx4", "")
+MLA_DEVICE void LoadToLds(int lds, const void* source,
+                          Site){MLA_LOAD_TO_LDS("", "s_nop 0\n", "%2, off", "v"(source))}
+
+// A load may not use a scalar that a vector instruction has only just written, and the compiler
+// does not see loads in assembly. The hardware does interlock a move.
+MLA_DEVICE ScalarBase MakeBase(const uint8_t* address, Site) {
+  const auto halves = hardware::As<Array<int, 2>>(address);
+  const auto uniform =
+      hardware::As<uint64_t>(Array<int, 2>{Uniform(halves[0]), Uniform(halves[1])});
+  ScalarBase base;
+  asm volatile("s_mov_b64 %0, %1" : "=s"(base.address) : "s"(uniform));
+  return base;
+}
+
+// Offsets of chunks last for a whole split, so they wait among the accumulation registers.
+template <int kBytes, int kActive, Reuse kReuse>
+MLA_DEVICE void LoadToLds(int lds, ScalarBase base, uint32_t offset, Site) {
+  if constexpr (kBytes == kChunkBytes) {
+    MLA_LOAD_TO_LDS("v_accvgpr_read_b32 %0, %2\n", "", "%0, %3", "a"(offset), "s"(base.address))
   } else {
-    MLA_LOAD_TO_LDS("dwordx4", " nt")
+    MLA_LOAD_TO_LDS("", "s_nop 0\n", "%2, %3", "v"(offset), "s"(base.address))
   }
 }
 
 #undef MLA_LOAD_TO_LDS
+#undef MLA_LOAD_AS
 
 template <int kInFlight>
 MLA_DEVICE void WaitForLoads(Site) {
@@ -155,6 +199,8 @@ MLA_DEVICE void SettleOrdinaryLoads() {
   asm volatile("" ::: "memory");
   __builtin_amdgcn_s_waitcnt(kOnlyVmcntZero);
 }
+
+MLA_DEVICE void WaitForReads(Site) { asm volatile("s_waitcnt lgkmcnt(0)" ::: "memory"); }
 
 // Not __syncthreads, whose fence would wait for the loads into LDS.
 MLA_DEVICE void Barrier(Site) { asm volatile("s_waitcnt lgkmcnt(0)\n s_barrier" ::: "memory"); }
@@ -178,6 +224,12 @@ MLA_DEVICE Floats<4> MfmaBf16(Regs<4> a, Regs<4> b, Floats<4> c, Site) {
   using namespace hardware;
   return As<Floats<4>>(__builtin_amdgcn_mfma_f32_16x16x32_bf16(
       As<Vector<__bf16, 8>>(a), As<Vector<__bf16, 8>>(b), As<Vector<float, 4>>(c), 0, 0, 0));
+}
+
+MLA_DEVICE Floats<4> MfmaF16(Regs<4> a, Regs<4> b, Floats<4> c, Site) {
+  using namespace hardware;
+  return As<Floats<4>>(__builtin_amdgcn_mfma_f32_16x16x32_f16(
+      As<Vector<_Float16, 8>>(a), As<Vector<_Float16, 8>>(b), As<Vector<float, 4>>(c), 0, 0, 0));
 }
 
 MLA_DEVICE Floats<4> MfmaFp8(Regs<2> a, Regs<2> b, Floats<4> c, Site) {
@@ -219,6 +271,12 @@ MLA_DEVICE Regs<4> Fp4ToBf16(uint32_t codes, float scale) {
       Array<Vector<__bf16, 2>, 4>{MLA_EACH_BYTE(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp4)});
 }
 
+MLA_DEVICE Regs<4> Fp4ToF16(uint32_t codes, float scale) {
+  using namespace hardware;
+  return As<Regs<4>>(
+      Array<Vector<_Float16, 2>, 4>{MLA_EACH_BYTE(__builtin_amdgcn_cvt_scalef32_pk_f16_fp4)});
+}
+
 #undef MLA_EACH_BYTE
 
 MLA_DEVICE Floats<4> Fp8ToFloats(uint32_t codes, float scale) {
@@ -234,6 +292,12 @@ MLA_DEVICE Regs<2> Fp8ToBf16(uint32_t codes, float scale) {
           As<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_bf16_fp8(codes, scale, true))};
 }
 
+MLA_DEVICE Regs<2> Fp8ToF16(uint32_t codes, float scale) {
+  using namespace hardware;
+  return {As<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_f16_fp8(codes, scale, false)),
+          As<uint32_t>(__builtin_amdgcn_cvt_scalef32_pk_f16_fp8(codes, scale, true))};
+}
+
 template <bool kHigh>
 MLA_DEVICE uint32_t PackFp8(float first, float second, uint32_t old) {
   return __builtin_amdgcn_cvt_pk_fp8_f32(first, second, old, kHigh);
@@ -245,15 +309,22 @@ MLA_DEVICE uint32_t PackBf16(float first, float second) {
       __builtin_convertvector((Vector<float, 2>{first, second}), Vector<__bf16, 2>));
 }
 
-MLA_DEVICE uint32_t SubtractHalves(uint32_t a, uint32_t b) {
+MLA_DEVICE uint32_t PackF16(float first, float second) {
   using namespace hardware;
   return As<uint32_t>(
-      __builtin_elementwise_sub_sat(As<Vector<uint16_t, 2>>(a), As<Vector<uint16_t, 2>>(b)));
+      __builtin_convertvector((Vector<float, 2>{first, second}), Vector<_Float16, 2>));
+}
+
+MLA_DEVICE uint32_t PickBytes(uint32_t high, uint32_t low, uint32_t picks) {
+  return __builtin_amdgcn_perm(high, low, picks);
 }
 
 MLA_DEVICE float Exp2(float value) { return __builtin_amdgcn_exp2f(value); }
 MLA_DEVICE float Log2(float value) { return __builtin_amdgcn_logf(value); }
 MLA_DEVICE float Reciprocal(float value) { return __builtin_amdgcn_rcpf(value); }
+MLA_DEVICE Quad FmaQuad(Quad a, float b, Quad c) {
+  return __builtin_elementwise_fma(a, Quad{b, b, b, b}, c);
+}
 MLA_DEVICE float Max(float a, float b) { return __builtin_fmaxf(a, b); }
 
 }  // namespace mla::gfx950

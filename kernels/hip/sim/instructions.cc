@@ -27,6 +27,10 @@ void Unpack(Wave wave, Regs<8> LaneState::* operand, int format, const Defects& 
       for (int j = 0; j < kElements; ++j) {
         matrix[kElements * g + j][x] = Bf16ToFloat(LoadU16(bytes + 2 * j));
       }
+    } else if (format == kF16Elements) {
+      for (int j = 0; j < kElements; ++j) {
+        matrix[kElements * g + j][x] = F16ToFloat(LoadU16(bytes + 2 * j));
+      }
     } else if (format == kE2m1) {
       for (int j = 0; j < kElements; ++j) {
         matrix[kElements * g + j][x] = kFp4Values[bytes[j / 2] >> (j % 2 * 4) & 15];

@@ -13,11 +13,13 @@ namespace mla::gfx950::model {
 
 enum class Op {
   kUniform,
+  kAny,
   kLdsLoad,            // Parameters: bytes.
   kLdsStore,           // Bytes.
   kLdsLoadTransposed,  // Bits of an element.
   kLoadToLds,          // Bytes.
   kWaitForLoads,       // Loads that may stay in flight.
+  kWaitForReads,
   kBarrier,
   kShuffle,
   kSwap,  // Distance.
@@ -25,7 +27,9 @@ enum class Op {
   kExit,
 };
 
-inline constexpr int kBf16Elements = -1;  // A matrix operand's format, beside kE4m3 and kE2m1.
+// A matrix operand's formats, beside kE4m3 and kE2m1.
+inline constexpr int kBf16Elements = -1;
+inline constexpr int kF16Elements = -2;
 
 // All lanes of a wave must arrive with the same one.
 struct Instruction {
@@ -57,6 +61,9 @@ inline thread_local LaneState* current_lane = nullptr;
 
 // Suspends the running lane until its whole wave has arrived and the instruction has been executed.
 void Issue();
+
+// How much of a load into LDS must be allocated. An aligned dword cannot reach another page.
+constexpr int CheckedBytes(int bytes) { return bytes == 4 ? 1 : bytes; }
 
 // Stops the kernel unless the running lane may access these bytes of global memory.
 void CheckAccess(const void* address, size_t bytes, size_t alignment, bool is_read);

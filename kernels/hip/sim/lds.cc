@@ -30,6 +30,7 @@ int PhaseOf(int lane, int bytes, bool is_read) {
 void Lds::Reset(int bytes, int waves) {
   bytes_.assign(bytes, 0xff);
   history_.assign(bytes / 4, {});
+  turns_.assign(waves, 0);
   loads_.resize(waves);
   for (std::deque<Load>& loads : loads_) loads.clear();
   epoch_ = 1;
@@ -50,11 +51,13 @@ inline absl::Status Lds::Touch(Access access, int index, int address, int bytes)
     const uint16_t readers = history.read_epoch == epoch_ ? history.readers : 0;
     if (access == Access::kRead) {
       history.read_epoch = epoch_;
+      history.read_turn = turns_[index];
       history.readers = readers | own;
       continue;
     }
-    // A wave's reads are ordered with its own stores, but not with its loads into LDS.
-    if ((access == Access::kLoad ? readers : readers & ~own) != 0) {
+    // A wave's reads are ordered with its own stores, but with its loads only by a wait.
+    const bool ordered = access == Access::kWrite || history.read_turn != turns_[index];
+    if ((ordered ? readers & ~own : readers) != 0) {
       return Refuse("race with a read", address);
     }
     history.write_epoch = epoch_;
@@ -83,7 +86,7 @@ absl::Status Lds::Write(Wave wave, int index, int bytes) {
 }
 
 absl::Status Lds::StartLoad(Wave wave, int index, int bytes) {
-  Load load{wave[0].lds, bytes, std::max(bytes, 4)};
+  Load load{wave[0].lds, bytes};
   if (loads_[index].size() == kMaxLoadsInFlight) return Refuse("a 64th load in flight", load.lds);
   for (int l = 0; l < kLanes; ++l) {
     if (wave[l].lds != load.lds) return Refuse("a load whose lanes disagree", wave[l].lds);
@@ -103,8 +106,7 @@ void Lds::LandLoads(int index, int left_in_flight) {
     for (int l = 0; l < kLanes; ++l) {
       if (load.sources[l] == nullptr) continue;
       const int address = load.lds + l * load.lane_bytes;
-      std::memset(&bytes_[address], 0, load.lane_bytes);
-      std::memcpy(&bytes_[address], load.sources[l], load.source_bytes);
+      std::memcpy(&bytes_[address], load.sources[l], load.lane_bytes);
       for (int dword = address / 4; dword < (address + load.lane_bytes) / 4; ++dword) {
         history_[dword].awaited = false;
         history_[dword].write_epoch = epoch_;

@@ -24,6 +24,7 @@ class Lds {
   absl::Status Read(Wave wave, int index, int bytes);
   absl::Status Write(Wave wave, int index, int bytes);
   absl::Status StartLoad(Wave wave, int index, int bytes);
+  void FinishReads(int index) { ++turns_[index]; }
   void LandLoads(int index, int left_in_flight);
   bool HasLoadsInFlight(int index) const { return !loads_[index].empty(); }
 
@@ -31,15 +32,15 @@ class Lds {
   struct History {
     uint32_t write_epoch = 0;
     uint32_t read_epoch = 0;
-    uint16_t readers = 0;  // A bit for each wave that read it in read_epoch.
+    uint32_t read_turn = 0;  // Of its last reader.
+    uint16_t readers = 0;    // A bit for each wave that read it in read_epoch.
     uint8_t writer = 0;
     bool awaited = false;  // A load into it is in flight.
   };
 
   struct Load {
     int lds;
-    int source_bytes;
-    int lane_bytes;                              // At least a dword, which is filled up with zeros.
+    int lane_bytes;
     std::array<const uint8_t*, kLanes> sources;  // Null for an idle lane.
   };
 
@@ -49,6 +50,7 @@ class Lds {
   std::vector<uint8_t> bytes_;
   std::vector<History> history_;
   std::vector<std::deque<Load>> loads_;  // Each wave's, oldest first.
+  std::vector<uint32_t> turns_;          // How often each wave has waited for its reads.
   uint32_t epoch_ = 1;
 };
 

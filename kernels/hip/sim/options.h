@@ -27,6 +27,7 @@ struct Counters {
   int64_t lds_cycles = 0;  // Of all that uses the LDS, conflicts included.
   int64_t lds_conflict_cycles = 0;
   std::set<std::string> waits;  // The "file:line" of each that ran.
+  std::set<std::string> read_waits;
   std::set<std::string> barriers;
 };
 

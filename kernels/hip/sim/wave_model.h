@@ -32,7 +32,7 @@ Result Execute(Op op, Site site, std::array<int, 3> parameters = {}) {
   lane.instruction = {op, site, parameters};
   Issue();
   Result result;
-  std::memcpy(&result, &lane.c, sizeof(result));
+  std::memcpy(static_cast<void*>(&result), &lane.c, sizeof(result));
   return result;
 }
 
@@ -75,8 +75,23 @@ inline int Uniform(int value, Site site) {
   return value;
 }
 
+inline int FirstLane(int value, Site site) { return Shuffle(value, 0, site); }
+
+inline bool Any(bool value, Site site) {
+  model::current_lane->active = value;
+  return model::Execute(model::Op::kAny, site) != 0;
+}
+
 inline int Opaque(int value) { return value; }
 inline void KeepOrder() {}
+template <typename T>
+void Touch(T /*value*/) {}
+template <int kCount>
+Regs<kCount> SetAside(Regs<kCount> regs) {
+  return regs;
+}
+template <int kProducts, int kOthers>
+void Interleave() {}
 
 template <typename T>
 T Load(const void* address) {
@@ -126,8 +141,18 @@ void LoadToLds(int lds, const void* source, Site site) {
   lane.active = ThreadIndex() % kLanes < kActive;
   lane.lds = lds;
   lane.source = static_cast<const uint8_t*>(source);
-  if (lane.active) model::CheckAccess(source, kBytes, kBytes, true);
+  if (lane.active) model::CheckAccess(source, model::CheckedBytes(kBytes), kBytes, true);
   model::Execute(model::Op::kLoadToLds, site, {kBytes});
+}
+
+template <int kBytes, int kActive, Reuse kReuse>
+void LoadToLds(int lds, ScalarBase base, uint32_t offset, Site site) {
+  LoadToLds<kBytes, kActive, kReuse>(lds, base.address + offset, site);
+}
+
+inline ScalarBase MakeBase(const uint8_t* address, Site site) {
+  Uniform(static_cast<int>(reinterpret_cast<uintptr_t>(address)), site);
+  return {address};
 }
 
 template <int kInFlight>
@@ -136,6 +161,7 @@ void WaitForLoads(Site site) {
 }
 
 inline void SettleOrdinaryLoads() {}
+inline void WaitForReads(Site site) { model::Execute(model::Op::kWaitForReads, site); }
 inline void Barrier(Site site) { model::Execute(model::Op::kBarrier, site); }
 
 inline uint32_t Shuffle(uint32_t value, int byte_index, Site site) {
@@ -153,6 +179,10 @@ Regs<2> Swap(uint32_t a, uint32_t b, Site site) {
 
 inline Floats<4> MfmaBf16(Regs<4> a, Regs<4> b, Floats<4> c, Site site) {
   return model::Mfma(site, {32, model::kBf16Elements, model::kBf16Elements}, a, b, c);
+}
+
+inline Floats<4> MfmaF16(Regs<4> a, Regs<4> b, Floats<4> c, Site site) {
+  return model::Mfma(site, {32, model::kF16Elements, model::kF16Elements}, a, b, c);
 }
 
 inline Floats<4> MfmaFp8(Regs<2> a, Regs<2> b, Floats<4> c, Site site) {
@@ -186,8 +216,20 @@ inline Regs<4> Fp4ToBf16(uint32_t codes, float scale) {
   return model::Narrow(values);
 }
 
+inline Regs<4> Fp4ToF16(uint32_t codes, float scale) {
+  Regs<4> pairs = Fp4ToBf16(codes, scale);
+  for (uint32_t& pair : pairs.items)
+    pair = PackF16(FloatOf(pair << 16), FloatOf(pair & 0xffff0000));
+  return pairs;
+}
+
 inline Regs<2> Fp8ToBf16(uint32_t codes, float scale) {
   return model::Narrow(Fp8ToFloats(codes, scale));
+}
+
+inline Regs<2> Fp8ToF16(uint32_t codes, float scale) {
+  const Floats<4> values = Fp8ToFloats(codes, scale);
+  return {PackF16(values[0], values[1]), PackF16(values[2], values[3])};
 }
 
 template <bool kHigh>
@@ -203,14 +245,33 @@ inline uint32_t PackBf16(float first, float second) {
   return FloatToBf16(first) | uint32_t{FloatToBf16(second)} << 16;
 }
 
-inline uint32_t SubtractHalves(uint32_t a, uint32_t b) {
-  const auto subtract = [](uint32_t x, uint32_t y) { return x > y ? x - y : 0; };
-  return subtract(a & 0xffff, b & 0xffff) | subtract(a >> 16, b >> 16) << 16;
+inline uint32_t PackF16(float first, float second) {
+  const auto narrow = [](float value) -> uint32_t {
+    if (std::isnan(value)) return 0x7e00;
+    return NarrowMagnitude<10, 15, 0x7c00>(MagnitudeBits(value)) | (BitsOf(value) >> 31) << 15;
+  };
+  return narrow(first) | narrow(second) << 16;
+}
+
+// Picks from 8 to 11 spread a sign, and those above kPickZero give all ones.
+inline uint32_t PickBytes(uint32_t high, uint32_t low, uint32_t picks) {
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  uint32_t result = 0;
+  for (int i = 0; i < 32; i += 8) {
+    const uint32_t pick = picks >> i & 0xff;
+    const bool ones = pick < 12 ? pick >= 8 && (bytes >> (16 * (pick - 8) + 15) & 1) : pick > 12;
+    result |= (pick < 8 ? bytes >> (8 * pick) & 0xff : ones ? 0xff : 0) << i;
+  }
+  return result;
 }
 
 inline float Exp2(float value) { return model::Flush(std::exp2(value)); }
 inline float Log2(float value) { return std::log2(model::Flush(value)); }
 inline float Reciprocal(float value) { return model::Flush(1 / model::Flush(value)); }
+inline Quad FmaQuad(Quad a, float b, Quad c) {
+  for (int i = 0; i < 4; ++i) c[i] = std::fma(a[i], b, c[i]);
+  return c;
+}
 inline float Max(float a, float b) { return a > b || std::isnan(b) ? a : b; }
 
 }  // namespace mla::gfx950

@@ -1,5 +1,6 @@
 #include "kernels/hip/sim/workgroup.h"
 
+#include <algorithm>
 #include <cstring>
 #include <set>
 
@@ -30,6 +31,7 @@ void Count(Wave wave, Counters& counters) {
   }
   if (op == Op::kShuffle) counters.lds_cycles += kShuffleLdsCycles;
   if (op == Op::kWaitForLoads) counters.waits.insert(NameOf(instruction.site));
+  if (op == Op::kWaitForReads) counters.read_waits.insert(NameOf(instruction.site));
   if (op == Op::kBarrier) counters.barriers.insert(NameOf(instruction.site));
 }
 
@@ -69,7 +71,8 @@ absl::StatusOr<bool> Workgroup::Execute(Wave wave, int index) {
 }
 
 bool Workgroup::IsRemoved(const Instruction& instruction) const {
-  return (instruction.op == Op::kBarrier || instruction.op == Op::kWaitForLoads) &&
+  const Op op = instruction.op;
+  return (op == Op::kBarrier || op == Op::kWaitForLoads || op == Op::kWaitForReads) &&
          !options_.defects.removed_site.empty() &&
          NameOf(instruction.site) == options_.defects.removed_site;
 }
@@ -83,6 +86,11 @@ absl::Status Workgroup::Dispatch(Wave wave, int index) {
         if (lane.a[0] != wave[0].a[0]) return absl::InternalError("a uniform value differs");
       }
       break;
+    case Op::kAny: {
+      const bool any = std::ranges::any_of(wave, &LaneState::active);
+      for (LaneState& lane : wave) lane.c[0] = any;
+      break;
+    }
     case Op::kLdsLoad:
       return lds_.Read(wave, index, parameter);
     case Op::kLdsStore:
@@ -95,6 +103,9 @@ absl::Status Workgroup::Dispatch(Wave wave, int index) {
       return lds_.StartLoad(wave, index, parameter);
     case Op::kWaitForLoads:
       lds_.LandLoads(index, parameter + (parameter > 0 && defects.loose_waits));
+      break;
+    case Op::kWaitForReads:
+      lds_.FinishReads(index);
       break;
     case Op::kShuffle:
       ShuffleLanes(wave, defects);

@@ -8,7 +8,7 @@
 #include <type_traits>
 #include <utility>
 
-#include "kernels/hip/gfx950/wave.h"
+#include "kernels/hip/gfx950/lanes.h"
 
 namespace mla::gfx950::compiled {
 namespace {
@@ -79,27 +79,10 @@ I32 SignedBits(U32 value, U32 shift, U32 count) {
 U32 U24(U32 value) { return Bits(value, 0, 24); }
 I64 I24(U32 value) { return SignedBits(value, 0, 24); }
 
-U32 Reversed(U32 value) {
-  U32 result = 0;
-  for (int i = 0; i < 32; ++i) result |= (value >> i & 1) << (31 - i);
-  return result;
-}
-
 U32 ByTruthTable(U32 a, U32 b, U32 c, int truth) {
   U32 result = 0;
   for (int i = 0; i < 8; ++i) {
     if (truth >> i & 1) result |= (i & 4 ? a : ~a) & (i & 2 ? b : ~b) & (i & 1 ? c : ~c);
-  }
-  return result;
-}
-
-U32 PickBytes(U32 high, U32 low, U32 selectors) {
-  const U64 bytes = U64{high} << 32 | low;
-  U32 result = 0;
-  for (int i = 0; i < 32; i += 8) {
-    const U32 pick = Bits(selectors, i, 8);
-    const bool ones = pick < 12 ? pick >= 8 && (bytes >> (16 * (pick - 8) + 15) & 1) : pick > 12;
-    result |= (pick < 8 ? bytes >> (8 * pick) & 0xff : ones ? 0xff : 0) << i;
   }
   return result;
 }
@@ -130,6 +113,10 @@ void AddLogic(Table& table) {
   MLA_OP("v_perm_b32", U32, (U32 a, U32 b, U32 c), PickBytes(a, b, c));
   MLA_OP("v_bfrev_b32", U32, (U32 a), Reversed(a));
   MLA_OP("s_brev_b32", U32, (U32 a), Reversed(a));
+  MLA_OP("s_bitcmp0_b32", bool, (U32 a, U32 b), Bits(a, b, 1) == 0, kNonZero);
+  MLA_OP("s_bitcmp1_b32", bool, (U32 a, U32 b), Bits(a, b, 1) == 1, kNonZero);
+  MLA_OP("s_bitset0_b32", U32, (U32 a, U32 b), a & ~(1u << (b & 31)));
+  MLA_OP("s_bitset1_b32", U32, (U32 a, U32 b), a | 1u << (b & 31));
   MLA_OP("s_ff1_i32_b32", I32, (U32 a), a == 0 ? -1 : std::countr_zero(a));
 }
 
@@ -182,6 +169,7 @@ void AddIntegers(Table& table) {
   }
   MLA_OP("v_subrev_u32", U32, (U32 a, U32 b), b - a);
   MLA_OP("v_add3_u32", U32, (U32 a, U32 b, U32 c), a + b + c);
+  MLA_OP("v_xad_u32", U32, (U32 a, U32 b, U32 c), (a ^ b) + c);
   MLA_OP("v_add_u16", U16, (U32 a, U32 b), a + b);
   MLA_OP("v_sub_u16", U16, (U32 a, U32 b), a - b);
   MLA_OP("v_sub_u16 clamp", U16, (U16 a, U16 b), a > b ? a - b : 0);
@@ -191,6 +179,7 @@ void AddIntegers(Table& table) {
   MLA_OP("min_u32", U32, (U32 a, U32 b), std::min(a, b), kNotModelled);
   MLA_OP("max_u32", U32, (U32 a, U32 b), std::max(a, b), kNotModelled);
   MLA_OP("v_max3_u32", U32, (U32 a, U32 b, U32 c), std::max(std::max(a, b), c));
+  MLA_OP("v_min3_i32", I32, (I32 a, I32 b, I32 c), std::min(std::min(a, b), c));
   MLA_OP("mul_hi_u32", U32, (U32 a, U32 b), U64{a} * b >> 32);
   MLA_OP("mul_hi_i32", I32, (I32 a, I32 b), I64{a} * b >> 32);
   MLA_OP("v_mul_lo_u16", U16, (U32 a, U32 b), (a * b));
@@ -215,6 +204,8 @@ void AddFloats(Table& table) {
   MLA_OP("v_mul_f32", float, (float a, float b), (a * b));
   MLA_OP("v_max_f32", float, (float a, float b), Max(a, b));
   MLA_OP("v_max3_f32", float, (float a, float b, float c), Max(Max(a, b), c));
+  MLA_OP("v_min_f32", float, (float a, float b), std::fmin(a, b));
+  MLA_OP("v_min3_f32", float, (float a, float b, float c), std::fmin(std::fmin(a, b), c));
   for (const char* name : {"v_fma_f32", "v_fmac_f32", "v_div_fmas_f32"}) {
     MLA_OP(name, float, (float a, float b, float c), std::fma(a, b, c));
   }
@@ -230,6 +221,9 @@ void AddFloats(Table& table) {
   MLA_OP("v_cvt_f32_ubyte0", float, (U32 a), a & 0xff);
   MLA_OP("v_cvt_u32_f32", U32, (float a), a > 0 ? std::min<double>(a, UINT32_MAX) : 0);
   MLA_OP("v_cvt_pk_bf16_f32", U32, (float a, float b), PackBf16(a, b));
+  MLA_OP("v_cvt_pk_f16_f32", U32, (float a, float b), PackF16(a, b));
+  MLA_OP("v_cvt_scalef32_pk_f16_fp8", U32, (U32 a, float b, Control i), Fp8ToF16(a, b)[i.value]);
+  MLA_OP("v_cvt_scalef32_pk_f16_fp4", U32, (U32 a, float b, Control i), Fp4ToF16(a, b)[i.value]);
   MLA_OP("v_cvt_pk_fp8_f32", U32, (float a, float b, Old old, Control half),
          half.value ? PackFp8<true>(a, b, old.value) : PackFp8<false>(a, b, old.value));
   MLA_OP("v_cvt_scalef32_pk_bf16_fp4", U32, (U32 a, float b, Control i), Fp4ToBf16(a, b)[i.value]);

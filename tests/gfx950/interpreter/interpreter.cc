@@ -18,6 +18,8 @@ namespace {
 using model::LaneState;
 using model::Op;
 
+constexpr int kProductSlots = 13;  // From the longest matrix instruction until its result is there.
+
 // What a memory instruction moves for each lane, by the end of its name.
 int BytesOf(const std::string& opcode) {
   static const std::map<std::string, int> sizes = {
@@ -87,6 +89,7 @@ class Interpreter::Wave {
   absl::StatusOr<model::Instruction> RunToBarrier() {
     for (stopped_ = false; !stopped_;) {
       current_ = next_++;
+      ++since_product_;
       const Line& line = lines_[current_];
       if (decoded().execute == nullptr) return Fault("the interpreter lacks this instruction");
       if (TouchesResultInFlight(line)) return Fault("a register is used before its wait");
@@ -134,7 +137,7 @@ class Interpreter::Wave {
   // Arithmetic.
 
   absl::Status ComputeScalar(const Line& line) {
-    const bool compares = line.opcode.starts_with("s_cmp");
+    const bool compares = line.opcode.starts_with("s_cmp") || line.opcode.starts_with("s_bitcmp");
     const bool saves = line.opcode.ends_with("saveexec_b64");
     const bool reads_scc = line.opcode.starts_with("s_cselect") || line.opcode == "s_addc_u32" ||
                            line.opcode == "s_subb_u32";
@@ -232,6 +235,7 @@ class Interpreter::Wave {
   absl::Status Wait(const Line& line) {
     const size_t lgkm = line.Modifier("lgkmcnt", -1);
     lds_.FinishAllBut(lgkm);
+    if (lgkm == 0) MLA_RETURN_IF_ERROR(Issue(Op::kWaitForReads));
     if (lgkm == 0) scalar_loads_.FinishAllBut(0);  // They finish in any order.
     const int before = vector_memory_.loads_to_lds();
     vector_memory_.FinishAllBut(line.Modifier("vmcnt", -1));
@@ -251,11 +255,12 @@ class Interpreter::Wave {
   absl::Status ForAddresses(const Line& line, const Operand& address, int alignment, Body body) {
     const int bytes = BytesOf(line.opcode);
     const uint64_t base = registers_.Read(line.operands.back()) + line.Modifier("offset");
+    const int checked = decoded().execute == &Wave::LoadToLds ? model::CheckedBytes(bytes) : bytes;
     bool valid = true;
     ForActiveLanes([&](int lane) {
       const uint64_t at = base + registers_.Read(address, lane);
-      valid =
-          valid && at % std::min(bytes, alignment) == 0 && launch_.memory.Holds(Pointer(at), bytes);
+      valid = valid && at % std::min(bytes, alignment) == 0 &&
+              launch_.memory.Holds(Pointer(at), checked);
       if (valid) body(lane, Pointer(at), bytes);
     });
     return valid ? absl::OkStatus() : Fault("out-of-range or misaligned access");
@@ -296,6 +301,11 @@ class Interpreter::Wave {
     const std::vector<Operand>& before = lines_[current_ - 1].operands;
     if (!before.empty() && before[0].kind == Operand::kScalar && before[0].index == kM0) {
       return Fault("m0 was written with no idle cycle");
+    }
+    // The compiler does not know that our assembly writes a register, which might be a product's.
+    if (lines_[current_ - 1].opcode.starts_with("v_accvgpr_read") &&
+        since_product_ < kProductSlots) {
+      return Fault("a register was written too soon after a matrix instruction");
     }
     for (LaneState& lane : lanes_) lane.lds = registers_.Scalar(kM0) + line.Modifier("offset");
     MLA_RETURN_IF_ERROR(ForAddresses(
@@ -378,6 +388,7 @@ class Interpreter::Wave {
   }
 
   absl::Status Multiply(const Line& line) {
+    since_product_ = 0;
     const std::vector<Operand>& operands = line.operands;
     const int low = line.Modifier("op_sel");
     const int high = line.Modifier("op_sel_hi");
@@ -393,7 +404,9 @@ class Interpreter::Wave {
       lanes_[l].scale_b = scale(1, l);
     }
     const size_t depth = line.opcode.rfind('x') + 1;  // As in 16x16x32.
-    const int format = line.opcode.ends_with("bf16") ? model::kBf16Elements : kE4m3;
+    const int format = line.opcode.ends_with("_bf16")  ? model::kBf16Elements
+                       : line.opcode.ends_with("_f16") ? model::kF16Elements
+                                                       : kE4m3;
     return Issue(Op::kMfma,
                  {std::stoi(line.opcode.substr(depth)), line.Modifier("cbsz", format),
                   line.Modifier("blgp", format)},
@@ -406,6 +419,7 @@ class Interpreter::Wave {
   size_t next_;
   int index_;
   bool stopped_ = false;
+  int64_t since_product_ = kProductSlots;  // Instructions.
   Registers registers_;
   InFlight vector_memory_;
   InFlight lds_;

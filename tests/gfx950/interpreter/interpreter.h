@@ -3,8 +3,8 @@
 //
 // LDS, barriers and the instructions that combine lanes are the model's own, so the same races are
 // rejected. Every memory instruction finishes as late as the waits allow, and to touch its result
-// sooner is a fault. Of the idle cycles that the hardware needs between instructions, only the one
-// that our assembly must supply is checked.
+// sooner is a fault. Of the idle cycles that the hardware needs between instructions, only those
+// that concern our assembly are checked.
 #pragma once
 
 #include <cstdint>

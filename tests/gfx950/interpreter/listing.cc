@@ -74,7 +74,7 @@ void Generalise(Line& line) {
   std::string& opcode = line.opcode;
   std::vector<Operand>& operands = line.operands;
   if (opcode == "v_fmac_f32") operands.push_back(operands[0]);
-  if (opcode == "s_addk_i32" || opcode == "s_mulk_i32") {
+  if (opcode == "s_addk_i32" || opcode.starts_with("s_bitset") || opcode == "s_mulk_i32") {
     operands.insert(operands.begin(), Operand(operands[0]));
   }
   if (opcode.starts_with("s_") && opcode.substr(5, 2) == "k_") {

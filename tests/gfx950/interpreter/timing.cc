@@ -13,7 +13,7 @@ namespace {
 
 // A wave issues at most one instruction, of any kind, in a slot.
 constexpr int kSlotCycles = 4;
-constexpr int kLdsLatency = 96;     // From the end of an access to its result.
+constexpr int kLdsLatency = 96;      // From the end of an access to its result.
 constexpr int kBarrierLatency = 16;  // A guess.
 // From LLVM's rules for gfx950: a matrix instruction holds up memory instructions for two slots,
 // and its result can be read four slots after its last.
@@ -63,8 +63,8 @@ class TimedWave {
 
   // When the next instruction can issue. Nothing at a barrier or the end.
   std::optional<int64_t> Next() const {
-    if (held_ || issued.size() == trace_.size()) return std::nullopt;
-    const Line& line = *trace_[issued.size()].line;
+    if (held_ || next_ == trace_.size()) return std::nullopt;
+    const Line& line = *trace_[next_].line;
     int64_t at = clock_;
     if (MatrixCycles(line) > 0) at = std::max(at, simd_.matrix.free);
     if (VectorCycles(line) > 0) at = std::max(at, simd_.vector.free);
@@ -81,8 +81,8 @@ class TimedWave {
   }
 
   void Issue(int64_t at) {
-    const auto& [line, lds_cycles] = trace_[issued.size()];
-    issued.push_back(at);
+    const auto& [line, lds_cycles] = trace_[next_];
+    ++next_;
     clock_ = at + kSlotCycles * (line->opcode == "s_nop" ? line->operands[0].constant + 1 : 1);
     held_ = line->opcode == "s_barrier";
     simd_.vector.Take(at, VectorCycles(*line));
@@ -108,8 +108,6 @@ class TimedWave {
 
   int64_t clock() const { return clock_; }
 
-  std::vector<int64_t> issued;
-
  private:
   static bool IsMemory(const Line& line) {
     return line.opcode.starts_with("ds_") || line.opcode.starts_with("global_");
@@ -122,6 +120,7 @@ class TimedWave {
   const Trace& trace_;
   Simd& simd_;
   Unit& lds_;
+  size_t next_ = 0;
   int64_t clock_ = 0;
   bool held_ = false;
   std::deque<int64_t> lds_done_;
@@ -163,7 +162,6 @@ Timing Time(std::span<const Trace> traces) {
     timing.vector_cycles = std::max(timing.vector_cycles, simd.vector.busy);
   }
   timing.lds_cycles = lds.busy;
-  for (TimedWave& wave : waves) timing.issued.push_back(std::move(wave.issued));
   return timing;
 }
 

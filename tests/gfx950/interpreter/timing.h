@@ -25,7 +25,6 @@ struct Timing {
   int64_t matrix_cycles = 0;
   int64_t vector_cycles = 0;
   int64_t lds_cycles = 0;
-  std::vector<std::vector<int64_t>> issued;  // When each wave issued each of its instructions.
 };
 
 // Each wave issues in order, and waits for its unit, its operands, its counters and barriers.
