@@ -111,11 +111,13 @@ TEST_F(Compiled, ShortSplitsAndOddLayoutsAreRightToo) {
   }
 }
 
-// The kernel with the fewest registers to spare.
+// With a team of two, and of one.
 TEST_F(Compiled, ASplitOfTwoLapsIsRight) {
-  test::Problem problem = test::SinkProblem(KvFormat::kMxfp4, 17, kLapRows + 1000);
-  problem.softmax_scale = 0.1f;  // So that the second lap counts.
-  EXPECT_TRUE(test::SolvesAccurately(*Open(), problem, test::kSinkBound));
+  for (const auto& [format, heads] : {std::pair{KvFormat::kMxfp4, 17}, {KvFormat::kFp8, 65}}) {
+    test::Problem problem = test::SinkProblem(format, heads, kLapRows + 1000);
+    problem.softmax_scale = 0.1f;  // So that the second lap counts.
+    EXPECT_TRUE(test::SolvesAccurately(*Open(), problem, test::kSinkBound)) << heads << " heads";
+  }
 }
 
 // This also runs the row writer, the reader, the page copy and the reduce.
