@@ -16,9 +16,8 @@ import torch
 from mla_commands import KV_FORMATS, example_parser, server_on_socket
 from orchestrator import Chat, Orchestrator
 
-WORDS = (
-    16  # The chats keep to so few of the model's that drafts from the earlier text are often right.
-)
+# The chats use only this many of the model's words, so drafts from earlier text are often right.
+WORDS = 16
 SYSTEM_TOKENS, CHATS, REPLY_TOKENS = 40, 6, 10
 CACHE_TOKENS = 320  # On each server: too few for a full batch.
 KILL_AT_STEP = 6

@@ -85,7 +85,8 @@ absl::StatusOr<std::vector<TrackedSequence>> Decoder::Fork(const std::vector<Pre
     record.lengths = parent->lengths();
     record.trees = parent->record_.trees;
     for (uint32_t layer = 0; length && layer < core_->layers; ++layer) record.Cut(layer, *length);
-    // Without one length it also gets any rows that the parent's failed calls have left.
+    // Without one length it also gets any rows that the parent's failed calls have left. Readers
+    // must wait for the write that replaces them.
     if (parent->record_.epoch > 0 && !SharedLength({parent, length})) record.epoch = 1;
   }
   MLA_RETURN_IF_ERROR(core_->InGroups(forks.size(), options, [&](size_t first, size_t size) {

@@ -35,8 +35,8 @@ struct DecodePiece {
 struct PieceLimits {
   size_t token_bytes = 0;  // A token's query and results.
   size_t row_bytes = 0;    // 0 in a batch of readers, who send no rows.
-  size_t piece_bytes =
-      0;  // Only a tree, or a single token with its item's rows, makes a larger one.
+  // Only a tree, or a single token with its item's rows, makes a larger piece.
+  size_t piece_bytes = 0;
   size_t max_items = 0;
   size_t max_query_tokens = 0;
 };

@@ -108,6 +108,26 @@ def test_it_does_not_take_written_rows_for_a_step_s(connect, server):
         assert_attends(output[0], lse[0], query[0], np.vstack([rows, chunk]))
 
 
+def test_it_finds_its_server_by_any_address_until_a_restart(connect, start_server, make_proxy):
+    server = start_server()
+    proxy = make_proxy(server)
+    writer, rank = connect(server), connect(proxy)
+    sequence, rows = prefilled(writer, 5)
+    query = normal(1, 2)
+    output, lse = rank.decode(follow(rank, sequence), 0, query, softmax_scale=SCALE)
+    assert_attends(output[0], lse[0], query[0], rows)
+    before = proxy.calls.total()
+    follow(rank, sequence)
+    assert proxy.calls.total() == before
+
+    server.restart()
+    late = connect(server)
+    prefilled(late, 6, sequence.id)
+    for client in (rank, late):
+        with pytest.raises((mla_client.SequenceLost, mla_client.SequenceTakenOver)):
+            step(client, follow(client, sequence), [rows])
+
+
 def test_a_failed_step_ends_its_readers(server):
     with mla_client.Client(server.address) as client:
         sequence, rows = prefilled(client, 5)

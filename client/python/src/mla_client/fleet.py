@@ -127,10 +127,13 @@ class Fleet:
             raise InvalidRequest(f"{address!r} is several servers, expected one of {names}")
         return found[0] if found else await self._visit(known[0])
 
-    def known(self, address: str) -> Server | None:
-        """The server whose ServerInfo has that address, if it has ever answered."""
-        server = self._servers.get(address)
-        return server if hasattr(server, "info") and not self._closed else None
+    async def find_instance(self, instance_id: str) -> Server | None:
+        """The server, by whatever address this client has for it. A known one costs no call."""
+        for server in () if self._closed else list(self._servers.values()):
+            if hasattr(server, "info") and server.info.instance_id == instance_id:
+                return server
+        up = await self.survey(everyone=True)
+        return next((server for server in up if server.info.instance_id == instance_id), None)
 
     def holders(self) -> list[Server]:
         """The servers that hold sequences of ours, listed or not."""

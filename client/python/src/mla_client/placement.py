@@ -148,7 +148,7 @@ async def attach(ledger: Ledger, sequence_id: str, on: str | None) -> Tracked:
             await part.call("AttachSequence", previous_owner=before.owner)
         # This cuts nothing. Its revision shuts out a last owner of the first release, whose calls
         # name no owner, so that the lengths are final.
-        # Its epoch gives every layer the one that new readers will wait for.
+        # It also brings every layer to one epoch, which new readers will wait for.
         fence = {"revision": sequence.revision, "epoch": before.epoch + 1}
         await part.call("TruncateSequence", length=sequence.max_length, **fence)
         found = await server.call("GetSequence", sequence_id=part.id)
@@ -176,7 +176,9 @@ def _child(parent: Tracked, sequence_id: str | None, length: object) -> Tracked:
         prefix = integer("length", length, 0, min(parent.lengths))
         child.shorten(dict.fromkeys(range(len(child.lengths)), prefix))
     if parent.epoch and len(set(child.lengths)) > 1:
-        child.epoch = 1  # It gets any rows that the parent's failed calls have left, too.
+        # It also gets any rows that the parent's failed calls have left. Readers must wait for the
+        # write that replaces them.
+        child.epoch = 1
     return child
 
 

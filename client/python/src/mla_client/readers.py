@@ -17,6 +17,7 @@ class Share:
 
     sequence_id: str
     address: str
+    instance_id: str  # Ranks may reach one server by different addresses.
     owner: int
     epoch: int
     lengths: tuple[int, ...]
@@ -30,14 +31,17 @@ def share(sequence: Tracked) -> Share:
         sequence.require_no_tree(layer)
     sequence.may_have_readers = True
     [part] = sequence.parts
-    return Share(part.id, part.server.address, part.owner, sequence.epoch, tuple(sequence.lengths))
+    address, lengths = part.server.address, tuple(sequence.lengths)
+    return Share(part.id, address, part.instance_id, part.owner, sequence.epoch, lengths)
 
 
 async def follow(ledger: Ledger, shared: Share) -> Tracked:
     """The ledger does not list a reader, since it has nothing to renew, move or release."""
     if not isinstance(shared, Share):
         raise InvalidRequest(f"shares has {shared!r}, expected what a sequence's share() returns")
-    server = ledger.fleet.known(shared.address) or await ledger.fleet.find(shared.address)
+    # If that instance has gone, the first decode at its address finds the sequence lost.
+    fleet = ledger.fleet
+    server = await fleet.find_instance(shared.instance_id) or await fleet.find(shared.address)
     if not server.has("readers"):
         raise InvalidRequest(f"{server.address} is too old for readers")
     sequence = Tracked(shared.sequence_id, Stripes(), server.info)

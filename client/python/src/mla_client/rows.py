@@ -56,10 +56,8 @@ async def write_runs(runs: list[Run], layers: list[int], chunk_bytes: int) -> No
         data, scales = _lines([run.data for run in chunk]), _lines([run.scales for run in chunk])
         rows = Packed(chunk[0].dtype, (len(data),), data, scales)
         if len(chunk) == len(its_layers) == 1:
-            method, request = (
-                "WriteKv",
-                contract.request("WriteKv", layer=its_layers[0], **items[0]),
-            )
+            method = "WriteKv"
+            request = contract.request(method, layer=its_layers[0], **items[0])
         else:
             method, request = _batch("WriteKvBatch", chunk, items, its_layers)
         await chunk[0].part.server.transfer(Transfer(method, request, {"rows": rows}))
