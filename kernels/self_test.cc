@@ -1,6 +1,7 @@
 #include "kernels/self_test.h"
 
 #include <algorithm>
+#include <cmath>
 #include <optional>
 #include <random>
 #include <span>
@@ -8,6 +9,7 @@
 
 #include "absl/strings/str_format.h"
 #include "kernels/device_memory.h"
+#include "kernels/portable/launch.h"
 #include "kernels/rows/host_rows.h"
 #include "kernels/rows/judge.h"
 #include "kernels/rows/names.h"
@@ -257,6 +259,47 @@ std::vector<Case> CasesFor(const Device& device, const RowLayout& layout, Precis
   return cases;
 }
 
+// Two sets of rows and a sink for each head, against one softmax over them all. The last block of
+// queries is short.
+absl::Status JoinWithSinks(Device& device) {
+  constexpr RowShape kShape = kDefaultShape;
+  constexpr int32_t kQueries = 2 * 5;
+  constexpr double kScale = 0.05;
+  const std::vector<float> sinks = {-INFINITY, -30, 1, 4, 40};
+  const std::vector<float> values = NormalRows(kQueries + kFewRows, kShape);
+  const std::vector<double> all(values.begin(), values.end());
+  const auto query = std::span(all).first(size_t{kQueries} * kShape.key_width);
+  const auto rows = std::span(all).subspan(query.size());
+  const auto upload = [&](std::span<const double> part) {
+    const reference::Answer answer = reference::Attend(query, part, kScale);
+    std::vector<float> result(answer.output.begin(), answer.output.end());
+    result.insert(result.end(), answer.lse.begin(), answer.lse.end());
+    return Upload(device, result);
+  };
+  constexpr size_t kValues = size_t{kQueries} * kShape.value_width;
+  MLA_ASSIGN_OR_RETURN(const Buffer own, upload(rows.first(rows.size() / 4)));
+  MLA_ASSIGN_OR_RETURN(const Buffer prior, upload(rows.subspan(rows.size() / 4)));
+  MLA_ASSIGN_OR_RETURN(const Buffer logits, Upload(device, sinks));
+  MLA_ASSIGN_OR_RETURN(const Buffer output, AllocatePoisoned(device, kValues * sizeof(uint16_t)));
+
+  const auto heads = static_cast<int32_t>(sinks.size());
+  AttendArgs attend = {.cache = {.layout = kBf16Rows},
+                       .output = output.get(),
+                       .lse = As<float>(own) + kValues,
+                       .output_type = OutputType::kBf16,
+                       .heads = heads};
+  auto join = portable::JoinAfter(attend, kQueries, own.get(), As<float>(logits), heads);
+  join.prior_output = As<portable::Values>(prior);
+  join.prior_lse = As<float>(prior) + kValues;
+  MLA_RETURN_IF_ERROR(portable::LaunchOverQueries(device, device.stream(), join));
+  MLA_ASSIGN_OR_RETURN(const auto codes,
+                       Download<uint8_t>(device, output.get(), kValues * sizeof(uint16_t)));
+  MLA_ASSIGN_OR_RETURN(const auto lse, Download<float>(device, As<float>(own) + kValues, kQueries));
+  return reference::Judge({reference::Decode(DType::kBf16, codes), {lse.begin(), lse.end()}},
+                          reference::WithSinks(reference::Attend(query, rows, kScale), sinks),
+                          Precision::kDefault, kShape);
+}
+
 absl::Status Explain(const absl::Status& status, const std::string& kernels,
                      const std::string& what) {
   if (status.ok()) return status;
@@ -282,6 +325,10 @@ absl::Status SelfTest(Device& device, const RowLayout& layout) {
     }
   }
   return absl::OkStatus();
+}
+
+absl::Status SelfTestSinks(Device& device) {
+  return Explain(JoinWithSinks(device), device.info().kernels, "applying sinks");
 }
 
 absl::Status SelfTestOrFallBack(Device& device, const RowLayout& layout) {

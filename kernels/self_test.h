@@ -17,4 +17,7 @@ absl::Status SelfTest(Device& device, const RowLayout& layout);
 // info() then says so. An error means that the device must not be used.
 absl::Status SelfTestOrFallBack(Device& device, const RowLayout& layout);
 
+// Checks the kernel that applies sinks and joins results. It serves every cache and kernel set.
+absl::Status SelfTestSinks(Device& device);
+
 }  // namespace mla

@@ -41,6 +41,7 @@ absl::Status TestDevice(Device& device, const Flags& flags) {
   const bool fallback = flags.self_test_fallback && flags.device.kernels.empty();
   MLA_RETURN_IF_ERROR((fallback ? SelfTestOrFallBack : SelfTest)(
       device, PackedLayout(flags.kv_format).Paged(flags.page_tokens)));
+  MLA_RETURN_IF_ERROR(SelfTestSinks(device));
   if (const DeviceInfo& info = device.info(); !info.fallback_reason.empty()) {
     Log(LogLevel::kWarning, "fell back to slow kernels",
         {{"kernels", info.kernels}, {"reason", info.fallback_reason}});

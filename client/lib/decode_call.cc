@@ -179,6 +179,7 @@ v1::DecodeRequest DecodeCall::RequestFor(const Piece& piece) const {
   request.set_layer(batch_.layer);
   request.set_heads(batch_.heads);
   request.set_softmax_scale(batch_.softmax_scale);
+  request.mutable_sinks()->Add(batch_.sinks.begin(), batch_.sinks.end());
   request.set_precision(batch_.precision);
   request.set_output_dtype(batch_.output_dtype);
   request.set_return_lse(batch_.return_lse);

@@ -104,15 +104,16 @@ absl::Status CheckTensors(const Decoder::Batch& batch, size_t unused_listed) {
       absl::StrCat("output_to has ", batch.output_to.size(), " bytes, expected ", output_bytes));
 }
 
-// An older server would skip a tree's or a reader's fields and give another result, and one may
-// have replaced ours since we last asked. So each sequence asks once: another restart loses it.
+// An older server would skip sinks, or a tree's or a reader's fields, and give another result, and
+// one may have replaced ours since we last asked. So each sequence asks once: another restart loses
+// it.
 absl::Status CheckServerKnowsFields(DecoderCore& core, const Decoder::Batch& batch,
                                     const CallOptions& options) {
   bool has_asked = false;
   for (const Decoder::Item& item : batch.items) {
     DecoderCore::Record& record = DecoderCore::RecordOf(*item.sequence);
     const bool is_tree = !IsChain(item.parents);
-    if (!is_tree && !record.is_reader) continue;
+    if (!is_tree && !record.is_reader && batch.sinks.empty()) continue;
     if (!record.knows_server && !std::exchange(has_asked, true)) {
       MLA_RETURN_IF_ERROR(core.client.GetInfo(options).status());
     }
@@ -120,7 +121,8 @@ absl::Status CheckServerKnowsFields(DecoderCore& core, const Decoder::Batch& bat
     MLA_RETURN_IF_ERROR(
         ClientConnection::Of(core.client).CheckSupported(is_tree, record.is_reader));
   }
-  return absl::OkStatus();
+  if (batch.sinks.empty()) return absl::OkStatus();
+  return ClientConnection::Of(core.client).Require(v1::FEATURE_SINKS, "sinks is set");
 }
 
 }  // namespace

@@ -7,7 +7,7 @@ namespace mla::c_api {
 namespace {
 
 static_assert(kDefaultShape.query_bytes() + kDefaultShape.output_bytes(OutputType::kF32) +
-                  sizeof(float) <=
+                  2 * sizeof(float) <=
               MLA_STAGING_BYTES);
 
 absl::Status CheckScalars(const Device& device, const mla_run_args& args) {
@@ -29,6 +29,15 @@ absl::Status CheckScalars(const Device& device, const mla_run_args& args) {
   return absl::OkStatus();
 }
 
+absl::Status CheckJoined(const mla_run_args& args) {
+  MLA_RETURN_IF_ERROR(CheckPointer("sinks", args.sinks, 4, /*required=*/false));
+  const bool prior = args.prior_output != nullptr || args.prior_lse != nullptr;
+  MLA_RETURN_IF_ERROR(CheckPointer("prior_output", args.prior_output, 16, prior));
+  MLA_RETURN_IF_ERROR(CheckPointer("prior_lse", args.prior_lse, 4, prior));
+  if ((args.flags & ~uint64_t{MLA_RUN_LSE_OMITS_SINKS}) == 0) return absl::OkStatus();
+  return Refuse({"flags"}, args.flags, "a sum of MLA_RUN_ flags");
+}
+
 absl::Status CheckWorkspace(const mla_run_args& args, size_t bytes) {
   if (args.workspace_bytes < bytes) {
     return Refuse({"workspace_bytes"}, args.workspace_bytes, "at least ", bytes);
@@ -43,6 +52,7 @@ absl::StatusOr<Layer> ParseLayer(const Device& device, const mla_run_args& args,
   Layer layer = {.attend = planned};
   AttendArgs& attend = layer.attend;
   MLA_RETURN_IF_ERROR(CheckScalars(device, args));
+  MLA_RETURN_IF_ERROR(CheckJoined(args));
   MLA_RETURN_IF_ERROR(ParseCache(args.kv, args.kv_row_stride, args.kv_scales, args.kv_scale_stride,
                                  args.kv_rows == 0, attend.cache));
   if (tokens == 0) return layer;  // An empty tensor often has no address.
@@ -64,9 +74,10 @@ absl::StatusOr<Layer> ParseLayer(const Device& device, const mla_run_args& args,
                        !IsPacked(query.latent, count, heads, shape.query_bytes()) ||
                        (args.query_scales != nullptr && planned.query_scales != nullptr);
   const bool scatters = !IsPacked(output, count, heads, output_bytes);
+  const bool joins = args.sinks != nullptr || args.prior_output != nullptr;
   const size_t queries = tokens * heads;
   MLA_RETURN_IF_ERROR(CheckWorkspace(
-      args, plan_workspace + (gathers || scatters ? queries * MLA_STAGING_BYTES : 0)));
+      args, plan_workspace + (gathers || scatters || joins ? queries * MLA_STAGING_BYTES : 0)));
 
   attend.query = static_cast<const uint16_t*>(args.query);
   attend.output = args.output;
@@ -76,7 +87,18 @@ absl::StatusOr<Layer> ParseLayer(const Device& device, const mla_run_args& args,
   if (args.lse != nullptr) attend.lse = args.lse;
 
   uint8_t* staged = static_cast<uint8_t*>(args.workspace) + plan_workspace;
-  if (scatters) {
+  if (joins) {
+    // Attention's own results are all staged, since the caller's may hold the prior ones.
+    attend.lse = reinterpret_cast<float*>(staged + queries * MLA_STAGING_BYTES) - queries;
+    auto& join =
+        layer.join.emplace(portable::JoinAfter(attend, count * heads, staged, args.sinks, heads));
+    join.prior_output = reinterpret_cast<const portable::Values*>(args.prior_output);
+    join.prior_lse = args.prior_lse;
+    join.to = output;
+    join.to_lse = args.lse;
+    join.lse_omits_sinks = (args.flags & MLA_RUN_LSE_OMITS_SINKS) != 0;
+    staged += queries * shape.output_bytes(OutputType::kF32);
+  } else if (scatters) {
     using Chunk = portable::ScatterOutputs::Chunk;
     layer.scatter = {reinterpret_cast<Chunk*>(staged), output, count * heads, heads,
                      output_bytes / static_cast<int32_t>(sizeof(Chunk))};
@@ -101,13 +123,11 @@ absl::StatusOr<Layer> ParseLayer(const Device& device, const mla_run_args& args,
 
 absl::Status RunLayer(Device& device, Stream stream, const Layer& layer) {
   const auto stage = [&](const auto& args) {
-    if (!args) return absl::OkStatus();
-    return Launch(device, stream, portable::DivideUp(args->queries, portable::kBlockQueries),
-                  *args);
+    return args ? portable::LaunchOverQueries(device, stream, *args) : absl::OkStatus();
   };
   MLA_RETURN_IF_ERROR(stage(layer.gather));
   MLA_RETURN_IF_ERROR(device.Attend(stream, layer.attend));
-  return stage(layer.scatter);
+  return layer.join ? stage(layer.join) : stage(layer.scatter);
 }
 
 }  // namespace mla::c_api

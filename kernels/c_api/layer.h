@@ -5,7 +5,7 @@
 
 #include "kernels/c_api/include/mla_kernels.h"
 #include "kernels/device.h"
-#include "kernels/portable/catalog.h"
+#include "kernels/portable/launch.h"
 
 namespace mla::c_api {
 
@@ -17,16 +17,12 @@ inline PlanCounts PaddedCounts(const KernelModel& model) {
           .group_queries = model.group_queries};
 }
 
-template <typename Args>
-absl::Status Launch(Device& device, Stream stream, int32_t blocks, const Args& args) {
-  return device.RunPortable(stream, portable::IdOf(args), blocks, &args);
-}
-
 // The launches of a layer, in order.
 struct Layer {
   std::optional<portable::GatherQueries::Args> gather;
   AttendArgs attend;
   std::optional<portable::ScatterOutputs::Args> scatter;
+  std::optional<portable::JoinResults::Args> join;  // It scatters too.
 };
 
 // `planned` is all that the plan provides, which includes the first `plan_workspace` bytes of the

@@ -53,6 +53,7 @@ absl::Status TestOnce(SharedDevice& shared, const RowLayout& layout) {
     return absl::OkStatus();
   }
   MLA_RETURN_IF_ERROR(SelfTest(*shared.device, layout));
+  MLA_RETURN_IF_ERROR(SelfTestSinks(*shared.device));
   // After any other error, the planner keeps its guesses.
   absl::Status measured = AdoptMeasuredCosts(*shared.device, layout);
   if (absl::IsInternal(measured)) return measured;

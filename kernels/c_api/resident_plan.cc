@@ -58,7 +58,8 @@ absl::Status ResidentPlan::Allocate() {
         std::max<size_t>(scratch_bytes, ScratchBytes(launch_.cache.layout, PaddedCounts(model)));
   }
   const size_t tokens = options_.max_items * options_.max_query_tokens;
-  checks_offset_ = tokens * sizeof(int32_t);
+  queries_offset_ = tokens * sizeof(int32_t);
+  checks_offset_ = queries_offset_ + sizeof(int32_t);
   const size_t checks_end = checks_offset_ + sizeof(int32_t) +
                             (checked() ? options_.max_items * sizeof(portable::CheckedItem) : 0);
   merges_offset_ = (checks_end / alignof(Merge) + 1) * alignof(Merge);
@@ -150,6 +151,8 @@ absl::Status ResidentPlan::UploadPlan(Stream stream) {
   Upload& upload = uploads_[0];
   if (upload.queued) MLA_RETURN_IF_ERROR(upload.copied->Wait());
   std::ranges::copy(batch_.visible, At<int32_t>(upload.buffer, 0));
+  *At<int32_t>(upload.buffer, queries_offset_) =
+      static_cast<int32_t>(batch_.extents.query_tokens * options_.heads);
   if (checked()) ListChecks(upload.buffer);
   std::ranges::copy(plan_.merges, At<Merge>(upload.buffer, merges_offset_));
   std::ranges::copy(plan_.splits, At<Split>(upload.buffer, splits_offset_));
@@ -168,8 +171,9 @@ absl::Status ResidentPlan::Run(const mla_run_args* args, Stream stream) {
       std::min<int64_t>(tensors.query_tokens, options_.max_items * options_.max_query_tokens);
   AttendArgs planned = launch_;
   planned.cache.page_table = const_cast<int32_t*>(tensors.kv_indices);
-  MLA_ASSIGN_OR_RETURN(const Layer layer, ParseLayer(device_, tensors, planned, tokens, 0));
+  MLA_ASSIGN_OR_RETURN(Layer layer, ParseLayer(device_, tensors, planned, tokens, 0));
   if (tokens == 0 || launch_.plan.worker_count == 0) return absl::OkStatus();
+  if (layer.join) layer.join->live_queries = At<int32_t>(table_, queries_offset_);
   if (checked()) fault_ = CheckPages(stream, layer.attend, tensors.kv_rows);
   MLA_RETURN_IF_ERROR(fault_);
   return fault_ = RunLayer(device_, stream, layer);

@@ -50,8 +50,9 @@ class ResidentPlan {
   Device& device_;
   const mla_plan_options options_;
 
-  // The table on the device is visible rows, the number of splits and the items for CheckPages,
-  // then merges, then splits.
+  // The table on the device is visible rows, the number of queries, the number of splits and the
+  // items for CheckPages, then merges, then splits.
+  size_t queries_offset_ = 0;
   size_t checks_offset_ = 0;
   size_t merges_offset_ = 0;
   size_t splits_offset_ = 0;

@@ -171,7 +171,7 @@ absl::Status Step::Run(std::span<uint8_t> plan, const mla_run_args* from, Stream
   if (step_.items == 0) return absl::OkStatus();
   auto* const workspace = static_cast<uint8_t*>(args.workspace);
   layer.attend.plan.scratch = reinterpret_cast<float*>(workspace);
-  if (args.lse == nullptr) {
+  if (layer.attend.lse == nullptr) {
     layer.attend.lse = reinterpret_cast<float*>(workspace + ScratchBytes(layout_, counts_));
   }
   return RunLayer(device_, stream, layer);

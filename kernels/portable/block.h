@@ -37,6 +37,15 @@ constexpr T Max(T a, T b) {
   return a > b ? a : b;
 }
 
+// nvcc has these under their C names, and the gfx950 build has no C library.
+#if defined(__CUDACC__)
+MLA_PORTABLE float Exp(float x) { return expf(x); }
+MLA_PORTABLE float Log(float x) { return logf(x); }
+#else
+MLA_PORTABLE float Exp(float x) { return __builtin_expf(x); }
+MLA_PORTABLE float Log(float x) { return __builtin_logf(x); }
+#endif
+
 // Neither is negative.
 template <typename T>
 constexpr T DivideUp(T a, T b) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/portable/check_pages.h"
+#include "kernels/portable/join_results.h"
 #include "kernels/portable/plan_step.h"
 #include "kernels/portable/tensors.h"
 
@@ -12,7 +13,8 @@
   X(CheckPages, __VA_ARGS__)         \
   X(GatherQueries, __VA_ARGS__)      \
   X(ScatterOutputs, __VA_ARGS__)     \
-  X(WriteSlots, __VA_ARGS__)
+  X(WriteSlots, __VA_ARGS__)         \
+  X(JoinResults, __VA_ARGS__)
 
 namespace mla {
 

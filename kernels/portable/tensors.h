@@ -67,7 +67,7 @@ MLA_PORTABLE void StoreBf16Run(uint8_t* vector, int run, const Values& values) {
   StoreRun<uint16_t>(vector, run, values, [](float value) { return FloatToBf16(value); });
 }
 
-// The two kernels below give each block this many queries.
+// The kernels that take queries give each block this many.
 inline constexpr int kBlockQueries = 4;
 
 // Packs queries as bf16, and multiplies the caller's scales by the plan's.

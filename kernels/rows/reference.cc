@@ -145,6 +145,19 @@ Answer AttendUnhidden(std::span<const double> queries, std::span<const double> r
   return Attend(queries, seen.size(), [&](size_t i) { return seen[i]; }, softmax_scale, shape);
 }
 
+Answer WithSinks(Answer answer, std::span<const float> sinks) {
+  for (size_t query = 0; query < answer.lse.size() && !sinks.empty(); ++query) {
+    const double sink = sinks[query % sinks.size()];
+    if (sink == -kInfinity) continue;
+    double& lse = answer.lse[query];
+    const size_t width = answer.output.size() / answer.lse.size();
+    const double divisor = 1 + std::exp(sink - lse);
+    for (double& value : std::span(answer.output).subspan(query * width, width)) value /= divisor;
+    lse = std::max(lse, sink) + std::log1p(std::exp(-std::abs(sink - lse)));
+  }
+  return answer;
+}
+
 double RelativeError(std::span<const double> actual, std::span<const double> expected) {
   if (actual.size() != expected.size()) return kInfinity;
   double difference = 0;

@@ -41,6 +41,10 @@ Answer Attend(std::span<const double> queries, size_t length,
 Answer AttendUnhidden(std::span<const double> queries, std::span<const double> rows,
                       uint64_t hidden, double softmax_scale, RowShape shape = kDefaultShape);
 
+// Gives each query's softmax one more term, whose value is zero. `sinks` repeats along the queries,
+// and may be empty.
+Answer WithSinks(Answer answer, std::span<const float> sinks);
+
 // |actual - expected| / |expected| in the L2 norm. 0 if the two are equal; infinite if either holds
 // a NaN or the sizes differ, so that a plain comparison with a bound fails.
 double RelativeError(std::span<const double> actual, std::span<const double> expected);

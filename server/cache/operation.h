@@ -252,6 +252,7 @@ struct DecodeOp {
   OutputType output_type = OutputType::kBf16;
   // Set if it has readers: how long after its arrival it may wait for their rows.
   std::optional<Clock::duration> max_wait;
+  const float* sinks = nullptr;  // [heads], or null.
 };
 
 using Operation =

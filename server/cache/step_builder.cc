@@ -37,7 +37,8 @@ bool StepBuilder::CanChange(const Sequence& sequence, int32_t kept_pages) const 
 bool StepBuilder::SuitsKernel(const DecodeOp& op) const {
   return !step_.attends() ||
          (op.heads == step_.heads && op.precision == step_.precision &&
-          op.softmax_scale == step_.softmax_scale && op.output_type == step_.output_type);
+          op.softmax_scale == step_.softmax_scale && op.output_type == step_.output_type &&
+          (op.sinks != nullptr) == step_.has_sinks);
 }
 
 void StepBuilder::AddRead(Sequence& sequence, int32_t layer, int64_t position, int32_t count,
@@ -83,6 +84,7 @@ void StepBuilder::AddAttention(const DecodeOp& op, Progress& progress, int64_t r
   step_.softmax_scale = op.softmax_scale;
   step_.precision = op.precision;
   step_.output_type = op.output_type;
+  step_.has_sinks = op.sinks != nullptr;
   const RowShape shape = rows_.shape();
   const int64_t output_bytes = shape.output_bytes(op.output_type);
   const int64_t earlier_work = work_;
@@ -105,6 +107,7 @@ void StepBuilder::AddAttention(const DecodeOp& op, Progress& progress, int64_t r
       added.first_token = static_cast<int32_t>(step_.visible.size());
       added.query = op.query.From(query, shape);
       added.output = op.output.subspan(query * output_bytes);
+      added.sinks = op.sinks;
       if (op.lse != nullptr) added.lse = op.lse + query * sizeof(float);
       if (sparse) added.listed = item.listed_rows[token].positions;
       if (item.tree != nullptr && !item.tree->hidden.empty()) {

@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
+#include "kernels/portable/launch.h"
 #include "server/executor/staging.h"
 
 namespace mla {
@@ -310,12 +311,17 @@ absl::Status StreamBackend::LaunchAttention(const Step& step, const Carrier& car
                      .softmax_scale = step.softmax_scale,
                      .precision = step.precision,
                      .hidden = InInput<uint64_t>(carrier, chunk.hidden)};
+  std::optional<portable::JoinResults::Args> join;
+  if (const Section sinks = chunk.sinks; sinks.count > 0) {
+    join = portable::JoinAfter(args, sinks.count, carrier.device_output + chunk.unrounded_offset,
+                               InInput<float>(carrier, sinks), sinks.count);
+  }
   for (const AttendLaunch& launch : chunk.launches) {
     args.plan = {launch.counts, InInput<Split>(carrier, launch.splits),
                  InInput<Merge>(carrier, launch.merges), reinterpret_cast<float*>(scratch_.get())};
     MLA_RETURN_IF_ERROR(device_->Attend(stream, args));
   }
-  return absl::OkStatus();
+  return join ? portable::LaunchOverQueries(*device_, stream, *join) : absl::OkStatus();
 }
 
 absl::Status StreamBackend::RetireFinished() {

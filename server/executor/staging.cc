@@ -266,11 +266,18 @@ bool Stager::StageReads() {
   return cursor_.read == step_->reads.size();
 }
 
+// The room beside its output that a query needs for its sink. A float32 output changes in place.
+size_t Stager::UnroundedBytes(const RowLayout& rows) const {
+  const bool apart = step_->has_sinks && step_->output_type != OutputType::kF32;
+  return apart ? rows.output_bytes(OutputType::kF32) : 0;
+}
+
 size_t Stager::QueriesThatFit(const RowLayout& rows, bool sparse) const {
   const size_t heads = step_->heads;
   // What a token needs beside its queries. Its plan has at most a split for each of them, and then
   // each worker may cut one more.
   size_t token_bytes = sizeof(int32_t) + sizeof(uint64_t) + (sparse ? kListBytes : 0);
+  if (step_->has_sinks) token_bytes += heads * sizeof(float);
   if (options_.plan_mode == PlanMode::kFastest) {
     token_bytes += heads * kPlanBytes;
   } else {
@@ -279,8 +286,10 @@ size_t Stager::QueriesThatFit(const RowLayout& rows, bool sparse) const {
   }
   const KernelModel widest = device_.Model(rows, step_->precision, kMaxItemQueries);
   const size_t query_bytes = rows.query_bytes() + sizeof(float) + token_bytes / heads + 1;
+  const size_t result_bytes =
+      rows.output_bytes(step_->output_type) + sizeof(float) + UnroundedBytes(rows);
   return std::min(InputRoom(MaxPartials(widest) / 2 * kPlanBytes) / query_bytes,
-                  OutputRoom() / (rows.output_bytes(step_->output_type) + sizeof(float)));
+                  OutputRoom() / result_bytes);
 }
 
 bool Stager::StageItems(const std::vector<AttendItem>& all, size_t& next, bool sparse) {
@@ -334,6 +343,7 @@ void Stager::StageQueries(std::span<const AttendItem> items, int32_t queries, bo
   if (std::ranges::any_of(items, &AttendItem::hidden)) StageHidden(items, tokens);
   chunk.output_offset = Take(chunk.output_bytes, queries * output_bytes);
   chunk.lse_offset = Take(chunk.output_bytes, queries * sizeof(float));
+  if (step_->has_sinks) StageSinks(items, queries);
 
   auto* visible = reinterpret_cast<int32_t*>(input_ + chunk.visible.offset);
   size_t first = 0;
@@ -372,6 +382,17 @@ void Stager::StageHidden(std::span<const AttendItem> items, int32_t tokens) {
     to = item.hidden == nullptr ? std::fill_n(to, item.query_tokens, 0)
                                 : std::copy_n(item.hidden, item.query_tokens, to);
   }
+}
+
+void Stager::StageSinks(std::span<const AttendItem> items, int32_t queries) {
+  Chunk& chunk = *chunk_;
+  chunk.sinks = {Take(chunk.input_bytes, queries * sizeof(float)), queries};
+  auto* to = reinterpret_cast<float*>(input_ + chunk.sinks.offset);
+  for (const AttendItem& item : items) {
+    for (int32_t i = 0; i < item.query_tokens; ++i) to = std::copy_n(item.sinks, step_->heads, to);
+  }
+  const size_t bytes = queries * UnroundedBytes(pools_[chunk.pool].rows);
+  chunk.unrounded_offset = bytes > 0 ? Take(chunk.output_bytes, bytes) : chunk.output_offset;
 }
 
 void Stager::StagePlan(std::span<const AttendItem> items) {

@@ -66,6 +66,7 @@ struct Chunk {
   Section query_scales;  // Empty unless some query has a factor.
   Section visible;
   Section hidden;     // Empty unless some token hides rows.
+  Section sinks;      // One for each query, if the step has sinks.
   Section row_lists;  // Empty unless the items are sparse.
   size_t listed_rows_offset = 0;
   std::vector<DirectRange<const uint8_t>> direct_inputs;  // By offset. Not filled in staging.
@@ -73,6 +74,7 @@ struct Chunk {
   // In the output buffer.
   size_t output_offset = 0;
   size_t lse_offset = 0;
+  size_t unrounded_offset = 0;  // With sinks: of attention's float32 output, before it meets them.
   std::vector<Delivery> deliveries;
   std::vector<DirectRange<uint8_t>> direct_outputs;  // By offset.
 
@@ -131,9 +133,11 @@ class Stager {
   void StageQueries(std::span<const AttendItem> items, int32_t queries, bool prefetched);
   void StageFactors(std::span<const AttendItem> items, int32_t queries);
   void StageHidden(std::span<const AttendItem> items, int32_t tokens);
+  void StageSinks(std::span<const AttendItem> items, int32_t queries);
   void StageLists(std::span<const AttendItem> items);
   size_t PrefetchedQueries(std::span<const AttendItem> items) const;
   size_t PieceQueries(size_t queries) const;
+  size_t UnroundedBytes(const RowLayout& rows) const;
   size_t QueriesThatFit(const RowLayout& rows, bool sparse) const;
   void StagePlan(std::span<const AttendItem> items);
 

@@ -55,6 +55,7 @@ struct AttendItem {
   // then any padding up to a multiple of 16 bytes.
   HostSpan<const int32_t> listed;
   const uint64_t* hidden = nullptr;  // [query_tokens] as AttendArgs::hidden, or null.
+  const float* sinks = nullptr;      // [heads], if the step has sinks.
 };
 
 // The first seven lists run in the order in which they are declared. The entries of one list run in
@@ -77,11 +78,12 @@ struct Step {
     return std::span(visible).subspan(item.first_token, item.query_tokens);
   }
 
-  // Common to the items, which may differ in pool, layer and query tokens.
+  // Common to the items, which may differ in pool, layer, query tokens and their sinks' values.
   int32_t heads = 0;
   float softmax_scale = 0;
   Precision precision = Precision::kDefault;
   OutputType output_type = OutputType::kBf16;
+  bool has_sinks = false;
 };
 
 // Times on the device's clock. Those of a step that passes in several chunks overlap one another.

@@ -38,7 +38,7 @@ v1::GetInfoResponse DescribeServer(const DeviceInfo& device, const BackendOption
   for (const v1::Feature feature :
        {v1::FEATURE_OWNERS, v1::FEATURE_RENEW_LEASES, v1::FEATURE_F32_OUTPUT,
         v1::FEATURE_PRECISION_BF16, v1::FEATURE_BATCH_CALLS, v1::FEATURE_KEEP_PATHS,
-        v1::FEATURE_READERS}) {
+        v1::FEATURE_READERS, v1::FEATURE_SINKS}) {
     info.add_features(feature);
   }
   if (device.capabilities.hides_rows) info.add_features(v1::FEATURE_DRAFT_TREES);

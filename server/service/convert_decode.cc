@@ -1,5 +1,6 @@
 // The Decode call.
 #include <cmath>
+#include <limits>
 #include <utility>
 
 #include "server/service/checks.h"
@@ -83,6 +84,21 @@ absl::StatusOr<OutputType> OutputTypeOf(const v1::DecodeRequest& request) {
   return InvalidRequest("output_dtype is ", dtype, ", expected 1 (DTYPE_BF16) or 3 (DTYPE_F32)");
 }
 
+// Plus infinity would make a log-sum-exp that no merge can weigh.
+absl::Status CheckSinks(const v1::DecodeRequest& request) {
+  const int count = request.sinks_size();
+  if (count > 0 && std::cmp_not_equal(count, request.heads())) {
+    return InvalidRequest("sinks has ", count, " entries, expected 0 or ", request.heads(),
+                          " (heads)");
+  }
+  for (int i = 0; i < count; ++i) {
+    if (request.sinks(i) < std::numeric_limits<float>::infinity()) continue;
+    return InvalidRequest("sinks[", i, "] is ", request.sinks(i),
+                          ", expected finite or minus infinity");
+  }
+  return absl::OkStatus();
+}
+
 // A reader's call waits outside its sequences' order, so it may change nothing.
 absl::Status CheckWaiting(const v1::DecodeRequest& request, bool has_readers, int64_t new_rows) {
   if (!(request.max_wait_seconds() >= 0)) {
@@ -113,6 +129,7 @@ absl::StatusOr<int64_t> Validate(const v1::DecodeRequest& request, const Convers
     return InvalidRequest("precision is ", request.precision(), ", expected 0 to ",
                           v1::Precision_MAX);
   }
+  MLA_RETURN_IF_ERROR(CheckSinks(request));
   MLA_ASSIGN_OR_RETURN(const OutputType output_type, OutputTypeOf(request));
   int64_t queries = 0;
   int64_t new_rows = 0;
@@ -164,7 +181,8 @@ Operation ToOperation(const v1::DecodeRequest& request, const Conversion& call,
                  .softmax_scale = request.softmax_scale(),
                  .precision = static_cast<Precision>(request.precision()),
                  .query = QueriesFor(request.query(), call.tensors),
-                 .output_type = *OutputTypeOf(request)};
+                 .output_type = *OutputTypeOf(request),
+                 .sinks = request.sinks().empty() ? nullptr : request.sinks().data()};
   op.items.reserve(request.items_size());
   const TensorView rows =
       RowsFor(call.layout.rows(), call.tensors.Input(request.new_rows()), call.tensors);

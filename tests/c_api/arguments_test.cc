@@ -199,6 +199,11 @@ TEST_F(ArgumentsTest, StridesAndWorkspace) {
   Refuses(kRun, args_.query_strides, {-16, 16}, "query_strides is -16");
   Refuses(kRun, args_.query_dtype, 4, "query_dtype is 4");
   Refuses(kRun, args_.query_dtype, MLA_DTYPE_FP8, "workspace_bytes is 0, expected at least 6432");
+  const auto* const floats = static_cast<const float*>(args_.query);
+  Refuses(kRun, args_.sinks, floats, "workspace_bytes is 0, expected at least 6432");
+  Refuses(kRun, args_.prior_output, floats, "prior_lse");
+  Refuses(kRun, args_.prior_lse, floats, "prior_output");
+  Refuses(kRun, args_.flags, 2, "flags is 2, expected a sum of MLA_RUN_ flags");
   Refuses(kRun, args_.output_strides, {2048, 1024}, "output_strides is set");
 }
 

@@ -125,7 +125,7 @@ class LibraryTest : public BackendTest {
       if (std::cmp_equal(first / heads, nan_token_)) {
         ExpectNan(actual, own_lse);
       } else {
-        ExpectRight(actual, own_lse, expected);
+        ExpectRight(actual, own_lse, reference::WithSinks(expected, sinks_));
       }
       first += heads;
     }
@@ -140,6 +140,7 @@ class LibraryTest : public BackendTest {
   OwnedPlan plan_;
   mla_run_args args_ = {};
   int nan_token_ = -1;
+  std::vector<float> sinks_;
 
  private:
   struct Token {
@@ -263,6 +264,26 @@ TEST_P(LibraryTest, ExactLaunchServesEveryLayerOfEveryBatch) {
     Update(items);
     CheckLayer();
     CheckLayer();
+  }
+}
+
+TEST_P(LibraryTest, CapturedSinksLeaveTokensBeyondTheBatchAlone) {
+  Prepare({.kv_format = MLA_KV_BF16,
+           .page_tokens = 16,
+           .heads = 3,
+           .max_items = 4,
+           .max_query_tokens = 2},
+          0, 256);
+  sinks_ = {2, -INFINITY, 9};
+  args_.sinks = OnDevice(sinks_);
+  args_.workspace_bytes = args_.query_tokens * sinks_.size() * MLA_STAGING_BYTES;
+  args_.workspace = Allocate<uint8_t>(args_.workspace_bytes);
+  Update({});
+  const auto replay = device_->Capture(device_->stream(), [this] { return RunPlan(); });
+  ASSERT_TRUE(replay.ok()) << replay.status();
+  for (const auto& items : {std::vector<ItemSize>{{2, 100}, {2, 1}, {1, 30}}, {{1, 5}}}) {
+    Update(items);
+    CheckLayer(*replay);
   }
 }
 

@@ -4,6 +4,7 @@
 #include "kernels/c_api/step_self_test.h"
 #include "kernels/portable/catalog.h"
 #include "kernels/rows/codec.h"
+#include "kernels/self_test.h"
 #include "tests/c_api/fixture.h"
 #include "tests/support/faulty_device.h"
 
@@ -122,10 +123,12 @@ class StepTest : public BackendTest {
         continue;
       }
       ExpectRight(actual, own_lse,
-                  reference::Attend(
-                      std::span(query_).subspan(token * heads * kRowValues, heads * kRowValues),
-                      seen->size(), [&](size_t i) { return &rows_[(*seen)[i] * kRowValues]; },
-                      kSoftmaxScale));
+                  reference::WithSinks(
+                      reference::Attend(
+                          std::span(query_).subspan(token * heads * kRowValues, heads * kRowValues),
+                          seen->size(), [&](size_t i) { return &rows_[(*seen)[i] * kRowValues]; },
+                          kSoftmaxScale),
+                      sinks_));
     }
     return output;
   }
@@ -137,6 +140,7 @@ class StepTest : public BackendTest {
   mla_step_tables tables_ = {};
   mla_run_args args_ = {};
   std::vector<double> query_;
+  std::vector<float> sinks_;
   // The rows that each token sees. Nothing, if it must get NaN.
   std::vector<std::optional<std::vector<int64_t>>> seen_;
 
@@ -229,6 +233,28 @@ TEST_P(StepTest, AScaledFp8QueryInTwoPartsAndAnOutputWithHeadsFirst) {
   Check();
 }
 
+TEST_P(StepTest, SinksAndAPriorResultShareOneSoftmax) {
+  Prepare({sizeof(step_), 5, 1, 3, 4, MLA_KV_FP8, 4, 32});
+  SetLengths({100, 0, 9, 0, 40});
+  Upload(tables_.lengths + 4, std::vector{-1});
+  ASSERT_EQ(PlanAndRun(), absl::OkStatus());
+  const auto prior_rows = seen_;
+
+  SetLengths({60, 7, 0, 0, 5});
+  for (int item = 0; item < 4; ++item) {
+    std::ranges::copy(*prior_rows[item], std::back_inserter(*seen_[item]));
+  }
+  seen_[4].reset();
+  sinks_ = {-INFINITY, 5, 12};
+  args_.sinks = OnDevice(sinks_);
+  args_.prior_output =
+      static_cast<float*>(std::exchange(args_.output, Allocate<float>(queries() * kLatentValues)));
+  args_.prior_lse = args_.lse;
+  args_.query_scales = OnDevice(std::vector(queries(), 1.0f));
+  args_.output_strides = {4 * kLatentValues, tokens() * 4 * kLatentValues};
+  Check();
+}
+
 TEST_P(StepTest, VisibleRowsAndTreeMasks) {
   Prepare({sizeof(step_), 2, 3, 2, 2, MLA_KV_BF16, 2, 64, 0, 0, MLA_STEP_NOT_CAUSAL});
   SetLengths({100, 5});
@@ -302,6 +328,18 @@ TEST(LibrarySelfTest, FindsAFaultInAPortableKernel) {
               HasSubstr("a wrong item did not get NaN"));
   EXPECT_THAT(SelfTestWith<portable::CompactLists>([](auto& args) { args.page_stride = 0; }),
               HasSubstr("sparse step"));
+}
+
+TEST(LibrarySelfTest, FindsSinksOrAPriorResultLeftOut) {
+  using Args = portable::JoinResults::Args;
+  const auto outcome = [](void (*spoil)(Args&)) {
+    SpoiltDevice device(OpenDevice({.backend = "cpu"}).value(), spoil);
+    return SelfTestSinks(device).ToString();
+  };
+  const auto fails = testing::HasSubstr("applying sinks: the error is");
+  EXPECT_EQ(outcome([](Args&) {}), "OK");
+  EXPECT_THAT(outcome([](Args& args) { args.sinks = nullptr; }), fails);
+  EXPECT_THAT(outcome([](Args& args) { args.prior_output = nullptr; }), fails);
 }
 
 }  // namespace

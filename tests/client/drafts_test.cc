@@ -1,4 +1,5 @@
 // mla::Decoder's draft trees, and the readers that follow a writer.
+#include "mla/merge.h"
 #include "tests/client/relayed.h"
 
 namespace mla {
@@ -104,6 +105,29 @@ TEST_P(ClientDraftTest, AnOlderServerTakesChainsAndRefusesTheRestByName) {
               FailsWith(kInvalid, "FEATURE_READERS"));
   EXPECT_EQ(decoder.Keep({{&a, 1, {0}}}), absl::OkStatus());
   EXPECT_TRUE(Saw(Attend(decoder, {{&a}}), {{2, 2}}));
+}
+
+TEST_P(ClientDraftTest, SinksCountOnceInAMergeAndAnOlderServerIsNotGivenThem) {
+  const auto sunk = [](const Decoder& decoder, TrackedSequence& sequence) {
+    const std::vector<uint16_t> query(kRowValues);
+    const float sink = std::log(3.0f);  // As three rows of zeros.
+    return decoder.Decode({.heads = 1,
+                           .softmax_scale = 1,
+                           .items = {{&sequence}},
+                           .query = TensorRef::Bf16(query),
+                           .return_lse = true,
+                           .sinks = {&sink, 1}});
+  };
+  const Decoder decoder = Patient();
+  TrackedSequence a = Filled(decoder, {2, 8});
+  const std::array shards = {sunk(decoder, a).value(), Attend(decoder, {{&a}}).value()};
+  EXPECT_TRUE(Saw(shards[0], {{5, 2}}));
+  EXPECT_TRUE(Saw(MergeShards(shards), {{7, 20.0f / 7}}));
+
+  relay_->imitates_first_release = true;
+  TrackedSequence b = Filled(decoder, {1});
+  EXPECT_THAT(sunk(decoder, b).status(),
+              FailsWith(absl::StatusCode::kInvalidArgument, "FEATURE_SINKS"));
 }
 
 TEST_P(ClientDraftTest, AReaderWaitsForItsRowsThroughRetries) {

@@ -110,6 +110,7 @@ class Relay final : public v1::DecodeService::Service {
     if constexpr (requires { message.layer_lengths(); }) message.clear_layer_lengths();
     if constexpr (requires { message.output_dtype(); }) {
       message.clear_output_dtype();
+      message.clear_sinks();
       for (v1::DecodeItem& item : *message.mutable_items()) {
         item.clear_owner();
         item.clear_parents();

@@ -39,6 +39,20 @@ TEST_F(EngineTest, ABatchGathersBehindARunningStepAndAtMostTwoRun) {
   EXPECT_EQ(reports_[2].items, 10);
 }
 
+TEST_F(EngineTest, CallsWithDifferentSinksShareAStepButNotWithThoseThatHaveNone) {
+  const float sinks[] = {1, 2};
+  for (const float* sink : {&sinks[0], static_cast<const float*>(nullptr), &sinks[1]}) {
+    DecodeOp op = Decode({{sink == nullptr ? "b" : "a"}});
+    op.sinks = sink;
+    Submit(op);
+  }
+  Drain();
+  ASSERT_EQ(backend_.steps.size(), 2);
+  ASSERT_EQ(backend_.steps[0].items.size(), 2);
+  EXPECT_EQ(backend_.steps[0].items[1].sinks, &sinks[1]);
+  EXPECT_FALSE(backend_.steps[1].has_sinks);
+}
+
 TEST_F(EngineTest, OnlyCallsOnOtherSequencesOvertake) {
   DecodeOp other_scale = Decode({{"c"}});
   other_scale.softmax_scale = 2;

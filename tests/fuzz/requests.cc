@@ -120,6 +120,10 @@ class CallHistory {
     request.set_output_dtype(
         static_cast<v1::DType>(choices_.Near(choices_.Below(2) * v1::DTYPE_F32)));
     request.set_return_lse(choices_.Below(2) == 0);
+    const uint32_t sinks = choices_.Below(3) == 2 ? request.heads() % 10 : 0;
+    for (uint32_t head = 0; head < sinks || choices_.Rarely(); ++head) {
+      request.add_sinks(std::bit_cast<float>(static_cast<uint32_t>(choices_.Near(0x3f800000))));
+    }
     const bool readers = choices_.Below(4) == 3;
     request.set_max_wait_seconds(std::bit_cast<double>(choices_.Near(0)));
     uint64_t queries = 0;

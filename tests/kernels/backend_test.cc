@@ -60,6 +60,7 @@ struct Question {
   Bytes lse;
   Bytes query_room;
   OutputType output_type = OutputType::kBf16;
+  std::vector<float> sinks;
 
   reference::Answer answer() const {
     return {reference::Decode(ToDType(output_type), output), reference::Decode(DType::kF32, lse)};
@@ -114,9 +115,11 @@ class Steps : public DeviceTest {
          .first_token = static_cast<int32_t>(step_.visible.size()),
          .query = ToQueries(ViewOf(question.query), std::span(question.query_room)),
          .output = std::span(question.output),
-         .lse = question.lse.data()});
+         .lse = question.lse.data(),
+         .sinks = question.sinks.data()});
     step_.visible.insert(step_.visible.end(), question.visible.begin(), question.visible.end());
     step_.output_type = question.output_type;
+    step_.has_sinks = !question.sinks.empty();
     step_.heads = heads;
     step_.softmax_scale = kScale;
   }
@@ -163,6 +166,35 @@ class Steps : public DeviceTest {
   Step step_;
   std::vector<EncodedRows> inputs_;
 };
+
+// With every column alike, roundings do not average out, and a second one to bf16 would show.
+TEST_P(Steps, EachItemHasItsOwnSinksAndIsRoundedOnce) {
+  constexpr int32_t kHeads = 24;
+  ASSERT_NO_FATAL_FAILURE(Start());
+  Map(0, {3});
+  WriteConstants(At(0), 0, {1, 1, 1, 1.015625f});
+  const EncodedRows rows = EncodeRows(format(), ConstantRows({1, 1, 1, 1.015625f}));
+  for (const OutputType type : {OutputType::kBf16, OutputType::kF32}) {
+    // Enough for two chunks, unless the device is slow.
+    std::vector questions(Sized(2, 16, 16),
+                          Question{.where = At(0), .visible = {0, 4}, .output_type = type});
+    for (float sink = -7; Question& question : questions) {
+      question.sinks = {-INFINITY};
+      while (question.sinks.size() < kHeads) question.sinks.push_back(sink += 0.03f);
+      Ask(question, kHeads);
+    }
+    RunStep();
+    const std::vector<double> zeros(size_t{kHeads} * kRowValues);
+    reference::Answer plain = reference::Attend(zeros, {}, kScale);
+    const reference::Answer second = reference::Attend(zeros, ValuesOf(rows), kScale);
+    std::ranges::copy(second.output, std::back_inserter(plain.output));
+    std::ranges::copy(second.lse, std::back_inserter(plain.lse));
+    for (const Question& question : questions) {
+      EXPECT_TRUE(IsAccurate(question.answer(), reference::WithSinks(plain, question.sinks),
+                             type == OutputType::kBf16 ? 0.004 : 0.0001));
+    }
+  }
+}
 
 TEST_P(Steps, NothingPastTheLengthIsUsed) {
   ASSERT_NO_FATAL_FAILURE(Start());

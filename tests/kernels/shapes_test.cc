@@ -200,6 +200,7 @@ TEST_P(Shapes, NeighboursThatPartWays) {
 
 TEST_P(Shapes, TheSelfTestPasses) {
   EXPECT_EQ(SelfTest(*device_, PackedLayout(format()).Paged(64)), absl::OkStatus());
+  EXPECT_EQ(SelfTestSinks(*device_), absl::OkStatus());
 }
 
 MLA_ON_EVERY_TARGET(Shapes);

@@ -14,7 +14,7 @@ DETAILS = "grpc-status-details-bin"
 NEWER_METHODS = ("AttachSequence", "RenewLeases", "KeepPaths", "WriteKvBatch", "ReadKvBatch")
 NEWER_METHODS += ("CreateSequences", "ForkSequences", "TruncateSequences", "ReleaseSequences")
 NEWER_FIELDS = ("owner", "parent_owner", "output_dtype", "features")
-NEWER_FIELDS += ("epoch", "layer_lengths", "parents", "wait_for_length")
+NEWER_FIELDS += ("epoch", "layer_lengths", "parents", "wait_for_length", "sinks")
 
 
 def status_with(reason):

@@ -15,17 +15,17 @@ def normal(*shape):
     return generator.standard_normal((*shape, 576), np.float32).astype(BF16).astype(np.float32)
 
 
-def assert_attends(output, lse, query, seen, bound=BOUND):
+def assert_attends(output, lse, query, seen, bound=BOUND, sinks=-np.inf):
     """One token's answer, for a query (heads, 576) that sees just the rows `seen`."""
     output, lse, query, seen = (
         np.asarray(x).astype(np.float64) for x in (output, lse, query, seen)
     )
     assert output.shape == (len(query), 512)
     if len(seen) == 0:
-        assert not output.any() and np.isneginf(lse).all()
+        assert not output.any() and (lse == sinks).all()
         return
     scores = SCALE * query @ seen.T
-    expected_lse = np.logaddexp.reduce(scores, axis=-1)
+    expected_lse = np.logaddexp(np.logaddexp.reduce(scores, axis=-1), sinks)
     expected = np.exp(scores - expected_lse[:, None]) @ seen[:, :512]
     errors = np.linalg.norm(output - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
     assert errors.max() <= bound

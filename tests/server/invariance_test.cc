@@ -28,6 +28,7 @@ class Invariance : public WireTest {
     request.mutable_query()->mutable_data()->append(queries_.data(), first * bytes, count * bytes);
     request.set_output_dtype(v1::DTYPE_F32);
     request.set_softmax_scale(0.135234F);
+    request.mutable_sinks()->Assign(sinks_.begin(), sinks_.end());
     return request;
   }
 
@@ -75,11 +76,17 @@ class Invariance : public WireTest {
   }
 
   const v1::Tensor queries_ = Normal(kTokens * kHeads, 2);
+  std::vector<float> sinks_;
 };
 
 TEST_F(Invariance, HoldsWithTheFlag) {
   EXPECT_THAT(Differences({"--batch-invariant", "--cpu-threads=3"}), ElementsAre());
   EXPECT_TRUE(Info()->batch_invariant());
+}
+
+TEST_F(Invariance, HoldsWithSinks) {
+  sinks_.assign(kHeads, 12);
+  EXPECT_THAT(Differences({"--batch-invariant", "--cpu-threads=3"}), ElementsAre());
 }
 
 TEST_F(Invariance, DoesNotHoldWithoutIt) {

@@ -57,8 +57,8 @@ const std::map<std::string, std::vector<std::string>> kCoverage = {
      {"OK", "NOT_FOUND", "FAILED_PRECONDITION", "OUT_OF_RANGE", "RESOURCE_EXHAUSTED"}},
     {"abandoned ", {"CANCELLED", "DEADLINE_EXCEEDED", "UNAVAILABLE", "stream"}},
     {"",
-     {"dense item", "sparse item", "float32 item", "tree item", "long item", "reader",
-      "late reader", "reader of replaced rows", "retry", "duplicate", "duplicate, late",
+     {"dense item", "sparse item", "float32 item", "tree item", "long item", "item with sinks",
+      "reader", "late reader", "reader of replaced rows", "retry", "duplicate", "duplicate, late",
       "fenced out", "ran unheard"}}};
 
 void AddTallies(const std::deque<RandomCaller>& callers, Tally& total) {

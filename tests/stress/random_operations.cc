@@ -107,6 +107,10 @@ RandomCaller::Operation RandomCaller::MakeDecode(const CacheModel& model) {
   request->set_layer(UpTo(ModelSequence::kLayers - 1));
   request->set_return_lse(Percent(50));
   if (Percent(20)) request->set_output_dtype(Percent(70) ? v1::DTYPE_F32 : v1::DTYPE_BF16);
+  const uint32_t sinks = Percent(25) ? request->heads() : 0;
+  for (uint32_t head = 0; head < sinks; ++head) {
+    request->add_sinks(Percent(10) ? -INFINITY : static_cast<float>(UpTo(12)) - 3);
+  }
   std::vector<int32_t> listed;
   for (const std::string& id : PickIds()) AddItem(model, id, *request, operation.effect, listed);
 
@@ -206,12 +210,14 @@ void RandomCaller::CheckDecode(const v1::DecodeRequest& request, const Rows& que
       }
       if (!pool_.Attends(std::span(queries).subspan(query, heads), seen, request.softmax_scale(),
                          output.subspan(query * output_bytes, heads * output_bytes),
-                         lse.subspan(query * lse_bytes, heads * lse_bytes), type)) {
+                         lse.subspan(query * lse_bytes, heads * lse_bytes), type,
+                         {request.sinks().data(), request.sinks().empty() ? 0 : heads})) {
         Check(false, "wrong attention for token ", token, " of ", item.ShortDebugString());
       }
     }
     ++tally_[item.listed_rows() > 0 ? "sparse item" : "dense item"];
     if (item.parents_size() > 0) ++tally_["tree item"];
+    if (!request.sinks().empty()) ++tally_["item with sinks"];
     if (tokens > 8) ++tally_["long item"];
     if (type == OutputType::kF32) ++tally_["float32 item"];
   }

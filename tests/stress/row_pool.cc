@@ -39,14 +39,16 @@ v1::Tensor RowPool::Gather(const EncodedRows& from, std::span<const RowId> rows)
 
 bool RowPool::Attends(std::span<const RowId> queries, std::span<const RowId> rows,
                       double softmax_scale, std::span<const uint8_t> output,
-                      std::span<const uint8_t> lse, OutputType type) const {
+                      std::span<const uint8_t> lse, OutputType type,
+                      std::span<const float> sinks) const {
   std::vector<double> values;
   for (const RowId query : queries) {
     const auto first = query_values_.begin() + query * kRowValues;
     values.insert(values.end(), first, first + kRowValues);
   }
   const auto row_at = [&](size_t i) { return &stored_values_[rows[i] * kRowValues]; };
-  const reference::Answer expected = reference::Attend(values, rows.size(), row_at, softmax_scale);
+  const reference::Answer expected =
+      reference::WithSinks(reference::Attend(values, rows.size(), row_at, softmax_scale), sinks);
   const double error =
       reference::WorstQueryError(reference::Decode(ToDType(type), output), expected.output);
   std::vector<float> sums(lse.size() / sizeof(float));

@@ -32,7 +32,7 @@ class RowPool {
   // Whether `output` and, unless it is empty, `lse` are attention within the promised bounds.
   bool Attends(std::span<const RowId> queries, std::span<const RowId> rows, double softmax_scale,
                std::span<const uint8_t> output, std::span<const uint8_t> lse,
-               OutputType type = OutputType::kBf16) const;
+               OutputType type = OutputType::kBf16, std::span<const float> sinks = {}) const;
 
  private:
   static v1::Tensor Gather(const EncodedRows& from, std::span<const RowId> rows);

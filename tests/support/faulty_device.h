@@ -78,6 +78,10 @@ class FaultyDevice : public Device {
   absl::Status Attend(Stream stream, const AttendArgs& args) override {
     MLA_UNLESS_FAULT(Attend, stream, args);
   }
+  absl::Status RunPortable(Stream stream, PortableKernel kernel, int32_t blocks,
+                           const void* args) override {
+    MLA_UNLESS_FAULT(RunPortable, stream, kernel, blocks, args);
+  }
 
  private:
   class FaultyEvent final : public Event {

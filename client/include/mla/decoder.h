@@ -70,6 +70,9 @@ class Decoder {
     // Empty, or where to put the output in place of the reply, which saves an allocation. It has
     // exactly the output's size and overlaps no input. A failed call may have written to it.
     std::span<std::byte> output_to = {};
+    // Empty, or a logit for each head. Of results that will be merged, give them to exactly one.
+    // They need FEATURE_SINKS.
+    std::span<const float> sinks = {};
   };
 
   struct Prefix {

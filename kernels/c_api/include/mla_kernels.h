@@ -54,8 +54,8 @@ enum { MLA_OUTPUT_BF16 = 0, MLA_OUTPUT_F32 = 1 };
 // Types of queries and of new rows. Queries are rounded to bf16, which is exact for fp8.
 enum { MLA_DTYPE_BF16 = 0, MLA_DTYPE_F32 = 1, MLA_DTYPE_F16 = 2, MLA_DTYPE_FP8 = 3 };
 
-// The workspace that one head of one query token needs, if the query is not packed bf16 or the
-// output is not packed.
+// The workspace that one head of one query token needs, if the query is not packed bf16, the output
+// is not packed, or there are sinks or a prior result.
 enum { MLA_STAGING_BYTES = 3216 };
 
 enum {
@@ -74,6 +74,11 @@ enum {
   // A token's output bits do not depend on the rest of the step. Its rows are then not shared among
   // workers, so a step with few tokens is far slower.
   MLA_STEP_BATCH_INVARIANT = 4,
+};
+
+enum {
+  // The log-sum-exp leaves the sinks out, as FlashMLA's does. Such a result cannot be merged.
+  MLA_RUN_LSE_OMITS_SINKS = 1,
 };
 
 typedef struct mla_device mla_device;
@@ -152,6 +157,19 @@ typedef struct mla_run_args {
 
   void* workspace;  // 16-byte aligned, and the run's own until it has finished.
   size_t workspace_bytes;
+
+  // Using either of the next two costs a small kernel, and that same workspace.
+  //
+  // [heads], or NULL: one more score in each softmax, which is not scaled and whose value is zero.
+  // The log-sum-exp counts it, so of results that will be merged, give sinks to exactly one. Minus
+  // infinity is no sink, plus infinity makes the head's output zero, and NaN makes it NaN.
+  const float* sinks;
+  // The packed float32 output and the log-sum-exp of the same queries over other rows, or both
+  // NULL. This run's are then those of one softmax over both sets of rows, and may overwrite them
+  // if they have the same address and layout.
+  const float* prior_output;  // 16-byte aligned.
+  const float* prior_lse;
+  uint64_t flags;
 } mla_run_args;
 
 // The shape of a step whose lengths are on the device. items * query_tokens * heads is at most
@@ -242,8 +260,9 @@ void mla_plan_destroy(mla_plan* plan);
 mla_status mla_plan_update(mla_plan* plan, const mla_batch* batch, void* stream);
 
 // Queues attention for the latest batch, without allocating, copying or synchronising. A token
-// that sees no row gets zeros and a log-sum-exp of minus infinity. Outputs beyond the batch's
-// tokens are left alone. An item that has had a wrong page gives NaN until the next update.
+// that sees no row gets zeros and a log-sum-exp of minus infinity, or of its sink. Outputs beyond
+// the batch's tokens are left alone. An item that has had a wrong page gives NaN until the next
+// update.
 mla_status mla_plan_run(mla_plan* plan, const mla_run_args* args, void* stream);
 
 // The calls below keep no state and use only your memory. They neither allocate nor synchronise, so

@@ -51,8 +51,9 @@ def test_sparse_into_a_given_output():
     [
         ("656 bytes", dict(k_cache=normal(1, 64, 1, 656, dtype=torch.uint8), is_fp8_kvcache=True)),
         ("k_cache is torch.float16", dict(k_cache=normal(1, 64, 1, 576).half())),
-        ("attn_sink", dict(attn_sink=normal(4).float())),
-        ("extra_k_cache", dict(extra_k_cache=normal(1, 64, 1, 576))),
+        ("attn_sink has shape", dict(attn_sink=normal(3).float())),
+        ("a second cache needs", dict(extra_k_cache=normal(1, 64, 1, 576))),
+        ("a second cache needs", dict(extra_topk_length=ints([1]))),
         ("head_dim_v is 256", dict(head_dim_v=256)),
         ("q has shape", dict(q=normal(1, 1, 4, 512))),
         ("cache_seqlens is torch.int64", dict(cache_seqlens=ints([1]).long())),

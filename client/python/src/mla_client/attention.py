@@ -11,7 +11,7 @@ from .tensors import Array, Tensor, like, to_numpy
 
 class Attention(NamedTuple, Generic[Tensor]):
     output: Tensor  # (..., heads, 512)
-    lse: Tensor  # float32 (..., heads): the natural log of the sum of exp(scaled score).
+    lse: Tensor  # float32 (..., heads): the log of the sum of exp(scaled score), and exp(sink).
 
 
 def merge_stacked(outputs: Array, lses: Array) -> Attention[Array]:
@@ -30,8 +30,9 @@ def merge_stacked(outputs: Array, lses: Array) -> Attention[Array]:
 def merge(shards: Iterable[tuple[Tensor, Tensor]]) -> Attention[Tensor]:
     """Joins (output, lse) pairs, for one query over disjoint rows, into attention over them all.
 
-    A shard whose lse is minus infinity saw no row and counts for nothing. The result has the
-    first shard's kind of tensor, device and dtype.
+    A shard whose lse is minus infinity saw no row and counts for nothing. An lse counts its
+    decode's sinks, so give those to exactly one shard. The result has the first shard's kind of
+    tensor, device and dtype.
     """
     shards = list(shards)
     if not shards:

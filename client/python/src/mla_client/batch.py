@@ -11,7 +11,7 @@ from .attention import Attention
 from .contract import ENUMS
 from .errors import InvalidRequest
 from .shared import Pool
-from .tensors import BF16, LATENT_VALUES, Array, Encoded, Packed, like, pack, to_integers
+from .tensors import BF16, LATENT_VALUES, Array, Encoded, Packed, like, pack, to_integers, to_numpy
 
 Precision = Literal["default", "bf16", "fp8", "mxfp4"]
 PRECISIONS = {
@@ -33,6 +33,7 @@ class Batch:
     visible_rows: Array | None  # (tokens,)
     listed_rows: Array | None  # (tokens, listed)
     parents: tuple[int, ...] | None
+    sinks: Array | None  # float32 (heads,)
 
     @classmethod
     def check(
@@ -45,6 +46,7 @@ class Batch:
         visible: Any,
         listed: Any,
         parents: Any,
+        sinks: Any,
     ) -> "Batch":
         """With a `pool`, a GPU's tensors are brought to that."""
         packed = pack("query", query if pool is None else gpu.staged(pool, query))
@@ -78,7 +80,9 @@ class Batch:
             if listed.shape[-1] == 0:
                 raise InvalidRequest("listed_rows lists nothing, expected at least a -1 a token")
             listed = listed.reshape(-1, listed.shape[-1])
-        return cls(query, packed, rows, counts, visible, listed, parents)
+        if sinks is not None:
+            sinks = _check_sinks(sinks, packed.shape[-1])
+        return cls(query, packed, rows, counts, visible, listed, parents, sinks)
 
     @property
     def heads(self) -> int:
@@ -100,6 +104,7 @@ class Batch:
             None if self.visible_rows is None else self.visible_rows.tolist(),
             None if self.listed_rows is None else self.listed_rows.shape[1],
             self.parents,
+            self.sinks is None,
         )
 
     def like_query(self, answer: Attention[Array], *, float32: bool) -> Attention[Any]:
@@ -158,6 +163,22 @@ def _check_scale(softmax_scale: Any) -> float:
     except (TypeError, ValueError):
         pass
     raise InvalidRequest(f"softmax_scale is {softmax_scale!r}, expected a finite number above 0")
+
+
+def _check_sinks(sinks: Any, heads: int) -> Array:
+    array = to_numpy("sinks", sinks)
+    if array.shape != (heads,) or not (array.dtype.kind in "iuf" or array.dtype == BF16):
+        raise InvalidRequest(
+            f"sinks has shape {array.shape} and dtype {array.dtype}, "
+            f"expected {heads} numbers, one a head"
+        )
+    with np.errstate(over="ignore"):
+        logits = array.astype(np.float32)
+    for head in np.flatnonzero(~(logits < np.inf)):
+        raise InvalidRequest(
+            f"sinks[{head}] is {array[head]}, expected a finite float32 or minus infinity"
+        )
+    return logits
 
 
 def _token_counts(size: int, shape: tuple[int, ...], query_tokens: Any) -> list[int]:

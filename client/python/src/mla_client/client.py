@@ -219,6 +219,7 @@ class AsyncClient:
         visible_rows: Any = None,
         listed_rows: Any = None,
         parents: Any = None,
+        sinks: Any = None,
         precision: Precision = "default",
         output_dtype: Any = None,
     ) -> Attention[Tensor]:
@@ -231,6 +232,9 @@ class AsyncClient:
         earlier rows, its ancestors and itself, and `keep` follows the last layer.
         By default the tokens are causal and belong to the last rows.
 
+        `sinks` has a logit for each head, which joins every softmax unscaled and has no value. The
+        lse counts it, so of results that you will merge, give it to exactly one.
+
         The output has the query's kind of tensor, device and dtype. With an `output_dtype` of
         float32 it is never rounded to bf16, which suits results that will be merged.
         If the call raises, no sequence has grown, and it can be repeated.
@@ -242,7 +246,7 @@ class AsyncClient:
                 require_open(tracked)
                 for server in {part.server for sequence in tracked for part in sequence.parts}:
                     server.require_room()
-        tensors = (query, new_rows, query_tokens, visible_rows, listed_rows, parents)
+        tensors = (query, new_rows, query_tokens, visible_rows, listed_rows, parents, sinks)
         on_device = any_on_device(*tensors, softmax_scale)
         pool = self._ledger.pool if on_device and self._fleet.settings.transport == "shm" else None
         batch, arithmetic = await near_tensors(

@@ -27,7 +27,7 @@ async def decode(
     runtime, pool = ledger.fleet.runtime, ledger.pool
 
     async def send(calls: list[Call]) -> list[Answer]:
-        return [(call, await _send(call, layer, batch, pool)) for call in calls]
+        return [(call, await _send(call, layer, batch, pool, plan.shards)) for call in calls]
 
     def convert() -> Attention[Any]:
         gpu.pin_for(batch.example, pool, joined.output)
@@ -52,10 +52,12 @@ def _parts(calls: list[Call]) -> list[Part]:
     return [part for call in calls for part in call.parts]
 
 
-async def _send(call: Call, layer: int, batch: Batch, pool: Pool) -> Attention[Array]:
+async def _send(call: Call, layer: int, batch: Batch, pool: Pool, shards: int) -> Attention[Array]:
     request = contract.request("Decode")
     request.CopyFrom(call.request)
     request.layer = layer
+    if batch.sinks is not None and shards == 1:
+        request.sinks.extend(batch.sinks.tolist())
     inputs = {"query": batch.query.take(call.tokens, batch.heads)}
     if batch.new_rows is not None and call.rows is not None:
         inputs["new_rows"] = batch.new_rows.take(call.rows)
@@ -71,10 +73,14 @@ async def _send(call: Call, layer: int, batch: Batch, pool: Pool) -> Attention[A
 def _join(answers: list[Answer], batch: Batch, shards: int) -> Attention[Array]:
     if len(answers) == 1 and shards == 1:
         return answers[0][1]
-    shape = (shards, sum(batch.counts), batch.heads)
+    # Spread sequences' sinks are one more shard, with no output, so that they count once.
+    sinks = batch.sinks if shards > 1 else None
+    shape = (shards + (sinks is not None), sum(batch.counts), batch.heads)
     dtype = answers[0][1].output.dtype if answers and shards == 1 else np.float32
     outputs = np.zeros((*shape, LATENT_VALUES), dtype)
     lses = np.full(shape, -np.inf, np.float32)
+    if sinks is not None:
+        lses[-1] = sinks
     tokens = np.arange(shape[1])
     for call, answer in answers:
         places = (call.shards, tokens[call.tokens])

@@ -201,7 +201,7 @@ class Plan:
             calls = by_server.setdefault(server, [])
             size = ITEM_BYTES + len(item.tokens) * token_bytes + rows * row_bytes
             if apart or not calls or not calls[-1].fits(size):
-                calls.append(Call(server, _request(server, batch.heads, arithmetic, self.shards)))
+                calls.append(Call(server, _request(server, batch, arithmetic, self.shards)))
             calls[-1].items.append(item)
             calls[-1].bytes += size
 
@@ -256,13 +256,15 @@ def _room(server: Server) -> int:
     return min(server.info.limits.max_message_bytes - ITEM_BYTES, CALL_BYTES)
 
 
-def _request(server: Server, heads: int, arithmetic: Arithmetic, shards: int) -> Message:
+def _request(server: Server, batch: Batch, arithmetic: Arithmetic, shards: int) -> Message:
     """A Decode with no items yet. It asks for nothing that an older server would ignore."""
     if arithmetic.precision == "bf16" and not server.has("precision_bf16"):
         raise InvalidRequest(f"precision is 'bf16', but {server.address} is too old for it")
+    if batch.sinks is not None and shards == 1 and not server.has("sinks"):
+        raise InvalidRequest(f"sinks is given, but {server.address} is too old for it")
     request = contract.request(
         "Decode",
-        heads=heads,
+        heads=batch.heads,
         softmax_scale=arithmetic.softmax_scale,
         precision=PRECISIONS[arithmetic.precision],
         return_lse=True,

@@ -108,6 +108,9 @@ def attend(
     cache_scales: Tensor | None = None,
     query_scales: Tensor | None = None,
     hidden_rows: Tensor | None = None,
+    sinks: Tensor | None = None,
+    prior: tuple[Tensor, Tensor] | None = None,
+    lse_omits_sinks: bool = False,
     out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Attends over one layer's cache. There are no gradients.
@@ -121,11 +124,16 @@ def attend(
         query_scales: float32 [tokens, heads] factors of the queries.
         hidden_rows: int64 [tokens]. Of the n rows that a token sees, bit i hides row n - 1 - i.
             NVIDIA GPUs refuse it.
+        sinks: float32 [heads]: one more score in each softmax, unscaled and with no value. The
+            log-sum-exp counts it, so of results that are merged, give it to exactly one.
+        prior: What `attend` returned for the same query over other rows, such as another cache's,
+            with a float32 `out`. The result is then that of one softmax over both sets of rows.
+        lse_omits_sinks: Returns FlashMLA's log-sum-exp, with which no merge is right.
         out: Where to write the output, in bfloat16 or float32.
 
     Returns:
         The output [tokens, heads, 512], and the natural log-sum-exp, float32 [tokens, heads].
-        A token that sees no row gets zeros and minus infinity.
+        A token that sees no row gets zeros and minus infinity, or its sink.
     """
     query, rotary = query if isinstance(query, tuple) else (query, None)
     tokens, heads, _ = shape_of("query", query, "tokens", "heads", "width")
@@ -136,7 +144,9 @@ def attend(
     lse = torch.empty(tokens, heads, dtype=torch.float32, device=query.device)
     function = torch.ops.mla_kernels.attend if traced(query) else _launch.attend
     tensors = query, rotary, query_scales, cache, cache_scales, hidden_rows, out, lse
-    function(*tensors, softmax_scale, plan._memory, plan._step)
+    prior_out, prior_lse = (None, None) if prior is None else prior
+    flags = _library.RUN_LSE_OMITS_SINKS if lse_omits_sinks else 0
+    function(*tensors, softmax_scale, plan._memory, plan._step, sinks, prior_out, prior_lse, flags)
     return out, lse
 
 

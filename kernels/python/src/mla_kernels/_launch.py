@@ -68,6 +68,11 @@ def run_args(
     workspace_bytes: int,
     device: torch.device,
     kv_indices: Tensor | None = None,
+    *,
+    sinks: Tensor | None = None,
+    prior_out: Tensor | None = None,
+    prior_lse: Tensor | None = None,
+    flags: int = 0,
 ) -> tuple[bytes, object]:
     """An mla_run_args, and the tensors that must live until it has been used."""
     tokens, heads = step.items * step.query_tokens, step.heads
@@ -92,9 +97,14 @@ def run_args(
         query_rotary, rotary_strides = strided(query_rotary)
     query_scales = packed("query_scales", query_scales, (tokens, heads), _FLOAT32, device)
     hidden_rows = packed("hidden_rows", hidden_rows, (tokens,), (torch.int64, torch.uint64), device)
+    joins = sinks is not None or prior_out is not None
+    if joins:
+        sinks = packed("sinks", sinks, (heads,), _FLOAT32, device)
+        prior_out = packed("prior[0]", prior_out, (tokens, heads, LATENT), _FLOAT32, device)
+        prior_lse = packed("prior[1]", prior_lse, (tokens, heads), _FLOAT32, device)
 
     dtype = DTYPES[query.dtype]
-    extra = query_rotary is not None or query_scales is not None
+    extra = joins or query_rotary is not None or query_scales is not None
     if extra or dtype != 0 or any(query_strides) or any(out_strides):
         workspace_bytes += tokens * heads * _library.STAGING_BYTES
     workspace = torch.empty(workspace_bytes, dtype=torch.uint8, device=device)
@@ -122,8 +132,13 @@ def run_args(
         *out_strides,
         workspace.data_ptr(),
         workspace_bytes,
+        address(sinks),
+        address(prior_out),
+        address(prior_lse),
+        flags,
     )
-    return args, (query, query_rotary, query_scales, hidden_rows, workspace)
+    alive = query, query_rotary, query_scales, hidden_rows, workspace, sinks, prior_out, prior_lse
+    return args, alive
 
 
 def attend(
@@ -138,11 +153,25 @@ def attend(
     softmax_scale: float,
     memory: Tensor,
     shape: Sequence[int],
+    sinks: Tensor | None = None,
+    prior_out: Tensor | None = None,
+    prior_lse: Tensor | None = None,
+    flags: int = 0,
 ) -> None:
     step, device = Step(*shape), memory.device
     described, _, workspace_bytes = _library.measure(device, step)
     tensors = query, query_rotary, query_scales, cache, cache_scales, hidden_rows, out, lse
-    args, _alive = run_args(*tensors, softmax_scale, step, workspace_bytes, device)
+    args, _alive = run_args(
+        *tensors,
+        softmax_scale,
+        step,
+        workspace_bytes,
+        device,
+        sinks=sinks,
+        prior_out=prior_out,
+        prior_lse=prior_lse,
+        flags=flags,
+    )
     opened, function = _library.handle(device), _library.load().mla_step_run
     _library.call(function, device, opened, described, memory.data_ptr(), memory.numel(), args)
 

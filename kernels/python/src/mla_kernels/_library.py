@@ -16,6 +16,7 @@ PRECISIONS = {"default": 0, "fp8": 1, "mxfp4": 2, "bf16": 3}
 DTYPES = {torch.bfloat16: 0, torch.float32: 1, torch.float16: 2, torch.float8_e4m3fn: 3}
 STEP_SPARSE, STEP_NOT_CAUSAL, STEP_BATCH_INVARIANT = 1, 2, 4
 PLAN_EXACT_LAUNCH, PLAN_TRUSTED_PAGES = 1, 2
+RUN_LSE_OMITS_SINKS = 1
 STAGING_BYTES = 3216
 
 _ERRORS = {3: ValueError, 8: MemoryError}
@@ -42,7 +43,7 @@ def _packer(fields: str) -> Callable[..., bytes]:
 device_options = _packer("3q")
 plan_options = _packer("6i2q")
 batch = _packer("5q")
-run_args = _packer("11qd13q")
+run_args = _packer("11qd17q")
 step = _packer("10q")
 step_tables = _packer("4q")
 write_args = _packer("17q")

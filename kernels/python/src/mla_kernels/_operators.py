@@ -16,7 +16,8 @@ _operators.define(
 _operators.define(
     "attend(Tensor query, Tensor? query_rotary, Tensor? query_scales, Tensor cache, "
     "Tensor? cache_scales, Tensor? hidden_rows, Tensor(a!) out, Tensor(b!) lse, "
-    "float softmax_scale, Tensor plan, SymInt[] step) -> ()"
+    "float softmax_scale, Tensor plan, SymInt[] step, Tensor? sinks=None, "
+    "Tensor? prior_out=None, Tensor? prior_lse=None, int flags=0) -> ()"
 )
 _operators.define(
     "write_rows(Tensor(a!) cache, Tensor(b!)? cache_scales, Tensor slots, Tensor rows, "

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -34,9 +35,25 @@ def _attend_in_groups(
     plan_for: Callable[[Tensor, int], Plan],
     scale: float,
     outputs: Tensor,
+    sinks: Tensor | None = None,
+    prior: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:
     """Makes a call for each KV head and each 128 of its query heads. Returns the log-sum-exps."""
-    group = queries.shape[1] // k_cache.shape[2]
+    heads, kv_heads = queries.shape[1], k_cache.shape[2]
+    if kv_heads == 1 and heads <= _MAX_HEADS:
+        cache = k_cache.squeeze(2)
+        planned = plan_for(cache, heads)
+        return attend(
+            queries,
+            cache,
+            planned,
+            scale,
+            sinks=sinks,
+            prior=prior,
+            lse_omits_sinks=True,
+            out=outputs,
+        )[1]
+    group = heads // kv_heads
     plans: dict[int, Plan] = {}
     sums = []
     for kv_head, cache in enumerate(k_cache.unbind(2)):
@@ -45,21 +62,31 @@ def _attend_in_groups(
             if count not in plans:
                 plans[count] = plan_for(cache, count)
             own = slice(kv_head * group + first, kv_head * group + first + count)
-            sums.append(attend(queries[:, own], cache, plans[count], scale, out=outputs[:, own])[1])
+            _, lse = attend(
+                queries[:, own],
+                cache,
+                plans[count],
+                scale,
+                sinks=None if sinks is None else sinks[own],
+                prior=None if prior is None else (prior[0][:, own], prior[1][:, own]),
+                lse_omits_sinks=True,
+                out=outputs[:, own],
+            )
+            sums.append(lse)
     return torch.cat(sums, dim=1)
 
 
-def _check_cache(k_cache: Tensor, is_fp8_kvcache: bool) -> int:
+def _check_cache(name: str, k_cache: Tensor, is_fp8_kvcache: bool) -> int:
     """Returns its number of KV heads."""
-    *paging, kv_heads, width = shape_of("k_cache", k_cache, "pages", "page size", "KV heads", "576")
+    *paging, kv_heads, width = shape_of(name, k_cache, "pages", "page size", "KV heads", "576")
     if is_fp8_kvcache:
         raise NotImplementedError(
             f"is_fp8_kvcache: FlashMLA's quantised rows ({width} bytes here) are not "
             "supported. Use a bfloat16 cache, or the fp8 one of mla_kernels.write_rows"
         )
     if k_cache.dtype == torch.float16:
-        raise NotImplementedError("k_cache is torch.float16, which is not supported: use bfloat16")
-    expect("k_cache", k_cache, (*paging, kv_heads, ROW), _BF16, k_cache.device)
+        raise NotImplementedError(f"{name} is torch.float16, which is not supported: use bfloat16")
+    expect(name, k_cache, (*paging, kv_heads, ROW), _BF16, k_cache.device)
     return int(kv_heads)
 
 
@@ -88,24 +115,17 @@ def flash_mla_with_kvcache(
     """Attends from q [batch, tokens, heads, 576] over k_cache [pages, page size, KV heads, 576].
 
     Both are bfloat16. Dense attention takes `block_table` and `cache_seqlens`, and sparse attention
-    `indices` [batch, tokens, k].
+    `indices` [batch, tokens, k]. With those, the rows of `extra_k_cache` that
+    `extra_indices_in_kvcache` lists join the same softmax. So does `attn_sink`, float32 [heads].
 
     Returns:
         The output [batch, tokens, heads, 512], and the log-sum-exp [batch, heads, tokens], which
-        is plus infinity for a token that sees no row.
+        leaves the sink out, and is plus infinity for a token that sees no row.
 
     Raises:
-        NotImplementedError: For a float16 or quantised cache, sinks, or a second cache.
+        NotImplementedError: For a float16 or quantised cache.
     """
-    for name, given in (
-        ("attn_sink", attn_sink),
-        ("extra_k_cache", extra_k_cache),
-        ("extra_indices_in_kvcache", extra_indices_in_kvcache),
-        ("extra_topk_length", extra_topk_length),
-    ):
-        if given is not None:
-            raise NotImplementedError(f"{name} is not supported")
-    kv_heads, device = _check_cache(k_cache, is_fp8_kvcache), k_cache.device
+    kv_heads, device = _check_cache("k_cache", k_cache, is_fp8_kvcache), k_cache.device
     if head_dim_v != LATENT:
         raise ValueError(f"head_dim_v is {head_dim_v}, expected {LATENT}")
     batch, tokens, heads, _ = shape_of("q", q, "batch", "tokens", "heads", "576")
@@ -119,21 +139,24 @@ def flash_mla_with_kvcache(
         if not out.is_contiguous():
             raise ValueError(f"out has strides {out.stride()}, expected no gaps")
 
+    if attn_sink is not None:
+        expect("attn_sink", attn_sink, (heads,), (torch.float32,), device)
+    invariant = enable_batch_invariant
+
+    def plan_lists(
+        name: str, lists: Tensor, lengths: Tensor | None, cache: Tensor, count: int
+    ) -> Plan:
+        k = shape_of(name, lists, "batch", "tokens", "k")[2]
+        expect(name, lists, (batch, tokens, k), _INT32, device)
+        return plan_sparse(
+            cache, lists, lengths, heads=count, precision=precision, batch_invariant=invariant
+        )
+
     def plan_for(cache: Tensor, count: int) -> Plan:
-        invariant = enable_batch_invariant
         if indices is not None:
             if causal:
                 raise ValueError("causal must be False with indices")
-            k = shape_of("indices", indices, "batch", "tokens", "k")[2]
-            expect("indices", indices, (batch, tokens, k), _INT32, device)
-            return plan_sparse(
-                cache,
-                indices,
-                topk_length,
-                heads=count,
-                precision=precision,
-                batch_invariant=invariant,
-            )
+            return plan_lists("indices", indices, topk_length, cache, count)
         if block_table is None or cache_seqlens is None or topk_length is not None:
             raise ValueError("without indices, give block_table and cache_seqlens, not topk_length")
         pages = shape_of("block_table", block_table, "batch", "pages")[1]
@@ -152,11 +175,19 @@ def flash_mla_with_kvcache(
 
     scale = ROW**-0.5 if softmax_scale is None else softmax_scale
     queries, outputs = q.flatten(0, 1), out.flatten(0, 1)
-    if kv_heads == 1 and heads <= _MAX_HEADS:
-        cache = k_cache.squeeze(2)
-        _, lse = attend(queries, cache, plan_for(cache, heads), scale, out=outputs)
-    else:
-        lse = _attend_in_groups(queries, k_cache, plan_for, scale, outputs)
+    prior, extra_lists = None, extra_indices_in_kvcache
+    if extra_k_cache is not None or extra_lists is not None or extra_topk_length is not None:
+        if extra_k_cache is None or extra_lists is None or indices is None:
+            raise ValueError(
+                "a second cache needs extra_k_cache, extra_indices_in_kvcache and indices"
+            )
+        _check_cache("extra_k_cache", extra_k_cache, is_fp8_kvcache)
+        like_first = (*extra_k_cache.shape[:2], *k_cache.shape[2:])
+        expect("extra_k_cache", extra_k_cache, like_first, _BF16, device)
+        plan_extra = partial(plan_lists, "extra_indices_in_kvcache", extra_lists, extra_topk_length)
+        unrounded = torch.empty_like(outputs, dtype=torch.float32)
+        prior = unrounded, _attend_in_groups(queries, extra_k_cache, plan_extra, scale, unrounded)
+    lse = _attend_in_groups(queries, k_cache, plan_for, scale, outputs, attn_sink, prior)
     if tokens == 1:
         lse = lse.unsqueeze(2)
     else:
