@@ -78,7 +78,8 @@ void CallOrder::Leave(Request& request, absl::FunctionRef<void(Request&)> on_rea
     behind_.erase(follower);
     on_ready(*follower);
   }
-  place = {};
+  place.lines.clear();
+  place.followers.clear();
 }
 
 std::vector<Request*> CallOrder::Dissolve() {
