@@ -2,6 +2,7 @@
 // stop behind this interface.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -12,8 +13,10 @@
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
 #include "kernels/args.h"
 #include "kernels/plan/plan.h"
+#include "kernels/rows/shapes.h"
 
 namespace mla {
 
@@ -27,6 +30,8 @@ struct Capabilities {
   bool guesses_costs = false;    // The times of its models are guesses until SetModel.
   // While the process may dump core, its runtime answers a fault by aborting, and not by an error.
   bool aborts_to_dump_core = false;
+  // Those that it has kernels for, in every format. No call may be given a cache of another.
+  std::span<const RowShape> row_shapes = {&kDefaultShape, 1};
 };
 
 struct DeviceInfo {
@@ -39,6 +44,15 @@ struct DeviceInfo {
   // A setting of the host that will slow the device, and how to change it. Otherwise empty.
   std::string host_warning;
 };
+
+// INVALID_ARGUMENT that names `field` and the backend, if that has no kernels for `shape`.
+inline absl::Status CheckHasShape(const DeviceInfo& device, const char* field, RowShape shape) {
+  const std::span<const RowShape> shapes = device.capabilities.row_shapes;
+  if (std::ranges::find(shapes, shape) != shapes.end()) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(field, " is ", shape.key_width, ", but the ",
+                                                 device.backend, " backend has kernels only for ",
+                                                 WidthsText(shapes)));
+}
 
 enum class Memory {
   kDevice,  // What kernels read and write. The host reaches it only through copies.

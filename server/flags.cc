@@ -38,6 +38,12 @@ Parser<T> OneOf(const std::map<std::string, T>& choices) {
   };
 }
 
+absl::StatusOr<RowShape> RowWidth(const std::string& text) {
+  const std::optional<RowShape> shape = ShapeOfWidth(Integer(1, kMaxKeyWidth)(text).value_or(-1));
+  if (shape) return *shape;
+  return absl::InvalidArgumentError("expected " + WidthsText());
+}
+
 absl::StatusOr<int32_t> PageTokens(const std::string& text) {
   absl::StatusOr<int32_t> value = Integer(1, kMaxPageTokens)(text);
   if (value.ok() && std::has_single_bit(static_cast<uint32_t>(*value))) return value;
@@ -177,6 +183,8 @@ void AddFlags(CLI::App& app, Flags& flags) {
           "Threads of the cpu backend; 0 is one for each core [0]");
   AddFlag(app, "--kv-format", "FORMAT", flags.kv_format, OneOf(KvFormatsByName()),
           "How the cache stores rows: bf16, fp8 or mxfp4 [fp8]");
+  AddFlag(app, "--row-width", "N", flags.row_shape, RowWidth,
+          "Values in a row: 576, or on the cpu backend 512 or 320 [576]");
   AddFlag(app, "--batch-invariant", "", flags.batch_invariant, Boolean,
           "Give each token the same output bits in any batch, at some cost in speed");
   AddFlag(app, "--layers", "N", flags.layers, Integer(1, kMaxLayers), "Layers of the model [1]");

@@ -20,6 +20,7 @@ struct Flags {
   bool self_test_fallback = true;  // Whether kernels that fail the self-test may be replaced.
   bool allow_core_dumps = false;   // Even where that makes a device fault abort the process.
   KvFormat kv_format = KvFormat::kFp8;
+  RowShape row_shape = kDefaultShape;
   bool batch_invariant = false;
   int32_t layers = 1;
   int32_t page_tokens = 64;

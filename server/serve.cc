@@ -241,6 +241,7 @@ absl::Status Serve(const Flags& flags, const DeviceWrapper& wrap) {
        {"device", device.device_name},
        {"kernels", device.kernels},
        {"kv_format", NameOf(layout.format)},
+       {"row_width", layout.shape.key_width},
        {"layers", layout.layers},
        {"page_tokens", layout.page_tokens},
        {"pages", layout.pages},

@@ -28,7 +28,7 @@ void PrepareHost(const DeviceInfo& device, const Flags& flags) {
 }
 
 absl::Status MeasureDevice(Device& device, const Flags& flags) {
-  absl::Status status = AdoptMeasuredCosts(device, PackedLayout(flags.kv_format));
+  absl::Status status = AdoptMeasuredCosts(device, PackedLayout(flags.kv_format, flags.row_shape));
   if (status.ok() || absl::IsInternal(status)) return status;
   Log(LogLevel::kWarning, "planning with guessed costs",
       {{"reason", std::string(status.message())}});
@@ -40,7 +40,7 @@ absl::Status TestDevice(Device& device, const Flags& flags) {
   // Like a backend, a kernel set that was asked for by name is never replaced.
   const bool fallback = flags.self_test_fallback && flags.device.kernels.empty();
   MLA_RETURN_IF_ERROR((fallback ? SelfTestOrFallBack : SelfTest)(
-      device, PackedLayout(flags.kv_format).Paged(flags.page_tokens)));
+      device, PackedLayout(flags.kv_format, flags.row_shape).Paged(flags.page_tokens)));
   MLA_RETURN_IF_ERROR(SelfTestSinks(device));
   if (const DeviceInfo& info = device.info(); !info.fallback_reason.empty()) {
     Log(LogLevel::kWarning, "fell back to slow kernels",
@@ -57,14 +57,15 @@ absl::StatusOr<int64_t> AutomaticCacheBytes(const Device& device, const Flags& f
   const int64_t share = device.info().capabilities.host_memory
                             ? std::min<int64_t>(free, mappable) / 2
                             : free / 10 * 9;
-  return std::min(share, MaxCacheBytes(flags.kv_format, flags.layers, flags.page_tokens));
+  return std::min(share,
+                  MaxCacheBytes(flags.kv_format, flags.layers, flags.page_tokens, flags.row_shape));
 }
 
 }  // namespace
 
 absl::StatusOr<StartedBackend> StartBackend(const Flags& flags, const DeviceWrapper& wrap) {
   const auto lay_out = [&](int64_t bytes) {
-    return LayOutCache(flags.kv_format, flags.layers, flags.page_tokens, bytes);
+    return LayOutCache(flags.kv_format, flags.layers, flags.page_tokens, bytes, flags.row_shape);
   };
   if (flags.cache_bytes) MLA_RETURN_IF_ERROR(lay_out(*flags.cache_bytes).status());  // Quickly.
   DeviceOptions options = flags.device;
@@ -73,6 +74,7 @@ absl::StatusOr<StartedBackend> StartBackend(const Flags& flags, const DeviceWrap
         {{"backend", backend}, {"reason", std::string(reason.message())}});
   };
   MLA_ASSIGN_OR_RETURN(std::unique_ptr<Device> device, OpenDevice(options));
+  MLA_RETURN_IF_ERROR(CheckHasShape(device->info(), "--row-width", flags.row_shape));
   PrepareHost(device->info(), flags);
   MLA_RETURN_IF_ERROR(TestDevice(*device, flags));
   MLA_RETURN_IF_ERROR(MeasureDevice(*device, flags));

@@ -14,6 +14,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "client/cli/bench_caller.h"
+#include "client/lib/row_shape.h"
 #include "kernels/base/status_macros.h"
 
 namespace mla::cli {
@@ -144,7 +145,8 @@ absl::StatusOr<BenchResult> RunBench(const std::string& target, const ClientOpti
     callers.emplace_back(client, options, layers);
   }
 
-  RandomVectors vectors;
+  MLA_ASSIGN_OR_RETURN(const RowShape shape, RowShapeOf(result.server));
+  RandomVectors vectors(shape);
   MLA_RETURN_IF_ERROR(
       RunPhase(callers, "rows written", round_calls * options.batch * options.kv_len, stop,
                [&](Caller& caller, Phase& phase) { return caller.Prepare(vectors, phase); }));

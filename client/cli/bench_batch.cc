@@ -15,8 +15,6 @@ namespace mla::cli {
 namespace {
 
 constexpr float kBenchSoftmaxScale = 1.0f / 24;
-constexpr int64_t kVectorBytes = DataBytes(DType::kBf16);
-constexpr int64_t kHeadOutputBytes = kLatentValues * sizeof(uint16_t);
 constexpr int64_t kSharedRowsPerCall = 16384;
 
 std::span<const uint8_t> BytesOf(const std::string& text) {
@@ -52,7 +50,7 @@ std::vector<int32_t> RandomLists(const BenchOptions& options) {
 
 }  // namespace
 
-RandomVectors::RandomVectors() : codes_(kVectors * kRowValues) {
+RandomVectors::RandomVectors(RowShape shape) : shape_(shape), codes_(kVectors * shape.key_width) {
   std::mt19937 generator(1);
   std::normal_distribution<float> normal;
   for (uint16_t& code : codes_) code = FloatToBf16(normal(generator));
@@ -61,10 +59,11 @@ RandomVectors::RandomVectors() : codes_(kVectors * kRowValues) {
 v1::Tensor RandomVectors::Get(int64_t first, int64_t count) const {
   v1::Tensor tensor;
   tensor.set_dtype(v1::DTYPE_BF16);
-  tensor.mutable_data()->reserve(count * kVectorBytes);
+  tensor.mutable_data()->reserve(count * shape_.query_bytes());
   for (int64_t i = first; i < first + count; ++i) {
-    tensor.mutable_data()->append(reinterpret_cast<const char*>(&codes_[i % kVectors * kRowValues]),
-                                  kVectorBytes);
+    tensor.mutable_data()->append(
+        reinterpret_cast<const char*>(&codes_[i % kVectors * shape_.key_width]),
+        shape_.query_bytes());
   }
   return tensor;
 }
@@ -76,6 +75,7 @@ int64_t BenchBatch::PrefillRowsPerCall() const {
 }
 
 absl::Status BenchBatch::Prepare(RandomVectors& vectors, Phase& phase) {
+  shape_ = vectors.shape();
   const int64_t tokens = int64_t{options_.batch} * options_.query_tokens;
   const int64_t queries = tokens * options_.heads;
   const std::vector<int32_t> lists = RandomLists(options_);
@@ -86,32 +86,34 @@ absl::Status BenchBatch::Prepare(RandomVectors& vectors, Phase& phase) {
                                 list_bytes.size());
   if (options_.transport == Transport::kShared) {
     constexpr int64_t kPaddingBytes = 5 * 256;
-    int64_t bytes = (RandomVectors::kVectors + PrefillRowsPerCall()) * kVectorBytes + kPaddingBytes;
+    int64_t bytes =
+        (RandomVectors::kVectors + PrefillRowsPerCall()) * vector_bytes() + kPaddingBytes;
     if (options_.connections == 0) {
-      bytes +=
-          (tokens + queries) * kVectorBytes + queries * kHeadOutputBytes + std::ssize(list_bytes);
+      bytes += (tokens + queries) * vector_bytes() + queries * head_output_bytes() +
+               std::ssize(list_bytes);
     }
     MLA_ASSIGN_OR_RETURN(region_, client_.RegisterRegion(bytes, {.stop = phase.stop}));
   }
   MLA_RETURN_IF_ERROR(Prefill(vectors, phase));
 
+  request_->set_row_width(shape_.key_width);
   request_->set_heads(options_.heads);
   request_->set_softmax_scale(kBenchSoftmaxScale);
   request_->set_return_times(true);
   *request_->mutable_query() = vectors.Take(queries);
   *request_->mutable_new_rows() = vectors.Take(tokens);
-  first_query_ = FirstValues(BytesOf(request_->query().data()), options_.heads * kVectorBytes);
+  first_query_ = FirstValues(BytesOf(request_->query().data()), options_.heads * vector_bytes());
   if (is_in_place()) {
     MLA_RETURN_IF_ERROR(MoveToRegion(*request_->mutable_new_rows()));
     MLA_RETURN_IF_ERROR(MoveToRegion(*request_->mutable_query()));
     MLA_RETURN_IF_ERROR(MoveToRegion(lists_));
-    MLA_ASSIGN_OR_RETURN(output_, region_->Allocate(queries * kHeadOutputBytes));
+    MLA_ASSIGN_OR_RETURN(output_, region_->Allocate(queries * head_output_bytes()));
     *request_->mutable_output_to() = output_->span();
   }
   ListNextRows();
   if (options_.connections == 0) return absl::OkStatus();
   region_.reset();  // The Decoder makes its own.
-  return Track(queries * kHeadOutputBytes);
+  return Track(queries * head_output_bytes());
 }
 
 void BenchBatch::ListNextRows() {
@@ -149,8 +151,8 @@ absl::Status BenchBatch::Prefill(RandomVectors& vectors, Phase& phase) {
     if (!region_) return vectors.Take(count);
     v1::Tensor rows = cycle;
     v1::RegionSpan& span = *rows.mutable_shared_data();
-    span.set_offset(span.offset() + vectors.Advance(count) * kVectorBytes);
-    span.set_bytes(count * kVectorBytes);
+    span.set_offset(span.offset() + vectors.Advance(count) * vector_bytes());
+    span.set_bytes(count * vector_bytes());
     return rows;
   };
 
@@ -159,6 +161,7 @@ absl::Status BenchBatch::Prefill(RandomVectors& vectors, Phase& phase) {
   for (int i = 0; i < options_.batch; ++i) {
     const auto write = std::make_shared<v1::WriteKvRequest>();
     MLA_ASSIGN_OR_RETURN(*write->mutable_sequence_id(), sequences_.Create(phase.stop));
+    write->set_row_width(shape_.key_width);
     for (int layer = 0; layer < layers_; ++layer) {
       write->set_layer(layer);
       for (int64_t first = 0; first < options_.kv_len; first += chunk) {
@@ -179,7 +182,7 @@ absl::Status BenchBatch::Prefill(RandomVectors& vectors, Phase& phase) {
     item.set_position(options_.kv_len - options_.query_tokens);
   }
   const int64_t rows = int64_t{options_.batch} * layers_ * options_.kv_len;
-  prefill_bytes_per_second_ = static_cast<double>(rows * kVectorBytes) / in_calls.count();
+  prefill_bytes_per_second_ = static_cast<double>(rows * vector_bytes()) / in_calls.count();
   return absl::OkStatus();
 }
 
@@ -234,10 +237,11 @@ absl::Status BenchBatch::AppendStoredRows(std::vector<double>& values, int posit
   read.set_layer(layers_ - 1);
   read.set_position(position);
   read.set_count(count);
+  read.set_row_width(shape_.key_width);
   MLA_ASSIGN_OR_RETURN(const auto stored, client_.ReadKv(read, {.stop = stop}));
   const v1::Tensor& rows = stored.rows();
-  const std::vector<double> more = reference::Decode(static_cast<DType>(rows.dtype()),
-                                                     BytesOf(rows.data()), BytesOf(rows.scales()));
+  const std::vector<double> more = reference::Decode(
+      static_cast<DType>(rows.dtype()), BytesOf(rows.data()), BytesOf(rows.scales()), shape_);
   values.insert(values.end(), more.begin(), more.end());
   return absl::OkStatus();
 }
@@ -256,13 +260,14 @@ absl::StatusOr<double> BenchBatch::CheckAnswer(const Call& call, const std::stop
   for (const int32_t position : first_list_) {
     if (position >= 0) MLA_RETURN_IF_ERROR(AppendStoredRows(rows, position, 1, stop));
   }
-  const reference::Answer expected = reference::Attend(first_query_, rows, kBenchSoftmaxScale);
+  const reference::Answer expected =
+      reference::Attend(first_query_, rows, kBenchSoftmaxScale, shape_);
   std::span<const uint8_t> output = output_ ? output_->bytes() : BytesOf(answer.output().data());
   if (decoder_) {
     output = {reinterpret_cast<const uint8_t*>(tracked_output_.data()), tracked_output_.size()};
   }
   const double error = reference::WorstQueryError(
-      FirstValues(output, options_.heads * kHeadOutputBytes), expected.output);
+      FirstValues(output, options_.heads * head_output_bytes()), expected.output, shape_);
   if (error <= reference::kDefaultBound) return error;
   return absl::DataLossError(absl::StrCat("the server's answer is wrong: its error is ", error,
                                           ", above the bound of ", reference::kDefaultBound));

@@ -19,7 +19,9 @@ class RandomVectors {
  public:
   static constexpr int64_t kVectors = 1021;  // A prime, so that no two sequences are in phase.
 
-  RandomVectors();
+  explicit RandomVectors(RowShape shape);
+
+  RowShape shape() const { return shape_; }
 
   // Where in the cycle the next `count` start.
   int64_t Advance(int64_t count) { return next_.fetch_add(count) % kVectors; }
@@ -27,6 +29,7 @@ class RandomVectors {
   v1::Tensor Take(int64_t count) { return Get(Advance(count), count); }
 
  private:
+  const RowShape shape_;
   std::vector<uint16_t> codes_;
   std::atomic<int64_t> next_ = 0;
 };
@@ -75,6 +78,8 @@ class BenchBatch {
   absl::Status Track(int64_t output_bytes);
   // The request's tensors are in the region.
   bool is_in_place() const { return region_ && options_.connections == 0; }
+  int64_t vector_bytes() const { return shape_.query_bytes(); }
+  int64_t head_output_bytes() const { return shape_.output_bytes(OutputType::kBf16); }
   int64_t PrefillRowsPerCall() const;
   // Gives the request the next call's share of `lists_`.
   void ListNextRows();
@@ -85,6 +90,7 @@ class BenchBatch {
   Client client_;
   const BenchOptions& options_;
   const int layers_;
+  RowShape shape_ = kDefaultShape;  // Set by Prepare.
   TemporarySequences sequences_;
   std::optional<SharedRegion> region_;
   std::optional<SharedBuffer> output_;

@@ -10,7 +10,7 @@
 #include "client/cli/tensor_file.h"
 #include "client/lib/chain.h"
 #include "kernels/base/status_macros.h"
-#include "kernels/rows/format.h"
+#include "kernels/rows/shapes.h"
 
 namespace mla::cli {
 namespace {
@@ -18,15 +18,16 @@ namespace {
 struct Inputs {
   TensorFile query;
   TensorFile rows;
+  RowShape shape = kDefaultShape;  // By the query's last axis.
   int64_t batch = 1;
   int64_t tokens = 1;  // Query tokens of each sequence.
   int64_t heads = 0;
   int64_t length = 0;  // Rows of each sequence.
 };
 
-// The length in (length, 576), (length, 1, 576) or (1, length, 576), or else -1.
-int64_t LengthOf(const Shape& rows) {
-  if (rows.empty() || rows.back() != kRowValues) return -1;
+// The length in (length, width), (length, 1, width) or (1, length, width), or else -1.
+int64_t LengthOf(const Shape& rows, int64_t width) {
+  if (rows.empty() || rows.back() != width) return -1;
   if (rows.size() == 2) return rows[0];
   return rows.size() == 3 && (rows[0] == 1 || rows[1] == 1) ? rows[0] * rows[1] : -1;
 }
@@ -40,27 +41,33 @@ absl::StatusOr<Inputs> OpenInputs(const DecodeOptions& options) {
 
   const Shape& query = inputs.query.shape();
   const size_t rank = query.size();
-  if (rank < 2 || rank > 4 || query.back() != kRowValues || std::ranges::count(query, 0) > 0) {
+  const std::optional<RowShape> shape = rank < 2 ? std::nullopt : ShapeOfWidth(query.back());
+  if (!shape || rank > 4 || std::ranges::count(query, 0) > 0) {
     return absl::InvalidArgumentError(absl::StrCat(
         options.query_path, ": the query has shape ", ShapeText(query),
-        ", expected (heads, 576), (tokens, heads, 576) or (batch, tokens, heads, 576), not empty"));
+        ", expected (heads, width), (tokens, heads, width) or (batch, tokens, heads, width), "
+        "not empty, with a width of ",
+        WidthsText()));
   }
+  inputs.shape = *shape;
+  const int64_t width = shape->key_width;
   inputs.heads = query[rank - 2];
   if (rank > 2) inputs.tokens = query[rank - 3];
   if (rank > 3) inputs.batch = query[0];
 
   const Shape& rows = inputs.rows.shape();
   if (rank < 4) {
-    inputs.length = LengthOf(rows);
+    inputs.length = LengthOf(rows, width);
   } else {
     const bool same_batch = !rows.empty() && rows[0] == inputs.batch;
-    inputs.length = same_batch ? LengthOf({rows.begin() + 1, rows.end()}) : -1;
+    inputs.length = same_batch ? LengthOf({rows.begin() + 1, rows.end()}, width) : -1;
   }
   if (inputs.length < 0) {
     const std::string batch = rank == 4 ? absl::StrCat(inputs.batch, ", ") : "";
-    return absl::InvalidArgumentError(absl::StrCat(
-        options.rows_path, ": the rows have shape ", ShapeText(rows), ", expected (", batch,
-        "length, 576) or (", batch, "length, 1, 576) for a query of shape ", ShapeText(query)));
+    return absl::InvalidArgumentError(
+        absl::StrCat(options.rows_path, ": the rows have shape ", ShapeText(rows), ", expected (",
+                     batch, "length, ", width, ") or (", batch, "length, 1, ", width,
+                     ") for a query of shape ", ShapeText(query)));
   }
   return inputs;
 }
@@ -110,7 +117,8 @@ absl::Status DecodeSequence(ResultFiles& results, const Client& client, const In
   const auto rows = [&](int64_t first, int64_t count) {
     return ReadTensor(inputs.rows, index * inputs.length + first, count);
   };
-  MLA_ASSIGN_OR_RETURN(const std::string id, sequences.Add(inputs.length, rows, stop));
+  MLA_ASSIGN_OR_RETURN(const std::string id,
+                       sequences.Add(inputs.length, inputs.shape, rows, stop));
 
   const v1::Limits& limits = client.limits();
   const int64_t tokens_per_item = std::max(1u, limits.max_query_tokens());
@@ -123,6 +131,7 @@ absl::Status DecodeSequence(ResultFiles& results, const Client& client, const In
     const int64_t end = std::min(inputs.tokens, begin + tokens_per_call);
     const int64_t queries = (end - begin) * inputs.heads;
     v1::DecodeRequest request;
+    request.set_row_width(inputs.shape.key_width);
     request.set_heads(inputs.heads);
     request.set_softmax_scale(options.softmax_scale);
     request.set_precision(options.precision);
@@ -156,7 +165,7 @@ absl::Status DecodeFiles(const std::string& target, const ClientOptions& client_
   MLA_ASSIGN_OR_RETURN(const Inputs inputs, OpenInputs(options));
   MLA_RETURN_IF_ERROR(CheckParents(options.parents, inputs));
   ResultFiles results;
-  MLA_RETURN_IF_ERROR(results.Open(options, inputs.query.shape()));
+  MLA_RETURN_IF_ERROR(results.Open(options, inputs.query.shape(), inputs.shape.value_width));
 
   MLA_ASSIGN_OR_RETURN(const Client client, Client::Connect(target, client_options));
   MLA_RETURN_IF_ERROR(CheckLimit(options.query_path + ": the number of heads", inputs.heads,

@@ -111,8 +111,8 @@ void DeclareFlags(CLI::App& app, Parsed& flags) {
   CLI::App& decode = AddCommand(app, flags, "decode", "Attend, with .npy or .safetensors files");
   decode
       .add_option("--query", flags.decode.query_path,
-                  "(heads, 576), (tokens, heads, 576) or (batch, tokens, heads, 576). Tokens are "
-                  "causal: the last sees every row")
+                  "(heads, 576), (tokens, heads, 576) or (batch, tokens, heads, 576), or of the "
+                  "server's other --row-width. Tokens are causal: the last sees every row")
       ->required();
   decode
       .add_option("--rows", flags.decode.rows_path,

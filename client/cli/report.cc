@@ -1,5 +1,7 @@
 #include "client/cli/report.h"
 
+#include "kernels/rows/format.h"
+
 #include <cmath>
 #include <nlohmann/json.hpp>
 
@@ -66,6 +68,7 @@ std::string InfoReport(const v1::GetInfoResponse& info, ReportStyle style) {
                  {"kernels", info.kernels()},
                  {"fallback_reason", info.fallback_reason()},
                  {"kv_format", FormatName(info.kv_format())},
+                 {"row_width", info.row_width() == 0 ? uint32_t{kRowValues} : info.row_width()},
                  {"layers", info.layers()},
                  {"page_tokens", info.page_tokens()},
                  {"total_pages", info.total_pages()},

@@ -9,7 +9,6 @@
 #include "client/cli/npy.h"
 #include "client/cli/safetensors.h"
 #include "kernels/base/status_macros.h"
-#include "kernels/rows/format.h"
 
 namespace mla::cli {
 namespace {
@@ -68,14 +67,15 @@ absl::StatusOr<std::string> BytesAs(ValueType type, const v1::Tensor& tensor, si
 
 }  // namespace
 
-absl::Status ResultFiles::Open(const DecodeOptions& options, Shape query_shape) {
+absl::Status ResultFiles::Open(const DecodeOptions& options, Shape query_shape,
+                               int64_t value_width) {
   const bool is_safetensors = NamesSafetensors(options.output_path);
   const bool shared = is_safetensors && IsSameFile(options.output_path, options.lse_path);
   MLA_RETURN_IF_ERROR(CheckNothingIsReplaced(options, shared));
   has_lse_ = !options.lse_path.empty();
   if (is_safetensors && options.output_dtype == v1::DTYPE_BF16) output_type_ = ValueType::kBf16;
 
-  query_shape.back() = kLatentValues;
+  query_shape.back() = value_width_ = value_width;
   std::vector<NamedTensor> tensors = {{"output", query_shape, output_type_}};
   query_shape.pop_back();
   const NamedTensor lse = {"lse", query_shape};
@@ -93,7 +93,7 @@ absl::Status ResultFiles::Append(const v1::DecodeResponse& response, int64_t que
     lse_bytes_ += lse;
   }
   MLA_ASSIGN_OR_RETURN(const std::string output,
-                       BytesAs(output_type_, response.output(), queries * kLatentValues));
+                       BytesAs(output_type_, response.output(), queries * value_width_));
   return output_->Write(output);
 }
 

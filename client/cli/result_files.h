@@ -16,7 +16,7 @@ namespace mla::cli {
 class ResultFiles {
  public:
   // Refuses to replace an input. Until Commit, existing files are as they were.
-  absl::Status Open(const DecodeOptions& options, Shape query_shape);
+  absl::Status Open(const DecodeOptions& options, Shape query_shape, int64_t value_width);
   // `queries` is the call's tokens times its heads.
   absl::Status Append(const v1::DecodeResponse& response, int64_t queries);
   absl::Status Commit();
@@ -25,6 +25,7 @@ class ResultFiles {
   std::unique_ptr<OutputFile> output_;
   ValueType output_type_ = ValueType::kF32;
   std::unique_ptr<OutputFile> lse_;  // Null unless it has a file of its own.
+  int64_t value_width_ = 0;
   bool has_lse_ = false;
   std::string lse_bytes_;  // Kept until the end, since they may follow the output in its file.
 };

@@ -62,12 +62,14 @@ absl::StatusOr<std::string> TemporarySequences::Create(const std::stop_token& st
   return request.sequence_id();
 }
 
-absl::StatusOr<std::string> TemporarySequences::Add(int64_t length, const RowSource& rows,
+absl::StatusOr<std::string> TemporarySequences::Add(int64_t length, RowShape shape,
+                                                    const RowSource& rows,
                                                     const std::stop_token& stop) {
   MLA_ASSIGN_OR_RETURN(std::string id, Create(stop));
   const int64_t chunk = VectorsPerMessage(client_.limits());
   v1::WriteKvRequest request;
   request.set_sequence_id(id);
+  request.set_row_width(shape.key_width);
   for (int64_t first = 0; first < length; first += chunk) {
     request.set_position(first);
     MLA_ASSIGN_OR_RETURN(*request.mutable_rows(), rows(first, std::min(chunk, length - first)));

@@ -8,6 +8,7 @@
 #include <string>
 #include <thread>
 
+#include "kernels/rows/format.h"
 #include "mla/client.h"
 
 namespace mla::cli {
@@ -27,7 +28,7 @@ class TemporarySequences {
   // Creates an empty sequence, and returns its id.
   absl::StatusOr<std::string> Create(const std::stop_token& stop);
   // Creates a sequence, writes `length` rows to its layer 0 a chunk at a time, and returns its id.
-  absl::StatusOr<std::string> Add(int64_t length, const RowSource& rows,
+  absl::StatusOr<std::string> Add(int64_t length, RowShape shape, const RowSource& rows,
                                   const std::stop_token& stop);
 
  private:
@@ -40,7 +41,7 @@ class TemporarySequences {
   std::jthread renewer_;  // Runs only if the server has an idle lease.
 };
 
-// How many 576-wide float32 vectors to send in one message.
+// How many of the widest float32 vectors to send in one message.
 int64_t VectorsPerMessage(const v1::Limits& limits);
 
 // INVALID_ARGUMENT, naming both, if `value` is above the server's `limit`.

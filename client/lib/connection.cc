@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "chain.h"
 #include "forks.h"
+#include "kernels/rows/shapes.h"
 #include "reasons.h"
 
 namespace mla {
@@ -227,7 +228,13 @@ absl::Status ClientConnection::CheckSize(const Message& request, size_t bytes) c
       v1::ERROR_REASON_MESSAGE_TOO_LARGE);
 }
 
+absl::Status ClientConnection::CheckRowWidth(uint32_t row_width) const {
+  if (ShapeOfWidth(row_width) == kDefaultShape) return absl::OkStatus();
+  return Require(v1::FEATURE_ROW_WIDTHS, "row_width is not 576");
+}
+
 absl::Status ClientConnection::CheckSupported(const v1::DecodeRequest& request) const {
+  MLA_RETURN_IF_ERROR(CheckRowWidth(request.row_width()));
   if (request.has_listed_rows() && limits.max_listed_rows() == 0) {
     return absl::InvalidArgumentError("listed_rows is set, but the server's max_listed_rows is 0");
   }

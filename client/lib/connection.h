@@ -77,6 +77,7 @@ class ClientConnection {
   template <typename Response, typename Request>
   absl::StatusOr<Response> Transfer(const std::string& method, const Request& request,
                                     const CallOptions& options, Keeper keeper = nullptr) {
+    MLA_RETURN_IF_ERROR(CheckRowWidth(request.row_width()));
     MLA_ASSIGN_OR_RETURN(const Ticket ticket, Admit(request, Timeout(options)));
     absl::StatusOr<Response> response = Call<Response>(method, request, options, std::move(keeper));
     Finish(ticket, response.status());
@@ -97,6 +98,7 @@ class ClientConnection {
   // An older server would skip the fields that it lacks, and give another result.
   absl::Status CheckSupported(const v1::DecodeRequest& request) const;
   absl::Status CheckSupported(bool has_tree, bool has_reader) const;
+  absl::Status CheckRowWidth(uint32_t row_width) const;
   // For a server that an older one has replaced since the last GetInfo.
   static absl::Status CheckOutputType(v1::DType asked, const v1::DecodeResponse& response);
 

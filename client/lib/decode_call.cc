@@ -39,20 +39,20 @@ void AddTimes(v1::CallTimes& sum, const v1::CallTimes& more) {
 
 }  // namespace
 
-size_t TokenOutputBytes(const Decoder::Batch& batch) {
+size_t TokenOutputBytes(RowShape shape, const Decoder::Batch& batch) {
   const size_t value_bytes = batch.output_dtype == v1::DTYPE_F32 ? sizeof(float) : sizeof(uint16_t);
-  return size_t{batch.heads} * kLatentValues * value_bytes;
+  return size_t{batch.heads} * shape.value_width * value_bytes;
 }
 
 DecodeCall::DecodeCall(DecoderCore& core, const Decoder::Batch& batch, const CallOptions& options)
     : core_(core),
       batch_(batch),
       options_(options),
-      token_output_bytes_(TokenOutputBytes(batch)),
+      token_output_bytes_(TokenOutputBytes(core_.shape, batch)),
       token_lse_bytes_(batch.return_lse ? batch.heads * sizeof(float) : 0) {
   const v1::Limits& server = core.client.limits();
   // Half of a message leaves ample room for the scales and the other fields.
-  PieceLimits limits = {.token_bytes = batch.heads * VectorBytes(batch.query.dtype) +
+  PieceLimits limits = {.token_bytes = batch.heads * VectorBytes(core_.shape, batch.query.dtype) +
                                        token_output_bytes_ + token_lse_bytes_,
                         .piece_bytes = server.max_message_bytes() / 2,
                         .max_items = server.max_items(),
@@ -60,7 +60,7 @@ DecodeCall::DecodeCall(DecoderCore& core, const Decoder::Batch& batch, const Cal
   size_t bytes = batch.listed_rows.size_bytes();
   for (const Decoder::Item& item : batch.items) {
     if (!item.sequence->is_reader() && item.new_rows > 0) {
-      limits.row_bytes = VectorBytes(batch.new_rows.dtype);
+      limits.row_bytes = VectorBytes(core_.shape, batch.new_rows.dtype);
     }
     tokens_ += item.query_tokens;
     bytes += item.query_tokens * limits.token_bytes + item.new_rows * limits.row_bytes;
@@ -118,8 +118,9 @@ absl::Status DecodeCall::SendSideBySide(const std::vector<Piece*>& pieces) {
 absl::Status DecodeCall::Send(Piece& piece, size_t lane) {
   if (is_cut()) core_.holdings.RenewIfDue(options_.stop);
   const Carrier::Inputs inputs = {
-      SomeVectors(batch_.query, piece.first_token * batch_.heads, piece.tokens * batch_.heads),
-      SomeVectors(batch_.new_rows, piece.first_new_row, piece.new_rows),
+      SomeVectors(core_.shape, batch_.query, piece.first_token * batch_.heads,
+                  piece.tokens * batch_.heads),
+      SomeVectors(core_.shape, batch_.new_rows, piece.first_new_row, piece.new_rows),
       batch_.listed_rows.subspan(piece.first_listed_row, piece.listed_rows)};
   const size_t output_bytes = piece.tokens * token_output_bytes_;
   const size_t lse_bytes = piece.tokens * token_lse_bytes_;
@@ -177,6 +178,7 @@ v1::DecodeResponse DecodeCall::TakeResponse() {
 v1::DecodeRequest DecodeCall::RequestFor(const Piece& piece) const {
   v1::DecodeRequest request;
   request.set_layer(batch_.layer);
+  request.set_row_width(core_.shape.key_width);
   request.set_heads(batch_.heads);
   request.set_softmax_scale(batch_.softmax_scale);
   request.mutable_sinks()->Add(batch_.sinks.begin(), batch_.sinks.end());

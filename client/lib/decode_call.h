@@ -54,6 +54,6 @@ class DecodeCall {
 };
 
 // Of one query token's output.
-size_t TokenOutputBytes(const Decoder::Batch& batch);
+size_t TokenOutputBytes(RowShape shape, const Decoder::Batch& batch);
 
 }  // namespace mla

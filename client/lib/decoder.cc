@@ -11,6 +11,7 @@
 #include "failures.h"
 #include "forks.h"
 #include "kernels/base/status_macros.h"
+#include "row_shape.h"
 #include "vectors.h"
 
 namespace mla {
@@ -69,7 +70,7 @@ absl::Status CheckItemRespectsTree(const Decoder::Item& item, uint32_t layer) {
 }
 
 // What the items need of the batch as a whole. `unused_listed` is what they left of its list.
-absl::Status CheckTensors(const Decoder::Batch& batch, size_t unused_listed) {
+absl::Status CheckTensors(RowShape shape, const Decoder::Batch& batch, size_t unused_listed) {
   size_t tokens = 0;
   size_t written = 0;
   bool has_readers = false;
@@ -91,14 +92,14 @@ absl::Status CheckTensors(const Decoder::Batch& batch, size_t unused_listed) {
       std::ranges::count_if(batch.items, grows) != std::ssize(growing)) {
     return absl::InvalidArgumentError("a sequence that has new_rows may appear only once");
   }
-  MLA_RETURN_IF_ERROR(CheckVectors("query", batch.query, tokens * batch.heads));
-  if (!has_readers) MLA_RETURN_IF_ERROR(CheckVectors("new_rows", batch.new_rows, written));
+  MLA_RETURN_IF_ERROR(CheckVectors(shape, "query", batch.query, tokens * batch.heads));
+  if (!has_readers) MLA_RETURN_IF_ERROR(CheckVectors(shape, "new_rows", batch.new_rows, written));
   if (unused_listed > 0) {
     return absl::InvalidArgumentError(absl::StrCat("listed_rows has ", batch.listed_rows.size(),
                                                    " positions, expected ",
                                                    batch.listed_rows.size() - unused_listed));
   }
-  const size_t output_bytes = tokens * TokenOutputBytes(batch);
+  const size_t output_bytes = tokens * TokenOutputBytes(shape, batch);
   if (batch.output_to.empty() || batch.output_to.size() == output_bytes) return absl::OkStatus();
   return absl::InvalidArgumentError(
       absl::StrCat("output_to has ", batch.output_to.size(), " bytes, expected ", output_bytes));
@@ -132,7 +133,8 @@ absl::StatusOr<Decoder> Decoder::Open(const Client& client, const DecoderOptions
       CheckRange("connections", options.connections, 1, Completions::kLanes, "the most"));
   MLA_ASSIGN_OR_RETURN(const v1::GetInfoResponse info, client.GetInfo());
   if (info.layers() == 0) return absl::FailedPreconditionError("the server has no layers");
-  const auto core = MakeForThisProcess<DecoderCore>(client, options, info);
+  MLA_ASSIGN_OR_RETURN(const RowShape shape, RowShapeOf(info));
+  const auto core = MakeForThisProcess<DecoderCore>(client, options, info, shape);
   MLA_RETURN_IF_ERROR(core->WithCarrier([](Carrier& carrier) { return carrier.MakeRoom(0, {}); }));
   return Decoder(core);
 }
@@ -157,7 +159,7 @@ absl::StatusOr<v1::DecodeResponse> Decoder::Decode(const Batch& batch,
     return CheckRowsAreRecorded(item, item.sequence->lengths()[batch.layer] + item.new_rows,
                                 listed);
   }));
-  MLA_RETURN_IF_ERROR(CheckTensors(batch, listed.size()));
+  MLA_RETURN_IF_ERROR(CheckTensors(core_->shape, batch, listed.size()));
 
   for (const Item& item : batch.items) {
     if (item.new_rows == 0) continue;

@@ -85,13 +85,14 @@ absl::Status DecoderCore::WriteRows(TrackedSequence& sequence, uint32_t layer, u
   Stamp(request, sequence);
   request.set_layer(layer);
   request.set_position(position);
+  request.set_row_width(shape.key_width);
   return RunWrite(std::array{&sequence}, request, rows, call);
 }
 
 size_t DecoderCore::ChunkRows(v1::DType dtype) const {
   // Half of the server's limit leaves ample room for the scales and the other fields.
   const size_t bytes = std::min(options.chunk_bytes, client.limits().max_message_bytes() / 2);
-  return std::max<size_t>(1, bytes / std::max<size_t>(1, VectorBytes(dtype)));
+  return std::max<size_t>(1, bytes / std::max<size_t>(1, VectorBytes(shape, dtype)));
 }
 
 absl::Status DecoderCore::WithBatchCalls(const CallOptions& call,

@@ -15,6 +15,7 @@
 #include "holdings.h"
 #include "kernels/base/mutex.h"
 #include "kernels/base/status_macros.h"
+#include "kernels/rows/format.h"
 #include "mla/decoder.h"
 #include "releases.h"
 
@@ -28,11 +29,13 @@ class DecoderCore {
   using Attempt = std::function<absl::Status()>;
   using Record = TrackedSequence::Record;
 
-  DecoderCore(const Client& client, const DecoderOptions& options, const v1::GetInfoResponse& info)
+  DecoderCore(const Client& client, const DecoderOptions& options, const v1::GetInfoResponse& info,
+              RowShape shape)
       : client(client),
         options(options),
         layers(info.layers()),
         kv_format(info.kv_format()),
+        shape(shape),
         holdings(client, info.instance_id()),
         releases(client),
         lanes_(options.connections) {}
@@ -132,6 +135,7 @@ class DecoderCore {
   const DecoderOptions options;
   const uint32_t layers;
   const v1::DType kv_format;
+  const RowShape shape;
   Holdings holdings;
   OwedReleases releases;
 

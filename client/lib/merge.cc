@@ -7,7 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
-#include "kernels/rows/format.h"
+#include "kernels/rows/shapes.h"
 #include "mla/client.h"
 
 namespace mla {
@@ -20,6 +20,7 @@ absl::StatusOr<v1::DecodeResponse> MergeShards(std::span<const v1::DecodeRespons
   std::vector<double> peaks;
   std::vector<double> weights;
   std::vector<double> sums;
+  size_t width = kDefaultShape.value_width;
   for (size_t i = 0; i < shards.size(); ++i) {
     if (!shards[i].has_lse()) {
       return absl::InvalidArgumentError(absl::StrCat("shards[", i, "] has no lse: set return_lse"));
@@ -27,9 +28,12 @@ absl::StatusOr<v1::DecodeResponse> MergeShards(std::span<const v1::DecodeRespons
     MLA_ASSIGN_OR_RETURN(const std::vector<float> shard_output, ToFloats(shards[i].output()));
     MLA_ASSIGN_OR_RETURN(const std::vector<float> shard_lse, ToFloats(shards[i].lse()));
     if (i == 0) {
+      for (const RowShape shape : kRowShapes) {
+        if (shard_output.size() == shard_lse.size() * shape.value_width) width = shape.value_width;
+      }
       peaks.assign(shard_lse.size(), kNoRows);
       weights.assign(peaks.size(), 0);
-      sums.assign(peaks.size() * kLatentValues, 0);
+      sums.assign(peaks.size() * width, 0);
     }
     if (shard_lse.size() != peaks.size() || shard_output.size() != sums.size()) {
       return absl::InvalidArgumentError(absl::StrCat(
@@ -41,7 +45,7 @@ absl::StatusOr<v1::DecodeResponse> MergeShards(std::span<const v1::DecodeRespons
       const double peak = std::max<double>(shard_lse[query], peaks[query]);
       const double kept = std::exp(peaks[query] - peak);
       const double added = std::exp(shard_lse[query] - peak);
-      for (size_t at = query * kLatentValues; at < (query + 1) * kLatentValues; ++at) {
+      for (size_t at = query * width; at < (query + 1) * width; ++at) {
         sums[at] = kept * sums[at] + added * shard_output[at];
       }
       weights[query] = kept * weights[query] + added;
@@ -53,7 +57,7 @@ absl::StatusOr<v1::DecodeResponse> MergeShards(std::span<const v1::DecodeRespons
   for (size_t query = 0; query < peaks.size(); ++query) {
     if (weights[query] == 0) continue;
     lse[query] = static_cast<float>(peaks[query] + std::log(weights[query]));
-    for (size_t at = query * kLatentValues; at < (query + 1) * kLatentValues; ++at) {
+    for (size_t at = query * width; at < (query + 1) * width; ++at) {
       output[at] = static_cast<float>(sums[at] / weights[query]);
     }
   }

@@ -165,7 +165,7 @@ absl::StatusOr<size_t> TrackedSequence::CountRows(uint32_t layer, const TensorRe
   MLA_RETURN_IF_ERROR(DecoderCore::CheckNotReader(*this));
   MLA_RETURN_IF_ERROR(core_->CheckLayer(layer));
   MLA_RETURN_IF_ERROR(DecoderCore::CheckNoTree(*this, layer));
-  MLA_ASSIGN_OR_RETURN(const size_t count, CountVectors("rows", rows));
+  MLA_ASSIGN_OR_RETURN(const size_t count, CountVectors(core_->shape, "rows", rows));
   MLA_RETURN_IF_ERROR(core_->CheckRoom(*this, layer, count));
   return count;
 }
@@ -193,8 +193,9 @@ absl::Status TrackedSequence::SendChunks(uint32_t layer, const TensorRef& rows,
   while (prefill.arrived < prefill.rows) {
     const size_t count = std::min(core_->ChunkRows(rows.dtype), prefill.rows - prefill.arrived);
     record_.EndReaders();
-    if (absl::Status outcome = core_->WriteRows(*this, layer, lengths()[layer] + prefill.arrived,
-                                                SomeVectors(rows, prefill.arrived, count), options);
+    if (absl::Status outcome =
+            core_->WriteRows(*this, layer, lengths()[layer] + prefill.arrived,
+                             SomeVectors(core_->shape, rows, prefill.arrived, count), options);
         !outcome.ok()) {
       DecoderCore::DisownRows(std::array{this});
       return outcome;

@@ -21,8 +21,9 @@ std::vector<uint32_t> CountsOf(const std::vector<Item>& items) {
 
 // A request for the piece's layers, with no items yet.
 template <typename Request>
-Request ForLayersOf(const RowPiece& piece, std::span<const uint32_t> layers) {
+Request ForLayersOf(const RowPiece& piece, std::span<const uint32_t> layers, RowShape shape) {
   Request request;
+  request.set_row_width(shape.key_width);
   for (const uint32_t layer : layers.subspan(piece.first_layer, piece.layers)) {
     request.add_layers(layer);
   }
@@ -35,7 +36,7 @@ absl::Status WritePiece(DecoderCore& core, const std::vector<Decoder::Append>& i
                         std::span<const uint32_t> layers, const RowPiece& piece,
                         const TensorRef& rows, const CallOptions& options) {
   const uint32_t layer = layers[piece.first_layer];
-  auto request = ForLayersOf<v1::WriteKvBatchRequest>(piece, layers);
+  auto request = ForLayersOf<v1::WriteKvBatchRequest>(piece, layers, core.shape);
   std::vector<TrackedSequence*> sequences;
   for (const ItemPart& part : piece.parts) {
     TrackedSequence& sequence = *sequences.emplace_back(items[part.item].sequence);
@@ -53,8 +54,9 @@ absl::Status WritePiece(DecoderCore& core, const std::vector<Decoder::Append>& i
 absl::StatusOr<v1::Tensor> ReadPiece(DecoderCore& core, const std::vector<Decoder::Range>& items,
                                      std::span<const uint32_t> layers, const RowPiece& piece,
                                      const CallOptions& options) {
-  auto request = ForLayersOf<v1::ReadKvBatchRequest>(piece, layers);
+  auto request = ForLayersOf<v1::ReadKvBatchRequest>(piece, layers, core.shape);
   v1::ReadKvRequest single;
+  single.set_row_width(request.row_width());
   single.set_layer(request.layers(0));
   std::vector<TrackedSequence*> sequences;
   for (const ItemPart& part : piece.parts) {
@@ -93,8 +95,9 @@ absl::Status Decoder::Write(const std::vector<Append>& items, const TensorRef& r
   }));
   MLA_RETURN_IF_ERROR(DecoderCore::CheckDistinct(sequences));
   const std::vector<uint32_t> counts = CountsOf(items);
-  MLA_RETURN_IF_ERROR(CheckVectors(
-      "rows", rows, chosen.size() * std::accumulate(counts.begin(), counts.end(), size_t{0})));
+  MLA_RETURN_IF_ERROR(
+      CheckVectors(core_->shape, "rows", rows,
+                   chosen.size() * std::accumulate(counts.begin(), counts.end(), size_t{0})));
   MLA_RETURN_IF_ERROR(DecoderCore::CheckNoneIsLost(sequences));
   for (const auto& [sequence, count] : items) {
     for (const uint32_t layer : chosen) sequence->record_.unfinished[layer] = {};
@@ -110,8 +113,8 @@ absl::Status Decoder::Write(const std::vector<Append>& items, const TensorRef& r
     size_t first = 0;
     for (const RowPiece& piece : CutRows(counts, chosen.size(), core_->ChunkRows(rows.dtype),
                                          max_items, has_same_positions)) {
-      MLA_RETURN_IF_ERROR(
-          WritePiece(*core_, items, chosen, piece, SomeVectors(rows, first, piece.rows), options));
+      MLA_RETURN_IF_ERROR(WritePiece(*core_, items, chosen, piece,
+                                     SomeVectors(core_->shape, rows, first, piece.rows), options));
       first += piece.rows;
     }
     return absl::OkStatus();

@@ -34,9 +34,11 @@ absl::StatusOr<DeviceOptions> ParseDeviceOptions(const mla_device_options* from)
                        .cpu_threads = static_cast<int32_t>(options.cpu_threads)};
 }
 
-absl::StatusOr<mla_plan_options> ParsePlanOptions(const mla_plan_options* from) {
+absl::StatusOr<mla_plan_options> ParsePlanOptions(const Device& device,
+                                                  const mla_plan_options* from) {
   MLA_ASSIGN_OR_RETURN(const auto options, Read("options", from));
   MLA_RETURN_IF_ERROR(CheckFormat(options.kv_format));
+  MLA_RETURN_IF_ERROR(ParseShape(device, options.row_width).status());
   const uint32_t page_tokens = options.page_tokens;
   if (page_tokens > kMaxPageTokens || std::popcount(page_tokens) > 1) {
     return Refuse({"page_tokens"}, options.page_tokens, "0 or a power of two up to ",
@@ -60,7 +62,8 @@ absl::StatusOr<mla_plan_options> ParsePlanOptions(const mla_plan_options* from) 
 }
 
 RowLayout LayoutOf(const mla_plan_options& options) {
-  RowLayout layout = PackedLayout(static_cast<KvFormat>(options.kv_format))
+  RowLayout layout = PackedLayout(static_cast<KvFormat>(options.kv_format),
+                                  ShapeOfWidth(options.row_width).value_or(kDefaultShape))
                          .Paged(std::max(options.page_tokens, 1));
   if (options.kv_page_stride != 0)
     layout.page_stride = static_cast<int32_t>(options.kv_page_stride);

@@ -29,4 +29,11 @@ absl::Status CheckFormat(int64_t kv_format) {
   return Refuse({"kv_format"}, kv_format, "MLA_KV_BF16, MLA_KV_FP8 or MLA_KV_MXFP4");
 }
 
+absl::StatusOr<RowShape> ParseShape(const Device& device, int64_t row_width) {
+  const std::optional<RowShape> shape = ShapeOfWidth(row_width);
+  if (!shape) return Refuse({"row_width"}, row_width, WidthsText());
+  MLA_RETURN_IF_ERROR(CheckHasShape(device.info(), "row_width", *shape));
+  return *shape;
+}
+
 }  // namespace mla::c_api

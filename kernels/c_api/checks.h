@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/c_api/include/mla_kernels.h"
+#include "kernels/device.h"
 #include "kernels/rows/format.h"
 
 namespace mla::c_api {
@@ -48,6 +49,8 @@ absl::Status CheckNull(const char* name, const void* pointer, const char* reason
 absl::Status CheckPointer(const char* name, const void* pointer, int alignment,
                           bool required = true);
 absl::Status CheckFormat(int64_t kv_format);
+// The shape of a row_width, if the device has kernels for it.
+absl::StatusOr<RowShape> ParseShape(const Device& device, int64_t row_width);
 
 // The sizes at first release, which stay valid for ever. No struct may have padding: an old caller
 // could have left anything in it, for a later field to find.

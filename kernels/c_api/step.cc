@@ -11,8 +11,8 @@ namespace mla::c_api {
 namespace {
 
 // Attention's pages are a power of two long, and evenly spaced. So it sees other pages in parts.
-RowLayout PartsOf(KvFormat format, Pages pages) {
-  RowLayout layout = PackedLayout(format).Paged(std::gcd(pages.tokens, kMaxPageTokens));
+RowLayout PartsOf(const RowLayout& rows, Pages pages) {
+  RowLayout layout = rows.Paged(std::gcd(pages.tokens, kMaxPageTokens));
   if (layout.page_tokens() < pages.tokens) {
     return layout.Paged(std::gcd(layout.page_tokens(), pages.stride));
   }
@@ -25,6 +25,7 @@ RowLayout PartsOf(KvFormat format, Pages pages) {
 absl::StatusOr<Step> Step::Parse(Device& device, const mla_step* from) {
   MLA_ASSIGN_OR_RETURN(const mla_step step, Read("step", from));
   MLA_RETURN_IF_ERROR(CheckFormat(step.kv_format));
+  MLA_ASSIGN_OR_RETURN(const RowShape shape, ParseShape(device, step.row_width));
   MLA_RETURN_IF_ERROR(CheckRange({"precision"}, step.precision, 0, MLA_PRECISION_BF16));
   if ((step.flags & ~uint64_t{MLA_STEP_SPARSE | MLA_STEP_NOT_CAUSAL | MLA_STEP_BATCH_INVARIANT}) !=
       0) {
@@ -39,18 +40,18 @@ absl::StatusOr<Step> Step::Parse(Device& device, const mla_step* from) {
                        ParsePages(step.kv_pages, step.page_tokens, step.kv_page_stride));
   // Both an item's rows and the entries of the plan's table must fit.
   const bool sparse = (step.flags & MLA_STEP_SPARSE) != 0;
-  const int64_t parts = pages.tokens / PartsOf(KvFormat::kBf16, pages).page_tokens();
+  const int64_t parts = pages.tokens / PartsOf(kBf16Rows, pages).page_tokens();
   const int64_t column_cost = std::max<int64_t>(sparse ? 1 : pages.tokens,
                                                 step.items * (sparse ? step.query_tokens : parts));
   MLA_RETURN_IF_ERROR(CheckRange({"columns"}, step.columns, 1, kMaxItemRows / column_cost,
                                  " at these items and pages"));
-  return Step(device, step, pages);
+  return Step(device, step, shape, pages);
 }
 
-Step::Step(Device& device, const mla_step& step, Pages pages)
+Step::Step(Device& device, const mla_step& step, RowShape shape, Pages pages)
     : device_(device), step_(step), pages_(pages) {
-  const auto format = static_cast<KvFormat>(step.kv_format);
-  layout_ = sparse() ? PackedLayout(format) : PartsOf(format, pages);
+  const RowLayout rows = PackedLayout(static_cast<KvFormat>(step.kv_format), shape);
+  layout_ = sparse() ? rows : PartsOf(rows, pages);
   const auto columns = static_cast<int32_t>(step.columns);
   const auto queries = static_cast<int32_t>(step.heads * (by_token() ? 1 : step.query_tokens));
   const KernelModel model = device.Model(layout_, static_cast<Precision>(step.precision), queries);

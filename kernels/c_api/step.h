@@ -33,7 +33,7 @@ class Step {
     size_t end;
   };
 
-  Step(Device& device, const mla_step& step, Pages pages);
+  Step(Device& device, const mla_step& step, RowShape shape, Pages pages);
 
   bool sparse() const { return (step_.flags & MLA_STEP_SPARSE) != 0; }
   bool invariant() const { return (step_.flags & MLA_STEP_BATCH_INVARIANT) != 0; }

@@ -76,6 +76,9 @@ bool IsPacked(const portable::Strided& tensor, int32_t tokens, int32_t heads,
 absl::StatusOr<portable::Source> ParseSource(const StridedField& latent, const StridedField& rotary,
                                              int64_t dtype, int32_t heads, RowShape shape) {
   constexpr DType kTypes[] = {DType::kBf16, DType::kF32, DType::kF16, DType::kFp8};
+  if (shape.key_width == shape.value_width) {
+    MLA_RETURN_IF_ERROR(CheckNull(rotary.name, rotary.data, "for rows that are all value"));
+  }
   const int width = rotary.data == nullptr ? shape.key_width : shape.value_width;
   portable::Source source = {.latent_runs = width / portable::kRunValues, .dtype = kTypes[dtype]};
   MLA_ASSIGN_OR_RETURN(source.latent, ParseStrided(latent, heads, DataBytes(source.dtype, width)));

@@ -17,7 +17,8 @@ absl::Status WriteRows(Device& device, const mla_write_args* from, Stream stream
   }
   MLA_ASSIGN_OR_RETURN(const Pages pages,
                        ParsePages(args.kv_pages, args.page_tokens, args.kv_page_stride));
-  CacheView cache = {.layout = PackedLayout(static_cast<KvFormat>(args.kv_format))};
+  MLA_ASSIGN_OR_RETURN(const RowShape shape, ParseShape(device, args.row_width));
+  CacheView cache = {.layout = PackedLayout(static_cast<KvFormat>(args.kv_format), shape)};
   MLA_RETURN_IF_ERROR(ParseCache(args.kv, args.kv_row_stride, args.kv_scales, args.kv_scale_stride,
                                  /*empty=*/false, cache));
   if (args.count == 0) return absl::OkStatus();

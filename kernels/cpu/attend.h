@@ -169,7 +169,7 @@ class SplitPass {
   }
 
   Prefetcher ListLines(const int64_t* slots, int count) {
-    return WithLayout(args_.cache.layout,
+    return WithLayout(PackedLayout(args_.cache.layout.format),
                       [&]<RowLayout kRows>() { return ListLinesOf<kRows.format>(slots, count); });
   }
 
@@ -243,7 +243,7 @@ class SplitPass {
 
   // Scores the first panel and meanwhile readies the next strip, or returns false and does neither.
   bool ScoreAndFetchNext(const int64_t* slots, int strip, Prefetcher& prefetcher) {
-    if constexpr (requires { Isa::kFetchesWhileScoring; }) {
+    if constexpr (requires { requires Isa::kFetchesWhileScoring && Products::TakesChores(); }) {
       const int next = strip + Isa::kStripRows;
       if (next + Isa::kStripRows > tile_.count) return false;
       if (PointAtCache(slots, next)) {
@@ -388,20 +388,18 @@ using PassOf = SplitPass<Shaped<Base, kShape>, Products<Shaped<Base, kShape>>>;
 
 template <typename Base, template <typename> typename Products>
 void AttendSplit(const AttendArgs& args, const Split& split, void* scratch) {
-  WithLayout(args.cache.layout, [&]<RowLayout kRows>() {
-    PassOf<Base, Products, kRows.shape()>::Attend(args, split, scratch);
+  WithShape(args.cache.layout, [&]<RowShape kShape>() {
+    PassOf<Base, Products, kShape>::Attend(args, split, scratch);
   });
 }
 
-// An instruction set's kernels, for every layout.
+// An instruction set's kernels, for every shape.
 template <typename Base, template <typename> typename Products>
 constexpr KernelSet DescribeKernels(const char* name, int32_t row_ns) {
-  const auto pass_bytes = []<RowLayout kRows>() {
-    return sizeof(PassOf<Base, Products, kRows.shape()>);
-  };
+  const auto pass_bytes = []<RowShape kShape>() { return sizeof(PassOf<Base, Products, kShape>); };
   size_t scratch_bytes = 0;
-  for (const RowLayout& rows : kRowLayouts) {
-    scratch_bytes = std::max(scratch_bytes, WithLayout(rows, pass_bytes));
+  for (const RowShape shape : kRowShapes) {
+    scratch_bytes = std::max(scratch_bytes, WithShape(shape, pass_bytes));
   }
   return {name, Base::kGroupQueries, row_ns, scratch_bytes, &AttendSplit<Base, Products>};
 }

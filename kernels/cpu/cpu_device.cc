@@ -15,6 +15,7 @@
 #include "kernels/portable/catalog.h"
 #include "kernels/portable/host.h"
 #include "kernels/rows/host_rows.h"
+#include "kernels/rows/shapes.h"
 
 namespace mla::cpu {
 namespace {
@@ -59,7 +60,7 @@ class CpuDevice final : public Device {
         info_{.backend = "cpu",
               .device_name = ProcessorName(),
               .kernels = kernels.name,
-              .capabilities = {.host_memory = true, .hides_rows = true}},
+              .capabilities = {.host_memory = true, .hides_rows = true, .row_shapes = kRowShapes}},
         pool_(std::move(pool)),
         free_bytes_(memory_bytes),
         unclaimed_(pool_->threads()) {}

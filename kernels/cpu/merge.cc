@@ -28,8 +28,8 @@ void MergeColumns(const AttendArgs& args, const Merge& merge, int index) {
 }  // namespace
 
 void MergeQuery(const AttendArgs& args, const Merge& merge, int index) {
-  WithLayout(args.cache.layout,
-             [&]<RowLayout kRows>() { MergeColumns<kRows.value_width>(args, merge, index); });
+  WithShape(args.cache.layout,
+            [&]<RowShape kShape>() { MergeColumns<kShape.value_width>(args, merge, index); });
 }
 
 }  // namespace mla::cpu

@@ -21,6 +21,7 @@
 #include "kernels/cpu/kernel_set.h"
 #include "kernels/rows/codec.h"
 #include "kernels/rows/dispatch.h"
+#include "kernels/rows/shapes.h"
 
 #define MLA_PRAGMA(text) _Pragma(#text)
 

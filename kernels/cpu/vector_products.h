@@ -15,12 +15,15 @@ namespace mla::cpu {
 template <typename Isa>
 class VectorProducts {
  public:
+  static constexpr bool TakesChores() {
+    return kPanelQueries == 2 * kVectorQueries && kChoreRows == Isa::kStripRows &&
+           kPieces * 64 == Isa::kKeyWidth;
+  }
+
   template <typename Chore = NoChore>
   void Score(Panel<Isa>& panel, const Tile<Isa>& tile, int strip, Prefetcher& prefetcher,
              const Chore& chore = {}) {
-    static_assert(std::is_same_v<Chore, NoChore> ||
-                  (kPanelQueries == 2 * kVectorQueries && kChoreRows == Isa::kStripRows &&
-                   kPieces * 64 == Isa::kKeyWidth));
+    static_assert(std::is_same_v<Chore, NoChore> || TakesChores());
     for (int first = 0; first < panel.count; first += 2 * kVectorQueries) {
       if (panel.count - first > kVectorQueries) {
         ScoreBlock<2>(panel, tile, strip, first, prefetcher, chore);

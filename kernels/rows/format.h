@@ -152,7 +152,7 @@ inline constexpr int kMaxKeyWidth = [] {
   return width;
 }();
 
-// The default shape's sizes, for the service and its clients, whose wire format has no other.
+// The default shape's sizes, for code that knows no other. shapes.h has the rest.
 inline constexpr int kRowValues = kDefaultShape.key_width;
 inline constexpr int kLatentValues = kDefaultShape.value_width;
 inline constexpr int kMxGroups = kDefaultShape.mx_groups();

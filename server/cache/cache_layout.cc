@@ -19,24 +19,24 @@ constexpr int64_t kMaxRows = std::numeric_limits<int32_t>::max();
 
 }  // namespace
 
-int64_t MaxCacheBytes(KvFormat format, int32_t layers, int32_t page_tokens) {
+int64_t MaxCacheBytes(KvFormat format, int32_t layers, int32_t page_tokens, RowShape shape) {
   const int64_t page_rows = int64_t{layers} * page_tokens;
-  return kMaxRows / page_rows * page_rows * PackedLayout(format).row_bytes();
+  return kMaxRows / page_rows * page_rows * PackedLayout(format, shape).row_bytes();
 }
 
 absl::StatusOr<BackendOptions> LayOutCache(KvFormat format, int32_t layers, int32_t page_tokens,
-                                           int64_t cache_bytes) {
+                                           int64_t cache_bytes, RowShape shape) {
   const int64_t page_rows = int64_t{layers} * page_tokens;
-  const int64_t page_bytes = page_rows * PackedLayout(format).row_bytes();
+  const int64_t page_bytes = page_rows * PackedLayout(format, shape).row_bytes();
   const int64_t pages = cache_bytes / page_bytes;
   if (pages < 1) {
     return absl::InvalidArgumentError(absl::StrCat(
         "--cache-bytes is ", cache_bytes, ", less than one page of ", page_bytes, " bytes"));
   }
   if (pages > kMaxRows / page_rows) {
-    return absl::InvalidArgumentError(absl::StrCat("--cache-bytes is ", cache_bytes, ", above the ",
-                                                   MaxCacheBytes(format, layers, page_tokens),
-                                                   " that 2^31 rows take"));
+    return absl::InvalidArgumentError(
+        absl::StrCat("--cache-bytes is ", cache_bytes, ", above the ",
+                     MaxCacheBytes(format, layers, page_tokens, shape), " that 2^31 rows take"));
   }
   const uint64_t entries =
       std::clamp(std::bit_ceil(pages * kEntriesPerPage), kMinTableEntries, kMaxTableEntries);
@@ -44,7 +44,8 @@ absl::StatusOr<BackendOptions> LayOutCache(KvFormat format, int32_t layers, int3
                         .layers = layers,
                         .page_tokens = page_tokens,
                         .pages = static_cast<int32_t>(pages),
-                        .table_entries = static_cast<int32_t>(entries)};
+                        .table_entries = static_cast<int32_t>(entries),
+                        .shape = shape};
 }
 
 }  // namespace mla

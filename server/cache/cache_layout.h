@@ -26,10 +26,10 @@ constexpr int64_t MaxReadRows(const RowLayout& rows) {
 }
 
 // The most that a cache can hold: 2^31 rows, rounded down to whole pages.
-int64_t MaxCacheBytes(KvFormat format, int32_t layers, int32_t page_tokens);
+int64_t MaxCacheBytes(KvFormat format, int32_t layers, int32_t page_tokens, RowShape shape);
 
 // As many pages as fit in `cache_bytes`, and a page table to suit.
 absl::StatusOr<BackendOptions> LayOutCache(KvFormat format, int32_t layers, int32_t page_tokens,
-                                           int64_t cache_bytes);
+                                           int64_t cache_bytes, RowShape shape = kDefaultShape);
 
 }  // namespace mla

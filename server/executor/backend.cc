@@ -359,6 +359,9 @@ absl::Status StreamBackend::RetireOldest() {
 absl::StatusOr<std::unique_ptr<Backend>> CreateBackend(std::unique_ptr<Device> device,
                                                        const BackendOptions& options) {
   MLA_RETURN_IF_ERROR(CheckOptions(options));
+  for (const PoolOptions& pool : options.pools()) {
+    MLA_RETURN_IF_ERROR(CheckHasShape(device->info(), "a pool's row width", pool.rows));
+  }
   auto backend = std::make_unique<StreamBackend>(std::move(device), options);
   MLA_RETURN_IF_ERROR(backend->Allocate());
   return backend;

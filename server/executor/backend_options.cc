@@ -1,6 +1,5 @@
 #include "server/executor/backend_options.h"
 
-#include <algorithm>
 #include <bit>
 #include <limits>
 
@@ -23,10 +22,8 @@ absl::Status CheckRange(const char* name, int64_t value, int64_t low, int64_t hi
 absl::Status CheckPool(const PoolOptions& pool, int32_t pages) {
   const int32_t page_rows = pool.rows.page_tokens();
   MLA_RETURN_IF_ERROR(CheckRange("the rows on a page", page_rows, 1, kMaxPageTokens));
-  if (std::ranges::none_of(kRowLayouts, [&](const RowLayout& known) {
-        return known.Paged(page_rows) == pool.rows;
-      })) {
-    return absl::InvalidArgumentError("a pool's rows are not a packed layout that has kernels");
+  if (PackedLayout(pool.rows.format, pool.rows).Paged(page_rows) != pool.rows) {
+    return absl::InvalidArgumentError("a pool's rows are not a packed layout");
   }
   MLA_RETURN_IF_ERROR(CheckRange("layers", pool.layers, 1, kMaxIndex));
   return CheckRange("pages", pages, 1, kMaxIndex / pool.layers / page_rows);

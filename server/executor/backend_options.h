@@ -14,12 +14,12 @@ namespace mla {
 // all, and forks and rollbacks cover them all. A pool whose rows each stand for several tokens has
 // fewer rows on a page.
 struct PoolOptions {
-  RowLayout rows;  // A layout of kRowLayouts, Paged.
+  RowLayout rows;  // Packed and Paged, of a shape that the device has.
   int32_t layers;
 };
 
 struct BackendOptions {
-  // These three describe pool 0.
+  // These three and `shape` describe pool 0.
   KvFormat format = KvFormat::kFp8;
   int32_t layers = 1;
   int32_t page_tokens = 64;  // A power of two, up to kMaxPageTokens.
@@ -31,8 +31,9 @@ struct BackendOptions {
   int64_t staging_bytes = int64_t{32} << 20;
   std::vector<PoolOptions> more_pools;  // Numbered from 1.
   PlanMode plan_mode = PlanMode::kFastest;
+  RowShape shape = kDefaultShape;
 
-  RowLayout rows() const { return PackedLayout(format).Paged(page_tokens); }
+  RowLayout rows() const { return PackedLayout(format, shape).Paged(page_tokens); }
   std::vector<PoolOptions> pools() const;
   // Layer l of `pool` starts at slot l times this.
   int32_t LayerSlots(const PoolOptions& pool) const { return pages * pool.rows.page_stride; }

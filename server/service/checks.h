@@ -9,6 +9,7 @@
 
 #include "absl/hash/hash.h"
 #include "kernels/base/status_macros.h"
+#include "kernels/rows/shapes.h"
 #include "server/base/errors.h"
 #include "server/service/convert.h"
 
@@ -35,6 +36,15 @@ inline absl::Status CheckLayer(absl::string_view field, int64_t layer,
   if (layer < layout.layers) return absl::OkStatus();
   return InvalidRequest(field, " is ", layer, ", expected 0 to ", layout.layers - 1, " (layers is ",
                         layout.layers, ")");
+}
+
+// A tensor's size does not tell its width: eight rows of 576 are as large as nine of 512.
+inline absl::Status CheckRowWidth(uint32_t row_width, const BackendOptions& layout) {
+  if (ShapeOfWidth(row_width) == layout.shape) return absl::OkStatus();
+  return InvalidRequest("row_width is ", row_width, row_width == 0 ? ", which means 576" : "",
+                        ", but this server's rows are ", layout.shape.key_width,
+                        " wide (--row-width)",
+                        row_width == 0 ? ": the client may be too old for it" : "");
 }
 
 // Returns how many of a result's `bytes` the reply will carry: all, unless they go to `span`.

@@ -31,6 +31,8 @@ v1::GetInfoResponse DescribeServer(const DeviceInfo& device, const BackendOption
   info.set_kernels(device.kernels);
   info.set_fallback_reason(device.fallback_reason);
   info.set_kv_format(static_cast<v1::DType>(layout.format));
+  info.set_row_width(layout.shape.key_width);
+  info.set_value_width(layout.shape.value_width);
   info.set_layers(layout.layers);
   info.set_page_tokens(layout.page_tokens);
   info.set_total_pages(layout.pages);
@@ -38,7 +40,7 @@ v1::GetInfoResponse DescribeServer(const DeviceInfo& device, const BackendOption
   for (const v1::Feature feature :
        {v1::FEATURE_OWNERS, v1::FEATURE_RENEW_LEASES, v1::FEATURE_F32_OUTPUT,
         v1::FEATURE_PRECISION_BF16, v1::FEATURE_BATCH_CALLS, v1::FEATURE_KEEP_PATHS,
-        v1::FEATURE_READERS, v1::FEATURE_SINKS}) {
+        v1::FEATURE_READERS, v1::FEATURE_SINKS, v1::FEATURE_ROW_WIDTHS}) {
     info.add_features(feature);
   }
   if (device.capabilities.hides_rows) info.add_features(v1::FEATURE_DRAFT_TREES);

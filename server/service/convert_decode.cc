@@ -119,6 +119,7 @@ Clock::duration MaxWaitOf(const v1::DecodeRequest& request) {
 }  // namespace
 
 absl::StatusOr<int64_t> Validate(const v1::DecodeRequest& request, const Conversion& call) {
+  MLA_RETURN_IF_ERROR(CheckRowWidth(request.row_width(), call.layout));
   MLA_RETURN_IF_ERROR(CheckLayer("layer", request.layer(), call.layout));
   MLA_RETURN_IF_ERROR(CheckCount("heads", request.heads(), "max_heads", kMaxHeads));
   if (!std::isfinite(request.softmax_scale()) || request.softmax_scale() <= 0) {
@@ -152,7 +153,8 @@ absl::StatusOr<int64_t> Validate(const v1::DecodeRequest& request, const Convers
                           kMaxMessageBytes);
   }
   MLA_ASSIGN_OR_RETURN(const InputTensor query, call.tensors.AddInput("query", request.query()));
-  MLA_ASSIGN_OR_RETURN(const int64_t query_bytes, CheckQuery("query", query, queries));
+  MLA_ASSIGN_OR_RETURN(const int64_t query_bytes,
+                       CheckQuery("query", query, queries, call.layout.shape));
   MLA_ASSIGN_OR_RETURN(const InputTensor rows,
                        call.tensors.AddInput("new_rows", request.new_rows()));
   MLA_ASSIGN_OR_RETURN(const int64_t row_bytes,
@@ -180,7 +182,7 @@ Operation ToOperation(const v1::DecodeRequest& request, const Conversion& call,
                  .heads = static_cast<int32_t>(request.heads()),
                  .softmax_scale = request.softmax_scale(),
                  .precision = static_cast<Precision>(request.precision()),
-                 .query = QueriesFor(request.query(), call.tensors),
+                 .query = QueriesFor(call.layout.shape, request.query(), call.tensors),
                  .output_type = *OutputTypeOf(request),
                  .sinks = request.sinks().empty() ? nullptr : request.sinks().data()};
   op.items.reserve(request.items_size());

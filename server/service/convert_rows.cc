@@ -89,13 +89,15 @@ absl::Status CheckPathItem(const v1::KeepPathItem& item) {
 }  // namespace
 
 absl::StatusOr<int64_t> Validate(const v1::WriteKvRequest& request, const Conversion& call) {
+  MLA_RETURN_IF_ERROR(CheckRowWidth(request.row_width(), call.layout));
   MLA_RETURN_IF_ERROR(CheckId("sequence_id", request.sequence_id()));
   MLA_RETURN_IF_ERROR(CheckLayer("layer", request.layer(), call.layout));
   MLA_ASSIGN_OR_RETURN(const InputTensor rows, call.tensors.AddInput("rows", request.rows()));
-  return CheckRows("rows", rows, WholeRows(rows), call.layout.rows());
+  return CheckRows("rows", rows, WholeRows(rows, call.layout.shape), call.layout.rows());
 }
 
 absl::StatusOr<int64_t> Validate(const v1::WriteKvBatchRequest& request, const Conversion& call) {
+  MLA_RETURN_IF_ERROR(CheckRowWidth(request.row_width(), call.layout));
   MLA_ASSIGN_OR_RETURN(const int64_t count, CountRows(request, call.layout));
   MLA_RETURN_IF_ERROR(CheckNamedOnce(request, "written"));
   MLA_ASSIGN_OR_RETURN(const InputTensor rows, call.tensors.AddInput("rows", request.rows()));
@@ -103,12 +105,14 @@ absl::StatusOr<int64_t> Validate(const v1::WriteKvBatchRequest& request, const C
 }
 
 absl::StatusOr<int64_t> Validate(const v1::ReadKvRequest& request, const Conversion& call) {
+  MLA_RETURN_IF_ERROR(CheckRowWidth(request.row_width(), call.layout));
   MLA_RETURN_IF_ERROR(CheckId("sequence_id", request.sequence_id()));
   MLA_RETURN_IF_ERROR(CheckLayer("layer", request.layer(), call.layout));
   return CheckReadOutputs(request, request.count(), call);
 }
 
 absl::StatusOr<int64_t> Validate(const v1::ReadKvBatchRequest& request, const Conversion& call) {
+  MLA_RETURN_IF_ERROR(CheckRowWidth(request.row_width(), call.layout));
   MLA_ASSIGN_OR_RETURN(const int64_t count, CountRows(request, call.layout));
   return CheckReadOutputs(request, count, call);
 }
@@ -123,7 +127,7 @@ absl::StatusOr<int64_t> Validate(const v1::KeepPathsRequest& request, const Conv
 Operation ToOperation(const v1::WriteKvRequest& request, const Conversion& call,
                       v1::WriteKvResponse& response) {
   const InputTensor rows = call.tensors.Input(request.rows());
-  const NewRows write = {request.position(), WholeRows(rows), request.revision(),
+  const NewRows write = {request.position(), WholeRows(rows, call.layout.shape), request.revision(),
                          RowsFor(call.layout.rows(), rows, call.tensors), request.epoch()};
   response.set_length(write.position + write.count);
   return WriteOp{request.sequence_id(), static_cast<int32_t>(request.layer()), write,

@@ -24,11 +24,14 @@ bool IsForeign(v1::DType dtype) {
   return dtype == v1::DTYPE_FP8_E4M3_FNUZ || dtype == v1::DTYPE_FLASHMLA_FP8;
 }
 
-std::optional<RowSize> LayoutOf(v1::DType dtype) {
-  const auto of = [](auto type) { return RowSize{DataBytes(type), ScaleBytes(type)}; };
-  if (IsNative(dtype)) return of(static_cast<DType>(dtype));
-  if (IsForeign(dtype)) return of(static_cast<ForeignFormat>(dtype));
-  return std::nullopt;
+std::optional<RowSize> LayoutOf(v1::DType dtype, RowShape shape) {
+  if (IsNative(dtype)) {
+    const auto type = static_cast<DType>(dtype);
+    return RowSize{DataBytes(type, shape.key_width), ScaleBytes(type, shape.key_width)};
+  }
+  if (!IsForeign(dtype) || shape != kForeignShape) return std::nullopt;
+  const auto format = static_cast<ForeignFormat>(dtype);
+  return RowSize{DataBytes(format), ScaleBytes(format)};
 }
 
 bool IsLeftOut(const InputTensor& tensor) {
@@ -36,21 +39,22 @@ bool IsLeftOut(const InputTensor& tensor) {
 }
 
 // 0 if one float32 serves every row.
-int32_t ScaleStride(const InputTensor& tensor) {
-  return tensor.scales.size() == sizeof(float) ? 0 : LayoutOf(tensor.dtype)->scale_bytes;
+int32_t ScaleStride(const InputTensor& tensor, RowShape shape) {
+  return tensor.scales.size() == sizeof(float) ? 0 : LayoutOf(tensor.dtype, shape)->scale_bytes;
 }
 
 absl::Status CheckTensor(absl::string_view field, const InputTensor& tensor, int64_t rows,
-                         v1::DType last_dtype) {
+                         RowShape shape, v1::DType last_dtype) {
   if (rows == 0 && IsLeftOut(tensor)) return absl::OkStatus();
   if (tensor.dtype < v1::DTYPE_BF16 || tensor.dtype > last_dtype) {
     return InvalidRequest(field, ".dtype is ", tensor.dtype, ", expected 1 (DTYPE_BF16) to ",
                           last_dtype, " (", v1::DType_Name(last_dtype), ")");
   }
-  const RowSize layout = *LayoutOf(tensor.dtype);
+  const RowSize layout = *LayoutOf(tensor.dtype, shape);
   const auto wrong = [&](const char* part, size_t bytes, const char* other, int64_t expected) {
     return InvalidRequest(field, part, " has ", bytes, " bytes, expected ", other, expected,
-                          " for [", rows, ", 576] of ", v1::DType_Name(tensor.dtype));
+                          " for [", rows, ", ", shape.key_width, "] of ",
+                          v1::DType_Name(tensor.dtype));
   };
   if (std::ssize(tensor.data) != rows * layout.data_bytes) {
     return wrong(".data", tensor.data.size(), "", rows * layout.data_bytes);
@@ -103,34 +107,39 @@ ListedRows CopyList(const uint8_t* from, int32_t count, HostSpan<int32_t> room) 
   return {room.subspan(0, Padded(count)), count, largest};
 }
 
-TensorView ViewOf(const InputTensor& tensor) {
-  if (tensor.data.empty()) return {};
-  return {static_cast<DType>(tensor.dtype), tensor.data, tensor.scales.data(), ScaleStride(tensor)};
+TensorView ViewOf(const InputTensor& tensor, RowShape shape) {
+  if (tensor.data.empty()) return {.shape = shape};
+  return {static_cast<DType>(tensor.dtype), tensor.data, tensor.scales.data(),
+          ScaleStride(tensor, shape), shape};
 }
 
 }  // namespace
 
-int64_t WholeRows(const InputTensor& tensor) {
-  const std::optional<RowSize> layout = LayoutOf(tensor.dtype);
+int64_t WholeRows(const InputTensor& tensor, RowShape shape) {
+  const std::optional<RowSize> layout = LayoutOf(tensor.dtype, shape);
   return layout ? std::ssize(tensor.data) / layout->data_bytes : 0;
 }
 
 absl::StatusOr<int64_t> CheckQuery(absl::string_view field, const InputTensor& tensor,
-                                   int64_t queries) {
-  MLA_RETURN_IF_ERROR(CheckTensor(field, tensor, queries, v1::DTYPE_MXFP4));
+                                   int64_t queries, RowShape shape) {
+  MLA_RETURN_IF_ERROR(CheckTensor(field, tensor, queries, shape, v1::DTYPE_MXFP4));
   const int64_t freed = tensor.shared ? 0 : std::ssize(tensor.data);
-  return std::max<int64_t>(0, QueryRoom(ViewOf(tensor)) - freed);
+  return std::max<int64_t>(0, QueryRoom(ViewOf(tensor, shape)) - freed);
 }
 
 absl::StatusOr<int64_t> CheckRows(absl::string_view field, const InputTensor& tensor, int64_t rows,
                                   const RowLayout& stored) {
-  if (const std::optional<RowSize> layout = LayoutOf(tensor.dtype);
-      layout && rows == WholeRows(tensor) && tensor.data.size() % layout->data_bytes != 0) {
-    return InvalidRequest(field, ".data has ", tensor.data.size(),
-                          " bytes, expected a multiple of ", layout->data_bytes,
-                          " for [n, 576] of ", v1::DType_Name(tensor.dtype));
+  if (IsForeign(tensor.dtype) && stored.shape() != kForeignShape) {
+    return InvalidRequest(field, ".dtype is ", v1::DType_Name(tensor.dtype),
+                          ", which is only for rows of ", kForeignShape.key_width);
   }
-  MLA_RETURN_IF_ERROR(CheckTensor(field, tensor, rows, v1::DTYPE_FLASHMLA_FP8));
+  if (const std::optional<RowSize> layout = LayoutOf(tensor.dtype, stored);
+      layout && rows == WholeRows(tensor, stored) && tensor.data.size() % layout->data_bytes != 0) {
+    return InvalidRequest(field, ".data has ", tensor.data.size(),
+                          " bytes, expected a multiple of ", layout->data_bytes, " for [n, ",
+                          stored.key_width, "] of ", v1::DType_Name(tensor.dtype));
+  }
+  MLA_RETURN_IF_ERROR(CheckTensor(field, tensor, rows, stored, v1::DTYPE_FLASHMLA_FP8));
   if (!IsForeign(tensor.dtype)) return 0;
   // A short request must not keep a thread busy for long. A large one waits for a slow thread.
   constexpr size_t kMaxSharedBytes = 16 << 20;
@@ -172,8 +181,8 @@ absl::StatusOr<int64_t> CheckListedRows(const v1::DecodeRequest& request,
   return CopyBytes(request) + lists * int64_t{sizeof(ListedRows)};
 }
 
-QueryView QueriesFor(const v1::Tensor& tensor, CallTensors& tensors) {
-  const TensorView view = ViewOf(tensors.Input(tensor));
+QueryView QueriesFor(RowShape shape, const v1::Tensor& tensor, CallTensors& tensors) {
+  const TensorView view = ViewOf(tensors.Input(tensor), shape);
   const int64_t room = QueryRoom(view);
   if (room == 0) return ToQueries(view, {});
   const QueryView queries = ToQueries(view, tensors.Allocate(room));
@@ -182,13 +191,13 @@ QueryView QueriesFor(const v1::Tensor& tensor, CallTensors& tensors) {
 }
 
 TensorView RowsFor(const RowLayout& stored, const InputTensor& tensor, CallTensors& tensors) {
-  if (!IsForeign(tensor.dtype) || tensor.data.empty()) return ViewOf(tensor);
+  if (!IsForeign(tensor.dtype) || tensor.data.empty()) return ViewOf(tensor, stored);
   const auto from = static_cast<ForeignFormat>(tensor.dtype);
-  const int64_t rows = WholeRows(tensor);
+  const int64_t rows = WholeRows(tensor, stored);
   const HostSpan<uint8_t> memory = tensors.Allocate(rows * stored.row_bytes());
   uint8_t* const data = memory.data();
   uint8_t* const scales = data + rows * stored.data_bytes();
-  const int32_t stride = ScaleStride(tensor);
+  const int32_t stride = ScaleStride(tensor, stored);
   for (int64_t row = 0; row < rows; ++row) {
     StoreForeignRow(
         stored.format, data + row * stored.data_bytes(), scales + row * stored.scale_bytes(), from,

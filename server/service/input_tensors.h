@@ -10,12 +10,12 @@
 namespace mla {
 
 // How many whole rows it has. 0 if its type is not one for rows.
-int64_t WholeRows(const InputTensor& tensor);
+int64_t WholeRows(const InputTensor& tensor, RowShape shape);
 
 // These return the bytes that the matching function below adds to the call's memory. A tensor of
 // nothing may be left out altogether. Errors start with `field`.
 absl::StatusOr<int64_t> CheckQuery(absl::string_view field, const InputTensor& tensor,
-                                   int64_t queries);
+                                   int64_t queries, RowShape shape);
 absl::StatusOr<int64_t> CheckRows(absl::string_view field, const InputTensor& tensor, int64_t rows,
                                   const RowLayout& stored);
 absl::StatusOr<int64_t> CheckListedRows(const v1::DecodeRequest& request,
@@ -23,7 +23,7 @@ absl::StatusOr<int64_t> CheckListedRows(const v1::DecodeRequest& request,
 
 // The rest take what has passed its check.
 // Queries that are not bf16 are converted here, so that the engine's thread does not have to.
-QueryView QueriesFor(const v1::Tensor& tensor, CallTensors& tensors);
+QueryView QueriesFor(RowShape shape, const v1::Tensor& tensor, CallTensors& tensors);
 // Rows of another engine's format are converted to `stored`.
 TensorView RowsFor(const RowLayout& stored, const InputTensor& tensor, CallTensors& tensors);
 // Fills `tensors.listed_rows()`, without the padding. It copies them first, since a caller could

@@ -284,6 +284,19 @@ TEST_P(StepTest, ABatchInvariantTokenHasTheSameBitsInAnyStep) {
   EXPECT_TRUE(std::equal(alone.begin(), alone.end(), among_others.begin()));
 }
 
+TEST_P(StepTest, ARowWidthThatTheBackendLacksIsRefusedByName) {
+  const auto measure = [&](int64_t row_width) -> std::string {
+    const mla_step step = {sizeof(step), 1, 1, 1, 1, MLA_KV_BF16, 1, 16, 0, 0, 0, row_width};
+    size_t bytes = 0;
+    return mla_step_measure(handle_.get(), &step, &bytes, &bytes) == MLA_OK ? "" : mla_last_error();
+  };
+  const std::string backend = GetParam();
+  EXPECT_EQ(measure(288), "row_width is 288, expected 576, 512 or 320");
+  EXPECT_EQ(measure(320), backend == "cpu" ? ""
+                                           : "row_width is 320, but the " + backend +
+                                                 " backend has kernels only for 576");
+}
+
 MLA_ON_EVERY_BACKEND(StepTest);
 
 // A cpu device on which `spoil` changes the arguments of one portable kernel.

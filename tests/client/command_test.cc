@@ -309,7 +309,8 @@ TEST_F(CommandTest, KeepsWithinASmallServersLimits) {
 TEST_F(CommandTest, BadInputIsNamedAndDestroysNothing) {
   WriteFile("out.npy", "precious");
   const char* const cases[][3] = {
-      {"(16, 512)", "(4, 576)", "q.npy: the query has shape (16, 512), expected (heads, 576)"},
+      {"(16, 500)", "(4, 576)", "q.npy: the query has shape (16, 500), expected (heads, width)"},
+      {"(16, 512)", "(4, 576)", "the rows have shape (4, 576), expected (length, 512)"},
       {"(0, 16, 576)", "(4, 576)", "q.npy: the query has shape (0, 16, 576)"},
       {"(16, 576)", "(4, 2, 576)", "rows.npy: the rows have shape (4, 2, 576), expected (length,"},
       {"(2, 1, 16, 576)", "(3, 4, 576)", "shape (3, 4, 576), expected (2, length, 576)"},

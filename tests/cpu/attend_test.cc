@@ -57,19 +57,19 @@ class CpuAttendTest : public testing::TestWithParam<std::tuple<std::string, KvFo
   }
 
   std::vector<float> Normal(int rows, float deviation = 1) {
-    std::vector<float> values(rows * kRowValues);
+    std::vector<float> values(rows * shape_.key_width);
     std::normal_distribution<float> normal(0, deviation);
     for (float& value : values) value = Bf16ToFloat(FloatToBf16(normal(random_)));
     return values;
   }
 
   Item RandomItem(int heads, std::vector<int32_t> visible) {
-    return {EncodeRows(format_, Normal(std::ranges::max(visible))), Normal(heads * visible.size()),
-            visible, heads};
+    return {EncodeRows(format_, Normal(std::ranges::max(visible)), shape_),
+            Normal(heads * visible.size()), visible, heads};
   }
 
   reference::Answer Attend(const Item& item) {
-    const int length = item.rows.data.size() / DataBytes(format_);
+    const int length = item.rows.data.size() / PackedLayout(format_, shape_).data_bytes();
     const int queries = item.heads * item.visible.size();
     EncodedRows cache = item.rows;
     std::vector<int32_t> table(length);
@@ -81,18 +81,19 @@ class CpuAttendTest : public testing::TestWithParam<std::tuple<std::string, KvFo
                     (cache.*array).data() + table[row] * bytes);
       }
     }
-    const KernelModel model = device_->Model(PackedLayout(format_), Precision::kDefault, queries);
+    const KernelModel model =
+        device_->Model(PackedLayout(format_, shape_), Precision::kDefault, queries);
     const PlanItem plan_item = {{}, length, queries};
     Plan plan;
     PlanFixedSplits({&plan_item, 1}, model, item.split_count, plan);
 
-    std::vector<uint16_t> query(item.query.size()), output(queries * kLatentValues, 0x7fc0);
+    std::vector<uint16_t> query(item.query.size()), output(queries * shape_.value_width, 0x7fc0);
     std::ranges::transform(item.query, query.begin(), FloatToBf16);
     std::vector<float> lse(queries, NAN);
-    std::vector<float> scratch(ScratchBytes(kDefaultShape, plan) / sizeof(float), NAN);
+    std::vector<float> scratch(ScratchBytes(shape_, plan) / sizeof(float), NAN);
     const AttendArgs args = {
         .cache = {cache.data.data(), cache.scales.data(), item.scattered ? table.data() : nullptr,
-                  PackedLayout(format_)},
+                  PackedLayout(format_, shape_)},
         .plan = {plan, plan.splits.data(), plan.merges.data(), scratch.data()},
         .query = query.data(),
         .visible = item.visible.data(),
@@ -107,17 +108,19 @@ class CpuAttendTest : public testing::TestWithParam<std::tuple<std::string, KvFo
   }
 
   // Compares the first `tokens` query tokens with the reference.
-  static void ExpectRight(const Item& item, const reference::Answer& actual, size_t tokens) {
-    const auto rows = reference::Decode(item.rows.dtype, item.rows.data, item.rows.scales);
+  void ExpectRight(const Item& item, const reference::Answer& actual, size_t tokens) const {
+    const auto rows = reference::Decode(item.rows.dtype, item.rows.data, item.rows.scales, shape_);
     const std::vector<double> query(item.query.begin(), item.query.end());
     for (size_t token = 0; token < tokens; ++token) {
       const size_t first = token * item.heads;
       const reference::Answer expected = reference::Attend(
-          std::span(query).subspan(first * kRowValues, item.heads * kRowValues),
-          std::span(rows).first(item.visible[token] * kRowValues), item.softmax_scale);
-      const auto output =
-          std::span(actual.output).subspan(first * kLatentValues, item.heads * kLatentValues);
-      EXPECT_LE(reference::WorstQueryError(output, expected.output), reference::kDefaultBound)
+          std::span(query).subspan(first * shape_.key_width, item.heads * shape_.key_width),
+          std::span(rows).first(item.visible[token] * shape_.key_width), item.softmax_scale,
+          shape_);
+      const auto output = std::span(actual.output)
+                              .subspan(first * shape_.value_width, item.heads * shape_.value_width);
+      EXPECT_LE(reference::WorstQueryError(output, expected.output, shape_),
+                reference::kDefaultBound)
           << item.heads << " heads over " << item.visible[token] << " rows";
       for (int head = 0; head < item.heads; ++head) {
         EXPECT_PRED2(reference::LseMatches, actual.lse[first + head], expected.lse[head]);
@@ -128,9 +131,23 @@ class CpuAttendTest : public testing::TestWithParam<std::tuple<std::string, KvFo
   void Check(const Item& item) { ExpectRight(item, Attend(item), item.visible.size()); }
 
   const KvFormat format_ = std::get<1>(GetParam());
+  RowShape shape_ = kDefaultShape;
   std::unique_ptr<Device> device_;
   std::mt19937 random_{1};
 };
+
+TEST_P(CpuAttendTest, OtherRowShapes) {
+  for (const RowShape shape : std::span(kRowShapes).subspan(1)) {
+    SCOPED_TRACE(shape.key_width);
+    shape_ = shape;
+    Check(RandomItem(17, {150, 0, 33}));
+    Item item = RandomItem(3, {1, 200});
+    item.scattered = true;
+    item.split_count = 3;
+    item.softmax_scale = 2;
+    Check(item);
+  }
+}
 
 TEST_P(CpuAttendTest, EitherSideOfEveryStripTileAndPanel) {
   for (const int length : {1, 2, 5, 7, 9, 31, 32, 33, 47, 49, 63, 64, 65, 127, 129, 257, 530}) {

@@ -35,7 +35,8 @@ void CheckFlags(const Flags& flags) {
               flags.tls.cert.empty() == flags.tls.key.empty(),
           "every value is within its limits");
   const int64_t bytes = flags.cache_bytes.value_or(1 << 30);
-  const auto layout = LayOutCache(flags.kv_format, flags.layers, flags.page_tokens, bytes);
+  const auto layout =
+      LayOutCache(flags.kv_format, flags.layers, flags.page_tokens, bytes, flags.row_shape);
   if (!layout.ok()) return;
   const int64_t rows = int64_t{layout->pages} * flags.page_tokens * flags.layers;
   Require(rows > 0 && rows <= INT32_MAX && rows * RowBytes(flags.kv_format) <= bytes,

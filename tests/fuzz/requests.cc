@@ -120,6 +120,7 @@ class CallHistory {
     request.set_output_dtype(
         static_cast<v1::DType>(choices_.Near(choices_.Below(2) * v1::DTYPE_F32)));
     request.set_return_lse(choices_.Below(2) == 0);
+    if (choices_.Rarely()) request.set_row_width(static_cast<uint32_t>(choices_.Near(512)));
     const uint32_t sinks = choices_.Below(3) == 2 ? request.heads() % 10 : 0;
     for (uint32_t head = 0; head < sinks || choices_.Rarely(); ++head) {
       request.add_sinks(std::bit_cast<float>(static_cast<uint32_t>(choices_.Near(0x3f800000))));

@@ -15,6 +15,7 @@ NEWER_METHODS = ("AttachSequence", "RenewLeases", "KeepPaths", "WriteKvBatch", "
 NEWER_METHODS += ("CreateSequences", "ForkSequences", "TruncateSequences", "ReleaseSequences")
 NEWER_FIELDS = ("owner", "parent_owner", "output_dtype", "features")
 NEWER_FIELDS += ("epoch", "layer_lengths", "parents", "wait_for_length", "sinks")
+NEWER_FIELDS += ("row_width", "value_width")
 
 
 def status_with(reason):

@@ -10,9 +10,9 @@ BOUND = 0.006  # The service's promise, for every head of every token.
 generator = np.random.default_rng(0)
 
 
-def normal(*shape):
-    """float32 (*shape, 576) that bf16 holds exactly."""
-    return generator.standard_normal((*shape, 576), np.float32).astype(BF16).astype(np.float32)
+def normal(*shape, width=576):
+    """float32 (*shape, width) that bf16 holds exactly."""
+    return generator.standard_normal((*shape, width), np.float32).astype(BF16).astype(np.float32)
 
 
 def assert_attends(output, lse, query, seen, bound=BOUND, sinks=-np.inf):
@@ -20,13 +20,14 @@ def assert_attends(output, lse, query, seen, bound=BOUND, sinks=-np.inf):
     output, lse, query, seen = (
         np.asarray(x).astype(np.float64) for x in (output, lse, query, seen)
     )
-    assert output.shape == (len(query), 512)
+    values = 256 if query.shape[-1] == 320 else 512
+    assert output.shape == (len(query), values)
     if len(seen) == 0:
         assert not output.any() and (lse == sinks).all()
         return
     scores = SCALE * query @ seen.T
     expected_lse = np.logaddexp(np.logaddexp.reduce(scores, axis=-1), sinks)
-    expected = np.exp(scores - expected_lse[:, None]) @ seen[:, :512]
+    expected = np.exp(scores - expected_lse[:, None]) @ seen[:, :values]
     errors = np.linalg.norm(output - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
     assert errors.max() <= bound
     assert (abs(lse - expected_lse) <= 0.01 + 0.001 * abs(expected_lse)).all()

@@ -176,6 +176,8 @@ TEST_F(Contract, AMalformedDecodeIsNamedAndChangesNothing) {
       {"sinks has 9 entries, expected 0 or", [](Request& r) { r.mutable_sinks()->Resize(9, 0); }},
       {"sinks[0] is nan,", [](Request& r) { r.mutable_sinks()->Resize(r.heads(), NAN); }},
       {"sinks[0] is inf,", [](Request& r) { r.mutable_sinks()->Resize(r.heads(), INFINITY); }},
+      {"row_width is 512, but this server's rows are 576",
+       [](Request& r) { r.set_row_width(512); }},
       {"precision is 4,", [](Request& r) { r.set_precision(static_cast<v1::Precision>(4)); }},
       {"output_dtype is 2, expected 1 (DTYPE_BF16) or 3",
        [](Request& r) { r.set_output_dtype(v1::DTYPE_F16); }},

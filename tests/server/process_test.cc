@@ -40,6 +40,8 @@ TEST_F(Process, ABadValueStopsTheStartWithOneLine) {
       {"--page-tokens=48", "power of two"},
       {"--page-tokens=512", "power of two"},
       {"--kv-format=int8", "one of bf16, fp8, mxfp4"},
+      {"--row-width=0", "expected 576, 512 or 320"},
+      {"--row-width=288", "expected 576, 512 or 320"},
       {"--cache-bytes=-1", "expected a size"},
       {"--cache-bytes=1e9", "expected a size"},
       {"--cache-bytes=8GiBs", "expected a size"},

@@ -34,7 +34,8 @@ struct DecoderOptions {
 };
 
 // Serves one server's sequences. Any number of threads may call at once, each with sequences of its
-// own. Copies share everything. KindOf says what an error asks for.
+// own. Copies share everything. KindOf says what an error asks for. Rows and queries have the
+// row_width that the server had at Open: read that for 576 here.
 //
 // The calls that take many sequences send as few requests as they can, and work on a server without
 // FEATURE_BATCH_CALLS too. Given none, they do nothing. A mistake in any item changes no sequence.

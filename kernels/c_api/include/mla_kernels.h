@@ -2,6 +2,9 @@
 //
 //   output = softmax(softmax_scale * query . rows^T) . rows[:, :512]
 //
+// Rows are 576 wide unless you give a row_width. With one of 512 or 320, read that for 576 below,
+// and 512 or 256 for 512. Rows of 512 have no rotary part. Only the cpu backend has these two.
+//
 // Open a device once, plan once a step, and run once a layer. mla_step_* plan from lengths in
 // device memory, and mla_plan_* from lengths on the host.
 //
@@ -102,6 +105,7 @@ typedef struct mla_plan_options {
   int32_t precision;
   uint64_t flags;
   int64_t kv_page_stride;  // Rows from one page's start to the next; 0 means page_tokens.
+  int64_t row_width;       // As in mla_step.
 } mla_plan_options;
 
 // The sizes of one step. The arrays are in HOST memory, and are not used after the call.
@@ -186,6 +190,7 @@ typedef struct mla_step {
   int64_t kv_page_stride;  // Rows from one page's start to the next; 0 means page_tokens.
   int64_t precision;
   uint64_t flags;
+  int64_t row_width;  // 576, 512 or 320; 0 means 576.
 } mla_step;
 
 // A step's tables, in DEVICE memory. They are not used once mla_step_plan's kernels have run.
@@ -220,6 +225,7 @@ typedef struct mla_write_args {
   int64_t kv_row_stride;
   void* kv_scales;  // One scale for all fp8 rows is read, and not written. Values saturate.
   int64_t kv_scale_stride;
+  int64_t row_width;  // As in mla_step.
 } mla_write_args;
 
 // The library's version, such as "1.2.3".

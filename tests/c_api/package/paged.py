@@ -39,6 +39,6 @@ def check(result, query, values, seen, scale=SCALE, bound=BOUND):
     for out, lse, heads, listed in zip(*result, query, seen, strict=True):
         rows = values.flatten(0, 1)[listed].double()
         scores = scale * heads.double() @ rows.T
-        expected = scores.softmax(-1) @ rows[:, :512]
+        expected = scores.softmax(-1) @ rows[:, : 256 if rows.shape[1] == 320 else 512]
         assert ((out - expected).norm(dim=-1) <= bound * expected.norm(dim=-1)).all()
         torch.testing.assert_close(lse.double(), scores.logsumexp(-1), atol=0.01, rtol=0.001)

@@ -5,7 +5,7 @@ from typing import Any
 from .errors import InvalidRequest, integer, is_list, text
 from .ledger import Ledger
 from .sequence import SequenceHandle
-from .tensors import Packed, pack, to_integers
+from .tensors import Packed, pack, row_width_of, to_integers
 from .tracking import Tracked
 
 MAX_CREATED = 1 << 20
@@ -62,8 +62,18 @@ def layers(value: Any, sequences: list[Tracked]) -> list[int]:
     return chosen
 
 
+def row_width(sequences: list[Tracked], query: Any) -> int:
+    widths = {sequence.row_width for sequence in sequences} or {row_width_of(query)}
+    if len(widths) > 1:
+        raise InvalidRequest(f"the sequences have rows of {sorted(widths)}, expected one width")
+    return widths.pop()
+
+
 def rows(values: Any, sequences: list[Tracked], layer_count: int) -> list[Packed]:
-    packed = [pack(f"rows[{n}]", it) for n, it in enumerate(each("rows", values, sequences))]
+    packed = [
+        pack(f"rows[{n}]", it, sequences[n].row_width)
+        for n, it in enumerate(each("rows", values, sequences))
+    ]
     for index, tensor in enumerate(packed):
         if tensor.shape[:-1] != (layer_count,):
             raise InvalidRequest(

@@ -11,7 +11,7 @@ from .attention import Attention
 from .contract import ENUMS
 from .errors import InvalidRequest
 from .shared import Pool
-from .tensors import BF16, LATENT_VALUES, Array, Encoded, Packed, like, pack, to_integers, to_numpy
+from .tensors import BF16, VALUE_WIDTHS, Array, Encoded, Packed, like, pack, to_integers, to_numpy
 
 Precision = Literal["default", "bf16", "fp8", "mxfp4"]
 PRECISIONS = {
@@ -34,11 +34,13 @@ class Batch:
     listed_rows: Array | None  # (tokens, listed)
     parents: tuple[int, ...] | None
     sinks: Array | None  # float32 (heads,)
+    row_width: int
 
     @classmethod
     def check(
         cls,
         size: int,
+        row_width: int,
         pool: Pool | None,
         query: Any,
         new_rows: Any,
@@ -49,7 +51,7 @@ class Batch:
         sinks: Any,
     ) -> "Batch":
         """With a `pool`, a GPU's tensors are brought to that."""
-        packed = pack("query", query if pool is None else gpu.staged(pool, query))
+        packed = pack("query", query if pool is None else gpu.staged(pool, query), row_width)
         counts = _token_counts(size, packed.shape, query_tokens)
         if (most := max(counts, default=0)) > MAX_TOKENS:
             raise InvalidRequest(
@@ -58,7 +60,7 @@ class Batch:
         tokens = packed.shape[:-1]
         if pool is not None:
             new_rows = gpu.staged(pool, new_rows)
-        rows = None if new_rows is None else pack("new_rows", new_rows)
+        rows = None if new_rows is None else pack("new_rows", new_rows, row_width)
         if rows is not None:
             _require_each_token("new_rows", rows.shape, tokens)
         masks = {"visible_rows": visible, "listed_rows": listed, "parents": parents}
@@ -82,11 +84,15 @@ class Batch:
             listed = listed.reshape(-1, listed.shape[-1])
         if sinks is not None:
             sinks = _check_sinks(sinks, packed.shape[-1])
-        return cls(query, packed, rows, counts, visible, listed, parents, sinks)
+        return cls(query, packed, rows, counts, visible, listed, parents, sinks, row_width)
 
     @property
     def heads(self) -> int:
         return self.query.shape[-1]
+
+    @property
+    def value_width(self) -> int:
+        return VALUE_WIDTHS[self.row_width]
 
     @property
     def example(self) -> Any:
@@ -112,7 +118,7 @@ class Batch:
         example, shape = self.example, self.query.shape
         dtype = np.float32 if float32 else BF16 if isinstance(self.given_query, Encoded) else None
         return Attention(
-            like(example, answer.output.reshape(*shape, LATENT_VALUES), dtype),
+            like(example, answer.output.reshape(*shape, self.value_width), dtype),
             like(example, answer.lse.reshape(shape), np.float32),
         )
 

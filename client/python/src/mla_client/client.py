@@ -253,7 +253,7 @@ class AsyncClient:
             self._fleet.runtime,
             on_device,
             lambda: (
-                Batch.check(len(tracked), pool, *tensors),
+                Batch.check(len(tracked), arguments.row_width(tracked, query), pool, *tensors),
                 Arithmetic.check(softmax_scale, precision, output_dtype),
             ),
         )

@@ -73,7 +73,9 @@ async def read(
         for sequence, position, count in zip(sequences, positions, counts, strict=True):
             start = _row_number(sequence, layers, "position", position, 0)
             count = _row_number(sequence, layers, "count", count, start)
-            results.append(rows := empty_rows(sequence.kv_format(), len(layers), count))
+            results.append(
+                rows := empty_rows(sequence.kv_format(), sequence.row_width, len(layers), count)
+            )
             if sequence.stripes.parts == 1:
                 runs.append(Run(sequence.parts[0], start, rows.dtype, *rows.unflattened()))
                 continue

@@ -12,7 +12,7 @@ from .ledger import Ledger
 from .plan import Call, Plan
 from .runtime import near_tensors
 from .shared import Pool
-from .tensors import BF16, LATENT_VALUES, Array, any_on_device, pack_positions
+from .tensors import BF16, Array, any_on_device, pack_positions
 from .tracking import Part, Tracked
 from .transfer import Transfer
 
@@ -65,7 +65,7 @@ async def _send(call: Call, layer: int, batch: Batch, pool: Pool, shards: int) -
         inputs["listed_rows"] = pack_positions(call.listed_rows(batch.listed_rows))
     heads, shape = len(inputs["query"]), (len(call.shards), batch.heads)
     dtype = np.dtype(np.float32) if request.output_dtype else BF16
-    results = {"output_to": heads * LATENT_VALUES * dtype.itemsize, "lse_to": heads * 4}
+    results = {"output_to": heads * batch.value_width * dtype.itemsize, "lse_to": heads * 4}
     output, lse = await call.server.transfer(Transfer("Decode", request, inputs, results, pool))
     return Attention(output.view(dtype).reshape(*shape, -1), lse.view("f4").reshape(shape))
 
@@ -77,7 +77,7 @@ def _join(answers: list[Answer], batch: Batch, shards: int) -> Attention[Array]:
     sinks = batch.sinks if shards > 1 else None
     shape = (shards + (sinks is not None), sum(batch.counts), batch.heads)
     dtype = answers[0][1].output.dtype if answers and shards == 1 else np.float32
-    outputs = np.zeros((*shape, LATENT_VALUES), dtype)
+    outputs = np.zeros((*shape, batch.value_width), dtype)
     lses = np.full(shape, -np.inf, np.float32)
     if sinks is not None:
         lses[-1] = sinks

@@ -103,10 +103,11 @@ class Fleet:
             if len(servers) >= at_least or everyone:
                 break
             everyone = True
-        by_layers = {server.info.layers: server for server in servers}
-        if len(by_layers) > 1:
-            each = (f"{server.address} has {n} layers" for n, server in by_layers.items())
-            raise InvalidRequest(f"the servers must agree, but {' and '.join(each)}")
+        for fact in ("{0.layers} layers", "rows of {0.row_width}"):
+            by_fact = {fact.format(server.info): server for server in servers}
+            if len(by_fact) > 1:
+                each = (f"{server.address} has {it}" for it, server in by_fact.items())
+                raise InvalidRequest(f"the servers must agree, but {' and '.join(each)}")
         if len(servers) < at_least:
             kind = Draining if len(servers) < len(up) else Unavailable
             raise kind(f"{len(servers)} of {len(up)} servers accept sequences, expected {at_least}")

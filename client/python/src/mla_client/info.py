@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
 from .contract import Message, enum_names
-from .tensors import Format, format_of
+from .tensors import LATENT_VALUES, ROW_VALUES, Format, format_of
 
 T = TypeVar("T", bound="Limits | ServerInfo | SequenceSummary")
 
@@ -47,6 +47,8 @@ class ServerInfo:
     limits: Limits
     features: tuple[str, ...] = ()  # Such as "owners" for FEATURE_OWNERS.
     batch_invariant: bool = False
+    row_width: int = ROW_VALUES
+    value_width: int = LATENT_VALUES
 
 
 @dataclass(frozen=True)
@@ -69,5 +71,12 @@ def server_info(address: str, reply: Message) -> ServerInfo:
     features = tuple(_FEATURES[it].lower() for it in reply.features if it in _FEATURES)
     kv_format = format_of(reply.kv_format)
     return from_message(
-        ServerInfo, reply, address=address, kv_format=kv_format, limits=limits, features=features
+        ServerInfo,
+        reply,
+        address=address,
+        kv_format=kv_format,
+        limits=limits,
+        features=features,
+        row_width=reply.row_width or ROW_VALUES,
+        value_width=reply.value_width or LATENT_VALUES,
     )

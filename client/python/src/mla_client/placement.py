@@ -278,8 +278,12 @@ def _ranked(sequence: Tracked, servers: list[Server], like: Part | None) -> list
         differs = like is not None and server.info.kv_format != like.kv_format
         return server in taken, differs, -room(server)
 
-    if not (suitable := [server for server in servers if server.info.layers == layers]):
-        raise InvalidRequest(f"sequence {sequence.id!r} needs a server with {layers} layers")
+    width = sequence.row_width
+    suitable = [it for it in servers if (it.info.layers, it.info.row_width) == (layers, width)]
+    if not suitable:
+        raise InvalidRequest(
+            f"sequence {sequence.id!r} needs a server with {layers} layers and rows of {width}"
+        )
     return sorted(suitable, key=rank)
 
 
@@ -293,7 +297,7 @@ async def _first_to_take(servers: list[Server], start: Callable[[Server], Awaita
 async def _copy(ledger: Ledger, source: Part, sequence: Tracked, servers: list[Server]) -> Part:
     """Makes a part of `sequence` elsewhere, from as many of the source's rows as that tracks."""
     chunk_bytes = ledger.fleet.settings.chunk_bytes
-    step = chunk_bytes // empty_rows(source.kv_format, 0).line_bytes
+    step = chunk_bytes // empty_rows(source.kv_format, sequence.row_width, 0).line_bytes
     lengths = [source.length(length) for length in sequence.lengths]
 
     async def fill(copy: Part) -> None:

@@ -15,7 +15,7 @@ from .batch import PRECISIONS, Arithmetic, Batch
 from .contract import ENUMS, Message
 from .errors import InvalidRequest
 from .server import Server, log
-from .tensors import LATENT_VALUES, Array, Lines, as_lines
+from .tensors import Array, Lines, as_lines
 from .tracking import Draft, Part, Tracked, require_distinct
 
 ITEM_BYTES = 512  # More than an item's own fields take, apart from those for each token.
@@ -191,7 +191,9 @@ class Plan:
     ) -> list[list[Call]]:
         # A token's share of the request or of the reply, whichever is larger.
         value_bytes = 4 if arithmetic.float32_output or self.shards > 1 else 2
-        token_bytes = batch.heads * max(batch.query.line_bytes, LATENT_VALUES * value_bytes + 4) + 4
+        token_bytes = (
+            batch.heads * max(batch.query.line_bytes, batch.value_width * value_bytes + 4) + 4
+        )
         token_bytes += 0 if batch.listed_rows is None else batch.listed_rows.shape[1] * 4
         row_bytes = 0 if batch.new_rows is None else batch.new_rows.line_bytes
         by_server: dict[Server, list[Call]] = {}
@@ -265,6 +267,7 @@ def _request(server: Server, batch: Batch, arithmetic: Arithmetic, shards: int) 
     request = contract.request(
         "Decode",
         heads=batch.heads,
+        row_width=batch.row_width,
         softmax_scale=arithmetic.softmax_scale,
         precision=PRECISIONS[arithmetic.precision],
         return_lse=True,

@@ -29,7 +29,7 @@ class Run:
 
     @classmethod
     def to_read(cls, part: Part, layers: int, position: int, count: int) -> "Run":
-        rows = empty_rows(part.kv_format, layers, count)
+        rows = empty_rows(part.kv_format, part.sequence.row_width, layers, count)
         return cls(part, position, rows.dtype, *rows.unflattened())
 
     def __len__(self) -> int:
@@ -60,7 +60,7 @@ async def write_runs(runs: list[Run], layers: list[int], chunk_bytes: int) -> No
             request = contract.request(method, layer=its_layers[0], **items[0])
         else:
             method, request = _batch("WriteKvBatch", chunk, items, its_layers)
-        await chunk[0].part.server.transfer(Transfer(method, request, {"rows": rows}))
+        await _transfer(chunk[0].part, Transfer(method, request, {"rows": rows}))
 
 
 async def read_runs(runs: list[Run], layers: list[int], chunk_bytes: int) -> None:
@@ -75,12 +75,17 @@ async def read_runs(runs: list[Run], layers: list[int], chunk_bytes: int) -> Non
         targets = [run.data for run in chunk], [run.scales for run in chunk]
         data_bytes, scale_bytes = (sum(array.size for array in arrays) for arrays in targets)
         sizes = {"data_to": data_bytes, "scales_to": scale_bytes}
-        results = await chunk[0].part.server.transfer(Transfer(method, request, results=sizes))
+        results = await _transfer(chunk[0].part, Transfer(method, request, results=sizes))
         ends = np.cumsum([len(run) for run in chunk])
         for arrays, result in zip(targets, results, strict=True):
             rows = result.reshape(len(its_layers), ends[-1], arrays[0].shape[2])
             for array, own in zip(arrays, np.split(rows, ends[:-1], axis=1), strict=True):
                 array[:] = own
+
+
+async def _transfer(part: Part, transfer: Transfer) -> list[Array]:
+    transfer.request.row_width = part.sequence.row_width
+    return await part.server.transfer(transfer)
 
 
 def _batch(

@@ -97,7 +97,9 @@ class AsyncSequence(OwnSequence):
         sequence = self._tracked
         layer = sequence.layer(layer)
         runtime = self._ledger.fleet.runtime
-        packed = await near_tensors(runtime, any_on_device(rows), lambda: pack("rows", rows))
+        packed = await near_tensors(
+            runtime, any_on_device(rows), lambda: pack("rows", rows, sequence.row_width)
+        )
         if len(packed.shape) != 1:
             raise InvalidRequest(f"rows has the leading axes {packed.shape}, expected one")
         await contents.write(self._ledger, [sequence], [layer], [packed], [position])

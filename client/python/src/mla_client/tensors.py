@@ -14,6 +14,8 @@ from .errors import InvalidRequest
 
 ROW_VALUES = 576
 LATENT_VALUES = 512
+# By the width of a server's rows, that of their values and so of its outputs.
+VALUE_WIDTHS = {ROW_VALUES: LATENT_VALUES, 512: 512, 320: 256}
 BF16 = np.dtype(ml_dtypes.bfloat16)
 
 Array = npt.NDArray[Any]
@@ -31,6 +33,13 @@ class Layout(NamedTuple):
     scale: np.dtype[Any] | None = None
     scale_width: int = 0
 
+    def of_width(self, row_width: int) -> "Layout":
+        """The same for rows of another width. Other engines' formats have only the one."""
+        if row_width == ROW_VALUES or self.dtype in _FOREIGN:
+            return self
+        scale_width = row_width // 32 if self.scale == _U8 else self.scale_width
+        return self._replace(width=self.width * row_width // ROW_VALUES, scale_width=scale_width)
+
 
 _U8, _F32 = np.dtype(np.uint8), np.dtype(np.float32)
 _E4M3, _FNUZ = np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.float8_e4m3fnuz)
@@ -41,6 +50,7 @@ LAYOUTS: dict[Format, Layout] = {
     "mxfp4": Layout(ENUMS["DTYPE_MXFP4"], _U8, ROW_VALUES // 2, _U8, 18),
     "flashmla": Layout(ENUMS["DTYPE_FLASHMLA_FP8"], _U8, 656),
 }
+_FOREIGN = (LAYOUTS["fp8_fnuz"].dtype, LAYOUTS["flashmla"].dtype)
 _FLOATS = {BF16: "BF16", np.dtype(np.float16): "F16", _F32: "F32", np.dtype(np.float64): "F32"}
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 
@@ -50,9 +60,12 @@ class Encoded(Generic[Tensor]):
     """Rows or queries that are already in one of the formats. The last axis of `data` holds:
 
     bf16: 576 bfloat16.
-    fp8, fp8_fnuz: 576 codes, as uint8 or that float8; `scales` has a float for each row, or one.
+    fp8: 576 codes, as uint8 or that float8; `scales` has a float for each row, or one.
     mxfp4: 288 uint8; `scales` has 18 uint8 (E8M0) for each row.
+    fp8_fnuz: as fp8.
     flashmla: 656 uint8.
+
+    For a server of another row width, the first three and their scales are narrower in proportion.
     """
 
     format: Format
@@ -60,11 +73,13 @@ class Encoded(Generic[Tensor]):
     scales: Any = None
 
     def to_float32(self) -> Array:
-        """The values that the codes stand for, as numpy (..., 576)."""
-        packed = pack("rows", self)
+        """The values that the codes stand for, as numpy (..., row width)."""
+        row_width = row_width_of(self)
+        packed = pack("rows", self, row_width)
         data = packed.data.view(LAYOUTS[self.format].element)
         if self.format == "mxfp4":
-            values = _E2M1[np.stack([data & 15, data >> 4], axis=-1)].reshape(-1, 18, 32)
+            values = _E2M1[np.stack([data & 15, data >> 4], axis=-1)]
+            values = values.reshape(-1, row_width // 32, 32)
             exponents = packed.scales[..., None].astype(np.int32)
             with np.errstate(over="ignore"):
                 values = np.where(exponents == 255, np.nan, np.ldexp(values, exponents - 127))
@@ -74,7 +89,7 @@ class Encoded(Generic[Tensor]):
             values = np.concatenate([latent, rotary.view(BF16).astype(_F32)], axis=1)
         else:
             values = data.astype(_F32) * (packed.scales.view(_F32) if packed.scales.size else 1)
-        return np.asarray(values, _F32).reshape(*packed.shape, ROW_VALUES)
+        return np.asarray(values, _F32).reshape(*packed.shape, row_width)
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,21 +201,34 @@ def pack_positions(positions: Array) -> Packed:
     return _packed("listed_rows", ENUMS["DTYPE_I32"], positions.astype(np.int32).reshape(-1, 1), 1)
 
 
-def pack(name: str, value: Any) -> Packed:
+def row_width_of(value: Any) -> int:
+    """For a tensor that no server gives a width: the one that its last axis suggests."""
+    encoded = isinstance(value, Encoded)
+    layout = LAYOUTS.get(value.format if encoded else "bf16", LAYOUTS["bf16"])
+    last = to_numpy("the tensor", value.data if encoded else value).shape[-1:]
+    return next((it for it in VALUE_WIDTHS if (layout.of_width(it).width,) == last), ROW_VALUES)
+
+
+def pack(name: str, value: Any, row_width: int) -> Packed:
     if isinstance(value, Encoded):
-        return _pack_encoded(name, value)
+        return _pack_encoded(name, value, row_width)
     array = to_numpy(name, value)
     if (wire := _FLOATS.get(array.dtype)) is None:
         expected = f"{', '.join(map(str, _FLOATS))}, or codes and their scales in an Encoded"
         raise InvalidRequest(f"{name} has dtype {array.dtype}, expected {expected}")
     if array.dtype == np.float64:
         array = array.astype(_F32)
-    return _packed(name, ENUMS[f"DTYPE_{wire}"], array, ROW_VALUES)
+    return _packed(name, ENUMS[f"DTYPE_{wire}"], array, row_width)
 
 
-def _pack_encoded(name: str, value: Encoded[Any]) -> Packed:
+def _pack_encoded(name: str, value: Encoded[Any], row_width: int) -> Packed:
     if (layout := LAYOUTS.get(value.format)) is None:
         raise InvalidRequest(f"{name}.format is {value.format!r}, expected {', '.join(LAYOUTS)}")
+    if layout.dtype in _FOREIGN and row_width != ROW_VALUES:
+        raise InvalidRequest(
+            f"{name}.format is {value.format!r}, which is not for rows of {row_width}"
+        )
+    layout = layout.of_width(row_width)
     data = to_numpy(f"{name}.data", value.data)
     if data.dtype != layout.element and (data.dtype != _U8 or layout.element.itemsize != 1):
         raise InvalidRequest(f"{name}.data has dtype {data.dtype}, expected {layout.element}")
@@ -229,8 +257,8 @@ def _pack_encoded(name: str, value: Encoded[Any]) -> Packed:
     return _packed(f"{name}.data", layout.dtype, data, layout.width, lines)
 
 
-def empty_rows(kv_format: Format, *shape: int) -> Packed:
-    layout, count = LAYOUTS[kv_format], math.prod(shape)
+def empty_rows(kv_format: Format, row_width: int, *shape: int) -> Packed:
+    layout, count = LAYOUTS[kv_format].of_width(row_width), math.prod(shape)
     scale_bytes = 0 if layout.scale is None else layout.scale.itemsize * layout.scale_width
     data = np.empty((count, layout.width * layout.element.itemsize), _U8)
     return Packed(layout.dtype, shape, data, np.empty((count, scale_bytes), _U8))

@@ -107,6 +107,7 @@ class Tracked:
         self.id = sequence_id
         self.stripes = stripes
         self.max_length = server.limits.max_sequence_tokens * stripes.parts
+        self.row_width = server.row_width
         self.parts: list[Part] = []
         # Confirmed rows, by layer. A server may hold more, from calls that failed or are late.
         self.lengths = [0] * server.layers

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import _launch, _library
 from ._operators import traced
-from ._tensors import LATENT, cache_layout, shape_of
+from ._tensors import VALUE_WIDTHS, cache_layout, shape_of
 
 Precision = Literal["default", "bf16", "fp8", "mxfp4"]
 
@@ -36,7 +36,7 @@ def _plan(
     if indices.device != cache.device:
         name = "lists" if flags & _library.STEP_SPARSE else "block_table"
         raise ValueError(f"{name} is on {indices.device}, expected the cache's {cache.device}")
-    step = (*sizes, *layout[:4], _library.PRECISIONS[precision], flags)
+    step = (*sizes, *layout[:4], _library.PRECISIONS[precision], flags, layout[5])
     function = torch.ops.mla_kernels.plan if traced(indices) else _launch.plan
     return Plan(function(indices, lengths, visible_rows, step), step)
 
@@ -58,7 +58,8 @@ def plan(
     An item with a length or a page outside the table or the cache gets NaN from `attend`.
 
     Args:
-        cache: [pages, page tokens, width]. Only its layout matters here.
+        cache: [pages, page tokens, width]. Only its layout matters here. Its rows are 576 wide, or
+            on the CPU 512 or 320: read that for 576 in `attend`, and 512 or 256 for 512.
         block_table: int32 [items, pages]. Entries beyond an item's length are not read.
         lengths: int32 [items], counting the query tokens' own rows. 0 pads a batch.
         heads: Of the query, 1 to 128.
@@ -140,7 +141,8 @@ def attend(
     if not hasattr(softmax_scale, "__float__"):
         raise TypeError(f"softmax_scale is {softmax_scale!r}, expected a number")
     if out is None:
-        out = torch.empty(tokens, heads, LATENT, dtype=torch.bfloat16, device=query.device)
+        width = VALUE_WIDTHS[plan._step[-1]]
+        out = torch.empty(tokens, heads, width, dtype=torch.bfloat16, device=query.device)
     lse = torch.empty(tokens, heads, dtype=torch.float32, device=query.device)
     function = torch.ops.mla_kernels.attend if traced(query) else _launch.attend
     tensors = query, rotary, query_scales, cache, cache_scales, hidden_rows, out, lse

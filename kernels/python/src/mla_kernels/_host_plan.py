@@ -23,15 +23,17 @@ class HostPlan:
         precision: str,
     ) -> None:
         items, columns = block_table.shape
-        kv_format, _, page_tokens, page_stride, _ = layout = cache_layout(cache)
+        kv_format, _, page_tokens, page_stride, _, row_width = layout = cache_layout(cache)
         code = _library.PRECISIONS[precision]
-        self._step = _library.Step(items, query_tokens, heads, columns, *layout[:4], code, 0)
+        self._step = _library.Step(
+            items, query_tokens, heads, columns, *layout[:4], code, 0, row_width
+        )
         self._table = block_table.contiguous()
         self._handle = c_void_p()
         library, opened = _library.load(), _library.handle(cache.device)
         flags = _library.PLAN_EXACT_LAUNCH | _library.PLAN_TRUSTED_PAGES
         options = _library.plan_options(
-            kv_format, page_tokens, heads, items, query_tokens, code, flags, page_stride
+            kv_format, page_tokens, heads, items, query_tokens, code, flags, page_stride, row_width
         )
         _library.check(library.mla_plan_create(opened, options, byref(self._handle)))
         weakref.finalize(self, library.mla_plan_destroy, self._handle)

@@ -8,9 +8,7 @@ from torch import Tensor
 from . import _library
 from ._library import DTYPES, Step
 from ._tensors import (
-    LATENT,
-    ROTARY,
-    ROW,
+    VALUE_WIDTHS,
     address,
     byte_strides,
     cache_layout,
@@ -76,14 +74,17 @@ def run_args(
 ) -> tuple[bytes, object]:
     """An mla_run_args, and the tensors that must live until it has been used."""
     tokens, heads = step.items * step.query_tokens, step.heads
-    kv_format, pages, page_tokens, page_stride, row_stride = layout = cache_layout(cache)
+    kv_format, pages, page_tokens, page_stride, row_stride, row = layout = cache_layout(cache)
+    if row != step.row_width:
+        raise ValueError(f"cache has rows of {row}, expected the plan's {step.row_width}")
+    latent = VALUE_WIDTHS[row]
     if layout[:4] != step[4:8] or cache.device != device:
         raise ValueError(
             f"cache has format, pages, page size and page stride {layout[:4]} on {cache.device}, "
             f"expected the plan's {step[4:8]} on {device}"
         )
-    expect("query", query, (tokens, heads, ROW if query_rotary is None else LATENT), DTYPES, device)
-    expect("out", out, (tokens, heads, LATENT), _OUTPUT_DTYPES, device)
+    expect("query", query, (tokens, heads, row if query_rotary is None else latent), DTYPES, device)
+    expect("out", out, (tokens, heads, latent), _OUTPUT_DTYPES, device)
     expect("lse", lse, (tokens, heads), _FLOAT32, device)
     if not lse.is_contiguous():
         raise ValueError(f"lse has strides {lse.stride()}, expected no gaps")
@@ -93,14 +94,14 @@ def run_args(
     query, query_strides = strided(query)
     rotary_strides = [0, 0]
     if query_rotary is not None:
-        expect("query_rotary", query_rotary, (tokens, heads, ROTARY), (query.dtype,), device)
+        expect("query_rotary", query_rotary, (tokens, heads, row - latent), (query.dtype,), device)
         query_rotary, rotary_strides = strided(query_rotary)
     query_scales = packed("query_scales", query_scales, (tokens, heads), _FLOAT32, device)
     hidden_rows = packed("hidden_rows", hidden_rows, (tokens,), (torch.int64, torch.uint64), device)
     joins = sinks is not None or prior_out is not None
     if joins:
         sinks = packed("sinks", sinks, (heads,), _FLOAT32, device)
-        prior_out = packed("prior[0]", prior_out, (tokens, heads, LATENT), _FLOAT32, device)
+        prior_out = packed("prior[0]", prior_out, (tokens, heads, latent), _FLOAT32, device)
         prior_lse = packed("prior[1]", prior_lse, (tokens, heads), _FLOAT32, device)
 
     dtype = DTYPES[query.dtype]
@@ -184,15 +185,16 @@ def write_rows(
     rotary: Tensor | None,
     skipped: Tensor | None,
 ) -> None:
-    kv_format, pages, page_tokens, page_stride, row_stride = cache_layout(cache)
+    kv_format, pages, page_tokens, page_stride, row_stride, row = cache_layout(cache)
+    latent = VALUE_WIDTHS[row]
     device, (count,) = cache.device, shape_of("slots", slots, "count")
     expect("slots", slots, (count,), (torch.int32, torch.int64), device)
-    expect("rows", rows, (count, ROW if rotary is None else LATENT), _ROW_DTYPES, device)
+    expect("rows", rows, (count, row if rotary is None else latent), _ROW_DTYPES, device)
     slots = slots.contiguous()
     rows, (rows_stride,) = strided(rows)
     rotary_stride = 0
     if rotary is not None:
-        expect("rotary", rotary, (count, ROTARY), (rows.dtype,), device)
+        expect("rotary", rotary, (count, row - latent), (rows.dtype,), device)
         rotary, (rotary_stride,) = strided(rotary)
     if skipped is not None:
         expect("skipped", skipped, (), _INT32, device)
@@ -218,5 +220,6 @@ def write_rows(
         row_stride,
         address(cache_scales),
         scales_stride,
+        row,
     )
     _library.call(_library.load().mla_write_rows, device, _library.handle(device), args)

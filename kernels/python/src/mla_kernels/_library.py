@@ -41,12 +41,12 @@ def _packer(fields: str) -> Callable[..., bytes]:
 
 
 device_options = _packer("3q")
-plan_options = _packer("6i2q")
+plan_options = _packer("6i3q")
 batch = _packer("5q")
 run_args = _packer("11qd17q")
-step = _packer("10q")
+step = _packer("11q")
 step_tables = _packer("4q")
-write_args = _packer("17q")
+write_args = _packer("18q")
 
 
 class Step(NamedTuple):
@@ -62,6 +62,7 @@ class Step(NamedTuple):
     kv_page_stride: int
     precision: int
     flags: int
+    row_width: int
 
 
 @functools.cache

@@ -7,13 +7,20 @@ from torch import Tensor
 
 from . import _library
 
-ROW, LATENT, ROTARY, MX_GROUPS = 576, 512, 64, 18
+LATENT = 512  # Of a row of 576.
+VALUE_WIDTHS = {576: LATENT, 512: 512, 320: 256}  # By row width.
+MX_GROUP = 32
 
+# By a cache's dtype and last dimension, its format and its row width.
 _FORMATS = {
-    (torch.bfloat16, ROW): _library.KV_BF16,
-    (torch.float8_e4m3fn, ROW): _library.KV_FP8,
-    (torch.uint8, ROW): _library.KV_FP8,
-    (torch.uint8, ROW // 2): _library.KV_MXFP4,
+    (dtype, row // packing): (kv_format, row)
+    for row in VALUE_WIDTHS
+    for dtype, packing, kv_format in (
+        (torch.bfloat16, 1, _library.KV_BF16),
+        (torch.float8_e4m3fn, 1, _library.KV_FP8),
+        (torch.uint8, 1, _library.KV_FP8),
+        (torch.uint8, 2, _library.KV_MXFP4),
+    )
 }
 
 
@@ -93,22 +100,23 @@ def _pitch(tensor: Tensor, pages: int, page_tokens: int) -> tuple[int, int]:
     return page if pages > 1 else page_tokens * row, row
 
 
-def cache_layout(cache: Tensor) -> tuple[int, int, int, int, int]:
-    """Its format, pages, tokens in a page, page stride in rows, and row stride in bytes."""
+def cache_layout(cache: Tensor) -> tuple[int, int, int, int, int, int]:
+    """Its format, pages, page tokens, page stride in rows, row stride in bytes, and row width."""
     pages, page_tokens, width = shape_of("cache", cache, "pages", "page tokens", "width")
-    kv_format = _FORMATS.get((cache.dtype, int(width)))
-    if kv_format is None:
+    known = _FORMATS.get((cache.dtype, int(width)))
+    if known is None:
         raise TypeError(
             f"cache has rows of {width} x {cache.dtype}, expected 576 x bfloat16, "
-            "576 x float8_e4m3fn or uint8, or 288 x uint8 for MXFP4"
+            "576 x float8_e4m3fn or uint8, or 288 x uint8 for MXFP4; or rows of 512 or 320"
         )
+    kv_format, row_width = known
     page, row = _pitch(cache, pages, page_tokens)
     if cache.stride(2) != 1 or row < width or page < page_tokens * row or page % row != 0:
         raise ValueError(
             f"cache has strides {cache.stride()}, expected rows without gaps inside them, "
             "and pages a whole number of rows apart"
         )
-    return kv_format, pages, page_tokens, page // row, row * cache.itemsize
+    return kv_format, pages, page_tokens, page // row, row * cache.itemsize, row_width
 
 
 def scale_stride(cache: Tensor, kv_format: int, page_stride: int, scales: Tensor | None) -> int:
@@ -117,7 +125,7 @@ def scale_stride(cache: Tensor, kv_format: int, page_stride: int, scales: Tensor
         raise ValueError("cache_scales must be given for an fp8 or MXFP4 cache, and for no other")
     if scales is None:
         return 0
-    pages, page_tokens, _ = cache.shape
+    pages, page_tokens, row_bytes = cache.shape
     if kv_format == _library.KV_FP8:
         shared = isinstance(scales, Tensor) and scales.numel() == 1 and scales.dim() < 2
         shape = scales.shape if shared else (pages, page_tokens)
@@ -125,7 +133,7 @@ def scale_stride(cache: Tensor, kv_format: int, page_stride: int, scales: Tensor
         if shared:
             return 0
     else:
-        shape = (pages, page_tokens, MX_GROUPS)
+        shape = (pages, page_tokens, 2 * row_bytes // MX_GROUP)
         expect("cache_scales", scales, shape, (torch.uint8,), cache.device)
     page, row = _pitch(scales, pages, page_tokens)
     if row == 0 or page != page_stride * row or scales.stride()[2:] not in ((), (1,)):

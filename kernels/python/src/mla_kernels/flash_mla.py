@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ._attention import Plan, Precision, attend, plan, plan_sparse
-from ._tensors import LATENT, ROW, expect, shape_of
+from ._tensors import VALUE_WIDTHS, expect, shape_of
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_with_kvcache", "get_mla_metadata"]
 
@@ -78,7 +78,7 @@ def _attend_in_groups(
 
 def _check_cache(name: str, k_cache: Tensor, is_fp8_kvcache: bool) -> int:
     """Returns its number of KV heads."""
-    *paging, kv_heads, width = shape_of(name, k_cache, "pages", "page size", "KV heads", "576")
+    *paging, kv_heads, width = shape_of(name, k_cache, "pages", "page size", "KV heads", "width")
     if is_fp8_kvcache:
         raise NotImplementedError(
             f"is_fp8_kvcache: FlashMLA's quantised rows ({width} bytes here) are not "
@@ -86,7 +86,9 @@ def _check_cache(name: str, k_cache: Tensor, is_fp8_kvcache: bool) -> int:
         )
     if k_cache.dtype == torch.float16:
         raise NotImplementedError(f"{name} is torch.float16, which is not supported: use bfloat16")
-    expect(name, k_cache, (*paging, kv_heads, ROW), _BF16, k_cache.device)
+    if width not in VALUE_WIDTHS:
+        raise ValueError(f"{name} has rows of {width}, expected one of {list(VALUE_WIDTHS)}")
+    expect(name, k_cache, (*paging, kv_heads, width), _BF16, k_cache.device)
     return int(kv_heads)
 
 
@@ -114,6 +116,8 @@ def flash_mla_with_kvcache(
 ) -> tuple[Tensor, Tensor]:
     """Attends from q [batch, tokens, heads, 576] over k_cache [pages, page size, KV heads, 576].
 
+    On the CPU, rows may also be 512 wide, as DeepSeek-V4's are, or 320 with a `head_dim_v` of 256.
+
     Both are bfloat16. Dense attention takes `block_table` and `cache_seqlens`, and sparse attention
     `indices` [batch, tokens, k]. With those, the rows of `extra_k_cache` that
     `extra_indices_in_kvcache` lists join the same softmax. So does `attn_sink`, float32 [heads].
@@ -126,16 +130,18 @@ def flash_mla_with_kvcache(
         NotImplementedError: For a float16 or quantised cache.
     """
     kv_heads, device = _check_cache("k_cache", k_cache, is_fp8_kvcache), k_cache.device
-    if head_dim_v != LATENT:
-        raise ValueError(f"head_dim_v is {head_dim_v}, expected {LATENT}")
-    batch, tokens, heads, _ = shape_of("q", q, "batch", "tokens", "heads", "576")
+    row = int(k_cache.shape[3])
+    latent = VALUE_WIDTHS[row]
+    if head_dim_v != latent:
+        raise ValueError(f"head_dim_v is {head_dim_v}, expected {latent}")
+    batch, tokens, heads, _ = shape_of("q", q, "batch", "tokens", "heads", "width")
     if not 0 < kv_heads <= heads or heads % kv_heads != 0:
         raise ValueError(f"q has {heads} heads, expected a multiple of the {kv_heads} KV heads")
-    expect("q", q, (batch, tokens, heads, ROW), _BF16, device)
+    expect("q", q, (batch, tokens, heads, row), _BF16, device)
     if out is None:
-        out = torch.empty(batch, tokens, heads, LATENT, dtype=torch.bfloat16, device=device)
+        out = torch.empty(batch, tokens, heads, latent, dtype=torch.bfloat16, device=device)
     else:
-        expect("out", out, (batch, tokens, heads, LATENT), _BF16, device)
+        expect("out", out, (batch, tokens, heads, latent), _BF16, device)
         if not out.is_contiguous():
             raise ValueError(f"out has strides {out.stride()}, expected no gaps")
 
@@ -173,7 +179,7 @@ def flash_mla_with_kvcache(
             batch_invariant=invariant,
         )
 
-    scale = ROW**-0.5 if softmax_scale is None else softmax_scale
+    scale = row**-0.5 if softmax_scale is None else softmax_scale
     queries, outputs = q.flatten(0, 1), out.flatten(0, 1)
     prior, extra_lists = None, extra_indices_in_kvcache
     if extra_k_cache is not None or extra_lists is not None or extra_topk_length is not None:
