@@ -174,6 +174,18 @@ TEST_P(Steps, EachItemHasItsOwnSinksAndIsRoundedOnce) {
   Map(0, {3});
   WriteConstants(At(0), 0, {1, 1, 1, 1.015625f});
   const EncodedRows rows = EncodeRows(format(), ConstantRows({1, 1, 1, 1.015625f}));
+  const std::vector<double> zeros(size_t{kHeads} * kRowValues);
+  reference::Answer exact = reference::Attend(zeros, {}, kScale);
+  const reference::Answer second = reference::Attend(zeros, ValuesOf(rows), kScale);
+  std::ranges::copy(second.output, std::back_inserter(exact.output));
+  std::ranges::copy(second.lse, std::back_inserter(exact.lse));
+  // Attention may round its weights to float16, so the sinks are judged by what it gave them.
+  Question bare{.where = At(0), .visible = {0, 4}, .output_type = OutputType::kF32};
+  Ask(bare, kHeads);
+  RunStep();
+  const reference::Answer plain = bare.answer();
+  ASSERT_TRUE(IsAccurate(plain, exact, 0x1p-11));
+
   for (const OutputType type : {OutputType::kBf16, OutputType::kF32}) {
     // Enough for two chunks, unless the device is slow.
     std::vector questions(Sized(2, 16, 16),
@@ -184,11 +196,6 @@ TEST_P(Steps, EachItemHasItsOwnSinksAndIsRoundedOnce) {
       Ask(question, kHeads);
     }
     RunStep();
-    const std::vector<double> zeros(size_t{kHeads} * kRowValues);
-    reference::Answer plain = reference::Attend(zeros, {}, kScale);
-    const reference::Answer second = reference::Attend(zeros, ValuesOf(rows), kScale);
-    std::ranges::copy(second.output, std::back_inserter(plain.output));
-    std::ranges::copy(second.lse, std::back_inserter(plain.lse));
     for (const Question& question : questions) {
       EXPECT_TRUE(IsAccurate(question.answer(), reference::WithSinks(plain, question.sinks),
                              type == OutputType::kBf16 ? 0.004 : 0.0001));

@@ -206,7 +206,9 @@ class Mxfp4Scorer {
       MLA_UNROLL
       for (int i = kFirstOwn; i < kOperands; ++i) {
         spans_[p][i] = Convert(fetched_[p][i], i == kWholeSpans);
-        if (i != 0 && i < kPacked) spans_[p][0].scale |= spans_[p][i].scale << 8 * i;
+        if constexpr (kPacked > 0) {
+          if (i > 0 && i < kPacked) spans_[p][0].scale |= spans_[p][i].scale << 8 * i;
+        }
       }
     }
     if constexpr (kShared) TradeSpans(wave);
