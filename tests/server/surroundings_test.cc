@@ -18,6 +18,8 @@ namespace {
 
 constexpr int64_t kMebibyte = 1 << 20;
 
+bool UnderASanitizer() { return MemoryUsage::Now().mapped_bytes > int64_t{1} << 40; }
+
 class Surroundings : public WireTest {
  protected:
   bool Logged(const char* text) const { return server_->Log().find(text) != std::string::npos; }
@@ -66,6 +68,7 @@ TEST_F(Surroundings, KeepalivePingsAreAllowed) {
 }
 
 TEST_F(Surroundings, OnlyTheGpuThatWouldAbortForACoreDumpForbidsThem) {
+  if (UnderASanitizer()) GTEST_SKIP() << "a sanitizer sets its own limit on core dumps";
   rlimit ours = {};
   ASSERT_EQ(getrlimit(RLIMIT_CORE, &ours), 0);
   if (ours.rlim_max == 0) GTEST_SKIP() << "core dumps are forbidden here";
@@ -90,7 +93,7 @@ TEST_F(Surroundings, OnlyTheGpuThatWouldAbortForACoreDumpForbidsThem) {
 class MemoryLimit : public Surroundings {
  protected:
   void SetUp() override {
-    if (MemoryUsage::Now().mapped_bytes > int64_t{1} << 40) GTEST_SKIP() << "under a sanitizer";
+    if (UnderASanitizer()) GTEST_SKIP() << "under a sanitizer";
   }
 
   void ExpectToOutliveAnOversizeMessage() {
