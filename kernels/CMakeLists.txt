@@ -1,4 +1,4 @@
-mla_library(mla_reference HOT SOURCES rows/judge.cc rows/reference.cc
+mla_library(mla_reference HOT SOURCES rows/index_reference.cc rows/judge.cc rows/reference.cc
             DEPS absl::status absl::str_format)
 
 # What the devices share: the interfaces, the number formats and the planner.

@@ -15,6 +15,7 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/args.h"
+#include "kernels/index_args.h"
 #include "kernels/plan/plan.h"
 #include "kernels/rows/shapes.h"
 
@@ -27,6 +28,7 @@ struct Capabilities {
   bool simulated = false;        // Far slower than any hardware.
   bool needs_self_test = false;  // Its answers depend on a driver and on the card.
   bool hides_rows = false;       // Attend follows AttendArgs::hidden.
+  bool chooses_rows = false;     // It has ChooseRows.
   bool guesses_costs = false;    // The times of its models are guesses until SetModel.
   // While the process may dump core, its runtime answers a fault by aborting, and not by an error.
   bool aborts_to_dump_core = false;
@@ -157,6 +159,10 @@ class Device {
   virtual absl::Status LocateRows(Stream stream, const LocateRowsArgs& args) = 0;
   // The attention kernel, then the reduce if there are merges.
   virtual absl::Status Attend(Stream stream, const AttendArgs& args) = 0;
+  // The indexer: scores each token's index keys, and lists the best.
+  virtual absl::Status ChooseRows(Stream /*stream*/, const ChooseRowsArgs& /*args*/) {
+    return absl::UnimplementedError("the " + info().backend + " backend has no indexer");
+  }
   // Runs `blocks` thread blocks of `kernel`. `args` points to its argument struct.
   virtual absl::Status RunPortable(Stream /*stream*/, PortableKernel /*kernel*/, int32_t /*blocks*/,
                                    const void* /*args*/) {

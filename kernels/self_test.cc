@@ -11,6 +11,7 @@
 #include "kernels/device_memory.h"
 #include "kernels/portable/launch.h"
 #include "kernels/rows/host_rows.h"
+#include "kernels/rows/index_reference.h"
 #include "kernels/rows/judge.h"
 #include "kernels/rows/names.h"
 
@@ -115,6 +116,66 @@ class Trial {
       MLA_RETURN_IF_ERROR(reference::Judge({reference::Decode(ToDType(test.output_type), output),
                                             reference::Decode(DType::kF32, lse)},
                                            expected, test.precision, layout_));
+    }
+    return absl::OkStatus();
+  }
+
+  // For a cache of index keys. The first token sees the cache's pages over and over, so its rows
+  // tie, and are enough for heats if `laps` is large.
+  absl::Status Choose(int32_t heads, int32_t laps) {
+    constexpr int32_t kTopK = 100;
+    const std::vector<int32_t> visible = {laps * kRows - 37, kRows / 2 + 5};
+    MLA_ASSIGN_OR_RETURN(const auto pages, Download<int32_t>(device_, table_.get(), pages_));
+    const std::vector<int32_t> entries = Repeated<int32_t>(pages, laps);
+    const std::vector<float> factors = NormalRows(2 * kTokens, {heads, heads});
+    const auto weights = std::span(factors).first(factors.size() / 2);
+    const auto scales = std::span(factors).last(factors.size() / 2);
+    MLA_ASSIGN_OR_RETURN(const Buffer table, Upload(device_, entries));
+    MLA_ASSIGN_OR_RETURN(const Buffer maps, Upload(device_, std::vector<RowMap>(kTokens)));
+    MLA_ASSIGN_OR_RETURN(const Buffer seen, Upload(device_, visible));
+    MLA_ASSIGN_OR_RETURN(const Buffer hidden, Upload(device_, Repeated<uint64_t>(kHidden, 1)));
+    MLA_ASSIGN_OR_RETURN(const Buffer query, Upload(device_, query_));
+    MLA_ASSIGN_OR_RETURN(const Buffer uploaded, Upload(device_, factors));
+    constexpr size_t kEntries = size_t{kTokens} * kTopK;
+    MLA_ASSIGN_OR_RETURN(const Buffer lists,
+                         AllocatePoisoned(device_, 2 * kEntries * sizeof(int32_t)));
+    MLA_ASSIGN_OR_RETURN(const Buffer scratch,
+                         AllocatePoisoned(device_, ChooseScratchBytes(kTokens, visible[0])));
+    MLA_RETURN_IF_ERROR(device_.ChooseRows(
+        device_.stream(), {.keys = {cache_.rows, cache_.scales, As<int32_t>(table), layout_},
+                           .maps = As<RowMap>(maps),
+                           .visible = As<int32_t>(seen),
+                           .hidden = As<uint64_t>(hidden),
+                           .query = As<uint16_t>(query),
+                           .query_scales = As<float>(uploaded) + weights.size(),
+                           .weights = As<float>(uploaded),
+                           .tokens = kTokens,
+                           .heads = heads,
+                           .top_k = kTopK,
+                           .max_visible = visible[0],
+                           .positions = As<int32_t>(lists),
+                           .slots = As<int32_t>(lists) + kEntries,
+                           .list_stride = kTopK,
+                           .scratch = scratch.get()}));
+    MLA_ASSIGN_OR_RETURN(const auto actual, Download<int32_t>(device_, lists.get(), 2 * kEntries));
+
+    const std::vector<double> queries = reference::Decode(DType::kBf16, query_);
+    for (size_t token = 0; token < kTokens; ++token) {
+      const size_t width = static_cast<size_t>(heads) * kIndexKeyWidth;
+      const auto lap = reference::ScoreKeys(std::span(queries).subspan(token * width, width),
+                                            scales.subspan(token * heads, heads),
+                                            weights.subspan(token * heads, heads), rows_);
+      MLA_RETURN_IF_ERROR(reference::JudgeChoice(
+          std::span(actual).subspan(token * kTopK, kTopK),
+          std::span<const reference::IndexScore>(Repeated<reference::IndexScore>(lap, laps))
+              .first(visible[token]),
+          kHidden[token]));
+    }
+    for (size_t i = 0; i < kEntries; ++i) {
+      const int32_t page = entries[PageIndexOf(layout_, actual[i])];
+      if (actual[kEntries + i] != SlotInPage(layout_, page, actual[i])) {
+        return absl::InternalError("chosen rows were given the wrong slots");
+      }
     }
     return absl::OkStatus();
   }
@@ -329,6 +390,17 @@ absl::Status SelfTest(Device& device, const RowLayout& layout) {
 
 absl::Status SelfTestSinks(Device& device) {
   return Explain(JoinWithSinks(device), device.info().kernels, "applying sinks");
+}
+
+absl::Status SelfTestIndexer(Device& device) {
+  const std::string& kernels = device.info().kernels;
+  Trial trial(device, kIndexKeyRows.Paged(16));
+  MLA_RETURN_IF_ERROR(Explain(trial.FillCache(), kernels, "storing index keys"));
+  for (const auto& [heads, laps] : {std::pair{13, 11}, {32, 1}, {kMaxIndexHeads, 1}}) {
+    MLA_RETURN_IF_ERROR(Explain(trial.Choose(heads, laps), kernels,
+                                absl::StrFormat("choosing rows with %d index heads", heads)));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status SelfTestOrFallBack(Device& device, const RowLayout& layout) {

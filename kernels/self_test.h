@@ -20,4 +20,8 @@ absl::Status SelfTestOrFallBack(Device& device, const RowLayout& layout);
 // Checks the kernel that applies sinks and joins results. It serves every cache and kernel set.
 absl::Status SelfTestSinks(Device& device);
 
+// Stores index keys as SelfTest stores rows, and runs each kernel that ChooseRows could select. It
+// tests the kernel set that the device has now, so call it after SelfTestOrFallBack.
+absl::Status SelfTestIndexer(Device& device);
+
 }  // namespace mla

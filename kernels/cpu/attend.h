@@ -13,6 +13,7 @@
 
 #include "kernels/cpu/chores.h"
 #include "kernels/cpu/results.h"
+#include "kernels/cpu/score_keys.h"
 #include "kernels/cpu/softmax.h"
 #include "kernels/cpu/tile.h"
 
@@ -79,7 +80,6 @@ class SplitPass {
     const int lane = q % kPanelQueries;
     const int64_t index = int64_t{split_.query_begin} + q;
     Element elements[kKeyWidth];
-    const Element* query = elements;
     if (q < split_.query_count) {
       const auto* data = reinterpret_cast<const uint8_t*>(args_.query + index * kKeyWidth);
       Isa::template Widen<kKeyWidth>(elements, KvFormat::kBf16, data, nullptr);
@@ -94,10 +94,7 @@ class SplitPass {
       std::memset(elements, 0, sizeof(elements));
       panel.to_log2[lane] = 0;
     }
-    for (auto& step : panel.queries) {
-      std::memcpy(step[lane], query, sizeof(step[lane]));
-      query += Isa::kStepWords * kWordElements<Isa>;
-    }
+    panel.SetQuery(lane, elements);
     std::memset(panel.output[lane], 0, sizeof(panel.output[lane]));
     panel.largest[lane] = std::numeric_limits<float>::lowest();
     panel.total[lane] = 0;
@@ -397,11 +394,12 @@ void AttendSplit(const AttendArgs& args, const Split& split, void* scratch) {
 template <typename Base, template <typename> typename Products>
 constexpr KernelSet DescribeKernels(const char* name, int32_t row_ns) {
   const auto pass_bytes = []<RowShape kShape>() { return sizeof(PassOf<Base, Products, kShape>); };
-  size_t scratch_bytes = 0;
+  size_t scratch_bytes = sizeof(KeyPass<Base, Products>);
   for (const RowShape shape : kRowShapes) {
     scratch_bytes = std::max(scratch_bytes, WithShape(shape, pass_bytes));
   }
-  return {name, Base::kGroupQueries, row_ns, scratch_bytes, &AttendSplit<Base, Products>};
+  return {name,          Base::kGroupQueries,          row_ns,
+          scratch_bytes, &AttendSplit<Base, Products>, &KeyPass<Base, Products>::Score};
 }
 
 }  // namespace mla::cpu

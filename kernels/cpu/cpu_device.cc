@@ -12,8 +12,8 @@
 #include "kernels/base/status_macros.h"
 #include "kernels/cpu/merge.h"
 #include "kernels/cpu/thread_pool.h"
-#include "kernels/portable/catalog.h"
 #include "kernels/portable/host.h"
+#include "kernels/portable/launch.h"
 #include "kernels/rows/host_rows.h"
 #include "kernels/rows/shapes.h"
 
@@ -60,7 +60,10 @@ class CpuDevice final : public Device {
         info_{.backend = "cpu",
               .device_name = ProcessorName(),
               .kernels = kernels.name,
-              .capabilities = {.host_memory = true, .hides_rows = true, .row_shapes = kRowShapes}},
+              .capabilities = {.host_memory = true,
+                               .hides_rows = true,
+                               .chooses_rows = true,
+                               .row_shapes = kRowShapes}},
         pool_(std::move(pool)),
         free_bytes_(memory_bytes),
         unclaimed_(pool_->threads()) {}
@@ -202,10 +205,27 @@ class CpuDevice final : public Device {
     return absl::OkStatus();
   }
 
+  // Every thread can take a part of every token, so one long token keeps them all busy.
+  absl::Status ChooseRows(Stream stream, const ChooseRowsArgs& args) override {
+    const int threads = pool_->threads();
+    const int32_t blocks = threads * std::clamp(args.tokens, 4, 256);
+    return portable::ChooseRows(*this, stream, args, blocks, [&](const portable::ScoreArgs& score) {
+      pool_->Run(score.blocks(), [&](int block, int thread) {
+        const int32_t token = score.TokenOf(block);
+        const portable::RowRange rows = score.RowsOf(block, args.visible[token]);
+        if (rows.begin == rows.end) return;
+        [[maybe_unused]] const FlushSubnormals flush;
+        kernels_.score_keys(args, token, rows, ScratchOf(thread));
+      });
+      return absl::OkStatus();
+    });
+  }
+
   absl::Status RunPortable(Stream /*stream*/, PortableKernel kernel, int32_t blocks,
                            const void* args) override {
     portable::WithKernel(kernel, [&]<typename Kernel>() {
-      ForEach(blocks, /*grain=*/32, [&](int block) {
+      const int grain = requires { Kernel::kLongBlocks; } ? 1 : 32;
+      ForEach(blocks, grain, [&](int block) {
         portable::RunOnHost<Kernel>(block, *static_cast<const typename Kernel::Args*>(args));
       });
     });
@@ -226,13 +246,14 @@ class CpuDevice final : public Device {
   }
 
  private:
+  void* ScratchOf(int thread) const { return scratch_.get() + thread * kernels_.scratch_bytes; }
+
   void AttendSplits(const AttendArgs& args, int worker, int thread) {
     std::atomic<int32_t>& unclaimed = unclaimed_[worker];
     for (int32_t split = unclaimed; split != kNoSplit; split = unclaimed) {
       if (!unclaimed.compare_exchange_weak(split, args.plan.splits[split].next)) continue;
       [[maybe_unused]] const FlushSubnormals flush;
-      kernels_.attend(args, args.plan.splits[split],
-                      scratch_.get() + thread * kernels_.scratch_bytes);
+      kernels_.attend(args, args.plan.splits[split], ScratchOf(thread));
     }
   }
 

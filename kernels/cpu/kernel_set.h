@@ -1,10 +1,11 @@
-// The attention kernel as built for one instruction set.
+// The kernels of attention and of the indexer, as built for one instruction set.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 
 #include "kernels/args.h"
+#include "kernels/portable/ranks.h"
 
 namespace mla::cpu {
 
@@ -19,6 +20,9 @@ struct KernelSet {
   // Leaves its results as results.h does. `scratch` is 64-byte aligned and belongs to the calling
   // thread.
   void (*attend)(const AttendArgs& args, const Split& split, void* scratch);
+  // Leaves the ranks of some of a token's rows in the scratch of `args`. There is at least one.
+  void (*score_keys)(const ChooseRowsArgs& args, int32_t token, portable::RowRange rows,
+                     void* scratch);
 };
 
 extern const KernelSet kPortable;

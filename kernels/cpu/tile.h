@@ -75,6 +75,13 @@ struct alignas(64) Panel {
   float largest[kPanelQueries];
   float total[kPanelQueries];
   int count;
+
+  void SetQuery(int lane, const typename Isa::Element* query) {
+    for (auto& step : queries) {
+      std::memcpy(step[lane], query, sizeof(step[lane]));
+      query += Isa::kStepWords * kWordElements<Isa>;
+    }
+  }
 };
 
 // A Panel's sums over the laps that it has finished, relative to the largest score at that time.

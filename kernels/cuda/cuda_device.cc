@@ -10,6 +10,7 @@
 #include "kernels/cuda/sm90/cost_model.h"
 #include "kernels/cuda/sm90/launch.h"
 #include "kernels/cuda/sm90/portable.h"
+#include "kernels/portable/launch.h"
 
 namespace mla::sm90 {
 namespace {
@@ -81,10 +82,11 @@ class CudaDevice final : public Device {
   CudaDevice(std::optional<int> index, const cudaDeviceProp& properties, float bytes_per_ns,
              cudaStream_t stream)
       : index_(index),
-        info_{.backend = "cuda",
-              .device_name = properties.name,
-              .kernels = kKernels,
-              .capabilities = {.asynchronous = true, .needs_self_test = true}},
+        info_{
+            .backend = "cuda",
+            .device_name = properties.name,
+            .kernels = kKernels,
+            .capabilities = {.asynchronous = true, .needs_self_test = true, .chooses_rows = true}},
         multiprocessors_(properties.multiProcessorCount),
         bytes_per_ns_(bytes_per_ns),
         stream_(stream, cudaStreamDestroy) {}
@@ -209,6 +211,13 @@ class CudaDevice final : public Device {
                  "launch attention"));
     if (args.plan.merge_count == 0) return absl::OkStatus();
     return MLA_CUDA(LaunchReduce(Native(stream), args, multiprocessors_), "launch the reduce");
+  }
+
+  absl::Status ChooseRows(Stream stream, const ChooseRowsArgs& args) override {
+    return portable::ChooseRows(*this, stream, args, portable::kGpuScoreBlocks,
+                                [&](const portable::ScoreArgs& score) {
+                                  return portable::Launch(*this, stream, score.blocks(), score);
+                                });
   }
 
   absl::Status RunPortable(Stream stream, PortableKernel kernel, int32_t blocks,

@@ -2,7 +2,8 @@
 //
 // A kernel is a struct with `Args`, `Notes`, `kThreads` and a static `Run(block, args, notes)`.
 // `Notes` is memory that a block's threads share, and starts uninitialised. The kernel is a series
-// of *phases*, each a call of ForEach that all of a block's threads make.
+// of *phases*, each a call of ForEach that all of a block's threads make. If it declares
+// `kLongBlocks`, each block is worth a thread of the host.
 //
 // A backend's Block has index(), thread(), threads() and Meet(), after which every thread sees all
 // that the others wrote. On the host a block has one thread.
@@ -16,6 +17,15 @@
 #define MLA_PORTABLE __attribute__((device, always_inline)) inline
 #else
 #define MLA_PORTABLE inline
+#endif
+
+// For loops over arrays that must stay in a GPU's registers, and for those that must stay short.
+#if defined(__CUDACC__) || defined(__HIP_DEVICE_COMPILE__)
+#define MLA_PORTABLE_UNROLL _Pragma("unroll")
+#define MLA_PORTABLE_ROLLED _Pragma("unroll 1")
+#else
+#define MLA_PORTABLE_UNROLL
+#define MLA_PORTABLE_ROLLED
 #endif
 
 namespace mla::portable {
@@ -45,6 +55,17 @@ MLA_PORTABLE float Log(float x) { return logf(x); }
 MLA_PORTABLE float Exp(float x) { return __builtin_expf(x); }
 MLA_PORTABLE float Log(float x) { return __builtin_logf(x); }
 #endif
+
+// Adds 1 to a count in the notes, to which other threads may add in the same phase.
+MLA_PORTABLE void Increment(int32_t& count) {
+#if defined(__CUDACC__)
+  atomicAdd(&count, 1);
+#elif defined(__HIP_DEVICE_COMPILE__)
+  __scoped_atomic_fetch_add(&count, 1, __ATOMIC_RELAXED, __MEMORY_SCOPE_WRKGRP);
+#else
+  ++count;
+#endif
+}
 
 // Neither is negative.
 template <typename T>

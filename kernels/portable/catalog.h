@@ -3,7 +3,9 @@
 
 #include "kernels/portable/check_pages.h"
 #include "kernels/portable/join_results.h"
+#include "kernels/portable/keep_best.h"
 #include "kernels/portable/plan_step.h"
+#include "kernels/portable/score_keys.h"
 #include "kernels/portable/tensors.h"
 
 // X(kernel, ...)
@@ -14,7 +16,9 @@
   X(GatherQueries, __VA_ARGS__)      \
   X(ScatterOutputs, __VA_ARGS__)     \
   X(WriteSlots, __VA_ARGS__)         \
-  X(JoinResults, __VA_ARGS__)
+  X(JoinResults, __VA_ARGS__)        \
+  X(ScoreKeys, __VA_ARGS__)          \
+  X(KeepBest, __VA_ARGS__)
 
 namespace mla {
 

@@ -1,6 +1,7 @@
 // Queues portable kernels on a device.
 #pragma once
 
+#include "kernels/base/status_macros.h"
 #include "kernels/device.h"
 #include "kernels/portable/catalog.h"
 
@@ -15,6 +16,24 @@ absl::Status Launch(Device& device, Stream stream, int32_t blocks, const Args& a
 template <typename Args>
 absl::Status LaunchOverQueries(Device& device, Stream stream, const Args& args) {
   return Launch(device, stream, DivideUp(args.queries, kBlockQueries), args);
+}
+
+// So many blocks score index keys on a GPU that a long token among short ones still fills it, and
+// yet those that find no rows take little time. A guess.
+inline constexpr int32_t kGpuScoreBlocks = 8192;
+
+// Device::ChooseRows, for a backend whose `score` queues about `blocks` blocks of a ScoreArgs.
+template <typename Score>
+absl::Status ChooseRows(Device& device, Stream stream, const ChooseRowsArgs& args, int32_t blocks,
+                        const Score& score) {
+  if (args.tokens == 0) return absl::OkStatus();
+  if (args.max_visible > args.top_k) MLA_RETURN_IF_ERROR(score(ScoreArgs::For(args, blocks)));
+  const int32_t parts = KeepBest::PartsFor(args);
+  if (parts > 1) {
+    MLA_RETURN_IF_ERROR(
+        Launch(device, stream, args.tokens * parts, KeepBest::Args{args, parts, /*heats=*/true}));
+  }
+  return Launch(device, stream, args.tokens, KeepBest::Args{args, parts, /*heats=*/false});
 }
 
 // Makes `attend` write float32 to `room`, and returns the launch that then gives its packed output

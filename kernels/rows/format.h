@@ -9,7 +9,7 @@ namespace mla {
 inline constexpr int kMaxHeads = 128;
 inline constexpr int kMaxQueryTokens = 8;
 inline constexpr int kMaxPageTokens = 256;
-inline constexpr int kMaxListedRows = 2048;  // Of one query token, in sparse attention.
+inline constexpr int kMaxListedRows = 4096;  // Of one query token, in sparse attention.
 inline constexpr int kMxGroupValues = 32;    // MXFP4 values that share one scale.
 
 // Element types of incoming tensors. The numbers are the wire contract's.

@@ -14,6 +14,7 @@
 #include "kernels/rows/names.h"
 #include "kernels/rows/reference.h"
 #include "tests/cpu/emulated/emulated.h"
+#include "tests/kernels/index_problem.h"
 #include "tests/kernels/long_context.h"
 
 namespace mla::cpu {
@@ -279,6 +280,17 @@ TEST(EmulatedSets, ASinkDoesNotSwallowALongContext) {
   for (const KernelSet* set : kEmulatedSets) {
     EXPECT_TRUE(test::SolvesAccurately(**OpenDeviceWith(*set, 1), problem, test::kSinkBound))
         << set->name;
+  }
+}
+
+TEST(EmulatedSets, ChooseTheBestRows) {
+  for (const KernelSet* set : kEmulatedSets) {
+    for (const int heads : {1, 17, 64}) {
+      test::IndexProblem problem = test::WholeKeys(heads, 30, {300, 31, 65});
+      problem.keys.data[100] = kFp8Nan;
+      EXPECT_EQ(test::Choose(**OpenDeviceWith(*set, 2), problem), absl::OkStatus())
+          << set->name << ", " << heads << " heads";
+    }
   }
 }
 

@@ -15,8 +15,9 @@ add_custom_command(
   VERBATIM)
 
 mla_test(gfx950_test
-  SOURCES code_object_test.cc fallback_test.cc hip_test.cc model_test.cc mutation_test.cc
-          primitives_test.cc report_test.cc timing_test.cc ../kernels/long_context.cc ../kernels/problem.cc
+  SOURCES code_object_test.cc fallback_test.cc hip_test.cc indexer_test.cc model_test.cc
+          mutation_test.cc primitives_test.cc report_test.cc timing_test.cc
+          ../kernels/index_problem.cc ../kernels/long_context.cc ../kernels/problem.cc
           interpreter/arithmetic.cc interpreter/interpreter.cc interpreter/listing.cc
           interpreter/timing.cc "${stem}.notes"
   DEPS mla_kernels mla_reference nlohmann_json::nlohmann_json

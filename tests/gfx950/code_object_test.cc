@@ -41,8 +41,10 @@ TEST(CodeObjectFile, EachKernelFitsItsLaunchWithoutScratchOrSpills) {
     EXPECT_EQ(notes.at("group_segment_fixed_size"), info.lds_bytes);
     EXPECT_LE(info.lds_bytes, kLdsBytes);
     // An attention workgroup has a CU to itself. The other kernels hide latency with four waves on
-    // each SIMD. A SIMD has 512 registers, allotted in eights.
-    const int simd_waves = info.lds_bytes > kLdsBytes / 2 ? (info.threads / kLanes + 3) / 4 : 4;
+    // each SIMD, or the indexer's with two. A SIMD has 512 registers, allotted in eights.
+    const int sharing = std::string_view(info.name).starts_with("mla_index_") ? 2 : 4;
+    const int simd_waves =
+        info.lds_bytes > kLdsBytes / 2 ? (info.threads / kLanes + 3) / 4 : sharing;
     EXPECT_LE((notes.at("vgpr_count") + 7) / 8 * 8 * simd_waves, 512);
   }
 }
@@ -80,6 +82,19 @@ TEST(CodeObjectFile, TheFallbackUsesNoSpecialInstruction) {
     EXPECT_THAT(OpcodesOf(listing, kernel),
                 ::testing::Each(::testing::Not(::testing::ContainsRegex(
                     "mfma|_lds|ds_read|ds_write|permlane|scalef32|fp8|fp4|bf16|barrier"))))
+        << kernel;
+  }
+}
+
+TEST(CodeObjectFile, OnlyTheTunedIndexerUsesSpecialInstructions) {
+  const compiled::Listing listing = ReadCodeObject();
+  for (const int heads : {16, 32, 64}) {
+    EXPECT_THAT(OpcodesOf(listing, InfoOf(IndexKernelFor(heads)).name),
+                ::testing::Contains("v_mfma_f32_16x16x32_bf16"));
+  }
+  for (const char* kernel : {"mla_portable_ScoreKeys", "mla_portable_KeepBest"}) {
+    EXPECT_THAT(OpcodesOf(listing, kernel), ::testing::Each(::testing::Not(::testing::ContainsRegex(
+                                                "mfma|_lds|_tr_|permlane|scalef32|fp8|fp4|bf16"))))
         << kernel;
   }
 }

@@ -40,13 +40,7 @@ TEST(Fallback, OnlyTheKernelsThatTheFormatUsesAreJudged) {
 // Each kernel that a request could select is spoilt in turn, by not running at all.
 TEST_F(Compiled, TheSelfTestNoticesAnyOneKernelFailing) {
   const auto without = [&](Kernel kernel, KvFormat format) {
-    model::Options options = interpreter_.Drive({});
-    options.run_workgroup = [kernel, run = options.run_workgroup](
-                                auto& memory, const KernelInfo& info, int index, const void* args) {
-      const bool spoilt = info.name == std::string(InfoOf(kernel).name);
-      return spoilt ? absl::OkStatus() : run(memory, info, index, args);
-    };
-    return MessageOf(SelfTest(*OpenModel(options), PackedLayout(format).Paged(256)));
+    return MessageOf(SelfTest(*OpenWithout(kernel), PackedLayout(format).Paged(256)));
   };
   for (const Shape shape : kShapes) {
     EXPECT_THAT(without(KernelFor(shape), shape.rows.format), HasSubstr("the error is"))

@@ -72,7 +72,9 @@ class Compiled : public ::testing::Test {
     for (const KernelInfo& info : kKernels) {
       const std::set<std::string> unknown = interpreter_.UnknownOpcodes(info.name);
       const std::string_view name = info.name;
-      if (unknown.empty() || name == "mla_probe" || name.starts_with("mla_portable_")) continue;
+      const bool indexes = name.ends_with("_ScoreKeys") || name.ends_with("_KeepBest");
+      const bool runs = indexes || (name != "mla_probe" && !name.starts_with("mla_portable_"));
+      if (unknown.empty() || !runs) continue;
       const std::string problem = "the interpreter lacks " + ::testing::PrintToString(unknown);
       ASSERT_EQ(image.find("Debian clang version 22."), image.npos) << problem;
       GTEST_SKIP() << problem;
@@ -82,6 +84,17 @@ class Compiled : public ::testing::Test {
   std::unique_ptr<Gfx950Device> Open(const model::Options& options = {},
                                      const std::string& kernels = "") {
     return OpenModel(interpreter_.Drive(options), kernels);
+  }
+
+  // Launches of `kernel` do nothing.
+  std::unique_ptr<Gfx950Device> OpenWithout(Kernel kernel) {
+    model::Options options = interpreter_.Drive({});
+    options.run_workgroup = [kernel, run = options.run_workgroup](
+                                auto& memory, const KernelInfo& info, int index, const void* args) {
+      const bool spoilt = info.name == std::string(InfoOf(kernel).name);
+      return spoilt ? absl::OkStatus() : run(memory, info, index, args);
+    };
+    return OpenModel(options);
   }
 
   compiled::Interpreter interpreter_{ReadCodeObject()};

@@ -40,6 +40,12 @@ inline std::vector<Target> AllTargets() {
   return targets;
 }
 
+inline std::vector<Target> TargetsOf(KvFormat format) {
+  std::vector<Target> targets = AllTargets();
+  std::erase_if(targets, [&](const Target& target) { return target.format != format; });
+  return targets;
+}
+
 // Skips where the machine lacks the device, unless MLA_TEST_BACKEND names its backend.
 class DeviceTest : public ::testing::TestWithParam<Target> {
  protected:

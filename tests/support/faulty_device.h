@@ -78,6 +78,9 @@ class FaultyDevice : public Device {
   absl::Status Attend(Stream stream, const AttendArgs& args) override {
     MLA_UNLESS_FAULT(Attend, stream, args);
   }
+  absl::Status ChooseRows(Stream stream, const ChooseRowsArgs& args) override {
+    MLA_UNLESS_FAULT(ChooseRows, stream, args);
+  }
   absl::Status RunPortable(Stream stream, PortableKernel kernel, int32_t blocks,
                            const void* args) override {
     MLA_UNLESS_FAULT(RunPortable, stream, kernel, blocks, args);

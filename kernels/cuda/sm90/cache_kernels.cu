@@ -3,6 +3,7 @@
 
 #include "kernels/cuda/sm90/launch.h"
 #include "kernels/cuda/sm90/ptx.cuh"
+#include "kernels/index_args.h"
 #include "kernels/rows/codec.h"
 #include "kernels/rows/dispatch.h"
 
@@ -143,10 +144,12 @@ dim3 BlocksFor(int count, int per_block) {
 
 template <bool kWrite>
 cudaError_t LaunchTransfer(cudaStream_t stream, const TransferArgs& args) {
-  return WithLayout(args.cache.layout, [&]<RowLayout kRows>() {
+  const auto launch = [&]<RowLayout kRows>() {
     return Launch(TransferRows<Rows<kRows>, kWrite>, BlocksFor(args.count, kBlockRows), stream,
                   args);
-  });
+  };
+  if (args.cache.layout.SameRows(kIndexKeyRows)) return launch.template operator()<kIndexKeyRows>();
+  return WithLayout(args.cache.layout, launch);
 }
 
 }  // namespace

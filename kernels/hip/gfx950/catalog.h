@@ -37,6 +37,9 @@
   X(mla_copy_pages, CopyPage, CopyPagesArgs, kCopyThreads, 0)              \
   X(mla_update_table, UpdateTable, UpdateTableArgs, kLanes, 0)             \
   X(mla_locate_rows, LocateRows, LocateRowsArgs, kCopyThreads, 0)          \
+  X(mla_index_16, ScoreIndexKeys<16>, portable::ScoreArgs, kLanes, 0)      \
+  X(mla_index_32, ScoreIndexKeys<32>, portable::ScoreArgs, kLanes, 0)      \
+  X(mla_index_64, ScoreIndexKeys<64>, portable::ScoreArgs, kLanes, 0)      \
   X(mla_stream_read, StreamRead, StreamArgs, kLanes, kStreamBytes)         \
   X(mla_probe, RunProbe, ProbeArgs, kLanes, kProbeLdsBytes)                \
   MLA_PORTABLE_KERNELS(MLA_GFX950_PORTABLE_KERNEL, X)
@@ -87,6 +90,12 @@ constexpr Kernel KernelFor(Shape shape) {
   int index = 0;
   while (kShapes[index] != shape) ++index;
   return static_cast<Kernel>(index);
+}
+
+constexpr Kernel IndexKernelFor(int heads) {
+  return heads <= 16   ? Kernel::mla_index_16
+         : heads <= 32 ? Kernel::mla_index_32
+                       : Kernel::mla_index_64;
 }
 
 struct KernelInfo {

@@ -8,6 +8,7 @@
 #include "kernels/base/status_macros.h"
 #include "kernels/hip/gfx950/code_object.h"
 #include "kernels/hip/gfx950/costs.h"
+#include "kernels/portable/launch.h"
 
 namespace mla::gfx950 {
 
@@ -22,6 +23,7 @@ absl::StatusOr<std::unique_ptr<Gfx950Device>> Gfx950Device::Create(hip::HipApi a
   std::unique_ptr<Gfx950Device> device(new Gfx950Device(std::move(api), backend));
   device->info_.kernels = kernels.empty() ? kTunedKernels : kernels;
   device->info_.capabilities.hides_rows = true;
+  device->info_.capabilities.chooses_rows = true;
   MLA_RETURN_IF_ERROR(device->Start("gfx950", "MI355X, MI350X", CodeObject()));
   for (const KernelInfo& kernel : kKernels) {
     MLA_RETURN_IF_ERROR(device->AddKernel(kernel.name, kernel.threads));
@@ -75,6 +77,14 @@ absl::Status Gfx950Device::Attend(Stream stream, const AttendArgs& args) {
                 int64_t{args.plan.merge_count} * reduce.plan.group_queries *
                     ReduceWaves(args.cache.layout, ReduceWays(args.plan.max_split_count)),
                 &reduce);
+}
+
+absl::Status Gfx950Device::ChooseRows(Stream stream, const ChooseRowsArgs& args) {
+  return portable::ChooseRows(
+      *this, stream, args, portable::kGpuScoreBlocks, [&](const portable::ScoreArgs& score) {
+        const Kernel kernel = plain() ? Kernel::mla_portable_ScoreKeys : IndexKernelFor(args.heads);
+        return Launch(stream, kernel, score.blocks(), &score);
+      });
 }
 
 absl::Status Gfx950Device::RunPortable(Stream stream, PortableKernel kernel, int32_t blocks,

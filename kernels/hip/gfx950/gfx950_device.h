@@ -30,6 +30,7 @@ class Gfx950Device final : public hip::HipDevice {
   absl::Status ReadRows(Stream stream, const TransferArgs& args) override;
   absl::Status LocateRows(Stream stream, const LocateRowsArgs& args) override;
   absl::Status Attend(Stream stream, const AttendArgs& args) override;
+  absl::Status ChooseRows(Stream stream, const ChooseRowsArgs& args) override;
   absl::Status RunPortable(Stream stream, PortableKernel kernel, int32_t blocks,
                            const void* args) override;
   absl::Status StreamRead(Stream stream, const void* from, size_t bytes) override;

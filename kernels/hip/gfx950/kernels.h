@@ -3,6 +3,7 @@
 
 #include "kernels/hip/gfx950/attend.h"
 #include "kernels/hip/gfx950/catalog.h"
+#include "kernels/hip/gfx950/index_keys.h"
 #include "kernels/hip/gfx950/plain.h"
 #include "kernels/hip/gfx950/portable.h"
 #include "kernels/hip/gfx950/probe.h"

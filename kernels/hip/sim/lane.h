@@ -16,6 +16,7 @@ enum class Op {
   kAny,
   kLdsLoad,            // Parameters: bytes.
   kLdsStore,           // Bytes.
+  kLdsAdd,             // Atomically, to a dword. Only compiled code has it.
   kLdsLoadTransposed,  // Bits of an element.
   kLoadToLds,          // Bytes.
   kWaitForLoads,       // Loads that may stay in flight.

@@ -45,9 +45,10 @@ inline absl::Status Lds::Touch(Access access, int index, int address, int bytes)
   for (int dword = address / 4; dword * 4 < address + bytes; ++dword) {
     History& history = history_[dword];
     if (history.awaited) return Refuse("race with a load that no wait has covered", address);
-    if (history.write_epoch == epoch_ && history.writer != index) {
-      return Refuse("race with another wave's write", address);
-    }
+    const bool written = history.write_epoch == epoch_;
+    const bool shared = written && history.writer != index;
+    const bool only_adds = access == Access::kAdd && (!written || history.only_added);
+    if (shared && !only_adds) return Refuse("race with another wave's write", address);
     const uint16_t readers = history.read_epoch == epoch_ ? history.readers : 0;
     if (access == Access::kRead) {
       history.read_epoch = epoch_;
@@ -56,12 +57,13 @@ inline absl::Status Lds::Touch(Access access, int index, int address, int bytes)
       continue;
     }
     // A wave's reads are ordered with its own stores, but with its loads only by a wait.
-    const bool ordered = access == Access::kWrite || history.read_turn != turns_[index];
+    const bool ordered = access != Access::kLoad || history.read_turn != turns_[index];
     if ((ordered ? readers & ~own : readers) != 0) {
       return Refuse("race with a read", address);
     }
     history.write_epoch = epoch_;
-    history.writer = index;
+    history.writer = shared ? kSeveralWaves : index;
+    history.only_added = only_adds;
     history.awaited = access == Access::kLoad;
   }
   return absl::OkStatus();
@@ -81,6 +83,18 @@ absl::Status Lds::Write(Wave wave, int index, int bytes) {
     if (!lane.active) continue;
     MLA_RETURN_IF_ERROR(Touch(Access::kWrite, index, lane.lds, bytes));
     std::memcpy(&bytes_[lane.lds], &lane.a, bytes);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Lds::Add(Wave wave, int index) {
+  for (const LaneState& lane : wave) {
+    if (!lane.active) continue;
+    uint32_t sum;
+    MLA_RETURN_IF_ERROR(Touch(Access::kAdd, index, lane.lds, sizeof(sum)));
+    std::memcpy(&sum, &bytes_[lane.lds], sizeof(sum));
+    sum += lane.a[0];
+    std::memcpy(&bytes_[lane.lds], &sum, sizeof(sum));
   }
   return absl::OkStatus();
 }

@@ -12,8 +12,9 @@
 namespace mla::gfx950::model {
 
 // An *epoch* is the time between two barriers. Two waves race if they touch one dword in one epoch
-// and either writes it, whatever order the model happens to run them in. A load into LDS owns its
-// dwords from its start until the wait that covers it, and only then do its bytes arrive.
+// and either writes it, unless both only add, whatever order the model happens to run them in. A
+// load into LDS owns its dwords from its start until the wait that covers it, and only then do its
+// bytes arrive.
 class Lds {
  public:
   // Every byte starts as 0xff, which is NaN in all the formats that have one.
@@ -23,19 +24,23 @@ class Lds {
   // The operands are in the lanes; a read leaves its result in `c`. `index` numbers the wave.
   absl::Status Read(Wave wave, int index, int bytes);
   absl::Status Write(Wave wave, int index, int bytes);
+  absl::Status Add(Wave wave, int index);
   absl::Status StartLoad(Wave wave, int index, int bytes);
   void FinishReads(int index) { ++turns_[index]; }
   void LandLoads(int index, int left_in_flight);
   bool HasLoadsInFlight(int index) const { return !loads_[index].empty(); }
 
  private:
+  static constexpr uint8_t kSeveralWaves = 0xff;
+
   struct History {
     uint32_t write_epoch = 0;
     uint32_t read_epoch = 0;
-    uint32_t read_turn = 0;  // Of its last reader.
-    uint16_t readers = 0;    // A bit for each wave that read it in read_epoch.
-    uint8_t writer = 0;
-    bool awaited = false;  // A load into it is in flight.
+    uint32_t read_turn = 0;   // Of its last reader.
+    uint16_t readers = 0;     // A bit for each wave that read it in read_epoch.
+    uint8_t writer = 0;       // Or kSeveralWaves.
+    bool only_added = false;  // In write_epoch.
+    bool awaited = false;     // A load into it is in flight.
   };
 
   struct Load {
@@ -44,7 +49,7 @@ class Lds {
     std::array<const uint8_t*, kLanes> sources;  // Null for an idle lane.
   };
 
-  enum class Access { kRead, kWrite, kLoad };
+  enum class Access { kRead, kWrite, kAdd, kLoad };
   absl::Status Touch(Access access, int index, int address, int bytes);
 
   std::vector<uint8_t> bytes_;

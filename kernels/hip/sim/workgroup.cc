@@ -95,6 +95,8 @@ absl::Status Workgroup::Dispatch(Wave wave, int index) {
       return lds_.Read(wave, index, parameter);
     case Op::kLdsStore:
       return lds_.Write(wave, index, parameter);
+    case Op::kLdsAdd:
+      return lds_.Add(wave, index);
     case Op::kLdsLoadTransposed:
       MLA_RETURN_IF_ERROR(lds_.Read(wave, index, 8));
       Transpose(wave, defects);

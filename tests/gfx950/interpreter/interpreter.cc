@@ -23,10 +23,10 @@ constexpr int kProductSlots = 13;  // From the longest matrix instruction until 
 // What a memory instruction moves for each lane, by the end of its name.
 int BytesOf(const std::string& opcode) {
   static const std::map<std::string, int> sizes = {
-      {"byte", 1},     {"ubyte", 1},    {"b8", 1},       {"u8", 1},       {"short", 2},
-      {"ushort", 2},   {"b16", 2},      {"u16", 2},      {"dword", 4},    {"b32", 4},
-      {"dwordx2", 8},  {"b64", 8},      {"dwordx3", 12}, {"dwordx4", 16}, {"b128", 16},
-      {"dwordx8", 32}, {"dwordx16", 64}};
+      {"byte", 1},    {"ubyte", 1},    {"b8", 1},       {"u8", 1},       {"short", 2},
+      {"ushort", 2},  {"b16", 2},      {"u16", 2},      {"dword", 4},    {"b32", 4},
+      {"dwordx2", 8}, {"b64", 8},      {"dwordx3", 12}, {"dwordx4", 16}, {"b128", 16},
+      {"u32", 4},     {"dwordx8", 32}, {"dwordx16", 64}};
   const auto found = sizes.find(opcode.substr(opcode.rfind('_') + 1));
   return found != sizes.end() ? found->second : 0;
 }
@@ -54,23 +54,15 @@ class Interpreter::Wave {
 
   static Decoded Decode(const Line& line) {
     static const std::pair<const char*, decltype(Decoded::execute)> by_prefix[] = {
-        {"s_nop", &Wave::Idle},
-        {"s_waitcnt", &Wave::Wait},
-        {"s_barrier", &Wave::Meet},
-        {"s_endpgm", &Wave::Meet},
-        {"s_branch", &Wave::Branch},
-        {"s_cbranch_", &Wave::Branch},
-        {"s_load_", &Wave::LoadScalars},
-        {"global_load_lds_", &Wave::LoadToLds},
-        {"global_load_", &Wave::Load},
-        {"global_store_", &Wave::Store},
-        {"ds_read_", &Wave::ReadLds},
-        {"ds_write_", &Wave::WriteLds},
-        {"ds_bpermute_", &Wave::Shuffle},
-        {"v_permlane", &Wave::Swap},
-        {"v_mfma_", &Wave::Multiply},
-        {"v_readlane_", &Wave::ReadLane},
-        {"v_readfirstlane_", &Wave::ReadLane}};
+        {"s_nop", &Wave::Idle},           {"s_waitcnt", &Wave::Wait},
+        {"s_barrier", &Wave::Meet},       {"s_endpgm", &Wave::Meet},
+        {"s_branch", &Wave::Branch},      {"s_cbranch_", &Wave::Branch},
+        {"s_load_", &Wave::LoadScalars},  {"global_load_lds_", &Wave::LoadToLds},
+        {"global_load_", &Wave::Load},    {"global_store_", &Wave::Store},
+        {"ds_read_", &Wave::ReadLds},     {"ds_write_", &Wave::WriteLds},
+        {"ds_add_u32", &Wave::WriteLds},  {"ds_bpermute_", &Wave::Shuffle},
+        {"v_permlane", &Wave::Swap},      {"v_mfma_", &Wave::Multiply},
+        {"v_readlane_", &Wave::ReadLane}, {"v_readfirstlane_", &Wave::ReadLane}};
     const std::string& opcode = line.opcode;
     const bool scalar = opcode.starts_with("s_");
     if (!scalar && !opcode.starts_with("v_") && BytesOf(opcode) == 0) return {};
@@ -362,7 +354,7 @@ class Interpreter::Wave {
       Gather(line.operands[1], l, lanes_[l].a.items);
     }
     lds_.Start({});
-    return Issue(Op::kLdsStore, {BytesOf(line.opcode)});
+    return Issue(line.opcode == "ds_add_u32" ? Op::kLdsAdd : Op::kLdsStore, {BytesOf(line.opcode)});
   }
 
   absl::Status Shuffle(const Line& line) {
