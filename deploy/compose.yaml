@@ -18,6 +18,8 @@ x-environment: &environment
   MLA_LAYERS: ${MLA_LAYERS:-61}
   MLA_KV_FORMAT: ${MLA_KV_FORMAT:-fp8}
   MLA_CACHE_BYTES: ${MLA_CACHE_BYTES:-auto}
+  MLA_PREFIX_CACHE: ${MLA_PREFIX_CACHE:-false}
+  MLA_HOST_CACHE_BYTES: ${MLA_HOST_CACHE_BYTES:-0}
 
 x-server: &server
   <<: *confined

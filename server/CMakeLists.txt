@@ -14,11 +14,12 @@ mla_one_unit(mla_executor)
 
 # Free of gRPC, protobuf and Prometheus, so that it can run under ThreadSanitizer.
 mla_library(mla_engine
-  SOURCES base/extent_allocator.cc cache/cache.cc cache/cache_layout.cc cache/cache_rows.cc
-          cache/cache_sequences.cc cache/cost_model.cc cache/directory.cc
-          cache/page_pool.cc cache/page_table.cc cache/sequence.cc
-          cache/step_builder.cc engine/backlog.cc engine/batcher.cc engine/call_order.cc
-          engine/engine.cc engine/engine_thread.cc engine/pace.cc
+  SOURCES base/extent_allocator.cc cache/cache.cc cache/cache_keys.cc cache/cache_layout.cc
+          cache/cache_rows.cc cache/cache_sequences.cc cache/cache_tiers.cc cache/cost_model.cc
+          cache/directory.cc cache/page_keys.cc cache/page_pool.cc cache/page_pool_keys.cc
+          cache/page_table.cc cache/pages.cc cache/sequence.cc cache/step_builder.cc
+          engine/backlog.cc engine/batcher.cc engine/call_order.cc engine/engine.cc
+          engine/engine_thread.cc engine/pace.cc
   DEPS mla_executor absl::btree absl::flat_hash_map absl::flat_hash_set absl::inlined_vector
        absl::status absl::statusor absl::str_format absl::strings Threads::Threads)
 mla_one_unit(mla_engine)
@@ -43,8 +44,8 @@ set(plain metrics/endpoint.cc metrics/metrics.cc net/access.cc net/address.cc ne
           start_backend.cc)
 set(with_protobuf memory/buffer_pool.cc memory/call_memory.cc memory/mapping.cc memory/regions.cc
                   net/region_socket.cc serve.cc service/call_tensors.cc service/convert.cc
-                  service/convert_decode.cc service/convert_rows.cc service/convert_sequences.cc
-                  service/input_tensors.cc supervisor.cc)
+                  service/convert_decode.cc service/convert_keys.cc service/convert_rows.cc
+                  service/convert_sequences.cc service/input_tensors.cc supervisor.cc)
 set(with_grpc grpc/acceptor.cc grpc/entrance.cc grpc/health.cc grpc/inflate.cc grpc/libraries.cc
               grpc/probe_server.cc grpc/refusal.cc grpc/rich_status.cc grpc/rpc_server.cc
               grpc/stream_call.cc grpc/wire.cc)

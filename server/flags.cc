@@ -107,6 +107,14 @@ absl::StatusOr<Clock::duration> Duration(const std::string& text) {
       "expected 0, or a time from 1ms to 8760h, such as 500ms, 90s or 10m");
 }
 
+absl::StatusOr<int64_t> SizeOrNone(const std::string& text) { return text == "0" ? 0 : Size(text); }
+
+absl::StatusOr<Clock::duration> PositiveDuration(const std::string& text) {
+  absl::StatusOr<Clock::duration> time = Duration(text);
+  if (time.ok() && *time > Clock::duration::zero()) return time;
+  return absl::InvalidArgumentError("expected a time from 1ms to 8760h, such as 500ms, 90s or 10m");
+}
+
 absl::StatusOr<std::string> Path(const std::string& text) {
   if (!text.empty()) return text;
   return absl::InvalidArgumentError("expected the path of a file");
@@ -193,6 +201,13 @@ void AddFlags(CLI::App& app, Flags& flags) {
           "host's for cpu [1GiB]");
   AddFlag(app, "--page-tokens", "N", flags.page_tokens, PageTokens,
           "Tokens in a page: a power of two from 1 to 256 [64]");
+  AddFlag(app, "--prefix-cache", "", flags.prefix_cache, Boolean,
+          "Keep published pages after their sequences, until their room is needed");
+  AddFlag(app, "--host-cache-bytes", "SIZE", flags.host_cache_bytes, SizeOrNone,
+          "Pinned host memory to which idle sequences and published pages move when the pool is "
+          "short [0]");
+  AddFlag(app, "--park-after", "TIME", flags.park_after, PositiveDuration,
+          "How long a sequence must go unused before it may move there [1s]");
   AddFlag(app, "--queue-bytes", "SIZE", flags.queue_bytes, Size,
           "Bound on the requests and replies of waiting and running calls [1GiB]");
   AddFlag(app, "--receive-bytes", "SIZE", flags.receive_bytes, ReceiveSize,

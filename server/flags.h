@@ -25,6 +25,9 @@ struct Flags {
   int32_t layers = 1;
   int32_t page_tokens = 64;
   std::optional<int64_t> cache_bytes = int64_t{1} << 30;  // Unset: a share of the free memory.
+  bool prefix_cache = false;
+  int64_t host_cache_bytes = 0;
+  Clock::duration park_after = std::chrono::seconds(1);
   int64_t queue_bytes = int64_t{1} << 30;
   int64_t receive_bytes = int64_t{1} << 30;
   Clock::duration idle_lease{};

@@ -181,8 +181,7 @@ EngineObserver Observe(Metrics& metrics) {
 CallMemory FitCallsToMemory(const Flags& flags, const DeviceInfo& device,
                             const BackendOptions& layout, RpcServer& rpc) {
   // On a GPU the cache is not in host memory, and the buffers are pinned, so already resident.
-  const int64_t cache_bytes =
-      int64_t{layout.pages} * layout.page_tokens * layout.layers * layout.rows().row_bytes();
+  const int64_t cache_bytes = (int64_t{layout.pages} + layout.host_pages) * layout.page_bytes();
   return CallMemory(
       {.wanted = {flags.queue_bytes, flags.receive_bytes, kMaxMessageBytes},
        .parsers = rpc.parsers(),
@@ -207,7 +206,11 @@ absl::Status Serve(const Flags& flags, const DeviceWrapper& wrap) {
   MLA_ASSIGN_OR_RETURN(std::unique_ptr<Mapping> pool_memory,
                        Mapping::Create(backend, /*file=*/-1, BufferPool::kBytes));
   BufferPool buffers(std::move(pool_memory));
-  Engine engine(backend, layout, Observe(metrics), {flags.idle_lease, flags.max_queue_wait});
+  Engine engine(backend, layout, Observe(metrics),
+                {.idle_lease = flags.idle_lease,
+                 .max_queue_wait = flags.max_queue_wait,
+                 .park_after = layout.host_pages > 0 ? flags.park_after : Clock::duration::zero(),
+                 .prefix_cache = flags.prefix_cache});
   MLA_ASSIGN_OR_RETURN(auto scrapes, OpenAddress("--metrics-listen", flags.metrics_listen));
   const absl::StatusOr<std::unique_ptr<MetricsEndpoint>> endpoint =
       MetricsEndpoint::Start(*std::move(scrapes), [&] { return metrics.Render(engine, queue); });
@@ -215,6 +218,7 @@ absl::Status Serve(const Flags& flags, const DeviceWrapper& wrap) {
 
   v1::GetInfoResponse info = DescribeServer(device, layout);
   info.add_features(v1::FEATURE_KEEPALIVE);
+  if (flags.prefix_cache) info.add_features(v1::FEATURE_PREFIX_CACHE);
   info.set_idle_lease_seconds(Seconds(flags.idle_lease));
   info.mutable_limits()->set_max_streams(flags.max_streams);
   info.mutable_limits()->set_max_connections(MaxConnections(flags));
@@ -245,6 +249,7 @@ absl::Status Serve(const Flags& flags, const DeviceWrapper& wrap) {
        {"layers", layout.layers},
        {"page_tokens", layout.page_tokens},
        {"pages", layout.pages},
+       {"host_pages", layout.host_pages},
        {"tokens", int64_t{layout.pages} * layout.page_tokens},
        {"room_bytes", memory.room_bytes()},
        {"queue_bytes", memory.bounds().queue_bytes},

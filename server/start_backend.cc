@@ -49,23 +49,31 @@ absl::Status TestDevice(Device& device, const Flags& flags) {
   return absl::OkStatus();
 }
 
+// All but the sizes.
+BackendOptions PagesOf(const Flags& flags) {
+  return {.format = flags.kv_format,
+          .layers = flags.layers,
+          .page_tokens = flags.page_tokens,
+          .plan_mode = flags.batch_invariant ? PlanMode::kBatchInvariant : PlanMode::kFastest,
+          .shape = flags.row_shape};
+}
+
 // The rest of a GPU is for the page table, staging and the driver. The rest of the host is for
 // calls.
 absl::StatusOr<int64_t> AutomaticCacheBytes(const Device& device, const Flags& flags) {
   MLA_ASSIGN_OR_RETURN(const size_t free, device.FreeBytes());
   const int64_t mappable = std::max<int64_t>(MemoryUsage::Now().MappableBytes() - kBufferBytes, 0);
   const int64_t share = device.info().capabilities.host_memory
-                            ? std::min<int64_t>(free, mappable) / 2
+                            ? (std::min<int64_t>(free, mappable) - flags.host_cache_bytes) / 2
                             : free / 10 * 9;
-  return std::min(share,
-                  MaxCacheBytes(flags.kv_format, flags.layers, flags.page_tokens, flags.row_shape));
+  return std::clamp<int64_t>(share, 0, MaxCacheBytes(PagesOf(flags)));
 }
 
 }  // namespace
 
 absl::StatusOr<StartedBackend> StartBackend(const Flags& flags, const DeviceWrapper& wrap) {
   const auto lay_out = [&](int64_t bytes) {
-    return LayOutCache(flags.kv_format, flags.layers, flags.page_tokens, bytes, flags.row_shape);
+    return LayOutCache(PagesOf(flags), bytes, flags.host_cache_bytes);
   };
   if (flags.cache_bytes) MLA_RETURN_IF_ERROR(lay_out(*flags.cache_bytes).status());  // Quickly.
   DeviceOptions options = flags.device;
@@ -83,12 +91,14 @@ absl::StatusOr<StartedBackend> StartBackend(const Flags& flags, const DeviceWrap
   MLA_ASSIGN_OR_RETURN(const int64_t bytes, flags.cache_bytes
                                                 ? *flags.cache_bytes
                                                 : AutomaticCacheBytes(*device, flags));
-  MLA_ASSIGN_OR_RETURN(BackendOptions layout, lay_out(bytes));
-  if (flags.batch_invariant) layout.plan_mode = PlanMode::kBatchInvariant;
+  MLA_ASSIGN_OR_RETURN(const BackendOptions layout, lay_out(bytes));
   absl::StatusOr<std::unique_ptr<Backend>> backend = CreateBackend(std::move(device), layout);
   if (absl::IsResourceExhausted(backend.status())) {
+    const std::string host = layout.host_pages > 0
+                                 ? absl::StrCat(" and --host-cache-bytes ", flags.host_cache_bytes)
+                                 : "";
     return absl::ResourceExhaustedError(
-        absl::StrCat("--cache-bytes is ", bytes, ": ", backend.status().message()));
+        absl::StrCat("--cache-bytes is ", bytes, host, ": ", backend.status().message()));
   }
   MLA_RETURN_IF_ERROR(backend.status());
   return StartedBackend{*std::move(backend), layout};

@@ -7,8 +7,11 @@
 
 namespace mla {
 
-Cache::Cache(const BackendOptions& layout, CostModel& costs)
-    : layout_(layout), costs_(costs), pool_(layout), builder_(layout.rows(), costs) {}
+Cache::Cache(const BackendOptions& layout, CostModel& costs, bool keep_published)
+    : layout_(layout),
+      costs_(costs),
+      pool_(layout, keep_published),
+      builder_(layout.rows(), costs) {}
 
 void Cache::BeginStep() {
   builder_.Begin();
@@ -18,10 +21,12 @@ void Cache::BeginStep() {
 void Cache::EndStep() {
   for (const SequenceId id : to_trim_) pool_.Trim(*directory_.Peek(id));
   to_trim_.clear();
+  pool_.table().pages().EndStep();
 }
 
 bool Cache::CanJoin(const Operation& operation) const {
-  if (!step_has_operations_) return true;  // Spares a lone call the look-ups.
+  if (!step_has_operations_) return true;             // Spares a lone call the look-ups.
+  if (pool_.pages().withholds_pages()) return false;  // It might be refused for want of those.
   if (const auto* op = std::get_if<DecodeOp>(&operation)) {
     return builder_.SuitsKernel(*op) &&
            std::ranges::all_of(op->items, [&](const DecodeOp::Item& item) {
@@ -52,13 +57,12 @@ bool Cache::CanJoin(const Operation& operation) const {
 
 bool Cache::CanChange(SequenceId id, int64_t length) const {
   const Sequence* const sequence = directory_.Peek(id);
-  const int32_t kept_pages = pool_.PagesFor(std::min<int64_t>(length, kMaxSequenceTokens));
-  return sequence == nullptr || builder_.CanChange(*sequence, kept_pages);
+  return sequence == nullptr ||
+         (!builder_.Uses(*sequence) && !pool_.HoldsPageInTransit(*sequence, length));
 }
 
 absl::Status Cache::Apply(const Operation& operation, Progress& progress, int64_t room) {
   MLA_RETURN_IF_ERROR(std::visit([this](const auto& op) { return Run(op); }, operation));
-  builder_.NoteCopies();
   Continue(operation, progress, room);
   return absl::OkStatus();
 }
@@ -105,7 +109,9 @@ CacheStats Cache::stats() const {
           .shared_pages = table.shared_pages(),
           .free_table_entries = table.free_entries(),
           .sequences = directory_.size(),
-          .draining = directory_.draining()};
+          .draining = directory_.draining(),
+          .tiers = pool_.pages().stats(),
+          .totals = totals_};
 }
 
 }  // namespace mla

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "server/cache/cost_model.h"
 #include "server/cache/directory.h"
 #include "server/cache/operation.h"
@@ -16,13 +16,24 @@
 
 namespace mla {
 
+// Counts since the start.
+struct CacheTotals {
+  int64_t prefix_pages_asked = 0;
+  int64_t prefix_pages_found = 0;
+  int64_t refused_wakes = 0;
+
+  bool operator==(const CacheTotals&) const = default;
+};
+
 struct CacheStats {
   int32_t total_pages = 0;
-  int32_t free_pages = 0;
+  int32_t free_pages = 0;    // With those that would give way.
   int32_t shared_pages = 0;  // Held by more than one sequence.
   int32_t free_table_entries = 0;
   int32_t sequences = 0;
   bool draining = false;
+  TierStats tiers;
+  CacheTotals totals;
 
   bool operator==(const CacheStats&) const = default;
 };
@@ -30,7 +41,7 @@ struct CacheStats {
 // Engine thread only.
 class Cache {
  public:
-  Cache(const BackendOptions& layout, CostModel& costs);
+  Cache(const BackendOptions& layout, CostModel& costs, bool keep_published = false);
 
   // Begins an empty step. The last one must have been submitted.
   void BeginStep();
@@ -40,6 +51,9 @@ class Cache {
 
   // Whether `operation` can join the step. Any can join a step that was just begun.
   bool CanJoin(const Operation& operation) const;
+  // For one that can join: whether its sequences are on the device, as Apply needs. If not, this
+  // has added to the step what it can towards that; ask again in the next. An error refuses it.
+  absl::StatusOr<bool> Wake(const Operation& operation);
   // Adds an operation that can join, or refuses it and changes nothing.
   // Only `room` of it joins the step: rows of a transfer, or work of a decode. The rest is
   // left to Continue, and until it is done no other operation may name its sequences.
@@ -58,6 +72,8 @@ class Cache {
   Directory& directory() { return directory_; }
   // Releases the sequences that have been idle for `lease`. The step must be empty.
   std::vector<std::string> ReleaseIdle(Clock::duration lease);
+  // Lets the pages of those that no call has used for `idle` move to the host. Likewise.
+  void ParkIdle(Clock::duration idle);
 
   CacheStats stats() const;
 
@@ -72,6 +88,14 @@ class Cache {
   absl::Status Run(const ReserveOp& op);
   absl::Status Run(const ListOp& op);
   absl::Status Run(const DrainOp& op);
+  // In cache_keys.cc.
+  absl::Status Run(const PublishOp& op);
+  absl::Status Run(const FindOp& op);
+  absl::Status Run(const KeyPagesOp& op);
+  void StartFrom(std::span<const PageKey> keys, Sequence& sequence);
+  // In cache_tiers.cc.
+  absl::Status Run(const Batched<FetchOp>& op);
+  std::vector<Sequence*> Sleepers(const Operation& operation);
   // In cache_rows.cc.
   absl::Status Run(const WriteOp& op);
   absl::Status Run(const ReadOp& op);
@@ -90,6 +114,7 @@ class Cache {
   Directory directory_;
   PagePool pool_;
   StepBuilder builder_;
+  CacheTotals totals_;
   bool step_has_operations_ = false;
   std::vector<Sequence*> opened_;  // By item, for the operation that is being applied.
   // Rows move out of these sequences' last pages in this step, so those are given up after it.

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/base/status_macros.h"
 
 namespace mla {
 namespace {
@@ -16,36 +17,47 @@ constexpr uint64_t kMinTableEntries = 1 << 23;
 constexpr uint64_t kMaxTableEntries = 1 << 27;
 
 constexpr int64_t kMaxRows = std::numeric_limits<int32_t>::max();
+constexpr int64_t kMaxHostPages = kMaxTableEntries / 8;
+
+// One berth is always kept free, for pages that change places.
+absl::Status CheckHostTier(const BackendOptions& layout, int64_t host_bytes) {
+  if (layout.page_tokens < kMinHostPageTokens) {
+    return absl::InvalidArgumentError(absl::StrCat("--page-tokens is ", layout.page_tokens,
+                                                   ", but --host-cache-bytes needs at least ",
+                                                   kMinHostPageTokens));
+  }
+  const int64_t pages = host_bytes / layout.page_bytes();
+  if (pages >= 2 && pages <= kMaxHostPages) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat("--host-cache-bytes is ", host_bytes,
+                                                 ", expected 2 to ", kMaxHostPages, " pages of ",
+                                                 layout.page_bytes(), " bytes"));
+}
 
 }  // namespace
 
-int64_t MaxCacheBytes(KvFormat format, int32_t layers, int32_t page_tokens, RowShape shape) {
-  const int64_t page_rows = int64_t{layers} * page_tokens;
-  return kMaxRows / page_rows * page_rows * PackedLayout(format, shape).row_bytes();
+int64_t MaxCacheBytes(const BackendOptions& pages) {
+  return kMaxRows / (int64_t{pages.layers} * pages.page_tokens) * pages.page_bytes();
 }
 
-absl::StatusOr<BackendOptions> LayOutCache(KvFormat format, int32_t layers, int32_t page_tokens,
-                                           int64_t cache_bytes, RowShape shape) {
-  const int64_t page_rows = int64_t{layers} * page_tokens;
-  const int64_t page_bytes = page_rows * PackedLayout(format, shape).row_bytes();
+absl::StatusOr<BackendOptions> LayOutCache(BackendOptions layout, int64_t cache_bytes,
+                                           int64_t host_bytes) {
+  const int64_t page_bytes = layout.page_bytes();
   const int64_t pages = cache_bytes / page_bytes;
   if (pages < 1) {
     return absl::InvalidArgumentError(absl::StrCat(
         "--cache-bytes is ", cache_bytes, ", less than one page of ", page_bytes, " bytes"));
   }
-  if (pages > kMaxRows / page_rows) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("--cache-bytes is ", cache_bytes, ", above the ",
-                     MaxCacheBytes(format, layers, page_tokens, shape), " that 2^31 rows take"));
+  if (pages * page_bytes > MaxCacheBytes(layout)) {
+    return absl::InvalidArgumentError(absl::StrCat("--cache-bytes is ", cache_bytes, ", above the ",
+                                                   MaxCacheBytes(layout), " that 2^31 rows take"));
   }
-  const uint64_t entries =
-      std::clamp(std::bit_ceil(pages * kEntriesPerPage), kMinTableEntries, kMaxTableEntries);
-  return BackendOptions{.format = format,
-                        .layers = layers,
-                        .page_tokens = page_tokens,
-                        .pages = static_cast<int32_t>(pages),
-                        .table_entries = static_cast<int32_t>(entries),
-                        .shape = shape};
+  if (host_bytes > 0) MLA_RETURN_IF_ERROR(CheckHostTier(layout, host_bytes));
+  layout.pages = static_cast<int32_t>(pages);
+  layout.host_pages = static_cast<int32_t>(host_bytes / page_bytes);
+  const uint64_t entries = std::bit_ceil((pages + layout.host_pages) * kEntriesPerPage);
+  layout.table_entries =
+      static_cast<int32_t>(std::clamp(entries, kMinTableEntries, kMaxTableEntries));
+  return layout;
 }
 
 }  // namespace mla

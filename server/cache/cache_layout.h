@@ -15,6 +15,7 @@ inline constexpr int32_t kMaxTreeTokens = 64;
 inline constexpr int32_t kMaxSequenceTokens = 1 << 20;
 inline constexpr int32_t kMaxSequences = 1 << 16;
 inline constexpr int32_t kMaxListedSequences = 1000;  // In one reply.
+inline constexpr int32_t kMaxPageKeys = 1 << 15;      // In one message.
 inline constexpr int32_t kMaxSequenceIdBytes = 256;
 inline constexpr int64_t kMaxMessageBytes = int64_t{256} << 20;
 // What a reply's tensors may take: the rest is for its tags and lengths.
@@ -25,11 +26,19 @@ constexpr int64_t MaxReadRows(const RowLayout& rows) {
   return kMaxReplyTensorBytes / rows.row_bytes();
 }
 
-// The most that a cache can hold: 2^31 rows, rounded down to whole pages.
-int64_t MaxCacheBytes(KvFormat format, int32_t layers, int32_t page_tokens, RowShape shape);
+// The most that a cache of such pages can hold: 2^31 rows, rounded down to whole pages.
+int64_t MaxCacheBytes(const BackendOptions& pages);
 
-// As many pages as fit in `cache_bytes`, and a page table to suit.
-absl::StatusOr<BackendOptions> LayOutCache(KvFormat format, int32_t layers, int32_t page_tokens,
-                                           int64_t cache_bytes, RowShape shape = kDefaultShape);
+// Completes `layout`, which describes a page, with as many as fit in each tier and a page table to
+// suit. Errors name the server's flags.
+absl::StatusOr<BackendOptions> LayOutCache(BackendOptions layout, int64_t cache_bytes,
+                                           int64_t host_bytes = 0);
+inline absl::StatusOr<BackendOptions> LayOutCache(KvFormat format, int32_t layers,
+                                                  int32_t page_tokens, int64_t cache_bytes,
+                                                  RowShape shape = kDefaultShape) {
+  return LayOutCache(
+      {.format = format, .layers = layers, .page_tokens = page_tokens, .shape = shape},
+      cache_bytes);
+}
 
 }  // namespace mla

@@ -12,7 +12,12 @@ absl::Status Cache::Run(const Batched<CreateOp>& op) {
     MLA_RETURN_IF_ERROR(directory_.CheckNew(op.items[i].id, op.PrefixOf(i)));
   }
   for (const CreateOp& item : op.items) {
-    directory_.Add(item.id, Sequence(layout_.layers, item.owner));
+    Sequence sequence(layout_.layers, item.owner);
+    if (!item.keys.empty()) {
+      StartFrom(item.keys, sequence);
+      item.on_state(sequence.State());
+    }
+    directory_.Add(item.id, std::move(sequence));
   }
   return absl::OkStatus();
 }
@@ -116,7 +121,7 @@ absl::Status Cache::Run(const ReserveOp& op) {
 }
 
 absl::Status Cache::Run(const ListOp& op) {
-  directory_.List(op);
+  directory_.List(op, [&](const Sequence& sequence) { return pool_.OwnPages(sequence); });
   return absl::OkStatus();
 }
 

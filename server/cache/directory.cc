@@ -54,7 +54,7 @@ absl::Status Directory::CheckNew(SequenceId id, FieldPrefix prefix) const {
 }
 
 void Directory::Add(SequenceId id, Sequence sequence) {
-  sequence.last_named = clock_;
+  sequence.last_named = sequence.last_used = clock_;
   ForgetOrder();
   sequences_.try_emplace(id, Entry{std::move(sequence)});
   ordered_ids_.emplace(id);
@@ -66,7 +66,8 @@ void Directory::Remove(SequenceId id) {
   sequences_.erase(id);
 }
 
-void Directory::List(const ListOp& op) const {
+void Directory::List(const ListOp& op,
+                     absl::FunctionRef<int32_t(const Sequence&)> own_pages) const {
   auto id = op.after < op.prefix ? ordered_ids_.lower_bound(op.prefix)
                                  : ordered_ids_.upper_bound(op.after);
   const auto listed = [&] { return id != ordered_ids_.end() && absl::StartsWith(*id, op.prefix); };
@@ -74,7 +75,7 @@ void Directory::List(const ListOp& op) const {
     const Sequence& sequence = sequences_.at(*id).sequence;
     const SequenceSummary summary = {*id++, sequence.LongestLayer(),
                                      static_cast<int32_t>(sequence.list.pages.size()),
-                                     clock_ - sequence.last_named};
+                                     clock_ - sequence.last_named, own_pages(sequence)};
     op.on_sequence(summary, --left == 0 && listed());
   }
 }
@@ -85,6 +86,25 @@ void Directory::Renew(SequenceId id) {
 
 void Directory::Renew(const Operation& operation) {
   ForEachSequence(operation, [&](SequenceId id) { Renew(id); });
+}
+
+void Directory::Use(SequenceId id) {
+  if (Sequence* const sequence = Peek(id)) sequence->last_named = sequence->last_used = clock_;
+}
+
+void Directory::Use(const Operation& operation) {
+  ForEachSequence(operation, [&](SequenceId id) { Use(id); });
+}
+
+void Directory::ForEachUnused(Clock::duration time, absl::FunctionRef<void(Sequence&)> visit) {
+  std::vector<Sequence*> unused;
+  for (auto& [id, entry] : sequences_) {
+    Sequence& sequence = entry.sequence;
+    const bool parked = sequence.list.state == PageList::State::kParked;
+    if (!parked && clock_ - sequence.last_used >= time) unused.push_back(&sequence);
+  }
+  std::ranges::sort(unused, {}, &Sequence::last_used);
+  for (Sequence* const sequence : unused) visit(*sequence);
 }
 
 std::vector<std::string> Directory::IdleFor(Clock::duration lease) const {

@@ -8,6 +8,7 @@
 
 #include "absl/container/btree_set.h"
 #include "absl/container/flat_hash_map.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "server/cache/operation.h"
 #include "server/cache/sequence.h"
@@ -25,7 +26,7 @@ class Directory {
   absl::StatusOr<Sequence*> Open(SequenceId id, Owner caller, const NamingFields& fields = {}) {
     Sequence* const sequence = Peek(id);
     if (sequence != nullptr) {
-      sequence->last_named = clock_;
+      sequence->last_named = sequence->last_used = clock_;
       if (caller == Owner::kNone || caller == sequence->owner) return sequence;
     }
     return Refusal(id, caller, fields);
@@ -35,7 +36,7 @@ class Directory {
   absl::Status CheckNew(SequenceId id, FieldPrefix prefix) const;
   void Add(SequenceId id, Sequence sequence);  // Once CheckNew has passed.
   void Remove(SequenceId id);                  // It must hold no pages.
-  void List(const ListOp& op) const;
+  void List(const ListOp& op, absl::FunctionRef<int32_t(const Sequence&)> own_pages) const;
 
   int32_t size() const { return static_cast<int32_t>(sequences_.size()); }
   bool draining() const { return draining_; }
@@ -45,9 +46,14 @@ class Directory {
   void PassTime(Clock::duration time) { clock_ += time; }
   void Renew(SequenceId id);
   void Renew(const Operation& operation);
+  // For a sequence that a waiting or running call names: renews it, and counts it as used.
+  void Use(SequenceId id);
+  void Use(const Operation& operation);
   // Renews every lease, but leaves the idle times that List reports.
   void RenewAll() { all_renewed_ = clock_; }
   std::vector<std::string> IdleFor(Clock::duration lease) const;
+  // Those that are not parked and that no call has used for `time`, the longest unused first.
+  void ForEachUnused(Clock::duration time, absl::FunctionRef<void(Sequence&)> visit);
 
  private:
   struct Entry;

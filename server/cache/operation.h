@@ -18,6 +18,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "server/base/clock.h"
+#include "server/cache/page_keys.h"
 #include "server/executor/step.h"
 
 namespace mla {
@@ -63,6 +64,8 @@ struct Batched {
 struct CreateOp {
   SequenceId id;
   Owner owner = Owner::kNone;
+  std::span<const PageKey> keys;                       // Of the pages to start with.
+  std::function<void(const SequenceState&)> on_state;  // Required with those.
 };
 
 struct GetOp {
@@ -110,11 +113,37 @@ struct ReserveOp {
   Owner owner = Owner::kNone;
 };
 
+// It has no effect but to wake the sequence.
+struct FetchOp {
+  SequenceId id;
+  Owner owner = Owner::kNone;
+};
+
+struct PublishOp {
+  SequenceId id;
+  std::span<const PageKey> keys;
+  Owner owner = Owner::kNone;
+  std::function<void(int32_t)> on_pages;
+  uint64_t revision = 0;
+};
+
+struct FindOp {
+  std::span<const PageKey> keys;
+  std::function<void(int32_t pages, int32_t free_pages)> on_found;
+};
+
+struct KeyPagesOp {
+  SequenceId id;
+  Owner owner = Owner::kNone;
+  std::function<void(std::span<const PageKey>, const SequenceState&)> on_keys;
+};
+
 struct SequenceSummary {
   SequenceId id;
   int32_t length;
   int32_t pages;
   Clock::duration idle;
+  int32_t own_pages;
 };
 
 struct ListOp {
@@ -257,7 +286,14 @@ struct DecodeOp {
 
 using Operation =
     std::variant<Batched<CreateOp>, GetOp, AttachOp, Batched<ForkOp>, Batched<TruncateOp>,
-                 Batched<ReleaseOp>, ReserveOp, ListOp, DrainOp, WriteOp, ReadOp, KeepOp, DecodeOp>;
+                 Batched<ReleaseOp>, ReserveOp, ListOp, DrainOp, WriteOp, ReadOp, KeepOp, DecodeOp,
+                 Batched<FetchOp>, PublishOp, FindOp, KeyPagesOp>;
+
+// Whether its items' sequences must be on the device.
+template <typename Op>
+inline constexpr bool kNeedsRows =
+    std::is_same_v<Op, DecodeOp> || std::is_same_v<Op, Batched<FetchOp>> ||
+    requires(Op op) { op.layers; };
 
 // How much of an operation has joined steps. Transfers and decodes may take several.
 struct Progress {

@@ -6,11 +6,25 @@
 #include "kernels/base/status_macros.h"
 
 namespace mla {
+namespace {
 
-PagePool::PagePool(const BackendOptions& layout)
+// What one step may bring back from the host, while other calls wait: a sixth of a millisecond of
+// PCIe 5. A guess.
+constexpr int64_t kStepPageBytes = int64_t{8} << 20;
+
+TierOptions TiersOf(const BackendOptions& layout, bool keep_published) {
+  const int64_t step_pages =
+      std::min<int64_t>(kStepPageBytes / layout.page_bytes(), layout.host_pages / 8);
+  return {keep_published, layout.host_pages,
+          layout.host_pages == 0 ? 0 : static_cast<int32_t>(std::max<int64_t>(step_pages, 1))};
+}
+
+}  // namespace
+
+PagePool::PagePool(const BackendOptions& layout, bool keep_published)
     : page_tokens_(layout.page_tokens),
       page_shift_(std::countr_zero(static_cast<uint32_t>(layout.page_tokens))),
-      table_(layout.pages, layout.table_entries) {}
+      table_(layout.pages, layout.table_entries, TiersOf(layout, keep_published)) {}
 
 int32_t PagePool::PagesHeld(const Sequence& sequence, int64_t tokens) const {
   return PagesFor(std::max<int64_t>(tokens, sequence.reserved_tokens));
@@ -35,6 +49,20 @@ absl::Status PagePool::Reserve(Sequence& sequence, int64_t tokens, Step& step) {
   MLA_RETURN_IF_ERROR(table_.Edit({&edit, 1}, step));
   sequence.reserved_tokens = static_cast<int32_t>(tokens);
   return absl::OkStatus();
+}
+
+int32_t PagePool::OwnPages(const Sequence& sequence) const {
+  return static_cast<int32_t>(std::ranges::count_if(
+      sequence.list.pages, [&](int32_t page) { return !table_.IsShared(page); }));
+}
+
+bool PagePool::HoldsPageInTransit(const Sequence& sequence, int64_t tokens) const {
+  const std::vector<int32_t>& held = sequence.list.pages;
+  const int32_t kept = PagesFor(std::min<int64_t>(tokens, kMaxSequenceTokens));
+  return pages().any_in_transit() && kept < std::ssize(held) &&
+         std::any_of(
+             held.begin() + kept, held.end(),
+             [&](int32_t page) { return pages().InTransit(page); });
 }
 
 void PagePool::Trim(Sequence& sequence) {

@@ -11,15 +11,23 @@
 
 namespace mla {
 
+// What some page keys lead to.
+struct FoundPages {
+  std::vector<int32_t> pages;
+  std::vector<int32_t> lengths;  // By layer.
+};
+
 // A page holds the same tokens of every layer, so a sequence holds enough for its longest layer, or
 // for what it has reserved if that is more. What the device must do for a change is added to
 // `step`. A call that returns an error has changed nothing. Engine thread only.
 class PagePool {
  public:
-  explicit PagePool(const BackendOptions& layout);
+  PagePool(const BackendOptions& layout, bool keep_published);
 
   int32_t PagesFor(int64_t tokens) const { return PageOf(tokens + page_tokens_ - 1); }
+  PageTable& table() { return table_; }
   const PageTable& table() const { return table_; }
+  const Pages& pages() const { return table_.pages(); }
 
   // Gives `child`, whose lengths are set, the pages of `parent` that hold them.
   absl::Status Share(const Sequence& parent, Sequence& child, Step& step);
@@ -27,6 +35,16 @@ class PagePool {
   // Gives up what its lengths and its reservation no longer need.
   void Trim(Sequence& sequence);
   void Release(Sequence& sequence) { table_.Shrink(sequence.list, 0); }
+
+  // How many pages releasing it would free.
+  int32_t OwnPages(const Sequence& sequence) const;
+  // Whether it holds one that is Pages::InTransit, beyond its first `tokens`.
+  bool HoldsPageInTransit(const Sequence& sequence, int64_t tokens) const;
+
+  // In page_pool_keys.cc, as FindPages, PublishPages and KeyPages of the wire contract.
+  FoundPages Find(std::span<const PageKey> keys, int32_t layers) const;
+  int32_t Publish(const Sequence& sequence, std::span<const PageKey> keys);
+  std::vector<PageKey> KeysOf(const Sequence& sequence);
 
   // Whether a write of at least one row takes no page and gives none up, so that it needs no edit.
   // This is true of nearly every row that a decode appends. If the page's other holders let go of
@@ -36,7 +54,7 @@ class PagePool {
     const std::vector<int32_t>& pages = sequence.list.pages;
     if (end < sequence.lengths[layer] || PagesFor(end) > std::ssize(pages)) return false;
     for (int32_t i = PageOf(write.position); i < PagesFor(end); ++i) {
-      if (table_.IsShared(pages[i])) return false;
+      if (table_.IsShared(pages[i]) || table_.pages().keys().Has(pages[i])) return false;
     }
     return true;
   }
@@ -50,6 +68,7 @@ class PagePool {
   }
 
  private:
+  void GiveKey(const Sequence& sequence, int32_t index, const PageKey& key, int32_t previous);
   // What `sequence` would hold if its longest layer had `tokens`.
   int32_t PagesHeld(const Sequence& sequence, int64_t tokens) const;
   int32_t PageOf(int64_t position) const { return static_cast<int32_t>(position >> page_shift_); }

@@ -1,9 +1,9 @@
 #include "server/cache/page_table.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "kernels/base/status_macros.h"
 #include "server/base/errors.h"
 
@@ -15,22 +15,23 @@ int32_t SizeOf(const PageList& list) { return static_cast<int32_t>(list.pages.si
 // An extent doubles when its list outgrows it.
 int32_t ClaimOf(const PageList& list) { return std::max(list.extent.size, 2 * SizeOf(list)); }
 
-void SendEntries(const PageList& list, Step& step) {
-  for (int32_t i = 0; i < SizeOf(list); ++i) {
-    step.table_updates.push_back({list.extent.begin + i, list.pages[i]});
-  }
-}
+int32_t UsersOf(PageList::State state) { return state == PageList::State::kParked ? 0 : 1; }
 
 }  // namespace
 
 // Forks may claim three quarters of the table. Growth claims at most two entries for each free
 // page, and the rest allows for the gaps between extents.
-PageTable::PageTable(int32_t pages, int32_t table_entries)
-    : holders_(pages),
-      free_(pages),
+PageTable::PageTable(int32_t pages, int32_t table_entries, const TierOptions& tiers)
+    : pages_(pages, tiers),
       extents_(table_entries),
-      max_claimed_entries_(int64_t{extents_.free_entries()} * 3 / 4) {
-  std::iota(free_.rbegin(), free_.rend(), 0);
+      max_claimed_entries_(int64_t{extents_.free_entries()} * 3 / 4) {}
+
+void PageTable::SendEntry(const PageList& list, int32_t index, Step& step) const {
+  step.table_updates.push_back({list.extent.begin + index, pages_.FrameOf(list.pages[index])});
+}
+
+void PageTable::SendEntries(const PageList& list, Step& step) const {
+  for (int32_t i = 0; i < SizeOf(list); ++i) SendEntry(list, i, step);
 }
 
 absl::Status PageTable::Edit(std::span<const PageEdit> edits, Step& step) {
@@ -73,11 +74,9 @@ absl::Status PageTable::TakeRoomBySwapping(std::span<const PageEdit> edits,
   }
   for (const auto& [edit, shared, spare] : swaps) {
     const PageList& list = *edit->list;
-    if (shared < edit->keep_end)
-      step.page_copies.push_back({list.pages[spare], list.pages[shared]});
-    for (const int32_t i : {shared, spare}) {
-      step.table_updates.push_back({list.extent.begin + i, list.pages[i]});
-    }
+    pages_.keys().Remove(list.pages[shared]);
+    if (shared < edit->keep_end) pages_.Copy(list.pages[spare], list.pages[shared], step);
+    for (const int32_t i : {shared, spare}) SendEntry(list, i, step);
   }
   return absl::OkStatus();
 }
@@ -96,7 +95,8 @@ std::vector<PageTable::Swap> PageTable::FindSwaps(std::span<const PageEdit> edit
   return swaps;
 }
 
-absl::StatusOr<PageList> PageTable::Share(const PageList& parent, int32_t size, Step& step) {
+absl::StatusOr<PageList> PageTable::Share(std::span<const int32_t> pages, Step& step) {
+  const auto size = static_cast<int32_t>(pages.size());
   PageList child;
   if (size == 0) return child;
   if (claimed_entries_ + 2 * size > max_claimed_entries_) {
@@ -105,13 +105,61 @@ absl::StatusOr<PageList> PageTable::Share(const PageList& parent, int32_t size, 
                      " free entries for other sequences to grow");
   }
   MLA_ASSIGN_OR_RETURN(child.extent, AllocateExtent(size));
-  child.pages.assign(parent.pages.begin(), parent.pages.begin() + size);
-  for (const int32_t page : child.pages) {
-    if (++holders_[page] == 2) ++shared_pages_;
+  if (!std::ranges::all_of(pages, [&](int32_t page) { return pages_.OnDevice(page); })) {
+    SetState(child, PageList::State::kParked);
   }
+  child.pages.assign(pages.begin(), pages.end());
+  for (const int32_t page : pages) pages_.Count(page, 1, UsersOf(child.state));
   claimed_entries_ += ClaimOf(child);
-  SendEntries(child, step);
+  if (child.awake()) SendEntries(child, step);
   return child;
+}
+
+// From the end, so that its first pages, which others are likelier to want, leave last.
+void PageTable::SetState(PageList& list, PageList::State state) {
+  if (const int32_t users = UsersOf(state) - UsersOf(list.state); users != 0) {
+    for (int32_t i = SizeOf(list); i-- > 0;) pages_.Count(list.pages[i], 0, users);
+  }
+  sleeping_lists_ += list.awake();
+  list.state = state;
+  sleeping_lists_ -= list.awake();
+}
+
+void PageTable::Park(PageList& list) {
+  if (list.pages.empty()) return;
+  if (list.awake()) list.departures = pages_.departures();
+  SetState(list, PageList::State::kParked);
+}
+
+absl::StatusOr<bool> PageTable::Wake(std::span<PageList* const> lists, Step& step) {
+  std::vector<int32_t> away;
+  absl::flat_hash_set<int32_t> seen;
+  for (PageList* const list : lists) {
+    SetState(*list, PageList::State::kWaking);
+    for (const int32_t page : list->pages) {
+      if (!pages_.OnDevice(page) && seen.insert(page).second) away.push_back(page);
+    }
+  }
+  if (!pages_.HasFramesFor(static_cast<int32_t>(away.size()))) {
+    for (PageList* const list : lists) Park(*list);
+    return CacheFull("the cache is full: the call needs ", away.size(),
+                     " pages back from the host, and sequences that are running or have reserved "
+                     "pages leave too few of the ",
+                     total_pages(), " on the device");
+  }
+  for (const int32_t page : away) {
+    if (pages_.step_room() == 0) return false;
+    pages_.BringBack(page, step);
+  }
+  bool ready = true;
+  for (PageList* const list : lists) {
+    if (list->awake()) continue;  // It is listed twice.
+    SetState(*list, PageList::State::kAwake);
+    if (list->departures == pages_.departures()) continue;
+    SendEntries(*list, step);
+    ready = false;
+  }
+  return ready;
 }
 
 void PageTable::Shrink(PageList& list, int32_t size) {
@@ -122,18 +170,21 @@ void PageTable::Shrink(PageList& list, int32_t size) {
 
 void PageTable::Cut(PageList& list, int32_t size) {
   if (size >= SizeOf(list)) return;
-  for (; SizeOf(list) > size; list.pages.pop_back()) Drop(list.pages.back());
+  for (; SizeOf(list) > size; list.pages.pop_back()) {
+    pages_.Count(list.pages.back(), -1, -UsersOf(list.state));
+  }
+  if (size == 0) SetState(list, PageList::State::kAwake);
   extents_.Trim(list.extent, size);
   if (list.pages.capacity() / 2 > static_cast<size_t>(list.extent.size)) list.pages.shrink_to_fit();
 }
 
 // A dry run of Edit, in the same order. It is exact: the last holder of a page needs no copy, even
 // if the others let go only in this call.
-absl::Status PageTable::CheckFreePages(std::span<const PageEdit> edits) const {
+absl::Status PageTable::CheckFreePages(std::span<const PageEdit> edits) {
   absl::flat_hash_map<int32_t, int32_t> shared_holders;
   const auto let_go_if_shared = [&](int32_t page) {
-    if (holders_[page] == 1) return false;
-    int32_t& holders = shared_holders.try_emplace(page, holders_[page]).first->second;
+    if (!IsShared(page)) return false;
+    int32_t& holders = shared_holders.try_emplace(page, pages_.HoldersOf(page)).first->second;
     if (holders == 1) return false;
     --holders;
     return true;
@@ -149,7 +200,8 @@ absl::Status PageTable::CheckFreePages(std::span<const PageEdit> edits) const {
       if (i >= SizeOf(*edit.list) || let_go_if_shared(edit.list->pages[i])) ++needed;
     }
   }
-  if (needed <= free_pages()) return absl::OkStatus();
+  spare_pages_ = free_pages() - needed;
+  if (spare_pages_ >= 0) return absl::OkStatus();
   return CacheFull("the cache is full: the call needs ", needed, " more pages, and ", free_pages(),
                    " of ", total_pages(), " are free");
 }
@@ -178,34 +230,30 @@ absl::Status PageTable::GrowExtents(std::span<const PageEdit> edits, std::vector
   return absl::OkStatus();
 }
 
+// For a page that is about to be written. One that is kept for its key alone is copied only if a
+// page can be spared, and otherwise loses the key.
+bool PageTable::NeedsCopy(int32_t page) {
+  if (IsShared(page)) return true;
+  if (pages_.IsKept(page) && spare_pages_-- > 0) return true;
+  pages_.keys().Remove(page);
+  return false;
+}
+
 void PageTable::Grant(const PageEdit& edit, bool moved, Step& step) {
   PageList& list = *edit.list;
   for (int32_t i = edit.write_begin; i < edit.write_end; ++i) {
     if (i == SizeOf(list)) {
-      list.pages.push_back(TakeFreePage());
-    } else if (const int32_t page = list.pages[i]; holders_[page] > 1) {
-      list.pages[i] = TakeFreePage();
-      if (i < edit.keep_end) step.page_copies.push_back({page, list.pages[i]});
-      Drop(page);
+      list.pages.push_back(pages_.Take(step));
+    } else if (const int32_t page = list.pages[i]; NeedsCopy(page)) {
+      list.pages[i] = pages_.Take(step);
+      if (i < edit.keep_end) pages_.Copy(page, list.pages[i], step);
+      pages_.Count(page, -1, -1);
     } else {
       continue;
     }
-    if (!moved) step.table_updates.push_back({list.extent.begin + i, list.pages[i]});
+    if (!moved) SendEntry(list, i, step);
   }
   if (moved) SendEntries(list, step);
-}
-
-int32_t PageTable::TakeFreePage() {
-  const int32_t page = free_.back();
-  free_.pop_back();
-  holders_[page] = 1;
-  return page;
-}
-
-void PageTable::Drop(int32_t page) {
-  const int32_t holders = --holders_[page];
-  if (holders == 1) --shared_pages_;
-  if (holders == 0) free_.push_back(page);
 }
 
 }  // namespace mla

@@ -79,6 +79,7 @@ struct Sequence {
   PageList list;  // Just enough pages for the longest layer, and for what is reserved.
   int32_t reserved_tokens = 0;
   Clock::duration last_named{};  // On the directory's clock.
+  Clock::duration last_used{};   // Likewise, but a mere renewal of its lease does not count.
   std::vector<int32_t> lengths;
   std::vector<Fence> fences;  // By layer.
   uint64_t last_step = 0;     // The last step that uses its pages or entries.

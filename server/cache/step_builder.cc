@@ -6,6 +6,8 @@
 namespace mla {
 
 void StepBuilder::Begin() {
+  step_.pages_out.clear();
+  step_.pages_in.clear();
   step_.table_updates.clear();
   step_.page_copies.clear();
   step_.moves.clear();
@@ -15,23 +17,7 @@ void StepBuilder::Begin() {
   step_.sparse_items.clear();
   step_.visible.clear();
   work_ = 0;
-  copy_sources_.clear();
-  noted_copies_ = 0;
   ++number_;
-}
-
-void StepBuilder::NoteCopies() {
-  for (; noted_copies_ < step_.page_copies.size(); ++noted_copies_) {
-    copy_sources_.insert(step_.page_copies[noted_copies_].from);
-  }
-}
-
-bool StepBuilder::CanChange(const Sequence& sequence, int32_t kept_pages) const {
-  if (sequence.last_step == number_) return false;
-  const std::vector<int32_t>& pages = sequence.list.pages;
-  if (copy_sources_.empty() || kept_pages >= std::ssize(pages)) return true;
-  return std::none_of(pages.begin() + kept_pages, pages.end(),
-                      [&](int32_t page) { return copy_sources_.contains(page); });
 }
 
 bool StepBuilder::SuitsKernel(const DecodeOp& op) const {

@@ -3,7 +3,6 @@
 
 #include <cstdint>
 
-#include "absl/container/flat_hash_set.h"
 #include "absl/functional/function_ref.h"
 #include "server/cache/cost_model.h"
 #include "server/cache/operation.h"
@@ -12,15 +11,16 @@
 
 namespace mla {
 
-// A step runs its table updates, then its copies, moves, writes and reads, whatever order they
-// were asked for in. Two rules make that the same as running the operations one by one:
+// A step runs its page moves and table updates, then its copies, moves, writes and reads, whatever
+// order they were asked for in. Two rules make that the same as running the operations one by one:
 //
 // 1. A sequence that the step already uses cannot be changed in it. So its pages and entries stay
 //    held until the step ends, and nothing overwrites a row that an earlier operation reads or
-//    writes. Nor is a page copied after it was written: only a fork could make it shared, and the
-//    step would then use both of its holders.
+//    writes. Nor is a page copied after it was written: only a fork or a page key could make it
+//    shared, and the step would then use both of its holders.
 // 2. The source of a page copy cannot be given up in the step, or it might become the destination
 //    of another. Rule 1 does not cover this, since the step need not use the source's holders.
+//    Pages keeps the list of those, and of the pages that the step brings back from the host.
 //
 // Engine thread only.
 class StepBuilder {
@@ -32,12 +32,10 @@ class StepBuilder {
   const Step& step() const { return step_; }
   int64_t work() const { return work_; }
 
-  // The page pool adds its table updates and copies to this. Call NoteCopies afterwards.
+  // The page pool adds its table updates and copies to this.
   Step& edits() { return step_; }
-  void NoteCopies();
 
-  // Whether the two rules allow a change to `sequence` that keeps its first `kept_pages` pages.
-  bool CanChange(const Sequence& sequence, int32_t kept_pages) const;
+  bool Uses(const Sequence& sequence) const { return sequence.last_step == number_; }
   // A step launches one kind of attention kernel.
   bool SuitsKernel(const DecodeOp& op) const;
 
@@ -77,8 +75,6 @@ class StepBuilder {
   Step step_;
   int64_t work_ = 0;
   uint64_t number_ = 1;
-  absl::flat_hash_set<int32_t> copy_sources_;
-  size_t noted_copies_ = 0;
 };
 
 }  // namespace mla

@@ -128,6 +128,15 @@ void Batcher::GatherReady(TimePoint now, bool keep_all, Batch& batch, Answers& d
       overtaken.push_back(&request);
       continue;
     }
+    const absl::StatusOr<bool> awake = begun ? true : cache_.Wake(request.operation);
+    if (!awake.ok()) {
+      Leave(request, awake.status(), now, batch.answers);
+      continue;
+    }
+    if (!*awake) {
+      overtaken.push_back(&request);
+      continue;
+    }
     batch_items += items;
     const bool unfinished = Run(request, IsDecode(request) ? pace_.step_work() : rows, now, batch);
     if (request.progress.begun) transfer_room -= rows * left.row_bytes;
@@ -226,9 +235,9 @@ void Batcher::Abandon(const absl::Status& status, TimePoint now, Answers& droppe
   for (Request* request : std::exchange(ready_, {})) Leave(*request, status, now, dropped);
 }
 
-void Batcher::Renew() {
-  order_.ForEachNamedSequence([this](SequenceId id) { cache_.directory().Renew(id); });
-  readers_.ForEach([this](const Request& request) { cache_.directory().Renew(request.operation); });
+void Batcher::MarkUsed() {
+  order_.ForEachNamedSequence([this](SequenceId id) { cache_.directory().Use(id); });
+  readers_.ForEach([this](const Request& request) { cache_.directory().Use(request.operation); });
 }
 
 }  // namespace mla

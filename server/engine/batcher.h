@@ -33,6 +33,8 @@ struct Batch {
 // A large transfer or decode is spread over several steps, so that other calls pass it. Such
 // decodes take turns, and every other step is theirs to choose the kernel of.
 //
+// A call whose sequences are on the host stays in its place while steps bring their pages back.
+//
 // A reader whose turn comes before its rows do leaves the queue, and is added anew when they have.
 //
 // Engine thread only.
@@ -62,8 +64,8 @@ class Batcher {
   // Takes out all.
   void Abandon(const absl::Status& status, TimePoint now, Answers& dropped);
 
-  // Renews the leases of all that they name.
-  void Renew();
+  // Keeps all the sequences that they name from being released or parked as idle.
+  void MarkUsed();
 
   size_t size() const { return size_; }  // Without the readers that wait.
   size_t waiting_readers() const { return readers_.size(); }

@@ -38,13 +38,16 @@ void AnswerAll(Answers& answers) {
 }
 
 bool IsEmpty(const Step& step) {
-  return step.table_updates.empty() && step.page_copies.empty() && step.moves.empty() &&
-         step.writes.empty() && step.reads.empty() && !step.attends();
+  return !step.moves_pages() && step.table_updates.empty() && step.page_copies.empty() &&
+         step.moves.empty() && step.writes.empty() && step.reads.empty() && !step.attends();
 }
 
 StepReport Describe(const Step& step, int32_t decode_calls, int64_t work) {
-  StepReport report = {
-      .decode_calls = decode_calls, .rows_moved = std::ssize(step.moves), .work = work};
+  StepReport report = {.decode_calls = decode_calls,
+                       .rows_moved = std::ssize(step.moves),
+                       .pages_out = std::ssize(step.pages_out),
+                       .pages_in = std::ssize(step.pages_in),
+                       .work = work};
   for (const std::vector<AttendItem>* items : {&step.items, &step.sparse_items}) {
     report.items += static_cast<int32_t>(items->size());
     for (const AttendItem& item : *items) {
@@ -55,6 +58,12 @@ StepReport Describe(const Step& step, int32_t decode_calls, int64_t work) {
   return report;
 }
 
+// A fraction of the shorter of those that are on.
+Clock::duration IdleCheckTime(const EngineOptions& options) {
+  const auto [shorter, longer] = std::minmax(options.idle_lease, options.park_after);
+  return (shorter > Clock::duration::zero() ? shorter : longer) / kChecksInALease;
+}
+
 }  // namespace
 
 Engine::Engine(Backend& backend, const BackendOptions& layout, EngineObserver observer,
@@ -62,9 +71,11 @@ Engine::Engine(Backend& backend, const BackendOptions& layout, EngineObserver ob
     : backend_(backend),
       observer_(std::move(observer)),
       idle_lease_(options.idle_lease),
+      park_after_(options.park_after),
+      idle_check_time_(IdleCheckTime(options)),
       costs_(backend, layout.plan_mode),
       pace_(costs_.LeastStepWork()),
-      cache_(layout, costs_),
+      cache_(layout, costs_, options.prefix_cache),
       batcher_(cache_, layout.rows(), pace_, options.max_queue_wait) {
   stats_ = cache_.stats();
 }
@@ -141,8 +152,8 @@ bool Engine::WaitForRequests() {
   if (!has_arrivals_ && serving_.ok()) {
     if (waiting_readers_ > 0) {
       arrived_.WaitUntil(mutex_, Clock::now() + kReaderCheckTime);
-    } else if (idle_lease_ > Clock::duration::zero() && stats_.sequences > 0) {
-      arrived_.WaitUntil(mutex_, Clock::now() + idle_lease_ / kChecksInALease);
+    } else if (idle_check_time_ > Clock::duration::zero() && stats_.sequences > 0) {
+      arrived_.WaitUntil(mutex_, Clock::now() + idle_check_time_);
     } else {
       arrived_.Wait(mutex_);
     }
@@ -154,7 +165,7 @@ bool Engine::Poll(TimePoint now) {
   PassTime(now);
   FinishSteps(now);
   TakeArrivals(now);
-  ExpireLeases(now);
+  TendIdle(now);
   if (!failed_ && ShouldLaunch()) {
     Launch(now);
     FinishSteps(now);
@@ -225,23 +236,25 @@ void Engine::PassTime(TimePoint now) {
   cache_.directory().PassTime(std::min(passed, 2 * idle_lease_ / kChecksInALease));
 }
 
-void Engine::ExpireLeases(TimePoint now) {
+void Engine::TendIdle(TimePoint now) {
   // Once it has closed, the batcher no longer knows which sequences are in use.
-  if (idle_lease_ == Clock::duration::zero() || now >= close_deadline_.load()) return;
-  if (now < next_lease_check_) return;
-  next_lease_check_ = now + idle_lease_ / kChecksInALease;
+  if (idle_check_time_ == Clock::duration::zero() || now >= close_deadline_.load()) return;
+  if (now < next_idle_check_) return;
+  next_idle_check_ = now + idle_check_time_;
 
   if (renew_all_.exchange(false)) cache_.directory().RenewAll();
-  batcher_.Renew();
+  batcher_.MarkUsed();
   for (const Launched& launched : running_) {
     for (const auto& answer : launched.batch.answers) {
-      cache_.directory().Renew(answer.first->operation);
+      cache_.directory().Use(answer.first->operation);
     }
   }
   cache_.BeginStep();
-  const std::vector<std::string> expired = cache_.ReleaseIdle(idle_lease_);
-  if (expired.empty()) return;
-  if (observer_.on_expired) observer_.on_expired(expired);
+  if (idle_lease_ > Clock::duration::zero()) {
+    const std::vector<std::string> expired = cache_.ReleaseIdle(idle_lease_);
+    if (!expired.empty() && observer_.on_expired) observer_.on_expired(expired);
+  }
+  if (park_after_ > Clock::duration::zero()) cache_.ParkIdle(park_after_);
   if (running_.empty()) return Publish(cache_.stats());
   running_.back().stats = cache_.stats();
 }
@@ -275,12 +288,12 @@ void Engine::Launch(TimePoint now) {
   Answers dropped;
   Batch batch = batcher_.Gather(now, /*keep_all=*/prefetched, dropped);
   AnswerAll(dropped);
-  if (batch.answers.empty() && batch.unfinished.empty()) {
+  const Step& step = cache_.builder().step();
+  if (batch.answers.empty() && batch.unfinished.empty() && !prefetched && IsEmpty(step)) {
     if (running_.empty()) busy_since_ = TimePoint::max();
     return;
   }
   Launched& launched = running_.emplace_back(Launched{std::move(batch), {}, cache_.stats()});
-  const Step& step = cache_.builder().step();
   if (!prefetched && IsEmpty(step)) return;
   launched.report = Describe(step, launched.batch.decode_calls, cache_.builder().work());
   if (const absl::Status status = backend_.Submit(step); !status.ok()) Abandon(status);

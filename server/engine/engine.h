@@ -27,6 +27,8 @@ struct StepReport {
   int64_t rows_read = 0;  // By attention: for each item, the most that one of its tokens sees.
   int64_t rows_written = 0;
   int64_t rows_moved = 0;
+  int64_t pages_out = 0;  // To the host tier.
+  int64_t pages_in = 0;
   int64_t work = 0;
 };
 
@@ -37,10 +39,12 @@ struct EngineObserver {
   std::function<void(const std::vector<std::string>& ids)> on_expired;
 };
 
-// 0 turns either off.
+// 0 turns any of the times off.
 struct EngineOptions {
   Clock::duration idle_lease{};      // A sequence that nothing names for this long is released.
   Clock::duration max_queue_wait{};  // A decode that would wait longer is refused.
+  Clock::duration park_after{};  // A sequence that no call uses for this long may move to the host.
+  bool prefix_cache = false;     // Published pages outlive their sequences.
 };
 
 // Requests on one sequence take effect in the order of Submit. No answer, not even a refusal that
@@ -86,7 +90,7 @@ class Engine {
   void PassTime(TimePoint now);
   void TakeArrivals(TimePoint now);
   void FinishSteps(TimePoint now);
-  void ExpireLeases(TimePoint now);
+  void TendIdle(TimePoint now);
   bool ShouldLaunch() const;
   bool Prefetch(TimePoint now);
   void Launch(TimePoint now);
@@ -113,6 +117,8 @@ class Engine {
   Backend& backend_;
   const EngineObserver observer_;
   const Clock::duration idle_lease_;
+  const Clock::duration park_after_;
+  const Clock::duration idle_check_time_;  // 0 if neither of those is on.
   CostModel costs_;
   Pace pace_;
   Cache cache_;
@@ -120,7 +126,7 @@ class Engine {
   std::vector<Request*> taken_;  // Swapped with arrivals_.
   std::deque<Launched> running_;
   std::optional<TimePoint> last_poll_;
-  TimePoint next_lease_check_;
+  TimePoint next_idle_check_;
 };
 
 }  // namespace mla

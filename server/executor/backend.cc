@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/portable/launch.h"
+#include "server/executor/host_tier.h"
 #include "server/executor/staging.h"
 
 namespace mla {
@@ -113,6 +114,7 @@ class StreamBackend final : public Backend {
     uint8_t* device_output = nullptr;
     std::array<std::unique_ptr<Event>, kMarks> events;
     Chunk chunk;
+    bool moves_pages = false;  // To or from the host tier, before its other copies in.
     bool ends_step = false;
     bool copies_in_apart = false;  // On a stream of their own, as opposed to the kernels'.
     bool copies_out_apart = false;
@@ -141,6 +143,7 @@ class StreamBackend final : public Backend {
   Stager stager_;
 
   std::vector<Pool> pools_;
+  HostTier host_tier_;
   Buffer page_table_;
   Buffer scratch_;
   Buffer device_staging_;
@@ -177,6 +180,11 @@ absl::Status StreamBackend::Allocate() {
     MLA_RETURN_IF_ERROR(
         allocate(pool.scales, "the cache's scales", kDevice, count * rows.scale_stride));
     pool.view = {pool.rows.get(), pool.scales.get(), page_table(), rows};
+    for (int64_t layer = 0; layer < pool.layers; ++layer) {
+      const int64_t slot = layer * pool.layer_slots;
+      host_tier_.AddArray(pool.view.DataOf(slot), rows.page_stride * rows.row_stride);
+      host_tier_.AddArray(pool.view.ScalesOf(slot), rows.page_stride * rows.scale_stride);
+    }
     for (const Precision precision : kPrecisions) {
       const KernelModel widest = device_->Model(rows, precision, kMaxItemQueries);
       scratch_bytes =
@@ -184,6 +192,10 @@ absl::Status StreamBackend::Allocate() {
     }
   }
   MLA_RETURN_IF_ERROR(allocate(scratch_, "scratch", kDevice, scratch_bytes));
+  if (options_.host_pages > 0) {
+    MLA_RETURN_IF_ERROR(allocate(host_tier_.memory(), "the host tier", Memory::kPinned,
+                                 options_.host_pages * host_tier_.page_bytes()));
+  }
   const size_t staging = options_.staging_bytes;
   // On one stream, chunks can share the device's side of the staging.
   const size_t pairs = copy_streams_ ? kChunksInFlight : 1;
@@ -213,6 +225,7 @@ absl::Status StreamBackend::StartPrefetch(std::span<const uint8_t> queries) {
 
 absl::Status StreamBackend::Enqueue(const Step& step) {
   stager_.Begin(step, std::exchange(prefetched_, {}));
+  bool moves_pages = step.moves_pages();
   do {
     if (launched_ - retired_ == kChunksInFlight) {
       MLA_RETURN_IF_ERROR(oldest().events[kCopiedOut]->Wait());
@@ -224,7 +237,8 @@ absl::Status StreamBackend::Enqueue(const Step& step) {
     if (!carrier.ends_step && carrier.chunk.input_bytes == 0) {
       return absl::InternalError("staging_bytes is too small for one item on this device");
     }
-    carrier.copies_in_apart = copy_streams_ && launched_ > retired_;
+    carrier.moves_pages = std::exchange(moves_pages, false);
+    carrier.copies_in_apart = copy_streams_ && launched_ > retired_ && !carrier.moves_pages;
     carrier.copies_out_apart = copy_streams_ && (launched_ > retired_ || !carrier.ends_step);
     MLA_RETURN_IF_ERROR(Launch(step, carrier));
     ++launched_;
@@ -244,6 +258,10 @@ absl::Status StreamBackend::Launch(const Step& step, const Carrier& carrier) {
   };
 
   if (!prefetched) MLA_RETURN_IF_ERROR(carrier.events[kStarted]->Record(in));
+  if (carrier.moves_pages) {
+    MLA_RETURN_IF_ERROR(host_tier_.Move(*device_, Direction::kToHost, step.pages_out));
+    MLA_RETURN_IF_ERROR(host_tier_.Move(*device_, Direction::kToDevice, step.pages_in));
+  }
   ListCopies<const uint8_t>(carrier.device_input, carrier.input.get(), chunk.prefetched_bytes,
                             chunk.input_bytes, chunk.direct_inputs, copies_);
   MLA_RETURN_IF_ERROR(device_->CopyPinned(in, Direction::kToDevice, copies_));

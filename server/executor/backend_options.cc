@@ -37,6 +37,14 @@ std::vector<PoolOptions> BackendOptions::pools() const {
   return all;
 }
 
+int64_t BackendOptions::page_bytes() const {
+  int64_t bytes = 0;
+  for (const PoolOptions& pool : pools()) {
+    bytes += int64_t{pool.layers} * pool.rows.page_stride * pool.rows.row_bytes();
+  }
+  return bytes;
+}
+
 absl::Status CheckOptions(const BackendOptions& options) {
   MLA_RETURN_IF_ERROR(CheckRange("page_tokens", options.page_tokens, 1, kMaxPageTokens));
   if (!std::has_single_bit(static_cast<uint32_t>(options.page_tokens))) {

@@ -18,6 +18,9 @@ struct PoolOptions {
   int32_t layers;
 };
 
+// So that a layer's scales on a page are a multiple of 16 bytes, as pinned copies need.
+inline constexpr int32_t kMinHostPageTokens = 8;
+
 struct BackendOptions {
   // These three and `shape` describe pool 0.
   KvFormat format = KvFormat::kFp8;
@@ -32,9 +35,11 @@ struct BackendOptions {
   std::vector<PoolOptions> more_pools;  // Numbered from 1.
   PlanMode plan_mode = PlanMode::kFastest;
   RowShape shape = kDefaultShape;
+  int32_t host_pages = 0;  // Of the host tier, which needs pages of kMinHostPageTokens or more.
 
   RowLayout rows() const { return PackedLayout(format, shape).Paged(page_tokens); }
   std::vector<PoolOptions> pools() const;
+  int64_t page_bytes() const;  // In all pools and layers.
   // Layer l of `pool` starts at slot l times this.
   int32_t LayerSlots(const PoolOptions& pool) const { return pages * pool.rows.page_stride; }
 };

@@ -18,6 +18,12 @@ struct SequenceLayer {
   int32_t pool = 0;  // As BackendOptions::pools numbers them.
 };
 
+// A whole page, of every pool, between its frame on the device and a berth of the host tier.
+struct PageMove {
+  int32_t frame;
+  int32_t berth;
+};
+
 // Within one layer, bit for bit.
 struct RowMove {
   SequenceLayer where;
@@ -58,18 +64,21 @@ struct AttendItem {
   const float* sinks = nullptr;      // [heads], if the step has sinks.
 };
 
-// The first seven lists run in the order in which they are declared. The entries of one list run in
+// The first nine lists run in the order in which they are declared. The entries of one list run in
 // no order, so they must not depend on one another. Any list may be empty, and of any length.
 struct Step {
+  std::vector<PageMove> pages_out;
+  std::vector<PageMove> pages_in;
   std::vector<TableUpdate> table_updates;
   std::vector<PageCopy> page_copies;  // In every pool.
-  std::vector<RowMove>
-      moves;  // A row may be overwritten by a later entry than the one that reads it.
+  // A row may be overwritten by a later entry than the one that reads it.
+  std::vector<RowMove> moves;
   std::vector<RowWrite> writes;
   std::vector<RowRead> reads;
   std::vector<AttendItem> items;
   std::vector<AttendItem> sparse_items;
 
+  bool moves_pages() const { return !pages_out.empty() || !pages_in.empty(); }
   bool attends() const { return !items.empty() || !sparse_items.empty(); }
 
   // For each query token, how many rows it sees: the first so many, or its listed ones.

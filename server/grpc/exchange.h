@@ -164,6 +164,8 @@ class Exchange {
       response_ = parts.info;
       const CacheStats stats = parts.engine.stats();
       response_.set_free_pages(stats.free_pages);
+      response_.set_cached_pages(stats.tiers.cached_pages);
+      response_.set_held_host_pages(stats.tiers.host_held_pages);
       response_.set_sequences(stats.sequences);
       response_.set_draining(stats.draining);
       return parts.engine.serving();

@@ -76,6 +76,10 @@ class CompletionQueueServer final : public RpcServer {
     Serve<v1::ReservePagesRequest, v1::ReservePagesResponse>("ReservePages", threads);
     Serve<v1::ListSequencesRequest, v1::ListSequencesResponse>("ListSequences", threads);
     Serve<v1::DrainRequest, v1::DrainResponse>("Drain", threads);
+    Serve<v1::PublishPagesRequest, v1::PublishPagesResponse>("PublishPages", threads);
+    Serve<v1::FindPagesRequest, v1::FindPagesResponse>("FindPages", threads);
+    Serve<v1::KeyPagesRequest, v1::KeyPagesResponse>("KeyPages", threads);
+    Serve<v1::FetchSequencesRequest, v1::FetchSequencesResponse>("FetchSequences", threads);
     Serve<v1::WriteKvRequest, v1::WriteKvResponse>("WriteKv", threads);
     Serve<v1::ReadKvRequest, v1::ReadKvResponse>("ReadKv", threads);
     Serve<v1::CreateSequencesRequest, v1::CreateSequencesResponse>("CreateSequences", threads);

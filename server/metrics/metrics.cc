@@ -29,6 +29,10 @@ Buckets SecondsBuckets() {
 
 Buckets SizeBuckets() { return {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096}; }
 
+void RaiseTo(Counter& counter, int64_t total) {
+  counter.Increment(static_cast<double>(total) - counter.Value());
+}
+
 }  // namespace
 
 struct Metrics::Series {
@@ -67,6 +71,14 @@ struct Metrics::Series {
   Counter& rows_written = Counters("mla_rows_written_total", "Cache rows written.").Add({});
   Counter& rows_moved =
       Counters("mla_rows_moved_total", "Cache rows that KeepPaths moved.").Add({});
+  Family<Counter>& tier_bytes =
+      Counters("mla_host_tier_bytes_total", "Pages moved out of the device and back into it.");
+  Counter& bytes_out = tier_bytes.Add({{"direction", "out"}});
+  Counter& bytes_in = tier_bytes.Add({{"direction", "in"}});
+  Counter& tier_seconds =
+      Counters("mla_host_tier_seconds_total", "The copies in of the steps that moved them.")
+          .Add({});
+  double page_bytes = 0;
   Gauge& streams = AddGauge("mla_streams", "Open DecodeStream calls.");
   Gauge& connections = AddGauge("mla_connections", "Open gRPC connections.");
   Counter& connections_refused =
@@ -80,9 +92,27 @@ struct Metrics::Series {
   Counter& log_lines_dropped =
       Counters("mla_log_lines_dropped_total", "Log lines that stderr did not take in time.")
           .Add({});
-  Gauge& pages_free = AddGauge("mla_pages_free", "Pages that no sequence holds.");
-  Gauge& pages_used = AddGauge("mla_pages_used", "Pages that some sequence holds.");
+  Gauge& pages_free = AddGauge("mla_pages_free", "Pages that a call could take.");
+  Gauge& pages_used = AddGauge("mla_pages_used", "The rest of the device's pages.");
   Gauge& pages_shared = AddGauge("mla_pages_shared", "Used pages that several sequences hold.");
+  Family<Gauge>& resting =
+      prometheus::BuildGauge()
+          .Name("mla_resting_pages")
+          .Help("Pages that no running sequence uses, by tier and by why they are kept.")
+          .Register(registry);
+  Gauge& device_cached = resting.Add({{"tier", "device"}, {"kind", "published"}});
+  Gauge& device_idle = resting.Add({{"tier", "device"}, {"kind", "held"}});
+  Gauge& host_cached = resting.Add({{"tier", "host"}, {"kind", "published"}});
+  Gauge& host_held = resting.Add({{"tier", "host"}, {"kind", "held"}});
+  Counter& asked =
+      Counters("mla_prefix_pages_asked_total", "Published pages that new sequences asked for.")
+          .Add({});
+  Counter& found = Counters("mla_prefix_pages_found_total", "Those that they got.").Add({});
+  Counter& evicted =
+      Counters("mla_prefix_pages_evicted_total", "Published pages dropped to make room.").Add({});
+  Counter& refused_wakes =
+      Counters("mla_host_tier_refusals_total", "Calls whose pages had no room to come back.")
+          .Add({});
   Gauge& entries_free = AddGauge("mla_page_table_entries_free", "Unused page table entries.");
   Gauge& sequences = AddGauge("mla_sequences", "Live sequences.");
   Gauge& queue_bytes = AddGauge("mla_queue_bytes", "Memory charged to waiting and running calls.");
@@ -114,6 +144,9 @@ Metrics::Metrics(const DeviceInfo& device, const BackendOptions& layout)
   series_->AddGauge("mla_kernel_fallback", "1 if the fast kernels failed the self-test, or 0.")
       .Set(device.fallback_reason.empty() ? 0 : 1);
   series_->AddGauge("mla_row_bytes", "The size of a cache row.").Set(layout.rows().row_bytes());
+  series_->page_bytes = static_cast<double>(layout.page_bytes());
+  series_->AddGauge("mla_page_bytes", "The size of a page.").Set(series_->page_bytes);
+  series_->AddGauge("mla_host_pages", "The size of the host tier.").Set(layout.host_pages);
   series_->AddGauge("mla_start_time_seconds", "When the server started, as Unix time.")
       .SetToCurrentTime();
 }
@@ -150,6 +183,10 @@ void Metrics::RecordStep(const StepReport& step) {
   series_->rows_read.Increment(static_cast<double>(step.rows_read));
   series_->rows_written.Increment(static_cast<double>(step.rows_written));
   series_->rows_moved.Increment(static_cast<double>(step.rows_moved));
+  if (step.pages_out + step.pages_in == 0) return;
+  series_->bytes_out.Increment(static_cast<double>(step.pages_out) * series_->page_bytes);
+  series_->bytes_in.Increment(static_cast<double>(step.pages_in) * series_->page_bytes);
+  series_->tier_seconds.Increment(step.times.copy_in_seconds);
 }
 
 void Metrics::CountStreams(int change) { series_->streams.Increment(change); }
@@ -169,9 +206,16 @@ void Metrics::SetSharedMemory(int64_t regions, int64_t bytes) {
 
 std::string Metrics::Render(const Engine& engine, const QueueBudget& queue) {
   const MutexLock lock(series_->render_mutex);
-  Counter& dropped = series_->log_lines_dropped;
-  dropped.Increment(static_cast<double>(DroppedLogLines()) - dropped.Value());
+  RaiseTo(series_->log_lines_dropped, DroppedLogLines());
   const CacheStats cache = engine.stats();
+  RaiseTo(series_->asked, cache.totals.prefix_pages_asked);
+  RaiseTo(series_->found, cache.totals.prefix_pages_found);
+  RaiseTo(series_->refused_wakes, cache.totals.refused_wakes);
+  RaiseTo(series_->evicted, cache.tiers.evicted_pages);
+  series_->device_cached.Set(cache.tiers.cached_pages);
+  series_->device_idle.Set(cache.tiers.idle_pages);
+  series_->host_cached.Set(cache.tiers.host_cached_pages);
+  series_->host_held.Set(cache.tiers.host_held_pages);
   series_->pages_free.Set(cache.free_pages);
   series_->pages_used.Set(cache.total_pages - cache.free_pages);
   series_->pages_shared.Set(cache.shared_pages);

@@ -31,6 +31,18 @@ inline absl::Status CheckId(absl::string_view field, const std::string& id) {
   return InvalidRequest(field, " has ", id.size(), " bytes, expected 1 to ", kMaxSequenceIdBytes);
 }
 
+inline absl::Status CheckPageKeys(const std::string& keys) {
+  if (keys.size() % sizeof(PageKey) == 0 && keys.size() <= kMaxPageKeys * sizeof(PageKey)) {
+    return absl::OkStatus();
+  }
+  return InvalidRequest("page_keys has ", keys.size(), " bytes, expected ", sizeof(PageKey),
+                        " for each of at most ", kMaxPageKeys, " keys (max_page_keys)");
+}
+
+inline std::span<const PageKey> PageKeysIn(const std::string& keys) {
+  return {reinterpret_cast<const PageKey*>(keys.data()), keys.size() / sizeof(PageKey)};
+}
+
 inline absl::Status CheckLayer(absl::string_view field, int64_t layer,
                                const BackendOptions& layout) {
   if (layer < layout.layers) return absl::OkStatus();

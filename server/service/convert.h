@@ -36,6 +36,10 @@ absl::StatusOr<int64_t> Validate(const v1::ReleaseSequenceRequest& request, cons
 absl::StatusOr<int64_t> Validate(const v1::ReservePagesRequest& request, const Conversion&);
 absl::StatusOr<int64_t> Validate(const v1::ListSequencesRequest& request, const Conversion&);
 absl::StatusOr<int64_t> Validate(const v1::DrainRequest& request, const Conversion&);
+absl::StatusOr<int64_t> Validate(const v1::PublishPagesRequest& request, const Conversion&);
+absl::StatusOr<int64_t> Validate(const v1::FindPagesRequest& request, const Conversion&);
+absl::StatusOr<int64_t> Validate(const v1::KeyPagesRequest& request, const Conversion&);
+absl::StatusOr<int64_t> Validate(const v1::FetchSequencesRequest& request, const Conversion&);
 absl::StatusOr<int64_t> Validate(const v1::WriteKvRequest& request, const Conversion& call);
 absl::StatusOr<int64_t> Validate(const v1::ReadKvRequest& request, const Conversion& call);
 absl::StatusOr<int64_t> Validate(const v1::CreateSequencesRequest& request, const Conversion& call);
@@ -52,7 +56,7 @@ absl::StatusOr<int64_t> Validate(const v1::DecodeRequest& request, const Convers
 // The operation for a valid request. It borrows from both messages and the call's tensors: once it
 // has succeeded, `response` lacks only their reply_data.
 Operation ToOperation(const v1::CreateSequenceRequest& request, const Conversion&,
-                      v1::CreateSequenceResponse&);
+                      v1::CreateSequenceResponse& response);
 Operation ToOperation(const v1::GetSequenceRequest& request, const Conversion&,
                       v1::GetSequenceResponse& response);
 Operation ToOperation(const v1::AttachSequenceRequest& request, const Conversion&,
@@ -69,12 +73,20 @@ Operation ToOperation(const v1::ListSequencesRequest& request, const Conversion&
                       v1::ListSequencesResponse& response);
 Operation ToOperation(const v1::DrainRequest& request, const Conversion&,
                       v1::DrainResponse& response);
+Operation ToOperation(const v1::PublishPagesRequest& request, const Conversion&,
+                      v1::PublishPagesResponse& response);
+Operation ToOperation(const v1::FindPagesRequest& request, const Conversion&,
+                      v1::FindPagesResponse& response);
+Operation ToOperation(const v1::KeyPagesRequest& request, const Conversion&,
+                      v1::KeyPagesResponse& response);
+Operation ToOperation(const v1::FetchSequencesRequest& request, const Conversion&,
+                      v1::FetchSequencesResponse&);
 Operation ToOperation(const v1::WriteKvRequest& request, const Conversion& call,
                       v1::WriteKvResponse& response);
 Operation ToOperation(const v1::ReadKvRequest& request, const Conversion& call,
                       v1::ReadKvResponse& response);
 Operation ToOperation(const v1::CreateSequencesRequest& request, const Conversion&,
-                      v1::CreateSequencesResponse&);
+                      v1::CreateSequencesResponse& response);
 Operation ToOperation(const v1::ForkSequencesRequest& request, const Conversion&,
                       v1::ForkSequencesResponse&);
 Operation ToOperation(const v1::TruncateSequencesRequest& request, const Conversion&,

@@ -26,8 +26,16 @@ absl::StatusOr<int64_t> ValidateEach(const Message& request, const Conversion& c
 }
 
 CreateOp ItemFor(const v1::CreateSequenceRequest& request) {
-  return {request.sequence_id(), Owner{request.owner()}};
+  return {request.sequence_id(), Owner{request.owner()}, PageKeysIn(request.page_keys())};
 }
+
+void ReportLengths(CreateOp& op, v1::CreateSequenceResponse& response) {
+  op.on_state = [&response](const SequenceState& state) {
+    response.mutable_lengths()->Add(state.lengths.begin(), state.lengths.end());
+  };
+}
+
+FetchOp ItemFor(const v1::FetchItem& item) { return {item.sequence_id(), Owner{item.owner()}}; }
 
 ForkOp ItemFor(const v1::ForkSequenceRequest& request) {
   ForkOp op = {.parent_id = request.parent_id(),
@@ -69,6 +77,7 @@ void Describe(const SequenceState& state, Response& response) {
 }  // namespace
 
 absl::StatusOr<int64_t> Validate(const v1::CreateSequenceRequest& request, const Conversion&) {
+  MLA_RETURN_IF_ERROR(CheckPageKeys(request.page_keys()));
   return ValidateId(request);
 }
 
@@ -139,7 +148,20 @@ absl::StatusOr<int64_t> Validate(const v1::DrainRequest&, const Conversion&) { r
 
 absl::StatusOr<int64_t> Validate(const v1::CreateSequencesRequest& request,
                                  const Conversion& call) {
-  return ValidateEach(request, call, "made");
+  MLA_RETURN_IF_ERROR(ValidateEach(request, call, "made").status());
+  size_t keys = 0;
+  for (const auto& item : request.items()) keys += PageKeysIn(item.page_keys()).size();
+  if (keys > kMaxPageKeys) {
+    return InvalidRequest("the items have ", keys, " page_keys, expected at most ", kMaxPageKeys,
+                          " (max_page_keys)");
+  }
+  return keys == 0 ? 0 : request.items_size() * (kSummaryBytes + 8 * call.layout.layers);
+}
+
+absl::StatusOr<int64_t> Validate(const v1::FetchSequencesRequest& request, const Conversion&) {
+  MLA_RETURN_IF_ERROR(
+      CheckItems(request, [](const auto& item) { return ValidateId(item).status(); }));
+  return 0;
 }
 
 absl::StatusOr<int64_t> Validate(const v1::ForkSequencesRequest& request, const Conversion& call) {
@@ -157,8 +179,10 @@ absl::StatusOr<int64_t> Validate(const v1::ReleaseSequencesRequest& request,
 }
 
 Operation ToOperation(const v1::CreateSequenceRequest& request, const Conversion&,
-                      v1::CreateSequenceResponse&) {
-  return ItemFor(request);
+                      v1::CreateSequenceResponse& response) {
+  CreateOp op = ItemFor(request);
+  ReportLengths(op, response);
+  return op;
 }
 
 Operation ToOperation(const v1::GetSequenceRequest& request, const Conversion&,
@@ -204,6 +228,7 @@ Operation ToOperation(const v1::ListSequencesRequest& request, const Conversion&
     summary.set_sequence_id(std::string(sequence.id));
     summary.set_length(sequence.length);
     summary.set_pages(sequence.pages);
+    summary.set_own_pages(sequence.own_pages);
     summary.set_idle_seconds(Seconds(sequence.idle));
     if (more) response.set_next_page_token(summary.sequence_id());
   };
@@ -216,7 +241,16 @@ Operation ToOperation(const v1::DrainRequest& request, const Conversion&,
 }
 
 Operation ToOperation(const v1::CreateSequencesRequest& request, const Conversion&,
-                      v1::CreateSequencesResponse&) {
+                      v1::CreateSequencesResponse& response) {
+  Batched<CreateOp> op = ItemsFor(request);
+  if (std::ranges::any_of(op.items, [](const CreateOp& item) { return !item.keys.empty(); })) {
+    for (CreateOp& item : op.items) ReportLengths(item, *response.add_items());
+  }
+  return op;
+}
+
+Operation ToOperation(const v1::FetchSequencesRequest& request, const Conversion&,
+                      v1::FetchSequencesResponse&) {
   return ItemsFor(request);
 }
 

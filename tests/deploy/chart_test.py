@@ -51,6 +51,7 @@ def test_bad_values_are_named(setting, error):
         ({"backend": "cuda"}, "cuda", {"nvidia.com/gpu": 1, "memory": "5632Mi"}),
         ({"backend": "cuda", "memory": "8GiB"}, "cuda", {"nvidia.com/gpu": 1, "memory": "8192Mi"}),
         ({"sharedMemory": {"enabled": True}}, "rocm", {"amd.com/gpu": 1, "memory": "10420Mi"}),
+        ({"server": {"hostCacheBytes": "1GiB"}}, "rocm", {"amd.com/gpu": 1, "memory": "7348Mi"}),
         ({"backend": "cpu"}, "cpu", {"memory": "11264Mi"}),
         (
             {"backend": "cpu", "server": {"cacheBytes": "2GiB", "queueBytes": "256MiB"}},

@@ -5,6 +5,8 @@ image:
   pullSecrets: [registry]
 server:
   idleLease: 10m
+  prefixCache: true
+  hostCacheBytes: 64MiB
   extraArgs: [--step-timeout=90s]
 gpuResource: amd.com/spx_nps1
 env:

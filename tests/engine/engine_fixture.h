@@ -72,6 +72,7 @@ class EngineTest : public ::testing::Test {
     };
     if (auto* op = std::get_if<GetOp>(&operation)) op->on_state = keep_state;
     if (auto* op = std::get_if<AttachOp>(&operation)) op->on_state = keep_state;
+    if (auto* op = std::get_if<Batched<CreateOp>>(&operation)) op->items[0].on_state = keep_state;
     call.request.operation = std::move(operation);
     call.request.on_done = [&call](const absl::Status& status) {
       EXPECT_FALSE(call.code) << "answered twice";

@@ -34,6 +34,8 @@ class HeldBackend final : public Backend {
     EXPECT_LE(++unreported, 2);
     // Entries run in no order, so the engine may not count on theirs.
     Step reversed = step;
+    std::ranges::reverse(reversed.pages_out);
+    std::ranges::reverse(reversed.pages_in);
     std::ranges::reverse(reversed.table_updates);
     std::ranges::reverse(reversed.page_copies);
     std::ranges::reverse(reversed.writes);
@@ -59,10 +61,18 @@ class HeldBackend final : public Backend {
 
  private:
   void CheckContract(const Step& step) {
+    std::set<int32_t> berths;
+    for (const PageMove& move : step.pages_out) {
+      EXPECT_TRUE(berths.insert(move.berth).second) << "two pages to one berth";
+    }
     std::set<int32_t> entries;
     for (const TableUpdate& update : step.table_updates) {
       EXPECT_TRUE(entries.insert(update.entry).second) << "two updates of one entry";
       table_.at(update.entry) = update.page;
+    }
+    std::set<int32_t> frames;
+    for (const PageMove& move : step.pages_in) {
+      EXPECT_TRUE(frames.insert(move.frame).second) << "two pages to one frame";
     }
     std::set<int32_t> destinations;
     for (const PageCopy& copy : step.page_copies) {

@@ -71,6 +71,7 @@ class PageTableProperty : public ::testing::TestWithParam<int> {
   int Below(size_t bound) { return static_cast<int>(random_() % bound); }
 
   void Run(const Step& step) {
+    table_.pages().EndStep();
     std::set<int> entries;
     for (const TableUpdate& update : step.table_updates) {
       ASSERT_TRUE(entries.insert(update.entry).second);

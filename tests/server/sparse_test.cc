@@ -78,8 +78,9 @@ TEST_F(Sparse, ABadListIsRefusedAndNothingIsWritten) {
               Fails(Code::OUT_OF_RANGE, "items[0].listed_rows has 2 for token 0"));
   EXPECT_THAT(Decode(with({-1, -2})), Fails(Code::OUT_OF_RANGE, "has -2"));
   EXPECT_THAT(Decode(with({INT32_MIN})), Fails(Code::OUT_OF_RANGE, "has -2147483648"));
-  EXPECT_THAT(Decode(with(std::vector<int32_t>(2049))),
-              Fails(Code::INVALID_ARGUMENT, "is 2049, expected 1 to 2048 (max_listed_rows)"));
+  EXPECT_THAT(Decode(with(std::vector<int32_t>(kMaxListedRows + 1))),
+              Fails(Code::INVALID_ARGUMENT,
+                    absl::StrCat("expected 1 to ", kMaxListedRows, " (max_listed_rows)")));
   v1::DecodeRequest request = with({0, 1});
   request.mutable_items(0)->set_listed_rows(3);
   EXPECT_THAT(Decode(request), Fails(Code::INVALID_ARGUMENT, "has 8 bytes, expected 12"));

@@ -19,6 +19,9 @@ server:
   kvFormat: fp8
   pageTokens: 64
   cacheBytes: auto
+  prefixCache: false
+  # Such as 64GiB. It counts towards the pod's memory.
+  hostCacheBytes: ""
   queueBytes: 1GiB
   receiveBytes: 1GiB
   maxQueueWait: 1s

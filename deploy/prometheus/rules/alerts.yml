@@ -97,6 +97,14 @@ groups:
           summary: "The cache of {{ $labels.instance }} is {{ $value | humanizePercentage }} full."
           runbook: docs/metrics.md#mlacachenearlyfull
 
+      - alert: MlaHostTierThrashing
+        expr: rate(mla_host_tier_refusals_total[2m]) > 0 or rate(mla_host_tier_seconds_total[2m]) > 0.3
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The sequences that are in use on {{ $labels.instance }} do not fit its device."
+          runbook: docs/metrics.md#mlahosttierthrashing
+
       - alert: MlaDrainStalled
         expr: mla_accepting == 0
         for: 45m

@@ -235,6 +235,29 @@ tests:
               summary: The cache of bad is 95% full.
               runbook: docs/metrics.md#mlacachenearlyfull
 
+  - name: Pages that cannot come back, that move half of the time, and that move now and then
+    interval: 15s
+    input_series:
+      - series: 'mla_host_tier_refusals_total{job="mla-serve", instance="full"}'
+        values: 0+1x40
+      - series: 'mla_host_tier_seconds_total{job="mla-serve", instance="busy"}'
+        values: 0+8x40
+      - series: 'mla_host_tier_seconds_total{job="mla-serve", instance="good"}'
+        values: 0+1x40
+    alert_rule_test:
+      - {alertname: MlaHostTierThrashing, eval_time: 4m, exp_alerts: []}
+      - alertname: MlaHostTierThrashing
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {job: mla-serve, instance: full, severity: warning}
+            exp_annotations:
+              summary: The sequences that are in use on full do not fit its device.
+              runbook: docs/metrics.md#mlahosttierthrashing
+          - exp_labels: {job: mla-serve, instance: busy, severity: warning}
+            exp_annotations:
+              summary: The sequences that are in use on busy do not fit its device.
+              runbook: docs/metrics.md#mlahosttierthrashing
+
   - name: A drain that goes on, and one that is called off
     interval: 15s
     input_series:

@@ -17,7 +17,7 @@
   {{- fail (printf "server.cacheBytes is %s, expected at least the %dMiB of one page" $server.cacheBytes $pageMebibytes) -}}
 {{- end -}}
 {{- /* These would go behind the back of the probes, the drain, the Service or the memory limit. */ -}}
-{{- $ours := list "backend" "cache-bytes" "queue-bytes" "receive-bytes" "allow-shared-memory" "shared-memory-bytes" "listen" "local-listen" "health-listen" "metrics-listen" "token-file" -}}
+{{- $ours := list "backend" "cache-bytes" "host-cache-bytes" "queue-bytes" "receive-bytes" "allow-shared-memory" "shared-memory-bytes" "listen" "local-listen" "health-listen" "metrics-listen" "token-file" -}}
 {{- range $server.extraArgs -}}
   {{- $flag := splitList "=" . | first -}}
   {{- if has (trimPrefix "--" $flag) $ours -}}
@@ -38,6 +38,12 @@
 - --health-listen={{ $listen.host }}:{{ $listen.healthPort }}
 - --metrics-listen={{ $listen.host }}:{{ $listen.metricsPort }}
 - --local-listen={{ include "mla.socket" . }}
+{{- if $server.prefixCache }}
+- --prefix-cache
+{{- end }}
+{{- with $server.hostCacheBytes }}
+- --host-cache-bytes={{ . }}
+{{- end }}
 {{- if eq .Values.backend "cpu" }}
 - --cpu-threads={{ .Values.cpus }}
 {{- end }}

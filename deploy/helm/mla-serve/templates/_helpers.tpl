@@ -76,6 +76,9 @@ unix:{{ .Values.mountPath }}/mla.sock
 {{- else if eq .Values.backend "cpu" -}}
   {{- $needed = add $needed (include "mla.mebibytes" $server.cacheBytes) -}}
 {{- end -}}
+{{- with $server.hostCacheBytes -}}
+  {{- $needed = add $needed (include "mla.mebibytes" .) -}}
+{{- end -}}
 {{- /* HIP maps 173 MiB for each of its four hardware queues. A `memory` that has no room for them
 still serves, since the server then lowers its bounds on calls. */ -}}
 {{- $queues := ternary (mul 4 173) 0 (eq .Values.backend "hip") -}}

@@ -1,0 +1,57 @@
+// Parks idle sequences, so that their pages may move to the host, and wakes them for their calls.
+#include <algorithm>
+
+#include "kernels/base/status_macros.h"
+#include "server/cache/cache.h"
+
+namespace mla {
+
+void Cache::ParkIdle(Clock::duration idle) {
+  directory_.ForEachUnused(idle, [&](Sequence& sequence) {
+    if (sequence.reserved_tokens == 0) pool_.table().Park(sequence.list);
+  });
+}
+
+// Nothing for an operation that Apply will refuse for a sequence's name or owner.
+std::vector<Sequence*> Cache::Sleepers(const Operation& operation) {
+  std::vector<Sequence*> sleepers;
+  const auto add = [&](const auto& item) {
+    const absl::StatusOr<Sequence*> sequence = directory_.Open(item.id, item.owner);
+    if (sequence.ok() && !(*sequence)->list.awake()) sleepers.push_back(*sequence);
+    return sequence.ok();
+  };
+  const bool opened = std::visit(
+      [&]<typename Op>(const Op& op) {
+        if constexpr (std::is_same_v<Op, ReserveOp>) return add(op);
+        if constexpr (kNeedsRows<Op>) return std::ranges::all_of(op.items, add);
+        return true;
+      },
+      operation);
+  if (!opened) sleepers.clear();
+  return sleepers;
+}
+
+// The operation waits for the next step, since its own table updates could clash with these.
+absl::StatusOr<bool> Cache::Wake(const Operation& operation) {
+  if (pool_.table().sleeping_lists() == 0) return true;
+  const std::vector<Sequence*> sleepers = Sleepers(operation);
+  if (sleepers.empty()) return true;
+  std::vector<PageList*> lists;
+  for (Sequence* const sequence : sleepers) lists.push_back(&sequence->list);
+  const absl::StatusOr<bool> ready = pool_.table().Wake(lists, builder_.edits());
+  if (!ready.ok()) ++totals_.refused_wakes;
+  if (!ready.ok() || *ready) return ready;
+  for (Sequence* const sequence : sleepers) builder_.Use(*sequence);
+  step_has_operations_ = true;
+  return false;
+}
+
+absl::Status Cache::Run(const Batched<FetchOp>& op) {
+  for (size_t i = 0; i < op.items.size(); ++i) {
+    const FetchOp& item = op.items[i];
+    MLA_RETURN_IF_ERROR(directory_.Open(item.id, item.owner, {op.PrefixOf(i)}).status());
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace mla

@@ -1,0 +1,134 @@
+#include "server/cache/pages.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace mla {
+namespace {
+
+int32_t Pop(std::vector<int32_t>& pages) {
+  const int32_t page = pages.back();
+  pages.pop_back();
+  return page;
+}
+
+}  // namespace
+
+Pages::Pages(int32_t frames, const TierOptions& options)
+    : frames_(frames),
+      options_(options),
+      pages_(frames + options.host_pages),
+      keys_(frames + options.host_pages) {
+  for (auto page = static_cast<int32_t>(pages_.size()); page-- > 0;) {
+    pages_[page].place = page;
+    (OnDevice(page) ? free_ : host_free_).push_back(page);
+  }
+}
+
+int32_t Pages::available() const { return Unheld() + std::min(idle_.size(), SpareBerths()); }
+
+TierStats Pages::stats() const {
+  return {.cached_pages = cached_.size(),
+          .idle_pages = idle_.size(),
+          .host_held_pages = options_.host_pages - options_.step_pages - SpareBerths(),
+          .host_cached_pages = host_cached_.size(),
+          .evicted_pages = evicted_};
+}
+
+int32_t Pages::Take(Step& step) {
+  const int32_t page = TakeUnused(step);
+  pages_[page].holders = pages_[page].users = 1;
+  return page;
+}
+
+// Cached pages go first: an idle one is sure to be wanted again.
+int32_t Pages::TakeUnused(Step& step) {
+  if (!free_.empty()) return Pop(free_);
+  if (cached_.empty()) return MoveToHost(idle_.PopOldest(), step);
+  const int32_t page = cached_.PopOldest();
+  return HostRoom() > 0 ? MoveToHost(page, step) : Evict(page);
+}
+
+// Returns the free page that has taken over its frame.
+int32_t Pages::MoveToHost(int32_t page, Step& step) {
+  const int32_t other = host_free_.empty() ? Evict(host_cached_.PopOldest()) : Pop(host_free_);
+  const PageMove move = {.frame = FrameOf(page), .berth = pages_[other].place - frames_};
+  // The page that this step was to put in that berth is no longer wanted.
+  const auto [entry, is_new] = filled_.try_emplace(move.berth, step.pages_out.size());
+  (is_new ? step.pages_out.emplace_back() : step.pages_out[entry->second]) = move;
+  std::swap(pages_[page].place, pages_[other].place);
+  if (pages_[page].holders == 0) host_cached_.Push(page);
+  ++departures_;
+  return other;
+}
+
+int32_t Pages::Evict(int32_t page) {
+  keys_.Remove(page);
+  ++evicted_;
+  return page;
+}
+
+void Pages::BringBack(int32_t page, Step& step) {
+  const int32_t other = TakeUnused(step);
+  step.pages_in.push_back({.frame = FrameOf(other), .berth = pages_[page].place - frames_});
+  std::swap(pages_[page].place, pages_[other].place);
+  emptied_.push_back(other);
+  in_transit_.insert(page);
+}
+
+bool Pages::CanHold(int32_t page, int32_t berths_taken) const {
+  return OnDevice(page) || HoldersOf(page) > 0 || berths_taken < SpareBerths();
+}
+
+void Pages::Count(int32_t page, int32_t more_holders, int32_t more_users) {
+  if (PageQueue* const queue = QueueOf(page)) queue->Remove(page);
+  State& state = pages_[page];
+  shared_ -= state.holders > 1;
+  state.holders += more_holders;
+  state.users += more_users;
+  shared_ += state.holders > 1;
+  if (state.users == 0) Rest(page);
+}
+
+void Pages::Refresh(int32_t page) {
+  if (HoldersOf(page) == 0 && IsKept(page) && !InTransit(page)) QueueOf(page)->Push(page);
+}
+
+// Null for one that is in use, free, or held on the host.
+PageQueue* Pages::QueueOf(int32_t page) {
+  if (pages_[page].users > 0) return nullptr;
+  if (pages_[page].holders > 0) return OnDevice(page) ? &idle_ : nullptr;
+  if (!IsKept(page)) return nullptr;
+  return OnDevice(page) ? &cached_ : &host_cached_;
+}
+
+void Pages::Rest(int32_t page) {
+  if (InTransit(page)) return withheld_.push_back(page);
+  if (HoldersOf(page) > 0) {
+    if (OnDevice(page)) idle_.Push(page);
+  } else if (IsKept(page)) {
+    // It can only be found through those before it, so they must outlast it.
+    for (; page != kNoPage && HoldersOf(page) == 0; page = keys_.Previous(page)) Refresh(page);
+  } else {
+    keys_.Remove(page);
+    (OnDevice(page) ? free_ : host_free_).push_back(page);
+  }
+}
+
+void Pages::Copy(int32_t from, int32_t to, Step& step) {
+  in_transit_.insert(from);
+  step.page_copies.push_back({FrameOf(from), FrameOf(to)});
+}
+
+void Pages::EndStep() {
+  in_transit_.clear();
+  for (const int32_t page : withheld_) {
+    if (!IsUsed(page)) Rest(page);
+  }
+  withheld_.clear();
+  host_free_.insert(host_free_.end(), emptied_.begin(), emptied_.end());
+  emptied_.clear();
+  filled_.clear();
+}
+
+}  // namespace mla

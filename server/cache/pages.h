@@ -1,0 +1,118 @@
+// Where each page is, how many sequences hold it, and which page gives way when one is needed.
+//
+// A page's number stays the same wherever it is. On the device it lies in a *frame*, and in the
+// host tier in a *berth*. Its *users* are those of its holders that are not parked. A page with no
+// user is *idle* if it has holders, and *cached* if it is kept only for its published key.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
+#include "server/cache/page_keys.h"
+#include "server/cache/page_queue.h"
+#include "server/executor/step.h"
+
+namespace mla {
+
+struct TierOptions {
+  bool keep_published = false;
+  int32_t host_pages = 0;
+  // The most that one step brings back. So many berths are kept from holders, so that pages can
+  // still change places when both tiers are full. Below `host_pages`, if there are any.
+  int32_t step_pages = 0;
+};
+
+struct TierStats {
+  int32_t cached_pages = 0;  // On the device.
+  int32_t idle_pages = 0;    // Likewise.
+  int32_t host_held_pages = 0;
+  int32_t host_cached_pages = 0;
+  int64_t evicted_pages = 0;  // Cached ones that were dropped, since the start.
+
+  bool operator==(const TierStats&) const = default;
+};
+
+// What the device must do for a change is added to `step`. Engine thread only.
+class Pages {
+ public:
+  Pages(int32_t frames, const TierOptions& options);
+
+  int32_t frames() const { return frames_; }
+  // How many times Take can be called.
+  int32_t available() const;
+  int32_t shared() const { return shared_; }
+  TierStats stats() const;
+
+  int32_t HoldersOf(int32_t page) const { return pages_[page].holders; }
+  bool IsUsed(int32_t page) const { return pages_[page].users > 0; }
+  bool OnDevice(int32_t page) const { return pages_[page].place < frames_; }
+  int32_t FrameOf(int32_t page) const { return pages_[page].place; }
+  // Rises whenever a page leaves its frame for the host.
+  int64_t departures() const { return departures_; }
+
+  // A page on the device, with one holder that uses it.
+  int32_t Take(Step& step);
+  void Count(int32_t page, int32_t more_holders, int32_t more_users);
+  // If it is cached, it will be the last to give way.
+  void Refresh(int32_t page);
+  // Whether it may gain a holder. A cached page may not if its berth is one of the last.
+  bool CanHold(int32_t page, int32_t berths_taken) const;
+
+  // Whether `pages` more could be brought back, in as many steps as it takes.
+  bool HasFramesFor(int32_t pages) const { return pages <= Unheld() + idle_.size(); }
+  int32_t step_room() const { return options_.step_pages - static_cast<int32_t>(emptied_.size()); }
+  // For a page on the host that has a user, if there is a frame for it and room in the step.
+  void BringBack(int32_t page, Step& step);
+
+  // Whether it would stay when its last holder let go.
+  bool IsKept(int32_t page) const { return options_.keep_published && keys_.IsPublished(page); }
+  PageKeys& keys() { return keys_; }
+  const PageKeys& keys() const { return keys_; }
+
+  void Copy(int32_t from, int32_t to, Step& step);
+  // Whether this step copies from it or brings it back. Its frame then gets no other use.
+  bool InTransit(int32_t page) const { return in_transit_.contains(page); }
+  bool any_in_transit() const { return !in_transit_.empty(); }
+  // Whether such a page has lost its last user, and is missing from available() until EndStep.
+  bool withholds_pages() const { return !withheld_.empty(); }
+  void EndStep();
+
+ private:
+  struct State {
+    int32_t place;  // A frame, or `frames_` plus a berth.
+    int32_t holders = 0;
+    int32_t users = 0;
+  };
+
+  int32_t Unheld() const { return static_cast<int32_t>(free_.size()) + cached_.size(); }
+  int32_t HostRoom() const { return static_cast<int32_t>(host_free_.size()) + host_cached_.size(); }
+  int32_t SpareBerths() const { return HostRoom() - step_room(); }
+  PageQueue* QueueOf(int32_t page);
+  void Rest(int32_t page);
+  int32_t TakeUnused(Step& step);
+  int32_t MoveToHost(int32_t page, Step& step);
+  int32_t Evict(int32_t page);
+
+  const int32_t frames_;
+  const TierOptions options_;
+  std::vector<State> pages_;  // The places are a permutation, so a free page has one too.
+  PageKeys keys_;
+  std::vector<int32_t> free_;
+  std::vector<int32_t> host_free_;
+  PageQueue cached_;
+  PageQueue host_cached_;
+  PageQueue idle_;
+  int32_t shared_ = 0;
+  int64_t departures_ = 0;
+  int64_t evicted_ = 0;
+
+  // Of the step that is being made.
+  absl::flat_hash_set<int32_t> in_transit_;
+  std::vector<int32_t> withheld_;
+  std::vector<int32_t> emptied_;                 // Free pages whose berths it has yet to read.
+  absl::flat_hash_map<int32_t, size_t> filled_;  // By berth, its entry in Step::pages_out.
+};
+
+}  // namespace mla
