@@ -8,6 +8,7 @@ find_package(ZLIB REQUIRED)
 
 mla_library(mla_executor
   SOURCES executor/backend.cc executor/backend_options.cc executor/staging.cc
+          executor/staging_items.cc
           executor/tensor_view.cc
   DEPS mla_core absl::cord)
 mla_one_unit(mla_executor)
@@ -44,7 +45,8 @@ set(plain metrics/endpoint.cc metrics/metrics.cc net/access.cc net/address.cc ne
           start_backend.cc)
 set(with_protobuf memory/buffer_pool.cc memory/call_memory.cc memory/mapping.cc memory/regions.cc
                   net/region_socket.cc serve.cc service/call_tensors.cc service/convert.cc
-                  service/convert_decode.cc service/convert_keys.cc service/convert_rows.cc
+                  service/convert_decode.cc service/convert_index.cc service/convert_keys.cc
+                  service/convert_rows.cc
                   service/convert_sequences.cc service/input_tensors.cc supervisor.cc)
 set(with_grpc grpc/acceptor.cc grpc/entrance.cc grpc/health.cc grpc/inflate.cc grpc/libraries.cc
               grpc/probe_server.cc grpc/refusal.cc grpc/rich_status.cc grpc/rpc_server.cc

@@ -4,11 +4,14 @@
 #include <bit>
 #include <cstdlib>
 #include <map>
+#include <numeric>
+#include <set>
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "kernels/base/command_line.h"
 #include "kernels/rows/names.h"
 #include "server/cache/cache_layout.h"
@@ -125,6 +128,20 @@ absl::StatusOr<bool> Boolean(const std::string& text) {
   return absl::InvalidArgumentError("expected true or false");
 }
 
+// Unlike in Boolean, 0 and 1 are layers.
+absl::StatusOr<std::vector<int32_t>> LayerList(const std::string& text) {
+  if (text == "true" || text == "all") return std::vector{-1};
+  if (text == "false") return std::vector<int32_t>();
+  std::set<int32_t> layers;
+  for (const absl::string_view part : absl::StrSplit(text, ',')) {
+    const absl::StatusOr<int32_t> layer = Integer(0, kMaxLayers - 1)(std::string(part));
+    if (!layer.ok())
+      return absl::InvalidArgumentError("expected all, false, or layers such as 0,4,8");
+    layers.insert(*layer);
+  }
+  return std::vector(layers.begin(), layers.end());
+}
+
 absl::StatusOr<Address> UnixAddress(const std::string& text) {
   if (!text.starts_with("unix:")) return absl::InvalidArgumentError("expected unix:PATH");
   return ParseAddress(text);
@@ -196,6 +213,8 @@ void AddFlags(CLI::App& app, Flags& flags) {
   AddFlag(app, "--batch-invariant", "", flags.batch_invariant, Boolean,
           "Give each token the same output bits in any batch, at some cost in speed");
   AddFlag(app, "--layers", "N", flags.layers, Integer(1, kMaxLayers), "Layers of the model [1]");
+  AddFlag(app, "--index-keys", "", flags.index_layers, LayerList,
+          "Keep an index key beside each row: in all layers, or as in --index-keys=0,4,8");
   AddFlag(app, "--cache-bytes", "SIZE", flags.cache_bytes, SizeOrAuto,
           "Size of the KV pool, as in 8GiB; auto is 90% of a GPU's free memory, or half of the "
           "host's for cpu [1GiB]");
@@ -275,6 +294,14 @@ absl::StatusOr<Flags> ParseFlags(int argc, const char* const* argv) {
   }
   if (!flags.tls.client_ca.empty() && !flags.tls.enabled()) {
     return absl::InvalidArgumentError("--tls-client-ca needs --tls-cert and --tls-key");
+  }
+  if (std::vector<int32_t>& keyed = flags.index_layers; keyed == std::vector{-1}) {
+    keyed.resize(flags.layers);
+    std::iota(keyed.begin(), keyed.end(), 0);
+  } else if (!keyed.empty() && keyed.back() >= flags.layers) {
+    return absl::InvalidArgumentError(absl::StrCat("--index-keys has layer ", keyed.back(),
+                                                   ", expected 0 to ", flags.layers - 1,
+                                                   " (--layers is ", flags.layers, ")"));
   }
   return flags;
 }

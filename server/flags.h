@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "kernels/open_device.h"
@@ -23,6 +24,8 @@ struct Flags {
   RowShape row_shape = kDefaultShape;
   bool batch_invariant = false;
   int32_t layers = 1;
+  // Rising. While the flags are being parsed, -1 stands for all layers.
+  std::vector<int32_t> index_layers;
   int32_t page_tokens = 64;
   std::optional<int64_t> cache_bytes = int64_t{1} << 30;  // Unset: a share of the free memory.
   bool prefix_cache = false;

@@ -42,6 +42,7 @@ absl::Status TestDevice(Device& device, const Flags& flags) {
   MLA_RETURN_IF_ERROR((fallback ? SelfTestOrFallBack : SelfTest)(
       device, PackedLayout(flags.kv_format, flags.row_shape).Paged(flags.page_tokens)));
   MLA_RETURN_IF_ERROR(SelfTestSinks(device));
+  if (!flags.index_layers.empty()) MLA_RETURN_IF_ERROR(SelfTestIndexer(device));
   if (const DeviceInfo& info = device.info(); !info.fallback_reason.empty()) {
     Log(LogLevel::kWarning, "fell back to slow kernels",
         {{"kernels", info.kernels}, {"reason", info.fallback_reason}});
@@ -55,7 +56,8 @@ BackendOptions PagesOf(const Flags& flags) {
           .layers = flags.layers,
           .page_tokens = flags.page_tokens,
           .plan_mode = flags.batch_invariant ? PlanMode::kBatchInvariant : PlanMode::kFastest,
-          .shape = flags.row_shape};
+          .shape = flags.row_shape,
+          .index_layers = flags.index_layers};
 }
 
 // The rest of a GPU is for the page table, staging and the driver. The rest of the host is for

@@ -8,10 +8,7 @@
 namespace mla {
 
 Cache::Cache(const BackendOptions& layout, CostModel& costs, bool keep_published)
-    : layout_(layout),
-      costs_(costs),
-      pool_(layout, keep_published),
-      builder_(layout.rows(), costs) {}
+    : layout_(layout), costs_(costs), pool_(layout, keep_published), builder_(layout, costs) {}
 
 void Cache::BeginStep() {
   builder_.Begin();

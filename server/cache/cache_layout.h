@@ -19,7 +19,8 @@ inline constexpr int32_t kMaxPageKeys = 1 << 15;      // In one message.
 inline constexpr int32_t kMaxSequenceIdBytes = 256;
 inline constexpr int64_t kMaxMessageBytes = int64_t{256} << 20;
 // What a reply's tensors may take: the rest is for its tags and lengths.
-inline constexpr int64_t kMaxReplyTensorBytes = kMaxMessageBytes - 32;
+inline constexpr int64_t kTensorFramingBytes = 32;
+inline constexpr int64_t kMaxReplyTensorBytes = kMaxMessageBytes - kTensorFramingBytes;
 
 // The most rows that one reply can carry.
 constexpr int64_t MaxReadRows(const RowLayout& rows) {

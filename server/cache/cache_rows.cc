@@ -70,6 +70,7 @@ void Cache::AddRows(const WriteOp& op, Progress& progress, int64_t room) {
     builder_.AddWrite(*directory_.Peek(piece.item.id), piece.layer, write.position + piece.first,
                       piece.count,
                       write.rows.From(piece.layer_index * op.layer_rows + piece.first));
+    builder_.AddKeys(op.keys, progress.keys);
   });
 }
 
@@ -95,7 +96,7 @@ absl::Status Cache::Run(const ReadOp& op) {
 void Cache::AddRows(const ReadOp& op, Progress& progress, int64_t room) {
   TakePieces(op, progress, room, [&](const Piece<ReadItem>& piece) {
     builder_.AddRead(*directory_.Peek(piece.item.id), piece.layer,
-                     piece.item.position + piece.first, piece.count, op, progress.rows);
+                     piece.item.position + piece.first, piece.count, op, progress);
   });
 }
 
@@ -158,12 +159,14 @@ absl::Status Cache::Run(const DecodeOp& op) {
   }
   if (!edits.empty()) MLA_RETURN_IF_ERROR(pool_.Edit(edits, builder_.edits()));
 
+  int64_t keys = 0;
   for (size_t i = 0; i < op.items.size(); ++i) {
     const auto& write = op.items[i].write;
     if (write.count == 0) continue;
     opened_[i]->Accept(op.layer, write, op.items[i].owner);
     builder_.AddWrite(*opened_[i], op.layer, write.position, static_cast<int32_t>(write.count),
                       write.rows);
+    builder_.AddKeys(op.new_keys, keys);
   }
   return absl::OkStatus();
 }

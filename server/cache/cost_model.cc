@@ -11,6 +11,9 @@ void CostModel::ChooseKernel(Precision precision, int32_t queries) {
 }
 
 int64_t CostModel::Work(const DecodeOp& op, const DecodeOp::Item& item, int32_t length) {
+  if (op.indexer) {
+    return item.query_tokens * IndexedWork(op, MostVisible(item, 0, item.query_tokens, length));
+  }
   if (item.query_tokens == 1) return Work(op.precision, MostVisible(item, 0, 1, length), op.heads);
   const int32_t pass = PassTokens(op, item);
   int64_t work = 0;

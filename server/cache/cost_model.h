@@ -44,6 +44,12 @@ class CostModel {
     const double compute = groups_per_worker_ * (kernel_.split_ns + tiles * kernel_.tile_ns);
     return static_cast<int64_t>(std::max(1.0, std::max(compute, tiles * kernel_.memory_tile_ns)));
   }
+  // Of one token of `op`, whose indexer sees `rows`. A key has a quarter of an fp8 row's bytes, and
+  // an index head does an eighth of a head's arithmetic on it.
+  int64_t IndexedWork(const DecodeOp& op, int32_t rows) {
+    return Work(op.precision, rows / 4, (op.indexer->heads + 1) / 2) +
+           Work(op.precision, std::min(rows, op.indexer->top_k), op.heads);
+  }
   // Of one item of `op`, over a layer of `length` rows.
   int64_t Work(const DecodeOp& op, const DecodeOp::Item& item, int32_t length);
 

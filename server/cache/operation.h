@@ -197,6 +197,8 @@ struct WriteOp : Transfer<WriteItem> {
   WriteOp() = default;
   WriteOp(SequenceId id, int32_t layer, const NewRows& write, Owner owner = Owner::kNone)
       : Transfer({id, write, owner}, layer) {}
+
+  TensorView keys;  // Of its rows in the index layers, in the same order.
 };
 
 struct ReadItem {
@@ -216,6 +218,8 @@ struct ReadOp : Transfer<ReadItem> {
 
   HostSpan<uint8_t> data;  // As in RowRead. Unused if there are more than MaxReadRows.
   uint8_t* scales = nullptr;
+  HostSpan<uint8_t> keys;  // Empty, or as WriteOp's.
+  uint8_t* key_scales = nullptr;
 };
 
 // Row `position + path[i]` becomes row `position + i`, and the rows after the path are dropped.
@@ -251,6 +255,15 @@ struct AwaitedRows {
   uint32_t epoch = 0;
 };
 
+// How the device chooses the rows that each token of a decode attends over.
+struct Indexer {
+  int32_t heads = 0;
+  int32_t top_k = 0;
+  QueryView query;                   // [tokens, heads, kIndexKeyWidth]
+  const uint8_t* weights = nullptr;  // float32 [tokens, heads]
+  uint8_t* positions = nullptr;      // int32 [tokens, top_k], or null.
+};
+
 struct DecodeOp {
   struct Item {
     SequenceId id;  // In no other item, if this one writes.
@@ -281,7 +294,9 @@ struct DecodeOp {
   OutputType output_type = OutputType::kBf16;
   // Set if it has readers: how long after its arrival it may wait for their rows.
   std::optional<Clock::duration> max_wait;
-  const float* sinks = nullptr;  // [heads], or null.
+  const float* sinks = nullptr;    // [heads], or null.
+  TensorView new_keys;             // In an index layer, of all the items' new rows.
+  std::optional<Indexer> indexer;  // Then no item has listed rows.
 };
 
 using Operation =
@@ -300,6 +315,7 @@ struct Progress {
   bool begun = false;
   bool done = false;
   int64_t rows = 0;  // Of a transfer.
+  int64_t keys = 0;  // How many of those have index keys.
   // The next item, which a transfer counts on through its layers, and that item's next token.
   int32_t item = 0;
   int32_t token = 0;

@@ -1,9 +1,19 @@
 #include "server/cache/step_builder.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 namespace mla {
+
+StepBuilder::StepBuilder(const BackendOptions& layout, CostModel& costs)
+    : rows_(layout.rows()),
+      key_pool_(layout.key_pool()),
+      key_layers_(layout.layers, -1),
+      costs_(costs) {
+  int32_t next = 0;
+  for (const int32_t layer : layout.index_layers) key_layers_[layer] = next++;
+}
 
 void StepBuilder::Begin() {
   step_.pages_out.clear();
@@ -15,12 +25,18 @@ void StepBuilder::Begin() {
   step_.reads.clear();
   step_.items.clear();
   step_.sparse_items.clear();
+  step_.indexed_items.clear();
+  step_.choices.clear();
   step_.visible.clear();
   work_ = 0;
   ++number_;
 }
 
 bool StepBuilder::SuitsKernel(const DecodeOp& op) const {
+  if (op.indexer && !step_.choices.empty() &&
+      (op.indexer->heads != step_.index_heads || op.indexer->top_k != step_.top_k)) {
+    return false;
+  }
   return !step_.attends() ||
          (op.heads == step_.heads && op.precision == step_.precision &&
           op.softmax_scale == step_.softmax_scale && op.output_type == step_.output_type &&
@@ -28,12 +44,18 @@ bool StepBuilder::SuitsKernel(const DecodeOp& op) const {
 }
 
 void StepBuilder::AddRead(Sequence& sequence, int32_t layer, int64_t position, int32_t count,
-                          const ReadOp& op, int64_t first) {
-  step_.reads.push_back({.where = Locate(sequence, layer),
-                         .position = static_cast<int32_t>(position),
-                         .count = count,
-                         .data = op.data.subspan(first * rows_.data_bytes()),
-                         .scales = op.scales + first * rows_.scale_bytes()});
+                          const ReadOp& op, Progress& progress) {
+  const auto add = [&](SequenceLayer where, const RowLayout& rows, HostSpan<uint8_t> data,
+                       uint8_t* scales, int64_t first) {
+    step_.reads.push_back({where, static_cast<int32_t>(position), count,
+                           data.subspan(first * rows.data_bytes()),
+                           scales + first * rows.scale_bytes()});
+  };
+  const SequenceLayer where = Locate(sequence, layer);
+  add(where, rows_, op.data, op.scales, progress.rows);
+  if (op.keys.empty() || !HasKeys(where)) return;
+  add(KeysOf(where), kIndexKeyRows, op.keys, op.key_scales, progress.keys);
+  progress.keys += count;
 }
 
 // A path rises, so no row is overwritten before it has been moved itself.
@@ -43,7 +65,9 @@ void StepBuilder::AddMoves(Sequence& sequence, int32_t layer, const KeptPath& it
   const int32_t end = std::min(first + count, sequence.lengths[layer] - position);
   for (int32_t i = first; i < end; ++i) {
     if (const auto from = static_cast<int32_t>(item.path[i]); from != i) {
-      step_.moves.push_back({Locate(sequence, layer), position + from, position + i});
+      const SequenceLayer where = Locate(sequence, layer);
+      step_.moves.push_back({where, position + from, position + i});
+      if (HasKeys(where)) step_.moves.push_back({KeysOf(where), position + from, position + i});
     }
   }
 }
@@ -64,6 +88,24 @@ StepBuilder::Pass StepBuilder::NextPass(const DecodeOp& op, const DecodeOp::Item
   return pass;
 }
 
+// The indexer takes over what the last item would see, and the item sees what that chooses.
+void StepBuilder::AddChoice(const Indexer& indexer, int64_t token, AttendItem& item) {
+  step_.index_heads = indexer.heads;
+  step_.top_k = indexer.top_k;
+  int32_t& visible = step_.visible.back();
+  const uint64_t hidden = item.hidden == nullptr ? 0 : *std::exchange(item.hidden, nullptr);
+  RowChoice& choice = step_.choices.emplace_back(
+      RowChoice{.keys = KeysOf(item.where),
+                .visible = visible,
+                .hidden = hidden,
+                .query = indexer.query.From(token * indexer.heads, kIndexKeyRows),
+                .weights = indexer.weights + token * indexer.heads * sizeof(float)});
+  if (indexer.positions != nullptr) {
+    choice.positions = indexer.positions + token * indexer.top_k * sizeof(int32_t);
+  }
+  visible = std::min(visible - std::popcount(hidden), indexer.top_k);
+}
+
 void StepBuilder::AddAttention(const DecodeOp& op, Progress& progress, int64_t room,
                                absl::FunctionRef<Sequence&(int32_t)> sequence_of) {
   step_.heads = op.heads;
@@ -79,15 +121,19 @@ void StepBuilder::AddAttention(const DecodeOp& op, Progress& progress, int64_t r
     Sequence& sequence = sequence_of(progress.item);
     const int32_t length = item.awaited ? item.awaited->length : sequence.lengths[op.layer];
     const bool sparse = !item.listed_rows.empty();
+    std::vector<AttendItem>& list = op.indexer ? step_.indexed_items
+                                    : sparse   ? step_.sparse_items
+                                               : step_.items;
     for (int32_t token = progress.token; token < item.query_tokens; progress.token = token) {
       const auto [tokens, work] =
-          item.query_tokens == 1
+          op.indexer ? Pass{1, costs_.IndexedWork(op, item.VisibleRows(token, length))}
+          : item.query_tokens == 1
               ? Pass{1, costs_.Work(op.precision, item.VisibleRows(0, length), op.heads)}
               : NextPass(op, item, token, length, room);
       if (work_ > earlier_work && work_ - earlier_work + work > room) return;
       work_ += work;
       const int64_t query = std::exchange(progress.query, progress.query + tokens * op.heads);
-      AttendItem& added = (sparse ? step_.sparse_items : step_.items).emplace_back();
+      AttendItem& added = list.emplace_back();
       added.where = Locate(sequence, op.layer);
       added.query_tokens = tokens;
       added.first_token = static_cast<int32_t>(step_.visible.size());
@@ -102,6 +148,7 @@ void StepBuilder::AddAttention(const DecodeOp& op, Progress& progress, int64_t r
       for (const int32_t end = token + tokens; token < end; ++token) {
         step_.visible.push_back(item.VisibleRows(token, length));
       }
+      if (op.indexer) AddChoice(*op.indexer, query / op.heads, added);
     }
   }
   progress.done = true;

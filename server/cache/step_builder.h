@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "server/cache/cost_model.h"
@@ -25,7 +27,7 @@ namespace mla {
 // Engine thread only.
 class StepBuilder {
  public:
-  StepBuilder(const RowLayout& rows, CostModel& costs) : rows_(rows), costs_(costs) {}
+  StepBuilder(const BackendOptions& layout, CostModel& costs);
 
   // Begins an empty step. The last one must have been submitted.
   void Begin();
@@ -45,9 +47,16 @@ class StepBuilder {
                 const TensorView& rows) {
     step_.writes.push_back({Locate(sequence, layer), static_cast<int32_t>(position), count, rows});
   }
-  // The rows go to `op`'s outputs, from their row `first` on.
+  // If the last write was to an index layer, gives it `keys` from `next` on, and moves that on.
+  void AddKeys(const TensorView& keys, int64_t& next) {
+    const RowWrite& write = step_.writes.back();
+    if (!HasKeys(write.where)) return;
+    const int64_t first = std::exchange(next, next + write.count);
+    step_.writes.push_back({KeysOf(write.where), write.position, write.count, keys.From(first)});
+  }
+  // The rows go to `op`'s outputs, where `progress` says. It counts the keys, but not the rows.
   void AddRead(Sequence& sequence, int32_t layer, int64_t position, int32_t count, const ReadOp& op,
-               int64_t first);
+               Progress& progress);
   // Of `item.path[first]` and the `count - 1` after it, those that the layer keeps.
   void AddMoves(Sequence& sequence, int32_t layer, const KeptPath& item, int32_t first,
                 int32_t count);
@@ -70,7 +79,15 @@ class StepBuilder {
     return {sequence.list.extent.begin, layer};
   }
 
+  bool HasKeys(SequenceLayer rows) const { return key_layers_[rows.layer] >= 0; }
+  SequenceLayer KeysOf(SequenceLayer rows) const {
+    return {rows.table_begin, key_layers_[rows.layer], key_pool_};
+  }
+  void AddChoice(const Indexer& indexer, int64_t token, AttendItem& item);
+
   const RowLayout rows_;
+  const int32_t key_pool_;
+  std::vector<int32_t> key_layers_;  // By layer: that pool's, or -1.
   CostModel& costs_;
   Step step_;
   int64_t work_ = 0;

@@ -43,18 +43,23 @@ bool IsEmpty(const Step& step) {
 }
 
 StepReport Describe(const Step& step, int32_t decode_calls, int64_t work) {
+  const auto pool_of = [](const auto& entry) { return entry.where.pool; };
   StepReport report = {.decode_calls = decode_calls,
-                       .rows_moved = std::ssize(step.moves),
+                       .rows_moved = std::ranges::count(step.moves, 0, pool_of),
                        .pages_out = std::ssize(step.pages_out),
                        .pages_in = std::ssize(step.pages_in),
                        .work = work};
-  for (const std::vector<AttendItem>* items : {&step.items, &step.sparse_items}) {
+  for (const std::vector<AttendItem>* items :
+       {&step.items, &step.sparse_items, &step.indexed_items}) {
     report.items += static_cast<int32_t>(items->size());
     for (const AttendItem& item : *items) {
       report.rows_read += std::ranges::max(step.VisibleTo(item));
     }
   }
-  for (const RowWrite& write : step.writes) report.rows_written += write.count;
+  for (const RowWrite& write : step.writes) {
+    if (pool_of(write) == 0) report.rows_written += write.count;
+  }
+  for (const RowChoice& choice : step.choices) report.keys_scored += choice.visible;
   return report;
 }
 

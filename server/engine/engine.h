@@ -27,6 +27,7 @@ struct StepReport {
   int64_t rows_read = 0;  // By attention: for each item, the most that one of its tokens sees.
   int64_t rows_written = 0;
   int64_t rows_moved = 0;
+  int64_t keys_scored = 0;
   int64_t pages_out = 0;  // To the host tier.
   int64_t pages_in = 0;
   int64_t work = 0;

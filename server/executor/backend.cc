@@ -16,6 +16,8 @@ namespace {
 
 // One chunk runs, one waits behind it, and a third is being filled.
 constexpr int kChunksInFlight = 3;
+// The indexer scores as many tokens at once as fit in this: 64 that see 131,072 rows each.
+constexpr size_t kIndexScratchBytes = ChooseScratchBytes(64, 1 << 17);
 
 // Lists the copies that move bytes [begin, limit) of a device buffer: the direct ranges, and
 // through `staging` all that lies between them.
@@ -124,6 +126,7 @@ class StreamBackend final : public Backend {
   absl::Status Enqueue(const Step& step);
   absl::Status Launch(const Step& step, const Carrier& carrier);
   absl::Status LaunchRowKernels(const Carrier& carrier);
+  absl::Status LaunchIndexer(const Step& step, const Carrier& carrier, int32_t* slots);
   absl::Status LaunchAttention(const Step& step, const Carrier& carrier);
   absl::Status RetireFinished();
   absl::Status RetireOldest();
@@ -184,6 +187,10 @@ absl::Status StreamBackend::Allocate() {
       const int64_t slot = layer * pool.layer_slots;
       host_tier_.AddArray(pool.view.DataOf(slot), rows.page_stride * rows.row_stride);
       host_tier_.AddArray(pool.view.ScalesOf(slot), rows.page_stride * rows.scale_stride);
+    }
+    if (!options.attended) {
+      scratch_bytes = std::max(scratch_bytes, kIndexScratchBytes);
+      continue;
     }
     for (const Precision precision : kPrecisions) {
       const KernelModel widest = device_->Model(rows, precision, kMaxItemQueries);
@@ -306,6 +313,38 @@ absl::Status StreamBackend::LaunchRowKernels(const Carrier& carrier) {
   return absl::OkStatus();
 }
 
+absl::Status StreamBackend::LaunchIndexer(const Step& step, const Carrier& carrier,
+                                          int32_t* slots) {
+  const Choices& choices = carrier.chunk.choices;
+  const size_t token_bytes = ChooseScratchBytes(1, std::max(choices.max_visible, 1));
+  const auto most = static_cast<int32_t>(kIndexScratchBytes / token_bytes);
+  const std::optional<size_t> positions = choices.positions_offset;
+  for (int32_t token = 0; token < choices.maps.count; token += most) {
+    const int64_t head = int64_t{token} * step.index_heads;
+    const int64_t entry = int64_t{token} * choices.list_stride;
+    MLA_RETURN_IF_ERROR(device_->ChooseRows(
+        device_->stream(),
+        {.keys = pools_[options_.key_pool()].view,
+         .maps = InInput<RowMap>(carrier, choices.maps) + token,
+         .visible = InInput<int32_t>(carrier, choices.visible) + token,
+         .hidden = InInput<uint64_t>(carrier, choices.hidden) + token,
+         .query = InInput<uint16_t>(carrier, choices.query) + head * kIndexKeyWidth,
+         .query_scales = InInput<float>(carrier, choices.query_scales) + head,
+         .weights = InInput<float>(carrier, choices.weights) + head,
+         .tokens = std::min(most, choices.maps.count - token),
+         .heads = step.index_heads,
+         .top_k = step.top_k,
+         .max_visible = choices.max_visible,
+         .positions = positions
+                          ? reinterpret_cast<int32_t*>(carrier.device_output + *positions) + entry
+                          : nullptr,
+         .slots = slots + entry,
+         .list_stride = choices.list_stride,
+         .scratch = scratch_.get()}));
+  }
+  return absl::OkStatus();
+}
+
 absl::Status StreamBackend::LaunchAttention(const Step& step, const Carrier& carrier) {
   const Chunk& chunk = carrier.chunk;
   if (chunk.launches.empty()) return absl::OkStatus();
@@ -317,6 +356,11 @@ absl::Status StreamBackend::LaunchAttention(const Step& step, const Carrier& car
     cache.layout = cache.layout.Paged(1);
     MLA_RETURN_IF_ERROR(device_->LocateRows(
         stream, {pool.view, InInput<RowList>(carrier, lists), cache.page_table, lists.count}));
+  } else if (chunk.choices.maps.count > 0) {
+    cache.page_table =
+        reinterpret_cast<int32_t*>(carrier.device_output + chunk.choices.slots_offset);
+    cache.layout = cache.layout.Paged(1);
+    MLA_RETURN_IF_ERROR(LaunchIndexer(step, carrier, cache.page_table));
   }
   AttendArgs args = {.cache = cache,
                      .query = InInput<uint16_t>(carrier, chunk.query),
@@ -378,7 +422,8 @@ absl::StatusOr<std::unique_ptr<Backend>> CreateBackend(std::unique_ptr<Device> d
                                                        const BackendOptions& options) {
   MLA_RETURN_IF_ERROR(CheckOptions(options));
   for (const PoolOptions& pool : options.pools()) {
-    MLA_RETURN_IF_ERROR(CheckHasShape(device->info(), "a pool's row width", pool.rows));
+    if (pool.attended)
+      MLA_RETURN_IF_ERROR(CheckHasShape(device->info(), "a pool's row width", pool.rows));
   }
   auto backend = std::make_unique<StreamBackend>(std::move(device), options);
   MLA_RETURN_IF_ERROR(backend->Allocate());

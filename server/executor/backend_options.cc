@@ -34,6 +34,9 @@ absl::Status CheckPool(const PoolOptions& pool, int32_t pages) {
 std::vector<PoolOptions> BackendOptions::pools() const {
   std::vector<PoolOptions> all = {{rows(), layers}};
   for (const PoolOptions& pool : more_pools) all.push_back(pool);
+  if (const auto keyed = static_cast<int32_t>(index_layers.size()); keyed > 0) {
+    all.push_back({kIndexKeyRows.Paged(page_tokens), keyed, /*attended=*/false});
+  }
   return all;
 }
 

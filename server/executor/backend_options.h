@@ -1,10 +1,12 @@
 // The sizes of a backend's pools, page table and staging.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
 #include "absl/status/status.h"
+#include "kernels/index_args.h"
 #include "kernels/plan/plan.h"
 #include "kernels/rows/format.h"
 
@@ -16,6 +18,7 @@ namespace mla {
 struct PoolOptions {
   RowLayout rows;  // Packed and Paged, of a shape that the device has.
   int32_t layers;
+  bool attended = true;  // Otherwise it holds index keys.
 };
 
 // So that a layer's scales on a page are a multiple of 16 bytes, as pinned copies need.
@@ -36,9 +39,13 @@ struct BackendOptions {
   PlanMode plan_mode = PlanMode::kFastest;
   RowShape shape = kDefaultShape;
   int32_t host_pages = 0;  // Of the host tier, which needs pages of kMinHostPageTokens or more.
+  // Rising. If there are any, a last pool holds their index keys, with a layer for each of them.
+  std::vector<int32_t> index_layers;
 
   RowLayout rows() const { return PackedLayout(format, shape).Paged(page_tokens); }
   std::vector<PoolOptions> pools() const;
+  int32_t key_pool() const { return static_cast<int32_t>(more_pools.size()) + 1; }
+  bool HasKeys(int32_t layer) const { return std::ranges::binary_search(index_layers, layer); }
   int64_t page_bytes() const;  // In all pools and layers.
   // Layer l of `pool` starts at slot l times this.
   int32_t LayerSlots(const PoolOptions& pool) const { return pages * pool.rows.page_stride; }

@@ -1,10 +1,13 @@
 // Lays a step out in staging buffers, in as many chunks as it needs. Pure host code.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "kernels/device.h"
@@ -51,6 +54,23 @@ struct AttendLaunch {
   Section merges;
 };
 
+// What the indexer needs for a chunk's tokens, as in ChooseRowsArgs.
+struct Choices {
+  // In the input buffer.
+  Section maps;
+  Section visible;
+  Section hidden;
+  Section query;
+  Section query_scales;
+  Section weights;
+  // In the output buffer.
+  std::optional<size_t> positions_offset;
+  size_t slots_offset = 0;
+
+  int32_t list_stride = 0;
+  int32_t max_visible = 0;
+};
+
 // As much of a step as fits one input and one output buffer.
 struct Chunk {
   size_t input_bytes = 0;
@@ -69,6 +89,7 @@ struct Chunk {
   Section sinks;      // One for each query, if the step has sinks.
   Section row_lists;  // Empty unless the items are sparse.
   size_t listed_rows_offset = 0;
+  Choices choices;                                        // Empty unless they are indexed.
   std::vector<DirectRange<const uint8_t>> direct_inputs;  // By offset. Not filled in staging.
 
   // In the output buffer.
@@ -101,6 +122,13 @@ class Stager {
   // next one's kernels.
   static constexpr int kMaxPieces = 4;
 
+  static constexpr size_t kAlignment = 16;
+  // Room that is never handed out, so that padding between sections always fits.
+  static constexpr size_t kPaddingBytes = 64 * kAlignment;
+
+  // Which an item's tokens see.
+  enum class Rows : uint8_t { kFirst, kListed, kChosen };
+
   // A plan and what it was made for: the layers of one token all have the same.
   struct KeptPlan {
     std::vector<Plan> launches;
@@ -117,6 +145,7 @@ class Stager {
     size_t read = 0;
     size_t item = 0;
     size_t sparse_item = 0;
+    size_t indexed_item = 0;
     int32_t piece = 0;
     int32_t row = 0;  // Within the current write or read.
     bool done = false;
@@ -128,30 +157,56 @@ class Stager {
   bool StageMoves();
   bool StageWrites();
   bool StageReads();
-  bool StageItems(const std::vector<AttendItem>& all, size_t& next, bool sparse);
+  bool StageItems(const std::vector<AttendItem>& all, size_t& next, Rows seen);
 
+  // In staging_items.cc, with that last one.
   void StageQueries(std::span<const AttendItem> items, int32_t queries, bool prefetched);
   void StageFactors(std::span<const AttendItem> items, int32_t queries);
   void StageHidden(std::span<const AttendItem> items, int32_t tokens);
   void StageSinks(std::span<const AttendItem> items, int32_t queries);
   void StageLists(std::span<const AttendItem> items);
+  void StagePositions(std::span<const RowChoice> choices);
+  void StageChoices(std::span<const RowChoice> choices);
+  int32_t ListStride() const { return Aligned(step_->top_k * sizeof(int32_t)) / sizeof(int32_t); }
   size_t PrefetchedQueries(std::span<const AttendItem> items) const;
   size_t PieceQueries(size_t queries) const;
   size_t UnroundedBytes(const RowLayout& rows) const;
-  size_t QueriesThatFit(const RowLayout& rows, bool sparse) const;
+  size_t QueriesThatFit(const RowLayout& rows, Rows seen) const;
   void StagePlan(std::span<const AttendItem> items);
 
   void PutInput(HostSpan<const uint8_t> from, size_t offset);
   void GetOutput(HostSpan<uint8_t> to, size_t offset);
   void StageShortRanges();
 
+  static size_t Aligned(size_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
+  // Takes `bytes` from a buffer of which `used` are in use, and returns their offset.
+  static size_t Take(size_t& used, size_t bytes) {
+    return std::exchange(used, used + Aligned(bytes));
+  }
+  // Makes `section` the next `count` records of the input buffer, for the caller to fill.
   template <typename Record>
-  Section Append(std::span<const Record> records);
+  Record* Room(Section& section, size_t count) {
+    section = {Take(chunk_->input_bytes, count * sizeof(Record)), static_cast<int32_t>(count)};
+    return reinterpret_cast<Record*>(input_ + section.offset);
+  }
+  template <typename Record>
+  Section Append(std::span<const Record> records) {
+    Section section;
+    std::ranges::copy(records, Room<Record>(section, records.size()));
+    return section;
+  }
   void AppendTransfers(Section Transfers::* list);
   void AddTransfer(SequenceLayer where, int32_t row, DType dtype, size_t data, size_t scales);
-  size_t InputRoom(size_t promised) const;
-  size_t OutputRoom() const;
-  RowMap MapOf(SequenceLayer where, int32_t base_layer = 0) const;
+  size_t Left(size_t used) const {
+    const size_t size = options_.staging_bytes;
+    return size - std::min(size, used + kPaddingBytes);
+  }
+  size_t InputRoom(size_t promised) const { return Left(chunk_->input_bytes + promised); }
+  size_t OutputRoom() const { return Left(chunk_->output_bytes); }
+  RowMap MapOf(SequenceLayer where, int32_t base_layer = 0) const {
+    return {where.table_begin,
+            (where.layer - base_layer) * options_.LayerSlots(pools_[where.pool])};
+  }
 
   const Device& device_;
   const BackendOptions options_;
@@ -167,7 +222,7 @@ class Stager {
   std::vector<std::vector<RowTransfer>> transfers_;  // By pool.
   size_t transfer_bytes_ = 0;                        // What those will take.
   std::vector<uint8_t> scales_;                      // Of the chunk's writes.
-  std::vector<RowList> lists_;                       // Of the chunk's items, if they are sparse.
+  std::vector<RowList> lists_;                       // Of the chunk's items, if they are not dense.
   std::vector<PlanItem> plan_items_;
   std::array<KeptPlan, kMaxPieces> plans_;
 };

@@ -64,7 +64,17 @@ struct AttendItem {
   const float* sinks = nullptr;      // [heads], if the step has sinks.
 };
 
-// The first nine lists run in the order in which they are declared. The entries of one list run in
+// How the device lists the rows of an indexed item, which has one token. As in ChooseRowsArgs.
+struct RowChoice {
+  SequenceLayer keys;
+  int32_t visible;
+  uint64_t hidden;
+  QueryView query;         // [index_heads, kIndexKeyWidth]
+  const uint8_t* weights;  // float32 [index_heads]
+  uint8_t* positions;      // int32 [top_k], or null.
+};
+
+// The first ten lists run in the order in which they are declared. The entries of one list run in
 // no order, so they must not depend on one another. Any list may be empty, and of any length.
 struct Step {
   std::vector<PageMove> pages_out;
@@ -77,11 +87,13 @@ struct Step {
   std::vector<RowRead> reads;
   std::vector<AttendItem> items;
   std::vector<AttendItem> sparse_items;
+  std::vector<AttendItem> indexed_items;
+  std::vector<RowChoice> choices;  // One for each of those.
 
   bool moves_pages() const { return !pages_out.empty() || !pages_in.empty(); }
-  bool attends() const { return !items.empty() || !sparse_items.empty(); }
+  bool attends() const { return !items.empty() || !sparse_items.empty() || !choices.empty(); }
 
-  // For each query token, how many rows it sees: the first so many, or its listed ones.
+  // For each query token, how many rows it sees: the first so many, or its listed or chosen ones.
   std::vector<int32_t> visible;
   std::span<const int32_t> VisibleTo(const AttendItem& item) const {
     return std::span(visible).subspan(item.first_token, item.query_tokens);
@@ -93,6 +105,9 @@ struct Step {
   Precision precision = Precision::kDefault;
   OutputType output_type = OutputType::kBf16;
   bool has_sinks = false;
+  // Common to the choices.
+  int32_t index_heads = 0;
+  int32_t top_k = 0;
 };
 
 // Times on the device's clock. Those of a step that passes in several chunks overlap one another.

@@ -71,6 +71,8 @@ struct Metrics::Series {
   Counter& rows_written = Counters("mla_rows_written_total", "Cache rows written.").Add({});
   Counter& rows_moved =
       Counters("mla_rows_moved_total", "Cache rows that KeepPaths moved.").Add({});
+  Counter& keys_scored =
+      Counters("mla_index_keys_scored_total", "Index keys scored, once for each token.").Add({});
   Family<Counter>& tier_bytes =
       Counters("mla_host_tier_bytes_total", "Pages moved out of the device and back into it.");
   Counter& bytes_out = tier_bytes.Add({{"direction", "out"}});
@@ -183,6 +185,7 @@ void Metrics::RecordStep(const StepReport& step) {
   series_->rows_read.Increment(static_cast<double>(step.rows_read));
   series_->rows_written.Increment(static_cast<double>(step.rows_written));
   series_->rows_moved.Increment(static_cast<double>(step.rows_moved));
+  if (step.keys_scored > 0) series_->keys_scored.Increment(static_cast<double>(step.keys_scored));
   if (step.pages_out + step.pages_in == 0) return;
   series_->bytes_out.Increment(static_cast<double>(step.pages_out) * series_->page_bytes);
   series_->bytes_in.Increment(static_cast<double>(step.pages_in) * series_->page_bytes);

@@ -36,13 +36,14 @@ v1::GetInfoResponse DescribeServer(const DeviceInfo& device, const BackendOption
   info.set_layers(layout.layers);
   info.set_page_tokens(layout.page_tokens);
   info.set_total_pages(layout.pages);
+  info.mutable_index_layers()->Add(layout.index_layers.begin(), layout.index_layers.end());
   info.set_host_pages(layout.host_pages);
   info.set_batch_invariant(layout.plan_mode == PlanMode::kBatchInvariant);
   for (const v1::Feature feature :
        {v1::FEATURE_OWNERS, v1::FEATURE_RENEW_LEASES, v1::FEATURE_F32_OUTPUT,
         v1::FEATURE_PRECISION_BF16, v1::FEATURE_BATCH_CALLS, v1::FEATURE_KEEP_PATHS,
         v1::FEATURE_READERS, v1::FEATURE_SINKS, v1::FEATURE_ROW_WIDTHS, v1::FEATURE_PAGE_KEYS,
-        v1::FEATURE_FETCH_SEQUENCES}) {
+        v1::FEATURE_FETCH_SEQUENCES, v1::FEATURE_INDEXER}) {
     info.add_features(feature);
   }
   if (device.capabilities.hides_rows) info.add_features(v1::FEATURE_DRAFT_TREES);
@@ -55,6 +56,7 @@ v1::GetInfoResponse DescribeServer(const DeviceInfo& device, const BackendOption
   limits.set_max_sequences(kMaxSequences);
   limits.set_max_message_bytes(kMaxMessageBytes);
   limits.set_max_listed_rows(kMaxListedRows);
+  limits.set_max_index_heads(kMaxIndexHeads);
   limits.set_max_page_keys(kMaxPageKeys);
   return info;
 }

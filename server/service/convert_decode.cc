@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "server/service/checks.h"
+#include "server/service/convert_index.h"
 #include "server/service/input_tensors.h"
 
 namespace mla {
@@ -146,7 +147,14 @@ absl::StatusOr<int64_t> Validate(const v1::DecodeRequest& request, const Convers
       request, "written", [](const v1::DecodeItem& item) { return item.new_rows() > 0; }));
   const int64_t all_outputs = queries * call.layout.rows().output_bytes(output_type);
   const int64_t all_lse = request.return_lse() ? queries * 4 : 0;
-  const int64_t reply_bytes = all_outputs + all_lse;
+  int64_t index_bytes = 0;
+  int64_t all_chosen = 0;
+  if (request.has_index()) {
+    MLA_ASSIGN_OR_RETURN(index_bytes, CheckIndex(request, queries / request.heads(), call));
+    all_chosen = ChosenRowsBytes(request.index(), queries / request.heads());
+  }
+  const int64_t reply_bytes =
+      all_outputs + all_lse + (all_chosen > 0 ? all_chosen + kTensorFramingBytes : 0);
   if (reply_bytes > kMaxReplyTensorBytes) {
     return InvalidRequest("heads times the sum of query_tokens is ", queries, ", whose results of ",
                           reply_bytes, " bytes and their framing do not fit in max_message_bytes, ",
@@ -159,6 +167,9 @@ absl::StatusOr<int64_t> Validate(const v1::DecodeRequest& request, const Convers
                        call.tensors.AddInput("new_rows", request.new_rows()));
   MLA_ASSIGN_OR_RETURN(const int64_t row_bytes,
                        CheckRows("new_rows", rows, new_rows, call.layout.rows()));
+  const bool keyed = call.layout.HasKeys(static_cast<int32_t>(request.layer()));
+  MLA_RETURN_IF_ERROR(AddKeys("new_index_keys", request.has_new_index_keys(),
+                              request.new_index_keys(), keyed ? new_rows : 0, call.tensors));
   InputTensor listed;
   if (request.has_listed_rows()) {
     MLA_ASSIGN_OR_RETURN(listed, call.tensors.AddInput("listed_rows", request.listed_rows()));
@@ -173,7 +184,11 @@ absl::StatusOr<int64_t> Validate(const v1::DecodeRequest& request, const Convers
   MLA_ASSIGN_OR_RETURN(
       const int64_t lse_bytes,
       CheckOutput("lse_to", request.has_lse_to(), request.lse_to(), all_lse, call.tensors));
-  return output_bytes + lse_bytes + query_bytes + row_bytes + listed_bytes;
+  MLA_ASSIGN_OR_RETURN(const int64_t chosen_bytes,
+                       CheckOutput("index.rows_to", request.index().has_rows_to(),
+                                   request.index().rows_to(), all_chosen, call.tensors));
+  return output_bytes + lse_bytes + query_bytes + row_bytes + listed_bytes + index_bytes +
+         chosen_bytes;
 }
 
 Operation ToOperation(const v1::DecodeRequest& request, const Conversion& call,
@@ -217,6 +232,9 @@ Operation ToOperation(const v1::DecodeRequest& request, const Conversion& call,
     }
     queries += item.query_tokens() * request.heads();
   }
+  if (request.has_new_index_keys()) op.new_keys = KeysFor(request.new_index_keys(), call.tensors);
+  if (request.has_index())
+    op.indexer = IndexerFor(request.index(), queries / op.heads, call.tensors, response);
   response.mutable_output()->set_dtype(static_cast<v1::DType>(ToDType(op.output_type)));
   op.output = call.tensors.OutputData(request.output_to(),
                                       queries * call.layout.rows().output_bytes(op.output_type),

@@ -121,8 +121,8 @@ int64_t WholeRows(const InputTensor& tensor, RowShape shape) {
 }
 
 absl::StatusOr<int64_t> CheckQuery(absl::string_view field, const InputTensor& tensor,
-                                   int64_t queries, RowShape shape) {
-  MLA_RETURN_IF_ERROR(CheckTensor(field, tensor, queries, shape, v1::DTYPE_MXFP4));
+                                   int64_t queries, RowShape shape, v1::DType last_dtype) {
+  MLA_RETURN_IF_ERROR(CheckTensor(field, tensor, queries, shape, last_dtype));
   const int64_t freed = tensor.shared ? 0 : std::ssize(tensor.data);
   return std::max<int64_t>(0, QueryRoom(ViewOf(tensor, shape)) - freed);
 }
@@ -149,6 +149,17 @@ absl::StatusOr<int64_t> CheckRows(absl::string_view field, const InputTensor& te
                           v1::DType_Name(tensor.dtype), " in one call");
   }
   return rows * stored.row_bytes();
+}
+
+absl::Status AddKeys(const char* field, bool is_set, const v1::Tensor& tensor, int64_t rows,
+                     CallTensors& tensors) {
+  if (!is_set && rows == 0) return absl::OkStatus();
+  MLA_ASSIGN_OR_RETURN(const InputTensor keys, tensors.AddInput(field, tensor));
+  if (keys.data.empty() != (rows == 0)) {
+    return InvalidRequest(field, ".data has ", keys.data.size(), " bytes, but ", rows,
+                          " of the new rows are in layers that have index keys (--index-keys)");
+  }
+  return CheckTensor(field, keys, rows, kIndexKeyRows, v1::DTYPE_FP8_E4M3);
 }
 
 absl::StatusOr<int64_t> CheckListedRows(const v1::DecodeRequest& request,
@@ -204,6 +215,10 @@ TensorView RowsFor(const RowLayout& stored, const InputTensor& tensor, CallTenso
         tensor.data.data() + row * DataBytes(from), tensor.scales.data() + row * stride);
   }
   return {ToDType(stored.format), memory, scales, stored.scale_bytes()};
+}
+
+TensorView KeysFor(const v1::Tensor& tensor, const CallTensors& tensors) {
+  return ViewOf(tensors.Input(tensor), kIndexKeyRows);
 }
 
 void CopyListedRows(const v1::DecodeRequest& request, CallTensors& tensors) {

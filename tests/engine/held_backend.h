@@ -81,9 +81,10 @@ class HeldBackend final : public Backend {
     for (const PageCopy& copy : step.page_copies) {
       EXPECT_FALSE(destinations.contains(copy.from)) << "chained copies";
     }
-    std::set<std::array<int32_t, 3>> slots;
+    std::set<std::array<int32_t, 4>> slots;
     const auto slot_of = [&](SequenceLayer where, int32_t row) {
-      return std::array{where.layer, table_.at(where.table_begin + row / layout_.page_tokens),
+      return std::array{where.pool, where.layer,
+                        table_.at(where.table_begin + row / layout_.page_tokens),
                         row % layout_.page_tokens};
     };
     for (const RowMove& move : step.moves) {

@@ -37,8 +37,9 @@ TEST_F(Contract, InfoDescribesTheServer) {
   ASSERT_TRUE(google::protobuf::TextFormat::PrintToString(info.limits(), &limits));
   EXPECT_EQ(absl::StrJoin(Lines(limits), " "),
             "max_heads: 128 max_query_tokens: 8192 max_items: 1024 max_sequence_tokens: 1048576 "
-            "max_sequences: 65536 max_message_bytes: 268435456 max_listed_rows: 2048 "
-            "max_streams: 1024 max_connections: 1024 max_tree_tokens: 64 max_page_keys: 32768");
+            "max_sequences: 65536 max_message_bytes: 268435456 max_listed_rows: 4096 "
+            "max_streams: 1024 max_connections: 1024 max_tree_tokens: 64 max_index_heads: 64 "
+            "max_page_keys: 32768");
   Start();
   EXPECT_NE(Info()->instance_id(), info.instance_id());
 }
