@@ -147,7 +147,7 @@ class SplitWave {
 MLA_DEVICE int WorkerIndex(int workers) {
   constexpr int kXcds = 8;
   const int xcd = WorkgroupIndex() % kXcds;
-  return xcd * (workers / kXcds) + Lesser(xcd, workers % kXcds) + WorkgroupIndex() / kXcds;
+  return xcd * (workers / kXcds) + portable::Min(xcd, workers % kXcds) + WorkgroupIndex() / kXcds;
 }
 
 template <Shape kShape>

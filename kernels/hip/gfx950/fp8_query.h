@@ -14,7 +14,7 @@ MLA_DEVICE Regs<8> FetchRun(const uint16_t* values) {
 MLA_DEVICE uint32_t LargestOf(Regs<8> run, uint32_t largest) {
   MLA_UNROLL
   for (int i = 0; i < 8; ++i)
-    largest = Opaque(Greater(Greater(largest, run[i] << 1), run[i] << 17));
+    largest = Opaque(portable::Max(portable::Max(largest, run[i] << 1), run[i] << 17));
   return largest;
 }
 
@@ -23,9 +23,9 @@ inline constexpr int kSecondTermShift = 5;
 
 // The E8M0 scale that brings the largest magnitude of a row's four lanes into [128, 256).
 MLA_DEVICE uint32_t Fp8QueryScale(uint32_t largest) {
-  largest = AcrossQuarters(largest, [](uint32_t a, uint32_t b) { return Greater(a, b); });
+  largest = AcrossQuarters(largest, [](uint32_t a, uint32_t b) { return portable::Max(a, b); });
   const int exponent = largest >> 24;
-  return exponent == kE8m0Nan ? kE8m0Nan : Greater(exponent - 7, kSecondTermShift + 1);
+  return exponent == kE8m0Nan ? kE8m0Nan : portable::Max(exponent - 7, kSecondTermShift + 1);
 }
 
 // Two terms of four significant bits each hold all eight of a bf16.

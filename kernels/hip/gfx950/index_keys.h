@@ -54,7 +54,7 @@ class IndexPass {
 
   // Rows beyond the end repeat the last.
   MLA_DEVICE int32_t RowOf(int32_t first, int strip) const {
-    return Lesser(first + strip * kSide + place_.r, rows_.end - 1);
+    return portable::Min(first + strip * kSide + place_.r, rows_.end - 1);
   }
 
   MLA_DEVICE Pages LoadPages(int32_t first) const {
@@ -85,7 +85,7 @@ class IndexPass {
     MLA_UNROLL
     for (int group = 0; group < kGroups; ++group) {
       const int own = group * kSide + place_.r;
-      const uint16_t* query = args_.query + (first + Lesser(own, last)) * kIndexKeyWidth;
+      const uint16_t* query = args_.query + (first + portable::Min(own, last)) * kIndexKeyWidth;
       MLA_UNROLL
       for (int d = 0; d < kDepths; ++d) {
         const auto codes = Load<Regs<4>>(query + d / 2 * 64 + 16 * place_.g + d % 2 * 8);
@@ -95,7 +95,7 @@ class IndexPass {
       MLA_UNROLL
       for (int i = 0; i < 4; ++i) {
         const int head = group * kSide + 4 * place_.g + i;
-        const int64_t index = first + Lesser(head, last);
+        const int64_t index = first + portable::Min(head, last);
         const float weight = Load<float>(args_.weights + index);
         weights_[group][i] = head <= last ? weight : 0;
         scales_[group][i] =

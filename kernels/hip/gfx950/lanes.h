@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/hip/gfx950/wave.h"
+#include "kernels/portable/block.h"
 #include "kernels/rows/codec.h"
 
 namespace mla::gfx950 {
@@ -11,16 +12,6 @@ inline constexpr float kLogOf2 = 0.69314718055994530942f;
 inline constexpr float kMinusInfinity = -FloatOf(kInfinityBits);
 // A running maximum starts here and not at minus infinity, so that differences are never NaN.
 inline constexpr float kLowest = -0x1.fffffep127f;
-
-template <typename T>
-constexpr T Lesser(T a, T b) {
-  return a < b ? a : b;
-}
-
-template <typename T>
-constexpr T Greater(T a, T b) {
-  return a > b ? a : b;
-}
 
 template <int kValue>
 struct Constant {
@@ -71,7 +62,7 @@ template <int kCount, int kTurns, typename Task>
 MLA_DEVICE void Share(int turn, Task task) {
   MLA_UNROLL
   for (int i = 0; i < kCount; ++i) {
-    if ((2 * i + 1) * kTurns / Greater(2 * kCount, 1) == turn) task(i);
+    if ((2 * i + 1) * kTurns / portable::Max(2 * kCount, 1) == turn) task(i);
   }
 }
 

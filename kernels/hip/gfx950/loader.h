@@ -145,7 +145,7 @@ class Loader {
   }
 
   static constexpr int ActiveLanes(int load) {
-    return Lesser(kLanes, kStripRows * kChunks - load * kLanes);
+    return portable::Min(kLanes, kStripRows * kChunks - load * kLanes);
   }
 
   MLA_DEVICE bool paged() const { return cache_.page_table != nullptr; }
@@ -159,7 +159,7 @@ class Loader {
 
   // Rows past the split's end repeat its last one, since theirs could hold NaN or not exist.
   MLA_DEVICE uint32_t EntryOffset(int row) const {
-    return 4 * PageIndexOf(cache_.layout, Lesser(row, last_row_));
+    return 4 * PageIndexOf(cache_.layout, portable::Min(row, last_row_));
   }
   MLA_DEVICE uint32_t Slot(int row, int32_t entry) const {
     return slot_base_ + SlotInPage(cache_.layout, entry, row);
@@ -191,7 +191,7 @@ class Loader {
   // Registers are scarce, so the lane's rows and columns are worked out anew.
   MLA_DEVICE void StartScattered(int strip, int row, int32_t entry) const {
     const Place place;
-    const uint32_t slot = Slot(Lesser<int>(row + OwnRow(place), last_row_), entry);
+    const uint32_t slot = Slot(portable::Min<int>(row + OwnRow(place), last_row_), entry);
     Regs<kShape.row_loads()> slots;
     MLA_UNROLL
     for (int i = 0; i < kShape.row_loads(); ++i) {
@@ -220,7 +220,7 @@ class Loader {
       MLA_UNROLL
       for (int i = 0; i < kShape.scale_loads(); ++i) {
         // Every dword that is fetched holds one of the row's scales.
-        const int byte = Lesser(16 * i + 4 * (place.lane & 3), kShape.rows.mx_groups() - 1);
+        const int byte = portable::Min(16 * i + 4 * (place.lane & 3), kShape.rows.mx_groups() - 1);
         load(lds + i * kShape.dword_load_bytes(), (first + byte) & ~3u);
       }
     }

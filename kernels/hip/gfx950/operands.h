@@ -56,7 +56,7 @@ class RingReader {
   }
 
  private:
-  Array<Regs<2>, Greater(kPreparations, 1)> prepared_ = {};
+  Array<Regs<2>, portable::Max(kPreparations, 1)> prepared_ = {};
 };
 
 template <Shape kShape>

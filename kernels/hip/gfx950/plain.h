@@ -39,12 +39,12 @@ MLA_DEVICE void AttendQueryPlainly(const AttendArgs& args, const Split& split, i
       reinterpret_cast<const uint8_t*>(args.query + int64_t{query} * shape.key_width), nullptr);
   const float factor = ScoreFactor(args, QueryScale(args, query));
   const Mask mask(args, query);
-  const int end = Lesser(split.row_end, mask.end());
+  const int end = portable::Min(split.row_end, mask.end());
 
   Mixture<kValues> carry;
   for (int row = split.row_begin; row < end;) {
     Mixture<kValues> lap;
-    for (const int lap_end = Lesser(end, row + kLapRows); row < lap_end; ++row) {
+    for (const int lap_end = portable::Min(end, row + kLapRows); row < lap_end; ++row) {
       if ((mask.Shown(row, end) & 1) == 0) continue;
       const CachedRow cached = FindRow(args.cache, split.map, row);
       const auto values = LoadColumns<kType, kKeys>(cached.data, cached.scales);

@@ -48,7 +48,7 @@ MLA_DEVICE void Reduce(const AttendArgs& args) {
     Array<Mixture<4>, kBatch> batch;
     MLA_UNROLL
     for (int i = 0; i < kBatch; ++i) {
-      const int split = Lesser(first + i * ways, merge.split_count - 1);
+      const int split = portable::Min(first + i * ways, merge.split_count - 1);
       const int partial = merge.partial_begin + split * merge.query_count + index;
       const auto mass = Load<Mass>(PartialMass(args, shape, partial));
       batch[i] = {mass.largest, mass.total,

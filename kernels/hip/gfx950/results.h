@@ -80,8 +80,8 @@ class alignas(16) Mask {
 
   // Bit i is set if it sees row `first + i`, and that is before `end`.
   MLA_DEVICE uint32_t Shown(int first, int end) const {
-    const int count = Lesser(visible_, end) - first;
-    const uint32_t before = count >= 32 ? ~0u : (1u << Greater(count, 0)) - 1;
+    const int count = portable::Min(visible_, end) - first;
+    const uint32_t before = count >= 32 ? ~0u : (1u << portable::Max(count, 0)) - 1;
     // Row `first + 31` is this far back, and the others are further.
     const int back = visible_ - 32 - first;
     const uint64_t near = back >= 0 ? hidden_ >> (back & 63) : hidden_ << (-back & 63);

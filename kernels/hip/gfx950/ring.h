@@ -94,7 +94,7 @@ class Step {
   int index_;
   int address_;
   Place place_;
-  Array<Array<Regs<4>, Greater(kShape.scale_loads(), 1)>, 2> scale_dwords_ = {};
+  Array<Array<Regs<4>, portable::Max(kShape.scale_loads(), 1)>, 2> scale_dwords_ = {};
   Regs<2> skews_ = {};
 };
 

@@ -22,7 +22,7 @@ struct Role {
   }
   // Of the lane's. Lanes beyond the group's queries repeat the last one.
   MLA_DEVICE int Index(const Split& split, int panel) const {
-    return Lesser(FirstIndex(panel) + Place().r, split.query_count - 1);
+    return portable::Min(FirstIndex(panel) + Place().r, split.query_count - 1);
   }
 
   // 16 bytes for that query, which belong to wave `owner`.

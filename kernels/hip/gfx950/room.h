@@ -132,15 +132,16 @@ class SharedRoomReader {
     MLA_UNROLL
     for (int i = 0; i < kSpans; ++i) {
       strip.scales[i] = own.ChunkScale(0, i);
-      largest = Greater(largest, strip.scales[i]);
+      largest = portable::Max(largest, strip.scales[i]);
     }
     if constexpr (kShape.weight_type() == WeightType::kF16) {
       const int row =
-          AcrossQuarters(largest, [](uint32_t a, uint32_t b) { return Greater(a, b); }) - kF16Shift;
+          AcrossQuarters(largest, [](uint32_t a, uint32_t b) { return portable::Max(a, b); }) -
+          kF16Shift;
       LdsStore(own.strip(0).Indexed(4 * place.r) + kShape.row_scales_offset(), FloatOf(row << 23));
       MLA_UNROLL
       for (int i = 0; i < kSpans; ++i) {
-        strip.scales[i] = Greater<int>(strip.scales[i] + (127 - row), 1);
+        strip.scales[i] = portable::Max<int>(strip.scales[i] + (127 - row), 1);
       }
     }
     return strip;

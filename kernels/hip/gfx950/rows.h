@@ -92,10 +92,11 @@ MLA_DEVICE void StoreBf16Run(CachedRow row, int runs, const Floats<kRunValues>& 
 MLA_DEVICE void StoreFp8Run(CachedRow row, int runs, const Floats<kRunValues>& values) {
   uint32_t largest = 0;
   MLA_UNROLL
-  for (int i = 0; i < kRunValues; ++i) largest = Greater(largest, FiniteMagnitudeBits(values[i]));
+  for (int i = 0; i < kRunValues; ++i)
+    largest = portable::Max(largest, FiniteMagnitudeBits(values[i]));
   MLA_UNROLL
   for (int mask = 1; mask < kLanes; mask *= 2)
-    largest = Greater(largest, FromPartner(largest, mask));
+    largest = portable::Max(largest, FromPartner(largest, mask));
   if (Lane() >= runs) return;
   const float scale = Fp8Scale(largest);
   Array<uint8_t, kRunValues> codes;
@@ -108,8 +109,8 @@ MLA_DEVICE void StoreFp8Run(CachedRow row, int runs, const Floats<kRunValues>& v
 MLA_DEVICE void StoreMxfp4Run(CachedRow row, int runs, const Floats<kRunValues>& values) {
   uint32_t largest = 0;
   MLA_UNROLL
-  for (int i = 0; i < kRunValues; ++i) largest = Greater(largest, MagnitudeBits(values[i]));
-  const uint8_t scale = MxScale(Greater(largest, FromPartner(largest, 1)));
+  for (int i = 0; i < kRunValues; ++i) largest = portable::Max(largest, MagnitudeBits(values[i]));
+  const uint8_t scale = MxScale(portable::Max(largest, FromPartner(largest, 1)));
   if (Lane() >= runs) return;
   Regs<2> codes = {};
   MLA_UNROLL
@@ -134,7 +135,7 @@ MLA_DEVICE void WriteRow(const TransferArgs& args) {
 
   // Spare lanes repeat the last run, so that they can take part in the shuffles.
   const int runs = layout.key_width / kRunValues;
-  const Floats<kRunValues> values = LoadRun(from, transfer.dtype, Lesser(Lane(), runs - 1));
+  const Floats<kRunValues> values = LoadRun(from, transfer.dtype, portable::Min(Lane(), runs - 1));
   switch (layout.format) {
     case KvFormat::kBf16:
       return StoreBf16Run(to, runs, values);

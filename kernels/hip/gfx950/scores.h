@@ -222,7 +222,7 @@ class Mxfp4Scorer {
 
   static MLA_DEVICE Keys Widen(const Step<kShape>& step, int s, int i, Regs<4> read) {
     const uint32_t scale = step.ChunkScale(s, i);
-    return {read, {scale, Greater<uint32_t>(scale, kSecondTermShift) - kSecondTermShift}};
+    return {read, {scale, portable::Max<uint32_t>(scale, kSecondTermShift) - kSecondTermShift}};
   }
 
   MLA_DEVICE void Multiply(Dots<kShape>& dots, int /*s*/, int i, Keys keys, auto between) {

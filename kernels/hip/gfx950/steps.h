@@ -37,7 +37,7 @@ class Attender {
     for (int p = 0; p < kPanels; ++p) {
       softmaxes_[p] = Softmax<kShape>(ScoreFactor(args, query_scales_[p]) * scorer_.factor(p));
       LdsStore(role_.Note(role_.wave, p), masks_[p]);
-      clear_end_ = Lesser(clear_end_, masks_[p].clear_end());
+      clear_end_ = portable::Min(clear_end_, masks_[p].clear_end());
     }
     KeepOrder();
   }

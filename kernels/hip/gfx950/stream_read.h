@@ -10,7 +10,8 @@ MLA_DEVICE void StreamRead(const StreamArgs& args) {
   const int64_t last = (args.bytes / kChunkBytes - 1) * kChunkBytes;
   MLA_UNROLL
   for (int offset = 0; offset < kStreamBytes; offset += kLanes * kChunkBytes) {
-    LoadToLds<kChunkBytes, kLanes, Reuse::kNever>(offset, args.from + Lesser(first + offset, last));
+    LoadToLds<kChunkBytes, kLanes, Reuse::kNever>(offset,
+                                                  args.from + portable::Min(first + offset, last));
   }
   WaitForLoads<0>();
 }
