@@ -1,6 +1,6 @@
 # Objects, so that the tests can link them too and reach the device behind a handle.
-add_library(mla_c_api OBJECT arguments.cc checks.cc layer.cc mla_kernels.cc resident_plan.cc step.cc
-            step_self_test.cc tensors.cc write_rows.cc)
+add_library(mla_c_api OBJECT arguments.cc checks.cc choice.cc layer.cc mla_kernels.cc
+            resident_plan.cc step.cc step_self_test.cc tensors.cc write_rows.cc)
 target_link_libraries(mla_c_api PUBLIC mla_kernels)
 mla_one_unit(mla_c_api)
 

@@ -44,11 +44,15 @@ absl::Status Refuse(Name name, const Value& value, const Text&... expected) {
 
 absl::Status CheckRange(Name name, int64_t value, int64_t low, int64_t high,
                         const char* reason = "");
+absl::Status CheckStride(const char* name, int64_t bytes, int64_t low, int64_t high, int multiple);
 absl::Status CheckNotNull(const char* name, const void* pointer);
 absl::Status CheckNull(const char* name, const void* pointer, const char* reason);
 absl::Status CheckPointer(const char* name, const void* pointer, int alignment,
                           bool required = true);
+absl::Status CheckWorkspace(const void* workspace, size_t bytes, size_t needed);
 absl::Status CheckFormat(int64_t kv_format);
+absl::Status CheckQueries(int64_t items, int64_t query_tokens, int64_t heads, int64_t max_heads);
+absl::Status CheckTables(const mla_step_tables& tables, bool needs_lengths);
 // The shape of a row_width, if the device has kernels for it.
 absl::StatusOr<RowShape> ParseShape(const Device& device, int64_t row_width);
 
@@ -61,6 +65,7 @@ constexpr size_t FirstSize(const mla_run_args*) { return 104; }
 constexpr size_t FirstSize(const mla_step*) { return 88; }
 constexpr size_t FirstSize(const mla_step_tables*) { return 40; }
 constexpr size_t FirstSize(const mla_write_args*) { return 144; }
+constexpr size_t FirstSize(const mla_choose_args*) { return 184; }
 
 // Takes a struct from an older or a newer header than ours.
 template <typename Struct>

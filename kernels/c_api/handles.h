@@ -18,6 +18,7 @@ struct SharedDevice {
   std::unordered_map<void*, Buffer> allocations;  // The caller's, by address.
   std::set<KvFormat> tested_formats;              // Those that have passed the self-test.
   std::set<KvFormat> tested_step_formats;         // And that of steps.
+  bool tested_indexer = false;
 };
 
 }  // namespace mla::c_api

@@ -38,13 +38,6 @@ absl::Status CheckJoined(const mla_run_args& args) {
   return Refuse({"flags"}, args.flags, "a sum of MLA_RUN_ flags");
 }
 
-absl::Status CheckWorkspace(const mla_run_args& args, size_t bytes) {
-  if (args.workspace_bytes < bytes) {
-    return Refuse({"workspace_bytes"}, args.workspace_bytes, "at least ", bytes);
-  }
-  return CheckPointer("workspace", args.workspace, 16, bytes > 0);
-}
-
 }  // namespace
 
 absl::StatusOr<Layer> ParseLayer(const Device& device, const mla_run_args& args,
@@ -77,7 +70,8 @@ absl::StatusOr<Layer> ParseLayer(const Device& device, const mla_run_args& args,
   const bool joins = args.sinks != nullptr || args.prior_output != nullptr;
   const size_t queries = tokens * heads;
   MLA_RETURN_IF_ERROR(CheckWorkspace(
-      args, plan_workspace + (gathers || scatters || joins ? queries * MLA_STAGING_BYTES : 0)));
+      args.workspace, args.workspace_bytes,
+      plan_workspace + (gathers || scatters || joins ? queries * MLA_STAGING_BYTES : 0)));
 
   attend.query = static_cast<const uint16_t*>(args.query);
   attend.output = args.output;

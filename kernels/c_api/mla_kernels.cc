@@ -7,6 +7,7 @@
 
 #include "kernels/base/status_macros.h"
 #include "kernels/c_api/checks.h"
+#include "kernels/c_api/choice.h"
 #include "kernels/c_api/handles.h"
 #include "kernels/c_api/step.h"
 #include "kernels/c_api/step_self_test.h"
@@ -72,13 +73,38 @@ absl::Status TestStepsOnce(SharedDevice& shared, KvFormat format) {
   return absl::OkStatus();
 }
 
-// Calls `call` with the parsed step, under the device's lock.
+absl::Status TestIndexerOnce(SharedDevice& shared) {
+  if (!shared.device->info().capabilities.needs_self_test || shared.tested_indexer) {
+    return absl::OkStatus();
+  }
+  MLA_RETURN_IF_ERROR(SelfTestIndexer(*shared.device));
+  MLA_RETURN_IF_ERROR(SelfTestChoice(*shared.device));
+  shared.tested_indexer = true;
+  return absl::OkStatus();
+}
+
+// Calls `call` under the device's lock.
 template <typename Call>
-mla_status WithStep(mla_device* device, const mla_step* step, const Call& call) {
+mla_status WithDevice(mla_device* device, const Call& call) {
   return Guard([&] {
     MLA_RETURN_IF_ERROR(CheckNotNull("device", device));
-    SharedDevice& shared = *device->shared;
-    const std::lock_guard lock(shared.mutex);
+    const std::lock_guard lock(device->shared->mutex);
+    return call(*device->shared);
+  });
+}
+
+template <typename Call>
+mla_status WithChoice(mla_device* device, const mla_choose_args* args, const Call& call) {
+  return WithDevice(device, [&](SharedDevice& shared) {
+    MLA_ASSIGN_OR_RETURN(const Choice parsed, Choice::Parse(args));
+    MLA_RETURN_IF_ERROR(TestIndexerOnce(shared));
+    return call(parsed);
+  });
+}
+
+template <typename Call>
+mla_status WithStep(mla_device* device, const mla_step* step, const Call& call) {
+  return WithDevice(device, [&](SharedDevice& shared) {
     MLA_ASSIGN_OR_RETURN(const Step parsed, Step::Parse(*shared.device, step));
     MLA_RETURN_IF_ERROR(TestStepsOnce(shared, parsed.format()));
     return call(parsed);
@@ -89,8 +115,12 @@ mla_status WithStep(mla_device* device, const mla_step* step, const Call& call) 
 }  // namespace mla::c_api
 
 using mla::c_api::CheckNotNull;
+using mla::c_api::Choice;
 using mla::c_api::Guard;
+using mla::c_api::SharedDevice;
 using mla::c_api::Step;
+using mla::c_api::WithChoice;
+using mla::c_api::WithDevice;
 using mla::c_api::WithStep;
 
 const char* mla_version() { return MLA_VERSION; }
@@ -102,7 +132,7 @@ mla_status mla_device_open(const mla_device_options* options, mla_device** devic
     MLA_RETURN_IF_ERROR(CheckNotNull("device", static_cast<void*>(device)));
     *device = nullptr;
     MLA_ASSIGN_OR_RETURN(const auto parsed, mla::c_api::ParseDeviceOptions(options));
-    auto shared = std::make_shared<mla::c_api::SharedDevice>();
+    auto shared = std::make_shared<SharedDevice>();
     MLA_ASSIGN_OR_RETURN(shared->device, mla::OpenDevice(parsed));
     *device = new mla_device{std::move(shared)};
     return absl::OkStatus();
@@ -117,7 +147,7 @@ mla_status mla_device_allocate(mla_device* device, size_t bytes, void** address)
     *address = nullptr;
     MLA_RETURN_IF_ERROR(CheckNotNull("device", device));
     if (bytes == 0) return absl::OkStatus();
-    mla::c_api::SharedDevice& shared = *device->shared;
+    SharedDevice& shared = *device->shared;
     const std::lock_guard lock(shared.mutex);
     MLA_ASSIGN_OR_RETURN(mla::Buffer buffer, shared.device->Allocate(mla::Memory::kDevice, bytes));
     void* const allocated = buffer.get();
@@ -128,10 +158,8 @@ mla_status mla_device_allocate(mla_device* device, size_t bytes, void** address)
 }
 
 mla_status mla_device_free(mla_device* device, void* address) {
-  return Guard([&] {
-    MLA_RETURN_IF_ERROR(CheckNotNull("device", device));
-    const std::lock_guard lock(device->shared->mutex);
-    if (address == nullptr || device->shared->allocations.erase(address) == 1) {
+  return WithDevice(device, [&](SharedDevice& shared) {
+    if (address == nullptr || shared.allocations.erase(address) == 1) {
       return absl::OkStatus();
     }
     return absl::InvalidArgumentError("address is not allocated by this device, or is freed");
@@ -204,9 +232,23 @@ mla_status mla_step_run(mla_device* device, const mla_step* step, const void* pl
 }
 
 mla_status mla_write_rows(mla_device* device, const mla_write_args* args, void* stream) {
-  return Guard([&] {
-    MLA_RETURN_IF_ERROR(CheckNotNull("device", device));
-    const std::lock_guard lock(device->shared->mutex);
-    return mla::c_api::WriteRows(*device->shared->device, args, {stream});
+  return WithDevice(device, [&](SharedDevice& shared) {
+    return mla::c_api::WriteRows(*shared.device, args, {stream});
+  });
+}
+
+mla_status mla_choose_measure(mla_device* device, const mla_choose_args* args,
+                              size_t* workspace_bytes) {
+  return WithChoice(device, args, [&](const Choice& parsed) {
+    MLA_RETURN_IF_ERROR(CheckNotNull("workspace_bytes", workspace_bytes));
+    *workspace_bytes = parsed.workspace_bytes();
+    return absl::OkStatus();
+  });
+}
+
+mla_status mla_choose_rows(mla_device* device, const mla_choose_args* args,
+                           const mla_step_tables* tables, void* stream) {
+  return WithChoice(device, args, [&](const Choice& parsed) {
+    return parsed.Run(*device->shared->device, tables, {stream});
   });
 }

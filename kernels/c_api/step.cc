@@ -31,11 +31,7 @@ absl::StatusOr<Step> Step::Parse(Device& device, const mla_step* from) {
       0) {
     return Refuse({"flags"}, step.flags, "a sum of MLA_STEP_ flags");
   }
-  MLA_RETURN_IF_ERROR(CheckRange({"heads"}, step.heads, 1, kMaxHeads));
-  MLA_RETURN_IF_ERROR(CheckRange({"query_tokens"}, step.query_tokens, 1, kMaxItemTokens));
-  MLA_RETURN_IF_ERROR(CheckRange({"items"}, step.items, 0,
-                                 kMaxQueries / (step.query_tokens * step.heads),
-                                 " at these heads and query_tokens"));
+  MLA_RETURN_IF_ERROR(CheckQueries(step.items, step.query_tokens, step.heads, kMaxHeads));
   MLA_ASSIGN_OR_RETURN(const Pages pages,
                        ParsePages(step.kv_pages, step.page_tokens, step.kv_page_stride));
   // Both an item's rows and the entries of the plan's table must fit.
@@ -105,10 +101,7 @@ absl::Status Step::Plan(const mla_step_tables* from, std::span<uint8_t> plan, St
   MLA_ASSIGN_OR_RETURN(const mla_step_tables tables, Read("tables", from));
   MLA_ASSIGN_OR_RETURN(portable::PlanStep::Args args, Locate(plan));
   if (step_.items == 0) return absl::OkStatus();
-  MLA_RETURN_IF_ERROR(CheckPointer("indices", tables.indices, 4));
-  MLA_RETURN_IF_ERROR(CheckRange({"indices_stride"}, tables.indices_stride, 0, kMaxInt32));
-  MLA_RETURN_IF_ERROR(CheckPointer("lengths", tables.lengths, 4, /*required=*/!sparse()));
-  MLA_RETURN_IF_ERROR(CheckPointer("visible_rows", tables.visible_rows, 4, /*required=*/false));
+  MLA_RETURN_IF_ERROR(CheckTables(tables, /*needs_lengths=*/!sparse()));
   const auto stride = static_cast<int32_t>(tables.indices_stride);
   const auto item_tokens = static_cast<int32_t>(step_.query_tokens);
 

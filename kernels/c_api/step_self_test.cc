@@ -1,10 +1,12 @@
 #include "kernels/c_api/step_self_test.h"
 
+#include <array>
 #include <cmath>
 #include <numeric>
 #include <random>
 
 #include "absl/strings/str_cat.h"
+#include "kernels/c_api/choice.h"
 #include "kernels/c_api/step.h"
 #include "kernels/c_api/write_rows.h"
 #include "kernels/device_memory.h"
@@ -145,6 +147,50 @@ absl::Status SelfTestSteps(Device& device, KvFormat format) {
   const std::vector<double> stored = reference::Decode(encoded.dtype, encoded.data, encoded.scales);
   for (const Trial& trial : Trials()) MLA_RETURN_IF_ERROR(RunTrial(device, trial, cache, stored));
   return absl::OkStatus();
+}
+
+// Every code is 1, so a key's scale decides its score.
+absl::Status SelfTestChoice(Device& device) {
+  struct Page {
+    std::array<uint8_t, size_t{4} * kIndexKeyWidth> codes;
+    std::array<float, 4> scales;
+  };
+  std::vector<Page> pages = {{.scales = {6, 2, 7, 9}}, {.scales = {1, 8, 3, 4}}};
+  for (Page& page : pages) page.codes.fill(FloatToFp8(1));
+  const std::vector<int32_t> expected = {5, 0, 2, kWrongRow, kWrongRow, kWrongRow};
+  MLA_ASSIGN_OR_RETURN(const Buffer keys, Upload(device, pages));
+  MLA_ASSIGN_OR_RETURN(const Buffer table, Upload<int32_t>(device, {1, 0, 0, 2}));
+  MLA_ASSIGN_OR_RETURN(const Buffer lengths, Upload<int32_t>(device, {7, 5}));
+  MLA_ASSIGN_OR_RETURN(const Buffer weights, Upload<float>(device, {1, 1}));
+  MLA_ASSIGN_OR_RETURN(const Buffer slots,
+                       AllocatePoisoned(device, expected.size() * sizeof(int32_t)));
+  mla_choose_args args = {.struct_size = sizeof(args),
+                          .items = kTestItems,
+                          .query_tokens = 1,
+                          .heads = 1,
+                          .columns = 2,
+                          .page_tokens = 4,
+                          .top_k = 3,
+                          .key_pages = 2,
+                          .keys = keys.get(),
+                          .key_page_bytes = sizeof(Page),
+                          .key_scales = As<float>(keys) + sizeof(Page::codes) / sizeof(float),
+                          .scale_page_bytes = sizeof(Page),
+                          .query = keys.get(),
+                          .query_dtype = MLA_DTYPE_FP8,
+                          .weights = As<float>(weights),
+                          .slots = As<int32_t>(slots)};
+  MLA_ASSIGN_OR_RETURN(const Choice sizes, Choice::Parse(&args));
+  args.workspace_bytes = sizes.workspace_bytes();
+  MLA_ASSIGN_OR_RETURN(const Buffer workspace, AllocatePoisoned(device, args.workspace_bytes));
+  args.workspace = workspace.get();
+  const mla_step_tables tables = {sizeof(tables), As<int32_t>(table), 2, As<int32_t>(lengths)};
+  MLA_ASSIGN_OR_RETURN(const Choice choice, Choice::Parse(&args));
+  MLA_RETURN_IF_ERROR(choice.Run(device, &tables, device.stream()));
+  MLA_ASSIGN_OR_RETURN(const auto actual, Download<int32_t>(device, slots.get(), expected.size()));
+  if (actual == expected) return absl::OkStatus();
+  return absl::InternalError(absl::StrCat("the ", device.info().backend,
+                                          " backend failed the self-test of a choice of rows"));
 }
 
 }  // namespace mla::c_api

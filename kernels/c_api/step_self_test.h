@@ -9,4 +9,7 @@ namespace mla::c_api {
 // that gets NaN and the others agree with the reference.
 absl::Status SelfTestSteps(Device& device, KvFormat format);
 
+// Likewise for the kernels around the indexer, whose wrong item must get kWrongRow.
+absl::Status SelfTestChoice(Device& device);
+
 }  // namespace mla::c_api

@@ -5,12 +5,6 @@
 namespace mla::c_api {
 namespace {
 
-absl::Status CheckStride(const char* name, int64_t bytes, int64_t low, int64_t high, int multiple) {
-  MLA_RETURN_IF_ERROR(CheckRange({name}, bytes, low, high));
-  if (bytes % multiple == 0) return absl::OkStatus();
-  return Refuse({name}, bytes, "a multiple of ", multiple, " bytes");
-}
-
 absl::Status CheckScales(const void* scales, int64_t stride, const RowLayout& layout, bool empty) {
   switch (layout.format) {
     case KvFormat::kBf16:
@@ -24,9 +18,6 @@ absl::Status CheckScales(const void* scales, int64_t stride, const RowLayout& la
   }
   __builtin_unreachable();
 }
-
-// Views also serve the kernels that write.
-uint8_t* BytesAt(const void* address) { return static_cast<uint8_t*>(const_cast<void*>(address)); }
 
 }  // namespace
 

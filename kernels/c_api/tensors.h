@@ -7,6 +7,11 @@
 
 namespace mla::c_api {
 
+// Views also serve the kernels that write.
+inline uint8_t* BytesAt(const void* address) {
+  return static_cast<uint8_t*>(const_cast<void*>(address));
+}
+
 // A paged cache whose slots fit 31 bits.
 struct Pages {
   int32_t count;

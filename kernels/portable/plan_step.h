@@ -29,6 +29,8 @@ struct PlanStep {
     StepTables to;
     const int32_t* block_table;   // [items, table_stride]
     const int32_t* visible_rows;  // [tokens], or null.
+    // [tokens], or null. For the indexer, to which a wrong item's tokens have a length of -1.
+    RowMap* maps;
     int32_t table_stride;
     int32_t pages;       // In the cache.
     int32_t page_parts;  // Part k of page p is the kernels' page `p * page_pitch + k`.
@@ -72,6 +74,12 @@ struct PlanStep {
     });
     ForEach(block, args.deal.item_queries, [&](int32_t i) {
       args.to.query_scales[item * args.deal.item_queries + i] = ScaleUnless(notes.wrong);
+    });
+    if (args.maps == nullptr) return;
+    ForEach(block, args.item_tokens, [&](int32_t i) {
+      const int32_t token = item * args.item_tokens + i;
+      args.maps[token] = {item * args.deal.row_entries, 0};
+      if (notes.wrong) args.to.visible[token] = -1;
     });
   }
 };

@@ -1,4 +1,5 @@
-mla_test(c_api_test SOURCES arguments_test.cc deal_test.cc run_test.cc step_test.cc write_test.cc
+mla_test(c_api_test
+         SOURCES arguments_test.cc choice_test.cc deal_test.cc run_test.cc step_test.cc write_test.cc
          DEPS mla_c_api mla_reference SLOW */gfx950_sim*)
 
 # InstalledLibrary builds this program as a user would; this target shows it to clang-tidy.

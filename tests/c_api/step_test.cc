@@ -343,6 +343,18 @@ TEST(LibrarySelfTest, FindsAFaultInAPortableKernel) {
               HasSubstr("sparse step"));
 }
 
+template <typename Kernel>
+bool ChoicePassesWith(void (*spoil)(typename Kernel::Args&)) {
+  SpoiltDevice device(OpenDevice({.backend = "cpu"}).value(), spoil);
+  return SelfTestChoice(device).ok();
+}
+
+TEST(LibrarySelfTest, FindsAFaultAroundTheIndexer) {
+  EXPECT_TRUE(ChoicePassesWith<portable::PlanStep>([](auto&) {}));
+  EXPECT_FALSE(ChoicePassesWith<portable::PlanStep>([](auto& args) { args.page_pitch = 0; }));
+  EXPECT_FALSE(ChoicePassesWith<portable::GatherQueries>([](auto& args) { args.queries = 0; }));
+}
+
 TEST(LibrarySelfTest, FindsSinksOrAPriorResultLeftOut) {
   using Args = portable::JoinResults::Args;
   const auto outcome = [](void (*spoil)(Args&)) {

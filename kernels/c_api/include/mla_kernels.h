@@ -228,6 +228,48 @@ typedef struct mla_write_args {
   int64_t row_width;  // As in mla_step.
 } mla_write_args;
 
+// DeepSeek-V3.2's indexer, over your cache of index keys. For a query token, a row scores
+//
+//   the sum over the index heads h of weights[h] * max(0, query[h] . the row's key)
+//
+// in float32, and the top_k best of the rows that it sees are listed. Ties go to the lower
+// position, and NaN ranks last. The pointers are to DEVICE memory.
+typedef struct mla_choose_args {
+  size_t struct_size;
+  // mla_choose_measure uses only these six. The first four are as in mla_step.
+  int64_t items;
+  int64_t query_tokens;
+  int64_t heads;  // 1 to 64.
+  int64_t columns;
+  int64_t page_tokens;  // A power of two.
+  int64_t top_k;        // 1 to 4,096.
+
+  // A key is 128 E4M3 codes times a float scale. A page's codes have no gaps, and nor have its
+  // scales. DeepGEMM's pages hold both: its key_scales is keys + 128 * page_tokens bytes, and both
+  // strides are 132 * page_tokens.
+  int64_t key_pages;
+  const void* keys;        // 16-byte aligned.
+  int64_t key_page_bytes;  // From one page to the next, a multiple of 16; 0 means packed.
+  const float* key_scales;
+  int64_t scale_page_bytes;  // Likewise, and a multiple of 4.
+
+  const void* query;  // [items * query_tokens, heads, 128], 16-byte aligned.
+  int64_t query_dtype;
+  mla_strides query_strides;
+  const float* weights;         // [items * query_tokens, heads], times an fp8 query's scales.
+  const uint64_t* hidden_rows;  // As in mla_run_args, but every backend takes it.
+  uint64_t flags;               // 0 or MLA_STEP_NOT_CAUSAL.
+
+  // Each is [items * query_tokens, top_k], and one may be NULL: the chosen rows in rising position,
+  // and then -1. An item with a wrong page or length gets -2 throughout, which a sparse step
+  // answers with NaN.
+  int32_t* positions;  // In the item.
+  int32_t* slots;      // `page * page_tokens + offset`, as a sparse step takes them.
+
+  void* workspace;  // 16-byte aligned, and the call's own until it has finished.
+  size_t workspace_bytes;
+} mla_choose_args;
+
 // The library's version, such as "1.2.3".
 const char* mla_version(void);
 
@@ -272,8 +314,9 @@ mla_status mla_plan_update(mla_plan* plan, const mla_batch* batch, void* stream)
 mla_status mla_plan_run(mla_plan* plan, const mla_run_args* args, void* stream);
 
 // The calls below keep no state and use only your memory. They neither allocate nor synchronise, so
-// they can be captured. The exception is a GPU's first mla_step_measure of each format, which
-// checks the kernels as mla_plan_create does, and must come before any capture.
+// they can be captured. The exceptions are a GPU's first mla_step_measure of each format and its
+// first mla_choose_measure, which check the kernels as mla_plan_create does, and must precede any
+// capture.
 
 // Gives the bytes of the step's plan, which grow linearly with its items, and those of a run's
 // workspace, to which any staging adds.
@@ -290,6 +333,15 @@ mla_status mla_step_run(mla_device* device, const mla_step* step, const void* pl
 
 // Queues a kernel that rounds rows to the cache's format. It skips slots outside the cache.
 mla_status mla_write_rows(mla_device* device, const mla_write_args* args, void* stream);
+
+// Gives the bytes of the workspace, most of which is 4 to 8 for each query token and each row that
+// its row of the block table could name.
+mla_status mla_choose_measure(mla_device* device, const mla_choose_args* args,
+                              size_t* workspace_bytes);
+
+// Queues the indexer. `tables` has a block table, as for a dense step.
+mla_status mla_choose_rows(mla_device* device, const mla_choose_args* args,
+                           const mla_step_tables* tables, void* stream);
 
 #ifdef __cplusplus
 }

@@ -134,10 +134,13 @@ def test_a_slot_outside_the_cache_is_reported_and_not_written(cache):
 def test_the_example_in_the_docs():
     page = (Path(__file__).parents[3] / "docs/library.md").read_text()
     names = {}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
+    first, *others = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    exec(first, names)
     values = names["cache"].float() * names["scales"][..., None]
     seen = [list(range(128)), list(range(128, 200))]
     check((names["out"], names["lse"]), names["query"], values, seen)
+    exec("".join(others), names)
+    assert names["slots"][1, 0, :73].tolist() == [*seen[1], -1]
 
 
 def test_errors_name_the_argument(cache, table, plan):

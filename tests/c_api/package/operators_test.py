@@ -20,7 +20,7 @@ def test_opcheck():
     torch.library.opcheck(operators.plan, (table, lengths, None, plan._step))
     results = normal(2, 2, 512), normal(2, 2).float()
     tensors = normal(2, 2, 512), normal(2, 2, 64), None, cache, None, None, *results
-    torch.library.opcheck(operators.attend, (*tensors, SCALE, plan._memory, plan._step))
+    torch.library.opcheck(operators.attend, (plan._memory, plan._step, *tensors, SCALE))
     codes, scales = normal(3, 16, 576, dtype=torch.uint8), normal(3, 16).float()
     torch.library.opcheck(
         operators.write_rows, (codes, scales, lengths, normal(2, 576), None, ints(0))

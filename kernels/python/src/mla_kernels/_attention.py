@@ -148,7 +148,7 @@ def attend(
     tensors = query, rotary, query_scales, cache, cache_scales, hidden_rows, out, lse
     prior_out, prior_lse = (None, None) if prior is None else prior
     flags = _library.RUN_LSE_OMITS_SINKS if lse_omits_sinks else 0
-    function(*tensors, softmax_scale, plan._memory, plan._step, sinks, prior_out, prior_lse, flags)
+    function(plan._memory, plan._step, *tensors, softmax_scale, sinks, prior_out, prior_lse, flags)
     return out, lse
 
 

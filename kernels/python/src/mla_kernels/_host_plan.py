@@ -55,5 +55,5 @@ class HostPlan:
     ) -> None:
         tensors = query, None, None, cache, cache_scales, None, out, lse
         device = self._table.device
-        args, _alive = _launch.run_args(*tensors, softmax_scale, self._step, 0, device, self._table)
+        args, _alive = _launch.run_args(self._step, 0, device, self._table, *tensors, softmax_scale)
         _library.call(_library.load().mla_plan_run, device, self._handle, args)

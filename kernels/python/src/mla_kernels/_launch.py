@@ -1,6 +1,7 @@
 """The operators' implementations: each checks its tensors and makes one call of the library."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,11 +9,13 @@ from torch import Tensor
 from . import _library
 from ._library import DTYPES, Step
 from ._tensors import (
+    INDEX_WIDTH,
     VALUE_WIDTHS,
     address,
     byte_strides,
     cache_layout,
     expect,
+    key_layout,
     packed,
     scale_stride,
     shape_of,
@@ -21,8 +24,23 @@ from ._tensors import (
 
 _INT32 = (torch.int32,)
 _FLOAT32 = (torch.float32,)
+_MASK_DTYPES = (torch.int64, torch.uint64)
 _OUTPUT_DTYPES = (torch.bfloat16, torch.float32)
 _ROW_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+def _step_tables(
+    indices: Tensor, lengths: Tensor | None, visible_rows: Tensor | None, items: int, tokens: int
+) -> tuple[bytes, object]:
+    """An mla_step_tables, and the tensors that must live until it has been used."""
+    if indices.stride(1) != 1:
+        indices = indices.contiguous()
+    lengths = packed("lengths", lengths, (items,), _INT32, indices.device)
+    visible_rows = packed("visible_rows", visible_rows, (tokens,), _INT32, indices.device)
+    tables = _library.step_tables(
+        indices.data_ptr(), indices.stride(0), address(lengths), address(visible_rows)
+    )
+    return tables, (indices, lengths, visible_rows)
 
 
 def plan(
@@ -38,21 +56,19 @@ def plan(
         ("lists", tokens) if step.flags & _library.STEP_SPARSE else ("block_table", step.items)
     )
     expect(name, indices, (rows, step.columns), _INT32, device)
-    if indices.stride(1) != 1:
-        indices = indices.contiguous()
-    lengths = packed("lengths", lengths, (step.items,), _INT32, device)
-    visible_rows = packed("visible_rows", visible_rows, (tokens,), _INT32, device)
+    tables, _alive = _step_tables(indices, lengths, visible_rows, step.items, tokens)
     described, size, _ = _library.measure(device, step)
     memory = (torch.zeros if zeroed else torch.empty)(size, dtype=torch.uint8, device=device)
-    tables = _library.step_tables(
-        indices.data_ptr(), indices.stride(0), address(lengths), address(visible_rows)
-    )
     opened, function = _library.handle(device), _library.load().mla_step_plan
     _library.call(function, device, opened, described, tables, memory.data_ptr(), size)
     return memory
 
 
 def run_args(
+    step: Step,
+    workspace_bytes: int,
+    device: torch.device,
+    kv_indices: Tensor | None,
     query: Tensor,
     query_rotary: Tensor | None,
     query_scales: Tensor | None,
@@ -62,11 +78,6 @@ def run_args(
     out: Tensor,
     lse: Tensor,
     softmax_scale: float,
-    step: Step,
-    workspace_bytes: int,
-    device: torch.device,
-    kv_indices: Tensor | None = None,
-    *,
     sinks: Tensor | None = None,
     prior_out: Tensor | None = None,
     prior_lse: Tensor | None = None,
@@ -97,7 +108,7 @@ def run_args(
         expect("query_rotary", query_rotary, (tokens, heads, row - latent), (query.dtype,), device)
         query_rotary, rotary_strides = strided(query_rotary)
     query_scales = packed("query_scales", query_scales, (tokens, heads), _FLOAT32, device)
-    hidden_rows = packed("hidden_rows", hidden_rows, (tokens,), (torch.int64, torch.uint64), device)
+    hidden_rows = packed("hidden_rows", hidden_rows, (tokens,), _MASK_DTYPES, device)
     joins = sinks is not None or prior_out is not None
     if joins:
         sinks = packed("sinks", sinks, (heads,), _FLOAT32, device)
@@ -142,37 +153,11 @@ def run_args(
     return args, alive
 
 
-def attend(
-    query: Tensor,
-    query_rotary: Tensor | None,
-    query_scales: Tensor | None,
-    cache: Tensor,
-    cache_scales: Tensor | None,
-    hidden_rows: Tensor | None,
-    out: Tensor,
-    lse: Tensor,
-    softmax_scale: float,
-    memory: Tensor,
-    shape: Sequence[int],
-    sinks: Tensor | None = None,
-    prior_out: Tensor | None = None,
-    prior_lse: Tensor | None = None,
-    flags: int = 0,
-) -> None:
+def attend(memory: Tensor, shape: Sequence[int], *layer: Any) -> None:
+    """`layer` is the arguments of `run_args`, from `query` on."""
     step, device = Step(*shape), memory.device
     described, _, workspace_bytes = _library.measure(device, step)
-    tensors = query, query_rotary, query_scales, cache, cache_scales, hidden_rows, out, lse
-    args, _alive = run_args(
-        *tensors,
-        softmax_scale,
-        step,
-        workspace_bytes,
-        device,
-        sinks=sinks,
-        prior_out=prior_out,
-        prior_lse=prior_lse,
-        flags=flags,
-    )
+    args, _alive = run_args(step, workspace_bytes, device, None, *layer)
     opened, function = _library.handle(device), _library.load().mla_step_run
     _library.call(function, device, opened, described, memory.data_ptr(), memory.numel(), args)
 
@@ -223,3 +208,50 @@ def write_rows(
         row,
     )
     _library.call(_library.load().mla_write_rows, device, _library.handle(device), args)
+
+
+def choose_rows(
+    query: Tensor,
+    weights: Tensor,
+    keys: Tensor,
+    key_scales: Tensor | None,
+    block_table: Tensor,
+    lengths: Tensor,
+    visible_rows: Tensor | None,
+    hidden_rows: Tensor | None,
+    top_k: int,
+    causal: bool,
+) -> tuple[Tensor, Tensor]:
+    items, query_tokens, heads, _ = query.shape
+    pages, page_tokens, _ = shape_of("keys", keys, "pages", "page tokens", "width")
+    columns = shape_of("block_table", block_table, "items", "pages")[1]
+    tokens, device = items * query_tokens, keys.device
+    expect("query", query, (items, query_tokens, heads, INDEX_WIDTH), DTYPES, device)
+    expect("weights", weights, (items, query_tokens, heads), _FLOAT32, device)
+    expect("block_table", block_table, (items, columns), _INT32, device)
+    tables, _alive = _step_tables(block_table, lengths, visible_rows, items, tokens)
+    query, query_strides = strided(query.flatten(0, 1))
+    weights = weights.contiguous()
+    hidden_rows = packed("hidden_rows", hidden_rows, (tokens,), _MASK_DTYPES, device)
+    sizes = items, query_tokens, heads, columns, page_tokens, top_k
+    workspace_bytes = _library.measure_choice(device, sizes)
+    workspace = torch.empty(workspace_bytes, dtype=torch.uint8, device=device)
+    slots = block_table.new_empty(items, query_tokens, top_k)
+    positions = torch.empty_like(slots)
+    args = _library.choose_args(
+        *sizes,
+        pages,
+        *key_layout(keys, key_scales),
+        query.data_ptr(),
+        DTYPES[query.dtype],
+        *query_strides,
+        weights.data_ptr(),
+        address(hidden_rows),
+        0 if causal else _library.STEP_NOT_CAUSAL,
+        positions.data_ptr(),
+        slots.data_ptr(),
+        workspace.data_ptr(),
+        workspace_bytes,
+    )
+    _library.call(_library.load().mla_choose_rows, device, _library.handle(device), args, tables)
+    return slots, positions

@@ -31,6 +31,8 @@ _SIGNATURES = {
     "mla_step_plan": "ppppsp",
     "mla_step_run": "pppspp",
     "mla_write_rows": "ppp",
+    "mla_choose_measure": "ppp",
+    "mla_choose_rows": "pppp",
 }
 
 
@@ -47,6 +49,7 @@ run_args = _packer("11qd17q")
 step = _packer("11q")
 step_tables = _packer("4q")
 write_args = _packer("18q")
+choose_args = _packer("22q")
 
 
 class Step(NamedTuple):
@@ -123,3 +126,13 @@ def measure(device: torch.device, shape: Step) -> tuple[bytes, int, int]:
     with _current(device):
         check(load().mla_step_measure(opened, packed, byref(plan_bytes), byref(workspace_bytes)))
     return packed, plan_bytes.value, workspace_bytes.value
+
+
+@functools.lru_cache(maxsize=4096)
+def measure_choice(device: torch.device, sizes: tuple[int, ...]) -> int:
+    """The bytes of the workspace, from the first six fields of an mla_choose_args."""
+    packed, workspace_bytes = choose_args(*sizes, *[0] * 16), c_size_t()
+    opened = handle(device)
+    with _current(device):
+        check(load().mla_choose_measure(opened, packed, byref(workspace_bytes)))
+    return workspace_bytes.value

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,14 +15,19 @@ _operators.define(
     "plan(Tensor indices, Tensor? lengths, Tensor? visible_rows, SymInt[] step) -> Tensor"
 )
 _operators.define(
-    "attend(Tensor query, Tensor? query_rotary, Tensor? query_scales, Tensor cache, "
-    "Tensor? cache_scales, Tensor? hidden_rows, Tensor(a!) out, Tensor(b!) lse, "
-    "float softmax_scale, Tensor plan, SymInt[] step, Tensor? sinks=None, "
+    "attend(Tensor plan, SymInt[] step, Tensor query, Tensor? query_rotary, Tensor? query_scales, "
+    "Tensor cache, Tensor? cache_scales, Tensor? hidden_rows, Tensor(a!) out, Tensor(b!) lse, "
+    "float softmax_scale, Tensor? sinks=None, "
     "Tensor? prior_out=None, Tensor? prior_lse=None, int flags=0) -> ()"
 )
 _operators.define(
     "write_rows(Tensor(a!) cache, Tensor(b!)? cache_scales, Tensor slots, Tensor rows, "
     "Tensor? rotary, Tensor(c!)? skipped) -> ()"
+)
+_operators.define(
+    "choose_rows(Tensor query, Tensor weights, Tensor keys, Tensor? key_scales, "
+    "Tensor block_table, Tensor lengths, Tensor? visible_rows, Tensor? hidden_rows, "
+    "SymInt top_k, bool causal) -> (Tensor, Tensor)"
 )
 
 
@@ -37,6 +43,12 @@ def _fake_plan(
     return indices.new_empty(none + items * (one - none), dtype=torch.uint8)
 
 
+def _fake_choice(query: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    *_, top_k, _causal = arguments
+    slots = query.new_empty(*query.shape[:2], top_k, dtype=torch.int32)
+    return slots, torch.empty_like(slots)
+
+
 def _no_result(*arguments: object) -> None:
     pass
 
@@ -46,6 +58,7 @@ for _name, _real, _fake in (
     ("plan", partial(_launch.plan, zeroed=True), _fake_plan),
     ("attend", _launch.attend, _no_result),
     ("write_rows", _launch.write_rows, _no_result),
+    ("choose_rows", _launch.choose_rows, _fake_choice),
 ):
     _operators.impl(_name, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"mla_kernels::{_name}", _fake, lib=_operators)

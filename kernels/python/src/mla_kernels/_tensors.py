@@ -10,6 +10,7 @@ from . import _library
 LATENT = 512  # Of a row of 576.
 VALUE_WIDTHS = {576: LATENT, 512: 512, 320: 256}  # By row width.
 MX_GROUP = 32
+INDEX_WIDTH = 128
 
 # By a cache's dtype and last dimension, its format and its row width.
 _FORMATS = {
@@ -142,3 +143,24 @@ def scale_stride(cache: Tensor, kv_format: int, page_stride: int, scales: Tensor
             f"expected pages {page_stride} rows apart, as the cache's are"
         )
     return int(row * scales.itemsize)
+
+
+def _page_bytes(name: str, tensor: Tensor) -> int:
+    """From one page to the next, or 0 if there is only one."""
+    if not tensor[:1].is_contiguous() or (len(tensor) > 1 and tensor.stride(0) == 0):
+        raise ValueError(f"{name} has strides {tensor.stride()}, expected no gaps inside a page")
+    return int(tensor.stride(0) * tensor.itemsize) if len(tensor) > 1 else 0
+
+
+def key_layout(keys: Tensor, scales: Tensor | None) -> tuple[int, int, int, int]:
+    """For index keys and then for their scales, the address and the bytes between pages."""
+    pages, page_tokens, _ = keys.shape
+    width = INDEX_WIDTH + 4 if scales is None else INDEX_WIDTH
+    expect(
+        "keys", keys, (pages, page_tokens, width), (torch.uint8, torch.float8_e4m3fn), keys.device
+    )
+    start, page_bytes = keys.data_ptr(), _page_bytes("keys", keys)
+    if scales is None:
+        return start, page_bytes, start + page_tokens * INDEX_WIDTH, page_bytes
+    expect("key_scales", scales, (pages, page_tokens), (torch.float32,), keys.device)
+    return start, page_bytes, scales.data_ptr(), _page_bytes("key_scales", scales)
