@@ -17,6 +17,7 @@
 #include "kernels/args.h"
 #include "kernels/index_args.h"
 #include "kernels/plan/plan.h"
+#include "kernels/rows/foreign_rows.h"
 #include "kernels/rows/shapes.h"
 
 namespace mla {
@@ -29,6 +30,7 @@ struct Capabilities {
   bool needs_self_test = false;  // Its answers depend on a driver and on the card.
   bool hides_rows = false;       // Attend follows AttendArgs::hidden.
   bool chooses_rows = false;     // It has ChooseRows.
+  bool reads_foreign = false;    // It has AttendForeign.
   bool guesses_costs = false;    // The times of its models are guesses until SetModel.
   // While the process may dump core, its runtime answers a fault by aborting, and not by an error.
   bool aborts_to_dump_core = false;
@@ -159,6 +161,11 @@ class Device {
   virtual absl::Status LocateRows(Stream stream, const LocateRowsArgs& args) = 0;
   // The attention kernel, then the reduce if there are merges.
   virtual absl::Status Attend(Stream stream, const AttendArgs& args) = 0;
+  // The same, where the cache's layout says bf16 and has the row stride of `rows`.
+  virtual absl::Status AttendForeign(Stream /*stream*/, const AttendArgs& /*args*/,
+                                     ForeignCache /*rows*/) {
+    return absl::UnimplementedError("the " + info().backend + " backend reads only its own rows");
+  }
   // The indexer: scores each token's index keys, and lists the best.
   virtual absl::Status ChooseRows(Stream /*stream*/, const ChooseRowsArgs& /*args*/) {
     return absl::UnimplementedError("the " + info().backend + " backend has no indexer");

@@ -37,7 +37,9 @@ absl::Status CheckFormat(int64_t kv_format) {
   if (kv_format == MLA_KV_BF16 || kv_format == MLA_KV_FP8 || kv_format == MLA_KV_MXFP4) {
     return absl::OkStatus();
   }
-  return Refuse({"kv_format"}, kv_format, "MLA_KV_BF16, MLA_KV_FP8 or MLA_KV_MXFP4");
+  return Refuse(
+      {"kv_format"}, kv_format,
+      "MLA_KV_BF16, MLA_KV_FP8 or MLA_KV_MXFP4 (only steps take MLA_KV_F16 and MLA_KV_FLASHMLA)");
 }
 
 absl::Status CheckQueries(int64_t items, int64_t query_tokens, int64_t heads, int64_t max_heads) {

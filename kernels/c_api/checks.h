@@ -17,6 +17,8 @@ namespace mla::c_api {
 static_assert(MLA_KV_BF16 == static_cast<int>(KvFormat::kBf16) &&
               MLA_KV_FP8 == static_cast<int>(KvFormat::kFp8) &&
               MLA_KV_MXFP4 == static_cast<int>(KvFormat::kMxfp4));
+static_assert(MLA_KV_F16 == static_cast<int>(ForeignCache::kF16) &&
+              MLA_KV_FLASHMLA == static_cast<int>(ForeignCache::kFlashMla));
 static_assert(MLA_PRECISION_FP8 == static_cast<int>(Precision::kFp8) &&
               MLA_PRECISION_MXFP4 == static_cast<int>(Precision::kMxfp4) &&
               MLA_PRECISION_BF16 == static_cast<int>(Precision::kBf16));

@@ -41,11 +41,17 @@ absl::Status CheckJoined(const mla_run_args& args) {
 }  // namespace
 
 absl::StatusOr<Layer> ParseLayer(const Device& device, const mla_run_args& args,
-                                 const AttendArgs& planned, int64_t tokens, size_t plan_workspace) {
-  Layer layer = {.attend = planned};
+                                 const AttendArgs& planned, int64_t tokens, size_t plan_workspace,
+                                 ForeignCache foreign) {
+  Layer layer = {.attend = planned, .foreign = foreign};
   AttendArgs& attend = layer.attend;
   MLA_RETURN_IF_ERROR(CheckScalars(device, args));
   MLA_RETURN_IF_ERROR(CheckJoined(args));
+  // A float16 query that stays one is moved as bf16, which keeps every number's bits, and NaN.
+  const bool f16 = foreign == ForeignCache::kF16;
+  if (f16 && args.query_dtype != MLA_DTYPE_F16) {
+    return Refuse({"query_dtype"}, args.query_dtype, "MLA_DTYPE_F16 for MLA_KV_F16");
+  }
   MLA_RETURN_IF_ERROR(ParseCache(args.kv, args.kv_row_stride, args.kv_scales, args.kv_scale_stride,
                                  args.kv_rows == 0, attend.cache));
   if (tokens == 0) return layer;  // An empty tensor often has no address.
@@ -59,7 +65,7 @@ absl::StatusOr<Layer> ParseLayer(const Device& device, const mla_run_args& args,
                        ParseSource({"query", args.query, "query_strides", args.query_strides},
                                    {"query_rotary", args.query_rotary, "query_rotary_strides",
                                     args.query_rotary_strides},
-                                   args.query_dtype, heads, shape));
+                                   f16 ? int64_t{MLA_DTYPE_BF16} : args.query_dtype, heads, shape));
   MLA_ASSIGN_OR_RETURN(const portable::Strided output,
                        ParseStrided({"output", args.output, "output_strides", args.output_strides},
                                     heads, output_bytes));
@@ -120,7 +126,9 @@ absl::Status RunLayer(Device& device, Stream stream, const Layer& layer) {
     return args ? portable::LaunchOverQueries(device, stream, *args) : absl::OkStatus();
   };
   MLA_RETURN_IF_ERROR(stage(layer.gather));
-  MLA_RETURN_IF_ERROR(device.Attend(stream, layer.attend));
+  MLA_RETURN_IF_ERROR(layer.foreign == ForeignCache::kNone
+                          ? device.Attend(stream, layer.attend)
+                          : device.AttendForeign(stream, layer.attend, layer.foreign));
   return layer.join ? stage(layer.join) : stage(layer.scatter);
 }
 

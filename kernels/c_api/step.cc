@@ -20,12 +20,35 @@ RowLayout PartsOf(const RowLayout& rows, Pages pages) {
   return layout;
 }
 
+absl::StatusOr<ForeignCache> ParseFormat(const Device& device, int64_t kv_format, RowShape shape) {
+  if (kv_format != MLA_KV_F16 && kv_format != MLA_KV_FLASHMLA) {
+    MLA_RETURN_IF_ERROR(CheckFormat(kv_format));
+    return ForeignCache::kNone;
+  }
+  const char* name = kv_format == MLA_KV_F16 ? "MLA_KV_F16" : "MLA_KV_FLASHMLA";
+  if (!device.info().capabilities.reads_foreign) {
+    return Refuse({"kv_format"}, name, "another: the ", device.info().backend,
+                  " backend has no kernels for it");
+  }
+  if (kv_format == MLA_KV_FLASHMLA && shape != kForeignShape) {
+    return Refuse({"row_width"}, shape.key_width, kForeignShape.key_width, " for ", name);
+  }
+  return static_cast<ForeignCache>(kv_format);
+}
+
+RowLayout RowsOf(int64_t kv_format, ForeignCache foreign, RowShape shape) {
+  if (foreign == ForeignCache::kNone) return PackedLayout(static_cast<KvFormat>(kv_format), shape);
+  RowLayout rows = PackedLayout(KvFormat::kBf16, shape);
+  if (foreign == ForeignCache::kFlashMla) rows.row_stride = DataBytes(ForeignFormat::kFlashMla);
+  return rows;
+}
+
 }  // namespace
 
 absl::StatusOr<Step> Step::Parse(Device& device, const mla_step* from) {
   MLA_ASSIGN_OR_RETURN(const mla_step step, Read("step", from));
-  MLA_RETURN_IF_ERROR(CheckFormat(step.kv_format));
   MLA_ASSIGN_OR_RETURN(const RowShape shape, ParseShape(device, step.row_width));
+  MLA_ASSIGN_OR_RETURN(const ForeignCache foreign, ParseFormat(device, step.kv_format, shape));
   MLA_RETURN_IF_ERROR(CheckRange({"precision"}, step.precision, 0, MLA_PRECISION_BF16));
   if ((step.flags & ~uint64_t{MLA_STEP_SPARSE | MLA_STEP_NOT_CAUSAL | MLA_STEP_BATCH_INVARIANT}) !=
       0) {
@@ -41,12 +64,12 @@ absl::StatusOr<Step> Step::Parse(Device& device, const mla_step* from) {
                                                 step.items * (sparse ? step.query_tokens : parts));
   MLA_RETURN_IF_ERROR(CheckRange({"columns"}, step.columns, 1, kMaxItemRows / column_cost,
                                  " at these items and pages"));
-  return Step(device, step, shape, pages);
+  return Step(device, step, foreign, shape, pages);
 }
 
-Step::Step(Device& device, const mla_step& step, RowShape shape, Pages pages)
-    : device_(device), step_(step), pages_(pages) {
-  const RowLayout rows = PackedLayout(static_cast<KvFormat>(step.kv_format), shape);
+Step::Step(Device& device, const mla_step& step, ForeignCache foreign, RowShape shape, Pages pages)
+    : device_(device), step_(step), foreign_(foreign), pages_(pages) {
+  const RowLayout rows = RowsOf(step.kv_format, foreign, shape);
   layout_ = sparse() ? rows : PartsOf(rows, pages);
   const auto columns = static_cast<int32_t>(step.columns);
   const auto queries = static_cast<int32_t>(step.heads * (by_token() ? 1 : step.query_tokens));
@@ -161,7 +184,7 @@ absl::Status Step::Run(std::span<uint8_t> plan, const mla_run_args* from, Stream
                               .heads = static_cast<int32_t>(step_.heads),
                               .precision = static_cast<Precision>(step_.precision)};
   MLA_ASSIGN_OR_RETURN(Layer layer,
-                       ParseLayer(device_, args, planned, tokens(), workspace_bytes()));
+                       ParseLayer(device_, args, planned, tokens(), workspace_bytes(), foreign_));
   if (step_.items == 0) return absl::OkStatus();
   auto* const workspace = static_cast<uint8_t*>(args.workspace);
   layer.attend.plan.scratch = reinterpret_cast<float*>(workspace);

@@ -33,7 +33,7 @@ class Step {
     size_t end;
   };
 
-  Step(Device& device, const mla_step& step, RowShape shape, Pages pages);
+  Step(Device& device, const mla_step& step, ForeignCache foreign, RowShape shape, Pages pages);
 
   bool sparse() const { return (step_.flags & MLA_STEP_SPARSE) != 0; }
   bool invariant() const { return (step_.flags & MLA_STEP_BATCH_INVARIANT) != 0; }
@@ -47,6 +47,7 @@ class Step {
 
   Device& device_;
   mla_step step_;
+  ForeignCache foreign_;
   Pages pages_;
   RowLayout layout_;  // With the pages that attention sees.
   portable::DealArgs deal_;

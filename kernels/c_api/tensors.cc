@@ -8,7 +8,8 @@ namespace {
 absl::Status CheckScales(const void* scales, int64_t stride, const RowLayout& layout, bool empty) {
   switch (layout.format) {
     case KvFormat::kBf16:
-      return CheckNull("kv_scales", scales, "for a bf16 cache");
+      return CheckNull("kv_scales", scales,
+                       "for a bf16 cache, and for MLA_KV_F16 and MLA_KV_FLASHMLA");
     case KvFormat::kFp8:
       MLA_RETURN_IF_ERROR(CheckPointer("kv_scales", scales, 4, !empty));
       return CheckStride("kv_scale_stride", stride, 0, kMaxInt32, 4);
@@ -34,9 +35,9 @@ absl::StatusOr<Pages> ParsePages(int64_t kv_pages, int64_t page_tokens, int64_t 
 absl::Status ParseCache(const void* kv, int64_t kv_row_stride, const void* kv_scales,
                         int64_t kv_scale_stride, bool empty, CacheView& cache) {
   RowLayout& layout = cache.layout;
-  const int64_t row_stride = kv_row_stride == 0 ? layout.data_bytes() : kv_row_stride;
+  const int64_t row_stride = kv_row_stride == 0 ? layout.row_stride : kv_row_stride;
   MLA_RETURN_IF_ERROR(CheckPointer("kv", kv, 16, !empty));
-  MLA_RETURN_IF_ERROR(CheckStride("kv_row_stride", row_stride, layout.data_bytes(), kMaxInt32, 16));
+  MLA_RETURN_IF_ERROR(CheckStride("kv_row_stride", row_stride, layout.row_stride, kMaxInt32, 16));
   MLA_RETURN_IF_ERROR(CheckScales(kv_scales, kv_scale_stride, layout, empty));
   cache.rows = BytesAt(kv);
   cache.scales = BytesAt(kv_scales);

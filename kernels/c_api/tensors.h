@@ -24,7 +24,8 @@ struct Pages {
 
 absl::StatusOr<Pages> ParsePages(int64_t kv_pages, int64_t page_tokens, int64_t kv_page_stride);
 
-// Adds the caller's rows, scales and their strides to `cache`. An empty one needs no addresses.
+// Adds the caller's rows, scales and their strides to `cache`, whose rows are packed so far. An
+// empty one needs no addresses.
 absl::Status ParseCache(const void* kv, int64_t kv_row_stride, const void* kv_scales,
                         int64_t kv_scale_stride, bool empty, CacheView& cache);
 

@@ -145,7 +145,7 @@ class AmxProducts {
 
 }  // namespace
 
-constinit const KernelSet kAmx = DescribeKernels<Amx, AmxProducts>("amx", /*row_ns=*/200);
+constinit const KernelSet kAmx = DescribeKernels<Amx, AmxProducts>("amx", /*row_ns=*/200, &kAvx512);
 
 }  // namespace mla::cpu
 

@@ -23,8 +23,9 @@ namespace mla::cpu {
 template <typename Isa, typename Products>
 class SplitPass {
  public:
-  static void Attend(const AttendArgs& args, const Split& split, void* scratch) {
-    auto* pass = new (scratch) SplitPass(args, split);
+  static void Attend(const AttendArgs& args, const Split& split, ForeignCache foreign,
+                     void* scratch) {
+    auto* pass = new (scratch) SplitPass(args, split, foreign);
     pass->Run();
     pass->~SplitPass();
   }
@@ -51,7 +52,8 @@ class SplitPass {
   };
 
   // Leaves the arrays uninitialised.
-  SplitPass(const AttendArgs& args, const Split& split) : args_(args), split_(split) {}
+  SplitPass(const AttendArgs& args, const Split& split, ForeignCache foreign)
+      : args_(args), split_(split), foreign_(foreign) {}
 
   void Run() {
     for (int q = 0; q < RoundUp(split_.query_count, kPanelQueries); ++q) LoadQuery(q);
@@ -82,7 +84,9 @@ class SplitPass {
     Element elements[kKeyWidth];
     if (q < split_.query_count) {
       const auto* data = reinterpret_cast<const uint8_t*>(args_.query + index * kKeyWidth);
-      Isa::template Widen<kKeyWidth>(elements, KvFormat::kBf16, data, nullptr);
+      if (foreign_ != ForeignCache::kF16 || !WidenForeign(elements, data)) {
+        Isa::template Widen<kKeyWidth>(elements, KvFormat::kBf16, data, nullptr);
+      }
       panel.to_log2[lane] = args_.softmax_scale * std::numbers::log2e_v<float> *
                             (args_.query_scales == nullptr ? 1 : args_.query_scales[index]);
       panel.count = lane + 1;
@@ -166,14 +170,17 @@ class SplitPass {
   }
 
   Prefetcher ListLines(const int64_t* slots, int count) {
+    if (foreign_ == ForeignCache::kFlashMla) {
+      return ListLinesOf<KvFormat::kBf16, DataBytes(ForeignFormat::kFlashMla)>(slots, count);
+    }
     return WithLayout(PackedLayout(args_.cache.layout.format),
                       [&]<RowLayout kRows>() { return ListLinesOf<kRows.format>(slots, count); });
   }
 
-  template <KvFormat kFormat>
+  template <KvFormat kFormat, int kRowBytes = DataBytes(ToDType(kFormat), kKeyWidth)>
   Prefetcher ListLinesOf(const int64_t* slots, int count) {
     const CacheView cache = args_.cache;
-    constexpr int kLines = RoundUp(DataBytes(ToDType(kFormat), kKeyWidth), kLineBytes) / kLineBytes;
+    constexpr int kLines = RoundUp(kRowBytes, kLineBytes) / kLineBytes;
     const uint8_t** line = lines_;
     for (int i = 0; i < count; ++i) {
       const uint8_t* row = cache.DataOf(slots[i]);
@@ -232,10 +239,24 @@ class SplitPass {
     const CacheView cache = args_.cache;
     for (int row = strip; row < std::min(tile_.count, strip + Isa::kStripRows); ++row) {
       tile_.rows[row] = tile_.buffer[row];
+      if (WidenForeign(tile_.buffer[row], cache.DataOf(slots[row]))) continue;
       tile_.factors[row] = Isa::template Widen<kKeyWidth>(
           tile_.buffer[row], cache.layout.format, cache.DataOf(slots[row]),
           cache.layout.format == KvFormat::kBf16 ? nullptr : cache.ScalesOf(slots[row]));
     }
+  }
+
+  // Returns false, and does nothing, unless the cache is foreign. Like bf16 rows, these need no
+  // factor.
+  bool WidenForeign(Element* to, const uint8_t* data) const {
+    if constexpr (std::is_same_v<Element, float>) {
+      if (foreign_ == ForeignCache::kF16) Isa::template WidenF16Row<kKeyWidth>(to, data);
+      if constexpr (kKeyWidth == kForeignShape.key_width) {
+        if (foreign_ == ForeignCache::kFlashMla) Isa::WidenFlashMlaRow(to, data);
+      }
+      return foreign_ != ForeignCache::kNone;
+    }
+    return false;
   }
 
   // Scores the first panel and meanwhile readies the next strip, or returns false and does neither.
@@ -367,6 +388,7 @@ class SplitPass {
   Products products_;
   const AttendArgs& args_;
   const Split& split_;
+  const ForeignCache foreign_;
   int lap_begin_ = split_.row_begin;
   int sample_rows_ = 8;  // Of the next tile.
   bool outliers_ = false;
@@ -384,22 +406,24 @@ template <typename Base, template <typename> typename Products, RowShape kShape>
 using PassOf = SplitPass<Shaped<Base, kShape>, Products<Shaped<Base, kShape>>>;
 
 template <typename Base, template <typename> typename Products>
-void AttendSplit(const AttendArgs& args, const Split& split, void* scratch) {
+void AttendSplit(const AttendArgs& args, const Split& split, ForeignCache foreign, void* scratch) {
   WithShape(args.cache.layout, [&]<RowShape kShape>() {
-    PassOf<Base, Products, kShape>::Attend(args, split, scratch);
+    PassOf<Base, Products, kShape>::Attend(args, split, foreign, scratch);
   });
 }
 
 // An instruction set's kernels, for every shape.
 template <typename Base, template <typename> typename Products>
-constexpr KernelSet DescribeKernels(const char* name, int32_t row_ns) {
+constexpr KernelSet DescribeKernels(const char* name, int32_t row_ns,
+                                    const KernelSet* for_foreign = nullptr) {
   const auto pass_bytes = []<RowShape kShape>() { return sizeof(PassOf<Base, Products, kShape>); };
   size_t scratch_bytes = sizeof(KeyPass<Base, Products>);
   for (const RowShape shape : kRowShapes) {
     scratch_bytes = std::max(scratch_bytes, WithShape(shape, pass_bytes));
   }
   return {name,          Base::kGroupQueries,          row_ns,
-          scratch_bytes, &AttendSplit<Base, Products>, &KeyPass<Base, Products>::Score};
+          scratch_bytes, &AttendSplit<Base, Products>, &KeyPass<Base, Products>::Score,
+          for_foreign};
 }
 
 }  // namespace mla::cpu

@@ -32,6 +32,10 @@ struct Avx2 {
     Store(to, Words(_mm256_cvtepu16_epi32(Load<__m128i>(data))) << 16);
   }
 
+  static void WidenF16(float* to, const uint8_t* data) {
+    Store(to, _mm256_cvtph_ps(Load<__m128i>(data)));
+  }
+
   // Moved into a float16's fields, an E4M3 code is 1/256 of its value, subnormal or not.
   static void WidenFp8(float* to, const uint8_t* data) {
     const auto halves = __m256i(Words(_mm256_cvtepi8_epi16(Load<__m128i>(data))) << 7 & 0xbf80bf80);

@@ -24,6 +24,10 @@ struct Avx512 : Avx512Base {
     Store(to, Words(_mm512_cvtepu16_epi32(Load<__m256i>(data))) << 16);
   }
 
+  static void WidenF16(float* to, const uint8_t* data) {
+    Store(to, _mm512_cvtph_ps(Load<__m256i>(data)));
+  }
+
   // Through float16, as for AVX2.
   static void WidenFp8(float* to, const uint8_t* data) {
     using Halves = uint16_t __attribute__((vector_size(32)));

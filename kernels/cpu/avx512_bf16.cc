@@ -30,7 +30,7 @@ struct Isa : Bf16Isa {
 }  // namespace
 
 constinit const KernelSet kAvx512Bf16 =
-    DescribeKernels<Isa, VectorProducts>("avx512-bf16", /*row_ns=*/100);
+    DescribeKernels<Isa, VectorProducts>("avx512-bf16", /*row_ns=*/100, &kAvx512);
 
 }  // namespace mla::cpu
 

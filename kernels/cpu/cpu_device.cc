@@ -57,20 +57,22 @@ class CpuDevice final : public Device {
  public:
   CpuDevice(const KernelSet& kernels, std::unique_ptr<ThreadPool> pool, size_t memory_bytes)
       : kernels_(kernels),
+        foreign_kernels_(kernels.for_foreign == nullptr ? kernels : *kernels.for_foreign),
+        scratch_bytes_(std::max(kernels.scratch_bytes, foreign_kernels_.scratch_bytes)),
         info_{.backend = "cpu",
               .device_name = ProcessorName(),
               .kernels = kernels.name,
               .capabilities = {.host_memory = true,
                                .hides_rows = true,
                                .chooses_rows = true,
+                               .reads_foreign = true,
                                .row_shapes = kRowShapes}},
         pool_(std::move(pool)),
         free_bytes_(memory_bytes),
         unclaimed_(pool_->threads()) {}
 
   absl::Status AllocateScratch() {
-    MLA_ASSIGN_OR_RETURN(scratch_,
-                         Allocate(Memory::kDevice, pool_->threads() * kernels_.scratch_bytes));
+    MLA_ASSIGN_OR_RETURN(scratch_, Allocate(Memory::kDevice, pool_->threads() * scratch_bytes_));
     return absl::OkStatus();
   }
 
@@ -187,14 +189,19 @@ class CpuDevice final : public Device {
     return absl::OkStatus();
   }
 
-  absl::Status Attend(Stream /*stream*/, const AttendArgs& args) override {
+  absl::Status Attend(Stream stream, const AttendArgs& args) override {
+    return AttendForeign(stream, args, ForeignCache::kNone);
+  }
+
+  absl::Status AttendForeign(Stream /*stream*/, const AttendArgs& args,
+                             ForeignCache rows) override {
     const int workers = args.plan.worker_count;
     if (std::ssize(unclaimed_) < workers) unclaimed_ = std::vector<std::atomic<int32_t>>(workers);
     for (int worker = 0; worker < workers; ++worker) unclaimed_[worker] = worker;
     // Cores differ in speed, by design or by their neighbours' load. So a thread that has finished
     // its worker's splits goes on to those that others have not begun.
     pool_->Run(workers, [&](int first, int thread) {
-      for (int i = 0; i < workers; ++i) AttendSplits(args, (first + i) % workers, thread);
+      for (int i = 0; i < workers; ++i) AttendSplits(args, rows, (first + i) % workers, thread);
     });
     ForEach(args.plan.merge_count * args.plan.group_queries, /*grain=*/8, [&](int i) {
       [[maybe_unused]] const FlushSubnormals flush;
@@ -246,14 +253,27 @@ class CpuDevice final : public Device {
   }
 
  private:
-  void* ScratchOf(int thread) const { return scratch_.get() + thread * kernels_.scratch_bytes; }
+  void* ScratchOf(int thread) const { return scratch_.get() + thread * scratch_bytes_; }
 
-  void AttendSplits(const AttendArgs& args, int worker, int thread) {
+  void AttendSplits(const AttendArgs& args, ForeignCache rows, int worker, int thread) {
     std::atomic<int32_t>& unclaimed = unclaimed_[worker];
     for (int32_t split = unclaimed; split != kNoSplit; split = unclaimed) {
       if (!unclaimed.compare_exchange_weak(split, args.plan.splits[split].next)) continue;
       [[maybe_unused]] const FlushSubnormals flush;
-      kernels_.attend(args, args.plan.splits[split], ScratchOf(thread));
+      AttendInGroups(args, args.plan.splits[split], rows, ScratchOf(thread));
+    }
+  }
+
+  // The plan's groups suit `kernels_`, and those of `foreign_kernels_` may be smaller.
+  void AttendInGroups(const AttendArgs& args, const Split& split, ForeignCache rows,
+                      void* scratch) const {
+    const KernelSet& kernels = rows == ForeignCache::kNone ? kernels_ : foreign_kernels_;
+    for (int first = 0; first < split.query_count; first += kernels.group_queries) {
+      Split group = split;
+      group.query_begin += first;
+      group.query_count = std::min(split.query_count - first, kernels.group_queries);
+      if (split.partial != kUnsplit) group.partial += first;
+      kernels.attend(args, group, rows, scratch);
     }
   }
 
@@ -278,10 +298,12 @@ class CpuDevice final : public Device {
   }
 
   const KernelSet& kernels_;
+  const KernelSet& foreign_kernels_;
+  const size_t scratch_bytes_;  // Of a thread.
   const DeviceInfo info_;
   const std::unique_ptr<ThreadPool> pool_;
   size_t free_bytes_;
-  Buffer scratch_;                               // [threads, scratch_bytes]
+  Buffer scratch_;                               // [threads, scratch_bytes_]
   std::vector<std::atomic<int32_t>> unclaimed_;  // [workers]: the first split not yet begun.
 };
 

@@ -1,7 +1,7 @@
 // What the instruction sets that multiply floats share. Include inside a target.
 //
 // `Base` has the vector types, the sizes, and conversions of a few values at a time:
-//   WidenBf16(to, data)           one vector
+//   WidenBf16(to, data), WidenF16  one vector
 //   WidenFp8(to, data)            16 values, each divided by kFp8Factor; anything for a NaN
 //   WidenFp4(to, data, values)    one group, given its row of kMxValues
 #pragma once
@@ -35,6 +35,30 @@ struct FloatIsa : Base {
         return 1;
     }
     __builtin_unreachable();
+  }
+
+  template <int kWidth>
+  static void WidenF16Row(float* to, const uint8_t* data) {
+    for (int c = 0; c < kWidth; c += kLanes<Base>) Base::WidenF16(to + c, data + 2 * c);
+  }
+
+  static void WidenFlashMlaRow(float* to, const uint8_t* data) {
+    constexpr int kLatent = kForeignShape.value_width;
+    const uint8_t* tail = data + kLatent;
+    for (int first = 0; first < kLatent; first += kFlashMlaGroupValues, tail += sizeof(float)) {
+      const auto scale = Load<float>(tail);
+      MLA_UNROLL
+      for (int c = 0; c < kFlashMlaGroupValues; c += 16) {
+        float codes[16];
+        Base::WidenFp8(codes, data + first + c);
+        MLA_UNROLL
+        for (int i = 0; i < 16; i += kLanes<Base>) {
+          Store(to + first + c + i, Load<Floats>(codes + i) * Base::kFp8Factor * scale);
+        }
+      }
+    }
+    Widen<kForeignShape.key_width - kLatent>(to + kLatent, KvFormat::kBf16, tail, nullptr);
+    if (HasFp8Nan<kLatent>(data)) to[0] = FloatOf(kNanBits);
   }
 
   template <int kWidth>

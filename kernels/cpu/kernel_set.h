@@ -6,6 +6,7 @@
 
 #include "kernels/args.h"
 #include "kernels/portable/ranks.h"
+#include "kernels/rows/foreign_rows.h"
 
 namespace mla::cpu {
 
@@ -19,10 +20,13 @@ struct KernelSet {
   size_t scratch_bytes;
   // Leaves its results as results.h does. `scratch` is 64-byte aligned and belongs to the calling
   // thread.
-  void (*attend)(const AttendArgs& args, const Split& split, void* scratch);
+  void (*attend)(const AttendArgs& args, const Split& split, ForeignCache foreign, void* scratch);
   // Leaves the ranks of some of a token's rows in the scratch of `args`. There is at least one.
   void (*score_keys)(const ChooseRowsArgs& args, int32_t token, portable::RowRange rows,
                      void* scratch);
+  // A ForeignCache's values are not exact in bf16, so a set that multiplies bf16 names another to
+  // attend over one. Null if this set does.
+  const KernelSet* for_foreign;
 };
 
 extern const KernelSet kPortable;

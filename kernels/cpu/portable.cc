@@ -32,6 +32,10 @@ struct Portable {
     Store(to, __builtin_convertvector(Load<Codes>(data), Words) << 16);
   }
 
+  static void WidenF16(float* to, const uint8_t* data) {
+    for (int i = 0; i < 4; ++i) to[i] = F16ToFloat(LoadU16(data + 2 * i));
+  }
+
   static void WidenFp8(float* to, const uint8_t* data) {
     for (int i = 0; i < 16; ++i) to[i] = kFp8Values[data[i]];
   }

@@ -1,4 +1,5 @@
-// Rows in other engines' formats, which the host converts to the cache's.
+// Rows in other engines' formats: those that the host converts to the cache's, and those that
+// attention reads where they lie.
 #pragma once
 
 #include <cstdint>
@@ -34,6 +35,10 @@ constexpr int ScaleBytes(ForeignFormat format) {
   }
   __builtin_unreachable();
 }
+
+// What a caller's cache holds in place of bf16 rows. With float16 rows, the queries are float16
+// too. The numbers are the C interface's.
+enum class ForeignCache : int32_t { kNone = 0, kF16 = 2, kFlashMla = 7 };
 
 // As StoreRow would store the row's exact values, with one difference. An fp8 row's scale is the
 // source's times a power of two, so that its codes are moved and not rounded a second time.

@@ -28,9 +28,10 @@ class LibraryTest : public BackendTest {
   // note their arguments, so it must come before Prepare.
   void RecordCpuLaunches() {
     static cpu::KernelSet recording = cpu::kPortable;
-    recording.attend = [](const AttendArgs& args, const Split& split, void* scratch) {
-      if (&split == args.plan.splits) last_cpu_launch = args;
-      cpu::kPortable.attend(args, split, scratch);
+    recording.attend = [](const AttendArgs& args, const Split& split, ForeignCache foreign,
+                          void* scratch) {
+      if (std::memcmp(&split, args.plan.splits, sizeof(split)) == 0) last_cpu_launch = args;
+      cpu::kPortable.attend(args, split, foreign, scratch);
     };
     handle_->shared->device = cpu::OpenDeviceWith(recording, /*threads=*/5).value();
     device_ = handle_->shared->device.get();

@@ -171,6 +171,35 @@ TEST_P(StepTest, PagesOfAnyLengthAndSpacing) {
   }
 }
 
+TEST_P(StepTest, OnlyTheCpuTakesFloat16AndFlashMlasRows) {
+  using testing::HasSubstr;
+  const std::string backend = GetParam();
+  mla_step step = {sizeof(step), 1, 1, 1, 1, 0, 1, 64};
+  const auto measure = [&] {
+    size_t bytes = 0;
+    return mla_step_measure(handle_.get(), &step, &bytes, &bytes) == MLA_OK ? "" : mla_last_error();
+  };
+  for (const auto& [format, name] :
+       {std::pair{MLA_KV_F16, "MLA_KV_F16"}, {MLA_KV_FLASHMLA, "MLA_KV_FLASHMLA"}}) {
+    step.kv_format = format;
+    EXPECT_EQ(measure(), backend == "cpu"
+                             ? ""
+                             : absl::StrCat("kv_format is ", name, ", expected another: the ",
+                                            backend, " backend has no kernels for it"));
+  }
+  if (backend != "cpu") return;
+  step.row_width = 512;
+  EXPECT_STREQ(measure(), "row_width is 512, expected 576 for MLA_KV_FLASHMLA");
+
+  Prepare({sizeof(step_), 1, 1, 1, 1, MLA_KV_BF16, 1, 64});
+  SetLengths({1});
+  step_.kv_format = MLA_KV_F16;
+  EXPECT_THAT(PlanAndRun().ToString(), HasSubstr("query_dtype is 0, expected MLA_DTYPE_F16"));
+  step_.kv_format = MLA_KV_FLASHMLA;
+  args_.kv_row_stride = 640;
+  EXPECT_THAT(PlanAndRun().ToString(), HasSubstr("kv_row_stride is 640, expected 656 to"));
+}
+
 TEST_P(StepTest, ACapturedStepFollowsItsTablesAndAWrongItemGetsNan) {
   Prepare({sizeof(step_), 3, 1, /*heads=*/70, 20, MLA_KV_BF16, 20, 16});
   const auto replay = device_->Capture(device_->stream(), [this] { return PlanAndRun(); });

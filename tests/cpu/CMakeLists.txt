@@ -7,8 +7,8 @@ target_compile_definitions(mla_cpu_emulated PRIVATE MLA_EMULATE_INTRINSICS
 target_compile_options(mla_cpu_emulated PRIVATE -Wno-psabi)
 
 mla_test(cpu_test
-  SOURCES attend_test.cc host_test.cc ../kernels/index_problem.cc ../kernels/long_context.cc
-          ../kernels/problem.cc
+  SOURCES attend_test.cc foreign_test.cc host_test.cc ../kernels/index_problem.cc
+          ../kernels/long_context.cc ../kernels/problem.cc
   DEPS mla_cpu_emulated mla_reference
          SLOW */emulated_*)
 

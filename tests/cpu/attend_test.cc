@@ -13,29 +13,12 @@
 #include "kernels/rows/host_rows.h"
 #include "kernels/rows/names.h"
 #include "kernels/rows/reference.h"
-#include "tests/cpu/emulated/emulated.h"
+#include "tests/cpu/sets.h"
 #include "tests/kernels/index_problem.h"
 #include "tests/kernels/long_context.h"
 
 namespace mla::cpu {
 namespace {
-
-constexpr std::string_view kEmulatedPrefix = "emulated-";
-
-std::vector<std::string> NativeAndEmulatedSets() {
-  std::vector<std::string> names = KernelSets();
-  for (const KernelSet* set : kEmulatedSets) {
-    names.push_back(std::string(kEmulatedPrefix) + set->name);
-  }
-  return names;
-}
-
-absl::StatusOr<std::unique_ptr<Device>> OpenSet(const std::string& name) {
-  for (const KernelSet* set : kEmulatedSets) {
-    if (name == std::string(kEmulatedPrefix) + set->name) return OpenDeviceWith(*set, 2);
-  }
-  return cpu::OpenDevice({.kernels = name, .cpu_threads = 2});
-}
 
 // One item. Its cache is contiguous, or has pages of one row in reverse order.
 struct Item {

@@ -49,7 +49,8 @@ class Indexer : public DeviceTest {
   absl::Status Choose(const IndexProblem& problem) { return test::Choose(*device_, problem); }
 
   static bool HasHeats(const IndexProblem& problem) {
-    return portable::KeepBest::PartsFor({.tokens = static_cast<int32_t>(problem.visible.size()),
+    return portable::KeepBest::PartsFor({.keys = {.layout = kIndexKeyRows},
+                                         .tokens = static_cast<int32_t>(problem.visible.size()),
                                          .top_k = problem.top_k,
                                          .max_visible = problem.max_visible}) > 1;
   }
@@ -94,8 +95,9 @@ TEST_P(Indexer, EqualKeysTieWhereverTheyLie) {
   EXPECT_EQ(Choose(problem), absl::OkStatus());
 }
 
+// The model runs the same selection as the cpu backend, whose tests must also suit a sanitizer.
 TEST_P(Indexer, TheLongestListOfALongContext) {
-  const IndexProblem problem = NormalKeys(2, kMaxListedRows, {Sized(17'000, 140'000, 140'000), 9});
+  const IndexProblem problem = NormalKeys(2, kMaxListedRows, {Sized(140'000, 17'000, 140'000), 9});
   ASSERT_TRUE(HasHeats(problem));
   EXPECT_EQ(Choose(problem), absl::OkStatus());
 }

@@ -78,6 +78,9 @@ class FaultyDevice : public Device {
   absl::Status Attend(Stream stream, const AttendArgs& args) override {
     MLA_UNLESS_FAULT(Attend, stream, args);
   }
+  absl::Status AttendForeign(Stream stream, const AttendArgs& args, ForeignCache rows) override {
+    MLA_UNLESS_FAULT(AttendForeign, stream, args, rows);
+  }
   absl::Status ChooseRows(Stream stream, const ChooseRowsArgs& args) override {
     MLA_UNLESS_FAULT(ChooseRows, stream, args);
   }

@@ -154,8 +154,8 @@ def test_errors_name_the_argument(cache, table, plan):
     refused(ValueError, r"lengths has shape \(1,\), expected \(4,\)", *call, lengths=ints([1]))
     refused(ValueError, "heads is 129, expected 1 to 128", *call, heads=129)
     refused(ValueError, "precision is 'fast'", *call, precision="fast")
-    refused(TypeError, "cache has rows of 576 x torch.float16", *call, cache=cache.half())
-    refused(TypeError, "cache has rows of 656", *call, cache=normal(2, 2, 656, dtype=torch.uint8))
+    refused(TypeError, "cache has rows of 576 x torch.float32", *call, cache=cache.float())
+    refused(TypeError, "cache has rows of 584", *call, cache=normal(2, 2, 584, dtype=torch.uint8))
     refused(ValueError, "cache has strides", *call, cache=cache.transpose(0, 1))
 
     query = normal(4, 3, 576)

@@ -3,14 +3,13 @@
 import math
 
 import pytest
-import torch
 from mla_kernels.flash_mla import flash_mla_with_kvcache, get_mla_metadata
 from paged import block_table, check, ints, normal, rows_seen
 
 BF16_BOUND = 0.02
 
 
-def check_flash(result, q, k_cache, seen, scale):
+def check_flash(result, q, k_cache, seen, scale, bound=BF16_BOUND):
     out, lse = result
     batch, tokens, heads, _ = q.shape
     assert (out.dtype, lse.shape, lse.is_contiguous()) == (q.dtype, (batch, heads, tokens), True)
@@ -18,7 +17,7 @@ def check_flash(result, q, k_cache, seen, scale):
     lse = lse.masked_fill(lse == math.inf, -math.inf).transpose(1, 2)
     groups = (tensor.flatten(0, 1).chunk(k_cache.shape[2], dim=1) for tensor in (out, lse, q))
     for cache, *own, query in zip(k_cache.unbind(2), *groups, strict=True):
-        check(own, query, cache, seen, scale, BF16_BOUND)
+        check(own, query, cache, seen, scale, bound)
 
 
 @pytest.mark.parametrize(
@@ -49,8 +48,10 @@ def test_sparse_into_a_given_output():
 @pytest.mark.parametrize(
     ("message", "changes"),
     [
-        ("656 bytes", dict(k_cache=normal(1, 64, 1, 656, dtype=torch.uint8), is_fp8_kvcache=True)),
-        ("k_cache is torch.float16", dict(k_cache=normal(1, 64, 1, 576).half())),
+        ("is_fp8_kvcache", dict(k_cache=normal(1, 64, 1, 584).byte(), is_fp8_kvcache=True)),
+        ("rows of 656, expected", dict(k_cache=normal(1, 64, 1, 656).byte())),
+        ("torch.float16", dict(k_cache=normal(1, 64, 1, 576).half())),
+        ("q is torch.float16", dict(q=normal(1, 1, 4, 576).half())),
         ("attn_sink has shape", dict(attn_sink=normal(3).float())),
         ("a second cache needs", dict(extra_k_cache=normal(1, 64, 1, 576))),
         ("a second cache needs", dict(extra_topk_length=ints([1]))),

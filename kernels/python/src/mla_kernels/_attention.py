@@ -118,7 +118,8 @@ def attend(
 
     Args:
         query: [tokens, heads, 576], or its 512 latent and 64 rotary columns. It is rounded to bf16
-            from float16 or float32, and may be float8_e4m3fn.
+            from float16 or float32, and may be float8_e4m3fn. With a float16 cache, it is
+            float16 and is not rounded.
         cache: With the layout that `plan` was made for.
         cache_scales: For fp8, float32 [pages, page tokens] or a scalar. For MXFP4, uint8
             [pages, page tokens, 18].

@@ -94,7 +94,8 @@ def run_args(
             f"cache has format, pages, page size and page stride {layout[:4]} on {cache.device}, "
             f"expected the plan's {step[4:8]} on {device}"
         )
-    expect("query", query, (tokens, heads, row if query_rotary is None else latent), DTYPES, device)
+    dtypes = (torch.float16,) if kv_format == _library.KV_F16 else DTYPES
+    expect("query", query, (tokens, heads, row if query_rotary is None else latent), dtypes, device)
     expect("out", out, (tokens, heads, latent), _OUTPUT_DTYPES, device)
     expect("lse", lse, (tokens, heads), _FLOAT32, device)
     if not lse.is_contiguous():
@@ -171,6 +172,8 @@ def write_rows(
     skipped: Tensor | None,
 ) -> None:
     kv_format, pages, page_tokens, page_stride, row_stride, row = cache_layout(cache)
+    if kv_format in (_library.KV_F16, _library.KV_FLASHMLA):
+        raise TypeError("cache has float16 or FlashMLA's rows, which write_rows cannot make")
     latent = VALUE_WIDTHS[row]
     device, (count,) = cache.device, shape_of("slots", slots, "count")
     expect("slots", slots, (count,), (torch.int32, torch.int64), device)

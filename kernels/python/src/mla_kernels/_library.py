@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-KV_BF16, KV_FP8, KV_MXFP4 = 1, 4, 5
+KV_BF16, KV_F16, KV_FP8, KV_MXFP4, KV_FLASHMLA = 1, 2, 4, 5, 7
 PRECISIONS = {"default": 0, "fp8": 1, "mxfp4": 2, "bf16": 3}
 DTYPES = {torch.bfloat16: 0, torch.float32: 1, torch.float16: 2, torch.float8_e4m3fn: 3}
 STEP_SPARSE, STEP_NOT_CAUSAL, STEP_BATCH_INVARIANT = 1, 2, 4

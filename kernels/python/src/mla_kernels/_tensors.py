@@ -11,6 +11,8 @@ LATENT = 512  # Of a row of 576.
 VALUE_WIDTHS = {576: LATENT, 512: 512, 320: 256}  # By row width.
 MX_GROUP = 32
 INDEX_WIDTH = 128
+FLASHMLA_BYTES = 656  # Of a row of 576.
+BYTE_DTYPES = (torch.float8_e4m3fn, torch.uint8, torch.int8)
 
 # By a cache's dtype and last dimension, its format and its row width.
 _FORMATS = {
@@ -18,11 +20,12 @@ _FORMATS = {
     for row in VALUE_WIDTHS
     for dtype, packing, kv_format in (
         (torch.bfloat16, 1, _library.KV_BF16),
+        (torch.float16, 1, _library.KV_F16),
         (torch.float8_e4m3fn, 1, _library.KV_FP8),
         (torch.uint8, 1, _library.KV_FP8),
         (torch.uint8, 2, _library.KV_MXFP4),
     )
-}
+} | {(dtype, FLASHMLA_BYTES): (_library.KV_FLASHMLA, 576) for dtype in BYTE_DTYPES}
 
 
 def _not_a_tensor(name: str, value: object) -> TypeError:
@@ -107,8 +110,9 @@ def cache_layout(cache: Tensor) -> tuple[int, int, int, int, int, int]:
     known = _FORMATS.get((cache.dtype, int(width)))
     if known is None:
         raise TypeError(
-            f"cache has rows of {width} x {cache.dtype}, expected 576 x bfloat16, "
-            "576 x float8_e4m3fn or uint8, or 288 x uint8 for MXFP4; or rows of 512 or 320"
+            f"cache has rows of {width} x {cache.dtype}, expected 576 x bfloat16, float16, "
+            "float8_e4m3fn or uint8, 288 x uint8 for MXFP4, or FlashMLA's 656 bytes; "
+            "or rows of 512 or 320"
         )
     kv_format, row_width = known
     page, row = _pitch(cache, pages, page_tokens)
@@ -122,7 +126,7 @@ def cache_layout(cache: Tensor) -> tuple[int, int, int, int, int, int]:
 
 def scale_stride(cache: Tensor, kv_format: int, page_stride: int, scales: Tensor | None) -> int:
     """Checks a cache's scales, and gives the bytes from one row's to the next."""
-    if (scales is None) != (kv_format == _library.KV_BF16):
+    if (scales is None) == (kv_format in (_library.KV_FP8, _library.KV_MXFP4)):
         raise ValueError("cache_scales must be given for an fp8 or MXFP4 cache, and for no other")
     if scales is None:
         return 0

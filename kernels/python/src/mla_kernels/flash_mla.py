@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from ._attention import Plan, Precision, attend, plan, plan_sparse
-from ._tensors import VALUE_WIDTHS, expect, shape_of
+from ._tensors import BYTE_DTYPES, FLASHMLA_BYTES, VALUE_WIDTHS, expect, shape_of
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_with_kvcache", "get_mla_metadata"]
 
 _MAX_HEADS = 128
-_BF16 = (torch.bfloat16,)
+_CACHE_AXES = "pages", "page size", "KV heads", "width"
 _INT32 = (torch.int32,)
 
 
@@ -76,20 +76,26 @@ def _attend_in_groups(
     return torch.cat(sums, dim=1)
 
 
-def _check_cache(name: str, k_cache: Tensor, is_fp8_kvcache: bool) -> int:
-    """Returns its number of KV heads."""
-    *paging, kv_heads, width = shape_of(name, k_cache, "pages", "page size", "KV heads", "width")
+def _check_cache(k_cache: Tensor, is_fp8_kvcache: bool) -> tuple[int, int, torch.dtype]:
+    """Returns its number of KV heads, its row width, and the dtype of its queries."""
+    shape = shape_of("k_cache", k_cache, *_CACHE_AXES)
+    kv_heads, width, device = int(shape[2]), int(shape[3]), k_cache.device
+    if device.type != "cpu" and (is_fp8_kvcache or k_cache.dtype == torch.float16):
+        what = "is_fp8_kvcache" if is_fp8_kvcache else "a k_cache of torch.float16"
+        raise NotImplementedError(f"{what} is supported only on the CPU: use bfloat16")
     if is_fp8_kvcache:
-        raise NotImplementedError(
-            f"is_fp8_kvcache: FlashMLA's quantised rows ({width} bytes here) are not "
-            "supported. Use a bfloat16 cache, or the fp8 one of mla_kernels.write_rows"
-        )
-    if k_cache.dtype == torch.float16:
-        raise NotImplementedError(f"{name} is torch.float16, which is not supported: use bfloat16")
+        if width != FLASHMLA_BYTES:
+            raise NotImplementedError(
+                f"is_fp8_kvcache: k_cache has rows of {width}, and only those of 656 are supported"
+            )
+        expect("k_cache", k_cache, shape, BYTE_DTYPES, device)
+        return kv_heads, 576, torch.bfloat16
     if width not in VALUE_WIDTHS:
-        raise ValueError(f"{name} has rows of {width}, expected one of {list(VALUE_WIDTHS)}")
-    expect(name, k_cache, (*paging, kv_heads, width), _BF16, k_cache.device)
-    return int(kv_heads)
+        raise ValueError(
+            f"k_cache has rows of {width}, expected one of {list(VALUE_WIDTHS)}, or is_fp8_kvcache"
+        )
+    expect("k_cache", k_cache, shape, (torch.bfloat16, torch.float16), device)
+    return kv_heads, width, k_cache.dtype
 
 
 def flash_mla_with_kvcache(
@@ -116,9 +122,11 @@ def flash_mla_with_kvcache(
 ) -> tuple[Tensor, Tensor]:
     """Attends from q [batch, tokens, heads, 576] over k_cache [pages, page size, KV heads, 576].
 
-    On the CPU, rows may also be 512 wide, as DeepSeek-V4's are, or 320 with a `head_dim_v` of 256.
+    Both are bfloat16. On the CPU they may be float16, or the cache may have the 656-byte rows of
+    `is_fp8_kvcache`. There, rows that are not quantised may also be 512 wide, as DeepSeek-V4's are,
+    or 320 with a `head_dim_v` of 256.
 
-    Both are bfloat16. Dense attention takes `block_table` and `cache_seqlens`, and sparse attention
+    Dense attention takes `block_table` and `cache_seqlens`, and sparse attention
     `indices` [batch, tokens, k]. With those, the rows of `extra_k_cache` that
     `extra_indices_in_kvcache` lists join the same softmax. So does `attn_sink`, float32 [heads].
 
@@ -127,21 +135,20 @@ def flash_mla_with_kvcache(
         leaves the sink out, and is plus infinity for a token that sees no row.
 
     Raises:
-        NotImplementedError: For a float16 or quantised cache.
+        NotImplementedError: For a float16 or quantised cache on a GPU, or other quantised rows.
     """
-    kv_heads, device = _check_cache("k_cache", k_cache, is_fp8_kvcache), k_cache.device
-    row = int(k_cache.shape[3])
-    latent = VALUE_WIDTHS[row]
+    kv_heads, row, dtype = _check_cache(k_cache, is_fp8_kvcache)
+    latent, device = VALUE_WIDTHS[row], k_cache.device
     if head_dim_v != latent:
         raise ValueError(f"head_dim_v is {head_dim_v}, expected {latent}")
     batch, tokens, heads, _ = shape_of("q", q, "batch", "tokens", "heads", "width")
     if not 0 < kv_heads <= heads or heads % kv_heads != 0:
         raise ValueError(f"q has {heads} heads, expected a multiple of the {kv_heads} KV heads")
-    expect("q", q, (batch, tokens, heads, row), _BF16, device)
+    expect("q", q, (batch, tokens, heads, row), (dtype,), device)
     if out is None:
-        out = torch.empty(batch, tokens, heads, latent, dtype=torch.bfloat16, device=device)
+        out = torch.empty(batch, tokens, heads, latent, dtype=dtype, device=device)
     else:
-        expect("out", out, (batch, tokens, heads, latent), _BF16, device)
+        expect("out", out, (batch, tokens, heads, latent), (dtype,), device)
         if not out.is_contiguous():
             raise ValueError(f"out has strides {out.stride()}, expected no gaps")
 
@@ -180,20 +187,24 @@ def flash_mla_with_kvcache(
         )
 
     scale = row**-0.5 if softmax_scale is None else softmax_scale
-    queries, outputs = q.flatten(0, 1), out.flatten(0, 1)
+    # The kernels write no float16.
+    written = torch.empty_like(out, dtype=torch.float32) if dtype == torch.float16 else out
+    queries, outputs = q.flatten(0, 1), written.flatten(0, 1)
     prior, extra_lists = None, extra_indices_in_kvcache
     if extra_k_cache is not None or extra_lists is not None or extra_topk_length is not None:
         if extra_k_cache is None or extra_lists is None or indices is None:
             raise ValueError(
                 "a second cache needs extra_k_cache, extra_indices_in_kvcache and indices"
             )
-        _check_cache("extra_k_cache", extra_k_cache, is_fp8_kvcache)
-        like_first = (*extra_k_cache.shape[:2], *k_cache.shape[2:])
-        expect("extra_k_cache", extra_k_cache, like_first, _BF16, device)
+        paging = shape_of("extra_k_cache", extra_k_cache, *_CACHE_AXES)[:2]
+        dtypes = BYTE_DTYPES if is_fp8_kvcache else (dtype,)
+        expect("extra_k_cache", extra_k_cache, (*paging, *k_cache.shape[2:]), dtypes, device)
         plan_extra = partial(plan_lists, "extra_indices_in_kvcache", extra_lists, extra_topk_length)
         unrounded = torch.empty_like(outputs, dtype=torch.float32)
         prior = unrounded, _attend_in_groups(queries, extra_k_cache, plan_extra, scale, unrounded)
     lse = _attend_in_groups(queries, k_cache, plan_for, scale, outputs, attn_sink, prior)
+    if written is not out:
+        out.copy_(written)
     if tokens == 1:
         lse = lse.unsqueeze(2)
     else:
