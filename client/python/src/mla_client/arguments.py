@@ -4,6 +4,7 @@ from typing import Any
 
 from .errors import InvalidRequest, integer, is_list, text
 from .ledger import Ledger
+from .prefixes import Prompt
 from .sequence import SequenceHandle
 from .tensors import Packed, pack, row_width_of, to_integers
 from .tracking import Tracked
@@ -44,6 +45,12 @@ def ids(value: Any) -> list[str | None]:
     if is_list(value):
         return [text("sequence_id", it) for it in value]
     return [None] * integer("ids", value, 0, MAX_CREATED)
+
+
+def prompts(values: list[Any], count: int, namespace: str) -> list[Prompt]:
+    if len(values) != count:
+        raise InvalidRequest(f"tokens has {len(values)} entries, expected {count}, one a sequence")
+    return [Prompt(f"tokens[{n}]", it, namespace) for n, it in enumerate(values)]
 
 
 def layers(value: Any, sequences: list[Tracked]) -> list[int]:

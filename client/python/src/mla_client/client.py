@@ -8,25 +8,19 @@ from typing import Any, ClassVar, Self, Unpack
 import numpy as np
 import numpy.typing as npt
 
-from . import arguments, contents, fan_out, placement, readers, rollback
+from . import arguments, contents, fan_out, moves, placement, prefixes, readers, rollback
 from .asyncio_runtime import AsyncioRuntime
 from .attention import Attention
 from .batch import Arithmetic, Batch, Precision
-from .errors import (
-    MlaError,
-    SequenceBusy,
-    integer,
-    text,
-)
+from .errors import InvalidRequest, integer, text
 from .info import SequenceSummary, ServerInfo, from_message
 from .ledger import Ledger
 from .options import Options, Settings
 from .readers import Share
 from .runtime import Runtime, near_tensors
 from .sequence import AsyncSequence, OwnSequence, Reader, SequenceHandle, opening
-from .server import Server
 from .tensors import BF16, Array, Encoded, Tensor, any_on_device, unpack
-from .tracking import Stripes, Tracked, require_open
+from .tracking import Stripes, require_open
 
 
 class AsyncClient:
@@ -55,20 +49,32 @@ class AsyncClient:
         self,
         sequence_id: str | None = None,
         *,
+        tokens: Any = None,
         on: str | None = None,
         spread: int = 1,
         stripe_rows: int = 256,
     ) -> AsyncSequence:
-        """Opens an empty sequence, on the server at `on` or else the one with most free pages.
+        """Opens a sequence, on the server at `on` or else the one with most free pages.
 
+        With `tokens` it starts with their longest published prefix, which its `length` tells, and
+        prefers the server that has that. Leave out a last token whose logits you need.
         With `spread`, that many servers take `stripe_rows` of its rows in turn.
         """
         stripes = Stripes(
             integer("spread", spread, 1, 1024 if on is None else 1),
             integer("stripe_rows", stripe_rows, 1, 1 << 20),
         )
+        prompts = []
+        if tokens is not None:
+            if stripes.parts > 1:
+                raise InvalidRequest(f"spread is {spread}, expected 1 with tokens")
+            prompts = await near_tensors(
+                self._fleet.runtime,
+                any_on_device(tokens),
+                lambda: [prefixes.Prompt("tokens", tokens, self._fleet.settings.namespace)],
+            )
         with self._fleet.operation():
-            [tracked] = await placement.create(self._ledger, [sequence_id], stripes, on)
+            [tracked] = await placement.create(self._ledger, [sequence_id], stripes, on, prompts)
         return AsyncSequence(self._ledger, tracked)
 
     @opening
@@ -80,11 +86,21 @@ class AsyncClient:
             )
 
     async def create(
-        self, ids: int | Iterable[str], *, on: str | None = None
+        self,
+        ids: int | Iterable[str] | None = None,
+        *,
+        tokens: Iterable[Any] | None = None,
+        on: str | None = None,
     ) -> list[AsyncSequence]:
-        """Opens that many empty sequences, or one for each id. All or nothing."""
+        """Opens that many sequences, or one for each id. All or nothing.
+
+        `tokens` has each one's, as `sequence` takes them, and may stand in for `ids`.
+        """
+        entries = [] if tokens is None else arguments.listed("tokens", tokens)
+        names = arguments.ids(len(entries) if ids is None and tokens is not None else ids)
+        prompts = [] if tokens is None else await self._prompts(entries, len(names))
         with self._fleet.operation():
-            opened = await placement.create(self._ledger, arguments.ids(ids), Stripes(), on)
+            opened = await placement.create(self._ledger, names, Stripes(), on, prompts)
         return [AsyncSequence(self._ledger, tracked) for tracked in opened]
 
     async def fork(
@@ -97,8 +113,8 @@ class AsyncClient:
         """Opens a fork of each parent, which may appear many times. All or nothing."""
         tracked = arguments.own(self._ledger, parents)
         names = [None] * len(tracked) if ids is None else arguments.each("ids", ids, tracked)
-        prefixes = arguments.one_or_each("lengths", lengths, tracked)
-        children = await placement.fork(self._ledger, tracked, names, prefixes)
+        shared = arguments.one_or_each("lengths", lengths, tracked)
+        children = await placement.fork(self._ledger, tracked, names, shared)
         return [AsyncSequence(self._ledger, child) for child in children]
 
     async def write(
@@ -165,6 +181,12 @@ class AsyncClient:
             lambda: arguments.paths(paths, tracked)
         )
         await rollback.keep(self._ledger, tracked, checked, arguments.layers(layers, tracked))
+
+    async def publish(self, sequences: Iterable[OwnSequence], tokens: Iterable[Any]) -> list[int]:
+        """Does each sequence's own `publish`. If it fails, some may have been published."""
+        tracked = arguments.own(self._ledger, sequences)
+        prompts = await self._prompts(arguments.listed("tokens", tokens), len(tracked))
+        return await prefixes.publish(self._ledger, tracked, prompts)
 
     async def release(self, sequences: Iterable[SequenceHandle]) -> None:
         """Frees each one's pages, now or when its server next answers. It is harmless to repeat."""
@@ -264,31 +286,12 @@ class AsyncClient:
     async def evacuate(self) -> list[str]:
         """Moves this client's sequences off draining servers, and returns their ids.
 
+        Pages that they share stay shared, where the new server has room for them all.
         Call it between steps. It passes over those that are in a call, or turn out to be lost.
         If some cannot be moved, it moves the others before it raises the first error.
         """
         with self._fleet.operation():
-            gather = self._fleet.runtime.gather
-            holders = await gather(self._fleet.refresh, self._fleet.holders())
-            up = [server for server in holders if isinstance(server, Server)]
-            draining = {server for server in up if server.info.draining}
-            if not draining:
-                return []
-            # The keeper's first renewal could be too late for a lease that has nearly run out.
-            await gather(lambda it: it.leases.renew(), [it for it in up if it.lease_seconds])
-            moved, errors = [], []
-            for sequence in self._ledger.sequences():
-                if not any(part.server in draining for part in sequence.parts):
-                    continue
-                try:
-                    await self._move_off(sequence, draining)
-                    moved.append(sequence.id)
-                except MlaError as error:
-                    if sequence.state == "open" and not isinstance(error, SequenceBusy):
-                        errors.append(error)
-            if errors:
-                raise errors[0]
-            return moved
+            return await moves.evacuate(self._ledger)
 
     async def renew(self) -> list[str]:
         """Renews the idle lease of every open sequence, and returns the ids of those found lost."""
@@ -302,7 +305,12 @@ class AsyncClient:
         """Every caller's sequences whose ids start with `prefix`, on each server that answers."""
         text("prefix", prefix, shortest=0)
         return [
-            from_message(SequenceSummary, summary, address=server.address)
+            from_message(
+                SequenceSummary,
+                summary,
+                address=server.address,
+                own_pages=summary.own_pages if server.has("page_keys") else None,
+            )
             for server in await self._fleet.survey(everyone=True)
             for summary in await server.listing(prefix)
         ]
@@ -330,11 +338,12 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _move_off(self, sequence: Tracked, servers: set[Server]) -> None:
-        with self._ledger.claim([sequence], None, changes=True):
-            for part in list(sequence.parts):
-                if part.server in servers:
-                    await placement.move(self._ledger, part, None)
+    async def _prompts(self, tokens: list[Any], count: int) -> list[prefixes.Prompt]:
+        return await near_tensors(
+            self._fleet.runtime,
+            any_on_device(*tokens),
+            lambda: arguments.prompts(tokens, count, self._fleet.settings.namespace),
+        )
 
     def _undo_to_now(self, sequences: Iterable[SequenceHandle]) -> Callable[[], Awaitable[None]]:
         tracked = arguments.own(self._ledger, sequences, or_readers=True)

@@ -107,7 +107,7 @@ def is_list(value: Any) -> bool:
 
 
 def text(name: str, value: object, shortest: int = 1) -> str:
-    """Returns `value`, if it can be a sequence's id or the start of one."""
+    """Returns `value`, if it can be a sequence's id, the start of one, or a namespace."""
     expected = f"expected {shortest} to 256 bytes of UTF-8"
     if not isinstance(value, str):
         raise InvalidRequest(f"{name} is of type {type(value).__name__}, {expected} in a str")

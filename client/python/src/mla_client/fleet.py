@@ -13,6 +13,9 @@ from .options import SecretFiles, Settings
 from .runtime import Runtime
 from .server import Backoff, Server, log
 
+# What the servers that take a client's sequences must have in common.
+AGREED = ("{0.layers} layers", "rows of {0.row_width}", "index keys in layers {0.index_layers}")
+
 
 class Fleet:
     def __init__(
@@ -103,7 +106,7 @@ class Fleet:
             if len(servers) >= at_least or everyone:
                 break
             everyone = True
-        for fact in ("{0.layers} layers", "rows of {0.row_width}"):
+        for fact in AGREED:
             by_fact = {fact.format(server.info): server for server in servers}
             if len(by_fact) > 1:
                 each = (f"{server.address} has {it}" for it, server in by_fact.items())

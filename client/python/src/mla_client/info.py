@@ -25,6 +25,7 @@ class Limits:
     max_streams: int
     max_connections: int
     max_tree_tokens: int = 0
+    max_index_heads: int = 0
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,8 @@ class ServerInfo:
     batch_invariant: bool = False
     row_width: int = ROW_VALUES
     value_width: int = LATENT_VALUES
+    cached_pages: int = 0
+    index_layers: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class SequenceSummary:
     length: int
     pages: int
     idle_seconds: float
+    own_pages: int | None = None  # None from a server that is too old to tell.
 
 
 def from_message(kind: type[T], message: Message, **given: Any) -> T:
@@ -79,4 +83,5 @@ def server_info(address: str, reply: Message) -> ServerInfo:
         features=features,
         row_width=reply.row_width or ROW_VALUES,
         value_width=reply.value_width or LATENT_VALUES,
+        index_layers=tuple(reply.index_layers),
     )

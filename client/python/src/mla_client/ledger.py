@@ -26,6 +26,7 @@ class Ledger:
     ) -> None:
         self.fleet = Fleet(addresses, settings, runtime, self._notice_restart)
         self.pool = Pool()
+        self.copying: dict[object, object] = {}  # Copies in progress, by their first page's key.
         self._open: dict[str, Tracked] = {}
         self._claims_lock = threading.Lock()
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, TypedDict, get_args
 
-from .errors import InvalidRequest, integer
+from .errors import InvalidRequest, integer, text
 
 Transport = Literal["unary", "stream", "shm"]
 File = str | os.PathLike[str]
@@ -39,6 +39,7 @@ class Options(TypedDict, total=False):
     chunk_bytes: int
     tls: Tls | None
     token_file: File | None
+    namespace: str
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,7 @@ class Settings:
     chunk_bytes: int = 2 << 20  # Of the rows in one WriteKv or ReadKv.
     tls: Tls | None = None
     token_file: File | None = None
+    namespace: str = ""  # Published pages are found only within it: name the model and the tenant.
 
     def __post_init__(self) -> None:
         if self.transport not in get_args(Transport):
@@ -65,6 +67,7 @@ class Settings:
         if not isinstance(self.give_up, bool):
             raise InvalidRequest(f"give_up is {self.give_up!r}, expected True or False")
         integer("chunk_bytes", self.chunk_bytes, 4096, 128 << 20)
+        text("namespace", self.namespace, shortest=0)
         if not isinstance(self.tls, Tls | None):
             raise InvalidRequest(f"tls is of type {type(self.tls).__name__}, expected a Tls")
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine, Generator, Iterable
 from dataclasses import replace
 from typing import Any, ParamSpec, Self
 
-from . import contents, placement, readers, rollback
+from . import contents, moves, placement, prefixes, readers, rollback
 from .errors import InvalidRequest, integer
 from .ledger import Ledger
 from .runtime import near_tensors
@@ -129,6 +129,21 @@ class AsyncSequence(OwnSequence):
             for part in sequence.parts:
                 part.server.empty.discard(part.id)
 
+    async def publish(self, tokens: Any) -> int:
+        """Offers its full pages to new sequences. `tokens` are the ids of its first rows.
+
+        Returns how many of them `client.sequence(tokens=...)` would now find: 0 on a server with
+        no prefix cache. A page counts only once every layer has filled it.
+        """
+        fleet = self._ledger.fleet
+        prompt = await near_tensors(
+            fleet.runtime,
+            any_on_device(tokens),
+            lambda: prefixes.Prompt("tokens", tokens, fleet.settings.namespace),
+        )
+        [findable] = await prefixes.publish(self._ledger, [self._tracked], [prompt])
+        return findable
+
     @opening
     async def fork(
         self, sequence_id: str | None = None, *, length: int | None = None
@@ -141,15 +156,16 @@ class AsyncSequence(OwnSequence):
         return AsyncSequence(self._ledger, child)
 
     async def move(self, to: str | None = None) -> None:
-        """Moves the rows to the server at `to`, or else to the roomiest other one.
+        """Moves the rows to the server at `to`, or else to another that has room.
 
         They keep every bit, unless that server has another cache format and rounds them to it.
-        A server of the same format is preferred.
+        It prefers a server of the same format, and then one that has pages which the sequence
+        shares with others that were moved before. Those are not sent again.
         """
         with self._ledger.claim([self._tracked], None, changes=True):
             server = None if to is None else await self._ledger.fleet.find(to)
             for part in list(self._tracked.parts):
-                await placement.move(self._ledger, part, server)
+                await moves.move(self._ledger, part, server)
 
     async def release(self) -> None:
         """Frees the pages, now or when their server next answers. It is harmless to repeat.

@@ -108,6 +108,9 @@ class Server:
     def has(self, feature: str) -> bool:
         return feature in self.info.features
 
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.info.page_tokens)
+
     @property
     def max_batch_items(self) -> int:
         return self.info.limits.max_items if self.has("batch_calls") else 1
@@ -129,13 +132,12 @@ class Server:
 
     async def call_for_each(
         self, method: str, batch: list[Fields], seconds: float | None = None
-    ) -> None:
+    ) -> Message:
         """One call for one of `batches`: `method` or its plural. With `seconds` it is brief."""
         method, fields = (method, batch[0]) if len(batch) == 1 else (f"{method}s", {"items": batch})
         if seconds is None:
-            await self.call(method, **fields)
-        else:
-            await self.call_briefly(method, seconds, **fields)
+            return await self.call(method, **fields)
+        return await self.call_briefly(method, seconds, **fields)
 
     async def listing(self, prefix: str = "") -> list[Message]:
         """A SequenceSummary of each of its sequences, whoever owns them."""

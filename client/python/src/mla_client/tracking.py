@@ -108,6 +108,7 @@ class Tracked:
         self.stripes = stripes
         self.max_length = server.limits.max_sequence_tokens * stripes.parts
         self.row_width = server.row_width
+        self.index_layers = server.index_layers
         self.parts: list[Part] = []
         # Confirmed rows, by layer. A server may hold more, from calls that failed or are late.
         self.lengths = [0] * server.layers
