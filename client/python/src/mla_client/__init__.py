@@ -22,6 +22,7 @@ from .errors import (
     Unauthenticated,
     Unavailable,
 )
+from .indexer import Index
 from .info import Limits, SequenceSummary, ServerInfo
 from .options import Tls
 from .readers import Share
@@ -38,6 +39,7 @@ __all__ = [
     "Client",
     "Draining",
     "Encoded",
+    "Index",
     "InvalidRequest",
     "Limits",
     "MlaError",

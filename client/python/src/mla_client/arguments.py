@@ -3,10 +3,12 @@
 from typing import Any
 
 from .errors import InvalidRequest, integer, is_list, text
+from .indexer import pack_keys
 from .ledger import Ledger
 from .prefixes import Prompt
+from .rows import Contents
 from .sequence import SequenceHandle
-from .tensors import Packed, pack, row_width_of, to_integers
+from .tensors import pack, row_width_of, to_integers
 from .tracking import Tracked
 
 MAX_CREATED = 1 << 20
@@ -76,17 +78,17 @@ def row_width(sequences: list[Tracked], query: Any) -> int:
     return widths.pop()
 
 
-def rows(values: Any, sequences: list[Tracked], layer_count: int) -> list[Packed]:
-    packed = [
-        pack(f"rows[{n}]", it, sequences[n].row_width)
-        for n, it in enumerate(each("rows", values, sequences))
-    ]
-    for index, tensor in enumerate(packed):
-        if tensor.shape[:-1] != (layer_count,):
+def contents(rows: Any, keys: Any, sequences: list[Tracked], layer_count: int) -> list[Contents]:
+    own_keys = [None] * len(sequences) if keys is None else each("index_keys", keys, sequences)
+    checked = []
+    for index, own in enumerate(each("rows", rows, sequences)):
+        packed = pack(f"rows[{index}]", own, sequences[index].row_width)
+        if packed.shape[:-1] != (layer_count,):
             raise InvalidRequest(
-                f"rows[{index}] has the leading axes {tensor.shape}, expected ({layer_count}, n)"
+                f"rows[{index}] has the leading axes {packed.shape}, expected ({layer_count}, n)"
             )
-    return packed
+        checked.append(Contents(packed, pack_keys(f"index_keys[{index}]", own_keys[index], own)))
+    return checked
 
 
 def paths(values: Any, sequences: list[Tracked]) -> list[list[int]]:

@@ -9,9 +9,15 @@ from .errors import InvalidRequest
 from .tensors import Array, Tensor, like, to_numpy
 
 
-class Attention(NamedTuple, Generic[Tensor]):
+class _Pair(NamedTuple, Generic[Tensor]):
     output: Tensor  # (..., heads, 512)
     lse: Tensor  # float32 (..., heads): the log of the sum of exp(scaled score), and exp(sink).
+
+
+class Attention(_Pair[Tensor]):
+    """The pair (output, lse). `chosen_rows` is no part of the tuple."""
+
+    chosen_rows: Tensor | None = None  # With Index.return_rows: int32 (..., top_k).
 
 
 def merge_stacked(outputs: Array, lses: Array) -> Attention[Array]:

@@ -10,6 +10,7 @@ from . import gpu
 from .attention import Attention
 from .contract import ENUMS
 from .errors import InvalidRequest
+from .indexer import Choice, Index, pack_keys
 from .shared import Pool
 from .tensors import BF16, VALUE_WIDTHS, Array, Encoded, Packed, like, pack, to_integers, to_numpy
 
@@ -35,6 +36,8 @@ class Batch:
     parents: tuple[int, ...] | None
     sinks: Array | None  # float32 (heads,)
     row_width: int
+    new_keys: Packed | None = None
+    choice: Choice | None = None
 
     @classmethod
     def check(
@@ -49,6 +52,8 @@ class Batch:
         listed: Any,
         parents: Any,
         sinks: Any,
+        index_keys: Any,
+        index: Index | None,
     ) -> "Batch":
         """With a `pool`, a GPU's tensors are brought to that."""
         packed = pack("query", query if pool is None else gpu.staged(pool, query), row_width)
@@ -63,9 +68,20 @@ class Batch:
         rows = None if new_rows is None else pack("new_rows", new_rows, row_width)
         if rows is not None:
             _require_each_token("new_rows", rows.shape, tokens)
-        masks = {"visible_rows": visible, "listed_rows": listed, "parents": parents}
-        if len(given := [name for name, mask in masks.items() if mask is not None]) > 1:
-            raise InvalidRequest(f"{given[0]} and {given[1]} are both given, expected one at most")
+        if visible is not None:
+            _require_one("visible_rows", listed_rows=listed, parents=parents)
+        choice, keys_name = None, "index_keys"
+        if index is not None:
+            _require_one("index", listed_rows=listed)
+            choice = Choice.check(index, tokens)
+            if index.new_keys is not None:
+                keys_name = "index.new_keys"
+                _require_one(keys_name, index_keys=index_keys)
+                index_keys = index.new_keys
+        if (keys := pack_keys(keys_name, index_keys, new_rows)) is not None:
+            if rows is None:
+                raise InvalidRequest(f"{keys_name} is given, expected new_rows with it")
+            _require_each_token(keys_name, keys.shape, tokens)
         if parents is not None:
             if rows is None:
                 raise InvalidRequest("parents is given, expected new_rows with it")
@@ -84,7 +100,9 @@ class Batch:
             listed = listed.reshape(-1, listed.shape[-1])
         if sinks is not None:
             sinks = _check_sinks(sinks, packed.shape[-1])
-        return cls(query, packed, rows, counts, visible, listed, parents, sinks, row_width)
+        return cls(
+            query, packed, rows, counts, visible, listed, parents, sinks, row_width, keys, choice
+        )
 
     @property
     def heads(self) -> int:
@@ -111,16 +129,23 @@ class Batch:
             None if self.listed_rows is None else self.listed_rows.shape[1],
             self.parents,
             self.sinks is None,
+            None if self.new_keys is None else self.new_keys.line_bytes,
+            None if self.choice is None else self.choice.outline(),
         )
 
     def like_query(self, answer: Attention[Array], *, float32: bool) -> Attention[Any]:
         """From (tokens, heads, ...) to the axes, kind of tensor and dtype that the caller gave."""
         example, shape = self.example, self.query.shape
         dtype = np.float32 if float32 else BF16 if isinstance(self.given_query, Encoded) else None
-        return Attention(
+        given = Attention(
             like(example, answer.output.reshape(*shape, self.value_width), dtype),
             like(example, answer.lse.reshape(shape), np.float32),
         )
+        if (chosen := answer.chosen_rows) is not None:
+            given.chosen_rows = like(
+                example, chosen.reshape(*shape[:-1], chosen.shape[1]), np.int32
+            )
+        return given
 
     def check_rows_exist(self, lengths: list[int]) -> None:
         """A server may hold more rows than `lengths`, so it cannot be left to check this."""
@@ -200,6 +225,12 @@ def _token_counts(size: int, shape: tuple[int, ...], query_tokens: Any) -> list[
             return list(counts.tolist())
         expected = f"({counts.sum()}, heads)"
     raise InvalidRequest(f"query has the leading axes {shape}, expected {expected}")
+
+
+def _require_one(given: str, **others: Any) -> None:
+    for name, value in others.items():
+        if value is not None:
+            raise InvalidRequest(f"{given} and {name} are both given, expected one at most")
 
 
 def _require_each_token(name: str, shape: tuple[int, ...], tokens: tuple[int, ...]) -> None:

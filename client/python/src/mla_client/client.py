@@ -13,6 +13,7 @@ from .asyncio_runtime import AsyncioRuntime
 from .attention import Attention
 from .batch import Arithmetic, Batch, Precision
 from .errors import InvalidRequest, integer, text
+from .indexer import Index, tensors_of
 from .info import SequenceSummary, ServerInfo, from_message
 from .ledger import Ledger
 from .options import Options, Settings
@@ -124,16 +125,18 @@ class AsyncClient:
         *,
         layers: Iterable[int] | None = None,
         positions: int | Iterable[int | None] | None = None,
+        index_keys: Iterable[Any] | None = None,
     ) -> None:
         """Appends rows (layers, n, 576) to each sequence, or replaces those from its position on.
 
+        `index_keys` has a tensor (those of the layers that have keys, n, 128) for each.
         All or nothing, but for the rows replaced: if it fails, each layer ends at its position.
         """
         tracked = arguments.own(self._ledger, sequences)
         chosen = arguments.layers(layers, tracked)
         starts = arguments.one_or_each("positions", positions, tracked)
         packed = await self._fleet.runtime.on_caller_s_thread(
-            lambda: arguments.rows(rows, tracked, len(chosen)),
+            lambda: arguments.contents(rows, index_keys, tracked, len(chosen)),
         )
         await contents.write(self._ledger, tracked, chosen, packed, starts)
 
@@ -145,7 +148,10 @@ class AsyncClient:
         positions: int | Iterable[int] = 0,
         counts: int | Iterable[int | None] | None = None,
     ) -> list[Encoded[Array]]:
-        """Returns each sequence's rows as they are stored, with the leading axes (layers, n)."""
+        """Returns each sequence's rows as they are stored, with the leading axes (layers, n).
+
+        Each one's `index_keys` are those of the layers that have any.
+        """
         tracked = arguments.own(self._ledger, sequences)
         found = await contents.read(
             self._ledger,
@@ -154,7 +160,7 @@ class AsyncClient:
             arguments.one_or_each("positions", positions, tracked),
             arguments.one_or_each("counts", counts, tracked),
         )
-        return [unpack(rows) for rows in found]
+        return [unpack(*own) for own in found]
 
     async def truncate(
         self, sequences: Iterable[OwnSequence], lengths: int | Iterable[int | Iterable[int]]
@@ -242,6 +248,8 @@ class AsyncClient:
         listed_rows: Any = None,
         parents: Any = None,
         sinks: Any = None,
+        index: Index | None = None,
+        index_keys: Any = None,
         precision: Precision = "default",
         output_dtype: Any = None,
     ) -> Attention[Tensor]:
@@ -253,6 +261,10 @@ class AsyncClient:
         Or `parents` has each one's parent among its sequence's tokens, or -1: it then sees the
         earlier rows, its ancestors and itself, and `keep` follows the last layer.
         By default the tokens are causal and belong to the last rows.
+
+        With `index`, the server chooses among the rows that a token sees. New rows in a layer with
+        index keys need `index.new_keys`, or `index_keys` in a decode that does not choose.
+        A later layer can take the choice as `listed_rows`, beside any `parents` for `keep`.
 
         `sinks` has a logit for each head, which joins every softmax unscaled and has no value. The
         lse counts it, so of results that you will merge, give it to exactly one.
@@ -268,14 +280,19 @@ class AsyncClient:
                 require_open(tracked)
                 for server in {part.server for sequence in tracked for part in sequence.parts}:
                     server.require_room()
-        tensors = (query, new_rows, query_tokens, visible_rows, listed_rows, parents, sinks)
-        on_device = any_on_device(*tensors, softmax_scale)
+        masks = (query_tokens, visible_rows, listed_rows, parents)
+        tensors = (query, new_rows, *masks, sinks, index_keys)
+        on_device = any_on_device(
+            *tensors, softmax_scale, *(() if index is None else tensors_of(index))
+        )
         pool = self._ledger.pool if on_device and self._fleet.settings.transport == "shm" else None
         batch, arithmetic = await near_tensors(
             self._fleet.runtime,
             on_device,
             lambda: (
-                Batch.check(len(tracked), arguments.row_width(tracked, query), pool, *tensors),
+                Batch.check(
+                    len(tracked), arguments.row_width(tracked, query), pool, *tensors, index
+                ),
                 Arithmetic.check(softmax_scale, precision, output_dtype),
             ),
         )

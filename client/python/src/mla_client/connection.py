@@ -152,7 +152,8 @@ class Connection:
     async def _transfer(self, transfer: Transfer, lane: Lane | None) -> list[Array]:
         if lane is None or self._settings.transport != "shm":
             transfer.fill_inline()
-            return transfer.inline_results(await self._send(transfer, lane))
+            await self._send(transfer, lane)
+            return transfer.inline_results()
         pool, query = transfer.pool, None
         place = None if pool is None else pool.locate(transfer.inputs["query"].data)
         lends = pool is not None and place is not None and pool.has_room_for_result()
@@ -204,10 +205,11 @@ class Connection:
             for memory in [it for it, region in self._pooled.items() if is_unwanted(it, region)]:
                 self._pooled.pop(memory).close()
 
-    async def _send(self, transfer: Transfer, lane: Lane | None) -> Message:
+    async def _send(self, transfer: Transfer, lane: Lane | None) -> None:
         if lane is not None and transfer.method == "Decode":
-            return await self._exchange(lane, transfer.request)
-        return await self.call(transfer.method, transfer.request)
+            transfer.reply = await self._exchange(lane, transfer.request)
+        else:
+            transfer.reply = await self.call(transfer.method, transfer.request)
 
     async def _exchange(self, lane: Lane, request: Message) -> Message:
         message = contract.request("DecodeStream", request=request).SerializeToString()

@@ -5,9 +5,10 @@ from typing import Any
 
 from . import rollback
 from .errors import CacheFull, InvalidRequest, integer
+from .indexer import require_keys
 from .ledger import Ledger
-from .rows import Run, read_runs, write_runs
-from .tensors import Array, Packed, empty_rows
+from .rows import Contents, Run, read_runs, write_runs
+from .tensors import Lines
 from .tracking import Tracked, require_distinct
 
 
@@ -15,16 +16,18 @@ async def write(
     ledger: Ledger,
     sequences: list[Tracked],
     layers: list[int],
-    rows: list[Packed],
+    contents: list[Contents],
     positions: list[Any],
 ) -> None:
-    """Each sequence's `rows` are its first layer's, then the next one's."""
+    """Each of `contents` has the leading axes (layers, rows)."""
     require_distinct(sequences)
     with ledger.claim(sequences, _claimed(layers), changes=True):
         spans = []
-        for sequence, own, position in zip(sequences, rows, positions, strict=True):
+        for sequence, own, position in zip(sequences, contents, positions, strict=True):
             start = _row_number(sequence, layers, "position", position, 0)
-            end = start + own.shape[-1]
+            end = start + own.rows.shape[-1]
+            if end > start or own.keys is not None:
+                _check_keys(sequence, layers, own)
             for layer in layers if end > start else ():
                 sequence.require_no_tree(layer, start)
             spans.append((start, integer("position + len(rows)", end, 0, sequence.max_length)))
@@ -34,18 +37,16 @@ async def write(
                 sequence.cut(dict.fromkeys(layers, start))
 
         runs = []
-        for sequence, own, (start, end) in zip(sequences, rows, spans, strict=True):
+        for sequence, own, (start, end) in zip(sequences, contents, spans, strict=True):
             # Readers follow only decodes. A cut makes the server refuse them these rows.
             ends_readers = sequence.may_have_readers and end > start
             if ends_readers or any(sequence.lengths[layer] > start for layer in layers):
                 sequence.cut(dict.fromkeys(layers, start))
                 sequence.may_have_readers &= not ends_readers
             stamps = (sequence.take_revisions(end - start + 1), sequence.epoch)
-            data, scales = (it.reshape(len(layers), *it.shape[-2:]) for it in own.unflattened())
             for part in sequence.parts:
                 offsets = sequence.stripes.offsets(part.index, start, end - start)
-                its = (own.dtype, data[:, offsets], scales[:, offsets])
-                runs.append(Run(part, part.length(start), *its, *stamps))
+                runs.append(Run(part, part.length(start), own.blocks(offsets), *stamps))
         try:
             with ledger.undoing(undo):
                 await _send(ledger, write_runs, runs, layers)
@@ -65,29 +66,38 @@ async def read(
     layers: list[int],
     positions: list[Any],
     counts: list[Any],
-) -> list[Packed]:
+) -> list[Contents]:
     """Each has the leading axes (layers, rows)."""
     with ledger.claim(sequences, _claimed(layers), changes=False):
         results, runs = [], []
-        stripes: list[tuple[Run, Packed, slice | Array]] = []
+        stripes: list[tuple[Run, Contents, Lines]] = []
         for sequence, position, count in zip(sequences, positions, counts, strict=True):
             start = _row_number(sequence, layers, "position", position, 0)
             count = _row_number(sequence, layers, "count", count, start)
-            results.append(
-                rows := empty_rows(sequence.kv_format(), sequence.row_width, len(layers), count)
-            )
+            results.append(whole := Contents.empty(sequence, sequence.kv_format(), layers, count))
             if sequence.stripes.parts == 1:
-                runs.append(Run(sequence.parts[0], start, rows.dtype, *rows.unflattened()))
+                runs.append(Run(sequence.parts[0], start, whole.blocks()))
                 continue
             for part in sequence.parts:
                 first, end = part.length(start), part.length(start + count)
-                runs.append(Run.to_read(part, len(layers), first, end - first))
-                stripes.append((runs[-1], rows, sequence.stripes.offsets(part.index, start, count)))
+                runs.append(Run.to_read(part, layers, first, end - first))
+                offsets = sequence.stripes.offsets(part.index, start, count)
+                stripes.append((runs[-1], whole, offsets))
         await _send(ledger, read_runs, runs, layers)
-        for run, rows, offsets in stripes:
-            data, scales = rows.unflattened()
-            data[:, offsets], scales[:, offsets] = run.data, run.scales
+        for run, whole, offsets in stripes:
+            for target, own in zip(whole.blocks(), run.blocks, strict=True):
+                target.data[:, offsets], target.scales[:, offsets] = own.data, own.scales
         return results
+
+
+def _check_keys(sequence: Tracked, layers: list[int], own: Contents) -> None:
+    require_keys("index_keys", sequence, layers, given=own.keys is not None)
+    expected = (len(sequence.indexed(layers)), own.rows.shape[-1])
+    if own.keys is not None and own.keys.shape != expected:
+        raise InvalidRequest(
+            f"index_keys has the leading axes {own.keys.shape} for sequence {sequence.id!r}, "
+            f"expected {expected}: the layers that have keys, and the rows"
+        )
 
 
 def _claimed(layers: list[int]) -> int | None:

@@ -1,7 +1,7 @@
 """Sends a batch to its servers, and puts the answers back in order."""
 
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -61,13 +61,23 @@ async def _send(call: Call, layer: int, batch: Batch, pool: Pool, shards: int) -
     inputs = {"query": batch.query.take(call.tokens, batch.heads)}
     if batch.new_rows is not None and call.rows is not None:
         inputs["new_rows"] = batch.new_rows.take(call.rows)
+        if batch.new_keys is not None:
+            inputs["new_index_keys"] = batch.new_keys.take(call.rows)
     if batch.listed_rows is not None:
         inputs["listed_rows"] = pack_positions(call.listed_rows(batch.listed_rows))
     heads, shape = len(inputs["query"]), (len(call.shards), batch.heads)
     dtype = np.dtype(np.float32) if request.output_dtype else BF16
     results = {"output_to": heads * batch.value_width * dtype.itemsize, "lse_to": heads * 4}
-    output, lse = await call.server.transfer(Transfer("Decode", request, inputs, results, pool))
-    return Attention(output.view(dtype).reshape(*shape, -1), lse.view("f4").reshape(shape))
+    if (choice := batch.choice) is not None:
+        inputs |= choice.inputs(call.tokens)
+        if choice.return_rows:
+            results["index.rows_to"] = shape[0] * choice.top_k * 4
+    transfer = Transfer("Decode", request, inputs, results, pool)
+    output, lse, *chosen = await call.server.transfer(transfer)
+    answer = Attention(output.view(dtype).reshape(*shape, -1), lse.view("f4").reshape(shape))
+    if chosen:
+        answer.chosen_rows = chosen[0].view("i4").reshape(shape[0], -1)
+    return answer
 
 
 def _join(answers: list[Answer], batch: Batch, shards: int) -> Attention[Array]:
@@ -85,4 +95,9 @@ def _join(answers: list[Answer], batch: Batch, shards: int) -> Attention[Array]:
     for call, answer in answers:
         places = (call.shards, tokens[call.tokens])
         outputs[places], lses[places] = answer
-    return Attention(outputs[0], lses[0]) if shards == 1 else merge_stacked(outputs, lses)
+    joined = Attention(outputs[0], lses[0]) if shards == 1 else merge_stacked(outputs, lses)
+    if batch.choice is not None and batch.choice.return_rows:
+        joined.chosen_rows = chosen = np.empty((shape[1], batch.choice.top_k), np.int32)
+        for call, answer in answers:
+            chosen[call.tokens] = cast(Array, answer.chosen_rows)
+    return joined

@@ -11,7 +11,6 @@ from .ledger import Ledger
 from .prefixes import KEY_BYTES, Found, give_keys, look_up
 from .rows import Run, read_runs, write_runs
 from .server import Fields, Server, log
-from .tensors import empty_rows
 from .tracking import Part, Tracked, require_open
 
 TURN_POLL_SECONDS = 0.005
@@ -149,10 +148,10 @@ class _Copy:
     async def _send_rows(self, part: Part, held: list[int]) -> None:
         source, sequence = self._source, self._sequence
         chunk_bytes = self._ledger.fleet.settings.chunk_bytes
-        step = chunk_bytes // empty_rows(source.kv_format, sequence.row_width, 0).line_bytes
         for layer, length in enumerate(self._lengths):
+            step = chunk_bytes // Run.to_read(source, [layer], 0, 0).row_bytes
             for first in range(held[layer], length, step):
-                run = Run.to_read(source, 1, first, min(step, length - first))
+                run = Run.to_read(source, [layer], first, min(step, length - first))
                 async with self._asking_source():
                     await read_runs([run], [layer], chunk_bytes)
                 revision = sequence.take_revisions(len(run))

@@ -14,6 +14,7 @@ from . import contract
 from .batch import PRECISIONS, Arithmetic, Batch
 from .contract import ENUMS, Message
 from .errors import InvalidRequest
+from .indexer import require_keys
 from .server import Server, log
 from .tensors import Array, Lines, as_lines
 from .tracking import Draft, Part, Tracked, require_distinct
@@ -83,15 +84,22 @@ class Call:
         length = position if batch.new_rows is None else position + len(all_tokens)
         writes = batch.new_rows is not None and tokens.start == all_tokens.start
         draft = None if batch.parents is None else _draft(batch.parents, all_tokens, position)
-        if draft is not None and not draft.is_chain:
-            _require_trees(part, draft, len(tokens))
-            message.parents.extend(draft.parents)
-        elif batch.listed_rows is not None:
+        tree = None if draft is None or draft.is_chain else draft
+        if tree is not None:
+            _require_trees(part, tree, len(tokens))
+        if batch.choice is not None and stripes.parts > 1:
+            raise InvalidRequest(
+                f"index is given, but sequence {sequence.id!r} is spread, "
+                "so no server has all the rows to choose from"
+            )
+        if batch.listed_rows is not None:  # The lists stand for any tree, which `keep` still needs.
             if self.server.info.limits.max_listed_rows == 0:  # It would answer over every row.
                 raise InvalidRequest(
                     f"listed_rows is given, but {self.server.address} has no sparse attention"
                 )
             message.listed_rows = batch.listed_rows.shape[1]
+        elif tree is not None:
+            message.parents.extend(tree.parents)
         elif batch.visible_rows is not None:
             message.visible_rows.extend(map(part.length, batch.visible_rows[tokens].tolist()))
         elif not writes or stripes.parts > 1 or tokens != all_tokens:
@@ -145,7 +153,9 @@ class Plan:
         cls, sequences: list[Tracked], layer: int, batch: Batch, arithmetic: Arithmetic
     ) -> "Plan":
         """The last layer's plan if it still holds, or a new one. The layer must be claimed."""
-        if batch.visible_rows is None and batch.listed_rows is None:
+        if sequences and (sequences[0].index_layers or batch.new_keys or batch.choice):
+            _check_indexing(sequences[0], layer, batch)
+        if batch.parents is not None or (batch.visible_rows is None and batch.listed_rows is None):
             for sequence in sequences:
                 if layer in sequence.drafts:
                     sequence.require_no_tree(layer)
@@ -196,6 +206,8 @@ class Plan:
         )
         token_bytes += 0 if batch.listed_rows is None else batch.listed_rows.shape[1] * 4
         row_bytes = 0 if batch.new_rows is None else batch.new_rows.line_bytes
+        token_bytes += 0 if batch.choice is None else batch.choice.token_bytes
+        row_bytes += 0 if batch.new_keys is None else batch.new_keys.line_bytes
         by_server: dict[Server, list[Call]] = {}
 
         def add(item: Item, rows: int, *, apart: bool = False) -> None:
@@ -232,6 +244,15 @@ def _draft(parents: tuple[int, ...], tokens: range, position: int) -> Draft:
     return Draft(position, parents[tokens.start : tokens.stop])
 
 
+def _check_indexing(sequence: Tracked, layer: int, batch: Batch) -> None:
+    """One sequence stands for all. A server that differs from its own refuses the call."""
+    if batch.choice is not None:
+        require_keys("index", sequence, [layer], given=True)
+    if batch.new_rows and not sequence.is_reader:
+        name = "index_keys" if batch.choice is None else "index.new_keys"
+        require_keys(name, sequence, [layer], given=batch.new_keys is not None)
+
+
 def _check_parents(index: int, draft: Draft) -> None:
     for token, parent in enumerate(draft.parents):
         if not -1 <= parent < token:
@@ -264,6 +285,8 @@ def _request(server: Server, batch: Batch, arithmetic: Arithmetic, shards: int) 
         raise InvalidRequest(f"precision is 'bf16', but {server.address} is too old for it")
     if batch.sinks is not None and shards == 1 and not server.has("sinks"):
         raise InvalidRequest(f"sinks is given, but {server.address} is too old for it")
+    if (batch.choice or batch.new_keys) and not server.has("indexer"):
+        raise InvalidRequest(f"an index or its keys are given, but {server.address} has no indexer")
     request = contract.request(
         "Decode",
         heads=batch.heads,
@@ -272,6 +295,8 @@ def _request(server: Server, batch: Batch, arithmetic: Arithmetic, shards: int) 
         precision=PRECISIONS[arithmetic.precision],
         return_lse=True,
     )
+    if batch.choice is not None:
+        batch.choice.describe(request.index, server)
     # Parts that cancel one another in a merge would magnify the error of rounding them to bf16.
     if arithmetic.float32_output or shards > 1:
         if server.has("f32_output"):

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable, Coroutine, Generator, Iterable
-from dataclasses import replace
 from typing import Any, ParamSpec, Self
 
 from . import contents, moves, placement, prefixes, readers, rollback
 from .errors import InvalidRequest, integer
+from .indexer import pack_keys
 from .ledger import Ledger
+from .rows import Contents
 from .runtime import near_tensors
 from .tensors import Array, Encoded, any_on_device, pack, unpack
 from .tracking import Tracked
@@ -89,26 +90,41 @@ def opening(method: Callable[P, Coroutine[Any, Any, "AsyncSequence"]]) -> Callab
 class AsyncSequence(OwnSequence):
     """One request's rows, in every layer. As a context manager it is released at the end."""
 
-    async def write(self, layer: int, rows: Any, *, position: int | None = None) -> None:
+    async def write(
+        self, layer: int, rows: Any, *, position: int | None = None, index_keys: Any = None
+    ) -> None:
         """Appends rows (n, 576) to a layer, or replaces those from `position` on.
 
+        A layer that has index keys needs `index_keys` (n, 128), unless the rows came from a read.
         If a call to the server fails, the layer ends at `position`, so the write can be repeated.
         """
         sequence = self._tracked
         layer = sequence.layer(layer)
-        runtime = self._ledger.fleet.runtime
-        packed = await near_tensors(
-            runtime, any_on_device(rows), lambda: pack("rows", rows, sequence.row_width)
+        packed, keys = await near_tensors(
+            self._ledger.fleet.runtime,
+            any_on_device(rows, index_keys),
+            lambda: (
+                pack("rows", rows, sequence.row_width),
+                pack_keys("index_keys", index_keys, rows),
+            ),
         )
         if len(packed.shape) != 1:
             raise InvalidRequest(f"rows has the leading axes {packed.shape}, expected one")
-        await contents.write(self._ledger, [sequence], [layer], [packed], [position])
+        if keys is not None and keys.shape != packed.shape:
+            raise InvalidRequest(
+                f"index_keys has the leading axes {keys.shape}, expected the rows' {packed.shape}"
+            )
+        own = Contents(packed, keys).reshaped(1, len(packed))
+        await contents.write(self._ledger, [sequence], [layer], [own], [position])
 
     async def read(self, layer: int, position: int = 0, count: int | None = None) -> Encoded[Array]:
-        """Returns rows exactly as they are stored: `count` of them, or all from `position` on."""
+        """Returns rows exactly as they are stored: `count` of them, or all from `position` on.
+
+        If the layer has index keys, they are the result's `index_keys`.
+        """
         layers = [self._tracked.layer(layer)]
-        [rows] = await contents.read(self._ledger, [self._tracked], layers, [position], [count])
-        return unpack(replace(rows, shape=rows.shape[1:]))
+        [own] = await contents.read(self._ledger, [self._tracked], layers, [position], [count])
+        return unpack(*own.reshaped(len(own.rows)))
 
     async def truncate(self, length: int | Iterable[int]) -> None:
         """Cuts every layer that is longer than `length`, or than its own entry in that.

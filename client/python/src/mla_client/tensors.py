@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
@@ -16,6 +17,7 @@ ROW_VALUES = 576
 LATENT_VALUES = 512
 # By the width of a server's rows, that of their values and so of its outputs.
 VALUE_WIDTHS = {ROW_VALUES: LATENT_VALUES, 512: 512, 320: 256}
+INDEX_WIDTH = 128  # Of an index key, and of each head of an index query.
 BF16 = np.dtype(ml_dtypes.bfloat16)
 
 Array = npt.NDArray[Any]
@@ -66,15 +68,17 @@ class Encoded(Generic[Tensor]):
     flashmla: 656 uint8.
 
     For a server of another row width, the first three and their scales are narrower in proportion.
+    Rows that were read from layers with index keys have those too, and a write takes them along.
     """
 
     format: Format
     data: Tensor
     scales: Any = None
+    index_keys: "Encoded[Any] | None" = None
 
     def to_float32(self) -> Array:
         """The values that the codes stand for, as numpy (..., row width)."""
-        row_width = row_width_of(self)
+        row_width = row_width_of(self, (*VALUE_WIDTHS, INDEX_WIDTH))
         packed = pack("rows", self, row_width)
         data = packed.data.view(LAYOUTS[self.format].element)
         if self.format == "mxfp4":
@@ -140,7 +144,7 @@ def is_torch(value: object) -> bool:
 def any_on_device(*values: Any) -> bool:
     """Whether any is, or holds, a torch tensor outside host memory."""
     return any(
-        any_on_device(value.data, value.scales)
+        any_on_device(value.data, value.scales, value.index_keys)
         if isinstance(value, Encoded)
         else is_torch(value) and not value.is_cpu
         for value in values
@@ -201,12 +205,19 @@ def pack_positions(positions: Array) -> Packed:
     return _packed("listed_rows", ENUMS["DTYPE_I32"], positions.astype(np.int32).reshape(-1, 1), 1)
 
 
-def row_width_of(value: Any) -> int:
+def pack_weights(name: str, value: Any, shape: tuple[int, ...]) -> Packed:
+    array = to_numpy(name, value)
+    if array.shape != shape or array.dtype not in _FLOATS:
+        raise InvalidRequest(f"{name} is {array.dtype} {array.shape}, expected floats {shape}")
+    return _packed(name, ENUMS["DTYPE_F32"], array.astype(_F32, copy=False)[..., None], 1)
+
+
+def row_width_of(value: Any, widths: Iterable[int] = VALUE_WIDTHS) -> int:
     """For a tensor that no server gives a width: the one that its last axis suggests."""
     encoded = isinstance(value, Encoded)
     layout = LAYOUTS.get(value.format if encoded else "bf16", LAYOUTS["bf16"])
     last = to_numpy("the tensor", value.data if encoded else value).shape[-1:]
-    return next((it for it in VALUE_WIDTHS if (layout.of_width(it).width,) == last), ROW_VALUES)
+    return next((it for it in widths if (layout.of_width(it).width,) == last), ROW_VALUES)
 
 
 def pack(name: str, value: Any, row_width: int) -> Packed:
@@ -264,9 +275,12 @@ def empty_rows(kv_format: Format, row_width: int, *shape: int) -> Packed:
     return Packed(layout.dtype, shape, data, np.empty((count, scale_bytes), _U8))
 
 
-def unpack(rows: Packed) -> Encoded[Array]:
+def unpack(rows: Packed, keys: Packed | None = None) -> Encoded[Array]:
     name = format_of(rows.dtype)
     layout, (data, scales) = LAYOUTS[name], rows.unflattened()
     return Encoded(
-        name, data.view(layout.element), None if layout.scale is None else scales.view(layout.scale)
+        name,
+        data.view(layout.element),
+        None if layout.scale is None else scales.view(layout.scale),
+        None if keys is None else unpack(keys),
     )

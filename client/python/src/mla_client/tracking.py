@@ -142,6 +142,10 @@ class Tracked:
     def layer(self, layer: int) -> int:
         return integer("layer", layer, 0, len(self.lengths) - 1)
 
+    def indexed(self, layers: list[int]) -> list[int]:
+        """Those of them whose rows have index keys."""
+        return [layer for layer in layers if layer in self.index_layers]
+
     def take_revisions(self, count: int = 1) -> int:
         """Returns the first. A call takes all of its own at once, so later calls have higher."""
         with self._revision_lock:

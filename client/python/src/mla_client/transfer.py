@@ -15,6 +15,7 @@ SPAN_ALIGNMENT = 64
 INLINE_RESULTS = {
     "output_to": attrgetter("output.data"),
     "lse_to": attrgetter("lse.data"),
+    "index.rows_to": attrgetter("chosen_rows.data"),
     "data_to": attrgetter("rows.data"),
     "scales_to": attrgetter("rows.scales"),
 }
@@ -48,6 +49,7 @@ class Transfer:
     inputs: dict[str, Packed] = field(default_factory=dict)  # By the request's Tensor fields.
     results: dict[str, int] = field(default_factory=dict)  # Bytes, by its RegionSpan fields.
     pool: Pool | None = None  # Where the query may live. If it does, so may the results.
+    reply: Message = None  # Set once it has been answered.
 
     def input_bytes(self) -> int:
         """In a region, as is `result_bytes`."""
@@ -57,13 +59,15 @@ class Transfer:
         return sum(self.results.values()) + len(self.results) * SPAN_ALIGNMENT
 
     def fill_inline(self) -> None:
-        self._clear()
+        for name in self.results:
+            self._cleared(name)
         for name, packed in self.inputs.items():
-            tensor = getattr(self.request, name)
+            tensor = self._cleared(name)
             tensor.dtype = packed.dtype
             tensor.data, tensor.scales = packed.data.tobytes(), packed.scales.tobytes()
 
-    def inline_results(self, reply: Message) -> list[Array]:
+    def inline_results(self) -> list[Array]:
+        reply = self.reply
         return [np.frombuffer(INLINE_RESULTS[it](reply), np.uint8).copy() for it in self.results]
 
     def fill_shared(self, inputs: Spans, results: Spans, query: SharedQuery | None) -> list[Array]:
@@ -72,9 +76,8 @@ class Transfer:
         Only a query stays where the caller has put it. Rows are always copied, because an attempt
         that was given up may still store them after the caller has changed them.
         """
-        self._clear()
         for name, packed in self.inputs.items():
-            tensor = getattr(self.request, name)
+            tensor = self._cleared(name)
             tensor.dtype = packed.dtype
             span = tensor.shared_data
             if name == "query" and query is not None:
@@ -83,8 +86,13 @@ class Transfer:
                 inputs.allot(span, packed.data.size)[:] = packed.data.reshape(-1)
             if size := packed.scales.size:
                 inputs.allot(tensor.shared_scales, size)[:] = packed.scales.reshape(-1)
-        return [results.allot(getattr(self.request, it), n) for it, n in self.results.items()]
+        return [results.allot(self._cleared(it), n) for it, n in self.results.items()]
 
-    def _clear(self) -> None:
-        for name in (*self.inputs, *self.results):
-            self.request.ClearField(name)
+    def _cleared(self, name: str) -> Message:
+        """A field of the request, without what an earlier attempt has put in it."""
+        holder = self.request
+        if "." in name:
+            outer, name = name.split(".")
+            holder = getattr(holder, outer)
+        holder.ClearField(name)
+        return getattr(holder, name)
