@@ -66,6 +66,45 @@ def test_it_never_sees_rows_that_a_failed_call_has_left(connect, proxy, method):
         read_ahead(proxy, rank, follow(rank, each), writer, [each], [[0]])
 
 
+def test_the_rows_of_a_failed_decode_are_dropped_for_an_earlier_share(connect, proxy):
+    writer, rank = connect(proxy, retry_seconds=0), connect(proxy)
+    sequence, rows = prefilled(writer, 5)
+    readers = follow(rank, sequence)
+    proxy.plan("Decode", "drop")
+    with pytest.raises(mla_client.Unavailable):
+        step(writer, [sequence], [rows])
+    with pytest.raises(mla_client.RowsReplaced):
+        step(rank, readers, [rows])
+    read_ahead(proxy, rank, follow(rank, sequence), writer, [sequence], [[0]])
+
+
+@pytest.mark.parametrize("in_a_step", [False, True])
+def test_nor_does_it_get_those_that_follow_a_failure(proxy, in_a_step):
+    with (
+        mla_client.Client(proxy.address, retry_seconds=0) as writer,
+        mla_client.Client(proxy.address) as rank,
+    ):
+        sequence, rows = prefilled(writer, 5)
+        readers = follow(rank, sequence)
+        proxy.plan("Decode", "delay")
+        with pytest.raises(mla_client.Unavailable), writer.step([sequence] * in_a_step):
+            step(writer, [sequence], [rows])
+        step(writer, [sequence], [rows])
+        with pytest.raises(mla_client.RowsReplaced):
+            step(rank, readers, [rows])
+
+
+def test_it_follows_a_decode_with_no_new_rows(connect, proxy):
+    writer, rank = connect(proxy), connect(proxy, timeout_seconds=5)
+    (sequence, rows), query = prefilled(writer, 5), normal(1, 2)
+    sequence.write(0, normal(3), position=2)  # Only this layer learns of the rollback.
+    readers = follow(rank, sequence)
+    for client, batch in [(writer, [sequence]), (rank, readers)] * 2:
+        output, lse = client.decode(batch, 1, query, softmax_scale=SCALE)
+        assert_attends(output[0], lse[0], query[0], rows)
+    assert proxy.calls["WriteKvBatch"] == 1
+
+
 def test_a_share_is_good_until_its_rows_go(connect, three):
     writer, rank = connect(*three[:2]), connect(*three[:2], timeout_seconds=0.5)
     sequence, rows = prefilled(writer, 5)

@@ -5,9 +5,10 @@ from typing import Any, cast
 
 import numpy as np
 
-from . import contract, gpu
+from . import contract, gpu, readers
 from .attention import Attention, merge_stacked
 from .batch import Arithmetic, Batch
+from .errors import MlaError
 from .ledger import Ledger
 from .plan import Call, Plan
 from .runtime import near_tensors
@@ -39,12 +40,21 @@ async def decode(
 
     with ledger.claim(sequences, layer, changes=writes):
         plan = Plan.of(sequences, layer, batch, arithmetic)
-        with ledger.undoing(undo) if writes else nullcontext():
-            by_server = await ledger.run(send, plan.calls, _parts)
-            joined = _join([it for answers in by_server for it in answers], batch, plan.shards)
-            answer = await near_tensors(runtime, any_on_device(batch.example), convert)
-            if writes:
-                plan.confirm(layer)
+        if not writes:
+            await readers.announce(ledger, sequences, layer)
+        try:
+            with ledger.undoing(undo) if writes else nullcontext():
+                by_server = await ledger.run(send, plan.calls, _parts)
+                joined = _join([it for answers in by_server for it in answers], batch, plan.shards)
+                answer = await near_tensors(runtime, any_on_device(batch.example), convert)
+                if writes:
+                    plan.confirm(layer)
+        except MlaError:
+            if writes:  # A server may have stored the rows, and would serve them to readers.
+                await readers.announce(ledger, sequences, layer)
+                for sequence in sequences:
+                    sequence.end_waiting_readers()
+            raise
         return answer
 
 

@@ -6,8 +6,10 @@ It starts from what the writer has confirmed, and the server refuses it once tho
 
 from dataclasses import dataclass
 
+from .contract import ENUMS
 from .errors import InvalidRequest
-from .ledger import Ledger
+from .ledger import Ledger, by_server
+from .server import RELEASE_RETRY_SECONDS
 from .tracking import Part, Stripes, Tracked, require_open
 
 
@@ -33,6 +35,38 @@ def share(sequence: Tracked) -> Share:
     [part] = sequence.parts
     address, lengths = part.server.address, tuple(sequence.lengths)
     return Share(part.id, address, part.instance_id, part.owner, sequence.epoch, lengths)
+
+
+async def announce(ledger: Ledger, sequences: list[Tracked], layer: int) -> None:
+    """Writes no rows to the layer, which gives it the writer's epoch and drops any unconfirmed.
+
+    Readers wait for that epoch, which otherwise comes only with new rows. The layer must be
+    claimed. This neither waits long for a server nor reports one's failure.
+    """
+
+    async def send(parts: list[Part]) -> None:
+        server = parts[0].server
+        for some in server.batches([part.sequence for part in parts]):
+            epochs = {sequence: sequence.epoch for sequence in some}
+            items = [
+                it.parts[0].fields()
+                | {"position": it.lengths[layer], "revision": it.take_revisions(), "epoch": epoch}
+                for it, epoch in epochs.items()
+            ]
+            no_rows = {"rows": {"dtype": ENUMS["DTYPE_BF16"]}, "row_width": server.info.row_width}
+            await server.call_briefly(
+                "WriteKvBatch", RELEASE_RETRY_SECONDS, items=items, layers=[layer], **no_rows
+            )
+            for sequence, epoch in epochs.items():
+                sequence.announced[layer] = epoch
+
+    behind = {
+        it.parts[0]
+        for it in sequences
+        if it.may_have_readers and it.state == "open" and it.announced.get(layer, 0) < it.epoch
+    }
+    if behind:
+        await ledger.fleet.runtime.gather(send, by_server(behind, lambda part: part))
 
 
 async def follow(ledger: Ledger, shared: Share) -> Tracked:

@@ -35,6 +35,8 @@ async def cut_after_error(ledger: Ledger, lengths: dict[Tracked, list[int]]) -> 
     """Neither waits long for a server nor reports one's failure. All layers must be claimed."""
     sequences = [sequence for sequence in lengths if sequence.state == "open"]
     items = _cut(sequences, [dict(enumerate(lengths[sequence])) for sequence in sequences])
+    for sequence in sequences:
+        sequence.end_waiting_readers()
     with suppress(MlaError):
         await ledger.each_server(
             lambda own: _send_truncations(own, RELEASE_RETRY_SECONDS), items, operator.itemgetter(0)

@@ -118,6 +118,7 @@ class Tracked:
         # Rises with every change that readers cannot follow, which is all but a decode that works.
         self.epoch = 0
         self.may_have_readers = False
+        self.announced: dict[int, int] = {}  # By layer: the last epoch that readers.announce gave.
         self.drafts: dict[int, Draft] = {}  # By layer: its last decode with `parents`.
         self.is_reader = False
         self.state: State = "open"
@@ -169,6 +170,11 @@ class Tracked:
             with self._revision_lock:
                 self.epoch += 1
                 self.revision += 1  # Ends any plan that has the old epoch.
+
+    def end_waiting_readers(self) -> None:
+        """After a failure's rollback: its next rows begin an epoch, which no older share gets."""
+        if self.may_have_readers:
+            self.cut({})
 
     def draft_ending(self, layer: int, length: int | None = None) -> Draft | None:
         """The draft that the layer ends with, or its first `length` rows do."""
