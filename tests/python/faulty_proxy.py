@@ -13,9 +13,10 @@ LOST = grpc.StatusCode.UNAVAILABLE
 DETAILS = "grpc-status-details-bin"
 NEWER_METHODS = ("AttachSequence", "RenewLeases", "KeepPaths", "WriteKvBatch", "ReadKvBatch")
 NEWER_METHODS += ("CreateSequences", "ForkSequences", "TruncateSequences", "ReleaseSequences")
+NEWER_METHODS += ("PublishPages", "FindPages", "KeyPages", "FetchSequences")
 NEWER_FIELDS = ("owner", "parent_owner", "output_dtype", "features")
 NEWER_FIELDS += ("epoch", "layer_lengths", "parents", "wait_for_length", "sinks")
-NEWER_FIELDS += ("row_width", "value_width")
+NEWER_FIELDS += ("row_width", "value_width", "page_keys", "index_layers", "index")
 
 
 def status_with(reason):
@@ -51,6 +52,7 @@ class FaultyProxy(grpc.GenericRpcHandler):
     "delay": the caller sees a failure, and the request stays in `delayed` until `deliver`.
     "slow": the call takes a tenth of a second longer.
     "stall": the call takes effect, and its reply waits for `resume` or for the caller to give up.
+    "stall and drop": likewise, and the reply is then lost.
     (code, message) or (code, message, reason): the call is refused.
 
     A request on a stream counts as a Decode. With `as_released` set, the server looks like one of
@@ -59,6 +61,7 @@ class FaultyProxy(grpc.GenericRpcHandler):
 
     def __init__(self, upstream):
         self.calls = collections.Counter()
+        self._requests = collections.defaultdict(list)
         self.as_released = False
         self.delayed = []
         self.stalled = queue.SimpleQueue()
@@ -76,6 +79,12 @@ class FaultyProxy(grpc.GenericRpcHandler):
 
     def plan(self, method, *faults):
         self._plans[method].extend(faults)
+
+    def requests(self, method):
+        """All that have come."""
+        return [
+            contract.MESSAGES[f"{method}Request"].FromString(it) for it in self._requests[method]
+        ]
 
     def wait_for_stall(self):
         """Returns the function that lets the reply go on."""
@@ -121,6 +130,7 @@ class FaultyProxy(grpc.GenericRpcHandler):
 
     def _relay(self, method, request, context):
         self.calls[method] += 1
+        self._requests[method].append(request)
         fault = self._plans[method].popleft() if self._plans[method] else None
         if isinstance(fault, tuple):
             code, message, reason = (*fault, "")[:3]
@@ -131,13 +141,13 @@ class FaultyProxy(grpc.GenericRpcHandler):
         if fault == "slow":
             time.sleep(0.1)
         result = self._forward(method, request)
-        if fault == "drop":
-            context.abort(LOST, "the reply was dropped")
-        if fault == "stall":
+        if fault in ("stall", "stall and drop"):
             resumed = threading.Event()
             self.stalled.put(resumed)
             if context.add_callback(resumed.set):
                 resumed.wait()
+        if fault in ("drop", "stall and drop"):
+            context.abort(LOST, "the reply was dropped")
         return result
 
     def _forward(self, method, request):

@@ -105,13 +105,30 @@ def start_server(folder):
         server.kill()
 
 
-@pytest.fixture(scope="session")
-def three(tmp_path_factory):
-    """Servers that tests share, and so leave empty and accepting."""
-    servers = [Server(tmp_path_factory.mktemp("server") / "log") for _ in range(3)]
+def shared_servers(tmp_path_factory, count, *flags):
+    """The body of a fixture. Tests share these servers, and so leave them empty and accepting."""
+    servers = [Server(tmp_path_factory.mktemp("server") / "log", *flags) for _ in range(count)]
     yield servers
     for server in servers:
         server.kill()
+
+
+@pytest.fixture(scope="session")
+def three(tmp_path_factory):
+    yield from shared_servers(tmp_path_factory, 3)
+
+
+@pytest.fixture
+def drain():
+    """Drains servers for one test."""
+    with contextlib.ExitStack() as stack:
+
+        def drain(server):
+            client = stack.enter_context(mla_client.Client(server.address))
+            stack.callback(client.drain, server.address, resume=True)
+            return client.drain(server.address)
+
+        yield drain
 
 
 @pytest.fixture

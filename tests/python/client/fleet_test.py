@@ -16,15 +16,6 @@ from mla_client.blocking_runtime import BlockingRuntime, drive
 from reference import SCALE, assert_holds, normal, pages_used, prefilled, step
 
 
-@pytest.fixture
-def drain(three):
-    """Drains shared servers for one test."""
-    with mla_client.Client([server.address for server in three]) as client:
-        yield lambda server: client.drain(server.address)
-        for server in three:
-            client.drain(server.address, resume=True)
-
-
 def homes(sequences):
     return collections.Counter(sequence.addresses[0] for sequence in sequences)
 

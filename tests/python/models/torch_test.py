@@ -39,6 +39,13 @@ def test_float8_rows(connect, server, name, dtype):
     assert_holds(client, sequence, 0, codes.float().numpy() / 2)
 
 
+def test_token_ids(connect, start_server):
+    client, ids = connect(start_server("--prefix-cache")), torch.arange(40)
+    assert prefilled(client, 40)[0].publish(ids) == 32
+    found = client.create(tokens=[ids.int(), ids[:20].tolist(), list(ids)])
+    assert [sequence.length for sequence in found] == [32, 16, 32]
+
+
 def test_a_tensor_over_shared_memory_is_used_in_place(server):
     with mla_client.Client(server.address, transport="shm") as client:
         sequence, rows = prefilled(client, 5)

@@ -188,6 +188,10 @@ class AsyncClient:
         )
         await rollback.keep(self._ledger, tracked, checked, arguments.layers(layers, tracked))
 
+    async def fetch(self, sequences: Iterable[SequenceHandle]) -> None:
+        """Does each sequence's own `fetch`. If it fails, some may have come back."""
+        await contents.fetch(self._ledger, arguments.own(self._ledger, sequences, or_readers=True))
+
     async def publish(self, sequences: Iterable[OwnSequence], tokens: Iterable[Any]) -> list[int]:
         """Does each sequence's own `publish`. If it fails, some may have been published."""
         tracked = arguments.own(self._ledger, sequences)

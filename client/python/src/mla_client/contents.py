@@ -1,15 +1,15 @@
-"""Writing and reading the rows of many sequences, in many layers."""
+"""Writing, reading and fetching the rows of many sequences, in many layers."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 from . import rollback
-from .errors import CacheFull, InvalidRequest, integer
+from .errors import CacheFull, InvalidRequest, Mismatch, integer
 from .indexer import require_keys
 from .ledger import Ledger
 from .rows import Contents, Run, read_runs, write_runs
 from .tensors import Lines
-from .tracking import Tracked, require_distinct
+from .tracking import Part, Tracked, require_distinct, require_open
 
 
 async def write(
@@ -88,6 +88,26 @@ async def read(
             for target, own in zip(whole.blocks(), run.blocks, strict=True):
                 target.data[:, offsets], target.scales[:, offsets] = own.data, own.scales
         return results
+
+
+async def fetch(ledger: Ledger, sequences: list[Tracked]) -> None:
+    """It claims nothing, so that the calls for which it prepares need not wait for it."""
+
+    async def send(own: list[Part]) -> None:
+        server = own[0].server
+        for items in server.batches([part.fields() for part in own]):
+            await server.call("FetchSequences", items=items)
+
+    with ledger.fleet.operation():
+        require_open(sequences)
+        parts = [part for it in dict.fromkeys(sequences) for part in it.parts]
+        parts = [part for part in parts if part.server.has("fetch_sequences")]
+        try:
+            await ledger.each_server(send, parts, lambda part: part)
+        except Mismatch:
+            if all(part in part.sequence.parts for part in parts):
+                raise
+            await fetch(ledger, sequences)  # One has moved meanwhile.
 
 
 def _check_keys(sequence: Tracked, layers: list[int], own: Contents) -> None:

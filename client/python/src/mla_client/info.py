@@ -26,6 +26,7 @@ class Limits:
     max_connections: int
     max_tree_tokens: int = 0
     max_index_heads: int = 0
+    max_page_keys: int = 0
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ class ServerInfo:
     value_width: int = LATENT_VALUES
     cached_pages: int = 0
     index_layers: tuple[int, ...] = ()
+    host_pages: int = 0
+    held_host_pages: int = 0
 
 
 @dataclass(frozen=True)

@@ -115,7 +115,7 @@ class _Copy:
             with self._ledger.fleet.operation():  # The copy's server may be new to the client.
                 held = await self._make_room(part, found.get(part, [0] * len(self._lengths)))
                 await self._send_rows(part, held)
-                if not any(held):
+                if self._reserved or not any(held):
                     await part.call("ReservePages", tokens=self._reserved)
                 if fields["page_keys"] and held != self._lengths:
                     await self._publish(part)
@@ -135,8 +135,6 @@ class _Copy:
             await part.call("TruncateSequence", layer_lengths=held, **stamps)
         if not any(held):
             await part.call("ReservePages", tokens=max(self._reserved, *self._lengths))
-        elif self._reserved:
-            await part.call("ReservePages", tokens=self._reserved)
         elif not self._fits(server):  # A reservation would copy pages that should stay shared.
             raise CacheFull(
                 f"{server.address}: the cache is full: sequence {part.id!r} needs "
@@ -185,6 +183,7 @@ class _Copy:
         """Rounded rows are other rows, so they get other keys, of KeyPages's kind."""
         if not self._has_like_pages(server):
             return b""
+        keys = keys[: server.info.limits.max_page_keys]
         if (kv_format := server.info.kv_format) != self._source.kv_format:
             keys = [
                 bytes(16) + hashlib.sha256(it + kv_format.encode()).digest()[:16] for it in keys

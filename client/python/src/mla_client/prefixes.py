@@ -48,11 +48,12 @@ class Prompt:
             )
 
     def keys_for(self, server: Server) -> bytes:
+        """As many as one request may have."""
         if not server.has("prefix_cache"):
             return b""
         if (size := server.info.page_tokens) not in self._keys:
             self._keys[size] = page_keys(self._namespace, size, self._ids)
-        return self._keys[size]
+        return self._keys[size][: server.info.limits.max_page_keys * KEY_BYTES]
 
 
 class Found(NamedTuple):
@@ -88,8 +89,9 @@ async def publish(ledger: Ledger, sequences: list[Tracked], prompts: list[Prompt
 
 
 async def give_keys(part: Part, keys: bytes) -> int:
-    """Returns how many of them now find a page."""
-    return int((await part.call("PublishPages", page_keys=keys)).pages)
+    """Returns how many of them now find a page. The revision keeps a late call off newer rows."""
+    reply = await part.call("PublishPages", page_keys=keys, revision=part.sequence.revision)
+    return int(reply.pages)
 
 
 def _publishable(sequence: Tracked, prompt: Prompt) -> bytes:

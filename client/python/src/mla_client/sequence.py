@@ -145,6 +145,13 @@ class AsyncSequence(OwnSequence):
             for part in sequence.parts:
                 part.server.empty.discard(part.id)
 
+    async def fetch(self) -> None:
+        """Brings its rows back from the server's host tier now, so that its next call need not.
+
+        It may overlap any other call. CacheFull means that running sequences leave no room.
+        """
+        await contents.fetch(self._ledger, [self._tracked])
+
     async def publish(self, tokens: Any) -> int:
         """Offers its full pages to new sequences. `tokens` are the ids of its first rows.
 

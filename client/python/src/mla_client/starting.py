@@ -1,12 +1,16 @@
 """Creating or forking parts on one server, so that no retry or failure leaves any over."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import cast
 
 from .errors import MlaError, NotFound, SequenceExists
-from .server import Fields
+from .prefixes import KEY_BYTES
+from .server import Fields, Server
 from .tracking import Part
+
+Item = tuple[Part, Fields]
 
 
 async def start(
@@ -29,7 +33,7 @@ async def start(
         for name in list(owed):
             await server.release({name: owed[name]}, math.inf)
             del owed[name]
-        for batch in server.batches(items):
+        for batch in _batches(server, items):
             own, first = {part for part, _ in batch}, batch[0][0]
             if not ids_are_random and len(batch) == 1:
                 # A server of the first release has no owners, to tell a stranger's sequence from
@@ -61,6 +65,18 @@ async def start(
                 part.forget(release=part in may_exist)
         raise
     return lengths
+
+
+def _batches(server: Server, items: list[Item]) -> Iterator[list[Item]]:
+    """A request's items also share its limit on page keys."""
+    for batch in server.batches(items):
+        first = keys = 0
+        for index, (_, fields) in enumerate(batch):
+            own = len(cast(bytes, fields.get("page_keys", b""))) // KEY_BYTES
+            if (keys := keys + own) > server.info.limits.max_page_keys:
+                yield batch[first:index]
+                first, keys = index, own
+        yield batch[first:]
 
 
 async def _is_ours(part: Part) -> bool:
