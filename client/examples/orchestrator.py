@@ -78,7 +78,6 @@ class Orchestrator:
         self.model, self.client = model, client
         self.system_prompt, self.choose = system_prompt, choose
         self.softmax_scale = deepseek.softmax_scale(model)
-        self.prompts: dict[str, mla_client.Sequence] = {}  # The system prompt, on each server.
         self.waiting: list[Chat] = []
         self.running: dict[Chat, mla_client.Sequence] = {}
         self.batch_limit = MAX_BATCH
@@ -101,25 +100,14 @@ class Orchestrator:
             self.batch_limit = len(self.running)  # Until one has ended.
         except mla_client.SequenceLost:
             self.requeue([chat for chat, it in self.running.items() if it.lost], "chats lost")
-            self.prompts = {at: prompt for at, prompt in self.prompts.items() if not prompt.lost}
 
     def admit(self) -> None:
-        """A chat starts as a fork of the system prompt, and so shares its pages."""
+        """A chat starts with what has been published of its text, whose last token it must feed."""
         if chats := self.waiting[: self.batch_limit - len(self.running)]:
-            up = self.client.servers()
-            servers = [server for server in up if not server.draining] or up
-            servers.sort(key=lambda server: -server.free_pages)
-            prompts = [self.prompt_on(servers[n % len(servers)].address) for n in range(len(chats))]
-            self.running.update(zip(chats, self.client.fork(prompts), strict=True))
+            sequences = self.client.create(tokens=[chat.text[:-1] for chat in chats])
+            self.running.update(zip(chats, sequences, strict=True))
+            self.events["tokens found published"] += sum(it.length for it in sequences)
             del self.waiting[: len(chats)]
-
-    def prompt_on(self, address: str) -> mla_client.Sequence:
-        if address not in self.prompts:
-            self.prompts[address] = self.client.sequence(on=address)
-        if (prompt := self.prompts[address]).length == 0:
-            with self.client.step([prompt]):
-                self.forward([prompt], [Feed.chain(self.system_prompt, 0)])
-        return prompt
 
     def advance(self) -> None:
         chats, sequences = list(self.running), list(self.running.values())
@@ -136,6 +124,9 @@ class Orchestrator:
         if ended := [chat for chat in chats if len(chat.text) == chat.reply_end]:
             self.client.release([self.running.pop(chat) for chat in ended])
             self.batch_limit = MAX_BATCH
+        for chat, feed in zip(chats, feeds, strict=True):
+            if feed.known > 1 and (sequence := self.running.get(chat)):  # It was fed a chunk.
+                sequence.publish(chat.text[: sequence.length])
 
     def feed(self, chat: Chat, cached: int) -> Feed:
         """A prompt, a new turn and a preempted chat's text all go in chunks."""
@@ -180,7 +171,7 @@ class Orchestrator:
             self.events["further turns"] += 1
 
     def requeue(self, chats: list[Chat], event: str) -> None:
-        """Their text is kept, so they go on where they were once it has been fed again."""
+        """Their text is kept, so they go on where they were once it has been found or fed."""
         self.client.release([self.running.pop(chat) for chat in chats])
         self.waiting[:0] = chats
         self.events[event] += len(chats)

@@ -34,7 +34,7 @@ def error_of(model: Any, chat: Chat) -> float:
     """The relative L2 error of the worst token's logits."""
     own = model(torch.tensor([chat.text], device=model.device), use_cache=False).logits[0]
     positions, logits = zip(*chat.logits, strict=True)
-    if set(positions) != set(range(SYSTEM_TOKENS, len(chat.text) - 1)):
+    if not set(positions) >= set(range(SYSTEM_TOKENS, len(chat.text) - 1)):
         sys.exit("FAILED: a token has no logits")
     expected = own[list(positions)]
     return float(((torch.stack(logits) - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
@@ -56,6 +56,7 @@ def main(arguments: list[str] | None = None) -> None:
         f"--layers={layers}",
         "--page-tokens=16",
         f"--cache-bytes={CACHE_TOKENS * layers * ROW_BYTES[flags.kv_format]}",
+        "--prefix-cache",
         "--allow-shared-memory",
     ]
 

@@ -24,6 +24,7 @@ def test_the_orchestrator_matches_the_unmodified_model(kv_format, capsys):
         "drafts accepted from a later branch",
         "drafts rejected",
         "further turns",
+        "tokens found published",
     }
 
 
