@@ -10,7 +10,7 @@ def test_the_guide_s_code(start_server, capsys):
     blocks = re.findall(r"^```python\n(.*?)^```", GUIDE.read_text(), re.M | re.S)
     code = "\n".join(blocks)
     for port in (50051, 50052):
-        server = start_server("--layers=4", "--kv-format=fp8")
+        server = start_server("--layers=4", "--kv-format=fp8", "--prefix-cache", "--page-tokens=64")
         code = code.replace(f"127.0.0.1:{port}", server.address)
     exec(code, {})
     promised = re.findall(r"print\(.*\)  # (.*)", code)
