@@ -33,6 +33,20 @@ def assert_attends(output, lse, query, seen, bound=BOUND, sinks=-np.inf):
     assert (abs(lse - expected_lse) <= 0.01 + 0.001 * abs(expected_lse)).all()
 
 
+def assert_chooses(chosen, query, weights, keys, visible):
+    """One token's list is the best of the positions `visible`, by float64 scores of the `keys`."""
+    chosen, query, weights, keys = (np.asarray(it) for it in (chosen, query, weights, keys))
+    count = min(len(chosen), len(visible))
+    kept, left = chosen[:count], sorted(set(visible) - set(chosen.tolist()))
+    assert (chosen[count:] == -1).all() and (np.diff(kept) > 0).all()
+    assert len(left) == len(visible) - count
+    query, keys = query.astype(np.float64), keys.astype(np.float64)
+    scores = weights @ np.maximum(query @ keys.T, 0)
+    # A float32 sum of 128 products, and then of the heads, is off by less than 2^-16 of its terms.
+    slack = 2.0**-16 * (abs(weights) @ abs(query) @ abs(keys).T)
+    assert (scores + slack)[kept].min(initial=np.inf) >= (scores - slack)[left].max(initial=-np.inf)
+
+
 def assert_holds(client, sequence, layer, rows):
     """The layer is exactly `rows`, to a read and to a decode."""
     assert sequence.lengths[layer] == len(rows)

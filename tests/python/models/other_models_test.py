@@ -1,17 +1,20 @@
-"""transformers' Hy4 and Mistral Small 4, with their attention in the service.
+"""transformers' DeepSeek-V3.2, GLM-5, Hy4 and Mistral Small 4, with their attention in the service.
 
-Each has its real attention sizes, but few layers and random weights.
+Each has its real attention and indexer sizes, but few layers, short lists and random weights.
 """
 
 import contextlib
+import functools
 import sys
 
 import mla_client
 import pytest
 import torch
 import transformers
+from reference import assert_chooses
 
-TOKENS, TOP_K = 48, 12
+TOKENS, TOP_K = 96, 24
+STEPS = [slice(0, 60), slice(60, 94), slice(94, 95), slice(95, 96)]
 BOUND = 0.012  # That of client/examples/serve_chats.py, for a bf16 cache.
 SMALL = {
     "vocab_size": 256,
@@ -25,82 +28,172 @@ SMALL = {
     "eos_token_id": None,
     "attn_implementation": "eager",
 }
+SPARSE = {"index_topk": TOP_K, "mlp_layer_types": ["dense"] * 2}
+SHARING = SPARSE | {"indexer_types": ["full", "shared"]}
+MODELS = {  # The class, its sizes, and the server's flag.
+    "deepseek_v32": ("DeepseekV32ForCausalLM", SPARSE, "--index-keys"),
+    "glm_moe_dsa": ("GlmMoeDsaForCausalLM", SHARING, "--index-keys=0"),
+    "hy_v4": ("HYV4ForCausalLM", SHARING, "--index-keys=0"),
+    "mistral4": ("Mistral4ForCausalLM", {"first_k_dense_replace": 2}, "--row-width=320"),
+}
+TEXT = torch.randint(256, (1, TOKENS), generator=torch.Generator().manual_seed(0))
 
 
-def random_model(kind, **sizes):
+@functools.cache
+def random_model(name):
     torch.manual_seed(0)
-    return kind(kind.config_class(**SMALL, **sizes)).eval().requires_grad_(False)
-
-
-@pytest.fixture(scope="module")
-def hy_v4():
-    layers = {
-        "mlp_layer_types": ["dense"] * 2,
-        "indexer_types": ["full", "shared"],  # So that rounding cannot change a list.
-    }
-    model = random_model(transformers.HYV4ForCausalLM, index_topk=TOP_K, **layers)
-    for layer in model.model.layers:
+    kind = getattr(transformers, MODELS[name][0])
+    model = kind(kind.config_class(**SMALL, **MODELS[name][1])).eval().requires_grad_(False)
+    for layer in model.model.layers if name == "hy_v4" else ():
         layer.self_attn.sinks.normal_(mean=2)
     return model
 
 
-@pytest.fixture(scope="module")
-def mistral4():
-    return random_model(transformers.Mistral4ForCausalLM, first_k_dense_replace=2)
+def logits_of(model, hooks=()):
+    """`hooks` has pairs of a module and its forward hook."""
+    with contextlib.ExitStack() as stack:
+        for module, hook in hooks:
+            stack.enter_context(module.register_forward_hook(hook))
+        return model(TEXT, use_cache=False).logits[0]
 
 
-def logits_error(model, server, monkeypatch, **replaced):
-    """The worst token's. Any lists are the model's own. `replaced` overrides decode's options."""
-    tokens = torch.randint(256, (1, TOKENS))
-    expected = model(tokens, use_cache=False).logits[0]
-    latents = []
+class Products(torch.overrides.TorchFunctionMode):
+    """Notes the factors of each matmul, which is where an indexer shows its tensors."""
 
-    def attend(module, query, key, value, mask, *, scaling, indices=None, s_aux=None, **unused):
-        plain = module.qk_nope_head_dim
+    def __init__(self):
+        self.factors = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.matmul:
+            self.factors.append(args)
+        return function(*args, **kwargs or {})
+
+    def last_index(self):
+        (query, keys), (weights, _) = self.factors[-2:]
+        return query, weights[:, :, 0], keys[:, 0].transpose(1, 2)
+
+
+class Served:
+    """One pass of a model over TEXT, with each layer in STEPS. `spoil` changes a decode's options."""
+
+    def __init__(self, model, server, spoil=lambda options: {}):
+        self.model, self.spoil = model, spoil
+        self.lists = {}  # By the indexer whose choice the server has made.
+        self.latents, self.products = [], Products()
+        norms = [layer.self_attn.kv_a_layernorm for layer in model.model.layers]
+        hooks = [(norm, lambda *it: self.latents.append(it[2])) for norm in norms]
+        with (
+            pytest.MonkeyPatch.context() as patch,
+            mla_client.Client(server.address) as self.client,
+        ):
+            patch.setattr(
+                sys.modules[type(model).__module__], "eager_attention_forward", self.attend
+            )
+            self.sequence = self.client.sequence()
+            with self.products:
+                self.logits = logits_of(model, hooks)
+            assert self.sequence.lengths == (TOKENS, TOKENS)
+
+    def errors(self, *, with_its_lists):
+        """Each token's, against the unmodified model, or the same but for the server's choices."""
+        lists = self.lists if with_its_lists else {}
+        expected = logits_of(self.model, [(it, lambda own, *_: lists[own]) for it in lists])
+        return (self.logits - expected).norm(dim=-1) / expected.norm(dim=-1)
+
+    def attend(self, module, query, key, value, mask, *, scaling, s_aux=None, **unused):
+        plain, indexer = module.qk_nope_head_dim, getattr(module, "indexer", None)
         weight = module.kv_b_proj.weight.view(module.num_heads, -1, module.kv_lora_rank)
         absorbed = torch.einsum("bhtk,hkl->bhtl", query[..., :plain], weight[:, :plain])
-        if indices is not None:
-            indices = indices.masked_fill(indices > torch.arange(TOKENS)[:, None], -1)
-        output, _ = client.decode(
-            [sequence],
-            module.layer_idx,
-            torch.cat([absorbed, query[..., plain:]], dim=-1).transpose(1, 2),
-            torch.cat([latents.pop(), key[:, 0, :, plain:]], dim=-1),
-            **{"softmax_scale": scaling, "listed_rows": indices, "sinks": s_aux} | replaced,
-        )
+        query = torch.cat([absorbed, query[..., plain:]], dim=-1).transpose(1, 2)
+        rows = torch.cat([self.latents.pop(), key[:, 0, :, plain:]], dim=-1)
+        scoring = None if indexer is None else self.products.last_index()
+        answers = []
+        for step in STEPS:
+            options = {"softmax_scale": scaling, "sinks": s_aux}
+            if scoring is not None:
+                its_query, weights, keys = (it[:, step] for it in scoring)
+                options["index"] = mla_client.Index(its_query, weights, TOP_K, keys, True)
+            elif self.lists:
+                options["listed_rows"] = [*self.lists.values()][-1][:, step]
+            arguments = [self.sequence], module.layer_idx, query[:, step], rows[:, step]
+            answers.append(self.client.decode(*arguments, **options | self.spoil(options)))
+        if answers[0].chosen_rows is not None:
+            self.lists[indexer] = torch.cat([answer.chosen_rows for answer in answers], dim=1)
+            self.check_choice(module.layer_idx, self.lists[indexer], *scoring[:2])
+        output = torch.cat([answer.output for answer in answers], dim=1)
         return torch.einsum("bthl,hvl->bthv", output, weight[:, plain:]), None
 
-    monkeypatch.setattr(sys.modules[type(model).__module__], "eager_attention_forward", attend)
-    with contextlib.ExitStack() as stack:
-        for layer in model.model.layers:
-            norm = layer.self_attn.kv_a_layernorm
-            stack.enter_context(norm.register_forward_hook(lambda *it: latents.append(it[2])))
-        client = stack.enter_context(mla_client.Client(server.address))
-        sequence = client.sequence()
-        actual = model(tokens, use_cache=False).logits[0]
-        assert sequence.lengths == (TOKENS, TOKENS)
-    error = ((actual - expected).norm(dim=-1) / expected.norm(dim=-1)).max()
-    print(f"{model.config.model_type} {replaced}: the worst token's error is {error:.2g}")
-    return error
+    def check_choice(self, layer, chosen, query, weights):
+        keys = self.sequence.read(layer).index_keys.to_float32()
+        for token in range(TOKENS):
+            rounded = query[0, token].bfloat16().float()
+            assert_chooses(chosen[0, token], rounded, weights[0, token], keys, range(token + 1))
 
 
-def test_hy_v4_matches_the_unmodified_model(hy_v4, server, monkeypatch):
-    assert logits_error(hy_v4, server, monkeypatch) <= BOUND
+def share_of_own_choices(served):
+    """Of the rows that the server chose when it had to, those that the model chooses too."""
+    own = {}
+    logits_of(served.model, [(it, lambda at, _, out: own.update({at: out})) for it in served.lists])
+    same = [(served.lists[it][..., None] == own[it][..., None, :]).any(-1) for it in own]
+    return torch.cat(same)[:, TOP_K:].float().mean()
 
 
-def test_hy_v4_does_not_without_its_sinks(hy_v4, server, monkeypatch):
-    assert logits_error(hy_v4, server, monkeypatch, sinks=None) > 10 * BOUND
+@pytest.mark.parametrize("name", ["deepseek_v32", "glm_moe_dsa", "hy_v4"])
+def test_a_model_with_an_indexer_matches(name, start_server):
+    """Keys in fp8 swap rows whose scores nearly tie, and one row of so few can move a token far."""
+    served = Served(random_model(name), start_server(MODELS[name][2]))
+    worst, plain = served.errors(with_its_lists=True).max(), served.errors(with_its_lists=False)
+    share = share_of_own_choices(served)
+    print(f"{name}: {share:.1%} of the chosen rows are the model's. With the server's lists the")
+    print(
+        f"worst error is {worst:.2g}; without, {plain.max():.2g}, and the median {plain.median():.2g}"
+    )
+    assert worst <= BOUND and share >= 0.98 and plain.median() <= 4 * BOUND
 
 
-def test_mistral4_matches_the_unmodified_model(mistral4, start_server, monkeypatch):
-    assert logits_error(mistral4, start_server("--row-width=320"), monkeypatch) <= BOUND
+def test_mistral4_matches(start_server):
+    served = Served(random_model("mistral4"), start_server(MODELS["mistral4"][2]))
+    print(
+        f"mistral4: the worst error is {(worst := served.errors(with_its_lists=False).max()):.2g}"
+    )
+    assert worst <= BOUND
 
 
-def test_mistral4_does_not_with_the_scale_of_its_width(mistral4, start_server, monkeypatch):
-    server = start_server("--row-width=320")
-    assert logits_error(mistral4, server, monkeypatch, softmax_scale=320**-0.5) > 10 * BOUND
+def no_index(options):
+    return {"index": None, "index_keys": options["index"].new_keys} if "index" in options else {}
 
 
-def test_mistral4_is_refused_without_its_width(mistral4, server, monkeypatch):
-    with pytest.raises(mla_client.InvalidRequest, match="expected a last axis of 576"):
-        logits_error(mistral4, server, monkeypatch)
+SPOILED = {
+    "without its indexer": no_index,
+    "without the shared list": lambda _: {"listed_rows": None},
+    "without its sinks": lambda _: {"sinks": None},
+    "with the scale of its width": lambda _: {"softmax_scale": 320**-0.5},
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "how"),
+    [
+        ("deepseek_v32", "without its indexer"),
+        ("glm_moe_dsa", "without its indexer"),
+        ("glm_moe_dsa", "without the shared list"),
+        ("hy_v4", "without its indexer"),
+        ("hy_v4", "without the shared list"),
+        ("hy_v4", "without its sinks"),
+        ("mistral4", "with the scale of its width"),
+    ],
+)
+def test_it_does_not(name, how, start_server):
+    served = Served(random_model(name), start_server(MODELS[name][2]), SPOILED[how])
+    median = served.errors(with_its_lists=True).median()
+    print(f"{name} {how}: the median error is {median:.2g}")
+    assert median > 10 * BOUND
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("deepseek_v32", "see --index-keys"), ("mistral4", "expected a last axis of 576")],
+)
+def test_it_is_refused_without_its_flag(name, message, server):
+    with pytest.raises(mla_client.InvalidRequest, match=message):
+        Served(random_model(name), server)
