@@ -45,10 +45,11 @@ PYTHON
 }
 
 # The released Python client passes its own tests, but for one that a fault of its own can fail,
-# and one that expects nine query tokens to be too many.
+# and two that expect nine query tokens, and lists of 2,049 rows, to be too many.
 check_python() {
   cd tests/python
-  MLA_BIN=$build/bin "$python" -B -m pytest -q client -k 'not test_ctrl_c and not max_query_tokens'
+  MLA_BIN=$build/bin "$python" -B -m pytest -q client \
+    -k 'not test_ctrl_c and not max_query_tokens and not max_listed_rows'
 }
 
 "check_$part"

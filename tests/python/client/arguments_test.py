@@ -58,7 +58,7 @@ def filled(three):
         ({"listed_rows": [[6]]}, "listed_rows has 6 .* expected -1 to 5"),
         ({"listed_rows": [[-2]]}, "listed_rows has -2"),
         ({"listed_rows": [[1 << 32]]}, "listed_rows has 4294967296"),
-        ({"listed_rows": [[0] * 2049]}, "max_listed_rows"),
+        ({"listed_rows": [[0] * 4097]}, "max_listed_rows"),
     ],
 )
 def test_a_bad_decode(filled, change, message):
