@@ -18,12 +18,12 @@ import ml_dtypes
 import mla_client
 import numpy as np
 import numpy.typing as npt
-from mla_commands import ROW_VALUES, causal_attention, example_parser, head_errors, server_on_socket
+from mla_commands import LATENT_VALUES, ROW_VALUES, example_parser, head_errors, server_on_socket
 
 PAGE_TOKENS, ROW_BYTES = 64, 580  # In fp8.
 POOLS_IN_WORKING_SET = 3
 SYSTEM_TOKENS, REPLY_TOKENS = 2 * PAGE_TOKENS, 4
-WORDS, HEADS, SOFTMAX_SCALE = 4093, 4, 0.135234
+WORDS, HEADS, SOFTMAX_SCALE = 509, 2, 0.135234
 PARK_SECONDS = 0.005  # Short, so that the pauses between turns can be.
 ERROR_BOUND = 0.006  # See docs/accuracy.md.
 
@@ -79,21 +79,29 @@ class Trace:
         if max(map(len, texts)) > self.pool_pages * PAGE_TOKENS:
             sys.exit(f"--chats is {chats}, too few for the longest to fit in a third of them all")
         self._codes = generator.standard_normal((WORDS, ROW_VALUES)).astype(ml_dtypes.float8_e4m3fn)
-        self._values = self._codes.astype(np.float32)
+        self._values = self._codes.astype(np.float64)
         # So small that the softmax is nearly flat, and any wrong page shows.
         query = generator.standard_normal((REPLY_TOKENS, HEADS, ROW_VALUES)) / 4
         self.query: Any = query.astype(ml_dtypes.bfloat16)
+        self._weights = np.exp(SOFTMAX_SCALE * self.query.astype(np.float64) @ self._values.T)
 
     def rows(self, tokens: Tokens, layers: Any) -> mla_client.Encoded[Any]:
         """In the cache's format, so that they are stored exactly."""
         return mla_client.Encoded("fp8", self._codes[np.add.outer(layers, tokens) % WORDS], 1.0)
 
     def check(self, turn: Turn, layer: int, output: Any) -> None:
-        rows = self._values[(turn.text + layer) % WORDS]
-        error = head_errors(output, causal_attention(self.query, rows, SOFTMAX_SCALE)).max()
+        """A word has one row, so an answer depends only on how often the token sees each word."""
+        words = (turn.text + layer) % WORDS
+        ends = len(words) + 1 + np.arange(-REPLY_TOKENS, 0)
+        counts = np.array([np.bincount(words[:end], minlength=WORDS) for end in ends])
+        weights = self._weights * counts[:, None]
+        weights /= weights.sum(axis=-1, keepdims=True)
+        # Not a matmul, whose threads would go on spinning while the next turn is timed.
+        expected = np.einsum("thw,wv->thv", weights, self._values[:, :LATENT_VALUES])
+        error = head_errors(output, expected).max()
         if not error <= ERROR_BOUND:
             sys.exit(
-                f"FAILED: chat {turn.chat}'s answer over {len(rows)} rows of layer {layer} "
+                f"FAILED: chat {turn.chat}'s answer over {len(words)} rows of layer {layer} "
                 f"is off by {error:.4f}, and the bound is {ERROR_BOUND}"
             )
 
