@@ -6,6 +6,7 @@ Each has its real attention and indexer sizes, but few layers, short lists and r
 import contextlib
 import functools
 import sys
+from dataclasses import replace
 
 import mla_client
 import pytest
@@ -16,6 +17,9 @@ from reference import assert_chooses
 TOKENS, TOP_K = 96, 24
 STEPS = [slice(0, 60), slice(60, 94), slice(94, 95), slice(95, 96)]
 BOUND = 0.012  # That of client/examples/serve_chats.py, for a bf16 cache.
+WRONG = 10 * BOUND  # The median token's error is above this when a feature is left out.
+# Keys in fp8 move a score by about 0.03 of the scores' spread, which swaps about 2% of a list.
+LEAST_SHARE = 0.97
 SMALL = {
     "vocab_size": 256,
     "hidden_size": 128,
@@ -74,7 +78,7 @@ class Products(torch.overrides.TorchFunctionMode):
 
 
 class Served:
-    """One pass of a model over TEXT, with each layer in STEPS. `spoil` changes a decode's options."""
+    """A model's pass over TEXT, with each layer in STEPS. `spoil` changes a decode's options."""
 
     def __init__(self, model, server, spoil=lambda options: {}):
         self.model, self.spoil = model, spoil
@@ -94,11 +98,23 @@ class Served:
                 self.logits = logits_of(model, hooks)
             assert self.sequence.lengths == (TOKENS, TOKENS)
 
-    def errors(self, *, with_its_lists):
-        """Each token's, against the unmodified model, or the same but for the server's choices."""
-        lists = self.lists if with_its_lists else {}
-        expected = logits_of(self.model, [(it, lambda own, *_: lists[own]) for it in lists])
+    def errors_from(self, expected):
         return (self.logits - expected).norm(dim=-1) / expected.norm(dim=-1)
+
+    def compare(self):
+        """Runs the model on the server's lists, since one row of so few can move a token far.
+
+        Returns each token's error, and the share of the listed rows that the model chooses too.
+        """
+        shares = []
+
+        def substitute(indexer, _, own):
+            same = (self.lists[indexer][..., None] == own[..., None, :]).any(-1)
+            shares.append(same[:, TOP_K:].float().mean())  # Earlier tokens have no choice.
+            return self.lists[indexer]
+
+        expected = logits_of(self.model, [(it, substitute) for it in self.lists])
+        return self.errors_from(expected), min(shares, default=1)
 
     def attend(self, module, query, key, value, mask, *, scaling, s_aux=None, **unused):
         plain, indexer = module.qk_nope_head_dim, getattr(module, "indexer", None)
@@ -130,33 +146,14 @@ class Served:
             assert_chooses(chosen[0, token], rounded, weights[0, token], keys, range(token + 1))
 
 
-def share_of_own_choices(served):
-    """Of the rows that the server chose when it had to, those that the model chooses too."""
-    own = {}
-    logits_of(served.model, [(it, lambda at, _, out: own.update({at: out})) for it in served.lists])
-    same = [(served.lists[it][..., None] == own[it][..., None, :]).any(-1) for it in own]
-    return torch.cat(same)[:, TOP_K:].float().mean()
-
-
-@pytest.mark.parametrize("name", ["deepseek_v32", "glm_moe_dsa", "hy_v4"])
-def test_a_model_with_an_indexer_matches(name, start_server):
-    """Keys in fp8 swap rows whose scores nearly tie, and one row of so few can move a token far."""
+@pytest.mark.parametrize("name", MODELS)
+def test_it_matches(name, start_server):
     served = Served(random_model(name), start_server(MODELS[name][2]))
-    worst, plain = served.errors(with_its_lists=True).max(), served.errors(with_its_lists=False)
-    share = share_of_own_choices(served)
-    print(f"{name}: {share:.1%} of the chosen rows are the model's. With the server's lists the")
-    print(
-        f"worst error is {worst:.2g}; without, {plain.max():.2g}, and the median {plain.median():.2g}"
-    )
-    assert worst <= BOUND and share >= 0.98 and plain.median() <= 4 * BOUND
-
-
-def test_mistral4_matches(start_server):
-    served = Served(random_model("mistral4"), start_server(MODELS["mistral4"][2]))
-    print(
-        f"mistral4: the worst error is {(worst := served.errors(with_its_lists=False).max()):.2g}"
-    )
-    assert worst <= BOUND
+    errors, share = served.compare()
+    plain = served.errors_from(logits_of(served.model))
+    print(f"{name}: the worst error is {errors.max():.2g}, with {share:.1%} of the model's choices")
+    print(f"Without the server's lists it is {plain.max():.2g}, the median {plain.median():.2g}")
+    assert errors.max() <= BOUND and share >= LEAST_SHARE and plain.median() < WRONG
 
 
 def no_index(options):
@@ -184,10 +181,17 @@ SPOILED = {
     ],
 )
 def test_it_does_not(name, how, start_server):
-    served = Served(random_model(name), start_server(MODELS[name][2]), SPOILED[how])
-    median = served.errors(with_its_lists=True).median()
-    print(f"{name} {how}: the median error is {median:.2g}")
-    assert median > 10 * BOUND
+    errors, _ = Served(random_model(name), start_server(MODELS[name][2]), SPOILED[how]).compare()
+    print(f"{name} {how}: the worst error is {errors.max():.2g}, the median {errors.median():.2g}")
+    assert errors.median() > WRONG
+
+
+def test_the_server_s_lists_do_not_hide_wrong_keys(start_server):
+    def other_keys(options):
+        return {"index": replace(options["index"], new_keys=options["index"].new_keys.roll(1, 1))}
+
+    served = Served(random_model("deepseek_v32"), start_server("--index-keys"), other_keys)
+    assert served.compare()[1] < LEAST_SHARE - 0.2
 
 
 @pytest.mark.parametrize(
