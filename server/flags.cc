@@ -227,6 +227,12 @@ void AddFlags(CLI::App& app, Flags& flags) {
           "short [0]");
   AddFlag(app, "--park-after", "TIME", flags.park_after, PositiveDuration,
           "How long a sequence must go unused before it may move there [1s]");
+  AddFlag(app, "--store-dir", "DIR", flags.store_dir, text,
+          "A folder to which the cache is saved, and from which it is served after a restart");
+  AddFlag(app, "--store-bytes", "SIZE", flags.store_bytes, SizeOrNone,
+          "Bound on the pages in that folder [twice the pool and the host tier]");
+  AddFlag(app, "--stop-save-time", "TIME", flags.stop_save_time, Duration,
+          "How long a server that is told to stop may go on saving; 0 does not save [5s]");
   AddFlag(app, "--queue-bytes", "SIZE", flags.queue_bytes, Size,
           "Bound on the requests and replies of waiting and running calls [1GiB]");
   AddFlag(app, "--receive-bytes", "SIZE", flags.receive_bytes, ReceiveSize,

@@ -31,6 +31,9 @@ struct Flags {
   bool prefix_cache = false;
   int64_t host_cache_bytes = 0;
   Clock::duration park_after = std::chrono::seconds(1);
+  std::string store_dir;
+  int64_t store_bytes = 0;  // 0: twice the pool and the host tier.
+  Clock::duration stop_save_time = std::chrono::seconds(5);
   int64_t queue_bytes = int64_t{1} << 30;
   int64_t receive_bytes = int64_t{1} << 30;
   Clock::duration idle_lease{};

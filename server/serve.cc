@@ -24,6 +24,7 @@
 #include "server/metrics/metrics.h"
 #include "server/net/region_socket.h"
 #include "server/service/convert.h"
+#include "server/start_store.h"
 #include "server/supervisor.h"
 
 namespace mla {
@@ -35,6 +36,7 @@ constexpr int kExitBadFlags = 2;
 void ConfigureProcess() {
   BlockStopSignals();
   std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
   // A library that aborts has just logged why. The log's thread needs a moment to write that.
   std::signal(SIGABRT, [](int) {
     poll(nullptr, 0, /*timeout=*/200);
@@ -181,7 +183,8 @@ EngineObserver Observe(Metrics& metrics) {
 CallMemory FitCallsToMemory(const Flags& flags, const DeviceInfo& device,
                             const BackendOptions& layout, RpcServer& rpc) {
   // On a GPU the cache is not in host memory, and the buffers are pinned, so already resident.
-  const int64_t cache_bytes = (int64_t{layout.pages} + layout.host_pages) * layout.page_bytes();
+  const int64_t cache_bytes =
+      (int64_t{layout.pages} + layout.host_pages + layout.docks) * layout.page_bytes();
   return CallMemory(
       {.wanted = {flags.queue_bytes, flags.receive_bytes, kMaxMessageBytes},
        .parsers = rpc.parsers(),
@@ -196,6 +199,7 @@ absl::Status Serve(const Flags& flags, const DeviceWrapper& wrap) {
     MLA_ASSIGN_OR_RETURN(tokens, Tokens::Load(flags.token_file));
   }
   MLA_RETURN_IF_ERROR(CheckStart(flags));
+  MLA_ASSIGN_OR_RETURN(std::optional<OpenedStore> opened, OpenStore(flags));
   MLA_ASSIGN_OR_RETURN(const StartedBackend started, StartBackend(flags, wrap));
   Backend& backend = *started.backend;
   const BackendOptions& layout = started.layout;
@@ -206,19 +210,28 @@ absl::Status Serve(const Flags& flags, const DeviceWrapper& wrap) {
   MLA_ASSIGN_OR_RETURN(std::unique_ptr<Mapping> pool_memory,
                        Mapping::Create(backend, /*file=*/-1, BufferPool::kBytes));
   BufferPool buffers(std::move(pool_memory));
+  const std::unique_ptr<Store> store = MakeStore(std::move(opened), flags, layout, OnStoreFault);
+  Saver* saver = nullptr;
   Engine engine(backend, layout, Observe(metrics),
                 {.idle_lease = flags.idle_lease,
                  .max_queue_wait = flags.max_queue_wait,
-                 .park_after = layout.host_pages > 0 ? flags.park_after : Clock::duration::zero(),
-                 .prefix_cache = flags.prefix_cache});
+                 .park_after = layout.host_pages + layout.docks > 0 ? flags.park_after
+                                                                    : Clock::duration::zero(),
+                 .prefix_cache = flags.prefix_cache,
+                 .store = store.get()});
+  if (store != nullptr) {
+    MLA_RETURN_IF_ERROR(AboutFlag("--store-dir", store->Start(engine, backend, layout)));
+    saver = &store->saver();
+  }
   MLA_ASSIGN_OR_RETURN(auto scrapes, OpenAddress("--metrics-listen", flags.metrics_listen));
-  const absl::StatusOr<std::unique_ptr<MetricsEndpoint>> endpoint =
-      MetricsEndpoint::Start(*std::move(scrapes), [&] { return metrics.Render(engine, queue); });
+  const absl::StatusOr<std::unique_ptr<MetricsEndpoint>> endpoint = MetricsEndpoint::Start(
+      *std::move(scrapes), [&] { return metrics.Render(engine, queue, store.get()); });
   MLA_RETURN_IF_ERROR(AboutFlag("--metrics-listen", endpoint.status()));
 
   v1::GetInfoResponse info = DescribeServer(device, layout);
   info.add_features(v1::FEATURE_KEEPALIVE);
   if (flags.prefix_cache) info.add_features(v1::FEATURE_PREFIX_CACHE);
+  if (store != nullptr) info.add_features(v1::FEATURE_STORE);
   info.set_idle_lease_seconds(Seconds(flags.idle_lease));
   info.mutable_limits()->set_max_streams(flags.max_streams);
   info.mutable_limits()->set_max_connections(MaxConnections(flags));
@@ -233,7 +246,7 @@ absl::Status Serve(const Flags& flags, const DeviceWrapper& wrap) {
       std::unique_ptr<RpcServer> rpc,
       RpcServer::Start(std::move(options),
                        {info, layout, device.capabilities, engine, queue, metrics, buffers,
-                        region_socket ? &region_socket->regions() : nullptr, tokens.get()}));
+                        region_socket ? &region_socket->regions() : nullptr, tokens.get(), saver}));
   CallMemory memory = FitCallsToMemory(flags, device, layout, *rpc);
   Log(LogLevel::kInfo, "ready",
       {{"listen", listen},
@@ -250,6 +263,7 @@ absl::Status Serve(const Flags& flags, const DeviceWrapper& wrap) {
        {"page_tokens", layout.page_tokens},
        {"pages", layout.pages},
        {"host_pages", layout.host_pages},
+       {"sequences", engine.stats().sequences},
        {"tokens", int64_t{layout.pages} * layout.page_tokens},
        {"room_bytes", memory.room_bytes()},
        {"queue_bytes", memory.bounds().queue_bytes},
@@ -257,8 +271,8 @@ absl::Status Serve(const Flags& flags, const DeviceWrapper& wrap) {
        {"rpc_threads", RpcThreads(flags)},
        {"spin_us", spin_time / std::chrono::microseconds(1)}});
 
-  const int exit_code =
-      RunUntilStopped({*rpc, engine, memory, tokens.get(), spin_time, StepTimeout(flags, device)});
+  const int exit_code = RunUntilStopped({*rpc, engine, memory, tokens.get(), spin_time,
+                                         StepTimeout(flags, device), saver, flags.stop_save_time});
   rpc.reset();
   region_socket.reset();
   Log(LogLevel::kInfo, "stopped");

@@ -10,6 +10,7 @@
 #include "kernels/self_test.h"
 #include "server/cache/cache_layout.h"
 #include "server/memory/call_memory.h"
+#include "server/store/store.h"
 
 namespace mla {
 namespace {
@@ -50,16 +51,6 @@ absl::Status TestDevice(Device& device, const Flags& flags) {
   return absl::OkStatus();
 }
 
-// All but the sizes.
-BackendOptions PagesOf(const Flags& flags) {
-  return {.format = flags.kv_format,
-          .layers = flags.layers,
-          .page_tokens = flags.page_tokens,
-          .plan_mode = flags.batch_invariant ? PlanMode::kBatchInvariant : PlanMode::kFastest,
-          .shape = flags.row_shape,
-          .index_layers = flags.index_layers};
-}
-
 // The rest of a GPU is for the page table, staging and the driver. The rest of the host is for
 // calls.
 absl::StatusOr<int64_t> AutomaticCacheBytes(const Device& device, const Flags& flags) {
@@ -72,6 +63,15 @@ absl::StatusOr<int64_t> AutomaticCacheBytes(const Device& device, const Flags& f
 }
 
 }  // namespace
+
+BackendOptions PagesOf(const Flags& flags) {
+  return {.format = flags.kv_format,
+          .layers = flags.layers,
+          .page_tokens = flags.page_tokens,
+          .plan_mode = flags.batch_invariant ? PlanMode::kBatchInvariant : PlanMode::kFastest,
+          .shape = flags.row_shape,
+          .index_layers = flags.index_layers};
+}
 
 absl::StatusOr<StartedBackend> StartBackend(const Flags& flags, const DeviceWrapper& wrap) {
   const auto lay_out = [&](int64_t bytes) {
@@ -93,7 +93,8 @@ absl::StatusOr<StartedBackend> StartBackend(const Flags& flags, const DeviceWrap
   MLA_ASSIGN_OR_RETURN(const int64_t bytes, flags.cache_bytes
                                                 ? *flags.cache_bytes
                                                 : AutomaticCacheBytes(*device, flags));
-  MLA_ASSIGN_OR_RETURN(const BackendOptions layout, lay_out(bytes));
+  MLA_ASSIGN_OR_RETURN(BackendOptions layout, lay_out(bytes));
+  if (!flags.store_dir.empty()) layout.docks = DocksFor(layout);
   absl::StatusOr<std::unique_ptr<Backend>> backend = CreateBackend(std::move(device), layout);
   if (absl::IsResourceExhausted(backend.status())) {
     const std::string host = layout.host_pages > 0

@@ -18,6 +18,9 @@ struct StartedBackend {
   BackendOptions layout;
 };
 
+// All of the layout but its sizes.
+BackendOptions PagesOf(const Flags& flags);
+
 absl::StatusOr<StartedBackend> StartBackend(const Flags& flags, const DeviceWrapper& wrap);
 
 }  // namespace mla

@@ -116,17 +116,30 @@ void OnDeviceFault(const absl::Status& error) {
   kill(getpid(), SIGTERM);
 }
 
+void OnStoreFault(const absl::Status& error) {
+  Log(LogLevel::kError, "store fault", {{"error", std::string(error.message())}});
+  FlushLog();
+  std::_Exit(kExitFailure);
+}
+
 int RunUntilStopped(const Supervised& server) {
   {
     const EngineThread engine_thread(server.engine, server.spin_time);
     const int signal = WaitForSignal(server);
 
-    const TimePoint stop = Clock::now();
+    // The calls that were accepted come before the last save, and the usual times run from its end.
+    const bool saves = server.saver != nullptr && !device_failed && server.stop_save_time > 0s;
+    const TimePoint stop = Clock::now() + (saves ? server.stop_save_time : 0s);
     ExitAtTheLatest(stop + (device_failed ? kLastMomentAfterFault : kLastMoment));
     server.engine.Close(stop + kLastLaunch);
     server.rpc.RefreshHealth();
     const char* signal_name = signal == SIGINT ? "SIGINT" : "SIGTERM";
     Log(LogLevel::kInfo, "stopping", {{"reason", device_failed ? "device fault" : signal_name}});
+    if (saves) {
+      const SaveProgress saved = server.saver->SaveUntil(stop);
+      Log(LogLevel::kInfo, "saved",
+          {{"sequences", saved.sequences_done}, {"pages", saved.pages_written}});
+    }
     if (device_failed) std::this_thread::sleep_for(kFaultNoticeTime);
     server.rpc.WaitForReplies(stop + kLastReply);
   }

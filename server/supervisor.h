@@ -20,6 +20,9 @@ void BlockStopSignals();
 // Logs the fault and stops the server. Any thread may call.
 void OnDeviceFault(const absl::Status& error);
 
+// Exits at once, before the change that the store has missed is acknowledged.
+[[noreturn]] void OnStoreFault(const absl::Status& error);
+
 struct Supervised {
   RpcServer& rpc;
   Engine& engine;
@@ -27,6 +30,8 @@ struct Supervised {
   Tokens* tokens;  // May be null.
   Clock::duration spin_time;
   Clock::duration step_timeout;  // 0 for none.
+  Saver* saver;                  // May be null.
+  Clock::duration stop_save_time;
 };
 
 // Runs the engine until a signal or a fault, then answers what is owed, and returns the exit code.

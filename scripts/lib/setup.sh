@@ -12,7 +12,7 @@ build_packages=(
   g++ cmake ninja-build pkg-config
   libabsl-dev libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc grpc-proto
   prometheus-cpp-dev libcivetweb-dev libcurl4-openssl-dev libmicrohttpd-dev libssl-dev zlib1g-dev
-  libcli11-dev libspdlog-dev nlohmann-json3-dev libboost-context-dev
+  libcli11-dev libspdlog-dev nlohmann-json3-dev libboost-context-dev libsqlite3-dev libxxhash-dev
   libgtest-dev libgmock-dev
 )
 cmake_options=()

@@ -7,8 +7,12 @@
 
 namespace mla {
 
-Cache::Cache(const BackendOptions& layout, CostModel& costs, bool keep_published)
-    : layout_(layout), costs_(costs), pool_(layout, keep_published), builder_(layout, costs) {}
+Cache::Cache(const BackendOptions& layout, CostModel& costs, bool keep_published, StoreLink* store)
+    : layout_(layout),
+      costs_(costs),
+      store_(store),
+      pool_(layout, keep_published, store),
+      builder_(layout, costs) {}
 
 void Cache::BeginStep() {
   builder_.Begin();
@@ -49,7 +53,7 @@ bool Cache::CanJoin(const Operation& operation) const {
     return can_change_all(*op, [](const ReleaseOp&) { return 0; });
   }
   if (const auto* op = std::get_if<ReserveOp>(&operation)) return CanChange(op->id, 0);
-  return true;
+  return !std::holds_alternative<StoreOp>(operation);
 }
 
 bool Cache::CanChange(SequenceId id, int64_t length) const {
@@ -60,6 +64,7 @@ bool Cache::CanChange(SequenceId id, int64_t length) const {
 
 absl::Status Cache::Apply(const Operation& operation, Progress& progress, int64_t room) {
   MLA_RETURN_IF_ERROR(std::visit([this](const auto& op) { return Run(op); }, operation));
+  if (store_ != nullptr) ForEachSequence(operation, [this](SequenceId id) { TellStore(id); });
   Continue(operation, progress, room);
   return absl::OkStatus();
 }

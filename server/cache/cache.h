@@ -41,7 +41,8 @@ struct CacheStats {
 // Engine thread only.
 class Cache {
  public:
-  Cache(const BackendOptions& layout, CostModel& costs, bool keep_published = false);
+  Cache(const BackendOptions& layout, CostModel& costs, bool keep_published = false,
+        StoreLink* store = nullptr);
 
   // Begins an empty step. The last one must have been submitted.
   void BeginStep();
@@ -77,8 +78,20 @@ class Cache {
 
   CacheStats stats() const;
 
+  // In cache_store.cc. This one comes before all else, and the rest are for a StoreOp.
+  absl::Status Restore(const StoreContents& contents);
+  // Adds those of its pages that have no shelf to `out`, and returns how many found no place there.
+  // If none, it counts as saved from now on, and `on_saved` gets its record.
+  int32_t ExportSequence(SequenceId id, Outgoing& out,
+                         absl::FunctionRef<void(StoredSequence)> on_saved);
+  void ExportPublished(std::span<const PublishedPage> pages, Outgoing& out);
+  void Import(std::span<const Incoming> pages);
+  Pages& pages() { return pool_.table().pages(); }
+
  private:
   // In cache_sequences.cc.
+  void Add(SequenceId id, Sequence sequence);
+  void Remove(SequenceId id, Sequence& sequence);
   absl::Status Run(const Batched<CreateOp>& op);
   absl::Status Run(const GetOp& op);
   absl::Status Run(const AttachOp& op);
@@ -96,6 +109,11 @@ class Cache {
   // In cache_tiers.cc.
   absl::Status Run(const Batched<FetchOp>& op);
   std::vector<Sequence*> Sleepers(const Operation& operation);
+  // In cache_store.cc.
+  absl::Status Run(const Batched<ResumeOp>& op);
+  absl::Status Run(const StoreOp& op);
+  void TellStore(SequenceId id);
+  void CutBefore(const absl::flat_hash_set<int32_t>& lost_pages);
   // In cache_rows.cc.
   absl::Status Run(const WriteOp& op);
   absl::Status Run(const ReadOp& op);
@@ -111,6 +129,7 @@ class Cache {
 
   const BackendOptions layout_;
   CostModel& costs_;
+  StoreLink* const store_;  // Null if there is none.
   Directory directory_;
   PagePool pool_;
   StepBuilder builder_;

@@ -16,6 +16,7 @@ inline constexpr int32_t kMaxSequenceTokens = 1 << 20;
 inline constexpr int32_t kMaxSequences = 1 << 16;
 inline constexpr int32_t kMaxListedSequences = 1000;  // In one reply.
 inline constexpr int32_t kMaxPageKeys = 1 << 15;      // In one message.
+inline constexpr int32_t kMaxStorePages = 1 << 26;
 inline constexpr int32_t kMaxSequenceIdBytes = 256;
 inline constexpr int64_t kMaxMessageBytes = int64_t{256} << 20;
 // What a reply's tensors may take: the rest is for its tags and lengths.

@@ -7,6 +7,17 @@
 
 namespace mla {
 
+void Cache::Add(SequenceId id, Sequence sequence) {
+  if (Sequence* const hidden = directory_.Peek(id)) Remove(id, *hidden);
+  directory_.Add(id, std::move(sequence));
+}
+
+void Cache::Remove(SequenceId id, Sequence& sequence) {
+  if (sequence.saved) store_->Note(id, nullptr);
+  pool_.Release(sequence);
+  directory_.Remove(id);
+}
+
 absl::Status Cache::Run(const Batched<CreateOp>& op) {
   for (size_t i = 0; i < op.items.size(); ++i) {
     MLA_RETURN_IF_ERROR(directory_.CheckNew(op.items[i].id, op.PrefixOf(i)));
@@ -17,7 +28,7 @@ absl::Status Cache::Run(const Batched<CreateOp>& op) {
       StartFrom(item.keys, sequence);
       item.on_state(sequence.State());
     }
-    directory_.Add(item.id, std::move(sequence));
+    Add(item.id, std::move(sequence));
   }
   return absl::OkStatus();
 }
@@ -70,7 +81,7 @@ absl::Status Cache::Run(const Batched<ForkOp>& op) {
   }
   for (size_t i = 0; i < children.size(); ++i) {
     builder_.Use(children[i]);
-    directory_.Add(op.items[i].id, std::move(children[i]));
+    Add(op.items[i].id, std::move(children[i]));
   }
   return absl::OkStatus();
 }
@@ -99,16 +110,15 @@ absl::Status Cache::Run(const Batched<TruncateOp>& op) {
 
 absl::Status Cache::Run(const Batched<ReleaseOp>& op) {
   for (const ReleaseOp& item : op.items) {
-    if (directory_.Peek(item.id) == nullptr) continue;
-    const absl::StatusOr<Sequence*> sequence = directory_.Open(item.id, item.owner);
-    if (sequence.ok()) {
-      pool_.Release(**sequence);
-      directory_.Remove(item.id);
-    } else if (item.on_not_owner) {
-      item.on_not_owner();
-    } else {
-      return sequence.status();
+    Sequence* const sequence = directory_.Peek(item.id);
+    if (sequence == nullptr) continue;
+    if (sequence->Admits(item.owner)) {
+      Remove(item.id, *sequence);
+      continue;
     }
+    absl::Status refusal = directory_.Open(item.id, item.owner).status();
+    if (!item.on_not_owner) return refusal;
+    item.on_not_owner();
   }
   return absl::OkStatus();
 }

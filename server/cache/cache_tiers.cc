@@ -42,7 +42,7 @@ absl::StatusOr<bool> Cache::Wake(const Operation& operation) {
   if (!ready.ok()) ++totals_.refused_wakes;
   if (!ready.ok() || *ready) return ready;
   for (Sequence* const sequence : sleepers) builder_.Use(*sequence);
-  step_has_operations_ = true;
+  step_has_operations_ |= !builder_.step().empty();  // Or a wait would keep out what it waits for.
   return false;
 }
 

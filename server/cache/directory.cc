@@ -26,16 +26,22 @@ void Directory::ForgetOrder() {
 }
 
 absl::Status Directory::Refusal(SequenceId id, Owner caller, const NamingFields& fields) const {
-  if (const Sequence* const sequence = Peek(id)) {
+  const Sequence* const sequence = Peek(id);
+  if (sequence != nullptr && !sequence->Admits(caller)) {
     return NotOwnerError(fields.prefix + fields.owner, caller, id, sequence->owner);
   }
-  return WithReason(Reason::kSequenceNotFound,
-                    absl::NotFoundError(absl::StrCat(fields.prefix + fields.id, " ", Quoted(id),
-                                                     " names no sequence")));
+  return WithReason(
+      Reason::kSequenceNotFound,
+      absl::NotFoundError(absl::StrCat(
+          fields.prefix + fields.id, " ", Quoted(id),
+          sequence == nullptr
+              ? " names no sequence"
+              : " may have lost rows in a restart or to a damaged store: call ResumeSequences")));
 }
 
 absl::Status Directory::CheckNew(SequenceId id, FieldPrefix prefix) const {
-  if (sequences_.contains(id)) {
+  const Sequence* const old = Peek(id);
+  if (old != nullptr && !old->hidden) {
     return WithReason(
         Reason::kSequenceExists,
         absl::AlreadyExistsError(absl::StrCat(prefix + "sequence_id ", Quoted(id), " is in use")));
@@ -94,6 +100,10 @@ void Directory::Use(SequenceId id) {
 
 void Directory::Use(const Operation& operation) {
   ForEachSequence(operation, [&](SequenceId id) { Use(id); });
+}
+
+void Directory::ForEach(absl::FunctionRef<void(SequenceId, Sequence&)> visit) {
+  for (auto& [id, entry] : sequences_) visit(id, entry.sequence);
 }
 
 void Directory::ForEachUnused(Clock::duration time, absl::FunctionRef<void(Sequence&)> visit) {

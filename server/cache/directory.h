@@ -27,16 +27,19 @@ class Directory {
     Sequence* const sequence = Peek(id);
     if (sequence != nullptr) {
       sequence->last_named = sequence->last_used = clock_;
-      if (caller == Owner::kNone || caller == sequence->owner) return sequence;
+      if (sequence->Admits(caller) && !sequence->hidden) return sequence;
     }
     return Refusal(id, caller, fields);
   }
 
-  // For the call's item `prefix`, whose earlier ones will each add a sequence too.
+  // For the call's item `prefix`, whose earlier ones will each add a sequence too. A hidden
+  // one with that id is no obstacle, but must be removed before Add.
   absl::Status CheckNew(SequenceId id, FieldPrefix prefix) const;
   void Add(SequenceId id, Sequence sequence);  // Once CheckNew has passed.
   void Remove(SequenceId id);                  // It must hold no pages.
   void List(const ListOp& op, absl::FunctionRef<int32_t(const Sequence&)> own_pages) const;
+
+  void ForEach(absl::FunctionRef<void(SequenceId, Sequence&)> visit);
 
   int32_t size() const { return static_cast<int32_t>(sequences_.size()); }
   bool draining() const { return draining_; }

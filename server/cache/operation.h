@@ -18,6 +18,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/string_view.h"
 #include "server/base/clock.h"
+#include "server/base/errors.h"
 #include "server/cache/page_keys.h"
 #include "server/executor/step.h"
 
@@ -117,6 +118,23 @@ struct ReserveOp {
 struct FetchOp {
   SequenceId id;
   Owner owner = Owner::kNone;
+};
+
+struct ResumeOp {
+  SequenceId id;
+  Owner owner = Owner::kNone;
+  uint64_t revision = 0;
+  uint32_t epoch = 0;
+  // With the reason why not, or else Reason::kUnspecified and what it holds.
+  std::function<void(Reason, std::span<const int32_t> lengths, bool behind)> on_result;
+};
+
+class Cache;
+
+// The store's work on the cache. It begins a step, so all earlier calls' rows are in place.
+struct StoreOp {
+  SequenceId id;  // Of the sequence whose calls it must not come in the middle of, if any.
+  std::function<void(Cache&)> run;
 };
 
 struct PublishOp {
@@ -302,7 +320,7 @@ struct DecodeOp {
 using Operation =
     std::variant<Batched<CreateOp>, GetOp, AttachOp, Batched<ForkOp>, Batched<TruncateOp>,
                  Batched<ReleaseOp>, ReserveOp, ListOp, DrainOp, WriteOp, ReadOp, KeepOp, DecodeOp,
-                 Batched<FetchOp>, PublishOp, FindOp, KeyPagesOp>;
+                 Batched<FetchOp>, PublishOp, FindOp, KeyPagesOp, Batched<ResumeOp>, StoreOp>;
 
 // Whether its items' sequences must be on the device.
 template <typename Op>

@@ -40,6 +40,7 @@ struct KeyedPage {
 class PageKeys {
  public:
   explicit PageKeys(int32_t pages);
+  void AddPage() { keyed_.push_back(false); }
 
   bool Has(int32_t page) const { return keyed_[page]; }
   bool IsPublished(int32_t page) const { return Has(page) && Of(page).key.published(); }
@@ -50,6 +51,8 @@ class PageKeys {
   bool Knows(const PageKey& key) const { return by_key_.contains(key); }
   // The page that a look-up must pass to reach this one, or kNoPage.
   int32_t Previous(int32_t page) const;
+
+  const absl::flat_hash_map<int32_t, KeyedPage>& by_page() const { return by_page_; }
 
   // In place of any key that the page has. The key must be unknown.
   void Add(int32_t page, KeyedPage keyed);

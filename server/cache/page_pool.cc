@@ -12,19 +12,20 @@ namespace {
 // PCIe 5. A guess.
 constexpr int64_t kStepPageBytes = int64_t{8} << 20;
 
-TierOptions TiersOf(const BackendOptions& layout, bool keep_published) {
+TierOptions TiersOf(const BackendOptions& layout, bool keep_published, StoreLink* store) {
   const int64_t step_pages =
       std::min<int64_t>(kStepPageBytes / layout.page_bytes(), layout.host_pages / 8);
   return {keep_published, layout.host_pages,
-          layout.host_pages == 0 ? 0 : static_cast<int32_t>(std::max<int64_t>(step_pages, 1))};
+          layout.host_pages == 0 ? 0 : static_cast<int32_t>(std::max<int64_t>(step_pages, 1)),
+          store};
 }
 
 }  // namespace
 
-PagePool::PagePool(const BackendOptions& layout, bool keep_published)
+PagePool::PagePool(const BackendOptions& layout, bool keep_published, StoreLink* store)
     : page_tokens_(layout.page_tokens),
       page_shift_(std::countr_zero(static_cast<uint32_t>(layout.page_tokens))),
-      table_(layout.pages, layout.table_entries, TiersOf(layout, keep_published)) {}
+      table_(layout.pages, layout.table_entries, TiersOf(layout, keep_published, store)) {}
 
 int32_t PagePool::PagesHeld(const Sequence& sequence, int64_t tokens) const {
   return PagesFor(std::max<int64_t>(tokens, sequence.reserved_tokens));

@@ -22,7 +22,7 @@ struct FoundPages {
 // `step`. A call that returns an error has changed nothing. Engine thread only.
 class PagePool {
  public:
-  PagePool(const BackendOptions& layout, bool keep_published);
+  PagePool(const BackendOptions& layout, bool keep_published, StoreLink* store);
 
   int32_t PagesFor(int64_t tokens) const { return PageOf(tokens + page_tokens_ - 1); }
   PageTable& table() { return table_; }
@@ -54,7 +54,7 @@ class PagePool {
     const std::vector<int32_t>& pages = sequence.list.pages;
     if (end < sequence.lengths[layer] || PagesFor(end) > std::ssize(pages)) return false;
     for (int32_t i = PageOf(write.position); i < PagesFor(end); ++i) {
-      if (table_.IsShared(pages[i]) || table_.pages().keys().Has(pages[i])) return false;
+      if (table_.IsShared(pages[i]) || table_.pages().IsNamed(pages[i])) return false;
     }
     return true;
   }

@@ -23,7 +23,7 @@ FoundPages PagePool::Find(std::span<const PageKey> keys, int32_t layers) const {
     }
     if (added == 0) break;
     found.pages.push_back(page);
-    berths += !pages().OnDevice(page) && pages().HoldersOf(page) == 0;
+    berths += pages().OnHost(page) && pages().HoldersOf(page) == 0;
   }
   return found;
 }

@@ -11,6 +11,7 @@ namespace mla {
 class PageQueue {
  public:
   int32_t size() const { return static_cast<int32_t>(order_.size()); }
+  const std::list<int32_t>& oldest_first() const { return order_; }
   bool empty() const { return order_.empty(); }
 
   // It becomes the newest, whether or not it was here.

@@ -74,7 +74,7 @@ absl::Status PageTable::TakeRoomBySwapping(std::span<const PageEdit> edits,
   }
   for (const auto& [edit, shared, spare] : swaps) {
     const PageList& list = *edit->list;
-    pages_.keys().Remove(list.pages[shared]);
+    pages_.Unname(list.pages[shared]);
     if (shared < edit->keep_end) pages_.Copy(list.pages[spare], list.pages[shared], step);
     for (const int32_t i : {shared, spare}) SendEntry(list, i, step);
   }
@@ -140,15 +140,19 @@ absl::StatusOr<bool> PageTable::Wake(std::span<PageList* const> lists, Step& ste
       if (!pages_.OnDevice(page) && seen.insert(page).second) away.push_back(page);
     }
   }
-  if (!pages_.HasFramesFor(static_cast<int32_t>(away.size()))) {
+  const auto on_disk =
+      std::ranges::stable_partition(away, [&](int32_t page) { return pages_.OnHost(page); });
+  if (!pages_.HasFramesFor(static_cast<int32_t>(away.size())) ||
+      std::ssize(on_disk) > free_pages()) {
     for (PageList* const list : lists) Park(*list);
     return CacheFull("the cache is full: the call needs ", away.size(),
-                     " pages back from the host, and sequences that are running or have reserved "
+                     " pages brought back, and sequences that are running or have reserved "
                      "pages leave too few of the ",
                      total_pages(), " on the device");
   }
+  for (const int32_t page : on_disk) pages_.Load(page);
   for (const int32_t page : away) {
-    if (pages_.step_room() == 0) return false;
+    if (!pages_.OnHost(page) || pages_.step_room() == 0) return false;
     pages_.BringBack(page, step);
   }
   bool ready = true;
@@ -235,7 +239,7 @@ absl::Status PageTable::GrowExtents(std::span<const PageEdit> edits, std::vector
 bool PageTable::NeedsCopy(int32_t page) {
   if (IsShared(page)) return true;
   if (pages_.IsKept(page) && spare_pages_-- > 0) return true;
-  pages_.keys().Remove(page);
+  pages_.Unname(page);
   return false;
 }
 

@@ -47,12 +47,12 @@ class PageTable {
   PageTable(int32_t pages, int32_t table_entries, const TierOptions& tiers = {});
 
   // Resizes each list and makes it the only holder of the pages that it will write, which then have
-  // no keys. The lists differ, and are awake. Pages that one edit gives up can serve another. If
+  // no names. The lists differ, and are awake. Pages that one edit gives up can serve another. If
   // too few are free, a list's spare pages take the copies of its shared ones. RESOURCE_EXHAUSTED
   // if that is still too few.
   absl::Status Edit(std::span<const PageEdit> edits, Step& step);
 
-  // A new list of pages that are held or cached; a parked one if any is on the host.
+  // A new list of pages that are held or cached; a parked one if any is not on the device.
   // RESOURCE_EXHAUSTED if that would leave the other lists too few entries to grow into the free
   // pages.
   absl::StatusOr<PageList> Share(std::span<const int32_t> pages, Step& step);

@@ -32,6 +32,9 @@ TierStats Pages::stats() const {
           .idle_pages = idle_.size(),
           .host_held_pages = options_.host_pages - options_.step_pages - SpareBerths(),
           .host_cached_pages = host_cached_.size(),
+          .disk_held_pages = static_cast<int32_t>(std::ssize(pages_) - std::ssize(placeless_)) -
+                             frames_ - options_.host_pages - disk_cached_.size(),
+          .disk_cached_pages = disk_cached_.size(),
           .evicted_pages = evicted_};
 }
 
@@ -62,10 +65,37 @@ int32_t Pages::MoveToHost(int32_t page, Step& step) {
   return other;
 }
 
+// Returns the free page that has its place afterwards.
 int32_t Pages::Evict(int32_t page) {
-  keys_.Remove(page);
+  if (ShelfOf(page) != kNoShelf && options_.store->IsWritten(ShelfOf(page))) {
+    const int32_t other = TakePlaceless();
+    std::swap(pages_[page].place, pages_[other].place);
+    disk_cached_.Push(page);
+    return other;
+  }
+  Unname(page);
   ++evicted_;
   return page;
+}
+
+int32_t Pages::TakePlaceless() {
+  if (!placeless_.empty()) return Pop(placeless_);
+  pages_.push_back({kOnDisk});
+  keys_.AddPage();
+  return static_cast<int32_t>(pages_.size()) - 1;
+}
+
+void Pages::Unname(int32_t page) {
+  keys_.Remove(page);
+  if (const int32_t shelf = std::exchange(pages_[page].shelf, kNoShelf); shelf != kNoShelf) {
+    loading_.erase(shelf);
+    options_.store->LetGo(shelf);
+  }
+}
+
+void Pages::Free(int32_t page) {
+  Unname(page);
+  (OnDevice(page) ? free_ : OnHost(page) ? host_free_ : placeless_).push_back(page);
 }
 
 void Pages::BringBack(int32_t page, Step& step) {
@@ -77,7 +107,7 @@ void Pages::BringBack(int32_t page, Step& step) {
 }
 
 bool Pages::CanHold(int32_t page, int32_t berths_taken) const {
-  return OnDevice(page) || HoldersOf(page) > 0 || berths_taken < SpareBerths();
+  return !OnHost(page) || HoldersOf(page) > 0 || berths_taken < SpareBerths();
 }
 
 void Pages::Count(int32_t page, int32_t more_holders, int32_t more_users) {
@@ -94,12 +124,12 @@ void Pages::Refresh(int32_t page) {
   if (HoldersOf(page) == 0 && IsKept(page) && !InTransit(page)) QueueOf(page)->Push(page);
 }
 
-// Null for one that is in use, free, or held on the host.
+// Null for one that is in use, free, or held and not on the device.
 PageQueue* Pages::QueueOf(int32_t page) {
   if (pages_[page].users > 0) return nullptr;
   if (pages_[page].holders > 0) return OnDevice(page) ? &idle_ : nullptr;
   if (!IsKept(page)) return nullptr;
-  return OnDevice(page) ? &cached_ : &host_cached_;
+  return OnDevice(page) ? &cached_ : OnHost(page) ? &host_cached_ : &disk_cached_;
 }
 
 void Pages::Rest(int32_t page) {
@@ -110,8 +140,7 @@ void Pages::Rest(int32_t page) {
     // It can only be found through those before it, so they must outlast it.
     for (; page != kNoPage && HoldersOf(page) == 0; page = keys_.Previous(page)) Refresh(page);
   } else {
-    keys_.Remove(page);
-    (OnDevice(page) ? free_ : host_free_).push_back(page);
+    Free(page);
   }
 }
 

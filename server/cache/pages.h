@@ -1,7 +1,8 @@
 // Where each page is, how many sequences hold it, and which page gives way when one is needed.
 //
 // A page's number stays the same wherever it is. On the device it lies in a *frame*, and in the
-// host tier in a *berth*. Its *users* are those of its holders that are not parked. A page with no
+// host tier in a *berth*. In either it may have a copy in a shelf of the store, or it may be only
+// there: *on disk*. Its *users* are those of its holders that are not parked. A page with no
 // user is *idle* if it has holders, and *cached* if it is kept only for its published key.
 #pragma once
 
@@ -10,8 +11,10 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
+#include "absl/functional/function_ref.h"
 #include "server/cache/page_keys.h"
 #include "server/cache/page_queue.h"
+#include "server/cache/stored.h"
 #include "server/executor/step.h"
 
 namespace mla {
@@ -22,6 +25,7 @@ struct TierOptions {
   // The most that one step brings back. So many berths are kept from holders, so that pages can
   // still change places when both tiers are full. Below `host_pages`, if there are any.
   int32_t step_pages = 0;
+  StoreLink* store = nullptr;
 };
 
 struct TierStats {
@@ -29,6 +33,8 @@ struct TierStats {
   int32_t idle_pages = 0;    // Likewise.
   int32_t host_held_pages = 0;
   int32_t host_cached_pages = 0;
+  int32_t disk_held_pages = 0;
+  int32_t disk_cached_pages = 0;
   int64_t evicted_pages = 0;  // Cached ones that were dropped, since the start.
 
   bool operator==(const TierStats&) const = default;
@@ -48,6 +54,8 @@ class Pages {
   int32_t HoldersOf(int32_t page) const { return pages_[page].holders; }
   bool IsUsed(int32_t page) const { return pages_[page].users > 0; }
   bool OnDevice(int32_t page) const { return pages_[page].place < frames_; }
+  bool OnDisk(int32_t page) const { return pages_[page].place == kOnDisk; }
+  bool OnHost(int32_t page) const { return !OnDevice(page) && !OnDisk(page); }
   int32_t FrameOf(int32_t page) const { return pages_[page].place; }
   // Rises whenever a page leaves its frame for the host.
   int64_t departures() const { return departures_; }
@@ -68,6 +76,9 @@ class Pages {
 
   // Whether it would stay when its last holder let go.
   bool IsKept(int32_t page) const { return options_.keep_published && keys_.IsPublished(page); }
+  // Whether it has a key or a shelf. These stand for its content, and must go before that changes.
+  bool IsNamed(int32_t page) const { return keys_.Has(page) || ShelfOf(page) != kNoShelf; }
+  void Unname(int32_t page);
   PageKeys& keys() { return keys_; }
   const PageKeys& keys() const { return keys_; }
 
@@ -79,9 +90,32 @@ class Pages {
   bool withholds_pages() const { return !withheld_.empty(); }
   void EndStep();
 
+  // The rest are in pages_store.cc.
+  int32_t ShelfOf(int32_t page) const { return pages_[page].shelf; }
+  // A page on disk, which must next be given a key or a holder.
+  int32_t AddStored(int32_t shelf);
+  void RestorePublished(std::span<const PublishedPage> published,
+                        absl::FunctionRef<int32_t(int32_t shelf)> page_on);
+  // Those that are kept, in the order in which they would give way. The first `unheld` are cached.
+  std::vector<PublishedPage> Published(int32_t& unheld) const;
+  // Returns its shelf. If it has none and `out` has room, it gets one, and `step` copies it.
+  int32_t Export(int32_t page, Outgoing& out, Step& step);
+  // Takes these from their pages, but for those on disk that have holders. Others on disk are lost.
+  void Unshelve(const absl::flat_hash_set<int32_t>& shelves);
+  // Asks for a page on disk, unless it is on its way.
+  void Load(int32_t page);
+  // Returns the page that was asked for, if it still exists. If it is sound and still has a user,
+  // and there is a frame for it, it is brought in.
+  int32_t Import(const Incoming& incoming, Step& step);
+  // For a page on disk that cannot be read. Its holders must then let go.
+  void Condemn(int32_t page);
+
  private:
+  static constexpr int32_t kOnDisk = INT32_MAX;
+
   struct State {
-    int32_t place;  // A frame, or `frames_` plus a berth.
+    int32_t place;  // A frame, `frames_` plus a berth, or kOnDisk.
+    int32_t shelf = kNoShelf;
     int32_t holders = 0;
     int32_t users = 0;
   };
@@ -94,6 +128,8 @@ class Pages {
   int32_t TakeUnused(Step& step);
   int32_t MoveToHost(int32_t page, Step& step);
   int32_t Evict(int32_t page);
+  void Free(int32_t page);
+  int32_t TakePlaceless();
 
   const int32_t frames_;
   const TierOptions options_;
@@ -101,8 +137,11 @@ class Pages {
   PageKeys keys_;
   std::vector<int32_t> free_;
   std::vector<int32_t> host_free_;
+  std::vector<int32_t> placeless_;  // Free pages whose place is kOnDisk.
   PageQueue cached_;
   PageQueue host_cached_;
+  PageQueue disk_cached_;
+  absl::flat_hash_map<int32_t, int32_t> loading_;  // Pages, by shelf.
   PageQueue idle_;
   int32_t shared_ = 0;
   int64_t departures_ = 0;

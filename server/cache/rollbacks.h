@@ -9,6 +9,13 @@ namespace mla {
 
 class Rollbacks {
  public:
+  struct Drop {
+    uint32_t epoch;
+    int32_t position;
+
+    bool operator==(const Drop&) const = default;
+  };
+
   // A reader that is no more rollbacks behind than this gets an exact answer.
   static constexpr size_t kRemembered = 16;
 
@@ -28,12 +35,10 @@ class Rollbacks {
     return drop == drops_.end() ? INT32_MAX : drop->position;
   }
 
- private:
-  struct Drop {
-    uint32_t epoch;
-    int32_t position;
-  };
+  const std::vector<Drop>& drops() const { return drops_; }
+  bool operator==(const Rollbacks&) const = default;
 
+ private:
   std::vector<Drop> drops_;  // Both fields rise.
 };
 

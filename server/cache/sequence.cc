@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bitset>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
@@ -145,6 +146,14 @@ void Sequence::NoteRollback(int32_t layer, const NewRows& write) {
   if (dropped < lengths[layer] || (new_epoch && write.count > 0)) {
     rollbacks.Note(new_epoch ? write.epoch - 1 : fence.epoch, dropped);
   }
+}
+
+// A rollback goes on to the other layers, so they are cut at once: each note is a write to disk.
+void Sequence::FallBehind(int32_t layer, int32_t position) {
+  fell_further |= !std::exchange(saved->behind, true);
+  if (position >= saved->lengths[layer]) return;
+  for (int32_t& length : saved->lengths) length = std::min(length, position);
+  fell_further = true;
 }
 
 // To readers it is a write of the rows that move.

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -11,6 +12,7 @@
 #include "server/cache/operation.h"
 #include "server/cache/page_table.h"
 #include "server/cache/rollbacks.h"
+#include "server/cache/stored.h"
 
 namespace mla {
 
@@ -21,13 +23,6 @@ struct NamingFields {
   const char* owner = "owner";
 };
 
-// What a layer has accepted.
-struct Fence {
-  uint64_t revision = 0;   // The highest.
-  uint32_t epoch = 0;      // The highest.
-  bool kept_path = false;  // Its last change was a KeepOp.
-};
-
 struct Sequence {
   Sequence(int32_t layers, Owner first_owner)
       : owner(first_owner), lengths(layers), fences(layers) {}
@@ -36,6 +31,7 @@ struct Sequence {
   int32_t LongestLayerBut(std::span<const int32_t> layers) const;
 
   SequenceState State() const;
+  bool Admits(Owner caller) const { return caller == Owner::kNone || caller == owner; }
 
   // These return what the wire contract says for a call that the sequence's state does not allow.
   absl::Status CheckRevision(SequenceId id, int32_t layer, uint64_t revision,
@@ -67,6 +63,7 @@ struct Sequence {
     if (write.position < lengths[layer] || write.epoch > fences[layer].epoch) {
       NoteRollback(layer, write);
     }
+    if (saved) FallBehind(layer, static_cast<int32_t>(write.position));
     lengths[layer] = static_cast<int32_t>(write.position + write.count);
     Fence& fence = fences[layer];
     if (caller == Owner::kNone && write.revision > fence.revision) owner = Owner::kNone;
@@ -74,8 +71,12 @@ struct Sequence {
   }
   // Likewise for a path that has passed CheckPath. Its rows have still to be moved.
   void AcceptPath(int32_t layer, const KeptPath& item);
+  // For a saved one whose `layer` changes from `position` on.
+  void FallBehind(int32_t layer, int32_t position);
 
   Owner owner;
+  bool hidden = false;  // It is behind, and has not been resumed.
+  bool was_behind = false;
   PageList list;  // Just enough pages for the longest layer, and for what is reserved.
   int32_t reserved_tokens = 0;
   Clock::duration last_named{};  // On the directory's clock.
@@ -85,6 +86,8 @@ struct Sequence {
   uint64_t last_step = 0;     // The last step that uses its pages or entries.
   Rollbacks rollbacks;
   bool moving_rows = false;  // For a path. Until that ends, it keeps the whole tree's pages.
+  std::optional<Standing> saved;
+  bool fell_further = false;  // Since the store was last told of `saved`.
 
  private:
   void NoteRollback(int32_t layer, const NewRows& write);

@@ -16,6 +16,7 @@ StepBuilder::StepBuilder(const BackendOptions& layout, CostModel& costs)
 }
 
 void StepBuilder::Begin() {
+  step_.berth_copies.clear();
   step_.pages_out.clear();
   step_.pages_in.clear();
   step_.table_updates.clear();

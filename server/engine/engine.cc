@@ -37,17 +37,13 @@ void AnswerAll(Answers& answers) {
   for (auto& [request, status] : answers) Answer(*request, std::move(status));
 }
 
-bool IsEmpty(const Step& step) {
-  return !step.moves_pages() && step.table_updates.empty() && step.page_copies.empty() &&
-         step.moves.empty() && step.writes.empty() && step.reads.empty() && !step.attends();
-}
-
-StepReport Describe(const Step& step, int32_t decode_calls, int64_t work) {
+StepReport Describe(const Step& step, int32_t decode_calls, int64_t work, int32_t host_pages) {
+  const auto in_host_tier = [&](PageMove move) { return move.berth < host_pages; };
   const auto pool_of = [](const auto& entry) { return entry.where.pool; };
   StepReport report = {.decode_calls = decode_calls,
                        .rows_moved = std::ranges::count(step.moves, 0, pool_of),
-                       .pages_out = std::ssize(step.pages_out),
-                       .pages_in = std::ssize(step.pages_in),
+                       .pages_out = std::ranges::count_if(step.pages_out, in_host_tier),
+                       .pages_in = std::ranges::count_if(step.pages_in, in_host_tier),
                        .work = work};
   for (const std::vector<AttendItem>* items :
        {&step.items, &step.sparse_items, &step.indexed_items}) {
@@ -73,16 +69,25 @@ Clock::duration IdleCheckTime(const EngineOptions& options) {
 
 Engine::Engine(Backend& backend, const BackendOptions& layout, EngineObserver observer,
                EngineOptions options)
-    : backend_(backend),
+    : open_to_store_(options.store != nullptr),
+      backend_(backend),
+      store_(options.store),
       observer_(std::move(observer)),
+      host_pages_(layout.host_pages),
       idle_lease_(options.idle_lease),
       park_after_(options.park_after),
       idle_check_time_(IdleCheckTime(options)),
       costs_(backend, layout.plan_mode),
       pace_(costs_.LeastStepWork()),
-      cache_(layout, costs_, options.prefix_cache),
+      cache_(layout, costs_, options.prefix_cache, options.store),
       batcher_(cache_, layout.rows(), pace_, options.max_queue_wait) {
   stats_ = cache_.stats();
+}
+
+absl::Status Engine::Restore(const StoreContents& contents) {
+  absl::Status status = cache_.Restore(contents);
+  Publish(cache_.stats());
+  return status;
 }
 
 void Engine::Submit(Request& request, TimePoint now) {
@@ -90,7 +95,7 @@ void Engine::Submit(Request& request, TimePoint now) {
   absl::Status refusal;
   {
     const MutexLock lock(mutex_);
-    refusal = serving_;
+    if (!open_to_store_ || !std::holds_alternative<StoreOp>(request.operation)) refusal = serving_;
     if (refusal.ok()) {
       arrivals_.push_back(&request);
       has_arrivals_ = true;
@@ -124,6 +129,12 @@ void Engine::Close(TimePoint deadline) {
   arrived_.NotifyOne();
 }
 
+void Engine::CloseToStore() {
+  const MutexLock lock(mutex_);
+  open_to_store_ = false;
+  arrived_.NotifyOne();
+}
+
 void Engine::Abandon(const absl::Status& error) {
   {
     const MutexLock lock(mutex_);
@@ -132,6 +143,7 @@ void Engine::Abandon(const absl::Status& error) {
                           absl::UnavailableError(absl::StrCat(
                               "the device has failed and the cache is lost: ", error.message())));
     failed_ = true;
+    open_to_store_ = false;
     arrived_.NotifyOne();
   }
   if (observer_.on_fault) observer_.on_fault(error);
@@ -154,7 +166,7 @@ void Engine::Publish(const CacheStats& stats) {
 
 bool Engine::WaitForRequests() {
   const MutexLock lock(mutex_);
-  if (!has_arrivals_ && serving_.ok()) {
+  if (!has_arrivals_ && (serving_.ok() || open_to_store_)) {
     if (waiting_readers_ > 0) {
       arrived_.WaitUntil(mutex_, Clock::now() + kReaderCheckTime);
     } else if (idle_check_time_ > Clock::duration::zero() && stats_.sequences > 0) {
@@ -163,10 +175,11 @@ bool Engine::WaitForRequests() {
       arrived_.Wait(mutex_);
     }
   }
-  return !arrivals_.empty() || serving_.ok() || waiting_readers_ > 0;
+  return !arrivals_.empty() || serving_.ok() || open_to_store_ || waiting_readers_ > 0;
 }
 
 bool Engine::Poll(TimePoint now) {
+  waits_for_store_ = false;
   PassTime(now);
   FinishSteps(now);
   TakeArrivals(now);
@@ -216,7 +229,7 @@ void Engine::TakeArrivals(TimePoint now) {
 
 void Engine::FinishSteps(TimePoint now) {
   for (; !running_.empty() && !failed_; running_.pop_front()) {
-    auto& [batch, report, stats] = running_.front();
+    auto& [batch, report, stats, notes] = running_.front();
     if (report) {
       const absl::StatusOr<std::optional<StepTimes>> times = backend_.Poll();
       if (!times.ok()) return Abandon(times.status());
@@ -227,6 +240,12 @@ void Engine::FinishSteps(TimePoint now) {
       for (const auto& answer : batch.answers) AddTimes(answer.first->times, **times);
       for (Request* request : batch.unfinished) AddTimes(request->times, **times);
       if (observer_.on_step) observer_.on_step(*report);
+      report.reset();
+    }
+    if (store_ != nullptr && store_->lasting_notes() < notes) {
+      busy_since_ = now;  // A slow disk is no fault of the device.
+      waits_for_store_ = true;
+      return;
     }
     if (running_.size() == 1) busy_since_ = TimePoint::max();
     Publish(stats);
@@ -294,13 +313,16 @@ void Engine::Launch(TimePoint now) {
   Batch batch = batcher_.Gather(now, /*keep_all=*/prefetched, dropped);
   AnswerAll(dropped);
   const Step& step = cache_.builder().step();
-  if (batch.answers.empty() && batch.unfinished.empty() && !prefetched && IsEmpty(step)) {
+  if (batch.answers.empty() && batch.unfinished.empty() && !prefetched && step.empty()) {
     if (running_.empty()) busy_since_ = TimePoint::max();
+    waits_for_store_ |= running_.empty() && batcher_.size() > 0;
     return;
   }
-  Launched& launched = running_.emplace_back(Launched{std::move(batch), {}, cache_.stats()});
-  if (!prefetched && IsEmpty(step)) return;
-  launched.report = Describe(step, launched.batch.decode_calls, cache_.builder().work());
+  Launched& launched = running_.emplace_back(
+      Launched{std::move(batch), {}, cache_.stats(), store_ == nullptr ? 0 : store_->notes()});
+  if (!prefetched && step.empty()) return;
+  launched.report =
+      Describe(step, launched.batch.decode_calls, cache_.builder().work(), host_pages_);
   if (const absl::Status status = backend_.Submit(step); !status.ok()) Abandon(status);
 }
 

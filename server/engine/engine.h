@@ -46,6 +46,7 @@ struct EngineOptions {
   Clock::duration max_queue_wait{};  // A decode that would wait longer is refused.
   Clock::duration park_after{};  // A sequence that no call uses for this long may move to the host.
   bool prefix_cache = false;     // Published pages outlive their sequences.
+  StoreLink* store = nullptr;    // It outlives the engine.
 };
 
 // Requests on one sequence take effect in the order of Submit. No answer, not even a refusal that
@@ -57,6 +58,9 @@ class Engine {
   Engine(Backend& backend, const BackendOptions& layout, EngineObserver observer = {},
          EngineOptions options = {});
 
+  // Before any other call. RESOURCE_EXHAUSTED if the page table is too small.
+  absl::Status Restore(const StoreContents& contents);
+
   // Any thread may call these.
   void Submit(Request& request, TimePoint now);
   // Starts these sequences' leases anew, without a place in the queue. Unknown ids are ignored.
@@ -65,6 +69,8 @@ class Engine {
   void RenewAll() { renew_all_ = true; }
   // Refuses new requests at once, and at `deadline` those that have still not joined a step.
   void Close(TimePoint deadline);
+  // Until this, it takes a StoreOp even when it is closed, so that the store can make a last save.
+  void CloseToStore();
   // Treats the device as failed, even while the engine's thread is stuck in it.
   void Abandon(const absl::Status& error);
   absl::Status serving() const;  // Why Submit would refuse, if it would.
@@ -78,6 +84,8 @@ class Engine {
   bool Poll(TimePoint now);
   // Whether a request has come since Poll last looked. Cheap enough to spin on.
   bool has_arrivals() const { return has_arrivals_; }
+  // Whether the last Poll found nothing to do but to wait for the store.
+  bool waits_for_store() const { return waits_for_store_; }
   // Blocks until there may be something new to Poll. False if there never will be.
   bool WaitForRequests();
 
@@ -86,6 +94,7 @@ class Engine {
     Batch batch;
     std::optional<StepReport> report;  // Unset if it needed nothing of the device.
     CacheStats stats;                  // Once it has run.
+    uint64_t notes = 0;                // The store's, which must last before it is answered.
   };
 
   void PassTime(TimePoint now);
@@ -104,6 +113,7 @@ class Engine {
   std::vector<Request*> arrivals_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::string> renewals_ ABSL_GUARDED_BY(mutex_);
   absl::Status serving_ ABSL_GUARDED_BY(mutex_);
+  bool open_to_store_ ABSL_GUARDED_BY(mutex_);
   CacheStats stats_ ABSL_GUARDED_BY(mutex_);
   std::atomic<bool> renew_all_ = false;
   // Written under mutex_, and read without it so that a polling thread does not hold up Submit.
@@ -116,7 +126,9 @@ class Engine {
 
   // The engine's thread only.
   Backend& backend_;
+  const StoreLink* const store_;
   const EngineObserver observer_;
+  const int32_t host_pages_;
   const Clock::duration idle_lease_;
   const Clock::duration park_after_;
   const Clock::duration idle_check_time_;  // 0 if neither of those is on.
@@ -128,6 +140,7 @@ class Engine {
   std::deque<Launched> running_;
   std::optional<TimePoint> last_poll_;
   TimePoint next_idle_check_;
+  bool waits_for_store_ = false;
 };
 
 }  // namespace mla

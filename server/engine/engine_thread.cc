@@ -21,7 +21,7 @@ void Run(Engine& engine, Clock::duration idle_spin) {
   pthread_setname_np(pthread_self(), "mla-engine");
   while (ArrivesWithin(engine, idle_spin) || engine.WaitForRequests()) {
     for (TimePoint now = Clock::now(); engine.Poll(now); now = Clock::now()) {
-      if (now - kSpinTime < engine.busy_since()) {
+      if (now - kSpinTime < engine.busy_since() && !engine.waits_for_store()) {
         std::this_thread::yield();
       } else {
         std::this_thread::sleep_for(kSleepTime);
@@ -37,6 +37,7 @@ EngineThread::EngineThread(Engine& engine, Clock::duration idle_spin)
 
 EngineThread::~EngineThread() {
   engine_.Close(TimePoint::max());
+  engine_.CloseToStore();
   thread_.join();
 }
 

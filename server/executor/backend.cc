@@ -69,6 +69,10 @@ class StreamBackend final : public Backend {
 
   absl::StatusOr<Buffer> Pin(std::span<uint8_t> memory) override { return device_->Pin(memory); }
 
+  std::span<uint8_t> docks() override {
+    return host_tier_.Berths(options_.host_pages, options_.docks);
+  }
+
   void Prefetch(std::span<const uint8_t> queries) override {
     if (fault_.ok() && copy_streams_ && launched_ == retired_) fault_ = StartPrefetch(queries);
   }
@@ -128,6 +132,7 @@ class StreamBackend final : public Backend {
   absl::Status LaunchRowKernels(const Carrier& carrier);
   absl::Status LaunchIndexer(const Step& step, const Carrier& carrier, int32_t* slots);
   absl::Status LaunchAttention(const Step& step, const Carrier& carrier);
+  absl::Status WaitUntilAtMost(uint64_t chunks_in_flight);
   absl::Status RetireFinished();
   absl::Status RetireOldest();
 
@@ -199,9 +204,9 @@ absl::Status StreamBackend::Allocate() {
     }
   }
   MLA_RETURN_IF_ERROR(allocate(scratch_, "scratch", kDevice, scratch_bytes));
-  if (options_.host_pages > 0) {
+  if (const size_t berths = options_.host_pages + options_.docks; berths > 0) {
     MLA_RETURN_IF_ERROR(allocate(host_tier_.memory(), "the host tier", Memory::kPinned,
-                                 options_.host_pages * host_tier_.page_bytes()));
+                                 berths * host_tier_.page_bytes()));
   }
   const size_t staging = options_.staging_bytes;
   // On one stream, chunks can share the device's side of the staging.
@@ -232,12 +237,13 @@ absl::Status StreamBackend::StartPrefetch(std::span<const uint8_t> queries) {
 
 absl::Status StreamBackend::Enqueue(const Step& step) {
   stager_.Begin(step, std::exchange(prefetched_, {}));
+  for (const auto [from, to] : step.berth_copies) {
+    MLA_RETURN_IF_ERROR(WaitUntilAtMost(0));
+    std::ranges::copy(host_tier_.Berths(from), host_tier_.Berths(to).begin());
+  }
   bool moves_pages = step.moves_pages();
   do {
-    if (launched_ - retired_ == kChunksInFlight) {
-      MLA_RETURN_IF_ERROR(oldest().events[kCopiedOut]->Wait());
-      MLA_RETURN_IF_ERROR(RetireOldest());
-    }
+    MLA_RETURN_IF_ERROR(WaitUntilAtMost(kChunksInFlight - 1));
     Carrier& carrier = carriers_[launched_ % kChunksInFlight];
     stager_.StageNext(carrier.input.get(), carrier.chunk);
     carrier.ends_step = stager_.done();
@@ -292,6 +298,11 @@ absl::Status StreamBackend::LaunchRowKernels(const Carrier& carrier) {
     MLA_RETURN_IF_ERROR(device_->UpdateTable(
         stream, {page_table(), InInput<TableUpdate>(carrier, updates), updates.count}));
   }
+  const auto transfer = [&](auto kernel, const Pool& pool, Section rows, uint8_t* buffer) {
+    if (rows.count == 0) return absl::OkStatus();
+    return (*device_.*kernel)(stream,
+                              {pool.view, InInput<RowTransfer>(carrier, rows), buffer, rows.count});
+  };
   for (size_t i = 0; i < pools_.size(); ++i) {
     const Pool& pool = pools_[i];
     if (const Section copies = chunk.page_copies; copies.count > 0) {
@@ -299,16 +310,15 @@ absl::Status StreamBackend::LaunchRowKernels(const Carrier& carrier) {
           device_->CopyPages(stream, {pool.view, InInput<PageCopy>(carrier, copies), copies.count,
                                       pool.layers, pool.layer_slots}));
     }
-    const auto transfer = [&](auto kernel, Section rows, uint8_t* buffer) {
-      if (rows.count == 0) return absl::OkStatus();
-      return (*device_.*kernel)(
-          stream, {pool.view, InInput<RowTransfer>(carrier, rows), buffer, rows.count});
-    };
     const Transfers& lists = chunk.transfers[i];
-    MLA_RETURN_IF_ERROR(transfer(&Device::ReadRows, lists.moved_from, carrier.device_output));
-    MLA_RETURN_IF_ERROR(transfer(&Device::WriteRows, lists.moved_to, carrier.device_output));
-    MLA_RETURN_IF_ERROR(transfer(&Device::WriteRows, lists.writes, carrier.device_input));
-    MLA_RETURN_IF_ERROR(transfer(&Device::ReadRows, lists.reads, carrier.device_output));
+    MLA_RETURN_IF_ERROR(transfer(&Device::ReadRows, pool, lists.moved_from, carrier.device_output));
+    MLA_RETURN_IF_ERROR(transfer(&Device::WriteRows, pool, lists.moved_to, carrier.device_output));
+    MLA_RETURN_IF_ERROR(transfer(&Device::WriteRows, pool, lists.writes, carrier.device_input));
+  }
+  // Only now, since every pool's moves pass through the bytes that reads fill.
+  for (size_t i = 0; i < pools_.size(); ++i) {
+    MLA_RETURN_IF_ERROR(
+        transfer(&Device::ReadRows, pools_[i], chunk.transfers[i].reads, carrier.device_output));
   }
   return absl::OkStatus();
 }
@@ -384,6 +394,14 @@ absl::Status StreamBackend::LaunchAttention(const Step& step, const Carrier& car
     MLA_RETURN_IF_ERROR(device_->Attend(stream, args));
   }
   return join ? portable::LaunchOverQueries(*device_, stream, *join) : absl::OkStatus();
+}
+
+absl::Status StreamBackend::WaitUntilAtMost(uint64_t chunks_in_flight) {
+  while (launched_ - retired_ > chunks_in_flight) {
+    MLA_RETURN_IF_ERROR(oldest().events[kCopiedOut]->Wait());
+    MLA_RETURN_IF_ERROR(RetireOldest());
+  }
+  return absl::OkStatus();
 }
 
 absl::Status StreamBackend::RetireFinished() {

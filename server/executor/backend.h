@@ -34,6 +34,9 @@ class Backend {
     return absl::UnimplementedError("this backend cannot pin memory");
   }
 
+  // The memory of BackendOptions::docks. Any thread may use one that no unfinished step names.
+  virtual std::span<uint8_t> docks() { return {}; }
+
   // A hint that the next step's first queries are these, in pinned bf16, so that their copy can run
   // while the step is being made. That step must then be submitted, even if it is empty.
   virtual void Prefetch(std::span<const uint8_t> /*queries*/) {}

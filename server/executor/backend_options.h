@@ -39,6 +39,9 @@ struct BackendOptions {
   PlanMode plan_mode = PlanMode::kFastest;
   RowShape shape = kDefaultShape;
   int32_t host_pages = 0;  // Of the host tier, which needs pages of kMinHostPageTokens or more.
+  // More berths after those, for pages on their way to and from the store. They need such pages
+  // too.
+  int32_t docks = 0;
   // Rising. If there are any, a last pool holds their index keys, with a layer for each of them.
   std::vector<int32_t> index_layers;
 

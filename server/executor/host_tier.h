@@ -20,11 +20,14 @@ class HostTier {
   }
   size_t page_bytes() const { return page_bytes_; }
   Buffer& memory() { return memory_; }
+  std::span<uint8_t> Berths(int32_t first, int32_t count = 1) const {
+    return {memory_.get() + first * page_bytes_, count * page_bytes_};
+  }
 
   absl::Status Move(Device& device, Direction direction, std::span<const PageMove> moves) {
     copies_.clear();
     for (const PageMove& move : moves) {
-      uint8_t* host = memory_.get() + move.berth * page_bytes_;
+      uint8_t* host = Berths(move.berth).data();
       for (const auto& [array, bytes] : arrays_) {
         uint8_t* const frame = array + move.frame * bytes;
         copies_.push_back(direction == Direction::kToHost ? PinnedCopy{host, frame, bytes}

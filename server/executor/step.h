@@ -74,9 +74,10 @@ struct RowChoice {
   uint8_t* positions;      // int32 [top_k], or null.
 };
 
-// The first ten lists run in the order in which they are declared. The entries of one list run in
-// no order, so they must not depend on one another. Any list may be empty, and of any length.
+// The first eleven lists run in the order in which they are declared. The entries of one list run
+// in no order, so they must not depend on one another. Any list may be empty, and of any length.
 struct Step {
+  std::vector<PageCopy> berth_copies;  // Slow: they wait until the earlier steps have finished.
   std::vector<PageMove> pages_out;
   std::vector<PageMove> pages_in;
   std::vector<TableUpdate> table_updates;
@@ -90,7 +91,13 @@ struct Step {
   std::vector<AttendItem> indexed_items;
   std::vector<RowChoice> choices;  // One for each of those.
 
-  bool moves_pages() const { return !pages_out.empty() || !pages_in.empty(); }
+  bool moves_pages() const {
+    return !berth_copies.empty() || !pages_out.empty() || !pages_in.empty();
+  }
+  bool empty() const {
+    return !moves_pages() && table_updates.empty() && page_copies.empty() && moves.empty() &&
+           writes.empty() && reads.empty() && !attends();
+  }
   bool attends() const { return !items.empty() || !sparse_items.empty() || !choices.empty(); }
 
   // For each query token, how many rows it sees: the first so many, or its listed or chosen ones.

@@ -135,7 +135,8 @@ class Exchange {
  public:
   // Otherwise Prepare makes the whole answer, and there is nothing to Submit.
   static constexpr bool kQueued = !std::is_same_v<RequestMessage, v1::GetInfoRequest> &&
-                                  !std::is_same_v<RequestMessage, v1::RenewLeasesRequest>;
+                                  !std::is_same_v<RequestMessage, v1::RenewLeasesRequest> &&
+                                  !std::is_same_v<RequestMessage, v1::SaveCacheRequest>;
 
   Exchange(CallEnvironment& environment, const Method& method)
       : environment_(environment),
@@ -173,6 +174,9 @@ class Exchange {
       MLA_RETURN_IF_ERROR(Validate(request, {parts.layout, parts.device, *tensors_}).status());
       parts.engine.Renew(NamedSequences(request));
       return parts.engine.serving();
+    } else if constexpr (std::is_same_v<RequestMessage, v1::SaveCacheRequest>) {
+      MLA_RETURN_IF_ERROR(parts.engine.serving());
+      return AnswerSave(request, parts.saver, parts.layout.page_bytes(), response_);
     } else {
       absl::Status prepared = UnlessOutOfMemory([&]() -> absl::Status {
         const Conversion conversion = {parts.layout, parts.device, *tensors_};

@@ -80,6 +80,8 @@ class CompletionQueueServer final : public RpcServer {
     Serve<v1::FindPagesRequest, v1::FindPagesResponse>("FindPages", threads);
     Serve<v1::KeyPagesRequest, v1::KeyPagesResponse>("KeyPages", threads);
     Serve<v1::FetchSequencesRequest, v1::FetchSequencesResponse>("FetchSequences", threads);
+    Serve<v1::SaveCacheRequest, v1::SaveCacheResponse>("SaveCache", threads);
+    Serve<v1::ResumeSequencesRequest, v1::ResumeSequencesResponse>("ResumeSequences", threads);
     Serve<v1::WriteKvRequest, v1::WriteKvResponse>("WriteKv", threads);
     Serve<v1::ReadKvRequest, v1::ReadKvResponse>("ReadKv", threads);
     Serve<v1::CreateSequencesRequest, v1::CreateSequencesResponse>("CreateSequences", threads);

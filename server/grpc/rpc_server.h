@@ -15,6 +15,7 @@
 #include "server/metrics/metrics.h"
 #include "server/net/access.h"
 #include "server/net/socket.h"
+#include "server/store/saver.h"
 
 namespace mla {
 
@@ -29,6 +30,7 @@ struct ServiceParts {
   BufferPool& buffers;
   const Regions* regions;  // Null unless shared memory is allowed.
   const Tokens* tokens;    // Null unless calls need one.
+  Saver* saver;            // Null unless there is a store.
 };
 
 struct RpcOptions {

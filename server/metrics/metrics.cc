@@ -29,7 +29,7 @@ Buckets SecondsBuckets() {
 
 Buckets SizeBuckets() { return {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096}; }
 
-void RaiseTo(Counter& counter, int64_t total) {
+void RaiseTo(Counter& counter, auto total) {
   counter.Increment(static_cast<double>(total) - counter.Value());
 }
 
@@ -106,6 +106,21 @@ struct Metrics::Series {
   Gauge& device_idle = resting.Add({{"tier", "device"}, {"kind", "held"}});
   Gauge& host_cached = resting.Add({{"tier", "host"}, {"kind", "published"}});
   Gauge& host_held = resting.Add({{"tier", "host"}, {"kind", "held"}});
+  Gauge& disk_cached = resting.Add({{"tier", "disk"}, {"kind", "published"}});
+  Gauge& disk_held = resting.Add({{"tier", "disk"}, {"kind", "held"}});
+  Gauge& store_pages = AddGauge("mla_store_pages", "Pages in the store.");
+  Gauge& store_limit = AddGauge("mla_store_limit_pages", "The most that it may hold.");
+  Gauge& restored = AddGauge("mla_store_restored_sequences", "Sequences that it had at the start.");
+  Family<Counter>& store_bytes = Counters("mla_store_bytes_total", "Pages saved and loaded.");
+  Counter& bytes_saved = store_bytes.Add({{"direction", "out"}});
+  Counter& bytes_loaded = store_bytes.Add({{"direction", "in"}});
+  Family<Counter>& store_seconds = Counters("mla_store_seconds_total", "The time that this took.");
+  Counter& save_seconds = store_seconds.Add({{"direction", "out"}});
+  Counter& load_seconds = store_seconds.Add({{"direction", "in"}});
+  Family<Counter>& store_errors =
+      Counters("mla_store_errors_total", "Failed writes, and damage found.");
+  Counter& write_errors = store_errors.Add({{"kind", "write"}});
+  Counter& damages = store_errors.Add({{"kind", "damage"}});
   Counter& asked =
       Counters("mla_prefix_pages_asked_total", "Published pages that new sequences asked for.")
           .Add({});
@@ -207,7 +222,7 @@ void Metrics::SetSharedMemory(int64_t regions, int64_t bytes) {
   series_->shared_bytes.Set(static_cast<double>(bytes));
 }
 
-std::string Metrics::Render(const Engine& engine, const QueueBudget& queue) {
+std::string Metrics::Render(const Engine& engine, const QueueBudget& queue, const Store* store) {
   const MutexLock lock(series_->render_mutex);
   RaiseTo(series_->log_lines_dropped, DroppedLogLines());
   const CacheStats cache = engine.stats();
@@ -219,6 +234,20 @@ std::string Metrics::Render(const Engine& engine, const QueueBudget& queue) {
   series_->device_idle.Set(cache.tiers.idle_pages);
   series_->host_cached.Set(cache.tiers.host_cached_pages);
   series_->host_held.Set(cache.tiers.host_held_pages);
+  series_->disk_cached.Set(cache.tiers.disk_cached_pages);
+  series_->disk_held.Set(cache.tiers.disk_held_pages);
+  if (store != nullptr) {
+    const StoreTotals& totals = store->totals();
+    series_->store_pages.Set(store->shelves().used());
+    series_->store_limit.Set(store->shelves().limit());
+    series_->restored.Set(static_cast<double>(totals.restored_sequences));
+    RaiseTo(series_->bytes_saved, totals.bytes_written.load());
+    RaiseTo(series_->bytes_loaded, totals.bytes_read.load());
+    RaiseTo(series_->save_seconds, totals.write_seconds.load());
+    RaiseTo(series_->load_seconds, totals.read_seconds.load());
+    RaiseTo(series_->write_errors, totals.write_errors.load());
+    RaiseTo(series_->damages, totals.damages.load());
+  }
   series_->pages_free.Set(cache.free_pages);
   series_->pages_used.Set(cache.total_pages - cache.free_pages);
   series_->pages_shared.Set(cache.shared_pages);

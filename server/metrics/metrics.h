@@ -10,6 +10,7 @@
 #include "server/engine/engine.h"
 #include "server/engine/queue_budget.h"
 #include "server/executor/backend.h"
+#include "server/store/store.h"
 
 namespace prometheus {
 class Counter;
@@ -47,8 +48,8 @@ class Metrics {
   void CountExpired(int64_t sequences);
   void SetSharedMemory(int64_t regions, int64_t bytes);
 
-  // The page that Prometheus scrapes.
-  std::string Render(const Engine& engine, const QueueBudget& queue);
+  // The page that Prometheus scrapes. `store` may be null.
+  std::string Render(const Engine& engine, const QueueBudget& queue, const Store* store);
 
  private:
   struct Series;

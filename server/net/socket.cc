@@ -50,10 +50,6 @@ bool IsLoopback(const sockaddr* address) {
 
 }  // namespace
 
-File::~File() {
-  if (descriptor_ >= 0) close(descriptor_);
-}
-
 absl::StatusOr<ListeningSockets> ListeningSockets::Open(const Address& address, int type) {
   ListeningSockets sockets(address);
   const std::string problem = address.is_unix() ? sockets.OpenUnix(type) : sockets.OpenTcp();

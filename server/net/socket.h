@@ -1,31 +1,14 @@
-// Descriptors, and sockets that listen.
+// Sockets that listen.
 #pragma once
 
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/base/file.h"
 #include "server/net/address.h"
 
 namespace mla {
-
-// Closes its descriptor, unless that is negative.
-class File {
- public:
-  explicit File(int descriptor) : descriptor_(descriptor) {}
-  File(File&& other) noexcept : descriptor_(std::exchange(other.descriptor_, -1)) {}
-  File& operator=(File&& other) noexcept {
-    std::swap(descriptor_, other.descriptor_);
-    return *this;
-  }
-  ~File();
-
-  int get() const { return descriptor_; }
-
- private:
-  int descriptor_;
-};
 
 // The non-blocking sockets of one address: a name may stand for several. A wildcard serves both
 // IPv4 and IPv6. A Unix socket's file is removed on destruction.

@@ -12,6 +12,7 @@
 #include "server/engine/request.h"
 #include "server/executor/backend.h"
 #include "server/service/call_tensors.h"
+#include "server/store/saver.h"
 
 namespace mla {
 
@@ -40,6 +41,7 @@ absl::StatusOr<int64_t> Validate(const v1::PublishPagesRequest& request, const C
 absl::StatusOr<int64_t> Validate(const v1::FindPagesRequest& request, const Conversion&);
 absl::StatusOr<int64_t> Validate(const v1::KeyPagesRequest& request, const Conversion&);
 absl::StatusOr<int64_t> Validate(const v1::FetchSequencesRequest& request, const Conversion&);
+absl::StatusOr<int64_t> Validate(const v1::ResumeSequencesRequest& request, const Conversion& call);
 absl::StatusOr<int64_t> Validate(const v1::WriteKvRequest& request, const Conversion& call);
 absl::StatusOr<int64_t> Validate(const v1::ReadKvRequest& request, const Conversion& call);
 absl::StatusOr<int64_t> Validate(const v1::CreateSequencesRequest& request, const Conversion& call);
@@ -81,6 +83,8 @@ Operation ToOperation(const v1::KeyPagesRequest& request, const Conversion&,
                       v1::KeyPagesResponse& response);
 Operation ToOperation(const v1::FetchSequencesRequest& request, const Conversion&,
                       v1::FetchSequencesResponse&);
+Operation ToOperation(const v1::ResumeSequencesRequest& request, const Conversion&,
+                      v1::ResumeSequencesResponse& response);
 Operation ToOperation(const v1::WriteKvRequest& request, const Conversion& call,
                       v1::WriteKvResponse& response);
 Operation ToOperation(const v1::ReadKvRequest& request, const Conversion& call,
@@ -101,6 +105,10 @@ Operation ToOperation(const v1::KeepPathsRequest& request, const Conversion& cal
                       v1::KeepPathsResponse&);
 Operation ToOperation(const v1::DecodeRequest& request, const Conversion& call,
                       v1::DecodeResponse& response);
+
+// `saver` is null if there is no store.
+absl::Status AnswerSave(const v1::SaveCacheRequest& request, Saver* saver, int64_t page_bytes,
+                        v1::SaveCacheResponse& response);
 
 // The ids that a request names, for their leases. The request need not be valid.
 template <typename Message>

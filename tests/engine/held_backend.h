@@ -27,6 +27,8 @@ class HeldBackend final : public Backend {
     return real_->Model(precision, queries);
   }
 
+  std::span<uint8_t> docks() override { return real_->docks(); }
+
   absl::Status Submit(const Step& step) override {
     if (!fault.ok()) return fault;
     CheckContract(step);

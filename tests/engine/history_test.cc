@@ -6,7 +6,9 @@
 
 #include "server/engine/engine.h"
 #include "server/engine/engine_thread.h"
+#include "server/store/store.h"
 #include "tests/engine/held_backend.h"
+#include "tests/support/scratch_folder.h"
 
 namespace mla {
 namespace {
@@ -86,17 +88,14 @@ INSTANTIATE_TEST_SUITE_P(
       return absl::StrCat("PagesOf", info.param.page_tokens, "Host", info.param.host_pages);
     });
 
-TEST(EngineThread, ConcurrentCallersEachSeeTheirOwnHistory) {
-  const BackendOptions layout = {KvFormat::kFp8, kHistoryLayers, 4, 64, 1024, 2 << 20};
-  HeldBackend backend(layout);
-  Engine engine(backend, layout);
-  const EngineThread engine_thread(engine);
+// Each history goes on for some rounds, on a thread of its own.
+void RunConcurrently(Engine& engine, std::deque<History>& histories, int rounds,
+                     const std::function<void()>& after_round) {
   std::vector<std::jthread> callers;
-  callers.reserve(4);
-  for (uint32_t seed = 0; seed < 4; ++seed) {
-    callers.emplace_back([&, seed] {
-      History history(layout, seed);
-      for (int round = 0; round < 200; ++round) {
+  callers.reserve(histories.size());
+  for (History& history : histories) {
+    callers.emplace_back([&] {
+      for (int round = 0; round < rounds; ++round) {
         std::vector<std::pair<HistoryCall*, std::future<StatusCode>>> answers;
         for (int i = 0; i < 5; ++i) {
           HistoryCall& call = history.MakeCall();
@@ -109,10 +108,46 @@ TEST(EngineThread, ConcurrentCallersEachSeeTheirOwnHistory) {
         }
         for (auto& [call, answer] : answers) call->code = answer.get();
         history.CheckAnswers();
+        after_round();
       }
-      EXPECT_GT(history.outcomes().at(StatusCode::kOk), 100);
     });
   }
+}
+
+TEST(EngineThread, ConcurrentCallersEachSeeTheirOwnHistory) {
+  const BackendOptions layout = {KvFormat::kFp8, kHistoryLayers, 4, 64, 1024, 2 << 20};
+  HeldBackend backend(layout);
+  Engine engine(backend, layout);
+  const EngineThread engine_thread(engine);
+  std::deque<History> histories;
+  for (uint32_t seed = 0; seed < 4; ++seed) histories.emplace_back(layout, seed);
+  RunConcurrently(engine, histories, 200, [] {});
+  for (const History& history : histories) EXPECT_GT(history.outcomes().at(StatusCode::kOk), 100);
+}
+
+TEST(EngineThread, HistoriesGoOnThroughSavesAndRestarts) {
+  BackendOptions layout = WithHost(14, 12);
+  layout.docks = 8;
+  const ScratchFolder scratch;
+  std::deque<History> histories;
+  for (uint32_t seed = 0; seed < 3; ++seed) histories.emplace_back(layout, seed);
+  const auto fail = [](const absl::Status& error) { ADD_FAILURE() << error; };
+  int64_t pages_loaded = 0;
+  for (int life = 0; life < 12 && !::testing::Test::HasFailure(); ++life) {
+    HeldBackend backend(layout);
+    Store store(OpenedStore::Open(scratch / "store", layout).value(), 64,
+                {[&](const char*, const absl::Status& error) { fail(error); }, fail});
+    Engine engine(
+        backend, layout, {},
+        {.park_after = std::chrono::microseconds(100), .prefix_cache = true, .store = &store});
+    ASSERT_EQ(store.Start(engine, backend, layout), absl::OkStatus());
+    const EngineThread engine_thread(engine);
+    RunConcurrently(engine, histories, 25, [&] { store.saver().Start(); });
+    engine.Close(TimePoint::max());
+    store.saver().SaveUntil(TimePoint::max());
+    pages_loaded += store.totals().bytes_read / layout.page_bytes();
+  }
+  EXPECT_GT(pages_loaded, 20);
 }
 
 }  // namespace

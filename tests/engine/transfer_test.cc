@@ -25,6 +25,32 @@ class LargeTransfers : public EngineTest {
   EncodedRows written_;
 };
 
+class KeyedTransfers : public EngineTest {
+ protected:
+  KeyedTransfers()
+      : EngineTest({.format = KvFormat::kBf16,
+                    .layers = 2,
+                    .page_tokens = 4,
+                    .pages = 8,
+                    .table_entries = 256,
+                    .staging_bytes = 2 << 20,
+                    .index_layers = {1}},
+                   {}) {}
+};
+
+TEST_F(KeyedTransfers, KeysThatMoveDoNotDisturbAReadInTheSameStep) {
+  WriteOp keyed("a", 1, Rows(0, {1, 2}));
+  keyed.keys = {.data = std::span(zeros_), .shape = kIndexKeyRows};
+  Do(keyed);
+  Do(WriteOp{"b", 0, Rows(0, {7})});
+  const std::array<uint32_t, 1> path = {1};
+  std::vector<uint8_t> row(1152);
+  Submit(Keep({{"a", 0, path, 1}}, {1}));
+  Do(ReadOp{{"b", 0, 1}, 0, std::span(row)});
+  EXPECT_FALSE(backend_.steps.back().moves.empty());
+  EXPECT_EQ(Bf16ToFloat(LoadU16(row.data())), 7);
+}
+
 TEST_F(LargeTransfers, OtherSequencesPassAndItsOwnWaits) {
   const Call& write = Write("long", kRows);
   RunSteps(0);

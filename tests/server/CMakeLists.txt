@@ -9,9 +9,11 @@ mla_test(server_test
           invariance_test.cc limits_test.cc page_keys_test.cc
           process_test.cc
           readers_test.cc reasons_test.cc sequences_test.cc shared_memory_test.cc sparse_test.cc
-          stream_test.cc surroundings_test.cc wire_test.cc
+          store_test.cc stream_test.cc surroundings_test.cc wire_test.cc
   DEPS mla_reference mla_server mla_server_process
   SLOW Large.* At/GatedFault.* Gated.SigtermExitsInTenSeconds* MemoryLimit.*)
+target_compile_definitions(server_test PRIVATE
+  "MLA_STORE_SAMPLES=\"${CMAKE_CURRENT_SOURCE_DIR}/stored\"")
 add_dependencies(server_test mla-server mla-gated-server)
 
 # The same tests through the gfx950 kernels, but for those that the model would take minutes over

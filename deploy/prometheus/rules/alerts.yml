@@ -105,6 +105,14 @@ groups:
           summary: "The sequences that are in use on {{ $labels.instance }} do not fit its device."
           runbook: docs/metrics.md#mlahosttierthrashing
 
+      # Damage that a server finds as it starts is counted before its first scrape.
+      - alert: MlaStoreFailing
+        expr: mla_store_errors_total > 0 unless mla_store_errors_total == mla_store_errors_total offset 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The store of {{ $labels.instance }} has had a {{ $labels.kind }} error."
+          runbook: docs/metrics.md#mlastorefailing
+
       - alert: MlaDrainStalled
         expr: mla_accepting == 0
         for: 45m

@@ -258,6 +258,23 @@ tests:
               summary: The sequences that are in use on busy do not fit its device.
               runbook: docs/metrics.md#mlahosttierthrashing
 
+  - name: A store that is damaged at the start, and one that is sound
+    interval: 15s
+    input_series:
+      - series: 'mla_store_errors_total{job="mla-serve", instance="bad", kind="damage"}'
+        values: 1x80
+      - series: 'mla_store_errors_total{job="mla-serve", instance="good", kind="damage"}'
+        values: 0x80
+    alert_rule_test:
+      - alertname: MlaStoreFailing
+        eval_time: 1m
+        exp_alerts:
+          - exp_labels: {job: mla-serve, instance: bad, kind: damage, severity: warning}
+            exp_annotations:
+              summary: The store of bad has had a damage error.
+              runbook: docs/metrics.md#mlastorefailing
+      - {alertname: MlaStoreFailing, eval_time: 16m, exp_alerts: []}
+
   - name: A drain that goes on, and one that is called off
     interval: 15s
     input_series:

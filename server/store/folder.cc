@@ -1,0 +1,95 @@
+#include "server/store/folder.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+
+#include <system_error>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/base/status_macros.h"
+
+namespace mla {
+namespace {
+
+constexpr const char* kPages = "mla-pages";
+constexpr const char* kCurrent = "mla-current";
+
+absl::Status SystemError(const char* action, const std::string& path) {
+  return absl::UnavailableError(
+      absl::StrCat("cannot ", action, " ", path, ": ", std::system_category().message(errno)));
+}
+
+// pread or pwrite until all is done. Returns what is left, with errno 0 if the file ended.
+template <typename Call, typename Byte>
+size_t Whole(Call call, const File& file, int32_t shelf, std::span<Byte> page) {
+  auto offset = static_cast<off_t>(shelf * page.size());
+  while (!page.empty()) {
+    errno = 0;
+    const ssize_t done = call(file.get(), page.data(), page.size(), offset);
+    if (done <= 0) break;
+    page = page.subspan(done);
+    offset += done;
+  }
+  return page.size();
+}
+
+}  // namespace
+
+absl::StatusOr<Folder> Folder::Open(const std::string& path) {
+  if (mkdir(path.c_str(), 0700) != 0 && errno != EEXIST) return SystemError("make", path);
+  File handle(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (handle.get() < 0) return SystemError("open", path);
+  Folder folder(path, std::move(handle));
+  MLA_ASSIGN_OR_RETURN(folder.pages_, folder.OpenPrivate(kPages));
+  if (flock(folder.pages_.get(), LOCK_EX | LOCK_NB) == 0) return folder;
+  if (errno != EWOULDBLOCK) return SystemError("lock", folder.PathOf(kPages));
+  return absl::FailedPreconditionError(path + " is in use by another server");
+}
+
+absl::StatusOr<File> Folder::OpenPrivate(const char* name) const {
+  File file(openat(folder_.get(), name, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600));
+  // Kubernetes opens a volume's files to the pod's group whenever it mounts them.
+  if (file.get() < 0 || fchmod(file.get(), 0600) != 0) return SystemError("open", PathOf(name));
+  return file;
+}
+
+bool Folder::IsCurrent() const { return faccessat(folder_.get(), kCurrent, F_OK, 0) == 0; }
+
+absl::Status Folder::SetCurrent(bool current) const {
+  if (current) {
+    MLA_RETURN_IF_ERROR(OpenPrivate(kCurrent).status());
+  } else if (unlinkat(folder_.get(), kCurrent, 0) != 0 && errno != ENOENT) {
+    return SystemError("remove", PathOf(kCurrent));
+  }
+  return fsync(folder_.get()) == 0 ? absl::OkStatus() : SystemError("sync", path_);
+}
+
+absl::Status Folder::Write(int32_t shelf, std::span<const uint8_t> page) const {
+  if (Whole(pwrite, pages_, shelf, page) > 0) return SystemError("write", PathOf(kPages));
+  // The disk starts on it while the next is made ready.
+  const auto bytes = static_cast<off_t>(page.size());
+  sync_file_range(pages_.get(), shelf * bytes, bytes, SYNC_FILE_RANGE_WRITE);
+  return absl::OkStatus();
+}
+
+absl::Status Folder::Read(int32_t shelf, std::span<uint8_t> page) const {
+  if (Whole(pread, pages_, shelf, page) == 0) return absl::OkStatus();
+  if (errno != 0) return SystemError("read", PathOf(kPages));
+  return absl::DataLossError(PathOf(kPages) + " is cut short");
+}
+
+void Folder::ReadAhead(int32_t shelf, int64_t page_bytes) const {
+  posix_fadvise(pages_.get(), shelf * page_bytes, page_bytes, POSIX_FADV_WILLNEED);
+}
+
+absl::Status Folder::Sync() const {
+  return fdatasync(pages_.get()) == 0 ? absl::OkStatus() : SystemError("sync", PathOf(kPages));
+}
+
+// It only gives room back, so a failure does no harm.
+void Folder::CutPagesTo(int64_t bytes) const {
+  if (lseek(pages_.get(), 0, SEEK_END) > bytes) std::ignore = ftruncate(pages_.get(), bytes);
+}
+
+}  // namespace mla
