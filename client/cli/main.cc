@@ -44,10 +44,12 @@ absl::StatusOr<int> RunCommand(const Flags& flags, const std::stop_token& stop) 
     std::cout << DrainReport(!flags.resume, left);
   } else if (flags.command == "list") {
     MLA_ASSIGN_OR_RETURN(const auto sequences, ListAll(client, flags.prefix, stop));
-    std::cout << ListReport(sequences, style);
+    std::cout << ListReport(client, sequences, style);
   } else if (flags.command == "release") {
     const auto [sequences, outcome] = ReleaseChosen(client, flags.release, stop);
-    if (outcome.ok() || !sequences.empty()) std::cout << ListReport(sequences, style) << std::flush;
+    if (outcome.ok() || !sequences.empty()) {
+      std::cout << ListReport(client, sequences, style) << std::flush;
+    }
     MLA_RETURN_IF_ERROR(outcome);
   } else {
     MLA_ASSIGN_OR_RETURN(const auto info, client.GetInfo({.stop = stop}));

@@ -61,58 +61,66 @@ double Percentile(const std::vector<float>& sorted, size_t percent) {
 
 std::string InfoReport(const v1::GetInfoResponse& info, ReportStyle style) {
   const v1::Limits& limits = info.limits();
-  return Render({{"version", info.version()},
-                 {"instance_id", info.instance_id()},
-                 {"backend", info.backend()},
-                 {"device_name", info.device_name()},
-                 {"kernels", info.kernels()},
-                 {"fallback_reason", info.fallback_reason()},
-                 {"kv_format", FormatName(info.kv_format())},
-                 {"row_width", info.row_width() == 0 ? uint32_t{kRowValues} : info.row_width()},
-                 {"layers", info.layers()},
-                 {"page_tokens", info.page_tokens()},
-                 {"total_pages", info.total_pages()},
-                 {"free_pages", info.free_pages()},
-                 {"sequences", info.sequences()},
-                 {"draining", info.draining()},
-                 {"idle_lease_seconds", info.idle_lease_seconds()},
-                 {"batch_invariant", info.batch_invariant()},
-                 {"max_heads", limits.max_heads()},
-                 {"max_query_tokens", limits.max_query_tokens()},
-                 {"max_items", limits.max_items()},
-                 {"max_sequence_tokens", limits.max_sequence_tokens()},
-                 {"max_sequences", limits.max_sequences()},
-                 {"max_message_bytes", limits.max_message_bytes()},
-                 {"max_shared_bytes", limits.max_shared_bytes()},
-                 {"max_regions", limits.max_regions()},
-                 {"max_listed_rows", limits.max_listed_rows()},
-                 {"max_tree_tokens", limits.max_tree_tokens()},
-                 {"max_streams", limits.max_streams()},
-                 {"max_connections", limits.max_connections()},
-                 {"features", FeatureNames(info)}},
-                style);
+  return Render(
+      {{"version", info.version()},
+       {"instance_id", info.instance_id()},
+       {"backend", info.backend()},
+       {"device_name", info.device_name()},
+       {"kernels", info.kernels()},
+       {"fallback_reason", info.fallback_reason()},
+       {"kv_format", FormatName(info.kv_format())},
+       {"row_width", info.row_width() == 0 ? uint32_t{kRowValues} : info.row_width()},
+       {"layers", info.layers()},
+       {"index_layers", std::vector(info.index_layers().begin(), info.index_layers().end())},
+       {"page_tokens", info.page_tokens()},
+       {"total_pages", info.total_pages()},
+       {"free_pages", info.free_pages()},
+       {"cached_pages", info.cached_pages()},
+       {"sequences", info.sequences()},
+       {"draining", info.draining()},
+       {"idle_lease_seconds", info.idle_lease_seconds()},
+       {"batch_invariant", info.batch_invariant()},
+       {"max_heads", limits.max_heads()},
+       {"max_query_tokens", limits.max_query_tokens()},
+       {"max_items", limits.max_items()},
+       {"max_sequence_tokens", limits.max_sequence_tokens()},
+       {"max_sequences", limits.max_sequences()},
+       {"max_message_bytes", limits.max_message_bytes()},
+       {"max_shared_bytes", limits.max_shared_bytes()},
+       {"max_regions", limits.max_regions()},
+       {"max_listed_rows", limits.max_listed_rows()},
+       {"max_index_heads", limits.max_index_heads()},
+       {"max_tree_tokens", limits.max_tree_tokens()},
+       {"max_streams", limits.max_streams()},
+       {"max_connections", limits.max_connections()},
+       {"features", FeatureNames(info)}},
+      style);
 }
 
 std::string DrainReport(bool draining, uint32_t sequences) {
   return Render({{"draining", draining}, {"sequences", sequences}}, ReportStyle::kText);
 }
 
-std::string ListReport(const std::vector<v1::SequenceSummary>& sequences, ReportStyle style) {
+std::string ListReport(const Client& client, const std::vector<v1::SequenceSummary>& sequences,
+                       ReportStyle style) {
+  const bool knows_own = client.Supports(v1::FEATURE_PAGE_KEYS);  // Or its 0 would mislead.
   if (style == ReportStyle::kJson) {
     Fields list = Fields::array();
     for (const v1::SequenceSummary& sequence : sequences) {
       list.push_back({{"sequence_id", sequence.sequence_id()},
                       {"length", sequence.length()},
                       {"pages", sequence.pages()},
+                      {"own_pages", knows_own ? Fields(sequence.own_pages()) : Fields()},
                       {"idle_seconds", Rounded(sequence.idle_seconds(), 3)}});
     }
     return Render({{"sequences", std::move(list)}}, style);
   }
-  std::string text = "  length    pages  idle_seconds  sequence_id\n";
+  std::string text = "  length    pages  own_pages  idle_seconds  sequence_id\n";
   for (const v1::SequenceSummary& sequence : sequences) {
     // Another caller chose the id, so nothing in it may reach the terminal as a control character.
     const std::string id = Fields(sequence.sequence_id()).dump(-1, ' ', /*ensure_ascii=*/true);
-    absl::StrAppendFormat(&text, "%8d %8d %13.1f  %s\n", sequence.length(), sequence.pages(),
+    absl::StrAppendFormat(&text, "%8d %8d %10s %13.1f  %s\n", sequence.length(), sequence.pages(),
+                          knows_own ? std::to_string(sequence.own_pages()) : "-",
                           sequence.idle_seconds(), id);
   }
   return text;

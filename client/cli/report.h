@@ -11,7 +11,9 @@ enum class ReportStyle { kText, kJson };
 
 std::string InfoReport(const v1::GetInfoResponse& info, ReportStyle style);
 std::string DrainReport(bool draining, uint32_t sequences);
-std::string ListReport(const std::vector<v1::SequenceSummary>& sequences, ReportStyle style);
+// The sequences are those of `client`'s server.
+std::string ListReport(const Client& client, const std::vector<v1::SequenceSummary>& sequences,
+                       ReportStyle style);
 std::string BenchReport(const BenchOptions& options, const BenchResult& result, ReportStyle style);
 
 }  // namespace mla::cli

@@ -99,7 +99,7 @@ absl::Status Client::CreateSequence(const std::string& sequence_id,
 
 absl::Status Client::CreateSequence(const v1::CreateSequenceRequest& request,
                                     const CallOptions& options) const {
-  return connection_->Call<v1::CreateSequenceResponse>("CreateSequence", request, options).status();
+  return CreateFromPages(request, options).status();
 }
 
 absl::StatusOr<v1::GetSequenceResponse> Client::GetSequence(const std::string& sequence_id,
@@ -225,10 +225,7 @@ absl::StatusOr<v1::DecodeResponse> Client::Decode(
 
 absl::Status Client::CreateSequences(const v1::CreateSequencesRequest& request,
                                      const CallOptions& options) const {
-  return connection_
-      ->CallWith<v1::CreateSequencesResponse>(v1::FEATURE_BATCH_CALLS, "CreateSequences", request,
-                                              options)
-      .status();
+  return CreateFromPages(request, options).status();
 }
 
 absl::Status Client::ForkSequences(const v1::ForkSequencesRequest& request,
@@ -270,6 +267,35 @@ absl::Status Client::KeepPaths(const v1::KeepPathsRequest& request,
   return connection_
       ->CallWith<v1::KeepPathsResponse>(v1::FEATURE_KEEP_PATHS, "KeepPaths", request, options)
       .status();
+}
+
+absl::StatusOr<v1::PublishPagesResponse> Client::PublishPages(
+    const v1::PublishPagesRequest& request, const CallOptions& options) const {
+  return connection_->CallWith<v1::PublishPagesResponse>(v1::FEATURE_PAGE_KEYS, "PublishPages",
+                                                         request, options);
+}
+
+absl::StatusOr<v1::FindPagesResponse> Client::FindPages(const v1::FindPagesRequest& request,
+                                                        const CallOptions& options) const {
+  return connection_->CallWith<v1::FindPagesResponse>(v1::FEATURE_PAGE_KEYS, "FindPages", request,
+                                                      options);
+}
+
+absl::StatusOr<v1::KeyPagesResponse> Client::KeyPages(const v1::KeyPagesRequest& request,
+                                                      const CallOptions& options) const {
+  return connection_->CallWith<v1::KeyPagesResponse>(v1::FEATURE_PAGE_KEYS, "KeyPages", request,
+                                                     options);
+}
+
+absl::StatusOr<v1::CreateSequenceResponse> Client::CreateFromPages(
+    const v1::CreateSequenceRequest& request, const CallOptions& options) const {
+  return connection_->Call<v1::CreateSequenceResponse>("CreateSequence", request, options);
+}
+
+absl::StatusOr<v1::CreateSequencesResponse> Client::CreateFromPages(
+    const v1::CreateSequencesRequest& request, const CallOptions& options) const {
+  return connection_->CallWith<v1::CreateSequencesResponse>(v1::FEATURE_BATCH_CALLS,
+                                                            "CreateSequences", request, options);
 }
 
 v1::Tensor MakeTensor(std::span<const float> values) {

@@ -44,13 +44,14 @@ class ClientConnection {
   // Another connection to the same server, for a lane above 0. It sends nothing, and never spins.
   Client OpenLane(size_t lane) const;
 
-  // Takes note of the server's features and lease, which a restart may have changed.
+  // Takes note of the server's features, lease and page size, which a restart may have changed.
   void Learn(const v1::GetInfoResponse& info);
   void LearnFrom(const ClientConnection& other);
   bool Supports(v1::Feature feature) const;
   // Fails without the feature, saying `why` it is needed.
   absl::Status Require(v1::Feature feature, absl::string_view why) const;
   std::chrono::microseconds renewal_interval() const { return renewal_interval_; }
+  uint32_t page_tokens() const { return page_tokens_; }
 
   absl::Status Call(const std::string& path, const Message& request, Keeper keeper,
                     Message& response, const CallOptions& options);
@@ -139,6 +140,7 @@ class ClientConnection {
   const ClientOptions options_;
   std::atomic<uint64_t> feature_bits_ = 0;
   std::atomic<std::chrono::microseconds> renewal_interval_{};
+  std::atomic<uint32_t> page_tokens_ = 0;
 
   Mutex mutex_;
   CallLimit limit_ ABSL_GUARDED_BY(mutex_);

@@ -106,24 +106,17 @@ absl::Status CheckTensors(RowShape shape, const Decoder::Batch& batch, size_t un
 }
 
 // An older server would skip sinks, or a tree's or a reader's fields, and give another result, and
-// one may have replaced ours since we last asked. So each sequence asks once: another restart loses
-// it.
+// one may have replaced ours since we last asked.
 absl::Status CheckServerKnowsFields(DecoderCore& core, const Decoder::Batch& batch,
-                                    const CallOptions& options) {
-  bool has_asked = false;
-  for (const Decoder::Item& item : batch.items) {
-    DecoderCore::Record& record = DecoderCore::RecordOf(*item.sequence);
-    const bool is_tree = !IsChain(item.parents);
-    if (!is_tree && !record.is_reader && batch.sinks.empty()) continue;
-    if (!record.knows_server && !std::exchange(has_asked, true)) {
-      MLA_RETURN_IF_ERROR(core.client.GetInfo(options).status());
-    }
-    record.knows_server = true;
-    MLA_RETURN_IF_ERROR(
-        ClientConnection::Of(core.client).CheckSupported(is_tree, record.is_reader));
-  }
-  if (batch.sinks.empty()) return absl::OkStatus();
-  return ClientConnection::Of(core.client).Require(v1::FEATURE_SINKS, "sinks is set");
+                                    DecoderCore::Sequences sequences, const CallOptions& options) {
+  const bool has_tree = !std::ranges::all_of(
+      batch.items, [](const Decoder::Item& item) { return IsChain(item.parents); });
+  const bool has_reader = std::ranges::any_of(sequences, &TrackedSequence::is_reader);
+  if (!has_tree && !has_reader && batch.sinks.empty()) return absl::OkStatus();
+  MLA_RETURN_IF_ERROR(core.KnowServer(sequences, options));
+  const ClientConnection& server = ClientConnection::Of(core.client);
+  if (!batch.sinks.empty()) MLA_RETURN_IF_ERROR(server.Require(v1::FEATURE_SINKS, "sinks is set"));
+  return server.CheckSupported(has_tree, has_reader);
 }
 
 }  // namespace
@@ -168,7 +161,7 @@ absl::StatusOr<v1::DecodeResponse> Decoder::Decode(const Batch& batch,
   }
   DecodeCall call(*core_, batch, options);
   absl::Status outcome = core_->Run(sequences, options, [&] {
-    MLA_RETURN_IF_ERROR(CheckServerKnowsFields(*core_, batch, options));
+    MLA_RETURN_IF_ERROR(CheckServerKnowsFields(*core_, batch, sequences, options));
     return call.Attempt();
   });
   if (!outcome.ok()) {

@@ -78,6 +78,14 @@ absl::Status DecoderCore::RunCreation(std::span<TrackedSequence> created, Sequen
   return result;
 }
 
+absl::Status DecoderCore::KnowServer(Sequences sequences, const CallOptions& call) const {
+  const auto knows = [](const TrackedSequence* sequence) { return sequence->record_.knows_server; };
+  if (std::ranges::all_of(sequences, knows)) return absl::OkStatus();
+  MLA_RETURN_IF_ERROR(client.GetInfo(call).status());
+  for (TrackedSequence* sequence : sequences) sequence->record_.knows_server = true;
+  return absl::OkStatus();
+}
+
 absl::Status DecoderCore::WriteRows(TrackedSequence& sequence, uint32_t layer, uint32_t position,
                                     const TensorRef& rows, const CallOptions& call) {
   ++sequence.record_.revision;

@@ -96,6 +96,11 @@ class DecoderCore {
   // Run for a create or a fork of `created`, which an earlier attempt may have done already.
   absl::Status RunCreation(std::span<TrackedSequence> created, Sequences parents,
                            const CallOptions& call, const Attempt& attempt);
+  // Reads the server's features, unless that was done after each of `sequences` was made. So they
+  // are those of the server that holds it, since another restart loses it.
+  absl::Status KnowServer(Sequences sequences, const CallOptions& call) const;
+  // Of the full pages among a prompt's first `most_tokens`. None without FEATURE_PREFIX_CACHE.
+  absl::StatusOr<std::string> KeysOf(const Prompt& prompt, size_t most_tokens) const;
   // Run for a WriteKv or a WriteKvBatch that lacks only its rows.
   absl::Status RunWrite(Sequences sequences, const auto& request, const TensorRef& rows,
                         const CallOptions& call) {

@@ -13,14 +13,56 @@ namespace {
 
 constexpr int64_t kMaxNameBytes = 256 - 33;  // An id's limit, less what is added to the name.
 
-absl::Status SendCreates(const Client& client, std::span<const TrackedSequence> sequences,
-                         const CallOptions& options) {
-  v1::CreateSequencesRequest request;
-  for (const TrackedSequence& sequence : sequences) {
-    DecoderCore::Name(*request.add_items(), sequence);
+// `found` is what the server says that a new sequence holds, and empty if it was not told any keys.
+absl::Status RecordFound(TrackedSequence& sequence, const auto& found) {
+  std::vector<uint32_t>& lengths = DecoderCore::RecordOf(sequence).lengths;
+  if (!found.empty() && found.size() != std::ssize(lengths)) {
+    return absl::FailedPreconditionError("the server's layers have changed: open another Decoder");
   }
-  return sequences.size() == 1 ? client.CreateSequence(request.items(0), options)
-                               : client.CreateSequences(request, options);
+  std::ranges::copy(found, lengths.begin());
+  return absl::OkStatus();
+}
+
+absl::StatusOr<v1::CreateSequencesResponse> SendCreates(const Client& client,
+                                                        const v1::CreateSequencesRequest& request,
+                                                        const CallOptions& options) {
+  if (request.items_size() > 1) return client.CreateFromPages(request, options);
+  v1::CreateSequencesResponse response;
+  MLA_ASSIGN_OR_RETURN(*response.add_items(), client.CreateFromPages(request.items(0), options));
+  return response;
+}
+
+absl::Status CreateGroup(DecoderCore& core, std::span<TrackedSequence> group,
+                         std::span<const Prompt> prompts, const CallOptions& options) {
+  v1::CreateSequencesRequest request;
+  for (size_t i = 0; i < group.size(); ++i) {
+    v1::CreateSequenceRequest& item = *request.add_items();
+    DecoderCore::Name(item, group[i]);
+    MLA_ASSIGN_OR_RETURN(*item.mutable_page_keys(),
+                         core.KeysOf(prompts[i], core.client.limits().max_sequence_tokens()));
+  }
+  absl::StatusOr<v1::CreateSequencesResponse> response;
+  MLA_RETURN_IF_ERROR(core.RunCreation(group, {}, options, [&] {
+    return (response = SendCreates(core.client, request, options)).status();
+  }));
+  for (int i = 0; i < request.items_size(); ++i) {
+    if (request.items(i).page_keys().empty()) continue;
+    if (!response.ok()) {  // The reply to the attempt that made them was lost.
+      absl::StatusOr<v1::GetSequenceResponse> held;
+      MLA_RETURN_IF_ERROR(core.Run(std::array{&group[i]}, options, [&] {
+        return (held = core.client.GetSequence(group[i].id(), options)).status();
+      }));
+      MLA_RETURN_IF_ERROR(RecordFound(group[i], held->lengths()));
+    } else if (i < response->items_size()) {
+      MLA_RETURN_IF_ERROR(RecordFound(group[i], response->items(i).lengths()));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckCount(const Client& client, size_t count) {
+  return CheckRange("count", static_cast<int64_t>(count), 0, client.limits().max_sequences(),
+                    "max_sequences");
 }
 
 // The length to ask the server for, if one suits every layer.
@@ -54,17 +96,23 @@ absl::StatusOr<TrackedSequence> Decoder::Create(const std::string& name,
 
 absl::StatusOr<std::vector<TrackedSequence>> Decoder::Create(size_t count, const std::string& name,
                                                              const CallOptions& options) const {
+  MLA_RETURN_IF_ERROR(CheckCount(core_->client, count));
+  return CreateFrom(std::vector<Prompt>(count), name, options);
+}
+
+absl::StatusOr<std::vector<TrackedSequence>> Decoder::CreateFrom(const std::vector<Prompt>& prompts,
+                                                                 const std::string& name,
+                                                                 const CallOptions& options) const {
+  const size_t count = prompts.size();
   MLA_RETURN_IF_ERROR(
       CheckRange("the size of name", std::ssize(name), 0, kMaxNameBytes, "in bytes"));
-  MLA_RETURN_IF_ERROR(CheckRange("count", static_cast<int64_t>(count), 0,
-                                 core_->client.limits().max_sequences(), "max_sequences"));
+  MLA_RETURN_IF_ERROR(CheckCount(core_->client, count));
   // If a call fails, their destructors release what the server may have made.
   std::vector<TrackedSequence> created;
   while (created.size() < count) created.push_back({core_, name, TrackedSequence::NewId(name)});
   MLA_RETURN_IF_ERROR(core_->InGroups(count, options, [&](size_t first, size_t size) {
-    const std::span group = std::span(created).subspan(first, size);
-    return core_->RunCreation(group, {}, options,
-                              [&] { return SendCreates(core_->client, group, options); });
+    return CreateGroup(*core_, std::span(created).subspan(first, size),
+                       std::span(prompts).subspan(first, size), options);
   }));
   return created;
 }

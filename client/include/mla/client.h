@@ -125,6 +125,20 @@ class Client {
   absl::Status KeepPaths(const v1::KeepPathsRequest& request,
                          const CallOptions& options = {}) const;
 
+  // These need FEATURE_PAGE_KEYS. PageKeysOf, in mla/prompt.h, derives keys from tokens.
+  absl::StatusOr<v1::PublishPagesResponse> PublishPages(const v1::PublishPagesRequest& request,
+                                                        const CallOptions& options = {}) const;
+  absl::StatusOr<v1::FindPagesResponse> FindPages(const v1::FindPagesRequest& request,
+                                                  const CallOptions& options = {}) const;
+  absl::StatusOr<v1::KeyPagesResponse> KeyPages(const v1::KeyPagesRequest& request,
+                                                const CallOptions& options = {}) const;
+  // CreateSequence and CreateSequences with their replies, which tell what page_keys found. A
+  // server without the feature finds nothing, and gives no lengths.
+  absl::StatusOr<v1::CreateSequenceResponse> CreateFromPages(
+      const v1::CreateSequenceRequest& request, const CallOptions& options = {}) const;
+  absl::StatusOr<v1::CreateSequencesResponse> CreateFromPages(
+      const v1::CreateSequencesRequest& request, const CallOptions& options = {}) const;
+
   // Does not wait: if the stream cannot be opened, its first call says so.
   DecodeStream OpenStream() const;
   // Makes a region of shared memory, which any call to this server may then name. It takes

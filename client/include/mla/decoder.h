@@ -13,6 +13,7 @@
 
 #include "mla/client.h"
 #include "mla/failure.h"
+#include "mla/prompt.h"
 #include "mla/tensor_ref.h"
 #include "mla/tracked_sequence.h"
 
@@ -109,6 +110,12 @@ class Decoder {
   absl::StatusOr<std::vector<TrackedSequence>> Create(size_t count,
                                                       const std::string& name = "sequence",
                                                       const CallOptions& options = {}) const;
+  // For each prompt, a sequence that holds the longest prefix of it that has been published, as its
+  // lengths() tell. That is whole pages, and none without FEATURE_PREFIX_CACHE. Leave out a last
+  // token whose output you need. All or nothing.
+  absl::StatusOr<std::vector<TrackedSequence>> CreateFrom(const std::vector<Prompt>& prompts,
+                                                          const std::string& name = "sequence",
+                                                          const CallOptions& options = {}) const;
   // A fork for each item, as by TrackedSequence::Fork. A parent may be repeated. All or nothing.
   absl::StatusOr<std::vector<TrackedSequence>> Fork(const std::vector<Prefix>& parents,
                                                     const CallOptions& options = {}) const;

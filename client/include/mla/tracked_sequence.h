@@ -10,6 +10,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "mla/options.h"
+#include "mla/prompt.h"
 #include "mla/tensor_ref.h"
 
 namespace mla {
@@ -55,6 +56,10 @@ class TrackedSequence {
   // A new sequence of the same name that shares the first `length` rows of every layer, or all.
   absl::StatusOr<TrackedSequence> Fork(std::optional<uint32_t> length = std::nullopt,
                                        const CallOptions& options = {});
+  // Offers its full pages to Decoder::CreateFrom, as the rows of `prompt`, and returns how many of
+  // those tokens can now be found. It stops where the tokens, the shortest layer or the rows before
+  // a draft tree end. Without FEATURE_PREFIX_CACHE it gives 0.
+  absl::StatusOr<uint32_t> Publish(const Prompt& prompt, const CallOptions& options = {});
   // Unlike the destructor it retries, and says how it went. The object is finished either way.
   absl::Status Release(const CallOptions& options = {});
   // Finishes the object but leaves the sequence on the server, for another caller to attach to.
