@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
 
 #include "connection.h"
 #include "failures.h"
@@ -11,7 +12,8 @@ namespace mla {
 namespace {
 
 constexpr size_t kPartAlignment = 256;
-constexpr size_t kMaxParts = 7;  // A query, rows, the scales of each, a list, an output and an lse.
+// A decode's six inputs, the scales of four of them, and its results.
+constexpr size_t kMaxParts = 6 + 4 + kDecodeResults;
 
 size_t SizeOf(const TensorRef& view) { return view.data.size() + view.scales.size(); }
 
@@ -27,18 +29,17 @@ void CopyOut(v1::Tensor& tensor, const SharedBuffer& buffer) {
 
 }  // namespace
 
-std::span<const std::byte> Carrier::Answer::output() const {
-  return shared_output ? shared_output->as<std::byte>()
-                       : std::as_bytes(std::span(response.output().data()));
-}
-
-std::span<const std::byte> Carrier::Answer::lse() const {
-  return shared_lse ? shared_lse->as<std::byte>() : std::as_bytes(std::span(response.lse().data()));
+std::span<const std::byte> Carrier::Answer::bytes(size_t result) const {
+  if (const std::optional<SharedBuffer>& buffer = shared[result]) return buffer->as<std::byte>();
+  return std::as_bytes(std::span(ResultIn(response, result).data()));
 }
 
 v1::DecodeResponse Carrier::Answer::WholeResponse() && {
-  if (shared_output) CopyOut(*response.mutable_output(), *shared_output);
-  if (shared_lse) CopyOut(*response.mutable_lse(), *shared_lse);
+  for (size_t result = 0; result < kDecodeResults; ++result) {
+    if (const std::optional<SharedBuffer>& buffer = shared[result]) {
+      CopyOut(MutableResultIn(response, result), *buffer);
+    }
+  }
   return std::move(response);
 }
 
@@ -58,10 +59,11 @@ absl::Status Carrier::MakeRoom(size_t bytes, const CallOptions& options) {
 }
 
 template <typename Response, typename Request>
-absl::Status Carrier::WriteWith(const char* method, Request request, const TensorRef& rows,
+absl::Status Carrier::WriteWith(const char* method, Request request, const IndexedRows& rows,
                                 const CallOptions& options) {
-  MLA_RETURN_IF_ERROR(MakeRoom(SizeOf(rows), options));
-  Place(*request.mutable_rows(), rows);
+  MLA_RETURN_IF_ERROR(MakeRoom(SizeOf(rows.rows) + SizeOf(rows.index_keys), options));
+  Place(*request.mutable_rows(), rows.rows);
+  if (SizeOf(rows.index_keys) > 0) Place(*request.mutable_index_keys(), rows.index_keys);
   const auto sent = std::make_shared<Request>(std::move(request));
   absl::Status outcome =
       ClientConnection::Of(client_).Transfer<Response>(method, *sent, options, sent).status();
@@ -69,32 +71,37 @@ absl::Status Carrier::WriteWith(const char* method, Request request, const Tenso
   return outcome;
 }
 
-absl::Status Carrier::Write(v1::WriteKvRequest request, const TensorRef& rows,
+absl::Status Carrier::Write(v1::WriteKvRequest request, const IndexedRows& rows,
                             const CallOptions& options) {
   return WriteWith<v1::WriteKvResponse>("WriteKv", std::move(request), rows, options);
 }
 
-absl::Status Carrier::Write(v1::WriteKvBatchRequest request, const TensorRef& rows,
+absl::Status Carrier::Write(v1::WriteKvBatchRequest request, const IndexedRows& rows,
                             const CallOptions& options) {
   return WriteWith<v1::WriteKvBatchResponse>("WriteKvBatch", std::move(request), rows, options);
 }
 
 absl::StatusOr<Carrier::Answer> Carrier::Decode(v1::DecodeRequest request, const Inputs& inputs,
-                                                size_t output_bytes, size_t lse_bytes,
+                                                const ByResult<size_t>& result_bytes,
                                                 const CallOptions& options) {
-  const TensorRef listed = {v1::DTYPE_I32, std::as_bytes(inputs.listed_rows)};
-  MLA_RETURN_IF_ERROR(MakeRoom(
-      SizeOf(inputs.query) + SizeOf(inputs.new_rows) + SizeOf(listed) + output_bytes + lse_bytes,
-      options));
-  Place(*request.mutable_query(), inputs.query);
-  if (SizeOf(inputs.new_rows) > 0) Place(*request.mutable_new_rows(), inputs.new_rows);
-  if (SizeOf(listed) > 0) Place(*request.mutable_listed_rows(), listed);
-  Answer answer;
-  if (memory_) {
-    *request.mutable_output_to() = answer.shared_output.emplace(Take(output_bytes)).span();
+  const auto& [query, new_rows, listed_rows, new_index_keys, index_query, index_weights] = inputs;
+  const size_t input_bytes = SizeOf(query) + SizeOf(new_rows) + SizeOf(listed_rows) +
+                             SizeOf(new_index_keys) + SizeOf(index_query) + SizeOf(index_weights);
+  MLA_RETURN_IF_ERROR(
+      MakeRoom(std::accumulate(result_bytes.begin(), result_bytes.end(), input_bytes), options));
+  Place(*request.mutable_query(), query);
+  if (SizeOf(new_rows) > 0) Place(*request.mutable_new_rows(), new_rows);
+  if (SizeOf(listed_rows) > 0) Place(*request.mutable_listed_rows(), listed_rows);
+  if (SizeOf(new_index_keys) > 0) Place(*request.mutable_new_index_keys(), new_index_keys);
+  if (request.has_index()) {
+    Place(*request.mutable_index()->mutable_query(), index_query);
+    Place(*request.mutable_index()->mutable_weights(), index_weights);
   }
-  if (memory_ && lse_bytes > 0) {
-    *request.mutable_lse_to() = answer.shared_lse.emplace(Take(lse_bytes)).span();
+  Answer answer;
+  for (size_t result = 0; memory_ && result < kDecodeResults; ++result) {
+    if (result_bytes[result] == 0) continue;
+    DestinationIn(request, result) =
+        answer.shared[result].emplace(Take(result_bytes[result])).span();
   }
 
   const auto sent = std::make_shared<v1::DecodeRequest>(std::move(request));

@@ -7,6 +7,7 @@
 #include "dialer.h"
 #include "mla/client.h"
 #include "mla/tensor_ref.h"
+#include "results.h"
 
 namespace mla {
 
@@ -17,19 +18,20 @@ class Carrier {
   struct Inputs {
     TensorRef query;
     TensorRef new_rows;
-    std::span<const int32_t> listed_rows;
+    TensorRef listed_rows;
+    TensorRef new_index_keys;
+    TensorRef index_query;
+    TensorRef index_weights;
   };
 
   // Its results may lie in the region, so use it before the carrier's next call.
   struct Answer {
-    std::span<const std::byte> output() const;
-    std::span<const std::byte> lse() const;
+    std::span<const std::byte> bytes(size_t result) const;
     // With the results in it, wherever they were.
     v1::DecodeResponse WholeResponse() &&;
 
     v1::DecodeResponse response;
-    std::optional<SharedBuffer> shared_output;
-    std::optional<SharedBuffer> shared_lse;
+    ByResult<std::optional<SharedBuffer>> shared;
   };
 
   Carrier(const Client& client, Transport transport) : client_(client), transport_(transport) {}
@@ -37,15 +39,16 @@ class Carrier {
   // Under shared memory, makes sure of a region with `bytes` for the next call's tensors.
   absl::Status MakeRoom(size_t bytes, const CallOptions& options);
 
-  absl::Status Write(v1::WriteKvRequest request, const TensorRef& rows, const CallOptions& options);
-  absl::Status Write(v1::WriteKvBatchRequest request, const TensorRef& rows,
+  absl::Status Write(v1::WriteKvRequest request, const IndexedRows& rows,
+                     const CallOptions& options);
+  absl::Status Write(v1::WriteKvBatchRequest request, const IndexedRows& rows,
                      const CallOptions& options);
   absl::StatusOr<Answer> Decode(v1::DecodeRequest request, const Inputs& inputs,
-                                size_t output_bytes, size_t lse_bytes, const CallOptions& options);
+                                const ByResult<size_t>& result_bytes, const CallOptions& options);
 
  private:
   template <typename Response, typename Request>
-  absl::Status WriteWith(const char* method, Request request, const TensorRef& rows,
+  absl::Status WriteWith(const char* method, Request request, const IndexedRows& rows,
                          const CallOptions& options);
   // The next part of the room that was made.
   SharedBuffer Take(size_t bytes);

@@ -26,6 +26,15 @@ absl::StatusOr<v1::DecodeResponse> DecodeOn(ClientConnection& connection,
   return response;
 }
 
+absl::Status CheckHoldsValues(const v1::Tensor& tensor, size_t value_bytes) {
+  if (tensor.has_shared_data()) {
+    return absl::InvalidArgumentError("the data is in shared memory: read it from its buffer");
+  }
+  if (tensor.data().size() % value_bytes == 0) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat("data has ", tensor.data().size(),
+                                                 " bytes, expected a multiple of ", value_bytes));
+}
+
 }  // namespace
 
 Client::Client(std::shared_ptr<ClientConnection> connection) : connection_(std::move(connection)) {}
@@ -310,15 +319,9 @@ absl::StatusOr<std::vector<float>> ToFloats(const v1::Tensor& tensor) {
     return absl::InvalidArgumentError(absl::StrCat("dtype is ", v1::DType_Name(tensor.dtype()),
                                                    ", expected DTYPE_BF16 or DTYPE_F32"));
   }
-  if (tensor.has_shared_data()) {
-    return absl::InvalidArgumentError("the data is in shared memory: read it from its buffer");
-  }
   const size_t width = tensor.dtype() == v1::DTYPE_BF16 ? 2 : 4;
+  MLA_RETURN_IF_ERROR(CheckHoldsValues(tensor, width));
   const std::string& data = tensor.data();
-  if (data.size() % width != 0) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("data has ", data.size(), " bytes, expected a multiple of ", width));
-  }
   // A bf16 is the upper half of a float.
   std::vector<float> values(data.size() / width);
   for (size_t i = 0; i < values.size(); ++i) {
@@ -326,6 +329,17 @@ absl::StatusOr<std::vector<float>> ToFloats(const v1::Tensor& tensor) {
                 width);
   }
   return values;
+}
+
+absl::StatusOr<std::vector<int32_t>> ToPositions(const v1::Tensor& tensor) {
+  if (tensor.dtype() != v1::DTYPE_I32) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("dtype is ", v1::DType_Name(tensor.dtype()), ", expected DTYPE_I32"));
+  }
+  MLA_RETURN_IF_ERROR(CheckHoldsValues(tensor, sizeof(int32_t)));
+  std::vector<int32_t> positions(tensor.data().size() / sizeof(int32_t));
+  std::ranges::copy(tensor.data(), reinterpret_cast<char*>(positions.data()));
+  return positions;
 }
 
 }  // namespace mla

@@ -247,6 +247,9 @@ absl::Status ClientConnection::CheckSupported(const v1::DecodeRequest& request) 
     MLA_RETURN_IF_ERROR(Require(v1::FEATURE_PRECISION_BF16, "precision is PRECISION_BF16"));
   }
   if (!request.sinks().empty()) MLA_RETURN_IF_ERROR(Require(v1::FEATURE_SINKS, "sinks is set"));
+  if (request.has_index() || HasIndexKeys(request)) {
+    MLA_RETURN_IF_ERROR(Require(v1::FEATURE_INDEXER, "index or new_index_keys is set"));
+  }
   for (const v1::DecodeItem& item : request.items()) {
     MLA_RETURN_IF_ERROR(CheckSupported(!IsChain(item.parents()), item.has_wait_for_length()));
   }

@@ -79,6 +79,8 @@ class ClientConnection {
   absl::StatusOr<Response> Transfer(const std::string& method, const Request& request,
                                     const CallOptions& options, Keeper keeper = nullptr) {
     MLA_RETURN_IF_ERROR(CheckRowWidth(request.row_width()));
+    if (HasIndexKeys(request))
+      MLA_RETURN_IF_ERROR(Require(v1::FEATURE_INDEXER, "the call has index keys"));
     MLA_ASSIGN_OR_RETURN(const Ticket ticket, Admit(request, Timeout(options)));
     absl::StatusOr<Response> response = Call<Response>(method, request, options, std::move(keeper));
     Finish(ticket, response.status());
@@ -126,6 +128,16 @@ class ClientConnection {
       ids.push_back(request.sequence_id());
     }
     return ids;
+  }
+
+  static bool HasIndexKeys(const auto& request) {
+    if constexpr (requires { request.index_keys(); }) {
+      return request.has_index_keys();
+    } else if constexpr (requires { request.return_index_keys(); }) {
+      return request.return_index_keys();
+    } else {
+      return request.has_new_index_keys();
+    }
   }
 
   void Start(UnaryCall& call, const std::string& path, const grpc::ByteBuffer& request,

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <future>
+#include <numeric>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -37,6 +38,14 @@ void AddTimes(v1::CallTimes& sum, const v1::CallTimes& more) {
   sum.set_server_seconds(sum.server_seconds() + more.server_seconds());
 }
 
+// Of one query token's queries and weights.
+size_t TokenInputBytes(RowShape shape, const Decoder::Batch& batch) {
+  const size_t bytes = batch.heads * VectorBytes(shape, batch.query.dtype);
+  if (!batch.index) return bytes;
+  return bytes + batch.index->heads *
+                     (VectorBytes(kIndexVectorShape, batch.index->query.dtype) + sizeof(float));
+}
+
 }  // namespace
 
 size_t TokenOutputBytes(RowShape shape, const Decoder::Batch& batch) {
@@ -48,19 +57,22 @@ DecodeCall::DecodeCall(DecoderCore& core, const Decoder::Batch& batch, const Cal
     : core_(core),
       batch_(batch),
       options_(options),
-      token_output_bytes_(TokenOutputBytes(core_.shape, batch)),
-      token_lse_bytes_(batch.return_lse ? batch.heads * sizeof(float) : 0) {
+      token_result_bytes_{
+          TokenOutputBytes(core_.shape, batch), batch.return_lse ? batch.heads * sizeof(float) : 0,
+          batch.index && batch.index->return_rows ? batch.index->top_k * sizeof(int32_t) : 0} {
   const v1::Limits& server = core.client.limits();
   // Half of a message leaves ample room for the scales and the other fields.
-  PieceLimits limits = {.token_bytes = batch.heads * VectorBytes(core_.shape, batch.query.dtype) +
-                                       token_output_bytes_ + token_lse_bytes_,
-                        .piece_bytes = server.max_message_bytes() / 2,
-                        .max_items = server.max_items(),
-                        .max_query_tokens = std::max(1u, server.max_query_tokens())};
+  PieceLimits limits = {
+      .token_bytes = std::accumulate(token_result_bytes_.begin(), token_result_bytes_.end(),
+                                     TokenInputBytes(core_.shape, batch)),
+      .piece_bytes = server.max_message_bytes() / 2,
+      .max_items = server.max_items(),
+      .max_query_tokens = std::max(1u, server.max_query_tokens())};
   size_t bytes = batch.listed_rows.size_bytes();
   for (const Decoder::Item& item : batch.items) {
     if (!item.sequence->is_reader() && item.new_rows > 0) {
-      limits.row_bytes = VectorBytes(core_.shape, batch.new_rows.dtype);
+      limits.row_bytes = VectorBytes(core_.shape, batch.new_rows.dtype) +
+                         VectorBytes(kIndexVectorShape, batch.new_index_keys.dtype);
     }
     tokens_ += item.query_tokens;
     bytes += item.query_tokens * limits.token_bytes + item.new_rows * limits.row_bytes;
@@ -117,18 +129,11 @@ absl::Status DecodeCall::SendSideBySide(const std::vector<Piece*>& pieces) {
 
 absl::Status DecodeCall::Send(Piece& piece, size_t lane) {
   if (is_cut()) core_.holdings.RenewIfDue(options_.stop);
-  const Carrier::Inputs inputs = {
-      SomeVectors(core_.shape, batch_.query, piece.first_token * batch_.heads,
-                  piece.tokens * batch_.heads),
-      SomeVectors(core_.shape, batch_.new_rows, piece.first_new_row, piece.new_rows),
-      batch_.listed_rows.subspan(piece.first_listed_row, piece.listed_rows)};
-  const size_t output_bytes = piece.tokens * token_output_bytes_;
-  const size_t lse_bytes = piece.tokens * token_lse_bytes_;
   return core_.WithCarrier(
       [&](Carrier& carrier) {
-        MLA_ASSIGN_OR_RETURN(
-            Carrier::Answer answer,
-            carrier.Decode(RequestFor(piece), inputs, output_bytes, lse_bytes, options_));
+        MLA_ASSIGN_OR_RETURN(Carrier::Answer answer,
+                             carrier.Decode(RequestFor(piece), InputsOf(piece),
+                                            ResultBytes(piece.tokens), options_));
         MLA_RETURN_IF_ERROR(Collect(piece, std::move(answer)));
         piece.answered = true;
         return absl::OkStatus();
@@ -136,11 +141,33 @@ absl::Status DecodeCall::Send(Piece& piece, size_t lane) {
       lane);
 }
 
+Carrier::Inputs DecodeCall::InputsOf(const Piece& piece) const {
+  const std::span listed = batch_.listed_rows.subspan(piece.first_listed_row, piece.listed_rows);
+  Carrier::Inputs inputs = {
+      .query = SomeVectors(core_.shape, batch_.query, piece.first_token * batch_.heads,
+                           piece.tokens * batch_.heads),
+      .new_rows = SomeVectors(core_.shape, batch_.new_rows, piece.first_new_row, piece.new_rows),
+      .listed_rows = {v1::DTYPE_I32, std::as_bytes(listed)},
+      .new_index_keys =
+          SomeIndexVectors(batch_.new_index_keys, piece.first_new_row, piece.new_rows)};
+  if (const std::optional<Decoder::Index>& index = batch_.index) {
+    const size_t first = piece.first_token * index->heads;
+    const size_t count = piece.tokens * index->heads;
+    inputs.index_query = SomeIndexVectors(index->query, first, count);
+    inputs.index_weights = TensorRef::F32(index->weights.subspan(first, count));
+  }
+  return inputs;
+}
+
+ByResult<size_t> DecodeCall::ResultBytes(size_t tokens) const {
+  ByResult<size_t> bytes = token_result_bytes_;
+  for (size_t& each : bytes) each *= tokens;
+  return bytes;
+}
+
 absl::Status DecodeCall::Collect(Piece& piece, Carrier::Answer answer) {
-  const std::span<const std::byte> output = answer.output();
-  const std::span<const std::byte> lse = answer.lse();
-  if (output.size() != piece.tokens * token_output_bytes_ ||
-      lse.size() != piece.tokens * token_lse_bytes_) {
+  for (size_t result = 0; result < kDecodeResults; ++result) {
+    if (answer.bytes(result).size() == piece.tokens * token_result_bytes_[result]) continue;
     return absl::InternalError("the reply's results are not of the size that was asked for");
   }
   piece.times = answer.response.times();
@@ -149,18 +176,21 @@ absl::Status DecodeCall::Collect(Piece& piece, Carrier::Answer answer) {
     return absl::OkStatus();
   }
   MakeRoomForResults();
-  std::ranges::copy(output, output_.subspan(piece.first_token * token_output_bytes_).begin());
-  std::ranges::copy(lse, lse_.subspan(piece.first_token * token_lse_bytes_).begin());
+  for (size_t result = 0; result < kDecodeResults; ++result) {
+    const size_t offset = piece.first_token * token_result_bytes_[result];
+    std::ranges::copy(answer.bytes(result), results_[result].subspan(offset).begin());
+  }
   return absl::OkStatus();
 }
 
 void DecodeCall::MakeRoomForResults() {
   std::call_once(room_made_, [this] {
-    output_ = batch_.output_to;
-    if (output_.empty()) {
-      output_ = Resized(*response_.mutable_output(), tokens_ * token_output_bytes_);
+    results_[kOutputResult] = batch_.output_to;
+    for (size_t result = 0; result < kDecodeResults; ++result) {
+      const size_t bytes = tokens_ * token_result_bytes_[result];
+      if (results_[result].size() < bytes)
+        results_[result] = Resized(MutableResultIn(response_, result), bytes);
     }
-    if (batch_.return_lse) lse_ = Resized(*response_.mutable_lse(), tokens_ * token_lse_bytes_);
   });
 }
 
@@ -168,6 +198,8 @@ v1::DecodeResponse DecodeCall::TakeResponse() {
   response_.mutable_output()->set_dtype(batch_.output_dtype == v1::DTYPE_F32 ? v1::DTYPE_F32
                                                                              : v1::DTYPE_BF16);
   if (batch_.return_lse) response_.mutable_lse()->set_dtype(v1::DTYPE_F32);
+  if (token_result_bytes_[kChosenRowsResult] > 0)
+    response_.mutable_chosen_rows()->set_dtype(v1::DTYPE_I32);
   if (batch_.return_times) {
     response_.mutable_times()->Clear();
     for (const Piece& piece : pieces_) AddTimes(*response_.mutable_times(), piece.times);
@@ -186,6 +218,11 @@ v1::DecodeRequest DecodeCall::RequestFor(const Piece& piece) const {
   request.set_output_dtype(batch_.output_dtype);
   request.set_return_lse(batch_.return_lse);
   request.set_return_times(batch_.return_times);
+  if (const std::optional<Decoder::Index>& index = batch_.index) {
+    request.mutable_index()->set_heads(index->heads);
+    request.mutable_index()->set_top_k(index->top_k);
+    request.mutable_index()->set_return_rows(index->return_rows);
+  }
   for (const ItemPart& part : piece.parts) AddItem(request, part);
   return request;
 }

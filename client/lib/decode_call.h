@@ -35,6 +35,8 @@ class DecodeCall {
   absl::Status Send(Piece& piece, size_t lane);
   v1::DecodeRequest RequestFor(const Piece& piece) const;
   void AddItem(v1::DecodeRequest& request, const ItemPart& part) const;
+  Carrier::Inputs InputsOf(const Piece& piece) const;
+  ByResult<size_t> ResultBytes(size_t tokens) const;
   absl::Status Collect(Piece& piece, Carrier::Answer answer);
   // Any thread may call, any number of times.
   void MakeRoomForResults();
@@ -42,14 +44,12 @@ class DecodeCall {
   DecoderCore& core_;
   const Decoder::Batch& batch_;
   const CallOptions& options_;
-  const size_t token_output_bytes_;
-  const size_t token_lse_bytes_;
+  const ByResult<size_t> token_result_bytes_;  // 0 for one that is not asked for.
   size_t tokens_ = 0;
   size_t lanes_ = 1;
   std::vector<Piece> pieces_;
   std::once_flag room_made_;
-  std::span<std::byte> output_;  // These two are set with `room_made_`.
-  std::span<std::byte> lse_;
+  ByResult<std::span<std::byte>> results_;  // Set with `room_made_`.
   v1::DecodeResponse response_;
 };
 

@@ -69,8 +69,30 @@ absl::Status CheckItemRespectsTree(const Decoder::Item& item, uint32_t layer) {
   return DecoderCore::CheckNoTree(*item.sequence, layer);
 }
 
+absl::Status CheckIndex(const DecoderCore& core, const Decoder::Batch& batch,
+                        const Decoder::Index& index, size_t tokens) {
+  if (core.CountIndexLayers({&batch.layer, 1}) == 0) {
+    return absl::InvalidArgumentError(absl::StrCat("index is set, but layer ", batch.layer,
+                                                   " is not one of the server's index_layers"));
+  }
+  if (!batch.listed_rows.empty())
+    return absl::InvalidArgumentError("index is set, so listed_rows must not be");
+  const v1::Limits& limits = core.client.limits();
+  MLA_RETURN_IF_ERROR(
+      CheckRange("index.heads", index.heads, 1, limits.max_index_heads(), "max_index_heads"));
+  MLA_RETURN_IF_ERROR(
+      CheckRange("index.top_k", index.top_k, 1, limits.max_listed_rows(), "max_listed_rows"));
+  if (index.weights.size() != tokens * index.heads) {
+    return absl::InvalidArgumentError(absl::StrCat("index.weights has ", index.weights.size(),
+                                                   " entries, expected ", tokens * index.heads));
+  }
+  return CheckVectors(kIndexVectorShape, "index.query", index.query, tokens * index.heads);
+}
+
 // What the items need of the batch as a whole. `unused_listed` is what they left of its list.
-absl::Status CheckTensors(RowShape shape, const Decoder::Batch& batch, size_t unused_listed) {
+absl::Status CheckTensors(const DecoderCore& core, const Decoder::Batch& batch,
+                          size_t unused_listed) {
+  const RowShape shape = core.shape;
   size_t tokens = 0;
   size_t written = 0;
   bool has_readers = false;
@@ -93,7 +115,12 @@ absl::Status CheckTensors(RowShape shape, const Decoder::Batch& batch, size_t un
     return absl::InvalidArgumentError("a sequence that has new_rows may appear only once");
   }
   MLA_RETURN_IF_ERROR(CheckVectors(shape, "query", batch.query, tokens * batch.heads));
-  if (!has_readers) MLA_RETURN_IF_ERROR(CheckVectors(shape, "new_rows", batch.new_rows, written));
+  if (!has_readers) {
+    MLA_RETURN_IF_ERROR(CheckVectors(shape, "new_rows", batch.new_rows, written));
+    MLA_RETURN_IF_ERROR(
+        core.CheckIndexKeys("new_index_keys", batch.new_index_keys, {&batch.layer, 1}, written));
+  }
+  if (batch.index) MLA_RETURN_IF_ERROR(CheckIndex(core, batch, *batch.index, tokens));
   if (unused_listed > 0) {
     return absl::InvalidArgumentError(absl::StrCat("listed_rows has ", batch.listed_rows.size(),
                                                    " positions, expected ",
@@ -105,14 +132,14 @@ absl::Status CheckTensors(RowShape shape, const Decoder::Batch& batch, size_t un
       absl::StrCat("output_to has ", batch.output_to.size(), " bytes, expected ", output_bytes));
 }
 
-// An older server would skip sinks, or a tree's or a reader's fields, and give another result, and
-// one may have replaced ours since we last asked.
+// An older server would skip sinks, an index, or a tree's or a reader's fields, and give another
+// result, and one may have replaced ours since we last asked.
 absl::Status CheckServerKnowsFields(DecoderCore& core, const Decoder::Batch& batch,
                                     DecoderCore::Sequences sequences, const CallOptions& options) {
   const bool has_tree = !std::ranges::all_of(
       batch.items, [](const Decoder::Item& item) { return IsChain(item.parents); });
   const bool has_reader = std::ranges::any_of(sequences, &TrackedSequence::is_reader);
-  if (!has_tree && !has_reader && batch.sinks.empty()) return absl::OkStatus();
+  if (!has_tree && !has_reader && batch.sinks.empty() && !batch.index) return absl::OkStatus();
   MLA_RETURN_IF_ERROR(core.KnowServer(sequences, options));
   const ClientConnection& server = ClientConnection::Of(core.client);
   if (!batch.sinks.empty()) MLA_RETURN_IF_ERROR(server.Require(v1::FEATURE_SINKS, "sinks is set"));
@@ -152,7 +179,7 @@ absl::StatusOr<v1::DecodeResponse> Decoder::Decode(const Batch& batch,
     return CheckRowsAreRecorded(item, item.sequence->lengths()[batch.layer] + item.new_rows,
                                 listed);
   }));
-  MLA_RETURN_IF_ERROR(CheckTensors(core_->shape, batch, listed.size()));
+  MLA_RETURN_IF_ERROR(CheckTensors(*core_, batch, listed.size()));
 
   for (const Item& item : batch.items) {
     if (item.new_rows == 0) continue;

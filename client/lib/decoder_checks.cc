@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "decoder_core.h"
 #include "failures.h"
+#include "vectors.h"
 
 namespace mla {
 
@@ -52,6 +53,21 @@ absl::Status DecoderCore::CheckNoTree(const TrackedSequence& sequence, uint32_t 
 
 absl::Status DecoderCore::CheckLayer(uint32_t layer) const {
   return CheckRange("layer", layer, 0, layers - 1, "the server's layers");
+}
+
+size_t DecoderCore::CountIndexLayers(std::span<const uint32_t> chosen) const {
+  return std::ranges::count_if(
+      chosen, [&](uint32_t layer) { return std::ranges::binary_search(index_layers, layer); });
+}
+
+absl::Status DecoderCore::CheckIndexKeys(absl::string_view field, const TensorRef& keys,
+                                         std::span<const uint32_t> chosen, size_t rows) const {
+  const size_t expected = CountIndexLayers(chosen) * rows;
+  if (keys.data.empty() == (expected == 0))
+    return CheckVectors(kIndexVectorShape, field, keys, expected);
+  return absl::InvalidArgumentError(absl::StrCat(field, " is ", expected == 0 ? "set" : "empty",
+                                                 ", but ", expected,
+                                                 " of the rows go to the server's index_layers"));
 }
 
 absl::Status DecoderCore::CheckRoom(const TrackedSequence& sequence, uint32_t layer,

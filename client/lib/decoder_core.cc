@@ -87,7 +87,7 @@ absl::Status DecoderCore::KnowServer(Sequences sequences, const CallOptions& cal
 }
 
 absl::Status DecoderCore::WriteRows(TrackedSequence& sequence, uint32_t layer, uint32_t position,
-                                    const TensorRef& rows, const CallOptions& call) {
+                                    const IndexedRows& rows, const CallOptions& call) {
   ++sequence.record_.revision;
   v1::WriteKvRequest request;
   Stamp(request, sequence);
@@ -97,10 +97,11 @@ absl::Status DecoderCore::WriteRows(TrackedSequence& sequence, uint32_t layer, u
   return RunWrite(std::array{&sequence}, request, rows, call);
 }
 
-size_t DecoderCore::ChunkRows(v1::DType dtype) const {
+size_t DecoderCore::ChunkRows(v1::DType dtype, v1::DType key_dtype) const {
   // Half of the server's limit leaves ample room for the scales and the other fields.
   const size_t bytes = std::min(options.chunk_bytes, client.limits().max_message_bytes() / 2);
-  return std::max<size_t>(1, bytes / std::max<size_t>(1, VectorBytes(shape, dtype)));
+  const size_t row_bytes = VectorBytes(shape, dtype) + VectorBytes(kIndexVectorShape, key_dtype);
+  return std::max<size_t>(1, bytes / std::max<size_t>(1, row_bytes));
 }
 
 absl::Status DecoderCore::WithBatchCalls(const CallOptions& call,

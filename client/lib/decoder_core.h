@@ -34,6 +34,7 @@ class DecoderCore {
       : client(client),
         options(options),
         layers(info.layers()),
+        index_layers(info.index_layers().begin(), info.index_layers().end()),
         kv_format(info.kv_format()),
         shape(shape),
         holdings(client, info.instance_id()),
@@ -85,6 +86,11 @@ class DecoderCore {
   // Refuses a layer that ends with a draft tree, since a later token would see every branch.
   static absl::Status CheckNoTree(const TrackedSequence& sequence, uint32_t layer);
   absl::Status CheckLayer(uint32_t layer) const;
+  // How many of `chosen` have index keys.
+  size_t CountIndexLayers(std::span<const uint32_t> chosen) const;
+  // Whether `keys` are those of `rows` rows in each of `chosen` that has them.
+  absl::Status CheckIndexKeys(absl::string_view field, const TensorRef& keys,
+                              std::span<const uint32_t> chosen, size_t rows) const;
   // Whether a layer can take `rows` more.
   absl::Status CheckRoom(const TrackedSequence& sequence, uint32_t layer, size_t rows) const;
   // `chosen`, if each is a different layer. All layers if it is empty.
@@ -102,7 +108,7 @@ class DecoderCore {
   // Of the full pages among a prompt's first `most_tokens`. None without FEATURE_PREFIX_CACHE.
   absl::StatusOr<std::string> KeysOf(const Prompt& prompt, size_t most_tokens) const;
   // Run for a WriteKv or a WriteKvBatch that lacks only its rows.
-  absl::Status RunWrite(Sequences sequences, const auto& request, const TensorRef& rows,
+  absl::Status RunWrite(Sequences sequences, const auto& request, const IndexedRows& rows,
                         const CallOptions& call) {
     holdings.RenewIfDue(call.stop);
     return Run(sequences, call, [&] {
@@ -111,9 +117,10 @@ class DecoderCore {
   }
   // RunWrite for one layer of one sequence, with a new revision.
   absl::Status WriteRows(TrackedSequence& sequence, uint32_t layer, uint32_t position,
-                         const TensorRef& rows, const CallOptions& call);
-  // How many rows go in each call of a long write or read.
-  size_t ChunkRows(v1::DType dtype) const;
+                         const IndexedRows& rows, const CallOptions& call);
+  // How many rows go in each call of a long write or read. Without index keys, `key_dtype` is
+  // unset.
+  size_t ChunkRows(v1::DType dtype, v1::DType key_dtype) const;
 
   // Tells `operation` how many items a request may have: 1 without FEATURE_BATCH_CALLS. Calls it a
   // second time if the server turns out to have been replaced by such a one.
@@ -139,6 +146,7 @@ class DecoderCore {
   const Client client;
   const DecoderOptions options;
   const uint32_t layers;
+  const std::vector<uint32_t> index_layers;  // Rising.
   const v1::DType kv_format;
   const RowShape shape;
   Holdings holdings;

@@ -33,8 +33,8 @@ struct DecodePiece {
 };
 
 struct PieceLimits {
-  size_t token_bytes = 0;  // A token's query and results.
-  size_t row_bytes = 0;    // 0 in a batch of readers, who send no rows.
+  size_t token_bytes = 0;  // A token's queries and results.
+  size_t row_bytes = 0;    // With its index key. 0 for readers, who send no rows.
   // Only a tree, or a single token with its item's rows, makes a larger piece.
   size_t piece_bytes = 0;
   size_t max_items = 0;

@@ -159,18 +159,24 @@ absl::Status TrackedSequence::CheckOpen() const {
                   : "the sequence was released or moved from");
 }
 
-absl::StatusOr<size_t> TrackedSequence::CountRows(uint32_t layer, const TensorRef& rows) const {
+absl::StatusOr<size_t> TrackedSequence::CountRows(uint32_t layer, const IndexedRows& rows) const {
   MLA_RETURN_IF_ERROR(CheckOpen());
   if (lost()) return SequencesLostError({id()}, taken_over());
   MLA_RETURN_IF_ERROR(DecoderCore::CheckNotReader(*this));
   MLA_RETURN_IF_ERROR(core_->CheckLayer(layer));
   MLA_RETURN_IF_ERROR(DecoderCore::CheckNoTree(*this, layer));
-  MLA_ASSIGN_OR_RETURN(const size_t count, CountVectors(core_->shape, "rows", rows));
+  MLA_ASSIGN_OR_RETURN(const size_t count, CountVectors(core_->shape, "rows", rows.rows));
+  MLA_RETURN_IF_ERROR(core_->CheckIndexKeys("index_keys", rows.index_keys, {&layer, 1}, count));
   MLA_RETURN_IF_ERROR(core_->CheckRoom(*this, layer, count));
   return count;
 }
 
 absl::Status TrackedSequence::Prefill(uint32_t layer, const TensorRef& rows,
+                                      const CallOptions& options) {
+  return Prefill(layer, IndexedRows(rows, {}), options);
+}
+
+absl::Status TrackedSequence::Prefill(uint32_t layer, const IndexedRows& rows,
                                       const CallOptions& options) {
   MLA_ASSIGN_OR_RETURN(const size_t count, CountRows(layer, rows));
   record_.unfinished[layer] = {.rows = count};
@@ -178,6 +184,11 @@ absl::Status TrackedSequence::Prefill(uint32_t layer, const TensorRef& rows,
 }
 
 absl::Status TrackedSequence::ResumePrefill(uint32_t layer, const TensorRef& rows,
+                                            const CallOptions& options) {
+  return ResumePrefill(layer, IndexedRows(rows, {}), options);
+}
+
+absl::Status TrackedSequence::ResumePrefill(uint32_t layer, const IndexedRows& rows,
                                             const CallOptions& options) {
   MLA_ASSIGN_OR_RETURN(const size_t count, CountRows(layer, rows));
   if (count != record_.unfinished[layer].rows) {
@@ -187,15 +198,17 @@ absl::Status TrackedSequence::ResumePrefill(uint32_t layer, const TensorRef& row
   return SendChunks(layer, rows, options);
 }
 
-absl::Status TrackedSequence::SendChunks(uint32_t layer, const TensorRef& rows,
+absl::Status TrackedSequence::SendChunks(uint32_t layer, const IndexedRows& rows,
                                          const CallOptions& options) {
   Unfinished& prefill = record_.unfinished[layer];
   while (prefill.arrived < prefill.rows) {
-    const size_t count = std::min(core_->ChunkRows(rows.dtype), prefill.rows - prefill.arrived);
+    const size_t count = std::min(core_->ChunkRows(rows.rows.dtype, rows.index_keys.dtype),
+                                  prefill.rows - prefill.arrived);
+    const IndexedRows chunk(SomeVectors(core_->shape, rows.rows, prefill.arrived, count),
+                            SomeIndexVectors(rows.index_keys, prefill.arrived, count));
     record_.EndReaders();
     if (absl::Status outcome =
-            core_->WriteRows(*this, layer, lengths()[layer] + prefill.arrived,
-                             SomeVectors(core_->shape, rows, prefill.arrived, count), options);
+            core_->WriteRows(*this, layer, lengths()[layer] + prefill.arrived, chunk, options);
         !outcome.ok()) {
       DecoderCore::DisownRows(std::array{this});
       return outcome;

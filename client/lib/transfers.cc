@@ -34,7 +34,7 @@ bool IsSingle(const RowPiece& piece) { return piece.layers == 1 && piece.parts.s
 
 absl::Status WritePiece(DecoderCore& core, const std::vector<Decoder::Append>& items,
                         std::span<const uint32_t> layers, const RowPiece& piece,
-                        const TensorRef& rows, const CallOptions& options) {
+                        const IndexedRows& rows, const CallOptions& options) {
   const uint32_t layer = layers[piece.first_layer];
   auto request = ForLayersOf<v1::WriteKvBatchRequest>(piece, layers, core.shape);
   std::vector<TrackedSequence*> sequences;
@@ -51,11 +51,15 @@ absl::Status WritePiece(DecoderCore& core, const std::vector<Decoder::Append>& i
   return core.RunWrite(sequences, request, rows, options);
 }
 
-absl::StatusOr<v1::Tensor> ReadPiece(DecoderCore& core, const std::vector<Decoder::Range>& items,
-                                     std::span<const uint32_t> layers, const RowPiece& piece,
-                                     const CallOptions& options) {
+absl::StatusOr<v1::ReadKvBatchResponse> ReadPiece(DecoderCore& core,
+                                                  const std::vector<Decoder::Range>& items,
+                                                  std::span<const uint32_t> layers,
+                                                  const RowPiece& piece, bool with_keys,
+                                                  const CallOptions& options) {
   auto request = ForLayersOf<v1::ReadKvBatchRequest>(piece, layers, core.shape);
+  request.set_return_index_keys(with_keys);
   v1::ReadKvRequest single;
+  single.set_return_index_keys(with_keys);
   single.set_row_width(request.row_width());
   single.set_layer(request.layers(0));
   std::vector<TrackedSequence*> sequences;
@@ -69,21 +73,70 @@ absl::StatusOr<v1::Tensor> ReadPiece(DecoderCore& core, const std::vector<Decode
     };
     IsSingle(piece) ? describe(single) : describe(*request.add_items());
   }
-  v1::Tensor rows;
+  v1::ReadKvBatchResponse read;
   const auto take = [&](auto response) {
-    if (response.ok()) rows = std::move(*response->mutable_rows());
-    return response.status();
+    MLA_RETURN_IF_ERROR(response.status());
+    read.mutable_rows()->Swap(response->mutable_rows());
+    read.mutable_index_keys()->Swap(response->mutable_index_keys());
+    return absl::OkStatus();
   };
   MLA_RETURN_IF_ERROR(core.Run(sequences, options, [&] {
     return IsSingle(piece) ? take(core.client.ReadKv(single, options))
                            : take(core.client.ReadKvBatch(request, options));
   }));
-  return rows;
+  return read;
+}
+
+void Extend(v1::Tensor& tensor, const v1::Tensor& more) {
+  tensor.mutable_data()->append(more.data());
+  tensor.mutable_scales()->append(more.scales());
+}
+
+absl::StatusOr<v1::ReadKvBatchResponse> ReadRanges(DecoderCore& core,
+                                                   const std::vector<Decoder::Range>& items,
+                                                   const std::vector<uint32_t>& layers,
+                                                   bool with_keys, const CallOptions& options) {
+  MLA_ASSIGN_OR_RETURN(const std::vector<uint32_t> chosen, core.ChooseLayers(layers));
+  MLA_ASSIGN_OR_RETURN(const auto sequences, core.Gather(items, [&](const Decoder::Range& item) {
+    for (const uint32_t layer : chosen) {
+      MLA_RETURN_IF_ERROR(CheckRange("position + count", int64_t{item.position} + item.count, 0,
+                                     item.sequence->lengths()[layer], "the layer's length"));
+    }
+    return DecoderCore::CheckNotReader(*item.sequence);
+  }));
+  MLA_RETURN_IF_ERROR(DecoderCore::CheckNoneIsLost(sequences));
+
+  with_keys = with_keys && core.CountIndexLayers(chosen) > 0;
+  const v1::DType key_dtype = with_keys ? v1::DTYPE_FP8_E4M3 : v1::DTYPE_UNSPECIFIED;
+  v1::ReadKvBatchResponse all;
+  MLA_RETURN_IF_ERROR(core.WithBatchCalls(options, [&](size_t max_items) {
+    all.Clear();
+    all.mutable_rows()->set_dtype(core.kv_format);
+    all.mutable_index_keys()->set_dtype(key_dtype);
+    // No cache has wider rows than bf16, whatever a restart makes of it.
+    for (const RowPiece& piece :
+         CutRows(CountsOf(items), chosen.size(), core.ChunkRows(v1::DTYPE_BF16, key_dtype),
+                 max_items, [&](size_t) { return max_items > 1; })) {
+      core.holdings.RenewIfDue(options.stop);
+      MLA_ASSIGN_OR_RETURN(const auto more,
+                           ReadPiece(core, items, chosen, piece, with_keys, options));
+      all.mutable_rows()->set_dtype(more.rows().dtype());
+      Extend(*all.mutable_rows(), more.rows());
+      Extend(*all.mutable_index_keys(), more.index_keys());
+    }
+    return absl::OkStatus();
+  }));
+  return all;
 }
 
 }  // namespace
 
 absl::Status Decoder::Write(const std::vector<Append>& items, const TensorRef& rows,
+                            const std::vector<uint32_t>& layers, const CallOptions& options) const {
+  return Write(items, IndexedRows(rows, {}), layers, options);
+}
+
+absl::Status Decoder::Write(const std::vector<Append>& items, const IndexedRows& rows,
                             const std::vector<uint32_t>& layers, const CallOptions& options) const {
   MLA_ASSIGN_OR_RETURN(const std::vector<uint32_t> chosen, core_->ChooseLayers(layers));
   MLA_ASSIGN_OR_RETURN(const auto sequences, core_->Gather(items, [&](const Append& item) {
@@ -95,9 +148,9 @@ absl::Status Decoder::Write(const std::vector<Append>& items, const TensorRef& r
   }));
   MLA_RETURN_IF_ERROR(DecoderCore::CheckDistinct(sequences));
   const std::vector<uint32_t> counts = CountsOf(items);
-  MLA_RETURN_IF_ERROR(
-      CheckVectors(core_->shape, "rows", rows,
-                   chosen.size() * std::accumulate(counts.begin(), counts.end(), size_t{0})));
+  const size_t layer_rows = std::accumulate(counts.begin(), counts.end(), size_t{0});
+  MLA_RETURN_IF_ERROR(CheckVectors(core_->shape, "rows", rows.rows, chosen.size() * layer_rows));
+  MLA_RETURN_IF_ERROR(core_->CheckIndexKeys("index_keys", rows.index_keys, chosen, layer_rows));
   MLA_RETURN_IF_ERROR(DecoderCore::CheckNoneIsLost(sequences));
   for (const auto& [sequence, count] : items) {
     for (const uint32_t layer : chosen) sequence->record_.unfinished[layer] = {};
@@ -110,12 +163,19 @@ absl::Status Decoder::Write(const std::vector<Append>& items, const TensorRef& r
                return sequence->lengths()[chosen[later]] == sequence->lengths()[chosen[later - 1]];
              });
     };
+    const size_t max_rows = core_->ChunkRows(rows.rows.dtype, rows.index_keys.dtype);
     size_t first = 0;
-    for (const RowPiece& piece : CutRows(counts, chosen.size(), core_->ChunkRows(rows.dtype),
-                                         max_items, has_same_positions)) {
-      MLA_RETURN_IF_ERROR(WritePiece(*core_, items, chosen, piece,
-                                     SomeVectors(core_->shape, rows, first, piece.rows), options));
+    size_t first_key = 0;
+    for (const RowPiece& piece :
+         CutRows(counts, chosen.size(), max_rows, max_items, has_same_positions)) {
+      const size_t keys =
+          piece.rows / piece.layers *
+          core_->CountIndexLayers(std::span(chosen).subspan(piece.first_layer, piece.layers));
+      const IndexedRows chunk(SomeVectors(core_->shape, rows.rows, first, piece.rows),
+                              SomeIndexVectors(rows.index_keys, first_key, keys));
+      MLA_RETURN_IF_ERROR(WritePiece(*core_, items, chosen, piece, chunk, options));
       first += piece.rows;
+      first_key += keys;
     }
     return absl::OkStatus();
   });
@@ -131,33 +191,14 @@ absl::Status Decoder::Write(const std::vector<Append>& items, const TensorRef& r
 absl::StatusOr<v1::Tensor> Decoder::Read(const std::vector<Range>& items,
                                          const std::vector<uint32_t>& layers,
                                          const CallOptions& options) const {
-  MLA_ASSIGN_OR_RETURN(const std::vector<uint32_t> chosen, core_->ChooseLayers(layers));
-  MLA_ASSIGN_OR_RETURN(const auto sequences, core_->Gather(items, [&](const Range& item) {
-    for (const uint32_t layer : chosen) {
-      MLA_RETURN_IF_ERROR(CheckRange("position + count", int64_t{item.position} + item.count, 0,
-                                     item.sequence->lengths()[layer], "the layer's length"));
-    }
-    return DecoderCore::CheckNotReader(*item.sequence);
-  }));
-  MLA_RETURN_IF_ERROR(DecoderCore::CheckNoneIsLost(sequences));
+  MLA_ASSIGN_OR_RETURN(auto read, ReadRanges(*core_, items, layers, /*with_keys=*/false, options));
+  return std::move(*read.mutable_rows());
+}
 
-  v1::Tensor rows;
-  MLA_RETURN_IF_ERROR(core_->WithBatchCalls(options, [&](size_t max_items) {
-    rows.Clear();
-    rows.set_dtype(core_->kv_format);
-    // No cache has wider rows than bf16, whatever a restart makes of it.
-    for (const RowPiece& piece :
-         CutRows(CountsOf(items), chosen.size(), core_->ChunkRows(v1::DTYPE_BF16), max_items,
-                 [&](size_t) { return max_items > 1; })) {
-      core_->holdings.RenewIfDue(options.stop);
-      MLA_ASSIGN_OR_RETURN(const v1::Tensor more, ReadPiece(*core_, items, chosen, piece, options));
-      rows.set_dtype(more.dtype());
-      rows.mutable_data()->append(more.data());
-      rows.mutable_scales()->append(more.scales());
-    }
-    return absl::OkStatus();
-  }));
-  return rows;
+absl::StatusOr<v1::ReadKvBatchResponse> Decoder::ReadIndexed(const std::vector<Range>& items,
+                                                             const std::vector<uint32_t>& layers,
+                                                             const CallOptions& options) const {
+  return ReadRanges(*core_, items, layers, /*with_keys=*/true, options);
 }
 
 }  // namespace mla

@@ -81,4 +81,8 @@ TensorRef SomeVectors(RowShape shape, const TensorRef& tensor, size_t first, siz
               : tensor.scales.subspan(first * scale_bytes, count * scale_bytes)};
 }
 
+TensorRef SomeIndexVectors(const TensorRef& tensor, size_t first, size_t count) {
+  return tensor.data.empty() ? TensorRef() : SomeVectors(kIndexVectorShape, tensor, first, count);
+}
+
 }  // namespace mla

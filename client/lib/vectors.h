@@ -9,6 +9,9 @@
 
 namespace mla {
 
+// Of index keys and index queries.
+inline constexpr RowShape kIndexVectorShape = {128, 128};
+
 // Of one vector's data. 0 for a dtype that vectors cannot have.
 size_t VectorBytes(RowShape shape, v1::DType dtype);
 
@@ -22,5 +25,7 @@ absl::Status CheckVectors(RowShape shape, absl::string_view field, const TensorR
 
 // Of a tensor that has been counted.
 TensorRef SomeVectors(RowShape shape, const TensorRef& tensor, size_t first, size_t count);
+// The same for index keys or queries, of which there may be none at all.
+TensorRef SomeIndexVectors(const TensorRef& tensor, size_t first, size_t count);
 
 }  // namespace mla

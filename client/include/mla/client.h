@@ -158,5 +158,7 @@ v1::Tensor MakeTensor(std::span<const float> values);
 
 // The values of a BF16 or F32 tensor whose data is in the message, such as a Decode's output.
 absl::StatusOr<std::vector<float>> ToFloats(const v1::Tensor& tensor);
+// Likewise those of an I32 tensor, such as chosen_rows.
+absl::StatusOr<std::vector<int32_t>> ToPositions(const v1::Tensor& tensor);
 
 }  // namespace mla

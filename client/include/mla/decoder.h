@@ -56,6 +56,16 @@ class Decoder {
     std::vector<int32_t> parents = {};
   };
 
+  // Makes each query token attend over only the best `top_k` of the rows that it sees, as in
+  // v1::Index.
+  struct Index {
+    uint32_t heads = 0;
+    uint32_t top_k = 0;
+    TensorRef query;                 // [tokens, heads, 128]
+    std::span<const float> weights;  // [tokens, heads]
+    bool return_rows = false;        // In the reply's chosen_rows, which ToPositions reads.
+  };
+
   // One layer of a batch, as in v1::DecodeRequest.
   struct Batch {
     uint32_t layer = 0;
@@ -75,6 +85,9 @@ class Decoder {
     // Empty, or a logit for each head. Of results that will be merged, give them to exactly one.
     // They need FEATURE_SINKS.
     std::span<const float> sinks = {};
+    // One for each of new_rows, if the layer is one of the server's index_layers.
+    TensorRef new_index_keys = {};
+    std::optional<Index> index = {};  // For such a layer only. No item may then have listed_rows.
   };
 
   struct Prefix {
@@ -148,10 +161,18 @@ class Decoder {
   absl::Status Write(const std::vector<Append>& items, const TensorRef& rows,
                      const std::vector<uint32_t>& layers = {},
                      const CallOptions& options = {}) const;
+  // The same with index keys: [those of the layers that have them, sum of count, 128].
+  absl::Status Write(const std::vector<Append>& items, const IndexedRows& rows,
+                     const std::vector<uint32_t>& layers = {},
+                     const CallOptions& options = {}) const;
   // The rows exactly as stored, in the order that Write takes. All or nothing.
   absl::StatusOr<v1::Tensor> Read(const std::vector<Range>& items,
                                   const std::vector<uint32_t>& layers = {},
                                   const CallOptions& options = {}) const;
+  // The same with their index keys, likewise.
+  absl::StatusOr<v1::ReadKvBatchResponse> ReadIndexed(const std::vector<Range>& items,
+                                                      const std::vector<uint32_t>& layers = {},
+                                                      const CallOptions& options = {}) const;
 
   // Cuts every longer layer. All the cuts hold even if the call fails: only pages are freed later.
   absl::Status Truncate(const std::vector<Cut>& cuts, const CallOptions& options = {}) const;

@@ -23,4 +23,14 @@ struct TensorRef {
   std::span<const std::byte> scales;
 };
 
+// Rows [n, 576] with their index keys [n, 128], for a layer that is one of the server's
+// index_layers.
+struct IndexedRows {
+  IndexedRows(const TensorRef& rows, const TensorRef& index_keys)
+      : rows(rows), index_keys(index_keys) {}
+
+  TensorRef rows;
+  TensorRef index_keys;  // BF16, F16, F32 or FP8_E4M3. Empty for any other layer.
+};
+
 }  // namespace mla

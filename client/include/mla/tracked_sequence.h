@@ -48,6 +48,10 @@ class TrackedSequence {
   // FAILED_PRECONDITION if there was none, or a write to the layer or a Truncate has followed it.
   absl::Status ResumePrefill(uint32_t layer, const TensorRef& rows,
                              const CallOptions& options = {});
+  // The same two with index keys.
+  absl::Status Prefill(uint32_t layer, const IndexedRows& rows, const CallOptions& options = {});
+  absl::Status ResumePrefill(uint32_t layer, const IndexedRows& rows,
+                             const CallOptions& options = {});
 
   // Cuts every longer layer. The cut holds even if the call fails: only its pages are freed later.
   absl::Status Truncate(uint32_t length, const CallOptions& options = {});
@@ -117,8 +121,8 @@ class TrackedSequence {
   absl::Status TakeOver(const CallOptions& options);
   absl::Status CheckOpen() const;
   // How many `rows` there are, if they are well formed and the layer can take them.
-  absl::StatusOr<size_t> CountRows(uint32_t layer, const TensorRef& rows) const;
-  absl::Status SendChunks(uint32_t layer, const TensorRef& rows, const CallOptions& options);
+  absl::StatusOr<size_t> CountRows(uint32_t layer, const IndexedRows& rows) const;
+  absl::Status SendChunks(uint32_t layer, const IndexedRows& rows, const CallOptions& options);
 
   std::shared_ptr<DecoderCore> core_;     // Null once it is released or moved from.
   std::shared_ptr<SequenceClaim> claim_;  // Null once it is moved from.
