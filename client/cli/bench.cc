@@ -93,6 +93,22 @@ absl::Status CheckFits(const BenchOptions& options, int64_t appended,
                     static_cast<int64_t>(server.free_pages()));
 }
 
+absl::Status CheckIndexFits(const BenchOptions& options, int layers,
+                            const v1::GetInfoResponse& server) {
+  if (options.top_k == 0) return absl::OkStatus();
+  if (options.listed_rows > 0) return absl::InvalidArgumentError("--top-k excludes --listed-rows");
+  for (int layer = 0; layer < layers; ++layer) {
+    if (HasIndexKeys(server, layer)) continue;
+    return absl::InvalidArgumentError(absl::StrCat("--top-k needs index keys in layer ", layer,
+                                                   ": start the server with --index-keys"));
+  }
+  const v1::Limits& limits = server.limits();
+  MLA_RETURN_IF_ERROR(
+      CheckLimit("--top-k", options.top_k, "max_listed_rows", limits.max_listed_rows()));
+  return CheckLimit("--index-heads", options.index_heads, "max_index_heads",
+                    limits.max_index_heads());
+}
+
 Samples MergeSamples(const std::deque<Caller>& callers) {
   Samples all;
   for (const auto list :
@@ -132,6 +148,7 @@ absl::StatusOr<BenchResult> RunBench(const std::string& target, const ClientOpti
   const int64_t appended =
       options.tokens > 0 ? (int64_t{warmup_rounds} + rounds - 1) * options.query_tokens : 0;
   MLA_RETURN_IF_ERROR(CheckFits(options, appended, result.server));
+  MLA_RETURN_IF_ERROR(CheckIndexFits(options, layers, result.server));
   const int64_t round_calls = int64_t{options.callers} * options.in_flight * layers;
   if (const int64_t most = round_calls * std::max(rounds, warmup_rounds); most > kMaxTimedCalls) {
     return absl::InvalidArgumentError(
@@ -147,9 +164,9 @@ absl::StatusOr<BenchResult> RunBench(const std::string& target, const ClientOpti
 
   MLA_ASSIGN_OR_RETURN(const RowShape shape, RowShapeOf(result.server));
   RandomVectors vectors(shape);
-  MLA_RETURN_IF_ERROR(
-      RunPhase(callers, "rows written", round_calls * options.batch * options.kv_len, stop,
-               [&](Caller& caller, Phase& phase) { return caller.Prepare(vectors, phase); }));
+  MLA_RETURN_IF_ERROR(RunPhase(
+      callers, "rows written", round_calls * options.batch * options.kv_len, stop,
+      [&](Caller& caller, Phase& phase) { return caller.Prepare(result.server, vectors, phase); }));
   MLA_ASSIGN_OR_RETURN(result.error, callers.front().CheckAnswer(stop));
 
   const auto make_rounds = [&](const char* label, int count, int pause_ms) {

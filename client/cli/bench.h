@@ -25,8 +25,10 @@ struct BenchOptions {
   int heads = 16;
   int query_tokens = 1;
   int listed_rows = 0;  // If above 0, each query token sees only this many rows, drawn at random.
-  int calls = 1000;     // Of each batch, as are `tokens` and `warmup_calls`.
-  int tokens = 0;       // If above 0, times this many whole tokens in place of `calls`.
+  int top_k = 0;        // If above 0, it sees this many that the server's indexer chooses.
+  int index_heads = 64;
+  int calls = 1000;  // Of each batch, as are `tokens` and `warmup_calls`.
+  int tokens = 0;    // If above 0, times this many whole tokens in place of `calls`.
   int warmup_calls = 10;
   int pause_ms = 0;  // Before each timed call, or token.
 };

@@ -7,6 +7,8 @@
 #include <span>
 
 #include "absl/strings/str_cat.h"
+#include "client/cli/bench_index.h"
+#include "client/lib/vectors.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/rows/codec.h"
 #include "kernels/rows/reference.h"
@@ -16,6 +18,7 @@ namespace {
 
 constexpr float kBenchSoftmaxScale = 1.0f / 24;
 constexpr int64_t kSharedRowsPerCall = 16384;
+constexpr int64_t kIndexVectorBytes = kIndexVectorShape.query_bytes();
 
 std::span<const uint8_t> BytesOf(const std::string& text) {
   return {reinterpret_cast<const uint8_t*>(text.data()), text.size()};
@@ -23,6 +26,17 @@ std::span<const uint8_t> BytesOf(const std::string& text) {
 
 std::vector<double> FirstValues(std::span<const uint8_t> bf16, size_t bytes) {
   return reference::Decode(DType::kBf16, bf16.first(std::min(bytes, bf16.size())), {});
+}
+
+std::vector<double> ValuesOf(const v1::Tensor& tensor, RowShape shape) {
+  return reference::Decode(static_cast<DType>(tensor.dtype()), BytesOf(tensor.data()),
+                           BytesOf(tensor.scales()), shape);
+}
+
+template <typename Value>
+std::span<const Value> ViewOf(const v1::Tensor& tensor) {
+  return {reinterpret_cast<const Value*>(tensor.data().data()),
+          tensor.data().size() / sizeof(Value)};
 }
 
 TensorRef RefTo(const v1::Tensor& tensor) {
@@ -68,13 +82,26 @@ v1::Tensor RandomVectors::Get(int64_t first, int64_t count) const {
   return tensor;
 }
 
+v1::Tensor RandomVectors::TakeIndexVectors(int64_t count) {
+  std::mt19937 generator(next_.fetch_add(count));
+  v1::Tensor tensor;
+  tensor.set_dtype(v1::DTYPE_BF16);
+  for (; count > 0; --count) {
+    const size_t first = generator() % (codes_.size() - kIndexVectorShape.key_width);
+    tensor.mutable_data()->append(reinterpret_cast<const char*>(&codes_[first]), kIndexVectorBytes);
+  }
+  return tensor;
+}
+
 int64_t BenchBatch::PrefillRowsPerCall() const {
   const int64_t inline_rows = VectorsPerMessage(client_.limits()) * 2;  // Those are float32.
   return std::min<int64_t>(
       options_.kv_len, options_.transport == Transport::kShared ? kSharedRowsPerCall : inline_rows);
 }
 
-absl::Status BenchBatch::Prepare(RandomVectors& vectors, Phase& phase) {
+absl::Status BenchBatch::Prepare(const v1::GetInfoResponse& server, RandomVectors& vectors,
+                                 Phase& phase) {
+  server_ = server;
   shape_ = vectors.shape();
   const int64_t tokens = int64_t{options_.batch} * options_.query_tokens;
   const int64_t queries = tokens * options_.heads;
@@ -85,12 +112,15 @@ absl::Status BenchBatch::Prepare(RandomVectors& vectors, Phase& phase) {
   lists_.mutable_data()->assign(reinterpret_cast<const char*>(list_bytes.data()),
                                 list_bytes.size());
   if (options_.transport == Transport::kShared) {
-    constexpr int64_t kPaddingBytes = 5 * 256;
+    constexpr int64_t kPaddingBytes = 8 * 256;
     int64_t bytes =
         (RandomVectors::kVectors + PrefillRowsPerCall()) * vector_bytes() + kPaddingBytes;
     if (options_.connections == 0) {
       bytes += (tokens + queries) * vector_bytes() + queries * head_output_bytes() +
                std::ssize(list_bytes);
+      const int64_t index_queries = options_.top_k > 0 ? tokens * options_.index_heads : 0;
+      bytes +=
+          (tokens + index_queries) * kIndexVectorBytes + index_queries * DataBytes(DType::kF32, 1);
     }
     MLA_ASSIGN_OR_RETURN(region_, client_.RegisterRegion(bytes, {.stop = phase.stop}));
   }
@@ -110,10 +140,35 @@ absl::Status BenchBatch::Prepare(RandomVectors& vectors, Phase& phase) {
     MLA_ASSIGN_OR_RETURN(output_, region_->Allocate(queries * head_output_bytes()));
     *request_->mutable_output_to() = output_->span();
   }
-  ListNextRows();
+  MLA_RETURN_IF_ERROR(AddIndex(vectors));
+  NextCall(layers_ - 1);  // For CheckAnswer.
   if (options_.connections == 0) return absl::OkStatus();
   region_.reset();  // The Decoder makes its own.
   return Track(queries * head_output_bytes());
+}
+
+absl::Status BenchBatch::AddIndex(RandomVectors& vectors) {
+  if (server_.index_layers().empty()) return absl::OkStatus();
+  const int64_t tokens = int64_t{options_.batch} * options_.query_tokens;
+  new_index_keys_ = vectors.TakeIndexVectors(tokens);
+  if (is_in_place()) MLA_RETURN_IF_ERROR(MoveToRegion(new_index_keys_));
+  if (options_.top_k == 0) return absl::OkStatus();
+
+  std::vector<float> weights(tokens * options_.index_heads);
+  std::mt19937 generator(1);
+  std::normal_distribution<float> normal;
+  for (float& weight : weights) weight = normal(generator);
+  v1::Index& index = *request_->mutable_index();
+  index.set_heads(options_.index_heads);
+  index.set_top_k(options_.top_k);
+  *index.mutable_query() = vectors.TakeIndexVectors(std::ssize(weights));
+  *index.mutable_weights() = MakeTensor(weights);
+  first_index_query_ =
+      FirstValues(BytesOf(index.query().data()), index.heads() * kIndexVectorBytes);
+  first_index_weights_.assign(weights.begin(), weights.begin() + index.heads());
+  if (!is_in_place()) return absl::OkStatus();
+  MLA_RETURN_IF_ERROR(MoveToRegion(*index.mutable_query()));
+  return MoveToRegion(*index.mutable_weights());
 }
 
 void BenchBatch::ListNextRows() {
@@ -168,6 +223,9 @@ absl::Status BenchBatch::Prefill(RandomVectors& vectors, Phase& phase) {
         const int64_t count = std::min(chunk, options_.kv_len - first);
         write->set_position(first);
         *write->mutable_rows() = next_rows(count);
+        write->clear_index_keys();
+        if (HasIndexKeys(server_, layer))
+          *write->mutable_index_keys() = vectors.TakeIndexVectors(count);
         const Clock::time_point begin = Clock::now();
         MLA_RETURN_IF_ERROR(client_.WriteKv(write, {.stop = phase.stop}).status());
         in_calls += Clock::now() - begin;
@@ -210,16 +268,19 @@ absl::Status BenchBatch::RollBackTracked(const std::stop_token& stop) {
 
 absl::StatusOr<v1::DecodeResponse> BenchBatch::DecodeTracked(const v1::DecodeRequest& request,
                                                              const std::stop_token& stop) {
-  const std::string& listed = request.listed_rows().data();
   Decoder::Batch batch = {.layer = request.layer(),
                           .heads = request.heads(),
                           .softmax_scale = request.softmax_scale(),
                           .query = RefTo(request.query()),
                           .new_rows = RefTo(request.new_rows()),
-                          .listed_rows = {reinterpret_cast<const int32_t*>(listed.data()),
-                                          listed.size() / sizeof(int32_t)},
+                          .listed_rows = ViewOf<int32_t>(request.listed_rows()),
                           .return_times = true,
-                          .output_to = tracked_output_};
+                          .output_to = tracked_output_,
+                          .new_index_keys = RefTo(request.new_index_keys())};
+  if (const v1::Index& index = request.index(); request.has_index()) {
+    batch.index = {index.heads(), index.top_k(), RefTo(index.query()),
+                   ViewOf<float>(index.weights()), index.return_rows()};
+  }
   for (const v1::DecodeItem& item : request.items()) {
     batch.items.push_back({&tracked_[batch.items.size()],
                            item.query_tokens(),
@@ -230,25 +291,32 @@ absl::StatusOr<v1::DecodeResponse> BenchBatch::DecodeTracked(const v1::DecodeReq
   return decoder_->Decode(batch, {.stop = stop});
 }
 
-absl::Status BenchBatch::AppendStoredRows(std::vector<double>& values, int position, int count,
-                                          const std::stop_token& stop) const {
+absl::StatusOr<v1::ReadKvResponse> BenchBatch::ReadStored(int position, int count,
+                                                          const std::stop_token& stop) const {
   v1::ReadKvRequest read;
   read.set_sequence_id(request_->items(0).sequence_id());
   read.set_layer(layers_ - 1);
   read.set_position(position);
   read.set_count(count);
   read.set_row_width(shape_.key_width);
-  MLA_ASSIGN_OR_RETURN(const auto stored, client_.ReadKv(read, {.stop = stop}));
-  const v1::Tensor& rows = stored.rows();
-  const std::vector<double> more = reference::Decode(
-      static_cast<DType>(rows.dtype()), BytesOf(rows.data()), BytesOf(rows.scales()), shape_);
-  values.insert(values.end(), more.begin(), more.end());
-  return absl::OkStatus();
+  read.set_return_index_keys(options_.top_k > 0);
+  return client_.ReadKv(read, {.stop = stop});
+}
+
+absl::StatusOr<std::vector<int32_t>> BenchBatch::CheckedChoice(const v1::DecodeResponse& answer,
+                                                               int visible,
+                                                               const std::stop_token& stop) const {
+  MLA_ASSIGN_OR_RETURN(std::vector<int32_t> chosen, ToPositions(answer.chosen_rows()));
+  chosen.resize(options_.top_k, -1);
+  MLA_ASSIGN_OR_RETURN(const v1::ReadKvResponse stored, ReadStored(0, visible, stop));
+  MLA_RETURN_IF_ERROR(CheckChoice(chosen, first_index_query_, first_index_weights_,
+                                  ValuesOf(stored.index_keys(), kIndexVectorShape)));
+  return chosen;
 }
 
 absl::StatusOr<double> BenchBatch::CheckAnswer(const Call& call, const std::stop_token& stop) {
   const auto request = std::make_shared<v1::DecodeRequest>(*request_);
-  request->set_layer(layers_ - 1);
+  if (request->has_index()) request->mutable_index()->set_return_rows(true);
   const int visible = options_.listed_rows > 0 ? 0 : std::min(options_.kv_len, 8192);
   for (int token = 0; visible > 0 && token < options_.query_tokens; ++token) {
     request->mutable_items(0)->add_visible_rows(visible);
@@ -256,9 +324,18 @@ absl::StatusOr<double> BenchBatch::CheckAnswer(const Call& call, const std::stop
   MLA_ASSIGN_OR_RETURN(const auto answer, call(request));
 
   std::vector<double> rows;
-  if (visible > 0) MLA_RETURN_IF_ERROR(AppendStoredRows(rows, 0, visible, stop));
-  for (const int32_t position : first_list_) {
-    if (position >= 0) MLA_RETURN_IF_ERROR(AppendStoredRows(rows, position, 1, stop));
+  const auto append_rows = [&](int position, int count) {
+    MLA_ASSIGN_OR_RETURN(const v1::ReadKvResponse stored, ReadStored(position, count, stop));
+    std::ranges::copy(ValuesOf(stored.rows(), shape_), std::back_inserter(rows));
+    return absl::OkStatus();
+  };
+  std::vector<int32_t> list = first_list_;
+  if (request->has_index()) {
+    MLA_ASSIGN_OR_RETURN(list, CheckedChoice(answer, visible, stop));
+  }
+  if (list.empty()) MLA_RETURN_IF_ERROR(append_rows(0, visible));
+  for (const int32_t position : list) {
+    if (position >= 0) MLA_RETURN_IF_ERROR(append_rows(position, 1));
   }
   const reference::Answer expected =
       reference::Attend(first_query_, rows, kBenchSoftmaxScale, shape_);
@@ -275,6 +352,11 @@ absl::StatusOr<double> BenchBatch::CheckAnswer(const Call& call, const std::stop
 
 void BenchBatch::NextCall(int layer) {
   request_->set_layer(layer);
+  if (HasIndexKeys(server_, layer)) {
+    *request_->mutable_new_index_keys() = new_index_keys_;
+  } else {
+    request_->clear_new_index_keys();
+  }
   ListNextRows();
 }
 

@@ -27,6 +27,8 @@ class RandomVectors {
   int64_t Advance(int64_t count) { return next_.fetch_add(count) % kVectors; }
   v1::Tensor Get(int64_t first, int64_t count) const;
   v1::Tensor Take(int64_t count) { return Get(Advance(count), count); }
+  // Index keys or queries. Each starts anywhere among the values, so that few scores tie.
+  v1::Tensor TakeIndexVectors(int64_t count);
 
  private:
   const RowShape shape_;
@@ -51,10 +53,10 @@ class BenchBatch {
       : client_(client), options_(options), layers_(layers), sequences_(client) {}
 
   // Fills its sequences and builds its request.
-  absl::Status Prepare(RandomVectors& vectors, Phase& phase);
+  absl::Status Prepare(const v1::GetInfoResponse& server, RandomVectors& vectors, Phase& phase);
   // Makes its call once, and returns the error of its first query token against float64 attention
   // over the rows as stored. To bound the work, that token sees at most 8,192 rows, or else
-  // those that it lists.
+  // those that it lists. An indexer's choice among them is checked too.
   absl::StatusOr<double> CheckAnswer(const Call& call, const std::stop_token& stop);
 
   // These two change the request, so its last call must have been answered.
@@ -74,6 +76,7 @@ class BenchBatch {
  private:
   absl::Status Prefill(RandomVectors& vectors, Phase& phase);
   absl::Status MoveToRegion(v1::Tensor& tensor);
+  absl::Status AddIndex(RandomVectors& vectors);
   // Hands the sequences to a Decoder.
   absl::Status Track(int64_t output_bytes);
   // The request's tensors are in the region.
@@ -83,14 +86,19 @@ class BenchBatch {
   int64_t PrefillRowsPerCall() const;
   // Gives the request the next call's share of `lists_`.
   void ListNextRows();
-  // The values of rows [position, position + count) of the first sequence's last layer.
-  absl::Status AppendStoredRows(std::vector<double>& values, int position, int count,
-                                const std::stop_token& stop) const;
+  // Rows [position, position + count) of the first sequence's last layer.
+  absl::StatusOr<v1::ReadKvResponse> ReadStored(int position, int count,
+                                                const std::stop_token& stop) const;
+  // The rows that the first token was given in `answer`, if they are the best of the first
+  // `visible`.
+  absl::StatusOr<std::vector<int32_t>> CheckedChoice(const v1::DecodeResponse& answer, int visible,
+                                                     const std::stop_token& stop) const;
 
   Client client_;
   const BenchOptions& options_;
   const int layers_;
-  RowShape shape_ = kDefaultShape;  // Set by Prepare.
+  v1::GetInfoResponse server_;  // These two are set by Prepare.
+  RowShape shape_ = kDefaultShape;
   TemporarySequences sequences_;
   std::optional<SharedRegion> region_;
   std::optional<SharedBuffer> output_;
@@ -98,7 +106,10 @@ class BenchBatch {
   std::vector<double> first_query_;  // Of the first token's heads.
   v1::Tensor lists_;                 // The listed rows of several calls, which take turns.
   size_t next_list_offset_ = 0;
-  std::vector<int32_t> first_list_;  // Of the first call's first token.
+  std::vector<int32_t> first_list_;        // Of the first call's first token.
+  v1::Tensor new_index_keys_;              // For the layers that have them.
+  std::vector<double> first_index_query_;  // Of the first token's index heads, as is the next.
+  std::vector<double> first_index_weights_;
 
   std::optional<Decoder> decoder_;
   std::vector<TrackedSequence> tracked_;

@@ -17,8 +17,11 @@ Caller::Caller(const Client& client, const BenchOptions& options, int layers)
   while (std::ssize(flights_) < options.in_flight) flights_.emplace_back(client, options, layers);
 }
 
-absl::Status Caller::Prepare(RandomVectors& vectors, Phase& phase) {
-  for (Flight& flight : flights_) MLA_RETURN_IF_ERROR(flight.batch.Prepare(vectors, phase));
+absl::Status Caller::Prepare(const v1::GetInfoResponse& server, RandomVectors& vectors,
+                             Phase& phase) {
+  for (Flight& flight : flights_) {
+    MLA_RETURN_IF_ERROR(flight.batch.Prepare(server, vectors, phase));
+  }
   if (options_.transport != Transport::kUnary && options_.connections == 0) {
     stream_ = client_.OpenStream();
   }

@@ -17,7 +17,7 @@ class Caller {
   // `layers` layers.
   Caller(const Client& client, const BenchOptions& options, int layers);
 
-  absl::Status Prepare(RandomVectors& vectors, Phase& phase);
+  absl::Status Prepare(const v1::GetInfoResponse& server, RandomVectors& vectors, Phase& phase);
   // As BenchBatch::CheckAnswer, for the first batch.
   absl::StatusOr<double> CheckAnswer(const std::stop_token& stop);
   // Replaces the samples.

@@ -162,6 +162,9 @@ void DeclareFlags(CLI::App& app, Parsed& flags) {
   AddCount(bench, "--query-tokens", flags.bench.query_tokens, "Tokens of each sequence in a call");
   AddCount(bench, "--listed-rows", flags.bench.listed_rows,
            "Sparse attention: each query token lists this many rows, at random", 0);
+  AddCount(bench, "--top-k", flags.bench.top_k,
+           "Sparse attention: the server's indexer chooses this many rows for each query token", 0);
+  AddCount(bench, "--index-heads", flags.bench.index_heads, "The indexer's heads, with --top-k");
   AddCount(bench, "--calls", flags.bench.calls, "Timed calls of each batch");
   AddCount(bench, "--tokens", flags.bench.tokens,
            "In place of --calls, time whole tokens: a call for each of the server's layers", 0);

@@ -10,6 +10,7 @@
 #include "client/cli/patience.h"
 #include "client/lib/pause.h"
 #include "client/lib/random_bits.h"
+#include "client/lib/vectors.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/rows/format.h"
 
@@ -65,17 +66,27 @@ absl::StatusOr<std::string> TemporarySequences::Create(const std::stop_token& st
 absl::StatusOr<std::string> TemporarySequences::Add(int64_t length, RowShape shape,
                                                     const RowSource& rows,
                                                     const std::stop_token& stop) {
+  MLA_ASSIGN_OR_RETURN(const v1::GetInfoResponse server, client_.GetInfo({.stop = stop}));
   MLA_ASSIGN_OR_RETURN(std::string id, Create(stop));
   const int64_t chunk = VectorsPerMessage(client_.limits());
   v1::WriteKvRequest request;
   request.set_sequence_id(id);
   request.set_row_width(shape.key_width);
   for (int64_t first = 0; first < length; first += chunk) {
+    const int64_t count = std::min(chunk, length - first);
     request.set_position(first);
-    MLA_ASSIGN_OR_RETURN(*request.mutable_rows(), rows(first, std::min(chunk, length - first)));
+    MLA_ASSIGN_OR_RETURN(*request.mutable_rows(), rows(first, count));
+    if (HasIndexKeys(server, 0)) {
+      *request.mutable_index_keys() =
+          MakeTensor(std::vector<float>(count * kIndexVectorShape.key_width));
+    }
     MLA_RETURN_IF_ERROR(client_.WriteKv(request, {.stop = stop}).status());
   }
   return id;
+}
+
+bool HasIndexKeys(const v1::GetInfoResponse& server, uint32_t layer) {
+  return std::ranges::binary_search(server.index_layers(), layer);
 }
 
 int64_t VectorsPerMessage(const v1::Limits& limits) {

@@ -28,6 +28,7 @@ class TemporarySequences {
   // Creates an empty sequence, and returns its id.
   absl::StatusOr<std::string> Create(const std::stop_token& stop);
   // Creates a sequence, writes `length` rows to its layer 0 a chunk at a time, and returns its id.
+  // If that layer has index keys, they are zeros.
   absl::StatusOr<std::string> Add(int64_t length, RowShape shape, const RowSource& rows,
                                   const std::stop_token& stop);
 
@@ -40,6 +41,8 @@ class TemporarySequences {
   std::atomic<size_t> created_ = 0;
   std::jthread renewer_;  // Runs only if the server has an idle lease.
 };
+
+bool HasIndexKeys(const v1::GetInfoResponse& server, uint32_t layer);
 
 // How many of the widest float32 vectors to send in one message.
 int64_t VectorsPerMessage(const v1::Limits& limits);
