@@ -39,6 +39,10 @@ uint32_t ModelSequence::Shortest() const {
   return std::ranges::min_element(layers, {}, &Rows::size)->size();
 }
 
+uint32_t ModelSequence::PagesWithRows(uint32_t page_tokens) const {
+  return (Longest() + page_tokens - 1) / page_tokens;
+}
+
 uint32_t ModelSequence::Pages(uint32_t page_tokens) const {
   return (std::max(Longest(), reserved_tokens) + page_tokens - 1) / page_tokens;
 }

@@ -18,6 +18,7 @@ struct ModelSequence {
 
   uint32_t Longest() const;
   uint32_t Shortest() const;
+  uint32_t PagesWithRows(uint32_t page_tokens) const;
   uint32_t Pages(uint32_t page_tokens) const;
   bool Admits(uint64_t caller) const { return caller == 0 || caller == owner; }
   // Whether a reply to GetSequence or AttachSequence has these lengths, revision and epoch.
@@ -33,7 +34,8 @@ struct ModelSequence {
   std::array<bool, kLayers> kept_path = {};  // The layer's last change was by KeepPaths.
   uint64_t owner = 0;
   uint32_t reserved_tokens = 0;
-  bool may_share = false;  // It has been a fork's parent or child.
+  bool may_share = false;  // It has been a fork's parent or child, or may have been found.
+  bool has_keys = false;   // Its pages may have been given some.
 };
 
 using LayerLengths = std::array<uint32_t, ModelSequence::kLayers>;

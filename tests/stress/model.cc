@@ -17,13 +17,13 @@ struct Round {
 };
 
 // The last one's writes and reads take several steps, and its attention is split.
-constexpr std::array<Round, 7> kRounds = {{{{KvFormat::kFp8, 16, 72}, 0.25},
-                                           {{KvFormat::kBf16, 1, 24}, 0.2},
-                                           {{KvFormat::kMxfp4, 4, 40}, 0.25},
-                                           {{KvFormat::kBf16, 32, 100}, 0.1},
-                                           {{KvFormat::kFp8, 64, 160}, 0.1},
-                                           {{KvFormat::kMxfp4, 256, 520}, 0.095},
-                                           {{KvFormat::kFp8, 64, 8000}, 0.005}}};
+constexpr std::array<Round, 7> kRounds = {{{{KvFormat::kFp8, 16, 72, true}, 0.25},
+                                           {{KvFormat::kBf16, 1, 24, true}, 0.2},
+                                           {{KvFormat::kMxfp4, 4, 40, true}, 0.25},
+                                           {{KvFormat::kBf16, 32, 100, false}, 0.1},
+                                           {{KvFormat::kFp8, 64, 160, true}, 0.1},
+                                           {{KvFormat::kMxfp4, 256, 520, false}, 0.095},
+                                           {{KvFormat::kFp8, 64, 8000, true}, 0.005}}};
 constexpr int kPhases = 5;  // In a round. No call is abandoned in the first.
 
 // Each of these must have happened, or the run has not shown what it claims to.
@@ -37,6 +37,9 @@ const std::map<std::string, std::vector<std::string>> kCoverage = {
     {"ReleaseSequence ", {"OK", "ABORTED"}},
     {"ReservePages ", {"OK", "ABORTED", "RESOURCE_EXHAUSTED"}},
     {"ListSequences ", {"OK"}},
+    {"PublishPages ", {"OK", "NOT_FOUND", "ABORTED"}},
+    {"FindPages ", {"OK"}},
+    {"KeyPages ", {"OK"}},
     {"WriteKv ",
      {"OK", "NOT_FOUND", "ABORTED", "FAILED_PRECONDITION", "RESOURCE_EXHAUSTED",
       "in shared memory"}},
@@ -59,7 +62,11 @@ const std::map<std::string, std::vector<std::string>> kCoverage = {
     {"",
      {"dense item", "sparse item", "float32 item", "tree item", "long item", "item with sinks",
       "reader", "late reader", "reader of replaced rows", "retry", "duplicate", "duplicate, late",
-      "fenced out", "ran unheard"}}};
+      "fenced out", "ran unheard"}},
+    {"keys: ",
+     {"whole prefix found", "prefix gone", "prefix that outlived its sequences",
+      "page published under another key", "partial page found", "uneven layers found", "moved page",
+      "exact own_pages of a sharer", "cached page that gave way"}}};
 
 void AddTallies(const std::deque<RandomCaller>& callers, Tally& total) {
   for (const RandomCaller& caller : callers) {
@@ -107,6 +114,24 @@ void CheckPages(const Server& server, std::deque<RandomCaller>& callers, int64_t
           " of those are shared");
 }
 
+// Published pages that no sequence holds must give way, to the last one, and so none has leaked.
+void CheckFreePagesCanBeTaken(const Server& server, const CacheShape& shape, Tally& tally) {
+  const Client client = server.Connect();
+  Must(client.CreateSequence("hog"));
+  v1::GetInfoResponse before;
+  const bool taken = Eventually([&] {
+    Must(client.ReservePages("hog", 0));
+    before = Must(client.GetInfo());
+    if (!client.ReservePages("hog", before.free_pages() * shape.page_tokens).ok()) return false;
+    const v1::GetInfoResponse after = Must(client.GetInfo());
+    return after.free_pages() == 0 && after.cached_pages() == 0;
+  });
+  Require(taken, "of ", before.free_pages(), " free pages, some cannot be reserved");
+  Require(shape.prefix_cache || before.cached_pages() == 0, "pages are cached without the flag");
+  tally["keys: cached page that gave way"] += static_cast<int64_t>(before.cached_pages());
+  Must(client.ReleaseSequence("hog"));
+}
+
 void RunRound(const CacheShape& shape, int64_t steps, const ModelOptions& options,
               uint64_t first_seed, Tally& total) {
   Server server(shape.Flags(options.callers));
@@ -121,9 +146,12 @@ void RunRound(const CacheShape& shape, int64_t steps, const ModelOptions& option
       });
       CheckPages(server, callers, pages);
       CheckCallCounts(server, callers);
+      if (phase > 0) continue;
+      for (RandomCaller& caller : callers) caller.CheckFreePagesAlone();
     }
     for (RandomCaller& caller : callers) caller.ReleaseAll();
     CheckPages(server, callers, pages);
+    CheckFreePagesCanBeTaken(server, shape, total);
     AddTallies(callers, total);
   }
   server.AwaitMetric("mla_pages_free", static_cast<double>(pages));

@@ -17,9 +17,12 @@ constexpr uint32_t kLongestSequence = 1 << 20;
 std::vector<std::string> CacheShape::Flags(int callers) const {
   const int64_t pages = callers * ((max_length + page_tokens - 1) / page_tokens) * 3 / 2;
   const int64_t page_bytes = int64_t{page_tokens} * ModelSequence::kLayers * RowBytes(format);
-  return {absl::StrCat("--kv-format=", NameOf(format)), absl::StrCat("--page-tokens=", page_tokens),
+  return {absl::StrCat("--kv-format=", NameOf(format)),
+          absl::StrCat("--page-tokens=", page_tokens),
           absl::StrCat("--layers=", ModelSequence::kLayers),
-          absl::StrCat("--cache-bytes=", pages * page_bytes), "--allow-shared-memory"};
+          absl::StrCat("--cache-bytes=", pages * page_bytes),
+          "--allow-shared-memory",
+          prefix_cache ? "--prefix-cache=true" : "--prefix-cache=false"};
 }
 
 RandomCaller::RandomCaller(const Server& server, CacheShape shape, uint64_t seed)
@@ -29,6 +32,7 @@ RandomCaller::RandomCaller(const Server& server, CacheShape shape, uint64_t seed
       pool_(shape.format, seed),
       random_(seed),
       unknown_id_(prefix_ + "never"),
+      has_two_tenants_(seed % 2 == 1),
       link_(server.address()),
       client_(server.Connect()),
       has_trees_(client_.Supports(v1::FEATURE_DRAFT_TREES)) {}
@@ -41,8 +45,12 @@ void RandomCaller::Step(bool may_abandon) {
   region_used_ = 0;
   if (model_.sequences.empty()) return Create(/*fork=*/false);
   const bool room = model_.sequences.size() < kMaxSequences;
-  int dice = static_cast<int>(UpTo(99));
-  const auto rolled = [&](int percent) { return (dice -= percent) < 0; };
+  int dice = static_cast<int>(UpTo(109));
+  const auto rolled = [&](int weight) { return (dice -= weight) < 0; };
+  if (rolled(4)) return Publish();
+  if (rolled(2)) return Percent(70) ? TakeSnapshot() : CheckOwnPages();
+  if (rolled(4) && room) return Percent(60) ? CreateFromPrefixes() : Move();
+  if (dice < 0) return Release(PickId(), PickMishap());
   if (rolled(6) && room) return Create(/*fork=*/Percent(60));
   if (dice < 0 || rolled(1))
     return Percent(25) ? ReleaseSeveral() : Release(PickId(), PickMishap());

@@ -29,6 +29,7 @@ struct CacheShape {
   KvFormat format;
   uint32_t page_tokens;
   uint32_t max_length;  // That callers let a sequence reach, give or take a decode.
+  bool prefix_cache = false;
 };
 
 inline std::span<const uint8_t> ResultOf(const std::optional<SharedBuffer>& shared,
@@ -49,6 +50,9 @@ class RandomCaller {
   // Compares the listing and every row with the model. Returns the pages that are listed.
   int64_t CheckAll();
   void ReleaseAll();
+  // Releases its sequences and opens its prefixes, to see that the free pages change as the server
+  // said they would. No other call may be on its way.
+  void CheckFreePagesAlone();
 
   const Tally& tally() const { return tally_; }
 
@@ -63,6 +67,12 @@ class RandomCaller {
     std::function<void()> check_response = [] {};  // Once the model has the effect.
     bool shared = false;
     std::vector<SharedBuffer> outputs;
+  };
+
+  struct KeyedRows {
+    std::string keys;
+    std::array<Rows, ModelSequence::kLayers> layers;  // That they stand for.
+    bool is_prefix = false;                           // Or else it is a *snapshot*, from KeyPages.
   };
 
   // random_caller.cc: sending calls, and judging their outcomes.
@@ -101,6 +111,23 @@ class RandomCaller {
   std::vector<uint32_t> PickLayers();
   uint32_t ShortestOf(const std::string& id, std::span<const uint32_t> layers) const;
 
+  // random_pages.cc: page keys. These four are for a sequence that may be unknown, or another's.
+  void Publish();
+  void TakeSnapshot();
+  std::optional<uint32_t> PublishKeys(const std::string& id, uint64_t owner,
+                                      const std::string& keys);
+  std::optional<KeyedRows> KeyPages(const std::string& id, uint64_t owner);
+  // These three need room for the sequences that they make.
+  void CreateFromPrefixes();
+  void Move();
+  std::vector<std::string> CreateFrom(const std::vector<KeyedRows>& wanted);
+  void AdoptFound(const std::string& id, const KeyedRows& wanted,
+                  const v1::CreateSequenceResponse& found);
+  uint32_t Find(const std::string& keys);
+  void Remember(const KeyedRows& keyed);
+  std::map<std::string, std::string> KeyAllPages();
+  void CheckOwnPages();
+
   // random_readers.cc
   void ReadAlongside();
 
@@ -108,6 +135,7 @@ class RandomCaller {
   Operation MakeGet();
   Operation MakeTruncate(const std::string& id, uint32_t length, uint64_t owner);
   Operation MakeWrite();
+  Operation MakeWrite(const Access& write);
   Operation MakeRead();
   Operation MakeDecode(const CacheModel& model);
   void AddItem(const CacheModel& model, const std::string& id, v1::DecodeRequest& request,
@@ -155,7 +183,10 @@ class RandomCaller {
   std::string unknown_id_;
   // Those whose Create or Fork was abandoned. It has no fence, so it may arrive after the Release.
   std::set<std::string> may_return_;
-  std::deque<Operation> recent_;  // For late duplicates.
+  std::deque<Operation> recent_;    // For late duplicates.
+  std::deque<KeyedRows> prefixes_;  // These two hold the latest few.
+  std::deque<KeyedRows> snapshots_;
+  const bool has_two_tenants_;  // It may offer one page under two keys.
 
   std::optional<Link> link_;
   std::optional<RawStream> stream_;

@@ -52,15 +52,19 @@ RandomCaller::Operation RandomCaller::MakeTruncate(const std::string& id, uint32
 }
 
 RandomCaller::Operation RandomCaller::MakeWrite() {
-  const auto request = std::make_shared<v1::WriteKvRequest>();
-  const auto response = std::make_shared<v1::WriteKvResponse>();
   const uint32_t layer = UpTo(ModelSequence::kLayers - 1);
   const uint32_t count = UpTo(Percent(50) ? 4 : shape_.max_length / 2);
-  const Access write = PickWrite(model_, PickId(), layer, count);
+  return MakeWrite(PickWrite(model_, PickId(), layer, count));
+}
+
+RandomCaller::Operation RandomCaller::MakeWrite(const Access& write) {
+  const auto request = std::make_shared<v1::WriteKvRequest>();
+  const auto response = std::make_shared<v1::WriteKvResponse>();
+  const size_t count = write.rows.size();
   Operation operation = {"WriteKv", request, response, {write}};
   request->set_sequence_id(write.id);
   request->set_owner(write.owner);
-  request->set_layer(layer);
+  request->set_layer(write.layer);
   request->set_position(*write.position);
   request->set_revision(write.revision);
   request->set_epoch(write.epoch);

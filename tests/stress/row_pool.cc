@@ -1,6 +1,7 @@
 #include "tests/stress/row_pool.h"
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 #include <random>
 
@@ -35,6 +36,17 @@ v1::Tensor RowPool::Gather(const EncodedRows& from, std::span<const RowId> rows)
   gather(from.data, *tensor.mutable_data());
   gather(from.scales, *tensor.mutable_scales());
   return tensor;
+}
+
+Rows RowPool::Identify(const v1::Tensor& stored) const {
+  const size_t bytes = stored_.data.size() / kRows;
+  Rows rows(stored.data().size() / bytes);
+  for (size_t i = 0; i < rows.size(); ++i) {
+    while (rows[i] < kRows - 1 &&
+           std::memcmp(&stored.data()[i * bytes], &stored_.data[rows[i] * bytes], bytes) != 0)
+      ++rows[i];
+  }
+  return rows;
 }
 
 bool RowPool::Attends(std::span<const RowId> queries, std::span<const RowId> rows,

@@ -28,6 +28,8 @@ class RowPool {
   v1::Tensor Bf16(std::span<const RowId> rows) const { return Gather(bf16_, rows); }
   // Unrelated to the rows: a query that matched one would see no other.
   v1::Tensor Queries(std::span<const RowId> queries) const { return Gather(queries_, queries); }
+  // The inverse of Stored. A row that is not of this pool gets any number.
+  Rows Identify(const v1::Tensor& stored) const;
 
   // Whether `output` and, unless it is empty, `lse` are attention within the promised bounds.
   bool Attends(std::span<const RowId> queries, std::span<const RowId> rows, double softmax_scale,
