@@ -1,9 +1,10 @@
 find_package(ZLIB REQUIRED)
 
 add_executable(mla-stress
-  cache_model.cc costly_requests.cc harness.cc limits.cc link.cc long_context.cc main.cc memory.cc
-  model.cc overload.cc random_batches.cc random_caller.cc random_operations.cc random_pages.cc
-  random_readers.cc random_sequences.cc row_pool.cc scaling.cc soak.cc starvation.cc witness.cc)
+  cache_model.cc costly_requests.cc harness.cc index_pool.cc limits.cc link.cc long_context.cc
+  main.cc memory.cc model.cc overload.cc random_batches.cc random_caller.cc random_decodes.cc
+  random_operations.cc random_pages.cc random_readers.cc random_sequences.cc row_pool.cc scaling.cc
+  soak.cc starvation.cc witness.cc)
 target_link_libraries(mla-stress PRIVATE
   mla_client mla_core mla_reference mla_server_process absl::str_format absl::synchronization
   CLI11::CLI11 Threads::Threads ZLIB::ZLIB)

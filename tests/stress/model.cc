@@ -17,13 +17,13 @@ struct Round {
 };
 
 // The last one's writes and reads take several steps, and its attention is split.
-constexpr std::array<Round, 7> kRounds = {{{{KvFormat::kFp8, 16, 72, true}, 0.25},
-                                           {{KvFormat::kBf16, 1, 24, true}, 0.2},
-                                           {{KvFormat::kMxfp4, 4, 40, true}, 0.25},
+constexpr std::array<Round, 7> kRounds = {{{{KvFormat::kFp8, 16, 72, true, 0b10}, 0.25},
+                                           {{KvFormat::kBf16, 1, 24, true, 0b11}, 0.2},
+                                           {{KvFormat::kMxfp4, 4, 40, true, 0b01}, 0.25},
                                            {{KvFormat::kBf16, 32, 100, false}, 0.1},
                                            {{KvFormat::kFp8, 64, 160, true}, 0.1},
-                                           {{KvFormat::kMxfp4, 256, 520, false}, 0.095},
-                                           {{KvFormat::kFp8, 64, 8000, true}, 0.005}}};
+                                           {{KvFormat::kMxfp4, 256, 520, false, 0b11}, 0.095},
+                                           {{KvFormat::kFp8, 64, 8000, true, 0b10}, 0.005}}};
 constexpr int kPhases = 5;  // In a round. No call is abandoned in the first.
 
 // Each of these must have happened, or the run has not shown what it claims to.
@@ -62,7 +62,8 @@ const std::map<std::string, std::vector<std::string>> kCoverage = {
     {"",
      {"dense item", "sparse item", "float32 item", "tree item", "long item", "item with sinks",
       "reader", "late reader", "reader of replaced rows", "retry", "duplicate", "duplicate, late",
-      "fenced out", "ran unheard"}},
+      "fenced out", "ran unheard", "read of index keys", "indexed item", "indexed tree item",
+      "token that chose", "token with no choice"}},
     {"keys: ",
      {"whole prefix found", "prefix gone", "prefix that outlived its sequences",
       "page published under another key", "partial page found", "uneven layers found", "moved page",

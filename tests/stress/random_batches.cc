@@ -73,8 +73,14 @@ RandomCaller::Operation RandomCaller::MakeWrites() {
     }
   }
   Rows all;
-  for (const Rows& rows : by_layer) all.insert(all.end(), rows.begin(), rows.end());
-  *request->mutable_rows() = PickEncoding(all, operation);
+  Rows indexed;
+  for (size_t i = 0; i < layers.size(); ++i) {
+    std::ranges::copy(by_layer[i], std::back_inserter(all));
+    if (shape_.HasIndex(layers[i])) std::ranges::copy(by_layer[i], std::back_inserter(indexed));
+  }
+  *request->mutable_rows() = PickEncoding(pool_, all, operation);
+  if (!indexed.empty())
+    *request->mutable_index_keys() = PickEncoding(index_pool_, indexed, operation);
   return operation;
 }
 
@@ -99,13 +105,11 @@ RandomCaller::Operation RandomCaller::MakeReads() {
       count += item.count();
     }
   }
-  ExpectRows(operation, *request, *response, count, [=, this] {
+  ExpectRows(operation, *request, *response, layers, count, [=, this](uint32_t layer) {
     Rows all;
-    for (const uint32_t layer : layers) {
-      for (const v1::ReadKvItem& item : request->items()) {
-        const Rows& rows = model_.sequences.at(item.sequence_id()).layers[layer];
-        std::copy_n(rows.begin() + item.position(), item.count(), std::back_inserter(all));
-      }
+    for (const v1::ReadKvItem& item : request->items()) {
+      const Rows& rows = model_.sequences.at(item.sequence_id()).layers[layer];
+      std::copy_n(rows.begin() + item.position(), item.count(), std::back_inserter(all));
     }
     return all;
   });

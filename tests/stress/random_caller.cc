@@ -4,6 +4,8 @@
 #include <thread>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
+#include "client/lib/vectors.h"
 #include "kernels/rows/names.h"
 
 namespace mla::stress {
@@ -16,13 +18,20 @@ constexpr uint32_t kLongestSequence = 1 << 20;
 
 std::vector<std::string> CacheShape::Flags(int callers) const {
   const int64_t pages = callers * ((max_length + page_tokens - 1) / page_tokens) * 3 / 2;
-  const int64_t page_bytes = int64_t{page_tokens} * ModelSequence::kLayers * RowBytes(format);
-  return {absl::StrCat("--kv-format=", NameOf(format)),
-          absl::StrCat("--page-tokens=", page_tokens),
-          absl::StrCat("--layers=", ModelSequence::kLayers),
-          absl::StrCat("--cache-bytes=", pages * page_bytes),
-          "--allow-shared-memory",
-          prefix_cache ? "--prefix-cache=true" : "--prefix-cache=false"};
+  std::vector<uint32_t> index_layers;
+  int64_t token_bytes = int64_t{ModelSequence::kLayers} * RowBytes(format);
+  for (uint32_t layer = 0; layer < ModelSequence::kLayers; ++layer) {
+    if (!HasIndex(layer)) continue;
+    index_layers.push_back(layer);
+    token_bytes += PackedLayout(KvFormat::kFp8, kIndexVectorShape).row_bytes();
+  }
+  std::vector<std::string> flags = {
+      absl::StrCat("--kv-format=", NameOf(format)), absl::StrCat("--page-tokens=", page_tokens),
+      absl::StrCat("--layers=", ModelSequence::kLayers),
+      absl::StrCat("--cache-bytes=", pages * page_tokens * token_bytes), "--allow-shared-memory"};
+  if (prefix_cache) flags.emplace_back("--prefix-cache");
+  if (!index_layers.empty()) flags.push_back("--index-keys=" + absl::StrJoin(index_layers, ","));
+  return flags;
 }
 
 RandomCaller::RandomCaller(const Server& server, CacheShape shape, uint64_t seed)
@@ -30,6 +39,7 @@ RandomCaller::RandomCaller(const Server& server, CacheShape shape, uint64_t seed
       shape_(shape),
       prefix_(absl::StrCat(seed, "/")),
       pool_(shape.format, seed),
+      index_pool_(seed),
       random_(seed),
       unknown_id_(prefix_ + "never"),
       has_two_tenants_(seed % 2 == 1),
@@ -267,10 +277,13 @@ bool RandomCaller::ServerHolds(const std::string& id, const ModelSequence& seque
     read.set_sequence_id(id);
     read.set_layer(layer);
     read.set_count(held.lengths(layer));
+    read.set_return_index_keys(true);
     v1::ReadKvResponse reply;
     Must(Send("ReadKv", read, &reply));
-    const v1::Tensor expected = pool_.Stored(sequence.layers[layer]);
-    if (reply.rows().data() != expected.data() || reply.rows().scales() != expected.scales()) {
+    const Rows& rows = sequence.layers[layer];
+    if (!HoldSameBytes(reply.rows(), pool_.Stored(rows)) ||
+        !HoldSameBytes(reply.index_keys(),
+                       index_pool_.Stored(shape_.HasIndex(layer) ? rows : Rows()))) {
       return false;
     }
   }

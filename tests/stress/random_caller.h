@@ -15,6 +15,7 @@
 #include <string>
 
 #include "tests/stress/cache_model.h"
+#include "tests/stress/index_pool.h"
 #include "tests/stress/link.h"
 
 namespace mla::stress {
@@ -25,12 +26,18 @@ using Tally = std::map<std::string, int64_t>;
 struct CacheShape {
   // For a server whose cache `callers` fill from time to time.
   std::vector<std::string> Flags(int callers) const;
+  bool HasIndex(uint32_t layer) const { return (index_layer_bits >> layer & 1) != 0; }
 
   KvFormat format;
   uint32_t page_tokens;
   uint32_t max_length;  // That callers let a sequence reach, give or take a decode.
   bool prefix_cache = false;
+  uint32_t index_layer_bits = 0;
 };
+
+inline bool HoldSameBytes(const v1::Tensor& a, const v1::Tensor& b) {
+  return a.data() == b.data() && a.scales() == b.scales();
+}
 
 inline std::span<const uint8_t> ResultOf(const std::optional<SharedBuffer>& shared,
                                          const std::string& in_reply) {
@@ -73,6 +80,19 @@ class RandomCaller {
     std::string keys;
     std::array<Rows, ModelSequence::kLayers> layers;  // That they stand for.
     bool is_prefix = false;                           // Or else it is a *snapshot*, from KeyPages.
+  };
+
+  // What a DecodeRequest's tensors hold, wherever they are.
+  struct DecodeInputs {
+    Rows queries;
+    std::vector<int32_t> listed;
+    Rows index_queries;
+    std::vector<float> index_weights;
+  };
+  struct DecodeResults {
+    std::span<const uint8_t> output;
+    std::span<const uint8_t> lse;
+    std::span<const uint8_t> chosen_rows;
   };
 
   // random_caller.cc: sending calls, and judging their outcomes.
@@ -131,23 +151,31 @@ class RandomCaller {
   // random_readers.cc
   void ReadAlongside();
 
-  // random_operations.cc: calls on rows.
+  // random_decodes.cc
+  Operation MakeDecode(const CacheModel& model);
+  void AddItem(const CacheModel& model, const std::string& id, v1::DecodeRequest& request,
+               Effect& effect, std::vector<int32_t>& listed);
+  void FillIndex(v1::Index& index, size_t tokens, DecodeInputs& inputs, Operation& operation);
+  void CheckDecode(const v1::DecodeRequest& request, const DecodeInputs& inputs,
+                   const DecodeResults& results);
+
+  // random_operations.cc: other calls on rows.
   Operation MakeGet();
   Operation MakeTruncate(const std::string& id, uint32_t length, uint64_t owner);
   Operation MakeWrite();
   Operation MakeWrite(const Access& write);
   Operation MakeRead();
-  Operation MakeDecode(const CacheModel& model);
-  void AddItem(const CacheModel& model, const std::string& id, v1::DecodeRequest& request,
-               Effect& effect, std::vector<int32_t>& listed);
-  void CheckDecode(const v1::DecodeRequest& request, const Rows& queries,
-                   std::span<const int32_t> listed, std::span<const uint8_t> output,
-                   std::span<const uint8_t> lse);
   template <typename Request, typename Response>
-  void ExpectRows(Operation& operation, Request& request, const Response& response, size_t count,
-                  const std::function<Rows()>& expected);
+  void ExpectRows(Operation& operation, Request& request, const Response& response,
+                  const std::vector<uint32_t>& layers, size_t count,
+                  const std::function<Rows(uint32_t)>& expected);
   Access PickWrite(const CacheModel& model, const std::string& id, uint32_t layer, uint32_t count);
-  v1::Tensor PickEncoding(const Rows& rows, Operation& operation);
+  // Of `rows` or their index keys, by the pool.
+  v1::Tensor PickEncoding(const auto& pool, const Rows& rows, Operation& operation) {
+    v1::Tensor tensor = Percent(50) ? pool.Stored(rows) : pool.Bf16(rows);
+    MaybeShareInput(tensor, operation);
+    return tensor;
+  }
   std::optional<SharedBuffer> MaybeShare(size_t bytes, Operation& operation);
   void MaybeShareInput(v1::Tensor& tensor, Operation& operation);
   std::optional<SharedBuffer> MaybeShareOutput(size_t bytes, Operation& operation);
@@ -171,6 +199,7 @@ class RandomCaller {
   const CacheShape shape_;
   const std::string prefix_;
   const RowPool pool_;
+  const IndexPool index_pool_;
   std::mt19937_64 random_;
   Tally tally_;
   int64_t steps_ = 0;
@@ -198,16 +227,30 @@ class RandomCaller {
   size_t region_used_ = 0;
 };
 
-// Gives a read of `count` rows its outputs, and the check that they hold the `expected` ones.
+// Gives a read of `count` rows in all its outputs, and the check that they hold the `expected` ones
+// of each layer.
 template <typename Request, typename Response>
 void RandomCaller::ExpectRows(Operation& operation, Request& request, const Response& response,
-                              size_t count, const std::function<Rows()>& expected) {
+                              const std::vector<uint32_t>& layers, size_t count,
+                              const std::function<Rows(uint32_t)>& expected) {
+  request.set_return_index_keys(Percent(50));
   const auto data = MaybeShareOutput(count * DataBytes(shape_.format), operation);
   const auto scales = MaybeShareOutput(count * ScaleBytes(shape_.format), operation);
   if (data) *request.mutable_data_to() = data->span();
   if (scales) *request.mutable_scales_to() = scales->span();
   operation.check_response = [=, this, &request, &response] {
-    const v1::Tensor stored = pool_.Stored(expected());
+    Rows rows;
+    Rows indexed;
+    for (const uint32_t layer : layers) {
+      const Rows more = expected(layer);
+      rows.insert(rows.end(), more.begin(), more.end());
+      if (!request.return_index_keys() || !shape_.HasIndex(layer)) continue;
+      indexed.insert(indexed.end(), more.begin(), more.end());
+    }
+    Check(HoldSameBytes(response.index_keys(), index_pool_.Stored(indexed)),
+          "a read gave the wrong index keys for ", request.ShortDebugString());
+    if (!indexed.empty()) ++tally_["read of index keys"];
+    const v1::Tensor stored = pool_.Stored(rows);
     const v1::Tensor& read = response.rows();
     Check(std::ranges::equal(ResultOf(data, read.data()), BytesOf(stored.data())) &&
               std::ranges::equal(ResultOf(scales, read.scales()), BytesOf(stored.scales())),

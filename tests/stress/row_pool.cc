@@ -23,9 +23,9 @@ RowPool::RowPool(KvFormat format, uint64_t seed) {
   stored_values_ = reference::Decode(stored_.dtype, stored_.data, stored_.scales);
 }
 
-v1::Tensor RowPool::Gather(const EncodedRows& from, std::span<const RowId> rows) {
+v1::Tensor GatherRows(const EncodedRows& from, std::span<const RowId> rows) {
   const auto gather = [&](const std::vector<uint8_t>& all, std::string& to) {
-    const size_t bytes = all.size() / kRows;
+    const size_t bytes = all.size() / RowPool::kRows;
     to.reserve(rows.size() * bytes);
     for (const RowId row : rows) {
       to.append(reinterpret_cast<const char*>(all.data()) + row * bytes, bytes);

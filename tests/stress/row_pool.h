@@ -15,6 +15,9 @@ namespace mla::stress {
 using RowId = uint8_t;
 using Rows = std::vector<RowId>;
 
+// `from` has a row for every RowId.
+v1::Tensor GatherRows(const EncodedRows& from, std::span<const RowId> rows);
+
 // Pools of different seeds have no row in common. Any thread may call.
 class RowPool {
  public:
@@ -23,11 +26,11 @@ class RowPool {
   RowPool(KvFormat format, uint64_t seed);
 
   // Rows as the cache holds them.
-  v1::Tensor Stored(std::span<const RowId> rows) const { return Gather(stored_, rows); }
+  v1::Tensor Stored(std::span<const RowId> rows) const { return GatherRows(stored_, rows); }
   // The rows that those were rounded from.
-  v1::Tensor Bf16(std::span<const RowId> rows) const { return Gather(bf16_, rows); }
+  v1::Tensor Bf16(std::span<const RowId> rows) const { return GatherRows(bf16_, rows); }
   // Unrelated to the rows: a query that matched one would see no other.
-  v1::Tensor Queries(std::span<const RowId> queries) const { return Gather(queries_, queries); }
+  v1::Tensor Queries(std::span<const RowId> queries) const { return GatherRows(queries_, queries); }
   // The inverse of Stored. A row that is not of this pool gets any number.
   Rows Identify(const v1::Tensor& stored) const;
 
@@ -37,8 +40,6 @@ class RowPool {
                OutputType type = OutputType::kBf16, std::span<const float> sinks = {}) const;
 
  private:
-  static v1::Tensor Gather(const EncodedRows& from, std::span<const RowId> rows);
-
   EncodedRows bf16_;
   EncodedRows stored_;
   EncodedRows queries_;
