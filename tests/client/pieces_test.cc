@@ -41,6 +41,15 @@ TEST_P(ClientPiecesTest, AnExtendIsCutToFitAndStaysCausal) {
   }
 }
 
+TEST_P(ClientPiecesTest, AnItemMayHaveMoreTokensThanTheServerTakes) {
+  const Decoder decoder = Patient();
+  TrackedSequence a = Filled(decoder, {1, 3});
+  const uint32_t tokens = client_->limits().max_query_tokens() + 1;
+  std::vector<Seen> seen(tokens - 2, {0, 0});
+  seen.insert(seen.end(), {{1, 1}, {2, 2}});
+  EXPECT_TRUE(Saw(Attend(decoder, {{&a, tokens}}), seen));
+}
+
 TEST_P(ClientPiecesTest, PutsTheOutputWhereItIsAskedTo) {
   const Decoder decoder = Patient();
   TrackedSequence a = Filled(decoder, {3});

@@ -108,6 +108,8 @@ class Relay final : public v1::DecodeService::Service {
     if constexpr (requires { message.parent_owner(); }) message.clear_parent_owner();
     if constexpr (requires { message.features(); }) message.clear_features();
     if constexpr (requires { message.layer_lengths(); }) message.clear_layer_lengths();
+    if constexpr (requires { message.page_keys(); }) message.clear_page_keys();
+    if constexpr (requires { message.index_layers(); }) message.clear_index_layers();
     if constexpr (requires { message.output_dtype(); }) {
       message.clear_output_dtype();
       message.clear_sinks();
@@ -162,9 +164,9 @@ class Relay final : public v1::DecodeService::Service {
     return status;
   }
   grpc::Status CreateSequence(Context* context, const v1::CreateSequenceRequest* request,
-                              v1::CreateSequenceResponse*) override {
-    return Pass(context, "Create",
-                [this, r = Known(*request)] { return upstream_.CreateSequence(r); });
+                              v1::CreateSequenceResponse* response) override {
+    return Pass(context, "Create", response,
+                [this, r = Known(*request)] { return upstream_.CreateFromPages(r); });
   }
   grpc::Status ForkSequence(Context* context, const v1::ForkSequenceRequest* request,
                             v1::ForkSequenceResponse*) override {
@@ -212,7 +214,12 @@ class Relay final : public v1::DecodeService::Service {
   }
   grpc::Status CreateSequences(Context* context, const v1::CreateSequencesRequest* request,
                                v1::CreateSequencesResponse* response) override {
-    return PassNew(context, "Create", request, response, &Client::CreateSequences);
+    return PassNew<v1::CreateSequencesRequest>(context, "Create", request, response,
+                                               &Client::CreateFromPages);
+  }
+  grpc::Status PublishPages(Context* context, const v1::PublishPagesRequest* request,
+                            v1::PublishPagesResponse* response) override {
+    return PassNew(context, "Publish", request, response, &Client::PublishPages);
   }
   grpc::Status ForkSequences(Context* context, const v1::ForkSequencesRequest* request,
                              v1::ForkSequencesResponse* response) override {
