@@ -307,6 +307,14 @@ absl::StatusOr<v1::CreateSequencesResponse> Client::CreateFromPages(
                                                             "CreateSequences", request, options);
 }
 
+absl::Status Client::FetchSequences(const v1::FetchSequencesRequest& request,
+                                    const CallOptions& options) const {
+  return connection_
+      ->CallWith<v1::FetchSequencesResponse>(v1::FEATURE_FETCH_SEQUENCES, "FetchSequences", request,
+                                             options)
+      .status();
+}
+
 v1::Tensor MakeTensor(std::span<const float> values) {
   v1::Tensor tensor;
   tensor.set_dtype(v1::DTYPE_F32);

@@ -18,6 +18,13 @@ absl::Status DecoderCore::CheckIsOurs(const TrackedSequence* sequence) const {
   return absl::InvalidArgumentError("sequence is null, released or of another Decoder");
 }
 
+absl::Status DecoderCore::CheckAreOurs(Sequences sequences) const {
+  std::vector<Decoder::Prefix> items;
+  items.reserve(sequences.size());
+  for (TrackedSequence* sequence : sequences) items.push_back({sequence});
+  return Gather(items, [](const Decoder::Prefix&) { return absl::OkStatus(); }).status();
+}
+
 absl::Status DecoderCore::CheckDistinct(Sequences sequences) {
   std::vector sorted(sequences.begin(), sequences.end());
   std::ranges::sort(sorted);

@@ -80,6 +80,7 @@ class DecoderCore {
     }
     return sequences;
   }
+  absl::Status CheckAreOurs(Sequences sequences) const;  // Gather, with nothing more to check.
   static absl::Status CheckDistinct(Sequences sequences);
   static absl::Status CheckNoneIsLost(Sequences sequences);
   static absl::Status CheckNotReader(const TrackedSequence& sequence);
@@ -105,7 +106,8 @@ class DecoderCore {
   // Reads the server's features, unless that was done after each of `sequences` was made. So they
   // are those of the server that holds it, since another restart loses it.
   absl::Status KnowServer(Sequences sequences, const CallOptions& call) const;
-  // Of the full pages among a prompt's first `most_tokens`. None without FEATURE_PREFIX_CACHE.
+  // Of the full pages among a prompt's first `most_tokens`, as many as a request may have. None
+  // without FEATURE_PREFIX_CACHE.
   absl::StatusOr<std::string> KeysOf(const Prompt& prompt, size_t most_tokens) const;
   // Run for a WriteKv or a WriteKvBatch that lacks only its rows.
   absl::Status RunWrite(Sequences sequences, const auto& request, const IndexedRows& rows,

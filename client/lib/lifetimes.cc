@@ -32,15 +32,26 @@ absl::StatusOr<v1::CreateSequencesResponse> SendCreates(const Client& client,
   return response;
 }
 
-absl::Status CreateGroup(DecoderCore& core, std::span<TrackedSequence> group,
-                         std::span<const Prompt> prompts, const CallOptions& options) {
+// For the first of `sequences`, and as many more as max_page_keys allows.
+absl::StatusOr<v1::CreateSequencesRequest> CreatesFor(const DecoderCore& core,
+                                                      std::span<const TrackedSequence> sequences,
+                                                      std::span<const Prompt> prompts) {
+  const v1::Limits& limits = core.client.limits();
   v1::CreateSequencesRequest request;
-  for (size_t i = 0; i < group.size(); ++i) {
+  size_t all_keys = 0;
+  for (size_t i = 0; i < sequences.size(); ++i) {
+    MLA_ASSIGN_OR_RETURN(std::string keys, core.KeysOf(prompts[i], limits.max_sequence_tokens()));
+    all_keys += keys.size() / kPageKeyBytes;
+    if (all_keys > limits.max_page_keys()) break;
     v1::CreateSequenceRequest& item = *request.add_items();
-    DecoderCore::Name(item, group[i]);
-    MLA_ASSIGN_OR_RETURN(*item.mutable_page_keys(),
-                         core.KeysOf(prompts[i], core.client.limits().max_sequence_tokens()));
+    DecoderCore::Name(item, sequences[i]);
+    item.set_page_keys(std::move(keys));
   }
+  return request;
+}
+
+absl::Status CreateGroup(DecoderCore& core, std::span<TrackedSequence> group,
+                         const v1::CreateSequencesRequest& request, const CallOptions& options) {
   absl::StatusOr<v1::CreateSequencesResponse> response;
   MLA_RETURN_IF_ERROR(core.RunCreation(group, {}, options, [&] {
     return (response = SendCreates(core.client, request, options)).status();
@@ -111,8 +122,14 @@ absl::StatusOr<std::vector<TrackedSequence>> Decoder::CreateFrom(const std::vect
   std::vector<TrackedSequence> created;
   while (created.size() < count) created.push_back({core_, name, TrackedSequence::NewId(name)});
   MLA_RETURN_IF_ERROR(core_->InGroups(count, options, [&](size_t first, size_t size) {
-    return CreateGroup(*core_, std::span(created).subspan(first, size),
-                       std::span(prompts).subspan(first, size), options);
+    for (const size_t end = first + size; first < end;) {
+      const std::span left = std::span(created).subspan(first, end - first);
+      MLA_ASSIGN_OR_RETURN(const v1::CreateSequencesRequest request,
+                           CreatesFor(*core_, left, std::span(prompts).subspan(first)));
+      MLA_RETURN_IF_ERROR(CreateGroup(*core_, left.first(request.items_size()), request, options));
+      first += request.items_size();
+    }
+    return absl::OkStatus();
   }));
   return created;
 }

@@ -47,8 +47,10 @@ absl::StatusOr<std::string> PageKeysOf(const Prompt& prompt, uint32_t page_token
 
 absl::StatusOr<std::string> DecoderCore::KeysOf(const Prompt& prompt, size_t most_tokens) const {
   if (!client.Supports(v1::FEATURE_PREFIX_CACHE)) return "";
-  const std::span tokens = prompt.tokens.first(std::min(most_tokens, prompt.tokens.size()));
-  return PageKeysOf({tokens, prompt.prefix_namespace}, ClientConnection::Of(client).page_tokens());
+  const uint32_t page_tokens = ClientConnection::Of(client).page_tokens();
+  const size_t tokens = std::min(
+      {prompt.tokens.size(), most_tokens, size_t{client.limits().max_page_keys()} * page_tokens});
+  return PageKeysOf({prompt.tokens.first(tokens), prompt.prefix_namespace}, page_tokens);
 }
 
 absl::StatusOr<uint32_t> TrackedSequence::Publish(const Prompt& prompt,
@@ -66,6 +68,7 @@ absl::StatusOr<uint32_t> TrackedSequence::Publish(const Prompt& prompt,
     MLA_RETURN_IF_ERROR(core_->KnowServer(std::array{this}, options));
     v1::PublishPagesRequest request;
     DecoderCore::Name(request, *this);
+    request.set_revision(record_.revision);
     MLA_ASSIGN_OR_RETURN(*request.mutable_page_keys(), core_->KeysOf(prompt, sound_rows));
     if (request.page_keys().empty()) return absl::OkStatus();
     MLA_ASSIGN_OR_RETURN(const auto response, core_->client.PublishPages(request, options));

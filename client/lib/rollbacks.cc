@@ -107,15 +107,13 @@ absl::Status Decoder::Truncate(const std::vector<Cut>& cuts, const CallOptions& 
 
 absl::Status Decoder::Step(const std::vector<TrackedSequence*>& sequences,
                            const std::function<absl::Status()>& work) const {
-  std::vector<Cut> entry;
-  entry.reserve(sequences.size());
-  for (TrackedSequence* sequence : sequences) entry.push_back({sequence});
-  MLA_RETURN_IF_ERROR(core_->Gather(entry, [](const Cut&) { return absl::OkStatus(); }).status());
+  MLA_RETURN_IF_ERROR(core_->CheckAreOurs(sequences));
   MLA_RETURN_IF_ERROR(DecoderCore::CheckDistinct(sequences));
+  std::vector<Cut> entry;
   std::vector<std::string> ids;
-  for (Cut& cut : entry) {
-    cut.lengths = cut.sequence->lengths();
-    ids.push_back(cut.sequence->id());
+  for (TrackedSequence* sequence : sequences) {
+    entry.push_back({sequence, sequence->lengths()});
+    ids.push_back(sequence->id());
   }
   absl::Cleanup undo = [&] {
     std::vector<TrackedSequence*> undone;

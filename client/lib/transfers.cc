@@ -1,4 +1,4 @@
-// The calls of a Decoder that write and read rows of many sequences and layers.
+// The calls of a Decoder that write, read and fetch rows of many sequences and layers.
 #include <algorithm>
 #include <numeric>
 
@@ -199,6 +199,22 @@ absl::StatusOr<v1::ReadKvBatchResponse> Decoder::ReadIndexed(const std::vector<R
                                                              const std::vector<uint32_t>& layers,
                                                              const CallOptions& options) const {
   return ReadRanges(*core_, items, layers, /*with_keys=*/true, options);
+}
+
+absl::Status Decoder::Fetch(const std::vector<TrackedSequence*>& sequences,
+                            const CallOptions& options) const {
+  MLA_RETURN_IF_ERROR(core_->CheckAreOurs(sequences));
+  return core_->InGroups(sequences.size(), options, [&](size_t first, size_t size) {
+    const DecoderCore::Sequences group = std::span(sequences).subspan(first, size);
+    v1::FetchSequencesRequest request;
+    for (const TrackedSequence* sequence : group)
+      DecoderCore::Name(*request.add_items(), *sequence);
+    return core_->Run(group, options, [&] {
+      MLA_RETURN_IF_ERROR(core_->KnowServer(group, options));
+      if (!core_->client.Supports(v1::FEATURE_FETCH_SEQUENCES)) return absl::OkStatus();
+      return core_->client.FetchSequences(request, options);
+    });
+  });
 }
 
 }  // namespace mla

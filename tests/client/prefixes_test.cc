@@ -1,4 +1,4 @@
-// Prefixes that are published by their tokens, and found again.
+// What a server keeps for later: prefixes that are published by their tokens, and idle sequences.
 #include <numeric>
 
 #include "absl/strings/escaping.h"
@@ -97,6 +97,44 @@ TEST_P(ClientPrefixTest, ALatePublishCannotNameRowsThatWereWrittenSince) {
   EXPECT_EQ(Found(decoder, prompt_), Lengths({0, 0}));
 }
 
+TEST_P(ClientPrefixTest, NoRequestHasMoreKeysThanTheServerTakes) {
+  relay_->on_limits = [](v1::Limits& limits) { limits.set_max_page_keys(2); };
+  const Decoder decoder = Patient();
+  EXPECT_EQ(Filled(decoder, {1, 2, 3, 4, 5, 6}).Publish(prompt_).value(), 4);
+  const Prompt page = {std::span(tokens_).first(2), "model"};
+  const int calls_before = relay_->calls("Create");
+  const std::vector<TrackedSequence> made =
+      decoder.CreateFrom({page, prompt_, {}, page, page, page}).value();
+  EXPECT_EQ(relay_->calls("Create") - calls_before, 4);
+  Lengths found;
+  for (const TrackedSequence& sequence : made) found.push_back(sequence.lengths()[1]);
+  EXPECT_EQ(found, Lengths({2, 4, 0, 2, 2, 2}));
+}
+
+TEST_P(ClientPrefixTest, FetchBringsSequencesBackFromTheHost) {
+  Restart({"--host-cache-bytes=8MiB", "--park-after=1ms"});
+  const Decoder decoder = Patient();
+  TrackedSequence a = Filled(decoder, {1, 2});
+  TrackedSequence b = Filled(decoder, {3});
+  TrackedSequence hog = decoder.Create().value();
+  const v1::GetInfoResponse info = client_->GetInfo().value();
+  ASSERT_TRUE(
+      Eventually([&] { return hog.Reserve(info.total_pages() * info.page_tokens()).ok(); }));
+  EXPECT_THAT(Finish(Spawn(Command(server_->address(), {"info", "--json"}))).out,
+              testing::HasSubstr(R"("host_pages":56,"held_host_pages":2,)"));
+  EXPECT_EQ(KindOf(decoder.Fetch({&a})), FailureKind::kCacheFull);
+
+  ASSERT_EQ(hog.Release(), absl::OkStatus());
+  LoseReply("Fetch");
+  EXPECT_EQ(decoder.Fetch({&a, &b, &a}), absl::OkStatus());
+  EXPECT_EQ(client_->GetInfo()->held_host_pages(), 0);
+  EXPECT_EQ(LevelsOf(decoder.Read({{&a, 0, 2}, {&b, 0, 1}}, {1})), Levels({1, 2, 3}));
+
+  EXPECT_EQ(KindOf(decoder.Fetch({&a, &hog})), FailureKind::kBadRequest);
+  ASSERT_EQ(client_->ReleaseSequence(b.id()), absl::OkStatus());
+  EXPECT_THAT(LostSequences(decoder.Fetch({&a, &b})), testing::ElementsAre(b.id()));
+}
+
 TEST_P(ClientPrefixTest, KeysFollowTheServersPagesThroughARestart) {
   const Decoder decoder = Patient();
   Restart({"--prefix-cache", "--page-tokens=4"});
@@ -111,6 +149,7 @@ TEST_P(ClientPrefixTest, WithoutTheCacheNothingIsFoundAndNothingFails) {
     for (const Decoder& decoder : {from_before, Patient()}) {
       EXPECT_EQ(Found(decoder, prompt_), Lengths({0, 0}));
       TrackedSequence a = Filled(decoder, {1, 2});
+      EXPECT_EQ(decoder.Fetch({&a}), absl::OkStatus());
       EXPECT_EQ(a.Publish(prompt_).value(), 0);
       EXPECT_EQ(Found(decoder, prompt_), Lengths({0, 0}));
     }

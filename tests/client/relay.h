@@ -221,6 +221,10 @@ class Relay final : public v1::DecodeService::Service {
                             v1::PublishPagesResponse* response) override {
     return PassNew(context, "Publish", request, response, &Client::PublishPages);
   }
+  grpc::Status FetchSequences(Context* context, const v1::FetchSequencesRequest* request,
+                              v1::FetchSequencesResponse* response) override {
+    return PassNew(context, "Fetch", request, response, &Client::FetchSequences);
+  }
   grpc::Status ForkSequences(Context* context, const v1::ForkSequencesRequest* request,
                              v1::ForkSequencesResponse* response) override {
     return PassNew(context, "Fork", request, response, &Client::ForkSequences);

@@ -139,6 +139,10 @@ class Client {
   absl::StatusOr<v1::CreateSequencesResponse> CreateFromPages(
       const v1::CreateSequencesRequest& request, const CallOptions& options = {}) const;
 
+  // Needs FEATURE_FETCH_SEQUENCES.
+  absl::Status FetchSequences(const v1::FetchSequencesRequest& request,
+                              const CallOptions& options = {}) const;
+
   // Does not wait: if the stream cannot be opened, its first call says so.
   DecodeStream OpenStream() const;
   // Makes a region of shared memory, which any call to this server may then name. It takes

@@ -124,8 +124,8 @@ class Decoder {
                                                       const std::string& name = "sequence",
                                                       const CallOptions& options = {}) const;
   // For each prompt, a sequence that holds the longest prefix of it that has been published, as its
-  // lengths() tell. That is whole pages, and none without FEATURE_PREFIX_CACHE. Leave out a last
-  // token whose output you need. All or nothing.
+  // lengths() tell. That is whole pages: at most max_page_keys, and none without
+  // FEATURE_PREFIX_CACHE. Leave out a last token whose output you need. All or nothing.
   absl::StatusOr<std::vector<TrackedSequence>> CreateFrom(const std::vector<Prompt>& prompts,
                                                           const std::string& name = "sequence",
                                                           const CallOptions& options = {}) const;
@@ -155,6 +155,11 @@ class Decoder {
   // Starts the idle leases of all its sequences anew. If some are paused, call it at each
   // Client::renewal_interval().
   absl::Status RenewLeases(const CallOptions& options = {}) const;
+
+  // Returns once the sequences are back from the server's host tier, if they were there. Any call
+  // that needs their rows would wait for that too. kCacheFull if running sequences leave no room.
+  absl::Status Fetch(const std::vector<TrackedSequence*>& sequences,
+                     const CallOptions& options = {}) const;
 
   // Appends `rows` [layers, sum of count, 576] to `layers`, or to all if there are none. All or
   // nothing: a failure leaves every length as it was.
