@@ -16,14 +16,18 @@ struct Round {
   double share;  // Of all operations.
 };
 
-// The last one's writes and reads take several steps, and its attention is split.
-constexpr std::array<Round, 7> kRounds = {{{{KvFormat::kFp8, 16, 72, true, 0b10}, 0.25},
-                                           {{KvFormat::kBf16, 1, 24, true, 0b11}, 0.2},
-                                           {{KvFormat::kMxfp4, 4, 40, true, 0b01}, 0.25},
-                                           {{KvFormat::kBf16, 32, 100, false}, 0.1},
-                                           {{KvFormat::kFp8, 64, 160, true}, 0.1},
-                                           {{KvFormat::kMxfp4, 256, 520, false, 0b11}, 0.095},
-                                           {{KvFormat::kFp8, 64, 8000, true, 0b10}, 0.005}}};
+// Those of 8,000 rows take several steps to write, read or bring back, and split their attention.
+constexpr std::array<Round, 11> kRounds = {{{{KvFormat::kFp8, 16, 72, true, 0b10}, 0.15},
+                                            {{KvFormat::kBf16, 1, 24, true, 0b11}, 0.15},
+                                            {{KvFormat::kMxfp4, 4, 40, true, 0b01}, 0.15},
+                                            {{KvFormat::kBf16, 32, 100, false}, 0.05},
+                                            {{KvFormat::kFp8, 64, 160, true}, 0.05},
+                                            {{KvFormat::kMxfp4, 256, 520, false, 0b11}, 0.045},
+                                            {{KvFormat::kFp8, 64, 8000, true, 0b10}, 0.003},
+                                            {{KvFormat::kMxfp4, 8, 48, true, 0b01, 1}, 0.2},
+                                            {{KvFormat::kBf16, 8, 40, false, 0b00, 5}, 0.1},
+                                            {{KvFormat::kFp8, 16, 100, true, 0b11, 2}, 0.1},
+                                            {{KvFormat::kFp8, 64, 8000, true, 0b10, 5}, 0.002}}};
 constexpr int kPhases = 5;  // In a round. No call is abandoned in the first.
 
 // Each of these must have happened, or the run has not shown what it claims to.
@@ -40,6 +44,7 @@ const std::map<std::string, std::vector<std::string>> kCoverage = {
     {"PublishPages ", {"OK", "NOT_FOUND", "ABORTED"}},
     {"FindPages ", {"OK"}},
     {"KeyPages ", {"OK"}},
+    {"FetchSequences ", {"OK", "NOT_FOUND", "ABORTED"}},
     {"WriteKv ",
      {"OK", "NOT_FOUND", "ABORTED", "FAILED_PRECONDITION", "RESOURCE_EXHAUSTED",
       "in shared memory"}},
@@ -67,7 +72,38 @@ const std::map<std::string, std::vector<std::string>> kCoverage = {
     {"keys: ",
      {"whole prefix found", "prefix gone", "prefix that outlived its sequences",
       "page published under another key", "partial page found", "uneven layers found", "moved page",
-      "exact own_pages of a sharer", "cached page that gave way"}}};
+      "exact own_pages of a sharer", "cached page that gave way"}},
+    {"tiers: ",
+     {"page moved out", "page brought back", "published page on the host", "published page dropped",
+      "no room to come back"}}};
+
+// Every series, as of one moment.
+std::map<std::string, double> ScrapeAll(const Server& server) {
+  std::map<std::string, double> values;
+  for (const std::string& line :
+       std::vector<std::string>(absl::StrSplit(Must(server.process().Scrape()), '\n'))) {
+    if (!line.starts_with("mla_")) continue;
+    const size_t space = line.rfind(' ');
+    values[line.substr(0, space)] = std::stod(line.substr(space));
+  }
+  return values;
+}
+
+std::string Resting(const char* kind, const char* tier) {
+  return absl::StrFormat(R"(mla_resting_pages{kind="%s",tier="%s"})", kind, tier);
+}
+
+void AddTierCounts(const Server& server, Tally& tally) {
+  const std::map<std::string, double> metrics = ScrapeAll(server);
+  const auto add = [&](const char* name, const std::string& series, double unit = 1) {
+    tally[absl::StrCat("tiers: ", name)] += std::llround(metrics.at(series) / unit);
+  };
+  const double page = metrics.at("mla_page_bytes");
+  add("page moved out", R"(mla_host_tier_bytes_total{direction="out"})", page);
+  add("page brought back", R"(mla_host_tier_bytes_total{direction="in"})", page);
+  add("published page on the host", Resting("published", "host"));
+  add("published page dropped", "mla_prefix_pages_evicted_total");
+}
 
 void AddTallies(const std::deque<RandomCaller>& callers, Tally& total) {
   for (const RandomCaller& caller : callers) {
@@ -81,11 +117,11 @@ void CheckCallCounts(const Server& server, const std::deque<RandomCaller>& calle
   Tally tally;
   AddTallies(callers, tally);
   Tally answered;
-  for (const absl::string_view line : absl::StrSplit(Must(server.process().Scrape()), '\n')) {
-    const std::vector<std::string> parts = absl::StrSplit(line, '"');
+  for (const auto& [series, value] : ScrapeAll(server)) {
+    const std::vector<std::string> parts = absl::StrSplit(series, '"');
     if (parts[0] != "mla_calls_total{method=" || parts[1] == "GetInfo") continue;
     const std::string name = parts[1] + " " + parts[3];
-    const int64_t count = std::llround(std::stod(parts[4].substr(1)));
+    const int64_t count = std::llround(value);
     Require(count >= tally[name], "mla_calls_total has ", count, " of ", name,
             ", but callers heard ", tally[name]);
     answered[parts[1]] += count;
@@ -106,10 +142,15 @@ void CheckPages(const Server& server, std::deque<RandomCaller>& callers, int64_t
   const bool add_up = Eventually([&] {
     listed = 0;
     for (RandomCaller& caller : callers) listed += static_cast<double>(caller.CheckAll());
-    used = server.Metric("mla_pages_used");
-    shared = server.Metric("mla_pages_shared");
-    return used + server.Metric("mla_pages_free") == static_cast<double>(total_pages) &&
-           listed >= used + shared && listed <= used + shared * (RandomCaller::kMaxSequences - 1);
+    const std::map<std::string, double> metrics = ScrapeAll(server);
+    const double on_device = metrics.at("mla_pages_used");
+    used = on_device + metrics.at(Resting("held", "host"));
+    shared = metrics.at("mla_pages_shared");
+    // These count as free, as far as the host has room for them.
+    const double idle = metrics.at(Resting("held", "device"));
+    return on_device + metrics.at("mla_pages_free") == static_cast<double>(total_pages) &&
+           listed >= used + shared &&
+           listed <= used + idle + shared * (RandomCaller::kMaxSequences - 1);
   });
   Require(add_up, "sequences list ", listed, " pages, but ", used, " are used and ", shared,
           " of those are shared");
@@ -155,6 +196,8 @@ void RunRound(const CacheShape& shape, int64_t steps, const ModelOptions& option
     CheckFreePagesCanBeTaken(server, shape, total);
     AddTallies(callers, total);
   }
+  if (shape.HasHostTier()) AddTierCounts(server, total);
+  server.AwaitMetric(Resting("held", "host"), 0);
   server.AwaitMetric("mla_pages_free", static_cast<double>(pages));
   server.AwaitMetric("mla_page_table_entries_free", table_entries);
   for (const char* gauge : {"mla_sequences", "mla_queue_bytes", "mla_streams", "mla_shared_regions",
@@ -177,8 +220,9 @@ void RunModel(const ModelOptions& options) {
         std::ceil(share * static_cast<double>(options.operations) / static_cast<double>(at_once)));
     RunRound(shape, steps, options, seed += options.callers, total);
     operations += steps * at_once;
-    Print("%-5s pages of %3d, up to %4d rows: %d operations in %.1f s", NameOf(shape.format),
-          shape.page_tokens, shape.max_length, steps * at_once, SecondsSince(start));
+    Print("%-5s pages of %3d, up to %4d rows%s: %d operations in %.1f s", NameOf(shape.format),
+          shape.page_tokens, shape.max_length, shape.HasHostTier() ? ", a host tier" : "",
+          steps * at_once, SecondsSince(start));
   }
   int64_t calls = 0;
   for (const auto& [name, count] : total) {

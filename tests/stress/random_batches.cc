@@ -116,6 +116,18 @@ RandomCaller::Operation RandomCaller::MakeReads() {
   return operation;
 }
 
+RandomCaller::Operation RandomCaller::MakeFetch() {
+  const auto request = std::make_shared<v1::FetchSequencesRequest>();
+  Operation operation = {"FetchSequences", request};
+  for (uint32_t items = 1 + UpTo(2); items > 0; --items) {
+    v1::FetchItem& item = *request->add_items();
+    item.set_sequence_id(PickId());
+    item.set_owner(PickOwner(model_, item.sequence_id()));
+    operation.effect.push_back({.id = item.sequence_id(), .owner = item.owner()});
+  }
+  return operation;
+}
+
 RandomCaller::Operation RandomCaller::MakeKeep() {
   const auto request = std::make_shared<v1::KeepPathsRequest>();
   Operation operation = {"KeepPaths", request};

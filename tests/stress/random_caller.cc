@@ -17,7 +17,10 @@ constexpr uint32_t kLongestSequence = 1 << 20;
 }  // namespace
 
 std::vector<std::string> CacheShape::Flags(int callers) const {
-  const int64_t pages = callers * ((max_length + page_tokens - 1) / page_tokens) * 3 / 2;
+  const int64_t longest = (max_length + page_tokens - 1) / page_tokens;
+  // Beside a host tier half of the callers reserve a sequence, and another must still fit.
+  const int64_t pages =
+      HasHostTier() ? ((callers + 1) / 2 + 2) * longest : callers * longest * 3 / 2;
   std::vector<uint32_t> index_layers;
   int64_t token_bytes = int64_t{ModelSequence::kLayers} * RowBytes(format);
   for (uint32_t layer = 0; layer < ModelSequence::kLayers; ++layer) {
@@ -30,6 +33,10 @@ std::vector<std::string> CacheShape::Flags(int callers) const {
       absl::StrCat("--layers=", ModelSequence::kLayers),
       absl::StrCat("--cache-bytes=", pages * page_tokens * token_bytes), "--allow-shared-memory"};
   if (prefix_cache) flags.emplace_back("--prefix-cache");
+  if (HasHostTier()) {
+    flags.push_back(absl::StrCat("--host-cache-bytes=", pages * 3 / 2 * page_tokens * token_bytes));
+    flags.push_back(absl::StrCat("--park-after=", park_after_ms, "ms"));
+  }
   if (!index_layers.empty()) flags.push_back("--index-keys=" + absl::StrJoin(index_layers, ","));
   return flags;
 }
@@ -43,6 +50,7 @@ RandomCaller::RandomCaller(const Server& server, CacheShape shape, uint64_t seed
       random_(seed),
       unknown_id_(prefix_ + "never"),
       has_two_tenants_(seed % 2 == 1),
+      reserves_beside_host_(seed % 2 == 0),
       link_(server.address()),
       client_(server.Connect()),
       has_trees_(client_.Supports(v1::FEATURE_DRAFT_TREES)) {}
@@ -55,7 +63,7 @@ void RandomCaller::Step(bool may_abandon) {
   region_used_ = 0;
   if (model_.sequences.empty()) return Create(/*fork=*/false);
   const bool room = model_.sequences.size() < kMaxSequences;
-  int dice = static_cast<int>(UpTo(109));
+  int dice = static_cast<int>(UpTo(111));
   const auto rolled = [&](int weight) { return (dice -= weight) < 0; };
   if (rolled(4)) return Publish();
   if (rolled(2)) return Percent(70) ? TakeSnapshot() : CheckOwnPages();
@@ -65,6 +73,7 @@ void RandomCaller::Step(bool may_abandon) {
   if (dice < 0 || rolled(1))
     return Percent(25) ? ReleaseSeveral() : Release(PickId(), PickMishap());
   if (rolled(3)) return Reserve();
+  if (rolled(2)) return Run(MakeFetch(), PickMishap());
   if (rolled(2)) return static_cast<void>(List());
   if (rolled(3)) return Run(MakeGet(), PickMishap());
   if (rolled(3)) return Attach();
@@ -224,7 +233,9 @@ void RandomCaller::Judge(const Operation& operation, const absl::Status& status)
   const bool full = predicted == Code::kOk && absl::IsResourceExhausted(status) &&
                     absl::StartsWith(status.message(), "the cache is full") &&
                     model_.MayNeedPages(operation.effect, shape_.page_tokens);
-  Check(full || status.code() == predicted, operation.method, " gave ", status.ToString(),
+  const bool needs_rows = operation.method != "GetSequence" && !operation.effect.front().cut;
+  const bool away = needs_rows && FoundNoRoom(operation.effect, status);
+  Check(full || away || status.code() == predicted, operation.method, " gave ", status.ToString(),
         ", expected ", absl::StatusCodeToString(predicted));
   if (status.ok()) {
     model_.Apply(operation.effect);
@@ -235,6 +246,31 @@ void RandomCaller::Judge(const Operation& operation, const absl::Status& status)
     Check(std::ranges::count(output.bytes(), 0xff) == std::ssize(output.bytes()),
           "a refused call wrote to shared memory");
   }
+}
+
+bool RandomCaller::FoundNoRoom(const Effect& effect, const absl::Status& status) {
+  if (!shape_.HasHostTier() || !absl::IsResourceExhausted(status) ||
+      !absl::StrContains(status.message(), "pages brought back")) {
+    return false;
+  }
+  ++tally_["tiers: no room to come back"];
+  return std::ranges::any_of(effect, [&](const Access& access) {
+    const auto found = model_.sequences.find(access.id);
+    return found != model_.sequences.end() && found->second.reserved_tokens == 0;
+  });
+}
+
+v1::ReadKvResponse RandomCaller::ReadLayer(const std::string& id, uint32_t layer, uint32_t count) {
+  v1::ReadKvRequest read;
+  read.set_sequence_id(id);
+  read.set_layer(layer);
+  read.set_count(count);
+  read.set_return_index_keys(true);
+  v1::ReadKvResponse reply;
+  absl::Status status;
+  Eventually([&] { return !FoundNoRoom({{.id = id}}, status = Send("ReadKv", read, &reply)); });
+  Check(status.ok(), "reading ", id, " gave ", status.ToString());
+  return reply;
 }
 
 void RandomCaller::Resolve(std::span<const Operation> abandoned) {
@@ -273,13 +309,7 @@ bool RandomCaller::ServerHolds(const std::string& id, const ModelSequence& seque
   Must(Send("GetSequence", get, &held));
   if (!std::ranges::equal(held.lengths(), sequence.layers, {}, {}, &Rows::size)) return false;
   for (int layer = 0; layer < ModelSequence::kLayers; ++layer) {
-    v1::ReadKvRequest read;
-    read.set_sequence_id(id);
-    read.set_layer(layer);
-    read.set_count(held.lengths(layer));
-    read.set_return_index_keys(true);
-    v1::ReadKvResponse reply;
-    Must(Send("ReadKv", read, &reply));
+    const v1::ReadKvResponse reply = ReadLayer(id, layer, held.lengths(layer));
     const Rows& rows = sequence.layers[layer];
     if (!HoldSameBytes(reply.rows(), pool_.Stored(rows)) ||
         !HoldSameBytes(reply.index_keys(),
@@ -304,7 +334,7 @@ Rows RandomCaller::PickRows(size_t count) {
 }
 
 std::string RandomCaller::PickId() {
-  if (Percent(2)) return unknown_id_;
+  if (Percent(3)) return unknown_id_;
   return std::next(model_.sequences.begin(), UpTo(model_.sequences.size() - 1))->first;
 }
 

@@ -27,12 +27,14 @@ struct CacheShape {
   // For a server whose cache `callers` fill from time to time.
   std::vector<std::string> Flags(int callers) const;
   bool HasIndex(uint32_t layer) const { return (index_layer_bits >> layer & 1) != 0; }
+  bool HasHostTier() const { return park_after_ms > 0; }
 
   KvFormat format;
   uint32_t page_tokens;
   uint32_t max_length;  // That callers let a sequence reach, give or take a decode.
   bool prefix_cache = false;
   uint32_t index_layer_bits = 0;
+  int park_after_ms = 0;  // Above 0 for a host tier.
 };
 
 inline bool HoldSameBytes(const v1::Tensor& a, const v1::Tensor& b) {
@@ -106,6 +108,10 @@ class RandomCaller {
   void CancelStream();
   void Reconnect();
   void Judge(const Operation& operation, const absl::Status& status);
+  // Whether it is a refusal that the host tier may give a call that needs these sequences' rows.
+  bool FoundNoRoom(const Effect& effect, const absl::Status& status);
+  // From row 0 on, with any index keys. Waits for room to bring the sequence back from the host.
+  v1::ReadKvResponse ReadLayer(const std::string& id, uint32_t layer, uint32_t count);
   void Resolve(std::span<const Operation> abandoned);
   bool ServerHolds(const std::string& id, const ModelSequence& sequence);
 
@@ -120,6 +126,7 @@ class RandomCaller {
   void ReleaseAsStranger();
   void RenewLeases();
   void Reserve();
+  bool MayReserve(const std::string& id) const;
   int64_t List();
 
   // random_batches.cc: calls on the rows of several sequences and layers.
@@ -127,6 +134,7 @@ class RandomCaller {
   Operation MakeWrites();
   Operation MakeReads();
   Operation MakeKeep();
+  Operation MakeFetch();
   std::set<std::string> PickIds();
   std::vector<uint32_t> PickLayers();
   uint32_t ShortestOf(const std::string& id, std::span<const uint32_t> layers) const;
@@ -134,7 +142,7 @@ class RandomCaller {
   // random_pages.cc: page keys. These four are for a sequence that may be unknown, or another's.
   void Publish();
   void TakeSnapshot();
-  std::optional<uint32_t> PublishKeys(const std::string& id, uint64_t owner,
+  std::optional<uint32_t> PublishKeys(const std::string& id, uint64_t owner, uint64_t revision,
                                       const std::string& keys);
   std::optional<KeyedRows> KeyPages(const std::string& id, uint64_t owner);
   // These three need room for the sequences that they make.
@@ -216,6 +224,7 @@ class RandomCaller {
   std::deque<KeyedRows> prefixes_;  // These two hold the latest few.
   std::deque<KeyedRows> snapshots_;
   const bool has_two_tenants_;  // It may offer one page under two keys.
+  const bool reserves_beside_host_;
 
   std::optional<Link> link_;
   std::optional<RawStream> stream_;

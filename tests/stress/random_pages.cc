@@ -34,15 +34,19 @@ uint32_t RandomCaller::Find(const std::string& keys) {
 }
 
 std::optional<uint32_t> RandomCaller::PublishKeys(const std::string& id, uint64_t owner,
-                                                  const std::string& keys) {
+                                                  uint64_t revision, const std::string& keys) {
   v1::PublishPagesRequest request;
+  request.set_revision(revision);
   request.set_sequence_id(id);
   request.set_owner(owner);
   request.set_page_keys(keys);
   v1::PublishPagesResponse reply;
   const absl::Status status = Send("PublishPages", request, &reply);
-  Check(status.code() == model_.Predict({{.id = id, .owner = owner}}), "PublishPages gave ",
-        status.ToString());
+  // It is fenced as a truncation is.
+  Check(
+      status.code() ==
+          model_.Predict({{.id = id, .owner = owner, .revision = revision, .cut = LayerLengths()}}),
+      "PublishPages gave ", status.ToString());
   if (!status.ok()) return std::nullopt;
   model_.sequences.at(id).has_keys = true;
   return reply.pages();
@@ -64,7 +68,9 @@ void RandomCaller::Publish() {
   if (Percent(30)) tokens.resize(tokens.size() + shape_.page_tokens, UINT32_MAX);
   const char* tenant = has_two_tenants_ && Percent(30) ? "other" : "";
   prefix.keys = Must(PageKeysOf({tokens, prefix_ + tenant}, shape_.page_tokens));
-  const std::optional<uint32_t> pages = PublishKeys(id, PickOwner(model_, id), prefix.keys);
+  const uint64_t revision = Percent(10) ? UpTo(revision_) : revision_;
+  const std::optional<uint32_t> pages =
+      PublishKeys(id, PickOwner(model_, id), revision, prefix.keys);
   if (!pages) return;
   Check(*pages == full_pages || (*pages < full_pages && has_two_tenants_), "PublishPages took ",
         *pages, " of ", full_pages, " full pages");
@@ -110,13 +116,7 @@ void RandomCaller::AdoptFound(const std::string& id, const KeyedRows& wanted,
         " was made with ", lengths.size(), " lengths");
   ModelSequence& sequence = model_.sequences.at(id);
   for (uint32_t layer = 0; layer < lengths.size(); ++layer) {
-    v1::ReadKvRequest read;
-    read.set_sequence_id(id);
-    read.set_layer(layer);
-    read.set_count(lengths[layer]);
-    v1::ReadKvResponse reply;
-    Must(Send("ReadKv", read, &reply));
-    sequence.layers[layer] = pool_.Identify(reply.rows());
+    sequence.layers[layer] = pool_.Identify(ReadLayer(id, layer, lengths[layer]).rows());
     Check(AgreeAsFarAsBothGo(sequence.layers[layer], wanted.layers[layer]),
           "a page has changed since it was given its key");
   }
@@ -173,8 +173,10 @@ void RandomCaller::CreateFromPrefixes() {
 // What the destination of a move sees. The source is this server as it was a while ago, so some of
 // the keys are known, and others are given to pages again.
 void RandomCaller::Move() {
-  if (snapshots_.empty()) return TakeSnapshot();
-  const KeyedRows source = snapshots_[UpTo(snapshots_.size() - 1)];
+  const bool fresh = snapshots_.empty() || Percent(30);
+  if (fresh) TakeSnapshot();
+  if (snapshots_.empty()) return;
+  const KeyedRows source = fresh ? snapshots_.back() : snapshots_[UpTo(snapshots_.size() - 1)];
   const std::string id = CreateFrom({source}).front();
   const uint64_t owner = OwnerOf(model_, id);
   for (uint32_t layer = 0; layer < ModelSequence::kLayers; ++layer) {
@@ -191,7 +193,7 @@ void RandomCaller::Move() {
   }
   if (model_.sequences.at(id).layers != source.layers) return;  // The cache is full.
   const uint32_t known = Find(source.keys);
-  if (PublishKeys(id, owner, source.keys) > known) ++tally_["keys: moved page"];
+  if (PublishKeys(id, owner, revision_, source.keys) > known) ++tally_["keys: moved page"];
 }
 
 std::map<std::string, std::string> RandomCaller::KeyAllPages() {
@@ -235,6 +237,10 @@ void RandomCaller::CheckOwnPages() {
 
 void RandomCaller::CheckFreePagesAlone() {
   const auto free_pages = [&] { return Must(client_.GetInfo()).free_pages(); };
+  // With a host tier, they also change as sequences fall idle.
+  const auto are_free = [&](uint64_t pages) {
+    return shape_.HasHostTier() || free_pages() == pages;
+  };
   while (!model_.sequences.empty()) {
     v1::ListSequencesRequest request;
     request.set_prefix(prefix_);
@@ -242,7 +248,7 @@ void RandomCaller::CheckFreePagesAlone() {
     Must(Send("ListSequences", request, &reply));
     const uint64_t expected = free_pages() + reply.sequences(0).own_pages();
     Release(reply.sequences(0).sequence_id(), Mishap::kNone);
-    Check(free_pages() == expected, "releasing ", reply.sequences(0).ShortDebugString(), " left ",
+    Check(are_free(expected), "releasing ", reply.sequences(0).ShortDebugString(), " left ",
           free_pages(), " pages free, expected ", expected);
   }
   for (const KeyedRows& prefix : prefixes_) {
@@ -252,7 +258,7 @@ void RandomCaller::CheckFreePagesAlone() {
     Must(Send("FindPages", request, &reply));
     const std::string id = CreateFrom({prefix}).front();
     Check(reply.pages() * shape_.page_tokens == LengthOf(model_, id, 0) &&
-              reply.free_pages() == free_pages() && (shape_.prefix_cache || reply.pages() == 0),
+              are_free(reply.free_pages()) && (shape_.prefix_cache || reply.pages() == 0),
           "FindPages gave ", reply.ShortDebugString(), " for ", LengthOf(model_, id, 0), " rows");
     if (reply.pages() > 0) ++tally_["keys: prefix that outlived its sequences"];
     Release(id, Mishap::kNone);

@@ -16,7 +16,7 @@ Code RandomCaller::PickParent(v1::ForkSequenceRequest& request, ModelSequence& c
   child.layers = parent.layers;
   child.may_share = parent.may_share = true;
   if (Percent(50)) return Code::kOk;
-  request.set_length(Percent(10) ? parent.Shortest() + 1 : UpTo(parent.Shortest()));
+  request.set_length(Percent(20) ? parent.Shortest() + 1 : UpTo(parent.Shortest()));
   for (Rows& rows : child.layers) rows.resize(request.length());
   return request.length() > parent.Shortest() ? Code::kOutOfRange : Code::kOk;
 }
@@ -139,12 +139,21 @@ void RandomCaller::ReleaseAll() {
   List();
 }
 
+// Reserved pages never move to the host, so too many would keep other sequences there for good.
+bool RandomCaller::MayReserve(const std::string& id) const {
+  if (!shape_.HasHostTier()) return true;
+  return reserves_beside_host_ && std::ranges::all_of(model_.sequences, [&](const auto& named) {
+           return named.first == id || named.second.reserved_tokens == 0;
+         });
+}
+
 // Never abandoned, since nothing could fence it out.
 void RandomCaller::Reserve() {
   v1::ReservePagesRequest request;
   request.set_sequence_id(PickId());
   request.set_owner(PickOwner(model_, request.sequence_id()));
-  request.set_tokens(Percent(30) ? 0 : UpTo(shape_.max_length));
+  request.set_tokens(Percent(30) || !MayReserve(request.sequence_id()) ? 0
+                                                                       : UpTo(shape_.max_length));
   const absl::Status status = Send("ReservePages", request, nullptr);
   const auto found = model_.sequences.find(request.sequence_id());
   if (found == model_.sequences.end()) {
@@ -157,7 +166,8 @@ void RandomCaller::Reserve() {
   const uint32_t room = sequence.Pages(shape_.page_tokens) * shape_.page_tokens;
   const bool full = absl::StartsWith(status.message(), "the cache is full") &&
                     (sequence.may_share || request.tokens() > room);
-  Check(status.ok() || full, "ReservePages gave ", status.ToString());
+  Check(status.ok() || FoundNoRoom({{.id = request.sequence_id()}}, status) || full,
+        "ReservePages gave ", status.ToString());
   if (status.ok()) sequence.reserved_tokens = request.tokens();
 }
 

@@ -56,8 +56,12 @@ void CheckFlat(const std::vector<Window>& windows, const char* name, double Wind
 }  // namespace
 
 void RunSoak(const SoakOptions& options) {
-  constexpr CacheShape kShape = {KvFormat::kFp8, 16, 72, /*prefix_cache=*/true,
-                                 /*index_layer_bits=*/0b10};
+  constexpr CacheShape kShape = {KvFormat::kFp8,
+                                 16,
+                                 72,
+                                 /*prefix_cache=*/true,
+                                 /*index_layer_bits=*/0b10,
+                                 /*park_after_ms=*/20};
   Server server(kShape.Flags(options.callers));
   std::vector<Window> windows;
   Tally total;

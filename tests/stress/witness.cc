@@ -41,6 +41,7 @@ v1::DecodeRequest DecodeOf(const RowPool& pool, const std::string& id, int heads
 Witness::Witness(const Server& server, Seconds pause)
     : client_(server.Connect()), pool_(KvFormat::kFp8, /*seed=*/0) {
   Prefill(client_, pool_, "witness", kWitnessRows);
+  Must(client_.ReservePages("witness", kWitnessRows));  // So that it never moves to a host tier.
   thread_ = std::jthread([=, this](const std::stop_token& stop) { Run(stop, pause); });
 }
 
