@@ -30,16 +30,22 @@ void CheckFlags(const Flags& flags) {
               std::has_single_bit(static_cast<uint32_t>(flags.page_tokens)) &&
               flags.queue_bytes > 0 && flags.receive_bytes >= kMaxMessageBytes &&
               flags.idle_lease.count() >= 0 && flags.max_queue_wait.count() >= 0 &&
-              flags.listen.port >= 0 && flags.listen.port < 1 << 16 &&
-              flags.listen.unix_path.size() < 108 &&
+              flags.park_after.count() > 0 && flags.listen.port >= 0 &&
+              flags.listen.port < 1 << 16 && flags.listen.unix_path.size() < 108 &&
               flags.tls.cert.empty() == flags.tls.key.empty(),
           "every value is within its limits");
   const int64_t bytes = flags.cache_bytes.value_or(1 << 30);
-  const auto layout =
-      LayOutCache(flags.kv_format, flags.layers, flags.page_tokens, bytes, flags.row_shape);
+  const auto layout = LayOutCache({.format = flags.kv_format,
+                                   .layers = flags.layers,
+                                   .page_tokens = flags.page_tokens,
+                                   .shape = flags.row_shape},
+                                  bytes, flags.host_cache_bytes);
   if (!layout.ok()) return;
+  Require(layout->host_pages * layout->page_bytes() <= flags.host_cache_bytes &&
+              (layout->host_pages > 0) == (flags.host_cache_bytes > 0),
+          "the host tier fits its bytes");
   const int64_t rows = int64_t{layout->pages} * flags.page_tokens * flags.layers;
-  Require(rows > 0 && rows <= INT32_MAX && rows * RowBytes(flags.kv_format) <= bytes,
+  Require(rows > 0 && rows <= INT32_MAX && rows * layout->rows().row_bytes() <= bytes,
           "the cache fits its bytes, and its slots fit 31 bits");
 }
 

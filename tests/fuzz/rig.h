@@ -11,18 +11,32 @@
 
 namespace mla::fuzz {
 
-// Made once for each format, since memory is slow to map under a sanitizer.
+// Made once for each layout, since memory is slow to map under a sanitizer.
 struct Rig {
   static constexpr int64_t kRegionBytes = 40'000;
+  static constexpr int32_t kRows = 24;  // Of each layer, on the device.
 
-  static Rig& For(KvFormat format) {
+  static Rig& Chosen(Choices& choices) {
+    constexpr std::array kFormats = {KvFormat::kBf16, KvFormat::kFp8, KvFormat::kMxfp4};
     static std::array<Rig*, 6> rigs = {};
-    Rig*& rig = rigs[static_cast<int>(format)];
-    if (rig == nullptr) rig = new Rig(format);
+    const uint32_t choice = choices.Below(rigs.size());
+    Rig*& rig = rigs[choice];
+    if (rig == nullptr) rig = new Rig(LayoutOf(kFormats[choice % 3], /*host_tier=*/choice >= 3));
     return *rig;
   }
 
-  explicit Rig(KvFormat format) : layout{format, 2, 4, 6, 64, 2 << 20} {
+  static BackendOptions LayoutOf(KvFormat format, bool host_tier) {
+    const int32_t page_tokens = host_tier ? kMinHostPageTokens : 4;
+    return {.format = format,
+            .layers = 2,
+            .page_tokens = page_tokens,
+            .pages = kRows / page_tokens,
+            .table_entries = 64,
+            .staging_bytes = 2 << 20,
+            .host_pages = host_tier ? 4 : 0};
+  }
+
+  explicit Rig(BackendOptions options) : layout(std::move(options)) {
     const int file = memfd_create("region", MFD_ALLOW_SEALING | MFD_CLOEXEC);
     Require(ftruncate(file, kRegionBytes) == 0 && fcntl(file, F_ADD_SEALS, F_SEAL_SHRINK) == 0,
             "the fuzzer can make its region");
@@ -30,6 +44,8 @@ struct Rig {
     region = regions.Find(region_id, 0, kRegionBytes)->bytes;
     close(file);
   }
+
+  bool has_host_tier() const { return layout.host_pages > 0; }
 
   Conversion ConversionWith(CallTensors& tensors) const {
     return {layout, backend->info().capabilities, tensors};

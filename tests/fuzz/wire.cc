@@ -36,10 +36,10 @@ void CompareParsers(Choices& choices) {
   const std::string padding =
       choices.Below(4) == 0 ? "" : "\xfa\x07\x80\x80\x01" + std::string(16 << 10, ' ');
   const size_t slice_bytes = 1 + choices.Below(64);
+  Rig& rig = Rig::Chosen(choices);
   const std::string bytes = padding + std::string(choices.rest());
   grpc::ByteBuffer buffer = Sliced(bytes, slice_bytes, padding.size());
 
-  Rig& rig = Rig::For(KvFormat::kFp8);
   CallTensors tensors(rig.buffers, &rig.regions);
   Message ours;
   Message theirs;
@@ -88,7 +88,7 @@ void Inflate(Choices& choices) {
 
 void Wire(std::string_view input) {
   Choices choices(input);
-  switch (choices.Below(9)) {
+  switch (choices.Below(13)) {
     case 0:
       return CompareParsers<v1::DecodeStreamRequest>(choices);
     case 1:
@@ -105,6 +105,14 @@ void Wire(std::string_view input) {
       return CompareParsers<v1::TruncateSequencesRequest>(choices);
     case 7:
       return CompareParsers<v1::KeepPathsRequest>(choices);
+    case 8:
+      return CompareParsers<v1::CreateSequencesRequest>(choices);
+    case 9:
+      return CompareParsers<v1::PublishPagesRequest>(choices);
+    case 10:
+      return CompareParsers<v1::FindPagesRequest>(choices);
+    case 11:
+      return CompareParsers<v1::FetchSequencesRequest>(choices);
     default:
       return Inflate(choices);
   }
