@@ -420,7 +420,7 @@ TEST_F(CommandTest, BenchGivesNoFiguresForAWrongOrFailingServer) {
 TEST_F(CommandTest, BenchRefusesALoadThatCannotFit) {
   ExpectFailure({"bench", "--batch=64", "--kv-len=8192"}, "is 8192, above the server's free_pages");
   ExpectFailure({"bench", "--batch=1000000"}, "--batch is 1000000, above the server's max_items");
-  ExpectFailure({"bench", "--listed-rows=2049"}, "above the server's max_listed_rows");
+  ExpectFailure({"bench", "--listed-rows=4097"}, "above the server's max_listed_rows");
   ExpectFailure({"bench", "--tokens=100000"}, "above the server's free_pages");
   ExpectFailure({"bench", "--transport=shm"}, "without --allow-shared-memory");
   ExpectFailure({"bench", "--kv-len=1", "--query-tokens=2"}, "--query-tokens is 2, above --kv-len");
