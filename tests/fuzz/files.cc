@@ -34,18 +34,22 @@ void CheckFlags(const Flags& flags) {
               flags.listen.port < 1 << 16 && flags.listen.unix_path.size() < 108 &&
               flags.tls.cert.empty() == flags.tls.key.empty(),
           "every value is within its limits");
+  Require(std::ranges::all_of(flags.index_layers,
+                              [&](int32_t layer) { return layer >= 0 && layer < flags.layers; }),
+          "every index layer exists");
   const int64_t bytes = flags.cache_bytes.value_or(1 << 30);
   const auto layout = LayOutCache({.format = flags.kv_format,
                                    .layers = flags.layers,
                                    .page_tokens = flags.page_tokens,
-                                   .shape = flags.row_shape},
+                                   .shape = flags.row_shape,
+                                   .index_layers = flags.index_layers},
                                   bytes, flags.host_cache_bytes);
   if (!layout.ok()) return;
   Require(layout->host_pages * layout->page_bytes() <= flags.host_cache_bytes &&
               (layout->host_pages > 0) == (flags.host_cache_bytes > 0),
           "the host tier fits its bytes");
   const int64_t rows = int64_t{layout->pages} * flags.page_tokens * flags.layers;
-  Require(rows > 0 && rows <= INT32_MAX && rows * layout->rows().row_bytes() <= bytes,
+  Require(rows > 0 && rows <= INT32_MAX && layout->pages * layout->page_bytes() <= bytes,
           "the cache fits its bytes, and its slots fit 31 bits");
 }
 

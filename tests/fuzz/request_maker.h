@@ -66,6 +66,34 @@ class RequestMaker {
                                     : make(static_cast<ForeignFormat>(dtype));
   }
 
+  v1::Tensor IndexVectors(uint64_t count, char fill) {
+    count %= 200;
+    const auto dtype = static_cast<DType>(1 + choices_.Below(4));
+    const uint64_t scales = dtype != DType::kFp8 ? 0 : choices_.Below(2) == 0 ? 1 : count;
+    return MakeTensor(static_cast<int>(dtype),
+                      std::string(DataBytes(dtype, count * kIndexKeyWidth), fill),
+                      scales * sizeof(float));
+  }
+
+  // Whether a call on `layer` uses index keys, which is nearly always right.
+  bool UsesKeys(uint32_t layer) {
+    return rig_.layout.HasKeys(static_cast<int32_t>(layer)) != choices_.Rarely();
+  }
+
+  // Its queries and weights may be anything, NaN included.
+  v1::Index MakeIndex(uint64_t tokens) {
+    v1::Index index;
+    index.set_heads(1 + Count(3));
+    index.set_top_k(1 + Count(12));
+    index.set_return_rows(choices_.Below(3) > 0);
+    const uint64_t queries = tokens * index.heads();
+    *index.mutable_query() = IndexVectors(queries, static_cast<char>(choices_.Bits(1)));
+    *index.mutable_weights() = MakeTensor(
+        v1::DTYPE_F32, std::string(queries % 200 * 4, static_cast<char>(choices_.Bits(1))), 0);
+    if (Share()) *index.mutable_rows_to() = Span(tokens * index.top_k() * 4);
+    return index;
+  }
+
   v1::DecodeRequest MakeDecode() {
     v1::DecodeRequest request;
     request.set_layer(Count(2));
@@ -83,7 +111,8 @@ class RequestMaker {
     }
     const bool readers = choices_.Below(4) == 3;
     request.set_max_wait_seconds(std::bit_cast<double>(choices_.Near(0)));
-    uint64_t queries = 0;
+    const bool indexed = UsesKeys(request.layer()) && choices_.Below(4) > 0;
+    uint64_t tokens = 0;
     uint64_t rows = 0;
     std::vector<uint32_t> listed;
     for (uint32_t items = 1 + choices_.Below(3); items > 0; --items) {
@@ -100,7 +129,7 @@ class RequestMaker {
         if (!choices_.Rarely()) item.set_new_rows(0);
       }
       const uint32_t kind = choices_.Below(5);
-      if (kind % 2 == 1) item.set_listed_rows(Count(7));
+      if (kind % 2 == 1 && indexed == choices_.Rarely()) item.set_listed_rows(Count(7));
       for (uint32_t token = 0; (kind == 4 && token < 3) || choices_.Rarely(); ++token) {
         item.add_parents(static_cast<int32_t>(Count(token + 1) - 1));
       }
@@ -108,11 +137,14 @@ class RequestMaker {
         if (kind == 2 || choices_.Rarely()) item.add_visible_rows(Count(10));
         for (uint32_t i = 0; i < item.listed_rows() % 10; ++i) listed.push_back(Count(10) - 1);
       }
-      queries += uint64_t{item.query_tokens()} * request.heads();
+      tokens += item.query_tokens();
       rows += item.new_rows();
     }
+    const uint64_t queries = tokens * request.heads();
     *request.mutable_query() = Zeros(queries);
     *request.mutable_new_rows() = Zeros(rows);
+    if (UsesKeys(request.layer())) *request.mutable_new_index_keys() = IndexVectors(rows, 0);
+    if (indexed) *request.mutable_index() = MakeIndex(tokens);
     if (!listed.empty()) {
       *request.mutable_listed_rows() = MakeTensor(
           v1::DTYPE_I32, std::string(reinterpret_cast<char*>(listed.data()), listed.size() * 4), 0);

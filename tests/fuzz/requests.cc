@@ -8,6 +8,21 @@
 namespace mla::fuzz {
 namespace {
 
+// Zero has either sign, and in MXFP4 any scale.
+bool AreZeros(const auto& bytes) {
+  return std::ranges::all_of(bytes, [](uint8_t byte) { return byte % 0x80 == 0; });
+}
+
+void CheckChoices(const std::string& bytes, size_t top_k) {
+  std::vector<uint32_t> positions(bytes.size() / sizeof(uint32_t));
+  std::ranges::copy(bytes, reinterpret_cast<char*>(positions.data()));
+  for (size_t i = 0; i < positions.size(); ++i) {
+    const bool rises = i % top_k == 0 || positions[i] > positions[i - 1];
+    Require(positions[i] == UINT32_MAX || (rises && positions[i] < Rig::kRows),
+            "a token's chosen rows rise, and padding follows them");
+  }
+}
+
 // The cache starts full of NaN and callers write only zeros, so any other value in an answer came
 // from a row that its sequence never wrote. With `shared`, tensors may be spans of a region, and
 // what is checked is that only a successful call's outputs change there.
@@ -47,13 +62,22 @@ class CallHistory : RequestMaker {
     return status;
   }
 
+  // The rows' bytes also serve as their index keys.
+  void WriteLayers(const char* id, const NewRows& write) {
+    for (int layer = 0; layer < 2; ++layer) {
+      WriteOp op(id, layer, write);
+      op.keys = {.data = write.rows.data};
+      Require(Do(std::move(op)).ok(), "it fits");
+    }
+  }
+
   void WritePoison(const char* id, int64_t count) {
     static const std::vector<uint8_t> nans(Rig::kRows * DataBytes(DType::kBf16), 0xff);
     const NewRows rows = {0,
                           static_cast<int32_t>(count),
                           0,
                           {ToDType(rig_.layout.format), std::span(nans), nans.data(), 0}};
-    for (int layer = 0; layer < 2; ++layer) Require(Do(WriteOp{id, layer, rows}).ok(), "it fits");
+    WriteLayers(id, rows);
   }
 
   void Poison() {
@@ -67,12 +91,13 @@ class CallHistory : RequestMaker {
   void Prefill() {
     static const std::vector<uint8_t> zeros(9 * DataBytes(DType::kBf16));
     const NewRows rows = {0, 9, 0, {.data = std::span(zeros)}};
-    for (int layer = 0; layer < 2; ++layer) Require(Do(WriteOp{"a", layer, rows}).ok(), "it fits");
+    WriteLayers("a", rows);
     for (const char* id : {"b", "c"}) Require(Do(ForkOp{"a", id}).ok(), "it can be shared");
   }
 
   template <typename Response, typename Message>
   void Read(Message request, uint64_t rows) {
+    request.set_return_index_keys(choices_.Below(2) == 0);
     if (Share()) *request.mutable_data_to() = Span(rows * DataBytes(rig_.layout.format));
     if (Share()) *request.mutable_scales_to() = Span(rows * ScaleBytes(rig_.layout.format));
     if (rows * 1152 > 1 << 20 && rows < 1 << 20) return;  // Valid, but slow to allocate.
@@ -103,6 +128,9 @@ class CallHistory : RequestMaker {
         auto request =
             Several<v1::WriteKvBatchRequest>([&] { return counted(Changing<v1::WriteKvItem>()); });
         *request.mutable_rows() = Zeros(rows * request.layers_size());
+        if (std::ranges::any_of(request.layers(), [&](uint32_t at) { return UsesKeys(at); })) {
+          *request.mutable_index_keys() = IndexVectors(rows, 0);
+        }
         return Call<v1::WriteKvBatchResponse>(request);
       }
       case 5: {
@@ -186,7 +214,9 @@ class CallHistory : RequestMaker {
       case 8: {
         auto request = Changing<v1::WriteKvRequest>();
         request.set_layer(Count(2));
-        *request.mutable_rows() = Zeros(choices_.Below(10));
+        const uint32_t rows = choices_.Below(10);
+        *request.mutable_rows() = Zeros(rows);
+        if (UsesKeys(request.layer())) *request.mutable_index_keys() = IndexVectors(rows, 0);
         return Call<v1::WriteKvResponse>(request);
       }
       case 9: {
@@ -201,7 +231,8 @@ class CallHistory : RequestMaker {
       case 12:
       case 13: {
         const v1::DecodeRequest request = MakeDecode();
-        return Call<v1::DecodeResponse>(request, {request.output_to(), request.lse_to()});
+        return Call<v1::DecodeResponse>(
+            request, {request.output_to(), request.lse_to(), request.index().rows_to()});
       }
       case 14:
       case 15:
@@ -265,11 +296,14 @@ class CallHistory : RequestMaker {
             "a refused call changes nothing");
     Require(status.ok() || ReasonOf(status) != Reason::kUnspecified, "an error has a reason");
     if (!shared_) {
-      // Zero has either sign, and in MXFP4 any scale.
-      const std::span<const uint8_t> data = tensors.reply_data().bytes;
-      Require(
-          !status.ok() || std::ranges::all_of(data, [](uint8_t byte) { return byte % 0x80 == 0; }),
-          "an answer comes only from its sequence's rows");
+      if (!status.ok()) return;
+      Require(AreZeros(tensors.reply_data().bytes),
+              "an answer comes only from its sequence's rows");
+      if constexpr (requires { response.index_keys(); }) {
+        Require(AreZeros(response.index_keys().data()), "so do index keys");
+      } else if constexpr (requires { response.chosen_rows(); }) {
+        CheckChoices(response.chosen_rows().data(), request.index().top_k());
+      }
       return;
     }
     for (const v1::RegionSpan& span : outputs) {

@@ -18,14 +18,17 @@ struct Rig {
 
   static Rig& Chosen(Choices& choices) {
     constexpr std::array kFormats = {KvFormat::kBf16, KvFormat::kFp8, KvFormat::kMxfp4};
-    static std::array<Rig*, 6> rigs = {};
+    static std::array<Rig*, 12> rigs = {};
     const uint32_t choice = choices.Below(rigs.size());
     Rig*& rig = rigs[choice];
-    if (rig == nullptr) rig = new Rig(LayoutOf(kFormats[choice % 3], /*host_tier=*/choice >= 3));
+    if (rig == nullptr) {
+      rig = new Rig(LayoutOf(kFormats[choice % 3], /*host_tier=*/choice % 2 == 1,
+                             /*index_keys=*/choice >= 6));
+    }
     return *rig;
   }
 
-  static BackendOptions LayoutOf(KvFormat format, bool host_tier) {
+  static BackendOptions LayoutOf(KvFormat format, bool host_tier, bool index_keys) {
     const int32_t page_tokens = host_tier ? kMinHostPageTokens : 4;
     return {.format = format,
             .layers = 2,
@@ -33,7 +36,8 @@ struct Rig {
             .pages = kRows / page_tokens,
             .table_entries = 64,
             .staging_bytes = 2 << 20,
-            .host_pages = host_tier ? 4 : 0};
+            .host_pages = host_tier ? 4 : 0,
+            .index_layers = index_keys ? std::vector{1} : std::vector<int32_t>()};
   }
 
   explicit Rig(BackendOptions options) : layout(std::move(options)) {
