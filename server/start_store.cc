@@ -13,9 +13,9 @@ absl::StatusOr<std::optional<OpenedStore>> OpenStore(const Flags& flags) {
     return InvalidRequest("--page-tokens is ", pages.page_tokens,
                           ", but --store-dir needs at least ", kMinHostPageTokens);
   }
-  if (flags.store_bytes > 0 && flags.store_bytes < pages.page_bytes()) {
+  if (flags.store_bytes > 0 && flags.store_bytes < pages.dock_bytes()) {
     return InvalidRequest("--store-bytes is ", flags.store_bytes, ", less than one page of ",
-                          pages.page_bytes(), " bytes");
+                          pages.dock_bytes(), " bytes");
   }
   absl::StatusOr<OpenedStore> opened = OpenedStore::Open(flags.store_dir, pages);
   if (!opened.ok()) return Prefixed("--store-dir: ", opened.status());
@@ -26,7 +26,7 @@ std::unique_ptr<Store> MakeStore(std::optional<OpenedStore> opened, const Flags&
                                  const BackendOptions& layout,
                                  std::function<void(const absl::Status&)> on_fault) {
   if (!opened) return nullptr;
-  const int64_t pages = flags.store_bytes > 0 ? flags.store_bytes / layout.page_bytes()
+  const int64_t pages = flags.store_bytes > 0 ? flags.store_bytes / layout.dock_bytes()
                                               : 2 * (int64_t{layout.pages} + layout.host_pages);
   const auto log = [](const char* what, const absl::Status& error) {
     Log(LogLevel::kWarning, what, {{"error", std::string(error.message())}});

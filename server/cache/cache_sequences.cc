@@ -103,6 +103,7 @@ absl::Status Cache::Run(const Batched<TruncateOp>& op) {
       sequence.Accept(layer, {.position = length, .revision = item.revision, .epoch = item.epoch},
                       item.owner);
     }
+    sequence.behind = false;
     pool_.Trim(sequence);
   }
   return absl::OkStatus();

@@ -21,7 +21,7 @@ absl::Status Cache::Restore(const StoreContents& contents) {
     sequence.fences = stored.fences;
     sequence.rollbacks = stored.rollbacks;
     sequence.saved = stored.standing;
-    sequence.hidden = sequence.was_behind = stored.standing.behind;
+    sequence.hidden = sequence.behind = stored.standing.behind;
     std::vector<int32_t> held(pool_.PagesFor(sequence.LongestLayer()));
     std::ranges::transform(std::span(stored.shelves).first(held.size()), held.begin(), page_on);
     MLA_ASSIGN_OR_RETURN(sequence.list, pool_.table().Share(held, builder_.edits()));
@@ -38,14 +38,14 @@ absl::Status Cache::Run(const StoreOp& op) {
 int32_t Cache::ExportSequence(SequenceId id, Outgoing& out,
                               absl::FunctionRef<void(StoredSequence)> on_saved) {
   Sequence* const sequence = directory_.Peek(id);
-  if (sequence == nullptr || sequence->hidden) return 0;
+  if (sequence == nullptr) return 0;
   std::vector<int32_t> shelves(pool_.PagesFor(sequence->LongestLayer()));
   for (size_t i = 0; i < shelves.size(); ++i) {
     shelves[i] = pages().Export(sequence->list.pages[i], out, builder_.edits());
   }
   const auto left = static_cast<int32_t>(std::ranges::count(shelves, kNoShelf));
   if (left > 0) return left;
-  sequence->saved = {sequence->owner, sequence->lengths};
+  sequence->saved = {sequence->owner, sequence->lengths, sequence->behind};
   on_saved({*sequence->saved, sequence->fences, sequence->rollbacks, std::move(shelves)});
   return 0;
 }
@@ -79,7 +79,7 @@ void Cache::CutBefore(const absl::flat_hash_set<int32_t>& lost_pages) {
       sequence.lengths[layer] = std::min(sequence.lengths[layer], good);
       if (sequence.saved) sequence.FallBehind(layer, good);
     }
-    sequence.hidden = sequence.was_behind = true;
+    sequence.hidden = sequence.behind = true;
     pool_.Trim(sequence);
     pool_.table().Park(sequence.list);
     TellStore(id);
@@ -104,15 +104,18 @@ absl::Status Cache::Run(const Batched<ResumeOp>& op) {
       continue;
     }
     const SequenceState state = sequence->State();
-    if (!sequence->was_behind && state.revision < item.revision) {
+    if (!sequence->behind && state.revision < item.revision) {
       item.on_result(Reason::kRowsReplaced, {}, false);
       continue;
     }
     if (std::exchange(sequence->hidden, false)) {
       sequence->rollbacks.Note(std::max(item.epoch, state.epoch), std::ranges::min(state.lengths));
+      for (Fence& fence : sequence->fences) {
+        fence = {std::max(fence.revision, item.revision), fence.epoch};
+      }
     }
     directory_.Renew(item.id);
-    item.on_result(Reason::kUnspecified, state.lengths, sequence->was_behind);
+    item.on_result(Reason::kUnspecified, state.lengths, sequence->behind);
   }
   return absl::OkStatus();
 }

@@ -75,9 +75,9 @@ struct Sequence {
   void FallBehind(int32_t layer, int32_t position);
 
   Owner owner;
+  bool behind = false;  // It may lack rows that its caller thinks it has. A truncation ends that.
   bool hidden = false;  // It is behind, and has not been resumed.
-  bool was_behind = false;
-  PageList list;  // Just enough pages for the longest layer, and for what is reserved.
+  PageList list;        // Just enough pages for the longest layer, and for what is reserved.
   int32_t reserved_tokens = 0;
   Clock::duration last_named{};  // On the directory's clock.
   Clock::duration last_used{};   // Likewise, but a mere renewal of its lease does not count.

@@ -50,7 +50,8 @@ class StreamBackend final : public Backend {
       : device_(std::move(device)),
         copy_streams_(device_->copy_streams()),
         options_(options),
-        stager_(*device_, options) {}
+        stager_(*device_, options),
+        host_tier_(options) {}
 
   ~StreamBackend() override {
     // Queued work still uses the buffers. After a fault it may never finish.
@@ -69,9 +70,7 @@ class StreamBackend final : public Backend {
 
   absl::StatusOr<Buffer> Pin(std::span<uint8_t> memory) override { return device_->Pin(memory); }
 
-  std::span<uint8_t> docks() override {
-    return host_tier_.Berths(options_.host_pages, options_.docks);
-  }
+  std::span<uint8_t> docks() override { return host_tier_.docks(); }
 
   void Prefetch(std::span<const uint8_t> queries) override {
     if (fault_.ok() && copy_streams_ && launched_ == retired_) fault_ = StartPrefetch(queries);
@@ -204,9 +203,10 @@ absl::Status StreamBackend::Allocate() {
     }
   }
   MLA_RETURN_IF_ERROR(allocate(scratch_, "scratch", kDevice, scratch_bytes));
-  if (const size_t berths = options_.host_pages + options_.docks; berths > 0) {
-    MLA_RETURN_IF_ERROR(allocate(host_tier_.memory(), "the host tier", Memory::kPinned,
-                                 berths * host_tier_.page_bytes()));
+  if (options_.host_pages + options_.docks > 0) {
+    Buffer memory;
+    MLA_RETURN_IF_ERROR(allocate(memory, "the host tier", Memory::kPinned, host_tier_.bytes()));
+    host_tier_.Adopt(std::move(memory));
   }
   const size_t staging = options_.staging_bytes;
   // On one stream, chunks can share the device's side of the staging.
@@ -239,7 +239,7 @@ absl::Status StreamBackend::Enqueue(const Step& step) {
   stager_.Begin(step, std::exchange(prefetched_, {}));
   for (const auto [from, to] : step.berth_copies) {
     MLA_RETURN_IF_ERROR(WaitUntilAtMost(0));
-    std::ranges::copy(host_tier_.Berths(from), host_tier_.Berths(to).begin());
+    std::ranges::copy(host_tier_.Berth(from), host_tier_.Berth(to).begin());
   }
   bool moves_pages = step.moves_pages();
   do {

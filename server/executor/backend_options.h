@@ -24,6 +24,9 @@ struct PoolOptions {
 // So that a layer's scales on a page are a multiple of 16 bytes, as pinned copies need.
 inline constexpr int32_t kMinHostPageTokens = 8;
 
+// A dock starts at a multiple of this and is as long as one, so that a disk can use it directly.
+inline constexpr int64_t kDockAlignment = 4096;
+
 struct BackendOptions {
   // These three and `shape` describe pool 0.
   KvFormat format = KvFormat::kFp8;
@@ -50,6 +53,9 @@ struct BackendOptions {
   int32_t key_pool() const { return static_cast<int32_t>(more_pools.size()) + 1; }
   bool HasKeys(int32_t layer) const { return std::ranges::binary_search(index_layers, layer); }
   int64_t page_bytes() const;  // In all pools and layers.
+  int64_t dock_bytes() const {
+    return (page_bytes() + kDockAlignment - 1) / kDockAlignment * kDockAlignment;
+  }
   // Layer l of `pool` starts at slot l times this.
   int32_t LayerSlots(const PoolOptions& pool) const { return pages * pool.rows.page_stride; }
 };

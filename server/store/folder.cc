@@ -20,20 +20,6 @@ absl::Status SystemError(const char* action, const std::string& path) {
       absl::StrCat("cannot ", action, " ", path, ": ", std::system_category().message(errno)));
 }
 
-// pread or pwrite until all is done. Returns what is left, with errno 0 if the file ended.
-template <typename Call, typename Byte>
-size_t Whole(Call call, const File& file, int32_t shelf, std::span<Byte> page) {
-  auto offset = static_cast<off_t>(shelf * page.size());
-  while (!page.empty()) {
-    errno = 0;
-    const ssize_t done = call(file.get(), page.data(), page.size(), offset);
-    if (done <= 0) break;
-    page = page.subspan(done);
-    offset += done;
-  }
-  return page.size();
-}
-
 }  // namespace
 
 absl::StatusOr<Folder> Folder::Open(const std::string& path) {
@@ -42,6 +28,7 @@ absl::StatusOr<Folder> Folder::Open(const std::string& path) {
   if (handle.get() < 0) return SystemError("open", path);
   Folder folder(path, std::move(handle));
   MLA_ASSIGN_OR_RETURN(folder.pages_, folder.OpenPrivate(kPages));
+  folder.direct_pages_ = File(openat(folder.folder_.get(), kPages, O_RDWR | O_DIRECT | O_CLOEXEC));
   if (flock(folder.pages_.get(), LOCK_EX | LOCK_NB) == 0) return folder;
   if (errno != EWOULDBLOCK) return SystemError("lock", folder.PathOf(kPages));
   return absl::FailedPreconditionError(path + " is in use by another server");
@@ -65,22 +52,30 @@ absl::Status Folder::SetCurrent(bool current) const {
   return fsync(folder_.get()) == 0 ? absl::OkStatus() : SystemError("sync", path_);
 }
 
-absl::Status Folder::Write(int32_t shelf, std::span<const uint8_t> page) const {
-  if (Whole(pwrite, pages_, shelf, page) > 0) return SystemError("write", PathOf(kPages));
-  // The disk starts on it while the next is made ready.
-  const auto bytes = static_cast<off_t>(page.size());
-  sync_file_range(pages_.get(), shelf * bytes, bytes, SYNC_FILE_RANGE_WRITE);
-  return absl::OkStatus();
+// Going past the system's cache about doubles the rate. What that leaves undone goes the usual
+// way: some file systems refuse it, and so does some pinned memory. errno is 0 if the file ended.
+template <typename Call, typename Byte>
+bool Folder::Transfer(Call call, int64_t offset, std::span<Byte> bytes) const {
+  for (const File* file : {&direct_pages_, &pages_}) {
+    while (!bytes.empty()) {
+      errno = 0;
+      const ssize_t done = call(file->get(), bytes.data(), bytes.size(), offset);
+      if (done <= 0) break;
+      bytes = bytes.subspan(done);
+      offset += done;
+    }
+  }
+  return bytes.empty();
 }
 
-absl::Status Folder::Read(int32_t shelf, std::span<uint8_t> page) const {
-  if (Whole(pread, pages_, shelf, page) == 0) return absl::OkStatus();
+absl::Status Folder::Write(int64_t offset, std::span<const uint8_t> bytes) const {
+  return Transfer(pwrite, offset, bytes) ? absl::OkStatus() : SystemError("write", PathOf(kPages));
+}
+
+absl::Status Folder::Read(int64_t offset, std::span<uint8_t> bytes) const {
+  if (Transfer(pread, offset, bytes)) return absl::OkStatus();
   if (errno != 0) return SystemError("read", PathOf(kPages));
   return absl::DataLossError(PathOf(kPages) + " is cut short");
-}
-
-void Folder::ReadAhead(int32_t shelf, int64_t page_bytes) const {
-  posix_fadvise(pages_.get(), shelf * page_bytes, page_bytes, POSIX_FADV_WILLNEED);
 }
 
 absl::Status Folder::Sync() const {

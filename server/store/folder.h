@@ -25,19 +25,22 @@ class Folder {
   bool IsCurrent() const;
   absl::Status SetCurrent(bool current) const;
 
-  // A shelf is as large as `page`.
-  absl::Status Write(int32_t shelf, std::span<const uint8_t> page) const;
-  absl::Status Read(int32_t shelf, std::span<uint8_t> page) const;
-  void ReadAhead(int32_t shelf, int64_t page_bytes) const;
+  // Of the file of pages. Offsets, addresses and sizes are multiples of 4,096.
+  absl::Status Write(int64_t offset, std::span<const uint8_t> bytes) const;
+  absl::Status Read(int64_t offset, std::span<uint8_t> bytes) const;
   absl::Status Sync() const;
   void CutPagesTo(int64_t bytes) const;
 
  private:
   Folder(std::string path, File folder) : path_(std::move(path)), folder_(std::move(folder)) {}
 
+  template <typename Call, typename Byte>
+  bool Transfer(Call call, int64_t offset, std::span<Byte> bytes) const;
+
   std::string path_;
   File folder_;
   File pages_{-1};
+  File direct_pages_{-1};  // The same, past the system's cache, if the file system allows that.
 };
 
 }  // namespace mla

@@ -86,7 +86,7 @@ absl::Status Saver::SaveAll() {
   status.Update(Commit());
   if (status.ok() || absl::IsResourceExhausted(status)) status.Update(SavePrefixes());
   status.Update(RecordPrefixes());
-  parts_.folder.CutPagesTo(parts_.shelves.end() * dock_.page_bytes);
+  parts_.folder.CutPagesTo(parts_.shelves.end() * dock_.shelf_bytes);
   return status;
 }
 
@@ -194,11 +194,12 @@ absl::Status Saver::WritePages(int32_t most, SequenceId id,
   absl::Status status = dock_.Run([&](Cache& cache) { fill(cache, out); }, id);
   int32_t written = 0;
   while (status.ok() && written < out.count) {
-    const std::span<const uint8_t> page = dock_.Page(written);
-    status = parts_.folder.Write(shelves[written], page);
-    if (!status.ok()) break;
-    parts_.shelves.SetChecksum(shelves[written], Checksum(page));
-    unsynced_.push_back(shelves[written++]);
+    const int32_t count = Adjacent(out.shelves.subspan(written, out.count - written));
+    status = parts_.folder.Write(shelves[written] * dock_.shelf_bytes, dock_.Room(written, count));
+    for (const int32_t end = written + count; status.ok() && written < end; ++written) {
+      parts_.shelves.SetChecksum(shelves[written], Checksum(dock_.Page(written)));
+      unsynced_.push_back(shelves[written]);
+    }
     room_was_made_ = false;
   }
   if (!status.ok()) {

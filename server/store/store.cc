@@ -11,6 +11,7 @@ constexpr int64_t kBatchBytes = int64_t{8} << 20;
 // A running sequence may write to several pages between steps, and a save must gain on it.
 constexpr int64_t kLeastBatchPages = 4;
 constexpr int64_t kMostBatchPages = 256;
+constexpr int32_t kLoaders = 3;
 
 }  // namespace
 
@@ -21,10 +22,10 @@ absl::StatusOr<OpenedStore> OpenedStore::Open(const std::string& path,
   return OpenedStore{std::move(folder), std::move(catalog)};
 }
 
-// A batch for the saver, and one for the loader.
+// A batch for the saver, and one for each loader.
 int32_t DocksFor(const BackendOptions& layout) {
-  return 2 * static_cast<int32_t>(
-                 std::clamp(kBatchBytes / layout.page_bytes(), kLeastBatchPages, kMostBatchPages));
+  return (kLoaders + 1) * static_cast<int32_t>(std::clamp(kBatchBytes / layout.page_bytes(),
+                                                          kLeastBatchPages, kMostBatchPages));
 }
 
 Store::Store(OpenedStore opened, int32_t most_pages, StoreObserver observer)
@@ -40,13 +41,16 @@ absl::Status Store::Start(Engine& engine, Backend& backend, const BackendOptions
   MLA_ASSIGN_OR_RETURN(const StoreContents contents, ledger_.Open(layout));
   MLA_RETURN_IF_ERROR(engine.Restore(contents));
   parts_.totals.restored_sequences = std::ssize(contents.sequences);
-  const std::span<uint8_t> memory = backend.docks();
-  const auto dock = [&](int32_t half) {
-    return Dock{engine, memory.subspan(half * memory.size() / 2, memory.size() / 2),
-                layout.page_bytes(), layout.host_pages + half * layout.docks / 2};
-  };
-  loader_ = std::make_unique<Loader>(parts_, dock(0));
-  saver_ = std::make_unique<Saver>(parts_, ledger_, dock(1));
+  const int32_t batch = layout.docks / (kLoaders + 1);
+  const int64_t bytes = layout.dock_bytes();
+  std::vector<Dock> docks;
+  for (int32_t first = 0; first < layout.docks; first += batch) {
+    docks.push_back({engine, backend.docks().subspan(first * bytes, batch * bytes),
+                     layout.page_bytes(), bytes, layout.host_pages + first});
+  }
+  saver_ = std::make_unique<Saver>(parts_, ledger_, docks.back());
+  docks.pop_back();
+  loader_ = std::make_unique<Loader>(parts_, docks);
   return absl::OkStatus();
 }
 

@@ -127,7 +127,7 @@ TEST(EngineThread, ConcurrentCallersEachSeeTheirOwnHistory) {
 
 TEST(EngineThread, HistoriesGoOnThroughSavesAndRestarts) {
   BackendOptions layout = WithHost(14, 12);
-  layout.docks = 8;
+  layout.docks = 16;
   const ScratchFolder scratch;
   std::deque<History> histories;
   for (uint32_t seed = 0; seed < 3; ++seed) histories.emplace_back(layout, seed);

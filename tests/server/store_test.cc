@@ -16,6 +16,7 @@ namespace fs = std::filesystem;
 class Stored : public WireTest {
  protected:
   static constexpr int kPageBytes = 8 * (2 * 580 + 132);
+  static constexpr int kShelfBytes = 3 * 4096;
 
   std::vector<std::string> FlagsWith(std::vector<std::string> more = {}) const {
     more.insert(more.begin(), {"--layers=2", "--page-tokens=8", "--index-keys=1", "--prefix-cache",
@@ -170,9 +171,16 @@ TEST_F(Stored, RowsThatWereRewrittenToTheSameLengthAreNotServed) {
   EXPECT_EQ(Resume("a", "owner: 8").reason(), v1::ERROR_REASON_NOT_OWNER);
   EXPECT_THAT(Resume("a", "owner: 7 revision: 6").lengths(), ElementsAre(13, 13));
   EXPECT_TRUE(Resume("a").behind());
+  EXPECT_THAT(Write("a", 13, ZeroRows(1), 0, 5), FailsFor(v1::ERROR_REASON_STALE_REVISION));
   ExpectRows("a", 1, 0, 13);
+  Save();  // Its caller may not have heard the answer.
   EXPECT_THAT(Create("b"), Succeeds());
   Restart();
+  EXPECT_TRUE(Resume("a").behind());
+  Truncate("a", 13, /*revision=*/7);
+  Save();
+  Restart();
+  ExpectRows("a", 1, 0, 13);
   EXPECT_EQ(Resume("b").reason(), v1::ERROR_REASON_SEQUENCE_NOT_FOUND);
 }
 
@@ -194,7 +202,7 @@ TEST_F(Stored, AnOldCopyIsKnownByItsRevision) {
 TEST_F(Stored, ADamagedPageCostsTheRowsFromItOn) {
   SaveTwo();  // The smaller sequence was saved first, so the third shelf has a's second page.
   server_.reset();
-  Flip(pages_, 2 * kPageBytes + 100);
+  Flip(pages_, 2 * kShelfBytes + 100);
   Restart();
   EXPECT_THAT(Read("a", 0, 20), Fails(Code::NOT_FOUND, "call ResumeSequences"));
   EXPECT_THAT(Resume("a").lengths(), ElementsAre(8, 8));
@@ -207,7 +215,7 @@ TEST_F(Stored, ADamagedPageCostsTheRowsFromItOn) {
 TEST_F(Stored, ACutOffFileCostsWhatItLacks) {
   SaveTwo();
   server_.reset();
-  fs::resize_file(pages_, 4 * kPageBytes - 1);
+  fs::resize_file(pages_, 4 * kShelfBytes - 1);
   Restart();
   EXPECT_THAT(Read("a", 0, 20), Fails(Code::NOT_FOUND, "call ResumeSequences"));
   EXPECT_THAT(Resume("a").lengths(), ElementsAre(16, 16));
@@ -254,7 +262,7 @@ TEST_F(Stored, AStoreInUseOrOfAnotherKindIsRefusedAndLeftAsItIs) {
 
 TEST_F(Stored, SequencesTakeThePlaceOfPrefixesWithinTheBound) {
   SaveTwo();
-  Restart({absl::StrCat("--store-bytes=", 4 * kPageBytes)});
+  Restart({absl::StrCat("--store-bytes=", 4 * kShelfBytes)});
   Release("a");
   Create("c");
   Fill("c", 3, 0, 16);
@@ -262,7 +270,7 @@ TEST_F(Stored, SequencesTakeThePlaceOfPrefixesWithinTheBound) {
   Fill("d", 4, 0, 24);
   EXPECT_THAT(Save().error(),
               HasSubstr("1 of 3 sequences do not fit in the 4 pages of --store-bytes"));
-  EXPECT_EQ(fs::file_size(pages_), 4 * kPageBytes);
+  EXPECT_EQ(fs::file_size(pages_), 4 * kShelfBytes);
   Restart();
   ExpectRows("c", 3, 0, 16);
   EXPECT_THAT(Get("d"), gone_);
@@ -271,7 +279,7 @@ TEST_F(Stored, SequencesTakeThePlaceOfPrefixesWithinTheBound) {
 
 TEST_F(Stored, AFullDiskCostsWhatDidNotFit) {
   SaveTwo();
-  LimitFiles(6 * kPageBytes);
+  LimitFiles(6 * kShelfBytes);
   Create("c");
   Fill("c", 3, 0, 40);
   EXPECT_THAT(Save().error(), HasSubstr("cannot write"));
@@ -282,7 +290,7 @@ TEST_F(Stored, AFullDiskCostsWhatDidNotFit) {
 
 TEST_F(Stored, ASaveGoesOnOnceTheDiskHasRoom) {
   SaveTwo();
-  LimitFiles(6 * kPageBytes);
+  LimitFiles(6 * kShelfBytes);
   Fill("b", 3, 11, 40);
   EXPECT_NE(Save().error(), "");
   LimitFiles(RLIM_INFINITY);
