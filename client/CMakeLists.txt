@@ -24,7 +24,7 @@ target_compile_options(mla_client_flags PRIVATE -O0)  # CLI11 is slow to optimis
 mla_program(mla-client
   SOURCES cli/admin.cc cli/bench.cc cli/bench_batch.cc cli/bench_caller.cc cli/bench_index.cc
           cli/decode.cc cli/interrupt.cc cli/main.cc cli/report.cc cli/result_files.cc
-          cli/sequences.cc
+          cli/save.cc cli/sequences.cc
   DEPS mla_client mla_client_files mla_client_flags mla_reference absl::str_format
        absl::synchronization nlohmann_json::nlohmann_json Threads::Threads)
 mla_link_grpc_statically(mla-client)

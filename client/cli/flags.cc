@@ -102,6 +102,9 @@ void DeclareFlags(CLI::App& app, Parsed& flags) {
   drain.add_flag("--wait", flags.wait, "Return only when it holds no sequence");
   drain.add_flag("--resume", flags.resume, "Make it accept them again");
 
+  AddCommand(app, flags, "save", "Write a server's cache to its --store-dir, and wait for that")
+      .add_flag("--json", flags.json, "Print one JSON object");
+
   CLI::App& list = AddCommand(app, flags, "list", "Show a server's sequences");
   list.add_option("--prefix", flags.prefix, "Only those whose ids start with this");
   list.add_flag("--json", flags.json, "Print one JSON object");

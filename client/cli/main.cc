@@ -9,6 +9,7 @@
 #include "client/cli/flags.h"
 #include "client/cli/interrupt.h"
 #include "client/cli/report.h"
+#include "client/cli/save.h"
 #include "kernels/base/status_macros.h"
 
 namespace mla::cli {
@@ -42,6 +43,10 @@ absl::StatusOr<int> RunCommand(const Flags& flags, const std::stop_token& stop) 
       left = 0;
     }
     std::cout << DrainReport(!flags.resume, left);
+  } else if (flags.command == "save") {
+    MLA_ASSIGN_OR_RETURN(const auto save, SaveAndWait(client, flags.client.connect_timeout, stop));
+    std::cout << SaveReport(save, style) << std::flush;
+    if (!save.error().empty()) return absl::DataLossError("the save is not whole: " + save.error());
   } else if (flags.command == "list") {
     MLA_ASSIGN_OR_RETURN(const auto sequences, ListAll(client, flags.prefix, stop));
     std::cout << ListReport(client, sequences, style);

@@ -104,6 +104,14 @@ std::string DrainReport(bool draining, uint32_t sequences) {
   return Render({{"draining", draining}, {"sequences", sequences}}, ReportStyle::kText);
 }
 
+std::string SaveReport(const v1::SaveCacheResponse& save, ReportStyle style) {
+  Fields fields = {{"sequences", save.sequences()},
+                   {"pages_written", save.pages_written()},
+                   {"bytes_written", save.bytes_written()}};
+  if (style == ReportStyle::kJson) fields["error"] = save.error();
+  return Render(fields, style);
+}
+
 std::string ListReport(const Client& client, const std::vector<v1::SequenceSummary>& sequences,
                        ReportStyle style) {
   const bool knows_own = client.Supports(v1::FEATURE_PAGE_KEYS);  // Or its 0 would mislead.

@@ -315,6 +315,21 @@ absl::Status Client::FetchSequences(const v1::FetchSequencesRequest& request,
       .status();
 }
 
+absl::StatusOr<v1::SaveCacheResponse> Client::SaveCache(const v1::SaveCacheRequest& request,
+                                                        const CallOptions& options) const {
+  auto reply = connection_->Call<v1::SaveCacheResponse>("SaveCache", request, options);
+  // A server that is too old for the call gives no words of its own.
+  if (absl::IsUnimplemented(reply.status()) && reply.status().message().empty()) {
+    MLA_RETURN_IF_ERROR(connection_->Require(v1::FEATURE_STORE, "SaveCache was called"));
+  }
+  return reply;
+}
+
+absl::StatusOr<v1::ResumeSequencesResponse> Client::ResumeSequences(
+    const v1::ResumeSequencesRequest& request, const CallOptions& options) const {
+  return connection_->Call<v1::ResumeSequencesResponse>("ResumeSequences", request, options);
+}
+
 v1::Tensor MakeTensor(std::span<const float> values) {
   v1::Tensor tensor;
   tensor.set_dtype(v1::DTYPE_F32);

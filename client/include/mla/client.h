@@ -143,6 +143,12 @@ class Client {
   absl::Status FetchSequences(const v1::FetchSequencesRequest& request,
                               const CallOptions& options = {}) const;
 
+  // For a server with FEATURE_STORE. A Decoder resumes its own sequences.
+  absl::StatusOr<v1::SaveCacheResponse> SaveCache(const v1::SaveCacheRequest& request,
+                                                  const CallOptions& options = {}) const;
+  absl::StatusOr<v1::ResumeSequencesResponse> ResumeSequences(
+      const v1::ResumeSequencesRequest& request, const CallOptions& options = {}) const;
+
   // Does not wait: if the stream cannot be opened, its first call says so.
   DecodeStream OpenStream() const;
   // Makes a region of shared memory, which any call to this server may then name. It takes
