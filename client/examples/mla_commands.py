@@ -68,9 +68,19 @@ class Server:
 
     def __init__(self, bin_folder: Path, log: Path, *flags: str) -> None:
         defaults = ("--cache-bytes=64MiB", "--metrics-listen=127.0.0.1:0")
-        command = [str(find_program(bin_folder, "mla-server")), *defaults, *flags]
+        self.log = log
+        self._command = [str(find_program(bin_folder, "mla-server")), *defaults, *flags]
+        self._start()
+
+    def restart(self, how: signal.Signals = signal.SIGKILL) -> None:
+        self.process.send_signal(how)
+        self.process.wait()
+        self._start(f"--listen={self.address}")
+
+    def _start(self, *flags: str) -> None:
+        log = self.log
         with log.open("w") as sink:
-            self.process = subprocess.Popen(command, stdout=sink, stderr=sink)
+            self.process = subprocess.Popen([*self._command, *flags], stdout=sink, stderr=sink)
         try:
             deadline = time.monotonic() + 120
             while not (ready := re.search(r'^.*"message": ?"ready".*\n', log.read_text(), re.M)):

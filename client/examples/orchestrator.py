@@ -92,7 +92,10 @@ class Orchestrator:
         """Takes every running chat one step on, or deals with what prevents that."""
         try:
             self.admit()
-            self.advance()
+            try:
+                self.advance()
+            except mla_client.RowsLost as error:
+                self.cut_back(error.lengths)
         except mla_client.CacheFull:
             if len(self.running) <= 1:
                 raise
@@ -169,6 +172,12 @@ class Orchestrator:
         if len(chat.text) == chat.reply_end and chat.messages:
             chat.next_turn()
             self.events["further turns"] += 1
+
+    def cut_back(self, good: dict[str, tuple[int, ...]]) -> None:
+        """A store has kept their first rows. The next steps feed only the rest."""
+        short = [sequence for sequence in self.running.values() if sequence.id in good]
+        self.client.truncate(short, [min(good[sequence.id]) for sequence in short])
+        self.events["tokens kept by a store"] += sum(sequence.length for sequence in short)
 
     def requeue(self, chats: list[Chat], event: str) -> None:
         """Their text is kept, so they go on where they were once it has been found or fed."""

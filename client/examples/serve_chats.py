@@ -1,5 +1,7 @@
 #!/usr/bin/env python3
-"""Runs orchestrator.py over two servers with small caches, and kills one of them midway.
+"""Runs orchestrator.py over two servers with small caches, and kills both midway.
+
+One stays down. The other has a store, and is started again.
 
 The model is transformers' DeepSeek-V3, small and with random weights. Every token's logits are
 compared with the unmodified model's. Needs mla_client, torch and transformers.
@@ -7,6 +9,7 @@ compared with the unmodified model's. Needs mla_client, torch and transformers.
 
 import random
 import sys
+import tempfile
 from contextlib import ExitStack
 from typing import Any
 
@@ -20,7 +23,7 @@ from orchestrator import Chat, Orchestrator
 WORDS = 16
 SYSTEM_TOKENS, CHATS, REPLY_TOKENS = 40, 6, 10
 CACHE_TOKENS = 320  # On each server: too few for a full batch.
-KILL_AT_STEP = 6
+KILL_AT_STEP, SAVE_AT_STEP, RESTART_AT_STEP = 6, 12, 15
 ROW_BYTES = {"bf16": 1152, "fp8": 580, "mxfp4": 306}
 # About twice what one attention may lose in each format: see docs/accuracy.md.
 ERROR_BOUNDS = {"bf16": 0.012, "fp8": 0.06, "mxfp4": 0.24}
@@ -64,8 +67,10 @@ def main(arguments: list[str] | None = None) -> None:
         return generator.choices(range(WORDS), k=generator.randint(least, most))
 
     with ExitStack() as stack:
+        store = f"--store-dir={stack.enter_context(tempfile.TemporaryDirectory())}"
         servers = [
-            stack.enter_context(server_on_socket(flags.bin, *server_flags)) for _ in range(2)
+            stack.enter_context(server_on_socket(flags.bin, *server_flags, *own))
+            for own in ([], [store])
         ]
         client = mla_client.Client([it.address for it in servers], transport="shm", retry_seconds=1)
         stack.enter_context(client)
@@ -82,6 +87,11 @@ def main(arguments: list[str] | None = None) -> None:
                 orchestrator.submit(arriving.pop())
             if (steps := steps + 1) == KILL_AT_STEP:
                 servers[0].process.kill()
+            elif steps == SAVE_AT_STEP:
+                with mla_client.Client(servers[1].address) as operator:
+                    operator.save()
+            elif steps == RESTART_AT_STEP:
+                servers[1].restart()
             orchestrator.step()
 
     print(f"{CHATS} chats took {steps} steps, with drafts of up to {widest} branches")

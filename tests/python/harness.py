@@ -28,7 +28,6 @@ DEFAULT_FLAGS = (
 
 class Server(mla_commands.Server):
     def __init__(self, log, *flags):
-        self.log, self.flags = log, flags
         super().__init__(BIN, log, *DEFAULT_FLAGS, *flags)
 
     def kill(self):
@@ -43,10 +42,6 @@ class Server(mla_commands.Server):
             yield
         finally:
             self.process.send_signal(signal.SIGCONT)
-
-    def restart(self):
-        self.kill()
-        self.__init__(self.log, *self.flags, f"--listen={self.address}")
 
 
 def unwrapped(value):
@@ -103,6 +98,19 @@ def start_server(folder):
     yield start
     for server in servers:
         server.kill()
+
+
+@pytest.fixture
+def start_stored(start_server, folder):
+    """Each server has a store of its own, and a socket that nobody takes while it is away."""
+
+    def start(*flags):
+        store = Path(tempfile.mkdtemp(dir=folder))
+        server = start_server(f"--store-dir={store}", f"--listen=unix:{store}.socket", *flags)
+        server.store = store
+        return server
+
+    return start
 
 
 def shared_servers(tmp_path_factory, count, *flags):

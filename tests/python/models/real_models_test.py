@@ -25,6 +25,7 @@ def test_the_orchestrator_matches_the_unmodified_model(kv_format, capsys):
         "drafts rejected",
         "further turns",
         "tokens found published",
+        "tokens kept by a store",
     }
 
 

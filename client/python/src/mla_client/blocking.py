@@ -112,6 +112,7 @@ class Client:
     renew = _blocking(AsyncClient.renew)
     list_sequences = _blocking(AsyncClient.list_sequences)
     drain = _blocking(AsyncClient.drain)
+    save = _blocking(AsyncClient.save)
     close = _blocking(AsyncClient.close)
 
     @contextmanager

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self, Unpack
 import numpy as np
 import numpy.typing as npt
 
-from . import arguments, contents, fan_out, moves, placement, prefixes, readers, rollback
+from . import arguments, contents, fan_out, moves, placement, prefixes, readers, rollback, saving
 from .asyncio_runtime import AsyncioRuntime
 from .attention import Attention
 from .batch import Arithmetic, Batch, Precision
@@ -320,7 +320,7 @@ class AsyncClient:
         with self._fleet.operation():
             for error in await self._ledger.audit(part for it in sequences for part in it.parts):
                 raise error
-        return [sequence.id for sequence in sequences if sequence.state == "lost"]
+        return [sequence.id for sequence in sequences if sequence.is_lost]
 
     async def list_sequences(self, prefix: str = "") -> list[SequenceSummary]:
         """Every caller's sequences whose ids start with `prefix`, on each server that answers."""
@@ -340,6 +340,13 @@ class AsyncClient:
         """Makes a server refuse new sequences, or accept them again. Returns how many it has."""
         server = await self._fleet.find(address)
         return int((await server.call("Drain", resume=resume)).sequences)
+
+    async def save(self) -> None:
+        """Has every server write its cache to its store, and waits for that.
+
+        If one is down, has no store or cannot save, the others finish before it raises.
+        """
+        await saving.save(self._fleet)
 
     async def close(self) -> None:
         """Releases the sequences that are still open, and disconnects.

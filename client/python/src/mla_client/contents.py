@@ -1,4 +1,4 @@
-"""Writing, reading and fetching the rows of many sequences, in many layers."""
+"""Writing, reading, reserving and fetching the rows of many sequences, in many layers."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -7,11 +7,13 @@ from . import rollback
 from .errors import CacheFull, InvalidRequest, Mismatch, integer
 from .indexer import require_keys
 from .ledger import Ledger
+from .resuming import repeated
 from .rows import Contents, Run, read_runs, write_runs
 from .tensors import Lines
 from .tracking import Part, Tracked, require_distinct, require_open
 
 
+@repeated
 async def write(
     ledger: Ledger,
     sequences: list[Tracked],
@@ -52,6 +54,8 @@ async def write(
                 await _send(ledger, write_runs, runs, layers)
                 for sequence, (_, end) in zip(sequences, spans, strict=True):
                     sequence.confirm(layers, end)
+                for run in runs:
+                    run.part.acknowledge(run.revision)
         except CacheFull:
             # The chunks that did arrive may hold every free page. Freeing them cuts all layers, so
             # it needs the claim on all.
@@ -60,6 +64,7 @@ async def write(
             raise
 
 
+@repeated
 async def read(
     ledger: Ledger,
     sequences: list[Tracked],
@@ -90,6 +95,18 @@ async def read(
         return results
 
 
+@repeated
+async def reserve(ledger: Ledger, sequence: Tracked, tokens: int) -> None:
+    with ledger.claim([sequence], None, changes=False):
+        await ledger.each_part(
+            sequence, lambda part: part.call("ReservePages", tokens=part.length(tokens))
+        )
+        sequence.reserved = tokens
+        for part in sequence.parts:
+            part.server.empty.discard(part.id)
+
+
+@repeated
 async def fetch(ledger: Ledger, sequences: list[Tracked]) -> None:
     """It claims nothing, so that the calls for which it prepares need not wait for it."""
 

@@ -26,6 +26,28 @@ class SequenceLost(MlaError):
         self.sequence_ids = sequence_ids
 
 
+class RowsLost(SequenceLost):
+    """A server's store has only the first rows of the sequences in `lengths`.
+
+    That gives each one's good rows, by id and layer. Truncate it to those and write the rest again,
+    or release it. Until then it counts as lost. Any others in `sequence_ids` are gone.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        sequence_ids: tuple[str, ...] = (),
+        lengths: dict[str, tuple[int, ...]] | None = None,
+    ) -> None:
+        super().__init__(message, sequence_ids)
+        self.lengths = lengths or {}
+
+    @property
+    def length(self) -> int:
+        """The rows that are good in every layer of all those sequences."""
+        return min(map(min, self.lengths.values()), default=0)
+
+
 class SequenceExists(MlaError):
     """The id is in use. Choose another, or attach to it."""
 
@@ -72,6 +94,14 @@ class Unavailable(MlaError):
 
 class Unauthenticated(MlaError):
     """The server wants a bearer token, or another one."""
+
+
+class NotSaved(MlaError):
+    """A server could not store all its sequences. Mend what the message names, and save again."""
+
+
+class Resumed(Unavailable):
+    """A server has taken sequences from its store in the course of a call, which must be redone."""
 
 
 class Unreachable(Unavailable):

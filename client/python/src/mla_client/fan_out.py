@@ -11,6 +11,7 @@ from .batch import Arithmetic, Batch
 from .errors import MlaError
 from .ledger import Ledger
 from .plan import Call, Plan
+from .resuming import repeated
 from .runtime import near_tensors
 from .shared import Pool
 from .tensors import BF16, Array, any_on_device, pack_positions
@@ -20,6 +21,7 @@ from .transfer import Transfer
 Answer = tuple[Call, Attention[Array]]
 
 
+@repeated
 async def decode(
     ledger: Ledger, sequences: list[Tracked], layer: int, batch: Batch, arithmetic: Arithmetic
 ) -> Attention[Any]:

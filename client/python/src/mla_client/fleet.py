@@ -139,6 +139,10 @@ class Fleet:
         up = await self.survey(everyone=True)
         return next((server for server in up if server.info.instance_id == instance_id), None)
 
+    def listed(self) -> list[Server]:
+        """Those at the client's addresses, as of the last survey."""
+        return self._listed
+
     def holders(self) -> list[Server]:
         """The servers that hold sequences of ours, listed or not."""
         return [server for server in list(self._servers.values()) if server.held]
@@ -184,7 +188,12 @@ class Fleet:
             listed = {it.address: it for answer in self._answers.values() for it in answer}
             for name in listed.keys() - self._servers.keys():
                 self._servers[name] = Server(
-                    listed[name], self.settings, self._secrets, self.runtime, self._operations
+                    listed[name],
+                    self.settings,
+                    self._secrets,
+                    self.runtime,
+                    self._operations,
+                    self.refresh,
                 )
             # A server that has only now left the list is kept, as it may be taking a sequence.
             kept = listed.keys() | {server.address for server in self._listed + self.holders()}

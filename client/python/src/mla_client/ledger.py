@@ -5,7 +5,8 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple, cast
 
-from .errors import Mismatch, MlaError, NotFound, SequenceBusy, SequenceExists, Unreachable
+from . import resuming
+from .errors import Mismatch, MlaError, NotFound, Resumed, SequenceBusy, SequenceExists, Unreachable
 from .fleet import Fleet
 from .options import Settings
 from .runtime import Job, Runtime, T
@@ -29,6 +30,7 @@ class Ledger:
         self.copying: dict[object, object] = {}  # Copies in progress, by their first page's key.
         self._open: dict[str, Tracked] = {}
         self._claims_lock = threading.Lock()
+        self._setbacks = 0  # Rises when a resume finds that a sequence is behind or gone.
 
     def sequences(self) -> list[Tracked]:
         return list(self._open.values())
@@ -57,11 +59,19 @@ class Ledger:
 
     @contextmanager
     def claim(
-        self, sequences: Sequence[Tracked], layer: int | None, *, changes: bool
+        self,
+        sequences: Sequence[Tracked],
+        layer: int | None,
+        *,
+        changes: bool,
+        only_cuts: bool = False,
     ) -> Iterator[None]:
-        """Holds a layer, or all with None, against calls that would change it or see it change."""
+        """Holds a layer, or all with None, against calls that would change it or see it change.
+
+        Only a call that cuts may have a sequence that is short.
+        """
         with self.fleet.operation():
-            self._take_claims(sequences, (layer, changes))
+            self._take_claims(sequences, (layer, changes), only_cuts=only_cuts)
             try:
                 yield
             finally:
@@ -81,7 +91,7 @@ class Ledger:
 
     def detach(self, sequence: Tracked) -> None:
         self.fleet.process.claim()
-        self._take_claims([sequence], (None, True))  # For good.
+        self._take_claims([sequence], (None, True), only_cuts=True)  # For good.
         self.end(sequence, "detached")
 
     async def run(
@@ -91,6 +101,7 @@ class Ledger:
         parts_of: Callable[[Job], Sequence[Part]],
     ) -> list[T]:
         """Runs jobs, each on parts that one server holds. If any fails, finds what was lost."""
+        setbacks = self._setbacks
         outcomes = await self.fleet.runtime.gather(work, jobs)
         failures = [
             (parts_of(job), outcome)
@@ -98,6 +109,8 @@ class Ledger:
             if isinstance(outcome, Exception)
         ]
         if not failures:
+            if setbacks != self._setbacks:  # What the jobs have written may have gone with it.
+                _require_undisturbed([part.sequence for job in jobs for part in parts_of(job)])
             return cast(list[T], outcomes)
         await self.explain(failures)
         raise failures[0][1]
@@ -115,7 +128,7 @@ class Ledger:
         await self.run(work, by_server(jobs, part_of), lambda own: [part_of(job) for job in own])
 
     async def explain(self, failures: Sequence[tuple[Sequence[Part], Exception]]) -> None:
-        """Raises, if the failures mean that sequences are lost or no longer ours."""
+        """Raises, if the failures mean that sequences are lost, no longer ours, or resumed."""
         suspects: list[Part] = []
         for parts, error in failures:
             if isinstance(error, Unreachable):
@@ -125,10 +138,17 @@ class Ledger:
         for server in {part.server for parts, _ in failures for part in parts}:
             if server.restarted:  # The probe that ends a call's retries has found that.
                 await self._notice_restart(server)
-        errors = await self.audit(suspects)
+        stored = [part for part in suspects if _is_stored(part)]
+        outcomes = await self.fleet.runtime.gather(self._recover, by_server(stored, lambda it: it))
+        errors = [outcome for outcome in outcomes if outcome is not None]
+        errors += await self.audit(part for part in suspects if not _is_stored(part))
         require_open([part.sequence for parts, _ in failures for part in parts])
         if errors:  # It is not known what is wrong, so the call can only be repeated.
             raise errors[0]
+        _require_undisturbed([part.sequence for part in stored])
+        for parts, error in failures:
+            if isinstance(error, NotFound) and parts[0].server.has("store"):
+                raise Resumed(str(error))  # By a reader's writer, since the call was refused.
 
     async def audit(self, parts: Iterable[Part]) -> list[Exception]:
         """Ends the sequences that are not as tracked. Returns why any could not be checked."""
@@ -138,10 +158,10 @@ class Ledger:
         await self.fleet.release_orphans()
         return [outcome for outcome in outcomes if outcome is not None]
 
-    def _take_claims(self, sequences: Sequence[Tracked], claim: Claim) -> None:
-        require_open(sequences)
+    def _take_claims(self, sequences: Sequence[Tracked], claim: Claim, *, only_cuts: bool) -> None:
         layer, changes = claim
         with self._claims_lock:
+            require_open(sequences, or_short=only_cuts)
             for sequence in sequences:
                 for other_layer, other_changes in sequence.claims:
                     overlaps = layer is None or other_layer in (None, layer)
@@ -149,6 +169,9 @@ class Ledger:
                         raise SequenceBusy(f"sequence {sequence.id!r} is in another call")
             for sequence in sequences:
                 sequence.claims.append(claim)
+                if sequence.restored and changes and not only_cuts:
+                    others = sequence.restored.items()
+                    sequence.restored = {it: n for it, n in others if layer not in (None, it)}
 
     async def _audit_server(self, parts: list[Part]) -> None:
         has_refreshed = False
@@ -160,15 +183,52 @@ class Ledger:
                     has_refreshed = True
                     with suppress(MlaError):
                         await self.fleet.refresh(part.server)
-                self._condemn(part, verdict)
+                if _is_stored(part):
+                    await self._resume([part])
+                else:
+                    self._condemn(part, verdict)
         except Unreachable as error:
             self._give_up(parts, error)
+
+    async def _recover(self, parts: list[Part]) -> None:
+        """For one server's parts in a call that it has refused. A restart concerns its others."""
+        server = parts[0].server
+        with suppress(MlaError):
+            await self.fleet.refresh(server)
+        if server.has("store"):
+            await self._resume(list(dict.fromkeys(parts)))
+
+    async def _resume(self, parts: list[Part], *, was_refused: bool = True) -> None:
+        """For one server's parts. Unless it `was_refused`, one may be in the midst of an attach."""
+        server = parts[0].server
+        for batch in server.batches([part for part in parts if part.sequence.state == "open"]):
+            for part, refusal, held in await resuming.resume(batch):
+                if refusal == "NOT_OWNER":
+                    if was_refused:
+                        self._condemn(part, Verdict("taken over", ""))
+                elif refusal == "ROWS_REPLACED":
+                    reason = f"{server.address} has started from an old copy of its store"
+                    self._condemn(part, Verdict("lost", reason, still_ours=True))
+                elif refusal:
+                    self._condemn(part, Verdict("lost", f"{server.address} no longer has it"))
+                else:
+                    part.instance_id = server.info.instance_id
+                    if held is not None and part in part.sequence.parts:
+                        with self._claims_lock:
+                            part.sequence.restore(part, held)
+                if refusal or held is not None:
+                    self._setbacks += 1
 
     async def _notice_restart(self, server: Server) -> None:
         """Marks all that the server has lost. It may have some: a create can outlast a restart."""
         server.restarted = False
         parts = [part for it in self.sequences() for part in it.parts if part.server is server]
         try:
+            if parts and server.has("store"):
+                await self._resume(parts, was_refused=False)
+                await server.release_orphans()
+                await resuming.renew_reservations(parts)
+                return
             found = {summary.sequence_id for summary in await server.listing()} if parts else ()
             gone = Verdict("lost", f"{server.address} has restarted")
             for part in parts:
@@ -189,7 +249,8 @@ class Ledger:
         if sequence.state != "open" or part not in sequence.parts:  # It has ended or moved since.
             return
         state, sequence.loss = verdict.state, verdict.reason
-        if state == "taken over" and part.instance_id != part.server.info.instance_id:
+        has_restarted = part.instance_id != part.server.info.instance_id
+        if state == "taken over" and has_restarted and not part.server.has("store"):
             # Ours went with the old instance. The other client has made one of the same id.
             state, sequence.loss = "lost", f"{part.server.address} has restarted"
         self.end(sequence, state, not_ours=None if verdict.still_ours else part)
@@ -200,6 +261,18 @@ def by_server(jobs: Iterable[Job], part_of: Callable[[Job], Part]) -> list[list[
     for job in jobs:
         groups.setdefault(part_of(job).server, []).append(job)
     return list(groups.values())
+
+
+def _is_stored(part: Part) -> bool:
+    """Whether it is ours to resume."""
+    return part.server.has("store") and not part.sequence.is_reader
+
+
+def _require_undisturbed(sequences: list[Tracked]) -> None:
+    require_open(sequences)
+    for sequence in sequences:
+        if sequence.restored:
+            raise Resumed(f"sequence {sequence.id!r} came back from a store during the call")
 
 
 async def _inspect(part: Part) -> Verdict | None:

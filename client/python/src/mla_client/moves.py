@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 
 from . import ranking, starting
-from .errors import CacheFull, MlaError, NotFound, SequenceBusy, Unavailable
+from .errors import CacheFull, MlaError, NotFound, RowsLost, SequenceBusy, Unavailable
 from .ledger import Ledger
 from .prefixes import KEY_BYTES, Found, give_keys, look_up
 from .rows import Run, read_runs, write_runs
@@ -35,7 +35,7 @@ async def evacuate(ledger: Ledger) -> list[str]:
                         await move(ledger, part, None)
             moved.add(sequence)
         except MlaError as error:
-            if sequence.state == "open" and not isinstance(error, SequenceBusy):
+            if sequence.state == "open" and not isinstance(error, RowsLost | SequenceBusy):
                 errors.append(error)
     if errors:
         raise errors[0]

@@ -11,6 +11,7 @@ from .errors import Draining, InvalidRequest, MlaError, NotFound, SequenceLost, 
 from .fleet import room
 from .ledger import Ledger, by_server
 from .prefixes import Prompt
+from .resuming import repeated
 from .server import Fields, Server
 from .tracking import Part, Stripes, Tracked, require_open
 
@@ -60,6 +61,7 @@ async def create(
     return sequences
 
 
+@repeated
 async def fork(
     ledger: Ledger, parents: list[Tracked], ids: Sequence[str | None], lengths: Sequence[object]
 ) -> list[Tracked]:

@@ -147,6 +147,7 @@ class Plan:
         self._revisions = [it.take_revisions() if self._writes else it.revision for it in sequences]
         self.shards = max((sequence.stripes.parts for sequence in sequences), default=1)
         self.calls = self._deal(sequences, batch, arithmetic)
+        self._is_acknowledged = False
 
     @classmethod
     def of(
@@ -173,6 +174,12 @@ class Plan:
             sequence.lengths[layer] = length
         for sequence, draft in self._drafts:
             sequence.drafts[layer] = draft
+        if not self._is_acknowledged:  # The other layers have the same revisions.
+            self._is_acknowledged = True
+            for call in itertools.chain(*self.calls):
+                for item, sent in zip(call.items, call.request.items, strict=True):
+                    if sent.new_rows:
+                        item.part.acknowledge(item.revision)
         for calls in self.calls:
             if empty := calls[0].server.empty:
                 empty.difference_update([part.id for call in calls for part in call.parts])

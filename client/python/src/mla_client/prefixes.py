@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from .errors import InvalidRequest, MlaError
 from .ledger import Ledger
+from .resuming import repeated
 from .server import Server
 from .tensors import Array, to_integers
 from .tracking import Part, Tracked
@@ -70,6 +71,7 @@ async def look_up(server: Server, keys: bytes) -> Found:
     return Found(0, server.info.free_pages)
 
 
+@repeated
 async def publish(ledger: Ledger, sequences: list[Tracked], prompts: list[Prompt]) -> list[int]:
     """Returns how many of each one's tokens a new sequence would now find."""
     findable = [0] * len(sequences)

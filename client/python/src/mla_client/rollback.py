@@ -6,20 +6,23 @@ The client's lengths are cut before any call is made, so a cut holds whatever be
 import bisect
 import operator
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
-from .errors import InvalidRequest, MlaError, integer, is_list
+from .errors import InvalidRequest, MlaError, Resumed, integer, is_list
 from .ledger import Ledger
+from .resuming import repeated
 from .server import RELEASE_RETRY_SECONDS, Fields
-from .tracking import Draft, Part, Tracked, require_distinct
+from .tracking import Draft, Part, Tracked, loss_of, require_distinct, require_open
 
 
+@repeated
 async def truncate(ledger: Ledger, sequences: list[Tracked], lengths: list[Any]) -> None:
     """Each of `lengths` is one for all layers, or has one for each."""
     require_distinct(sequences)
     cuts = [_by_layer(*pair) for pair in zip(sequences, lengths, strict=True)]
-    with ledger.claim(sequences, None, changes=True):
+    with ledger.claim(sequences, None, changes=True, only_cuts=True):
         await ledger.each_server(_send_truncations, _cut(sequences, cuts), operator.itemgetter(0))
+        require_open([sequence for sequence in sequences if sequence.is_short])
 
 
 async def undo(ledger: Ledger, before: dict[Tracked, list[int]]) -> None:
@@ -27,7 +30,8 @@ async def undo(ledger: Ledger, before: dict[Tracked, list[int]]) -> None:
     for sequence in before:
         if sequence.is_reader:  # It cannot tell whether its writer's step has failed too.
             ledger.end(sequence, "ended by a failed step")
-    with ledger.claim([it for it in before if it.state == "open"], None, changes=True):
+    still_open = [sequence for sequence in before if sequence.state == "open"]
+    with ledger.claim(still_open, None, changes=True, only_cuts=True):
         await cut_after_error(ledger, before)
 
 
@@ -44,6 +48,18 @@ async def cut_after_error(ledger: Ledger, lengths: dict[Tracked, list[int]]) -> 
 
 
 async def keep(
+    ledger: Ledger, sequences: list[Tracked], paths: list[list[int]], layers: list[int]
+) -> None:
+    """It cannot be repeated, since a failure drops the drafts."""
+    try:
+        await _keep(ledger, sequences, paths, layers)
+    except Resumed:
+        if behind := [sequence for sequence in sequences if sequence.restored]:
+            raise loss_of(behind) from None
+        raise
+
+
+async def _keep(
     ledger: Ledger, sequences: list[Tracked], paths: list[list[int]], layers: list[int]
 ) -> None:
     require_distinct(sequences)
@@ -83,6 +99,8 @@ async def keep(
             server = own[0][0].server
             for group in server.batches([fields for _, fields in own]):
                 await server.call("KeepPaths", items=group, layers=layers)
+            for part, fields in own:
+                part.acknowledge(cast(int, fields["revision"]))
 
         with ledger.undoing(drop_the_drafts):
             truncations = _cut(list(cuts), list(cuts.values()))

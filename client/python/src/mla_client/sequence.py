@@ -44,8 +44,8 @@ class SequenceHandle:
 
     @property
     def lost(self) -> bool:
-        """Whether a call has found it lost. That is final."""
-        return self._tracked.state == "lost"
+        """Whether a call has found it lost. That is final, but for what RowsLost describes."""
+        return self._tracked.is_lost
 
     def __repr__(self) -> str:
         where = ", ".join(self.addresses)
@@ -135,15 +135,8 @@ class AsyncSequence(OwnSequence):
 
     async def reserve(self, tokens: int) -> None:
         """Takes now the pages that it needs to grow to `tokens` rows, or raises CacheFull."""
-        sequence = self._tracked
-        tokens = integer("tokens", tokens, 0, sequence.max_length)
-        with self._ledger.claim([sequence], None, changes=False):
-            await self._ledger.each_part(
-                sequence, lambda part: part.call("ReservePages", tokens=part.length(tokens))
-            )
-            sequence.reserved = tokens
-            for part in sequence.parts:
-                part.server.empty.discard(part.id)
+        tokens = integer("tokens", tokens, 0, self._tracked.max_length)
+        await contents.reserve(self._ledger, self._tracked, tokens)
 
     async def fetch(self) -> None:
         """Brings its rows back from the server's host tier now, so that its next call need not.

@@ -68,7 +68,9 @@ class Server:
         secrets: SecretFiles,
         runtime: Runtime,
         operations: Operations,
+        recheck: Callable[["Server"], Awaitable[object]],
     ) -> None:
+        """`recheck` refreshes it, and deals with any restart."""
         self.address = endpoint.address
         self.held: set[str] = set()
         self.empty: set[str] = set()  # Of those, the ones whose pages are yet to be taken.
@@ -82,6 +84,8 @@ class Server:
         self._skip_seconds = 0.0
         self._instance_id = ""
         self._given_up_at = 0.0
+        self._recheck = recheck
+        self._was_away = False  # Since the last refresh. Only a server with a store is ever away.
         self._settings = settings
         self._runtime = runtime
         self._dialer = Dialer(endpoint, settings, secrets, runtime)
@@ -99,6 +103,7 @@ class Server:
             self.skip_until = time.monotonic() + self._skip_seconds
             raise Unavailable(str(error)) from None
         self.skip_until = self._skip_seconds = 0
+        self._was_away = False
         self.restarted |= self._instance_id not in ("", info.instance_id)
         self._instance_id = info.instance_id
         self.lease_seconds = info.idle_lease_seconds
@@ -241,17 +246,20 @@ class Server:
         while True:
             start = time.monotonic()
             try:
+                if self._was_away and seconds is None:
+                    await self._recheck(self)
                 return await self._dialer.attempt(call)
             except MlaError as error:
                 ambiguous = error.ambiguous = error.ambiguous or ambiguous
                 if not isinstance(error, Overloaded | TimedOut | Unavailable):
                     raise
+                self._was_away |= isinstance(error, Unavailable) and self.has("store")
                 if not self._dialer.closed and await backoff.wait():
                     log.debug("retrying after %s", error)
                     continue
                 if isinstance(error, Overloaded) or await self._is_alive(since=start):
                     raise
-                if seconds is not None or not self._settings.give_up:
+                if seconds is not None or not self._settings.give_up or self.has("store"):
                     raise Unavailable(str(error)) from None
                 self._given_up_at = time.monotonic()
                 raise Unreachable(str(error)) from None

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from .contract import Message
-from .errors import InvalidRequest, SequenceLost, SequenceTakenOver, integer
+from .errors import InvalidRequest, RowsLost, SequenceLost, SequenceTakenOver, integer
 from .info import ServerInfo
 from .server import Fields, Orphan, Server
 from .tensors import Array, Format
@@ -32,6 +32,11 @@ class Stripes:
             return length
         rounds, rest = divmod(length, self.parts * self.rows)
         return rounds * self.rows + min(max(rest - part * self.rows, 0), self.rows)
+
+    def covered(self, part: int, held: int) -> int:
+        """The most rows of the sequence for which a part needs no more than `held`."""
+        rounds, offset = divmod(held, self.rows)
+        return (rounds * self.parts + part) * self.rows + offset
 
     def offsets(self, part: int, position: int, count: int) -> slice | Array:
         """Which of the `count` rows from `position` on the part holds."""
@@ -57,8 +62,9 @@ class Part:
     server: Server
     # Every call on the part carries it, and the server refuses those that carry another.
     owner: int = field(default_factory=lambda: 1 + secrets.randbelow((1 << 64) - 1))
-    instance_id: str = field(init=False)  # The server's, as last heard when the part was made.
-    kv_format: Format = field(init=False)  # Likewise.
+    instance_id: str = field(init=False)  # The server's, when it was made or resumed.
+    kv_format: Format = field(init=False)
+    acknowledged: int = 0  # A revision that the server has seen, and an old copy of it may not.
 
     def __post_init__(self) -> None:
         self.instance_id = self.server.info.instance_id
@@ -73,6 +79,9 @@ class Part:
 
     def fields(self) -> Fields:
         return {"sequence_id": self.id, "owner": self.owner}
+
+    def acknowledge(self, revision: int) -> None:
+        self.acknowledged = max(self.acknowledged, revision)
 
     async def call(self, method: str, **fields: object) -> Message:
         return await self.server.call(method, **self.fields(), **fields)
@@ -112,6 +121,9 @@ class Tracked:
         self.parts: list[Part] = []
         # Confirmed rows, by layer. A server may hold more, from calls that failed or are late.
         self.lengths = [0] * server.layers
+        # By layer: the rows that came back from a store, until a call that may add to them begins.
+        # It is replaced and never changed, so it can be read without a lock.
+        self.restored: dict[int, int] = {}
         self.reserved = 0
         # Starts from the clock, so that it is above any that an earlier sequence of this id used.
         self.revision = time.time_ns()
@@ -126,6 +138,30 @@ class Tracked:
         self.claims: list[Claim] = []  # See Ledger.claim.
         self.plan: object = None  # The last Plan of a batch that began with this sequence.
         self._revision_lock = threading.Lock()
+
+    @property
+    def is_short(self) -> bool:
+        """Whether a store lacks confirmed rows. Only a cut ends that, so no caller can miss it."""
+        lacks_rows = any(self.lengths[layer] > rows for layer, rows in self.restored.items())
+        return lacks_rows and self.state == "open"
+
+    @property
+    def is_lost(self) -> bool:
+        return self.state == "lost" or self.is_short
+
+    def good_lengths(self) -> tuple[int, ...]:
+        return tuple(min(n, self.restored.get(layer, n)) for layer, n in enumerate(self.lengths))
+
+    def restore(self, part: Part, held: list[int]) -> None:
+        """Notes all that the part still holds. A piece of a draft tree is of no use."""
+        restored = {}
+        for layer, rows in enumerate(held):
+            good = self.stripes.covered(part.index, rows)
+            if (draft := self.drafts.get(layer)) and not draft.is_chain and good < draft.end:
+                good = min(good, draft.position)
+            restored[layer] = min(good, self.restored.get(layer, good))
+        self.restored, part.acknowledged = restored, 0
+        self.cut({})  # The server now refuses further rows to the readers of this epoch.
 
     def part_id(self, index: int) -> str:
         parts = self.stripes.parts
@@ -204,13 +240,30 @@ def require_distinct(sequences: Sequence[Tracked]) -> None:
         raise InvalidRequest("a sequence appears twice, expected once in a call that changes it")
 
 
-def require_open(sequences: Sequence[Tracked]) -> None:
-    ended = [sequence for sequence in sequences if sequence.state != "open"]
-    if lost := {sequence.id: sequence for sequence in ended if sequence.state == "lost"}:
-        first, *others = lost.values()
-        more = f" and {len(others)} more" if others else ""
-        message = f"lost sequence {first.id!r}{more}: prefill again ({first.loss})"
-        raise SequenceLost(message, tuple(lost))
+def loss_of(sequences: Sequence[Tracked]) -> SequenceLost:
+    """Those that are still open have lost only rows."""
+    lost = {sequence.id: sequence for sequence in sequences}
+    more = f" and {len(lost) - 1} more" if len(lost) > 1 else ""
+    if good := {name: it.good_lengths() for name, it in lost.items() if it.state == "open"}:
+        name, lengths = next(iter(good.items()))
+        message = (
+            f"lost rows of sequence {name!r}{more}: its server's store had only the first "
+            f"{min(lengths)}, so truncate it and write the rest again"
+        )
+        return RowsLost(message, tuple(lost), good)
+    first = sequences[0]
+    message = f"lost sequence {first.id!r}{more}: prefill again ({first.loss})"
+    return SequenceLost(message, tuple(lost))
+
+
+def require_open(sequences: Sequence[Tracked], *, or_short: bool = False) -> None:
+    ended = [
+        it
+        for it in sequences
+        if it.state != "open" or (it.restored and not or_short and it.is_short)
+    ]
+    if lost := [it for it in ended if it.state in ("lost", "open")]:
+        raise loss_of(lost)
     if ended:
         kind = SequenceTakenOver if ended[0].state == "taken over" else InvalidRequest
         raise kind(f"sequence {ended[0].id!r} has been {ended[0].state}")
