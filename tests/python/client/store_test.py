@@ -4,6 +4,7 @@ import importlib.util
 import runpy
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -114,8 +115,9 @@ def test_a_call_whose_own_rows_alone_are_lost_is_made_again(
         server.restart()
         resume()
         [rows] = call.result()
-    assert proxy.calls["ResumeSequences"]
     assert_holds(client, sequence, 0, rows)
+    server.restart(signal.SIGTERM)
+    assert connect(server).attach(sequence.id).lengths == sequence.lengths  # It is not behind now.
 
 
 def test_a_late_duplicate_cannot_pass_for_the_rows_that_replaced_it(start_stored, make_proxy):
@@ -258,6 +260,37 @@ def test_a_server_that_stays_away_loses_nothing(connect, start_stored, transport
     assert [it.sequence_id for it in client.list_sequences()] == [sequence.id]
     assert pages_used(client) == [7]  # Its reservation.
     step(client, [sequence], [rows])
+
+
+def test_a_store_is_followed_to_its_new_address(connect, start_server, folder, monkeypatch):
+    """As when a pod is replaced."""
+    old = start_server("--listen=127.0.0.2:0", f"--store-dir={folder}/one")
+    port = old.address.split(":")[1]
+    start_server(f"--listen=127.0.0.3:{port}", f"--store-dir={folder}/other")
+    records, resolve = ["127.0.0.2", "127.0.0.3"], socket.getaddrinfo
+    monkeypatch.setattr(
+        socket,
+        "getaddrinfo",
+        lambda _, *args, **options: [it for ip in records for it in resolve(ip, *args, **options)],
+    )
+    client = connect(f"mla.test:{port}", resolve_seconds=0)
+    (whole, rows), (grown, its_rows), (released, _) = (
+        prefilled(client, 20, on=old.address) for _ in range(3)
+    )
+    client.save()
+    step(client, [grown], [its_rows])
+    unsaved, _ = prefilled(client, 5, on=old.address)
+    old.kill()
+    released.release()
+    records[:] = ["127.0.0.3"]
+    with ThreadPoolExecutor() as threads:
+        waiting = threads.submit(step, client, [whole], [rows])
+        new = start_server(f"--listen=127.0.0.4:{port}", f"--store-dir={folder}/one")
+        records.append("127.0.0.4")
+        waiting.result()
+    assert whole.addresses == (new.address,) and unsaved.lost
+    assert rows_lost(grown.read, 0).length == 20
+    assert {it.sequence_id for it in client.list_sequences()} == {whole.id, grown.id}
 
 
 def test_readers_go_on_unless_their_rows_are_lost(connect, start_stored):

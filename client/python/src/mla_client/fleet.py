@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from .addresses import Address, Endpoint
 from .errors import Draining, InvalidRequest, MlaError, Overloaded, TimedOut, Unavailable
@@ -24,6 +24,7 @@ class Fleet:
         settings: Settings,
         runtime: Runtime,
         on_restart: Callable[[Server], Awaitable[None]],
+        on_vanishing: Callable[[Server], Awaitable[None]],
     ) -> None:
         given = [addresses] if isinstance(addresses, str) else addresses
         self._answers: dict[Address, list[Endpoint]] = {Address.parse(text): [] for text in given}
@@ -33,6 +34,7 @@ class Fleet:
         self.runtime = runtime
         self.process = OwningProcess("calls with this client", "open a new client here")
         self._on_restart = on_restart
+        self._on_vanishing = on_vanishing
         self._operations = Operations()
         self._secrets = SecretFiles(settings)
         self._servers: dict[str, Server] = {}  # Also those that left DNS but hold our sequences.
@@ -164,6 +166,18 @@ class Fleet:
             for server in servers:
                 await server.close()
 
+    async def _recheck(self, server: Server) -> None:
+        """For one with a store, which a call is waiting for."""
+        try:
+            await self.refresh(server)
+        except Unavailable:
+            if not self._closed and time.monotonic() >= self._resolve_after:
+                await self._resolve()
+            if server not in self._listed:
+                with suppress(MlaError):
+                    await self._on_vanishing(server)
+            raise
+
     async def _visit(self, server: Server) -> Server:
         try:
             await self.refresh(server)
@@ -193,7 +207,7 @@ class Fleet:
                     self._secrets,
                     self.runtime,
                     self._operations,
-                    self.refresh,
+                    self._recheck,
                 )
             # A server that has only now left the list is kept, as it may be taking a sequence.
             kept = listed.keys() | {server.address for server in self._listed + self.holders()}

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import NamedTuple, cast
+from typing import cast
 
 from . import resuming
 from .errors import Mismatch, MlaError, NotFound, Resumed, SequenceBusy, SequenceExists, Unreachable
@@ -13,19 +13,14 @@ from .runtime import Job, Runtime, T
 from .server import Server, log
 from .shared import Pool
 from .tracking import Claim, Part, State, Tracked, require_open
-
-
-class Verdict(NamedTuple):
-    state: State
-    reason: str
-    still_ours: bool = False  # Whether the part may be on its server yet, for us to release.
+from .verdicts import Verdict, inspect
 
 
 class Ledger:
     def __init__(
         self, addresses: str | Iterable[str], settings: Settings, runtime: Runtime
     ) -> None:
-        self.fleet = Fleet(addresses, settings, runtime, self._notice_restart)
+        self.fleet = Fleet(addresses, settings, runtime, self._notice_restart, self._follow)
         self.pool = Pool()
         self.copying: dict[object, object] = {}  # Copies in progress, by their first page's key.
         self._open: dict[str, Tracked] = {}
@@ -177,7 +172,7 @@ class Ledger:
         has_refreshed = False
         try:
             for part in parts:
-                if part.sequence.state != "open" or not (verdict := await _inspect(part)):
+                if part.sequence.state != "open" or not (verdict := await inspect(part)):
                     continue
                 if not has_refreshed:  # The cause may be a restart, which concerns all the others.
                     has_refreshed = True
@@ -202,37 +197,49 @@ class Ledger:
         """For one server's parts. Unless it `was_refused`, one may be in the midst of an attach."""
         server = parts[0].server
         for batch in server.batches([part for part in parts if part.sequence.state == "open"]):
-            for part, refusal, held in await resuming.resume(batch):
-                if refusal == "NOT_OWNER":
-                    if was_refused:
-                        self._condemn(part, Verdict("taken over", ""))
-                elif refusal == "ROWS_REPLACED":
-                    reason = f"{server.address} has started from an old copy of its store"
-                    self._condemn(part, Verdict("lost", reason, still_ours=True))
-                elif refusal:
-                    self._condemn(part, Verdict("lost", f"{server.address} no longer has it"))
-                else:
+            settled = []
+            for part, verdict, held in await resuming.resume(server, batch):
+                if verdict is None:
                     part.instance_id = server.info.instance_id
-                    if held is not None and part in part.sequence.parts:
-                        with self._claims_lock:
-                            part.sequence.restore(part, held)
-                if refusal or held is not None:
+                elif was_refused or verdict.state == "lost":
+                    self._condemn(part, verdict)
+                if held is not None and part in part.sequence.parts:
+                    with self._claims_lock:
+                        part.sequence.restore(part, held)
+                        settled += [] if part.sequence.is_short else [resuming.settlement(part)]
+                if verdict is not None or held is not None:
                     self._setbacks += 1
+            await resuming.settle(server, settled)
+
+    async def _resume_all(self, parts: list[Part]) -> None:
+        await self._resume(parts, was_refused=False)
+        await parts[0].server.release_orphans()
+        await resuming.renew_reservations(parts)
+
+    async def _follow(self, server: Server) -> None:
+        """It is silent, and has left DNS. Its store may now be served at another address."""
+        successor = await resuming.find_successor(self.fleet, self._parts_on(server))
+        if successor is not None and (parts := self._parts_on(server)):
+            for part in parts:
+                part.server = successor
+                part.sequence.take_revisions()  # Ends any plan that names the old server.
+            server.hand_over(successor)
+            await self._resume_all(parts)
+
+    def _parts_on(self, server: Server) -> list[Part]:
+        return [part for it in self.sequences() for part in it.parts if part.server is server]
 
     async def _notice_restart(self, server: Server) -> None:
         """Marks all that the server has lost. It may have some: a create can outlast a restart."""
         server.restarted = False
-        parts = [part for it in self.sequences() for part in it.parts if part.server is server]
+        parts = self._parts_on(server)
         try:
             if parts and server.has("store"):
-                await self._resume(parts, was_refused=False)
-                await server.release_orphans()
-                await resuming.renew_reservations(parts)
-                return
+                return await self._resume_all(parts)
             found = {summary.sequence_id for summary in await server.listing()} if parts else ()
             gone = Verdict("lost", f"{server.address} has restarted")
             for part in parts:
-                if verdict := await _inspect(part) if part.id in found else gone:
+                if verdict := await inspect(part) if part.id in found else gone:
                     self._condemn(part, verdict)
         except BaseException as error:
             server.restarted = True
@@ -273,25 +280,3 @@ def _require_undisturbed(sequences: list[Tracked]) -> None:
     for sequence in sequences:
         if sequence.restored:
             raise Resumed(f"sequence {sequence.id!r} came back from a store during the call")
-
-
-async def _inspect(part: Part) -> Verdict | None:
-    """Asks the server about a part. Returns None if it is as tracked."""
-    sequence, address = part.sequence, part.server.address
-    revision = sequence.revision
-    tracked = [part.length(length) for length in sequence.lengths]
-    try:
-        found = await part.server.call("GetSequence", sequence_id=part.id)
-    except NotFound as error:
-        return Verdict("lost", str(error))
-    if sequence.is_reader:  # It may be ahead of its writer, or behind.
-        return None if found.owner == part.owner else Verdict("taken over", "")
-    if found.owner not in (0, part.owner) or found.revision > sequence.revision:
-        return Verdict("taken over", "")
-    if found.owner != part.owner and part.server.has("owners"):
-        return Verdict("lost", f"{address} holds another sequence of that id")
-    short = len(found.lengths) != len(tracked) or any(map(int.__lt__, found.lengths, tracked))
-    if short and revision == sequence.revision:  # Otherwise a rollback of ours may be the cause.
-        reason = f"{address} holds fewer rows than were written"
-        return Verdict("lost", reason, still_ours=found.owner == part.owner)
-    return None

@@ -14,7 +14,16 @@ from .call_limit import CallLimit
 from .connection import Connection
 from .contract import Message
 from .dialer import Dialer
-from .errors import MlaError, NotFound, NotOwner, Overloaded, TimedOut, Unavailable, Unreachable
+from .errors import (
+    MlaError,
+    NotFound,
+    NotOwner,
+    Overloaded,
+    Resumed,
+    TimedOut,
+    Unavailable,
+    Unreachable,
+)
 from .info import ServerInfo
 from .leases import LeaseKeeper, Operations
 from .options import SecretFiles, Settings
@@ -86,6 +95,7 @@ class Server:
         self._given_up_at = 0.0
         self._recheck = recheck
         self._was_away = False  # Since the last refresh. Only a server with a store is ever away.
+        self._has_successor = False
         self._settings = settings
         self._runtime = runtime
         self._dialer = Dialer(endpoint, settings, secrets, runtime)
@@ -103,7 +113,7 @@ class Server:
             self.skip_until = time.monotonic() + self._skip_seconds
             raise Unavailable(str(error)) from None
         self.skip_until = self._skip_seconds = 0
-        self._was_away = False
+        self._was_away = self._has_successor = False
         self.restarted |= self._instance_id not in ("", info.instance_id)
         self._instance_id = info.instance_id
         self.lease_seconds = info.idle_lease_seconds
@@ -167,6 +177,13 @@ class Server:
         self.empty.discard(sequence_id)
         if release is not None:
             self.orphans[sequence_id] = release
+
+    def hand_over(self, successor: "Server") -> None:
+        """Its store is now that one's. The calls that wait for it end."""
+        successor.held |= self.held
+        successor.orphans |= self.orphans
+        self.held, self.empty, self.orphans = set(), set(), {}
+        self._has_successor = True
 
     async def release(self, orphans: dict[str, Orphan], seconds: float) -> None:
         """For one of `batches`. Leaves alone a sequence that another client has taken over."""
@@ -253,6 +270,8 @@ class Server:
                 ambiguous = error.ambiguous = error.ambiguous or ambiguous
                 if not isinstance(error, Overloaded | TimedOut | Unavailable):
                     raise
+                if self._has_successor:
+                    raise Resumed(f"{self.address}: its store is now at another address") from None
                 self._was_away |= isinstance(error, Unavailable) and self.has("store")
                 if not self._dialer.closed and await backoff.wait():
                     log.debug("retrying after %s", error)

@@ -160,7 +160,7 @@ class Tracked:
             if (draft := self.drafts.get(layer)) and not draft.is_chain and good < draft.end:
                 good = min(good, draft.position)
             restored[layer] = min(good, self.restored.get(layer, good))
-        self.restored, part.acknowledged = restored, 0
+        self.restored = restored
         self.cut({})  # The server now refuses further rows to the readers of this epoch.
 
     def part_id(self, index: int) -> str:
