@@ -21,7 +21,7 @@ COPY --from=build /bundle /opt/mla
 # The programs are run once, so that a base on which they cannot start fails the build.
 RUN groupadd --gid 10001 mla \
     && useradd --uid 10001 --gid 10001 --no-log-init --home-dir /tmp --shell /usr/sbin/nologin mla \
-    && install -d -o mla -g mla /run/mla \
+    && install -d -o mla -g mla /run/mla /var/lib/mla \
     && ln -s /opt/mla/bin/mla-server /opt/mla/bin/mla-client /usr/local/bin/ \
     && mla-server --version \
     && mla-client --help >/dev/null

@@ -20,6 +20,10 @@ x-environment: &environment
   MLA_CACHE_BYTES: ${MLA_CACHE_BYTES:-auto}
   MLA_PREFIX_CACHE: ${MLA_PREFIX_CACHE:-false}
   MLA_HOST_CACHE_BYTES: ${MLA_HOST_CACHE_BYTES:-0}
+  # Giving it a size turns the store on.
+  MLA_STORE_BYTES: ${MLA_STORE_BYTES:-0}
+  MLA_STORE_DIR: ${MLA_STORE_BYTES:+/var/lib/mla}
+  MLA_STOP_SAVE_TIME: 10m
 
 x-server: &server
   <<: *confined
@@ -31,7 +35,9 @@ x-server: &server
   tmpfs:
     - /run/mla:uid=10001,gid=10001
     - /tmp
-  stop_grace_period: 15s
+  volumes: ["store:/var/lib/mla"]
+  # Without a store it exits within ten seconds.
+  stop_grace_period: 10m15s
 
 services:
   rocm:
@@ -107,3 +113,4 @@ services:
 
 volumes:
   prometheus:
+  store:

@@ -46,8 +46,12 @@ def test_bad_values_are_named(setting, error):
         ({}, "rocm", {"amd.com/gpu": 1, "memory": "6324Mi"}),
         ({"memory": "5632MiB"}, "rocm", {"amd.com/gpu": 1, "memory": "5632Mi"}),
         ({"gpuResource": "amd.com/cpx_nps1"}, "rocm", {"amd.com/cpx_nps1": 1, "memory": "6324Mi"}),
-        # As after `helm upgrade --reuse-values` from a chart that had neither.
-        ({"gpuResource": None, "env": None}, "rocm", {"amd.com/gpu": 1, "memory": "6324Mi"}),
+        # As after `helm upgrade --reuse-values` from a chart that had none of them.
+        (
+            {"gpuResource": None, "env": None, "store": None},
+            "rocm",
+            {"amd.com/gpu": 1, "memory": "6324Mi"},
+        ),
         ({"backend": "cuda"}, "cuda", {"nvidia.com/gpu": 1, "memory": "5632Mi"}),
         ({"backend": "cuda", "memory": "8GiB"}, "cuda", {"nvidia.com/gpu": 1, "memory": "8192Mi"}),
         ({"sharedMemory": {"enabled": True}}, "rocm", {"amd.com/gpu": 1, "memory": "10420Mi"}),
@@ -71,6 +75,17 @@ def test_values_at_their_limits_become_flags():
     values = {"server": {"receiveBytes": "512MiB", "cacheBytes": "3MiB"}}
     flags = {"--receive-bytes=512MiB", "--cache-bytes=3MiB"}
     assert flags <= set(pod_of(render(values))["containers"][0]["args"])
+
+
+def test_a_store_has_a_volume_of_its_own():
+    objects = render({"store": {"enabled": True, "size": "10GiB", "storageClassName": "nvme"}})
+    (claim,) = objects["StatefulSet"]["spec"]["volumeClaimTemplates"]
+    assert claim["spec"]["resources"]["requests"]["storage"] == "10240Mi"
+    assert claim["spec"]["storageClassName"] == "nvme"
+    server = pod_of(objects)["containers"][0]
+    mounts = {mount["name"]: mount["mountPath"] for mount in server["volumeMounts"]}
+    flags = {f"--store-dir={mounts[claim['metadata']['name']]}", "--store-bytes=9216MiB"}
+    assert flags <= set(server["args"])
 
 
 def test_env_reaches_the_server_alone():

@@ -59,6 +59,14 @@ def test_rocm_gets_the_devices_and_their_group():
     assert server["environment"]["HIP_VISIBLE_DEVICES"] == "3"
 
 
+def test_a_size_turns_the_store_on():
+    assert not services("cpu")["cpu"]["environment"]["MLA_STORE_DIR"]
+    server = services("cpu", env={"MLA_STORE_BYTES": "8GiB"})["cpu"]
+    (volume,) = server["volumes"]
+    assert server["environment"]["MLA_STORE_DIR"] == volume["target"]
+    assert volume["target"] in DOCKERFILE
+
+
 def test_grafana_finds_its_files_and_has_no_account():
     grafana = services("cpu")["grafana"]
     mounts = {volume["target"]: Path(volume["source"]) for volume in grafana["volumes"]}

@@ -23,7 +23,9 @@ KV_LEN, LAYERS, ROW_BYTES = 256, 61, 580
 def selectors(expression):
     """The series that an expression reads, each with its label matchers."""
     labels = r"\b(?:by|without|on|ignoring|group_left)\s*\([^)]*\)"
-    other = rf'{labels}|"[^"]*"|\[[^\]]*\]|\w+\s*\(|\b(?:and|or|unless|offset|sum|avg|max)\b|\d[\w.]*'
+    other = (
+        rf'{labels}|"[^"]*"|\[[^\]]*\]|\w+\s*\(|\b(?:and|or|unless|offset|sum|avg|max)\b|\d[\w.]*'
+    )
     return [
         found for found in re.findall(rf"{other}|([\w:]+(?:\{{[^}}]*\}})?)", expression) if found
     ]

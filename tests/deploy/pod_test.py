@@ -91,6 +91,18 @@ def test_with_default_values(folder):
         run(*pod.server["lifecycle"]["preStop"]["exec"]["command"], env=variables(pod.server))
 
 
+def test_a_pod_with_a_store_hands_its_cache_to_the_next(folder):
+    pod = Pod({"store": {"enabled": True}, "server": {"layers": 1}}, folder, {})
+    with pod.started() as process:
+        with running(*BENCH, "--calls=100000", "--pause-ms=20", pod.target) as caller:
+            wait_for(pod.decodes, caller)
+            caller.kill()  # It leaves its sequence.
+        run(*pod.server["lifecycle"]["preStop"]["exec"]["command"], env=variables(pod.server))
+        process.kill()
+    with pod.started():
+        assert json.loads(run("mla-client", "info", "--json", pod.target).stdout)["sequences"] == 1
+
+
 class TestWithEverything:
     @pytest.fixture
     def pod(self, folder, tmp_path):

@@ -42,8 +42,16 @@ cpus: 4
 # The memory request and limit. By default, the most that the server can use with these values.
 memory: ""
 
-# How long a pod that is being deleted waits for its sequences to end. Then it loses them.
+# How long a pod that is being deleted waits for its sequences to end, or saves them. Then it loses
+# the rest.
 drainSeconds: 3600
+
+# A volume for each pod. A pod then saves in place of draining, and the next one serves its cache.
+store:
+  enabled: false
+  # Nine tenths of it are for pages.
+  size: 512GiB
+  storageClassName: ""
 
 access:
   # A Secret with tls.crt and tls.key.

@@ -17,7 +17,7 @@
   {{- fail (printf "server.cacheBytes is %s, expected at least the %dMiB of one page" $server.cacheBytes $pageMebibytes) -}}
 {{- end -}}
 {{- /* These would go behind the back of the probes, the drain, the Service or the memory limit. */ -}}
-{{- $ours := list "backend" "cache-bytes" "host-cache-bytes" "queue-bytes" "receive-bytes" "allow-shared-memory" "shared-memory-bytes" "listen" "local-listen" "health-listen" "metrics-listen" "token-file" -}}
+{{- $ours := list "backend" "cache-bytes" "host-cache-bytes" "store-dir" "store-bytes" "queue-bytes" "receive-bytes" "allow-shared-memory" "shared-memory-bytes" "listen" "local-listen" "health-listen" "metrics-listen" "token-file" -}}
 {{- range $server.extraArgs -}}
   {{- $flag := splitList "=" . | first -}}
   {{- if has (trimPrefix "--" $flag) $ours -}}
@@ -43,6 +43,10 @@
 {{- end }}
 {{- with $server.hostCacheBytes }}
 - --host-cache-bytes={{ . }}
+{{- end }}
+{{- if (.Values.store).enabled }}
+- --store-dir={{ .Values.mountPath }}/store
+- --store-bytes={{ div (mul 9 (include "mla.mebibytes" .Values.store.size)) 10 }}MiB
 {{- end }}
 {{- if eq .Values.backend "cpu" }}
 - --cpu-threads={{ .Values.cpus }}
@@ -104,6 +108,10 @@ volumeMounts:
   # ROCm writes temporary files as it starts.
   - name: tmp
     mountPath: /tmp
+  {{- if (.Values.store).enabled }}
+  - name: store
+    mountPath: {{ .Values.mountPath }}/store
+  {{- end }}
   {{- if .Values.access.tlsSecret }}
   - name: tls
     mountPath: {{ .Values.mountPath }}/tls
@@ -144,7 +152,11 @@ readinessProbe:
 lifecycle:
   preStop:
     exec:
+      {{- if (.Values.store).enabled }}
+      command: [mla-client, save]
+      {{- else }}
       command: [mla-client, drain, --wait]
+      {{- end }}
 terminationMessagePolicy: FallbackToLogsOnError
 resources:
   requests:

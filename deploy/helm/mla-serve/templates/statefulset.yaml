@@ -76,3 +76,16 @@ spec:
             defaultMode: 288  # 0440
         {{- end }}
         {{- end }}
+  {{- if (.Values.store).enabled }}
+  volumeClaimTemplates:
+    - metadata:
+        name: store
+      spec:
+        accessModes: [ReadWriteOnce]
+        {{- with .Values.store.storageClassName }}
+        storageClassName: {{ quote . }}
+        {{- end }}
+        resources:
+          requests:
+            storage: {{ include "mla.mebibytes" .Values.store.size }}Mi
+  {{- end }}
