@@ -10,8 +10,7 @@ find_path(MLA_XXHASH_DIR xxhash.h REQUIRED)
 
 mla_library(mla_executor
   SOURCES executor/backend.cc executor/backend_options.cc executor/staging.cc
-          executor/staging_items.cc
-          executor/tensor_view.cc
+          executor/staging_items.cc executor/tensor_view.cc
   DEPS mla_core absl::cord)
 mla_one_unit(mla_executor)
 
@@ -19,12 +18,10 @@ mla_one_unit(mla_executor)
 mla_library(mla_engine
   SOURCES base/extent_allocator.cc cache/cache.cc cache/cache_keys.cc cache/cache_layout.cc
           cache/cache_rows.cc cache/cache_sequences.cc cache/cache_store.cc cache/cache_tiers.cc
-          cache/cost_model.cc
-          cache/directory.cc cache/page_keys.cc cache/page_pool.cc cache/page_pool_keys.cc
-          cache/page_table.cc cache/pages.cc cache/pages_store.cc cache/sequence.cc
-          cache/step_builder.cc
-          engine/backlog.cc engine/batcher.cc engine/call_order.cc engine/engine.cc
-          engine/engine_thread.cc engine/pace.cc
+          cache/cost_model.cc cache/directory.cc cache/page_keys.cc cache/page_pool.cc
+          cache/page_pool_keys.cc cache/page_table.cc cache/pages.cc cache/pages_store.cc
+          cache/sequence.cc cache/step_builder.cc engine/backlog.cc engine/batcher.cc
+          engine/call_order.cc engine/engine.cc engine/engine_thread.cc engine/pace.cc
   DEPS mla_executor absl::btree absl::flat_hash_map absl::flat_hash_set absl::inlined_vector
        absl::status absl::statusor absl::str_format absl::strings Threads::Threads)
 mla_one_unit(mla_engine)

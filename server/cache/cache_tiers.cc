@@ -36,9 +36,9 @@ absl::StatusOr<bool> Cache::Wake(const Operation& operation) {
   if (pool_.table().sleeping_lists() == 0) return true;
   const std::vector<Sequence*> sleepers = Sleepers(operation);
   if (sleepers.empty()) return true;
-  std::vector<PageList*> lists;
-  for (Sequence* const sequence : sleepers) lists.push_back(&sequence->list);
-  const absl::StatusOr<bool> ready = pool_.table().Wake(lists, builder_.edits());
+  std::vector<PageList*> lists(sleepers.size());
+  std::ranges::transform(sleepers, lists.begin(), [](Sequence* each) { return &each->list; });
+  absl::StatusOr<bool> ready = pool_.table().Wake(lists, builder_.edits());
   if (!ready.ok()) ++totals_.refused_wakes;
   if (!ready.ok() || *ready) return ready;
   for (Sequence* const sequence : sleepers) builder_.Use(*sequence);

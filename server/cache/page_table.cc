@@ -132,16 +132,16 @@ void PageTable::Park(PageList& list) {
 }
 
 absl::StatusOr<bool> PageTable::Wake(std::span<PageList* const> lists, Step& step) {
-  std::vector<int32_t> away;
-  absl::flat_hash_set<int32_t> seen;
+  std::vector<int32_t> on_host;
+  std::vector<int32_t> on_disk;
+  absl::flat_hash_set<int32_t> away;
   for (PageList* const list : lists) {
     SetState(*list, PageList::State::kWaking);
     for (const int32_t page : list->pages) {
-      if (!pages_.OnDevice(page) && seen.insert(page).second) away.push_back(page);
+      if (pages_.OnDevice(page) || !away.insert(page).second) continue;
+      (pages_.OnHost(page) ? on_host : on_disk).push_back(page);
     }
   }
-  const auto on_disk =
-      std::ranges::stable_partition(away, [&](int32_t page) { return pages_.OnHost(page); });
   if (!pages_.HasFramesFor(static_cast<int32_t>(away.size())) ||
       std::ssize(on_disk) > free_pages()) {
     for (PageList* const list : lists) Park(*list);
@@ -151,10 +151,11 @@ absl::StatusOr<bool> PageTable::Wake(std::span<PageList* const> lists, Step& ste
                      total_pages(), " on the device");
   }
   for (const int32_t page : on_disk) pages_.Load(page);
-  for (const int32_t page : away) {
-    if (!pages_.OnHost(page) || pages_.step_room() == 0) return false;
+  for (const int32_t page : on_host) {
+    if (pages_.step_room() == 0) return false;
     pages_.BringBack(page, step);
   }
+  if (!on_disk.empty()) return false;
   bool ready = true;
   for (PageList* const list : lists) {
     if (list->awake()) continue;  // It is listed twice.

@@ -45,7 +45,7 @@ Catalog::Catalog(std::string path, const std::string& geometry)
 absl::StatusOr<Catalog> Catalog::Open(const Folder& folder, const std::string& geometry) {
   Catalog catalog(folder.PathOf(kFile), geometry);
   MLA_RETURN_IF_ERROR(catalog.Connect(folder));
-  const absl::Status read = catalog.Read(geometry);
+  absl::Status read = catalog.Read(geometry);
   if (absl::IsDataLoss(read)) {
     catalog.damage_ = std::string(read.message());
     catalog.database_.reset();

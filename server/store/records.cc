@@ -37,15 +37,17 @@ class BodyReader {
   template <typename Field>
   Field Get() {
     Field field = {};
-    if ((ok_ &= left_.size() >= sizeof field)) {
+    ok_ &= left_.size() >= sizeof field;
+    if (ok_) {
       std::memcpy(&field, left_.data(), sizeof field);
-      left_.remove_prefix(sizeof field);
+      left_ = left_.subspan(sizeof field);
     }
     return field;
   }
   int32_t GetCount(int32_t most) {
     const auto count = Get<int32_t>();
-    return (ok_ &= count >= 0 && count <= most) ? count : 0;
+    ok_ &= count >= 0 && count <= most;
+    return ok_ ? count : 0;
   }
   int32_t GetShelf() {
     const int32_t shelf = GetCount(kMaxStorePages);
@@ -58,7 +60,7 @@ class BodyReader {
   bool more() const { return ok_ && !left_.empty(); }
 
  private:
-  std::string_view left_;
+  std::span<const char> left_;
   Shelves& shelves_;
   bool ok_ = true;
 };
