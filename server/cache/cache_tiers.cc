@@ -22,7 +22,7 @@ std::vector<Sequence*> Cache::Sleepers(const Operation& operation) {
   };
   const bool opened = std::visit(
       [&]<typename Op>(const Op& op) {
-        if constexpr (std::is_same_v<Op, ReserveOp>) return add(op);
+        if constexpr (std::is_same_v<Op, ReserveOp>) return op.tokens == 0 || add(op);
         if constexpr (kNeedsRows<Op>) return std::ranges::all_of(op.items, add);
         return true;
       },

@@ -186,6 +186,7 @@ TEST_F(HostTierTest, ThrashingIsRefusedAndLosesNothing) {
   Idle();
   Fill("b", 41, 24);
   EXPECT_EQ(Finish(FetchOp{"a"}).reason, Reason::kCacheFull);
+  Do(ReserveOp{"a", 0});
   EXPECT_EQ(engine_.stats().totals.refused_wakes, 1);
   Idle();
   Do(FetchOp{"a"});
