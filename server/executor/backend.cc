@@ -5,10 +5,9 @@
 #include <deque>
 #include <type_traits>
 
-#include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
-#include "kernels/portable/launch.h"
 #include "server/executor/host_tier.h"
+#include "server/executor/pools.h"
 #include "server/executor/staging.h"
 
 namespace mla {
@@ -16,8 +15,6 @@ namespace {
 
 // One chunk runs, one waits behind it, and a third is being filled.
 constexpr int kChunksInFlight = 3;
-// The indexer scores as many tokens at once as fit in this: 64 that see 131,072 rows each.
-constexpr size_t kIndexScratchBytes = ChooseScratchBytes(64, 1 << 17);
 
 // Lists the copies that move bytes [begin, limit) of a device buffer: the direct ranges, and
 // through `staging` all that lies between them.
@@ -51,6 +48,7 @@ class StreamBackend final : public Backend {
         copy_streams_(device_->copy_streams()),
         options_(options),
         stager_(*device_, options),
+        pools_(*device_, options),
         host_tier_(options) {}
 
   ~StreamBackend() override {
@@ -103,14 +101,6 @@ class StreamBackend final : public Backend {
     kMarks
   };
 
-  struct Pool {
-    int32_t layers;
-    int32_t layer_slots;
-    Buffer rows;
-    Buffer scales;
-    CacheView view = {.layout = kBf16Rows};  // Until it is allocated.
-  };
-
   // Takes one chunk to the device and back.
   struct Carrier {
     Buffer input;
@@ -128,31 +118,19 @@ class StreamBackend final : public Backend {
   absl::Status StartPrefetch(std::span<const uint8_t> queries);
   absl::Status Enqueue(const Step& step);
   absl::Status Launch(const Step& step, const Carrier& carrier);
-  absl::Status LaunchRowKernels(const Carrier& carrier);
-  absl::Status LaunchIndexer(const Step& step, const Carrier& carrier, int32_t* slots);
-  absl::Status LaunchAttention(const Step& step, const Carrier& carrier);
   absl::Status WaitUntilAtMost(uint64_t chunks_in_flight);
   absl::Status RetireFinished();
   absl::Status RetireOldest();
 
-  int32_t* page_table() const { return reinterpret_cast<int32_t*>(page_table_.get()); }
   Carrier& oldest() { return carriers_[retired_ % kChunksInFlight]; }
-
-  template <typename Record>
-  static const Record* InInput(const Carrier& carrier, Section section) {
-    if (section.count == 0) return nullptr;
-    return reinterpret_cast<const Record*>(carrier.device_input + section.offset);
-  }
 
   const std::unique_ptr<Device> device_;
   const std::optional<CopyStreams> copy_streams_;
   const BackendOptions options_;
   Stager stager_;
 
-  std::vector<Pool> pools_;
+  Pools pools_;
   HostTier host_tier_;
-  Buffer page_table_;
-  Buffer scratch_;
   Buffer device_staging_;
 
   std::array<Carrier, kChunksInFlight> carriers_;
@@ -166,59 +144,26 @@ class StreamBackend final : public Backend {
 };
 
 absl::Status StreamBackend::Allocate() {
-  const auto allocate = [&](Buffer& buffer, const char* what, Memory memory, size_t bytes) {
-    absl::StatusOr<Buffer> result = device_->Allocate(memory, std::max<size_t>(bytes, 1));
-    if (!result.ok()) {
-      return absl::Status(result.status().code(),
-                          absl::StrCat("no room for ", what, ": ", result.status().message()));
-    }
-    buffer = *std::move(result);
-    return absl::OkStatus();
-  };
-  constexpr Memory kDevice = Memory::kDevice;
-  MLA_RETURN_IF_ERROR(
-      allocate(page_table_, "the page table", kDevice, options_.table_entries * sizeof(int32_t)));
-  size_t scratch_bytes = 0;
-  for (const PoolOptions& options : options_.pools()) {
-    Pool& pool = pools_.emplace_back(Pool{options.layers, options_.LayerSlots(options)});
-    const RowLayout& rows = options.rows;
-    const size_t count = static_cast<size_t>(pool.layer_slots) * pool.layers;
-    MLA_RETURN_IF_ERROR(allocate(pool.rows, "the cache", kDevice, count * rows.row_stride));
-    MLA_RETURN_IF_ERROR(
-        allocate(pool.scales, "the cache's scales", kDevice, count * rows.scale_stride));
-    pool.view = {pool.rows.get(), pool.scales.get(), page_table(), rows};
-    for (int64_t layer = 0; layer < pool.layers; ++layer) {
-      const int64_t slot = layer * pool.layer_slots;
-      host_tier_.AddArray(pool.view.DataOf(slot), rows.page_stride * rows.row_stride);
-      host_tier_.AddArray(pool.view.ScalesOf(slot), rows.page_stride * rows.scale_stride);
-    }
-    if (!options.attended) {
-      scratch_bytes = std::max(scratch_bytes, kIndexScratchBytes);
-      continue;
-    }
-    for (const Precision precision : kPrecisions) {
-      const KernelModel widest = device_->Model(rows, precision, kMaxItemQueries);
-      scratch_bytes =
-          std::max<size_t>(scratch_bytes, MaxScratchBytes(rows, widest, options_.plan_mode));
-    }
-  }
-  MLA_RETURN_IF_ERROR(allocate(scratch_, "scratch", kDevice, scratch_bytes));
+  MLA_RETURN_IF_ERROR(pools_.Allocate(host_tier_));
   if (options_.host_pages + options_.docks > 0) {
     Buffer memory;
-    MLA_RETURN_IF_ERROR(allocate(memory, "the host tier", Memory::kPinned, host_tier_.bytes()));
+    MLA_RETURN_IF_ERROR(
+        AllocateInto(*device_, memory, "the host tier", Memory::kPinned, host_tier_.bytes()));
     host_tier_.Adopt(std::move(memory));
   }
   const size_t staging = options_.staging_bytes;
   // On one stream, chunks can share the device's side of the staging.
   const size_t pairs = copy_streams_ ? kChunksInFlight : 1;
   const size_t stride = (staging + 255) / 256 * 256;
-  MLA_RETURN_IF_ERROR(allocate(device_staging_, "staging", kDevice, 2 * pairs * stride));
+  MLA_RETURN_IF_ERROR(
+      AllocateInto(*device_, device_staging_, "staging", Memory::kDevice, 2 * pairs * stride));
   for (size_t i = 0; i < kChunksInFlight; ++i) {
     Carrier& carrier = carriers_[i];
     carrier.device_input = device_staging_.get() + i % pairs * 2 * stride;
     carrier.device_output = carrier.device_input + stride;
-    MLA_RETURN_IF_ERROR(allocate(carrier.input, "staging", Memory::kPinned, staging));
-    MLA_RETURN_IF_ERROR(allocate(carrier.output, "staging", Memory::kPinned, staging));
+    MLA_RETURN_IF_ERROR(AllocateInto(*device_, carrier.input, "staging", Memory::kPinned, staging));
+    MLA_RETURN_IF_ERROR(
+        AllocateInto(*device_, carrier.output, "staging", Memory::kPinned, staging));
     for (std::unique_ptr<Event>& event : carrier.events) {
       MLA_ASSIGN_OR_RETURN(event, device_->CreateEvent());
     }
@@ -281,119 +226,13 @@ absl::Status StreamBackend::Launch(const Step& step, const Carrier& carrier) {
   if (prefetched) MLA_RETURN_IF_ERROR(carrier.events[kPrefetched]->Precede(in));
   MLA_RETURN_IF_ERROR(carrier.events[kCopiedIn]->Record(in));
   if (carrier.copies_in_apart) MLA_RETURN_IF_ERROR(hand_over(kCopiedIn, kKernelsStarted, own));
-  MLA_RETURN_IF_ERROR(LaunchRowKernels(carrier));
-  MLA_RETURN_IF_ERROR(LaunchAttention(step, carrier));
+  MLA_RETURN_IF_ERROR(pools_.Launch(step, {chunk, carrier.device_input, carrier.device_output}));
   MLA_RETURN_IF_ERROR(carrier.events[kComputed]->Record(own));
   if (carrier.copies_out_apart) MLA_RETURN_IF_ERROR(hand_over(kComputed, kCopyOutStarted, out));
   ListCopies(carrier.device_output, carrier.output.get(), 0, chunk.output_bytes,
              chunk.direct_outputs, copies_);
   MLA_RETURN_IF_ERROR(device_->CopyPinned(out, Direction::kToHost, copies_));
   return carrier.events[kCopiedOut]->Record(out);
-}
-
-absl::Status StreamBackend::LaunchRowKernels(const Carrier& carrier) {
-  const Chunk& chunk = carrier.chunk;
-  const Stream stream = device_->stream();
-  if (const Section updates = chunk.table_updates; updates.count > 0) {
-    MLA_RETURN_IF_ERROR(device_->UpdateTable(
-        stream, {page_table(), InInput<TableUpdate>(carrier, updates), updates.count}));
-  }
-  const auto transfer = [&](auto kernel, const Pool& pool, Section rows, uint8_t* buffer) {
-    if (rows.count == 0) return absl::OkStatus();
-    return (*device_.*kernel)(stream,
-                              {pool.view, InInput<RowTransfer>(carrier, rows), buffer, rows.count});
-  };
-  for (size_t i = 0; i < pools_.size(); ++i) {
-    const Pool& pool = pools_[i];
-    if (const Section copies = chunk.page_copies; copies.count > 0) {
-      MLA_RETURN_IF_ERROR(
-          device_->CopyPages(stream, {pool.view, InInput<PageCopy>(carrier, copies), copies.count,
-                                      pool.layers, pool.layer_slots}));
-    }
-    const Transfers& lists = chunk.transfers[i];
-    MLA_RETURN_IF_ERROR(transfer(&Device::ReadRows, pool, lists.moved_from, carrier.device_output));
-    MLA_RETURN_IF_ERROR(transfer(&Device::WriteRows, pool, lists.moved_to, carrier.device_output));
-    MLA_RETURN_IF_ERROR(transfer(&Device::WriteRows, pool, lists.writes, carrier.device_input));
-  }
-  // Only now, since every pool's moves pass through the bytes that reads fill.
-  for (size_t i = 0; i < pools_.size(); ++i) {
-    MLA_RETURN_IF_ERROR(
-        transfer(&Device::ReadRows, pools_[i], chunk.transfers[i].reads, carrier.device_output));
-  }
-  return absl::OkStatus();
-}
-
-absl::Status StreamBackend::LaunchIndexer(const Step& step, const Carrier& carrier,
-                                          int32_t* slots) {
-  const Choices& choices = carrier.chunk.choices;
-  const size_t token_bytes = ChooseScratchBytes(1, std::max(choices.max_visible, 1));
-  const auto most = static_cast<int32_t>(kIndexScratchBytes / token_bytes);
-  const std::optional<size_t> positions = choices.positions_offset;
-  for (int32_t token = 0; token < choices.maps.count; token += most) {
-    const int64_t head = int64_t{token} * step.index_heads;
-    const int64_t entry = int64_t{token} * choices.list_stride;
-    MLA_RETURN_IF_ERROR(device_->ChooseRows(
-        device_->stream(),
-        {.keys = pools_[options_.key_pool()].view,
-         .maps = InInput<RowMap>(carrier, choices.maps) + token,
-         .visible = InInput<int32_t>(carrier, choices.visible) + token,
-         .hidden = InInput<uint64_t>(carrier, choices.hidden) + token,
-         .query = InInput<uint16_t>(carrier, choices.query) + head * kIndexKeyWidth,
-         .query_scales = InInput<float>(carrier, choices.query_scales) + head,
-         .weights = InInput<float>(carrier, choices.weights) + head,
-         .tokens = std::min(most, choices.maps.count - token),
-         .heads = step.index_heads,
-         .top_k = step.top_k,
-         .max_visible = choices.max_visible,
-         .positions = positions
-                          ? reinterpret_cast<int32_t*>(carrier.device_output + *positions) + entry
-                          : nullptr,
-         .slots = slots + entry,
-         .list_stride = choices.list_stride,
-         .scratch = scratch_.get()}));
-  }
-  return absl::OkStatus();
-}
-
-absl::Status StreamBackend::LaunchAttention(const Step& step, const Carrier& carrier) {
-  const Chunk& chunk = carrier.chunk;
-  if (chunk.launches.empty()) return absl::OkStatus();
-  const Stream stream = device_->stream();
-  const Pool& pool = pools_[chunk.pool];
-  CacheView cache = CacheFrom(pool.view, int64_t{chunk.base_layer} * pool.layer_slots);
-  if (const Section lists = chunk.row_lists; lists.count > 0) {
-    cache.page_table = reinterpret_cast<int32_t*>(carrier.device_input + chunk.listed_rows_offset);
-    cache.layout = cache.layout.Paged(1);
-    MLA_RETURN_IF_ERROR(device_->LocateRows(
-        stream, {pool.view, InInput<RowList>(carrier, lists), cache.page_table, lists.count}));
-  } else if (chunk.choices.maps.count > 0) {
-    cache.page_table =
-        reinterpret_cast<int32_t*>(carrier.device_output + chunk.choices.slots_offset);
-    cache.layout = cache.layout.Paged(1);
-    MLA_RETURN_IF_ERROR(LaunchIndexer(step, carrier, cache.page_table));
-  }
-  AttendArgs args = {.cache = cache,
-                     .query = InInput<uint16_t>(carrier, chunk.query),
-                     .query_scales = InInput<float>(carrier, chunk.query_scales),
-                     .visible = InInput<int32_t>(carrier, chunk.visible),
-                     .output = carrier.device_output + chunk.output_offset,
-                     .lse = reinterpret_cast<float*>(carrier.device_output + chunk.lse_offset),
-                     .output_type = step.output_type,
-                     .heads = step.heads,
-                     .softmax_scale = step.softmax_scale,
-                     .precision = step.precision,
-                     .hidden = InInput<uint64_t>(carrier, chunk.hidden)};
-  std::optional<portable::JoinResults::Args> join;
-  if (const Section sinks = chunk.sinks; sinks.count > 0) {
-    join = portable::JoinAfter(args, sinks.count, carrier.device_output + chunk.unrounded_offset,
-                               InInput<float>(carrier, sinks), sinks.count);
-  }
-  for (const AttendLaunch& launch : chunk.launches) {
-    args.plan = {launch.counts, InInput<Split>(carrier, launch.splits),
-                 InInput<Merge>(carrier, launch.merges), reinterpret_cast<float*>(scratch_.get())};
-    MLA_RETURN_IF_ERROR(device_->Attend(stream, args));
-  }
-  return join ? portable::LaunchOverQueries(*device_, stream, *join) : absl::OkStatus();
 }
 
 absl::Status StreamBackend::WaitUntilAtMost(uint64_t chunks_in_flight) {
