@@ -103,6 +103,10 @@ absl::Status DecodeCall::Attempt() {
   return absl::OkStatus();
 }
 
+void DecodeCall::ForgetAnswers() {
+  for (Piece& piece : pieces_) piece.answered = false;
+}
+
 absl::Status DecodeCall::SendSideBySide(const std::vector<Piece*>& pieces) {
   const size_t lanes = std::min(lanes_, pieces.size());
   std::atomic<size_t> next = lanes;

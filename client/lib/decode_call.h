@@ -19,6 +19,8 @@ class DecodeCall {
 
   // Sends the pieces that have no answer yet. Only the first attempt uses several connections.
   absl::Status Attempt();
+  // Makes the next attempt send every piece.
+  void ForgetAnswers();
   bool is_cut() const { return pieces_.size() > 1; }
   // Once an attempt has succeeded.
   v1::DecodeResponse TakeResponse();

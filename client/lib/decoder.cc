@@ -187,7 +187,12 @@ absl::StatusOr<v1::DecodeResponse> Decoder::Decode(const Batch& batch,
     item.sequence->record_.unfinished[batch.layer] = {};  // Its rows may be overwritten.
   }
   DecodeCall call(*core_, batch, options);
+  uint64_t rewinds = DecoderCore::CountRewinds(sequences);
   absl::Status outcome = core_->Run(sequences, options, [&] {
+    if (const uint64_t now = DecoderCore::CountRewinds(sequences);
+        std::exchange(rewinds, now) != now) {
+      call.ForgetAnswers();
+    }
     MLA_RETURN_IF_ERROR(CheckServerKnowsFields(*core_, batch, sequences, options));
     return call.Attempt();
   });
@@ -205,6 +210,7 @@ absl::StatusOr<v1::DecodeResponse> Decoder::Decode(const Batch& batch,
   for (const Item& item : batch.items) {
     if (item.new_rows == 0) continue;
     DecoderCore::Record& record = item.sequence->record_;
+    record.acknowledged = record.revision;
     record.lengths[batch.layer] += item.new_rows;
     record.trees[batch.layer].clear();
     if (!IsChain(item.parents)) record.trees[batch.layer] = item.parents;

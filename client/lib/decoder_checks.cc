@@ -34,15 +34,21 @@ absl::Status DecoderCore::CheckDistinct(Sequences sequences) {
       absl::StrCat("sequence \"", absl::CEscape((*twice)->id()), "\" appears twice"));
 }
 
-absl::Status DecoderCore::CheckNoneIsLost(Sequences sequences) {
-  std::vector<std::string> lost;
-  bool taken_over = false;
-  for (const TrackedSequence* sequence : sequences) {
-    if (!sequence->lost() || std::ranges::count(lost, sequence->id()) > 0) continue;
-    if (lost.empty()) taken_over = sequence->taken_over();
-    lost.push_back(sequence->id());
+Loss DecoderCore::LossOf(const TrackedSequence& sequence) {
+  Loss loss = {sequence.id(), sequence.taken_over()};
+  if (sequence.record_.good_lengths && sequence.claim_->fate == SequenceClaim::Fate::kHeld) {
+    loss.good_lengths = *sequence.record_.good_lengths;
   }
-  return lost.empty() ? absl::OkStatus() : SequencesLostError(lost, taken_over);
+  return loss;
+}
+
+absl::Status DecoderCore::CheckNoneIsLost(Sequences sequences) {
+  std::vector<Loss> losses;
+  for (const TrackedSequence* sequence : sequences) {
+    if (!sequence->lost() || std::ranges::count(losses, sequence->id(), &Loss::id) > 0) continue;
+    losses.push_back(LossOf(*sequence));
+  }
+  return losses.empty() ? absl::OkStatus() : SequencesLostError(losses);
 }
 
 absl::Status DecoderCore::CheckNotReader(const TrackedSequence& sequence) {

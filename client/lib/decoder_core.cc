@@ -21,6 +21,8 @@ constexpr std::chrono::microseconds kFirstPause(2'000);
 constexpr std::chrono::microseconds kLongestPause(500'000);
 // A create that was given up may still be on its way, and may arrive after its release.
 constexpr std::chrono::seconds kLateCreateTime(1);
+// Of a call that finds something missing. Each takes another restart, or another damaged page.
+constexpr int kMostResumes = 8;
 
 }  // namespace
 
@@ -28,10 +30,15 @@ absl::Status DecoderCore::Run(Sequences sequences, const CallOptions& call,
                               const Attempt& attempt) {
   MLA_RETURN_IF_ERROR(CheckNotForked());
   MLA_RETURN_IF_ERROR(CheckNoneIsLost(sequences));
-  for (bool first = true;; first = false) {
-    absl::Status outcome = Retry(call, attempt);
+  const Attempt after_catching_up = [&] {
+    MLA_RETURN_IF_ERROR(CatchUp(sequences, call));
+    return attempt();
+  };
+  for (int repeats = 0;; ++repeats) {
+    absl::Status outcome = Retry(call, after_catching_up);
     if (KindOf(outcome) == FailureKind::kUnreachable) {
-      if (options.give_up && !CameFromServer(outcome)) GiveUpIfSilent(sequences, call);
+      if (options.give_up && !HasStore() && !CameFromServer(outcome))
+        GiveUpIfSilent(sequences, call);
       MLA_RETURN_IF_ERROR(CheckNoneIsLost(sequences));
       return outcome;
     }
@@ -39,18 +46,31 @@ absl::Status DecoderCore::Run(Sequences sequences, const CallOptions& call,
 
     const bool suggests_loss = SuggestsLoss(outcome);
     if (may_have_restarted_.exchange(false) || suggests_loss) {
-      const CallOptions brief = {ClientConnection::Of(client).connect_timeout, call.stop};
-      if (!holdings.NoticeRestart(brief).ok()) may_have_restarted_ = true;
+      NoticeRestart({ClientConnection::Of(client).connect_timeout, call.stop}).IgnoreError();
     }
     releases.SendDue(Clock::now(), call.stop);
     if (!suggests_loss) return outcome;
+    const bool may_resume = HasStore() && ErrorReasonOf(outcome) != v1::ERROR_REASON_STALE_REVISION;
+    bool resumes = false;
     for (TrackedSequence* sequence : sequences) {
-      if (!sequence->lost()) MLA_RETURN_IF_ERROR(Probe(*sequence, call));
+      if (may_resume && !sequence->is_reader()) {
+        sequence->claim_->needs_resume = resumes = true;
+      } else if (!sequence->lost()) {
+        MLA_RETURN_IF_ERROR(Probe(*sequence, call));
+      }
     }
+    // The resume comes first, so that one error names all that is lost.
+    if (resumes && repeats < kMostResumes) continue;
     MLA_RETURN_IF_ERROR(CheckNoneIsLost(sequences));
     // No sequence is missing, so it was a region that was not found. The carrier will make another.
-    if (!first || !absl::IsNotFound(outcome) || sequences.empty()) return outcome;
+    if (repeats > 0 || !absl::IsNotFound(outcome) || sequences.empty()) return outcome;
   }
+}
+
+absl::Status DecoderCore::NoticeRestart(const CallOptions& call) {
+  absl::Status outcome = holdings.NoticeRestart(call);
+  if (!outcome.ok()) may_have_restarted_ = true;
+  return outcome;
 }
 
 absl::Status DecoderCore::RunCreation(std::span<TrackedSequence> created, Sequences parents,
@@ -126,6 +146,14 @@ absl::Status DecoderCore::InGroups(size_t count, const CallOptions& call,
   });
 }
 
+absl::Status DecoderCore::SendReservation(const TrackedSequence& sequence, uint32_t tokens,
+                                          const CallOptions& call) const {
+  v1::ReservePagesRequest request;
+  Name(request, sequence);
+  request.set_tokens(tokens);
+  return client.ReservePages(request, call);
+}
+
 absl::Status DecoderCore::SendLengths(Sequences sequences, const CallOptions& call) const {
   v1::TruncateSequencesRequest request;
   for (const TrackedSequence* sequence : sequences) {
@@ -144,14 +172,16 @@ absl::Status DecoderCore::SendLengths(Sequences sequences, const CallOptions& ca
   }
   // An older server would skip layer_lengths and cut to 0, so they go only in the call that it
   // lacks.
-  return sequences.size() == 1 && request.items(0).layer_lengths().empty()
-             ? client.TruncateSequence(request.items(0), call)
-             : client.TruncateSequences(request, call);
+  MLA_RETURN_IF_ERROR(sequences.size() == 1 && request.items(0).layer_lengths().empty()
+                          ? client.TruncateSequence(request.items(0), call)
+                          : client.TruncateSequences(request, call));
+  Acknowledge(sequences);
+  return absl::OkStatus();
 }
 
 void DecoderCore::FreeUnrecordedRows(std::vector<TrackedSequence*> sequences) {
   std::erase_if(sequences, [](const TrackedSequence* sequence) {
-    return sequence->lost() || sequence->is_reader();
+    return sequence->lost() || sequence->is_reader() || sequence->claim_->needs_resume;
   });
   for (TrackedSequence* sequence : sequences) ++sequence->record_.revision;
   const CallOptions brief = {ClientConnection::Of(client).connect_timeout};

@@ -11,6 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "carrier.h"
+#include "failures.h"
 #include "forks.h"
 #include "holdings.h"
 #include "kernels/base/mutex.h"
@@ -60,6 +61,18 @@ class DecoderCore {
     message.set_revision(sequence.record_.revision);
     message.set_epoch(sequence.record_.epoch);
   }
+  // Call when the server has confirmed a request that was stamped for them.
+  static void Acknowledge(Sequences sequences) {
+    for (TrackedSequence* sequence : sequences)
+      sequence->record_.acknowledged = sequence->record_.revision;
+  }
+  // If this rises during an operation, what that has written so far must be written again.
+  static uint64_t CountRewinds(Sequences sequences) {
+    uint64_t rewinds = 0;
+    for (const TrackedSequence* sequence : sequences) rewinds += sequence->record_.rewinds;
+    return rewinds;
+  }
+  static Loss LossOf(const TrackedSequence& sequence);
 
   // The items' sequences, if all are open and ours, and `check` finds no mistake in any item.
   template <typename Item, typename Check>
@@ -99,22 +112,29 @@ class DecoderCore {
 
   // Makes attempts until one is answered or the time is up. If the answer suggests that the server
   // no longer holds all that `sequences` have recorded, it finds out which, and marks them lost.
+  // Before an attempt it may resume and rewind them.
   absl::Status Run(Sequences sequences, const CallOptions& call, const Attempt& attempt);
   // Run for a create or a fork of `created`, which an earlier attempt may have done already.
   absl::Status RunCreation(std::span<TrackedSequence> created, Sequences parents,
                            const CallOptions& call, const Attempt& attempt);
   // Reads the server's features, unless that was done after each of `sequences` was made. So they
-  // are those of the server that holds it, since another restart loses it.
+  // are those of the server that holds it: a restart loses it, or keeps its layout in a store.
   absl::Status KnowServer(Sequences sequences, const CallOptions& call) const;
   // Of the full pages among a prompt's first `most_tokens`, as many as a request may have. None
   // without FEATURE_PREFIX_CACHE.
   absl::StatusOr<std::string> KeysOf(const Prompt& prompt, size_t most_tokens) const;
-  // Run for a WriteKv or a WriteKvBatch that lacks only its rows.
+  // Run for a WriteKv or a WriteKvBatch that lacks only its rows. After a rewind it succeeds
+  // without sending it.
   absl::Status RunWrite(Sequences sequences, const auto& request, const IndexedRows& rows,
                         const CallOptions& call) {
     holdings.RenewIfDue(call.stop);
+    const uint64_t rewinds = CountRewinds(sequences);
     return Run(sequences, call, [&] {
-      return WithCarrier([&](Carrier& carrier) { return carrier.Write(request, rows, call); });
+      if (CountRewinds(sequences) != rewinds) return absl::OkStatus();
+      MLA_RETURN_IF_ERROR(
+          WithCarrier([&](Carrier& carrier) { return carrier.Write(request, rows, call); }));
+      Acknowledge(sequences);
+      return absl::OkStatus();
     });
   }
   // RunWrite for one layer of one sequence, with a new revision.
@@ -132,6 +152,8 @@ class DecoderCore {
   absl::Status InGroups(size_t count, const CallOptions& call,
                         const std::function<absl::Status(size_t, size_t)>& send);
 
+  absl::Status SendReservation(const TrackedSequence& sequence, uint32_t tokens,
+                               const CallOptions& call) const;
   // One attempt to cut the server's sequences, which are such a group, to what is recorded.
   absl::Status SendLengths(Sequences sequences, const CallOptions& call) const;
   // The same for any number, after a failure. It is brief, and its own failure only delays the
@@ -166,6 +188,17 @@ class DecoderCore {
   absl::Status Probe(TrackedSequence& sequence, const CallOptions& call);
   // Marks `sequences` lost, unless the server shows any sign of life.
   void GiveUpIfSilent(Sequences sequences, const CallOptions& call);
+
+  absl::Status NoticeRestart(const CallOptions& call);
+
+  // resumption.cc. Each makes one attempt.
+  bool HasStore() const { return client.Supports(v1::FEATURE_STORE); }  // As last heard.
+  // Resumes those that need it, and fails if any is lost or lacks recorded rows.
+  absl::Status CatchUp(Sequences sequences, const CallOptions& call);
+  absl::Status Resume(Sequences sequences, const CallOptions& call);
+  // Truncates them to what is recorded, so that they are no longer behind.
+  absl::Status Rewind(Sequences sequences, const CallOptions& call) const;
+  void RenewReservations(Sequences sequences, const std::stop_token& stop) const;
 
   // An attempt has found the server unreachable since we last asked whether it had restarted.
   std::atomic<bool> may_have_restarted_ = false;

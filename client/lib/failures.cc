@@ -1,5 +1,7 @@
 #include "failures.h"
 
+#include <algorithm>
+
 #include "absl/strings/cord.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
@@ -10,6 +12,32 @@ namespace {
 
 // A status carries the lost ids as a listing of them.
 constexpr const char* kLostPayload = "type.googleapis.com/mla.v1.ListSequencesResponse";
+// And their good lengths, in the same order.
+constexpr const char* kGoodPayload = "type.googleapis.com/mla.v1.ResumeSequencesResponse";
+
+void SetPayload(absl::Status& status, const char* name, const google::protobuf::Message& payload) {
+  // From a view: clang and GCC give Cord's constructor from a string different symbols.
+  status.SetPayload(name, absl::Cord(absl::string_view(payload.SerializeAsString())));
+}
+
+// Empty if there is none.
+template <typename Message>
+Message PayloadOf(const absl::Status& status, const char* name) {
+  Message message;
+  const auto payload = status.GetPayload(name);
+  return payload && message.ParseFromString(std::string(*payload)) ? message : Message();
+}
+
+std::string Describe(const Loss& first, size_t others) {
+  const std::string name = absl::StrCat("sequence \"", absl::CEscape(first.id), "\"");
+  const std::string more = others > 0 ? absl::StrCat(" and ", others, " more") : "";
+  if (first.taken_over) return absl::StrCat("another caller has taken over ", name, more);
+  if (first.good_lengths.empty()) {
+    return absl::StrCat("the server has lost ", name, more, ": prefill again");
+  }
+  return absl::StrCat("the server has lost rows of ", name, more, ": truncate it to its ",
+                      std::ranges::min(first.good_lengths), " good rows, and write the rest again");
+}
 
 // For an error whose reason does not decide it.
 FailureKind KindOfCode(const absl::Status& status) {
@@ -91,28 +119,37 @@ bool SuggestsLoss(const absl::Status& status) {
   }
 }
 
-absl::Status SequencesLostError(const std::vector<std::string>& ids, bool taken_over) {
+absl::Status SequencesLostError(const std::vector<Loss>& losses) {
   v1::ListSequencesResponse listing;
-  for (const std::string& id : ids) listing.add_sequences()->set_sequence_id(id);
-  const std::string names =
-      absl::StrCat("sequence \"", absl::CEscape(ids.front()), "\"",
-                   ids.size() > 1 ? absl::StrCat(" and ", ids.size() - 1, " more") : "");
-  absl::Status status = absl::DataLossError(
-      taken_over ? absl::StrCat("another caller has taken over ", names)
-                 : absl::StrCat("the server has lost ", names, ": prefill again"));
-  // From a view: clang and GCC give Cord's constructor from a string different symbols.
-  status.SetPayload(kLostPayload, absl::Cord(absl::string_view(listing.SerializeAsString())));
+  v1::ResumeSequencesResponse good;
+  for (const Loss& loss : losses) {
+    listing.add_sequences()->set_sequence_id(loss.id);
+    good.add_items()->mutable_lengths()->Add(loss.good_lengths.begin(), loss.good_lengths.end());
+  }
+  absl::Status status = absl::DataLossError(Describe(losses.front(), losses.size() - 1));
+  SetPayload(status, kLostPayload, listing);
+  if (std::ranges::any_of(losses, [](const Loss& loss) { return !loss.good_lengths.empty(); })) {
+    SetPayload(status, kGoodPayload, good);
+  }
   return status;
 }
 
 std::vector<std::string> LostSequences(const absl::Status& status) {
   std::vector<std::string> ids;
-  v1::ListSequencesResponse listing;
-  if (const auto payload = status.GetPayload(kLostPayload);
-      payload && listing.ParseFromString(std::string(*payload))) {
-    for (const v1::SequenceSummary& lost : listing.sequences()) ids.push_back(lost.sequence_id());
-  }
+  const auto listing = PayloadOf<v1::ListSequencesResponse>(status, kLostPayload);
+  for (const v1::SequenceSummary& lost : listing.sequences()) ids.push_back(lost.sequence_id());
   return ids;
+}
+
+std::map<std::string, std::vector<uint32_t>> GoodLengths(const absl::Status& status) {
+  const std::vector<std::string> ids = LostSequences(status);
+  const auto good = PayloadOf<v1::ResumeSequencesResponse>(status, kGoodPayload);
+  std::map<std::string, std::vector<uint32_t>> by_id;
+  for (int i = 0; i < good.items_size() && i < std::ssize(ids); ++i) {
+    const auto& lengths = good.items(i).lengths();
+    if (!lengths.empty()) by_id[ids[i]].assign(lengths.begin(), lengths.end());
+  }
+  return by_id;
 }
 
 absl::Status CheckRange(absl::string_view field, int64_t value, int64_t low, int64_t high,

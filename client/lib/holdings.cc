@@ -62,6 +62,7 @@ absl::Status Holdings::NoticeRestart(const CallOptions& options) {
   } while (!request.page_token().empty());
   for (const Claim& claim : held) {
     if (!listed.contains(claim->id)) claim->End(SequenceClaim::Fate::kLost);
+    if (client_.Supports(v1::FEATURE_STORE)) claim->needs_resume = true;
   }
   const MutexLock lock(mutex_);
   instance_id_ = info.instance_id();

@@ -26,6 +26,7 @@ struct SequenceClaim {
   const std::string id;
   const uint64_t owner;
   std::atomic<Fate> fate = Fate::kHeld;
+  std::atomic<bool> needs_resume = false;  // Before its next call.
 };
 
 // Keeps their leases, and finds them all lost at once after a restart. Any thread may call.
@@ -45,7 +46,8 @@ class Holdings {
   // last was a while ago.
   void RenewIfDue(const std::stop_token& stop);
 
-  // If the server has restarted, marks every sequence that it no longer has as lost.
+  // If the server has restarted, marks every sequence that it no longer has as lost. The others
+  // need a resume, if it has a store.
   absl::Status NoticeRestart(const CallOptions& options);
 
  private:

@@ -25,11 +25,19 @@ void CutRecord(Record& record, std::span<const uint32_t> lengths) {
   ++record.epoch;
 }
 
+// After a cut that the caller chose, which may have dropped every row that the server lacks.
+void Mend(Record& record) {
+  if (!record.good_lengths) return;
+  std::vector<uint32_t>& good = *record.good_lengths;
+  std::ranges::transform(good, record.lengths, good.begin(), std::ranges::min);
+  if (good == record.lengths) record.good_lengths.reset();
+}
+
 // Whether this repeats a Keep that got no answer, with no change to the sequence in between.
 bool RepeatsKeep(const Decoder::Path& path, const std::vector<uint32_t>& layers) {
   const Record& record = DecoderCore::RecordOf(*path.sequence);
   const auto& earlier = record.unconfirmed_keep;
-  return earlier && earlier->revision == record.revision && earlier->position == path.position &&
+  return record.HasUnconfirmedKeep() && earlier->position == path.position &&
          earlier->tokens == path.tokens && earlier->layers == layers;
 }
 
@@ -61,12 +69,16 @@ bool FollowsTree(const Decoder::Path& path, uint32_t layer) {
   return true;
 }
 
+bool LacksRows(TrackedSequence* sequence) {
+  return DecoderCore::RecordOf(*sequence).good_lengths.has_value();
+}
+
 absl::Status CheckPath(const Decoder::Path& path, const std::vector<uint32_t>& layers) {
   MLA_RETURN_IF_ERROR(DecoderCore::CheckNotReader(*path.sequence));
   if (std::ranges::adjacent_find(path.tokens, std::greater_equal()) != path.tokens.end()) {
     return absl::InvalidArgumentError("tokens must rise, as they do from a tree's root");
   }
-  if (RepeatsKeep(path, layers)) return absl::OkStatus();
+  if (RepeatsKeep(path, layers) || LacksRows(path.sequence)) return absl::OkStatus();
   int64_t longest = 0;
   for (const uint32_t layer : layers) {
     if (!FollowsTree(path, layer)) {
@@ -98,7 +110,10 @@ absl::Status Decoder::Truncate(const std::vector<Cut>& cuts, const CallOptions& 
   }));
   MLA_RETURN_IF_ERROR(DecoderCore::CheckDistinct(sequences));
   // Before the calls, which may take effect though they fail.
-  for (const Cut& cut : cuts) CutRecord(cut.sequence->record_, cut.lengths);
+  for (const Cut& cut : cuts) {
+    CutRecord(cut.sequence->record_, cut.lengths);
+    Mend(cut.sequence->record_);
+  }
   return core_->InGroups(sequences.size(), options, [&](size_t first, size_t size) {
     const DecoderCore::Sequences group = std::span(sequences).subspan(first, size);
     return core_->Run(group, options, [&] { return core_->SendLengths(group, options); });
@@ -111,9 +126,11 @@ absl::Status Decoder::Step(const std::vector<TrackedSequence*>& sequences,
   MLA_RETURN_IF_ERROR(DecoderCore::CheckDistinct(sequences));
   std::vector<Cut> entry;
   std::vector<std::string> ids;
+  std::vector<bool> were_lost;
   for (TrackedSequence* sequence : sequences) {
     entry.push_back({sequence, sequence->lengths()});
     ids.push_back(sequence->id());
+    were_lost.push_back(sequence->lost());
   }
   absl::Cleanup undo = [&] {
     std::vector<TrackedSequence*> undone;
@@ -121,6 +138,7 @@ absl::Status Decoder::Step(const std::vector<TrackedSequence*>& sequences,
       TrackedSequence& sequence = *entry[i].sequence;
       if (sequence.core_ != core_ || sequence.id() != ids[i]) continue;  // The work replaced it.
       CutRecord(sequence.record_, entry[i].lengths);
+      if (!were_lost[i]) Mend(sequence.record_);
       // A reader cannot tell whether its writer's step failed too, and so which epoch is next.
       if (sequence.is_reader()) sequence.Detach();
       undone.push_back(&sequence);
@@ -141,6 +159,7 @@ absl::Status Decoder::Keep(const std::vector<Path>& paths, const std::vector<uin
     return CheckPath(path, chosen);
   }));
   MLA_RETURN_IF_ERROR(DecoderCore::CheckDistinct(sequences));
+  if (std::ranges::any_of(sequences, LacksRows)) return DecoderCore::CheckNoneIsLost(sequences);
   std::vector<Cut> kept;
   kept.reserve(paths.size());
   for (const Path& path : paths) kept.push_back({path.sequence, KeptLengths(path, chosen)});
@@ -151,10 +170,16 @@ absl::Status Decoder::Keep(const std::vector<Path>& paths, const std::vector<uin
 
   v1::KeepPathsRequest request;
   request.mutable_layers()->Add(chosen.begin(), chosen.end());
-  for (const Path& path : paths) {
+  std::vector<Record*> first_tried;
+  for (size_t i = 0; i < paths.size(); ++i) {
+    const Path& path = paths[i];
     Record& record = path.sequence->record_;
     // The server tells a repeat by its revision, and does not move the rows twice.
-    if (!RepeatsKeep(path, chosen)) ++record.revision;
+    if (!RepeatsKeep(path, chosen)) {
+      record.unconfirmed_keep = {++record.revision, path.position, path.tokens, chosen,
+                                 kept[i].lengths};
+      first_tried.push_back(&record);
+    }
     v1::KeepPathItem& item = *request.add_items();
     DecoderCore::Stamp(item, *path.sequence);
     item.set_epoch(record.epoch + 1);
@@ -167,21 +192,20 @@ absl::Status Decoder::Keep(const std::vector<Path>& paths, const std::vector<uin
     may_have_moved = may_have_moved || !WasRefused(outcome);
     return outcome;
   });
-  if (!result.ok() && !may_have_moved) return result;
+  if (!result.ok() && !may_have_moved) {
+    for (Record* record : first_tried) record->unconfirmed_keep.reset();
+    return result;
+  }
 
   for (size_t i = 0; i < paths.size(); ++i) {
-    const auto& [sequence, position, tokens] = paths[i];
-    Record& record = sequence->record_;
+    Record& record = paths[i].sequence->record_;
     ++record.epoch;
+    for (const uint32_t layer : chosen) record.Cut(layer, paths[i].position);
+    if (!result.ok()) continue;
     record.unconfirmed_keep.reset();
-    for (const uint32_t layer : chosen) record.Cut(layer, position);
-    if (result.ok()) {
-      record.lengths = kept[i].lengths;
-    } else {
-      record.unconfirmed_keep = {record.revision, position, tokens, chosen, kept[i].lengths};
-    }
+    record.lengths = kept[i].lengths;
   }
-  if (!result.ok()) DecoderCore::DisownRows(sequences);
+  result.ok() ? DecoderCore::Acknowledge(sequences) : DecoderCore::DisownRows(sequences);
   return result;
 }
 

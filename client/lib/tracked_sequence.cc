@@ -62,7 +62,7 @@ TrackedSequence::TrackedSequence(std::shared_ptr<DecoderCore> core, const std::s
 
 absl::StatusOr<std::string> TrackedSequence::Share() const {
   MLA_RETURN_IF_ERROR(CheckOpen());
-  if (lost()) return SequencesLostError({id()}, taken_over());
+  if (lost()) return SequencesLostError({DecoderCore::LossOf(*this)});
   MLA_RETURN_IF_ERROR(DecoderCore::CheckNotReader(*this));
   for (uint32_t layer = 0; layer < core_->layers; ++layer) {
     MLA_RETURN_IF_ERROR(DecoderCore::CheckNoTree(*this, layer));
@@ -108,7 +108,9 @@ TrackedSequence::~TrackedSequence() {
   core_->releases.SendDue(DecoderCore::Clock::now());
 }
 
-bool TrackedSequence::lost() const { return claim_ && claim_->fate != SequenceClaim::Fate::kHeld; }
+bool TrackedSequence::lost() const {
+  return claim_ && (claim_->fate != SequenceClaim::Fate::kHeld || record_.good_lengths);
+}
 
 bool TrackedSequence::taken_over() const {
   return claim_ && claim_->fate == SequenceClaim::Fate::kTakenOver;
@@ -120,8 +122,8 @@ absl::Status TrackedSequence::TakeOver(const CallOptions& options) {
   const Client& client = core_->client;
   const auto run = [&](const DecoderCore::Attempt& attempt) {
     const absl::Status outcome = core_->Run({}, options, attempt);
-    if (absl::IsAborted(outcome)) return SequencesLostError({id()}, /*taken_over=*/true);
-    return absl::IsNotFound(outcome) ? SequencesLostError({id()}, /*taken_over=*/false) : outcome;
+    if (absl::IsAborted(outcome)) return SequencesLostError({{.id = id(), .taken_over = true}});
+    return absl::IsNotFound(outcome) ? SequencesLostError({{.id = id()}}) : outcome;
   };
   absl::StatusOr<v1::GetSequenceResponse> held;
   const auto look = [&] { return (held = client.GetSequence(id(), options)).status(); };
@@ -140,6 +142,7 @@ absl::Status TrackedSequence::TakeOver(const CallOptions& options) {
   DecoderCore::Stamp(fence, *this);
   fence.set_length(client.limits().max_sequence_tokens());
   MLA_RETURN_IF_ERROR(run([&] { return client.TruncateSequence(fence, options); }));
+  record_.acknowledged = record_.revision;
   MLA_RETURN_IF_ERROR(run(look));
   if (held->lengths_size() != std::ssize(record_.lengths)) {
     return absl::FailedPreconditionError("the server's layers have changed: open another Decoder");
@@ -161,7 +164,7 @@ absl::Status TrackedSequence::CheckOpen() const {
 
 absl::StatusOr<size_t> TrackedSequence::CountRows(uint32_t layer, const IndexedRows& rows) const {
   MLA_RETURN_IF_ERROR(CheckOpen());
-  if (lost()) return SequencesLostError({id()}, taken_over());
+  if (lost()) return SequencesLostError({DecoderCore::LossOf(*this)});
   MLA_RETURN_IF_ERROR(DecoderCore::CheckNotReader(*this));
   MLA_RETURN_IF_ERROR(core_->CheckLayer(layer));
   MLA_RETURN_IF_ERROR(DecoderCore::CheckNoTree(*this, layer));
@@ -207,13 +210,14 @@ absl::Status TrackedSequence::SendChunks(uint32_t layer, const IndexedRows& rows
     const IndexedRows chunk(SomeVectors(core_->shape, rows.rows, prefill.arrived, count),
                             SomeIndexVectors(rows.index_keys, prefill.arrived, count));
     record_.EndReaders();
+    const uint64_t rewinds = record_.rewinds;
     if (absl::Status outcome =
             core_->WriteRows(*this, layer, lengths()[layer] + prefill.arrived, chunk, options);
         !outcome.ok()) {
       DecoderCore::DisownRows(std::array{this});
       return outcome;
     }
-    prefill.arrived += count;
+    if (record_.rewinds == rewinds) prefill.arrived += count;
   }
   record_.lengths[layer] += std::exchange(prefill, {}).rows;
   return absl::OkStatus();
@@ -227,11 +231,10 @@ absl::Status TrackedSequence::Truncate(uint32_t length, const CallOptions& optio
 absl::Status TrackedSequence::Reserve(uint32_t tokens, const CallOptions& options) {
   MLA_RETURN_IF_ERROR(CheckOpen());
   MLA_RETURN_IF_ERROR(DecoderCore::CheckNotReader(*this));
-  v1::ReservePagesRequest request;
-  DecoderCore::Name(request, *this);
-  request.set_tokens(tokens);
-  return core_->Run(std::array{this}, options,
-                    [&] { return core_->client.ReservePages(request, options); });
+  MLA_RETURN_IF_ERROR(core_->Run(std::array{this}, options,
+                                 [&] { return core_->SendReservation(*this, tokens, options); }));
+  record_.reserved_tokens = tokens;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<TrackedSequence> TrackedSequence::Fork(std::optional<uint32_t> length,

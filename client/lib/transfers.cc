@@ -157,7 +157,10 @@ absl::Status Decoder::Write(const std::vector<Append>& items, const IndexedRows&
     if (count > 0) sequence->record_.EndReaders();
   }
 
-  absl::Status outcome = core_->WithBatchCalls(options, [&](size_t max_items) {
+  uint64_t rewinds = 0;
+  const auto was_rewound = [&] { return DecoderCore::CountRewinds(sequences) != rewinds; };
+  const auto write_all = [&](size_t max_items) {
+    rewinds = DecoderCore::CountRewinds(sequences);
     const auto has_same_positions = [&](size_t later) {
       return max_items > 1 && std::ranges::all_of(sequences, [&](const TrackedSequence* sequence) {
                return sequence->lengths()[chosen[later]] == sequence->lengths()[chosen[later - 1]];
@@ -174,11 +177,17 @@ absl::Status Decoder::Write(const std::vector<Append>& items, const IndexedRows&
       const IndexedRows chunk(SomeVectors(core_->shape, rows.rows, first, piece.rows),
                               SomeIndexVectors(rows.index_keys, first_key, keys));
       MLA_RETURN_IF_ERROR(WritePiece(*core_, items, chosen, piece, chunk, options));
+      if (was_rewound()) break;
       first += piece.rows;
       first_key += keys;
     }
     return absl::OkStatus();
-  });
+  };
+  absl::Status outcome = core_->WithBatchCalls(options, write_all);
+  while (outcome.ok() && was_rewound()) {
+    DecoderCore::DisownRows(sequences);
+    outcome = core_->WithBatchCalls(options, write_all);
+  }
   if (KindOf(outcome) == FailureKind::kCacheFull) core_->FreeUnrecordedRows(sequences);
   if (!outcome.ok()) DecoderCore::DisownRows(sequences);
   MLA_RETURN_IF_ERROR(outcome);

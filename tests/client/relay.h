@@ -225,6 +225,10 @@ class Relay final : public v1::DecodeService::Service {
                               v1::FetchSequencesResponse* response) override {
     return PassNew(context, "Fetch", request, response, &Client::FetchSequences);
   }
+  grpc::Status ResumeSequences(Context* context, const v1::ResumeSequencesRequest* request,
+                               v1::ResumeSequencesResponse* response) override {
+    return PassNew(context, "Resume", request, response, &Client::ResumeSequences);
+  }
   grpc::Status ForkSequences(Context* context, const v1::ForkSequencesRequest* request,
                              v1::ForkSequencesResponse* response) override {
     return PassNew(context, "Fork", request, response, &Client::ForkSequences);

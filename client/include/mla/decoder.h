@@ -28,6 +28,7 @@ struct DecoderOptions {
   size_t chunk_bytes = 2 << 20;
   // What becomes of a call's sequences when the retries end, and the server is silent on a fresh
   // connection too. true: they are lost. false: the call is kUnreachable, and a later one goes on.
+  // A server with FEATURE_STORE is never given up.
   bool give_up = false;
   // An inline decode of 4 MiB or more goes in pieces over up to this many connections at once, each
   // with a thread. They are opened when first needed. From 1, which turns that off, to 16.

@@ -1,6 +1,8 @@
 // What an error asks its caller to do.
 #pragma once
 
+#include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -30,5 +32,9 @@ FailureKind KindOf(const absl::Status& status);
 
 // The ids that a kSequenceLost status names. Empty for any other.
 std::vector<std::string> LostSequences(const absl::Status& status);
+
+// For those of them that a server's store has kept in part: by id, each layer's good rows. Truncate
+// such a sequence to these or fewer and write the rest again, or treat it as lost.
+std::map<std::string, std::vector<uint32_t>> GoodLengths(const absl::Status& status);
 
 }  // namespace mla

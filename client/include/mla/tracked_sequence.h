@@ -31,7 +31,8 @@ class TrackedSequence {
 
   const std::string& id() const { return record_.id; }
   const std::vector<uint32_t>& lengths() const { return record_.lengths; }  // By layer.
-  // Once it is, every call but Release fails with FailureKind::kSequenceLost.
+  // Once it is, every call but Release fails with FailureKind::kSequenceLost. But one that has
+  // come back from a store without its last rows is well again once it is truncated to GoodLengths.
   bool lost() const;
   // Whether it is lost to another caller, who has attached to it or written to it.
   bool taken_over() const;
@@ -55,7 +56,7 @@ class TrackedSequence {
 
   // Cuts every longer layer. The cut holds even if the call fails: only its pages are freed later.
   absl::Status Truncate(uint32_t length, const CallOptions& options = {});
-  // Takes now the pages for `tokens` tokens in all.
+  // Takes now the pages for `tokens` tokens in all. After a restart, its next call asks again.
   absl::Status Reserve(uint32_t tokens, const CallOptions& options = {});
   // A new sequence of the same name that shares the first `length` rows of every layer, or all.
   absl::StatusOr<TrackedSequence> Fork(std::optional<uint32_t> length = std::nullopt,
@@ -77,7 +78,7 @@ class TrackedSequence {
     size_t rows = 0;
     size_t arrived = 0;  // The server holds these after the layer's length.
   };
-  struct UnconfirmedKeep {  // A Decoder::Keep that got no answer.
+  struct UnconfirmedKeep {  // A Decoder::Keep that has had no answer.
     uint64_t revision = 0;
     uint32_t position = 0;
     std::vector<uint32_t> tokens;
@@ -91,7 +92,12 @@ class TrackedSequence {
     std::vector<Unfinished> unfinished;  // By layer.
     // By layer: the parents of the draft tree that it ends with. Empty if there is no branch.
     std::vector<std::vector<int32_t>> trees;
-    uint64_t revision = 0;  // Of the last change.
+    uint64_t revision = 0;      // Of the last change.
+    uint64_t acknowledged = 0;  // The last revision that the server has confirmed.
+    uint64_t rewinds = 0;  // Resumes that have dropped its unrecorded rows, and raised `revision`.
+    // Set while the server lacks recorded rows: those that it has, by layer.
+    std::optional<std::vector<uint32_t>> good_lengths;
+    uint32_t reserved_tokens = 0;
     // Rises with every change that readers cannot follow, which is all but a Decode that succeeds.
     uint32_t epoch = 0;
     mutable bool may_have_readers = false;
@@ -104,6 +110,9 @@ class TrackedSequence {
     void Cut(uint32_t layer, uint32_t length);
     // Call before writing rows by any means but Decode.
     void EndReaders();
+    bool HasUnconfirmedKeep() const {
+      return unconfirmed_keep && unconfirmed_keep->revision == revision;
+    }
   };
 
   // These two send nothing. An `owner` of 0 means a random one.
