@@ -126,13 +126,13 @@ std::string ListReport(const Client& client, const std::vector<v1::SequenceSumma
     }
     return Render({{"sequences", std::move(list)}}, style);
   }
-  std::string text = "  length    pages  own_pages  idle_seconds  sequence_id\n";
+  std::string text = "  length    pages  idle_seconds  sequence_id  own_pages\n";
   for (const v1::SequenceSummary& sequence : sequences) {
     // Another caller chose the id, so nothing in it may reach the terminal as a control character.
     const std::string id = Fields(sequence.sequence_id()).dump(-1, ' ', /*ensure_ascii=*/true);
-    absl::StrAppendFormat(&text, "%8d %8d %10s %13.1f  %s\n", sequence.length(), sequence.pages(),
-                          knows_own ? std::to_string(sequence.own_pages()) : "-",
-                          sequence.idle_seconds(), id);
+    absl::StrAppendFormat(&text, "%8d %8d %13.1f  %s  %s\n", sequence.length(), sequence.pages(),
+                          sequence.idle_seconds(), id,
+                          knows_own ? std::to_string(sequence.own_pages()) : "-");
   }
   return text;
 }

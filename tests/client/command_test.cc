@@ -155,9 +155,9 @@ TEST_F(CommandTest, ListShowsEveryPageAndEscapesIds) {
   ASSERT_TRUE(client_->CreateSequence(odd).ok());
   ASSERT_TRUE(client_->ReservePages(odd, 65).ok());
   EXPECT_THAT(Call({"list", "--prefix=od"}).out,
-              testing::MatchesRegex("[a-z_ ]+\n +0 +2 +[2-] +[0-9.]+  "
+              testing::MatchesRegex("[a-z_ ]+\n +0 +2 +[0-9.]+  "
                                     R"("odd\\n\\u001b\[2J\\u009b")"
-                                    "\n"));
+                                    "  2\n"));
   WriteFile("list.json", Call({"list", "--json"}).out);
   EXPECT_TRUE(Python(R"(
 import json
