@@ -5,6 +5,7 @@
 #include <mutex>
 #include <set>
 #include <unordered_map>
+#include <utility>
 
 #include "kernels/c_api/resident_plan.h"
 #include "kernels/device.h"
@@ -15,9 +16,9 @@ namespace mla::c_api {
 struct SharedDevice {
   std::mutex mutex;  // Guards the device and its plans.
   std::unique_ptr<Device> device;
-  std::unordered_map<void*, Buffer> allocations;  // The caller's, by address.
-  std::set<KvFormat> tested_formats;              // Those that have passed the self-test.
-  std::set<KvFormat> tested_step_formats;         // And that of steps.
+  std::unordered_map<void*, Buffer> allocations;       // The caller's, by address.
+  std::set<std::pair<KvFormat, int32_t>> tested_rows;  // By width. They passed the self-test.
+  std::set<KvFormat> tested_step_formats;              // These passed that of steps.
   bool tested_indexer = false;
 };
 

@@ -50,7 +50,7 @@ mla_status Guard(const Call& call) {
 // There is no fallback to slower kernels, as in the server: it would void the device's other plans.
 absl::Status TestOnce(SharedDevice& shared, const RowLayout& layout) {
   if (!shared.device->info().capabilities.needs_self_test ||
-      shared.tested_formats.contains(layout.format)) {
+      shared.tested_rows.contains({layout.format, layout.key_width})) {
     return absl::OkStatus();
   }
   MLA_RETURN_IF_ERROR(SelfTest(*shared.device, layout));
@@ -58,16 +58,17 @@ absl::Status TestOnce(SharedDevice& shared, const RowLayout& layout) {
   // After any other error, the planner keeps its guesses.
   absl::Status measured = AdoptMeasuredCosts(*shared.device, layout);
   if (absl::IsInternal(measured)) return measured;
-  shared.tested_formats.insert(layout.format);
+  shared.tested_rows.emplace(layout.format, layout.key_width);
   return absl::OkStatus();
 }
 
-absl::Status TestStepsOnce(SharedDevice& shared, KvFormat format) {
+absl::Status TestStepsOnce(SharedDevice& shared, const RowLayout& layout) {
+  const KvFormat format = layout.format;
+  MLA_RETURN_IF_ERROR(TestOnce(shared, PackedLayout(format, layout).Paged(16)));
   if (!shared.device->info().capabilities.needs_self_test ||
       shared.tested_step_formats.contains(format)) {
     return absl::OkStatus();
   }
-  MLA_RETURN_IF_ERROR(TestOnce(shared, PackedLayout(format).Paged(16)));
   MLA_RETURN_IF_ERROR(SelfTestSteps(*shared.device, format));
   shared.tested_step_formats.insert(format);
   return absl::OkStatus();
@@ -106,7 +107,7 @@ template <typename Call>
 mla_status WithStep(mla_device* device, const mla_step* step, const Call& call) {
   return WithDevice(device, [&](SharedDevice& shared) {
     MLA_ASSIGN_OR_RETURN(const Step parsed, Step::Parse(*shared.device, step));
-    MLA_RETURN_IF_ERROR(TestStepsOnce(shared, parsed.format()));
+    MLA_RETURN_IF_ERROR(TestStepsOnce(shared, parsed.layout()));
     return call(parsed);
   });
 }

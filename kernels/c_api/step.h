@@ -15,7 +15,7 @@ class Step {
  public:
   static absl::StatusOr<Step> Parse(Device& device, const mla_step* from);
 
-  KvFormat format() const { return layout_.format; }
+  const RowLayout& layout() const { return layout_; }
   size_t plan_bytes() const { return offsets_.end; }
   size_t workspace_bytes() const;
 

@@ -19,8 +19,8 @@ inline constexpr uint8_t kPoison = 0xff;        // NaN in every format and as a 
 inline constexpr uint16_t kUntouched = 0x7777;  // As bf16, far above any output.
 
 inline void ExpectRight(std::span<const double> output, std::span<const float> lse,
-                        const reference::Answer& expected) {
-  EXPECT_LE(reference::WorstQueryError(output, expected.output), reference::kDefaultBound);
+                        const reference::Answer& expected, RowShape shape = kDefaultShape) {
+  EXPECT_LE(reference::WorstQueryError(output, expected.output, shape), reference::kDefaultBound);
   for (size_t i = 0; i < lse.size(); ++i)
     EXPECT_PRED2(reference::LseMatches, lse[i], expected.lse[i]);
 }
@@ -70,11 +70,11 @@ class BackendTest : public testing::TestWithParam<const char*> {
     ASSERT_EQ(device_->Synchronize(stream), absl::OkStatus());
   }
 
-  EncodedRows RandomRows(KvFormat format, size_t count) {
-    std::vector<float> values(count * kRowValues);
+  EncodedRows RandomRows(KvFormat format, size_t count, RowShape shape = kDefaultShape) {
+    std::vector<float> values(count * shape.key_width);
     std::uniform_real_distribution<float> uniform(-2, 2);
     for (float& value : values) value = uniform(random_);
-    return EncodeRows(format, values);
+    return EncodeRows(format, values, shape);
   }
 
   template <typename T>

@@ -26,12 +26,13 @@ class StepTest : public BackendTest {
     plan_ = OnDevice(std::vector(plan_bytes_ + kGuardBytes, kPoison));
 
     const auto format = static_cast<KvFormat>(step.kv_format);
-    const EncodedRows rows = RandomRows(format, step.kv_pages * step.page_tokens);
-    rows_ = reference::Decode(rows.dtype, rows.data, rows.scales);
+    const RowLayout layout = PackedLayout(format, shape());
+    const EncodedRows rows = RandomRows(format, step.kv_pages * step.page_tokens, layout);
+    rows_ = reference::Decode(rows.dtype, rows.data, rows.scales, layout);
     const int64_t page_stride = std::max(step.kv_page_stride, step.page_tokens);
     const int64_t slots = (step.kv_pages - 1) * page_stride + step.page_tokens;
-    const int data_bytes = DataBytes(format);
-    const int scale_bytes = ScaleBytes(format);
+    const int data_bytes = layout.data_bytes();
+    const int scale_bytes = layout.scale_bytes();
     std::vector data(slots * (data_bytes + row_padding), kPoison);
     std::vector scales(slots * scale_bytes, kPoison);
     for (int64_t row = 0; row < step.kv_pages * step.page_tokens; ++row) {
@@ -41,11 +42,11 @@ class StepTest : public BackendTest {
       std::copy_n(rows.scales.data() + row * scale_bytes, scale_bytes,
                   scales.data() + slot * scale_bytes);
     }
-    const EncodedRows query = RandomRows(KvFormat::kBf16, queries());
+    const EncodedRows query = RandomRows(KvFormat::kBf16, queries(), layout);
     query_ = reference::Decode(DType::kBf16, query.data);
     args_ = {.struct_size = sizeof(args_),
              .query = OnDevice(query.data),
-             .output = Allocate<float>(queries() * kLatentValues),
+             .output = Allocate<float>(queries() * layout.value_width),
              .lse = Allocate<float>(queries()),
              .query_tokens = tokens(),
              .kv = OnDevice(data),
@@ -96,7 +97,9 @@ class StepTest : public BackendTest {
 
   // Runs, and compares every token with the reference. Returns the output.
   std::vector<float> Check(const Device::Work& run = nullptr) {
-    std::vector<float> output(queries() * kLatentValues, 1e9f), lse(queries(), 1e9f);
+    const int64_t keys = shape().key_width;
+    const int64_t values = shape().value_width;
+    std::vector<float> output(queries() * values, 1e9f), lse(queries(), 1e9f);
     Upload(args_.output, output);
     EXPECT_EQ(run ? run() : PlanAndRun(), absl::OkStatus());
     Download(output, args_.output);
@@ -114,7 +117,7 @@ class StepTest : public BackendTest {
       std::vector<double> actual;
       for (int64_t head = 0; head < heads; ++head) {
         const int64_t at = heads_first ? head * tokens() + token : token * heads + head;
-        std::copy_n(&output[at * kLatentValues], kLatentValues, std::back_inserter(actual));
+        std::copy_n(&output[at * values], values, std::back_inserter(actual));
       }
       const auto own_lse = std::span(lse).subspan(token * heads, args_.lse != nullptr ? heads : 0);
       const auto& seen = seen_.at(token);
@@ -122,17 +125,19 @@ class StepTest : public BackendTest {
         ExpectNan(actual, own_lse);
         continue;
       }
-      ExpectRight(actual, own_lse,
-                  reference::WithSinks(
-                      reference::Attend(
-                          std::span(query_).subspan(token * heads * kRowValues, heads * kRowValues),
-                          seen->size(), [&](size_t i) { return &rows_[(*seen)[i] * kRowValues]; },
-                          kSoftmaxScale),
-                      sinks_));
+      ExpectRight(
+          actual, own_lse,
+          reference::WithSinks(
+              reference::Attend(
+                  std::span(query_).subspan(token * heads * keys, heads * keys), seen->size(),
+                  [&](size_t i) { return &rows_[(*seen)[i] * keys]; }, kSoftmaxScale, shape()),
+              sinks_),
+          shape());
     }
     return output;
   }
 
+  RowShape shape() const { return ShapeOfWidth(step_.row_width).value_or(kDefaultShape); }
   int64_t tokens() const { return step_.items * step_.query_tokens; }
   int64_t queries() const { return tokens() * step_.heads; }
 
@@ -313,6 +318,26 @@ TEST_P(StepTest, ABatchInvariantTokenHasTheSameBitsInAnyStep) {
   EXPECT_TRUE(std::equal(alone.begin(), alone.end(), among_others.begin()));
 }
 
+TEST_P(StepTest, OtherRowWidths) {
+  if (device_->info().capabilities.row_shapes.size() == 1) GTEST_SKIP() << "it has only 576";
+  for (const auto& [row_width, format] : {std::pair{512, MLA_KV_FP8}, {320, MLA_KV_MXFP4}}) {
+    SCOPED_TRACE(row_width);
+    ASSERT_NO_FATAL_FAILURE(Prepare({.items = 3,
+                                     .query_tokens = 2,
+                                     .heads = 3,
+                                     .columns = 20,
+                                     .kv_format = format,
+                                     .kv_pages = 20,
+                                     .page_tokens = 48,
+                                     .row_width = row_width},
+                                    /*row_padding=*/32));
+    SetLengths({900, 0, 65});
+    Check();
+    EXPECT_EQ(handle_->shared->tested_rows.contains({static_cast<KvFormat>(format), row_width}),
+              device_->info().capabilities.needs_self_test);
+  }
+}
+
 TEST_P(StepTest, ARowWidthThatTheBackendLacksIsRefusedByName) {
   const auto measure = [&](int64_t row_width) -> std::string {
     const mla_step step = {sizeof(step), 1, 1, 1, 1, MLA_KV_BF16, 1, 16, 0, 0, 0, row_width};
@@ -321,9 +346,9 @@ TEST_P(StepTest, ARowWidthThatTheBackendLacksIsRefusedByName) {
   };
   const std::string backend = GetParam();
   EXPECT_EQ(measure(288), "row_width is 288, expected 576, 512 or 320");
-  EXPECT_EQ(measure(320), backend == "cpu" ? ""
-                                           : "row_width is 320, but the " + backend +
-                                                 " backend has kernels only for 576");
+  EXPECT_EQ(measure(320), backend != "cuda"
+                              ? ""
+                              : "row_width is 320, but the cuda backend has kernels only for 576");
 }
 
 MLA_ON_EVERY_BACKEND(StepTest);

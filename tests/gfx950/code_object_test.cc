@@ -4,7 +4,6 @@
 
 #include "kernels/device_memory.h"
 #include "kernels/rows/codec.h"
-#include "kernels/rows/names.h"
 #include "kernels/self_test.h"
 #include "tests/gfx950/fixtures.h"
 #include "tests/kernels/long_context.h"
@@ -110,10 +109,12 @@ TEST_F(Compiled, ShortSplitsAndOddLayoutsAreRightToo) {
     if (shape.precision != Precision::kDefault) continue;
     test::Problem problem = {.format = shape.rows.format,
                              .heads = shape.narrow() ? 3 : shape.group_queries / 4 + 3,
+                             .shape = shape.rows,
                              .scale_padding = shape.mxfp4() ? 1 : 4};
     for (const int tiles : {0, 1, 2, 3}) {
       const int rows = std::max(tiles * shape.tile_rows() - 7, 0);
-      problem.items.push_back(test::NormalItem(shape.rows.format, rows, problem.heads, 2, tiles));
+      problem.items.push_back(
+          test::NormalItem(shape.rows.format, rows, problem.heads, 2, tiles, shape.rows));
     }
     for (int i = 0; i < 8 * problem.heads; ++i)
       problem.query_scales.push_back(0.3f * (i % 5) - 0.5f);
@@ -133,13 +134,18 @@ TEST_F(Compiled, ASplitOfTwoLapsIsRight) {
     problem.softmax_scale = 0.1f;  // So that the second lap counts.
     EXPECT_TRUE(test::SolvesAccurately(*Open(), problem, test::kSinkBound)) << heads << " heads";
   }
+  // A carry is as wide as the values.
+  EXPECT_EQ(
+      Attempt(*Open(), ProblemFor(ShapeOf(Kernel::mla_attend_r320_fp8_16), {kLapRows + 1000})),
+      absl::OkStatus());
 }
 
 // This also runs the row writer, the reader, the page copy and the reduce.
 TEST_F(Compiled, BothKernelSetsPassTheSelfTest) {
   for (const char* kernels : {kTunedKernels, kPlainKernels}) {
-    for (const auto& [name, format] : KvFormatsByName()) {
-      EXPECT_EQ(SelfTest(*Open({}, kernels), PackedLayout(format).Paged(16)), absl::OkStatus());
+    for (const RowLayout& layout : AllLayouts()) {
+      EXPECT_EQ(SelfTest(*Open({}, kernels), layout.Paged(16)), absl::OkStatus())
+          << layout.key_width;
     }
   }
 }
@@ -149,8 +155,9 @@ TEST_F(Compiled, RowsMayLieBeyondFourAndEightGibibytes) {
   for (const Shape shape : kShapes) {
     if (shape.precision != Precision::kDefault) continue;
     // The model maps only the pages that are touched.
-    const int32_t slot = (int64_t{9} << 30) / DataBytes(shape.rows.format);
-    const EncodedRows row = EncodeRows(shape.rows.format, test::ConstantRows({6}));
+    const int32_t slot = (int64_t{9} << 30) / shape.rows.data_bytes();
+    const EncodedRows row =
+        EncodeRows(shape.rows.format, test::ConstantRows({6}, shape.rows), shape.rows);
     const auto place = [&](const std::vector<uint8_t>& bytes) {
       Buffer pool =
           device->Allocate(Memory::kDevice, (slot + size_t{1}) * bytes.size() + 1).value();
@@ -163,9 +170,10 @@ TEST_F(Compiled, RowsMayLieBeyondFourAndEightGibibytes) {
     const Buffer scales = place(row.scales);
     const Buffer table = Upload<int32_t>(*device, {slot}).value();
     const Buffer splits = Upload<Split>(*device, {{{}, 0, 1, 0, 1, kUnsplit, kNoSplit}}).value();
-    const Buffer query = Upload(*device, std::vector<uint16_t>(kRowValues)).value();
+    const Buffer query = Upload(*device, std::vector<uint16_t>(shape.rows.key_width)).value();
     const Buffer visible = Upload<int32_t>(*device, {1}).value();
-    const Buffer output = AllocatePoisoned(*device, 2 * kLatentValues).value();
+    const Buffer output =
+        AllocatePoisoned(*device, shape.rows.output_bytes(OutputType::kBf16)).value();
     const Buffer lse = AllocatePoisoned(*device, 4).value();
     ASSERT_EQ(device->Attend(device->stream(),
                              {.cache = {rows.get(), scales.get(), As<int32_t>(table), shape.rows},
@@ -177,7 +185,7 @@ TEST_F(Compiled, RowsMayLieBeyondFourAndEightGibibytes) {
                               .lse = As<float>(lse),
                               .heads = 1}),
               absl::OkStatus());
-    const auto result = Download<uint16_t>(*device, output.get(), kLatentValues);
+    const auto result = Download<uint16_t>(*device, output.get(), shape.rows.value_width);
     ASSERT_TRUE(result.ok()) << result.status();
     EXPECT_THAT(*result, ::testing::Each(FloatToBf16(6))) << NameOf(shape);
   }

@@ -39,17 +39,16 @@ TEST(Fallback, OnlyTheKernelsThatTheFormatUsesAreJudged) {
 
 // Each kernel that a request could select is spoilt in turn, by not running at all.
 TEST_F(Compiled, TheSelfTestNoticesAnyOneKernelFailing) {
-  const auto without = [&](Kernel kernel, KvFormat format) {
-    return MessageOf(SelfTest(*OpenWithout(kernel), PackedLayout(format).Paged(256)));
+  const auto without = [&](Kernel kernel, const RowLayout& layout) {
+    return MessageOf(SelfTest(*OpenWithout(kernel), layout.Paged(256)));
   };
   for (const Shape shape : kShapes) {
-    EXPECT_THAT(without(KernelFor(shape), shape.rows.format), HasSubstr("the error is"))
-        << NameOf(shape);
+    EXPECT_THAT(without(KernelFor(shape), shape.rows), HasSubstr("the error is")) << NameOf(shape);
   }
   for (const Kernel kernel :
        {Kernel::mla_reduce, Kernel::mla_write_rows, Kernel::mla_read_rows, Kernel::mla_copy_pages,
         Kernel::mla_update_table, Kernel::mla_locate_rows}) {
-    EXPECT_THAT(without(kernel, KvFormat::kBf16), HasSubstr("failed the self-test"))
+    EXPECT_THAT(without(kernel, kBf16Rows), HasSubstr("failed the self-test"))
         << InfoOf(kernel).name;
   }
 }

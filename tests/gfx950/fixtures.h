@@ -6,6 +6,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "kernels/hip/gfx950/code_object.h"
 #include "kernels/hip/gfx950/gfx950_device.h"
@@ -31,15 +32,26 @@ inline std::unique_ptr<Gfx950Device> OpenModel(model::Options options = {},
 
 inline const char* NameOf(Shape shape) { return InfoOf(KernelFor(shape)).name; }
 
+// Each layout that has kernels, once.
+inline std::vector<RowLayout> AllLayouts() {
+  std::vector<RowLayout> layouts;
+  for (const RowShape shape : kRowShapes) {
+    for (const RowLayout& rows : kRowLayouts) layouts.push_back(PackedLayout(rows.format, shape));
+  }
+  return layouts;
+}
+
 // Items of these lengths, unsplit, with the most queries that select the kernel.
 inline test::Problem ProblemFor(Shape shape, const std::vector<int>& lengths) {
   test::Problem problem = {.format = shape.rows.format,
                            .heads = shape.group_queries,
                            .softmax_scale = 1.0f / 24,
                            .precision = shape.precision,
+                           .shape = shape.rows,
                            .fixed_splits = 1};
   for (const int length : lengths) {
-    problem.items.push_back(test::NormalItem(shape.rows.format, length, problem.heads, 1, length));
+    problem.items.push_back(
+        test::NormalItem(shape.rows.format, length, problem.heads, 1, length, shape.rows));
   }
   return problem;
 }
@@ -54,7 +66,7 @@ inline absl::Status Attempt(Device& device, const test::Problem& problem) {
   const absl::StatusOr<reference::Answer> actual = test::Solve(device, problem);
   if (!actual.ok()) return actual.status();
   const absl::Status verdict =
-      reference::Judge(*actual, test::Expected(problem), problem.precision);
+      reference::Judge(*actual, test::Expected(problem), problem.precision, problem.shape);
   return verdict.ok() ? verdict : absl::DataLossError(verdict.message());
 }
 

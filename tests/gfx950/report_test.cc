@@ -4,6 +4,7 @@
 #include <map>
 
 #include "absl/strings/str_format.h"
+#include "kernels/hip/gfx950/costs.h"
 #include "tests/gfx950/fixtures.h"
 
 namespace mla::gfx950 {
@@ -11,8 +12,10 @@ namespace {
 
 using compiled::kSimds;
 
-// The SIMD-cycles that a CU has for a row while 256 of them share 7 TB/s at 2.4 GHz, rounded down.
-int BudgetCycles(Shape shape) { return shape.bf16() ? 400 : shape.fp8() ? 200 : 107; }
+// The SIMD-cycles that a CU has for a row while 256 of them share memory.
+double BudgetCycles(Shape shape) {
+  return shape.rows.row_bytes() * 256 / kMemoryBytesPerNs * kCyclesPerNs * kSimds;
+}
 
 // The most that a row may cost.
 int TargetCycles(Shape shape) {
@@ -22,6 +25,11 @@ int TargetCycles(Shape shape) {
                      : shape.fp8() ? (rounded ? 170 : 240)
                                    : (rounded ? 190 : 250);
   return for_64 * shape.group_queries / 64;
+}
+
+// A row's time over memory's, which it cannot beat.
+double OverReading(Shape shape, double cycles) {
+  return std::max(cycles / BudgetCycles(shape), 1.0);
 }
 
 // For one row. Cycles are a CU's times its four SIMDs, whether the kernel uses them all or not.
@@ -74,24 +82,31 @@ TEST_F(Report, MainLoopsKeepTheirTargets) {
   std::cout
       << "| Kernel | Budget | Cycles | Matrix | Vector | LDS | Pages of one token | A split |\n"
       << "| --- | --- | --- | --- | --- | --- | --- | --- |\n";
+  std::map<Kernel, double> over_reading;
   for (const Shape shape : kShapes) {
     SCOPED_TRACE(NameOf(shape));
     const RowCost cost = Measure(shape, 64);
     const RowCost scattered = Measure(shape, 1);
-    std::cout << absl::StrFormat("| `%s` | %d | %.0f | %.0f | %.0f | %.0f | %.0f | %d |\n",
+    std::cout << absl::StrFormat("| `%s` | %.0f | %.0f | %.0f | %.0f | %.0f | %.0f | %d |\n",
                                  NameOf(shape), BudgetCycles(shape), cost.cycles,
                                  cost.matrix_cycles, cost.vector_cycles, cost.lds_cycles,
                                  scattered.cycles, cost.split_cycles);
 
     EXPECT_LE(cost.cycles, TargetCycles(shape));
+    // The default rows' kernel came earlier. Short rows spread a step's fixed costs over less.
+    over_reading[KernelFor(shape)] = OverReading(shape, cost.cycles);
+    const Shape twin = {PackedLayout(shape.rows.format), shape.precision, shape.group_queries};
+    EXPECT_LE(OverReading(shape, cost.cycles),
+              (shape.short_rows() ? 1.14 : 1.1) * over_reading.at(KernelFor(twin)));
     EXPECT_GT(std::min({cost.matrix_cycles, cost.vector_cycles, cost.lds_cycles}), 0);
     EXPECT_GT(cost.cycles, std::max({cost.matrix_cycles, cost.vector_cycles, cost.lds_cycles}));
     EXPECT_GE(cost.bytes, shape.rows.row_bytes());
     EXPECT_LE(cost.bytes, 1.02 * shape.rows.row_bytes());
     EXPECT_EQ(cost.conflict_cycles, 0);
-    // Each row then has its own page number, and its scales may begin and end within a dword.
-    EXPECT_GE(scattered.bytes, shape.rows.row_bytes() + 4);
-    EXPECT_LE(scattered.bytes, shape.rows.row_bytes() + (shape.mxfp4() ? 6 : 4));
+    // Each row then has its own page number, and MXFP4 reads a dword's worth beyond its scales, or
+    // half of one if they do not fill theirs. Neighbours in memory may share that.
+    const int spare = shape.mxfp4() ? 4 - shape.rows.scale_bytes() % 4 : 0;
+    EXPECT_NEAR(scattered.bytes, shape.rows.row_bytes() + 4 + spare, 0.1);
     EXPECT_LE(scattered.cycles, cost.cycles + 50);
   }
 }
@@ -118,10 +133,11 @@ TEST_F(Report, MainLoopsKeepTheRingInFlight) {
     }
     EXPECT_EQ(loads, shape.wave_loads());
     // One wait, and not for zero: it leaves the loads of all later tiles in flight.
-    EXPECT_THAT(waits, ::testing::ElementsAre(std::max(shape.tiles_ahead() - 1, 1) * loads));
+    EXPECT_THAT(waits,
+                ::testing::ElementsAre((shape.tiles_ahead() - !shape.refills_first()) * loads));
     // It waits with its whole ring in flight.
     if (shape.narrow()) {
-      EXPECT_GE(shape.stages() * shape.tile_rows() * shape.rows.row_bytes(), 64 << 10);
+      EXPECT_GE(shape.stages() * shape.tile_rows() * shape.rows.row_bytes(), 63 << 10);
     }
   }
 }

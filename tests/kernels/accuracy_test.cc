@@ -16,14 +16,26 @@ class Accuracy : public DeviceTest {
   static constexpr int kLength = 300;
 
   // Tests change these, and then call Holds.
+  RowShape shape_ = kDefaultShape;
   std::vector<float> rows_ = Normal(kLength, 1);
   std::vector<float> query_ = Normal(16, 2);
   float softmax_scale_ = 0.135234f;
 
-  float* Row(int row) { return &rows_[static_cast<size_t>(row) * kRowValues]; }
+  float* Row(int row) { return &rows_[static_cast<size_t>(row) * shape_.key_width]; }
+
+  // Starts afresh.
+  void Reshape(RowShape shape) {
+    shape_ = shape;
+    rows_ = Normal(kLength, 1, 1, shape);
+    query_ = Normal(16, 2, 1, shape);
+    lifted_ = false;
+  }
 
   Problem Make() const {
-    return {format(), 16, {{EncodeRows(format(), rows_), query_, {kLength}}}, softmax_scale_};
+    return {.format = format(),
+            .items = {{EncodeRows(format(), rows_, shape_), query_, {kLength}}},
+            .softmax_scale = softmax_scale_,
+            .shape = shape_};
   }
 
   // A count of queries that fills each of the device's kernels, and on a GPU two groups too.
@@ -42,7 +54,7 @@ class Accuracy : public DeviceTest {
   std::vector<Precision> Precisions() const {
     using enum Precision;
     if (device_->info().capabilities.asynchronous) return {kDefault, kBf16, kFp8, kMxfp4};
-    if (!HasPrecisions()) return {kDefault};
+    if (!HasPrecisions() || shape_ != kDefaultShape) return {kDefault};
     switch (format()) {
       case KvFormat::kBf16:
         return {kDefault, kBf16};
@@ -68,10 +80,11 @@ class Accuracy : public DeviceTest {
 
   // The same 16 heads, over and over.
   static Problem Widened(Problem problem, int heads) {
+    const size_t width = problem.shape.key_width;
     for (Item& item : problem.items) {
-      item.query.resize(static_cast<size_t>(heads) * kRowValues);
-      for (size_t i = 16 * kRowValues; i < item.query.size(); ++i) {
-        item.query[i] = item.query[i - 16 * kRowValues];
+      item.query.resize(heads * width);
+      for (size_t i = 16 * width; i < item.query.size(); ++i) {
+        item.query[i] = item.query[i - 16 * width];
       }
     }
     if (!problem.query_scales.empty()) problem.query_scales.resize(heads, 1);
@@ -102,14 +115,16 @@ class Accuracy : public DeviceTest {
   }
   ::testing::AssertionResult Holds() { return Holds(Make()); }
 
-  // Gives `row` a score `gap` above the typical one, for every head, through a rotary column.
+  // Gives `row` a score `gap` above the typical one, for every head, through a column that is
+  // rotary if any is.
   void Lift(int row, float gap) {
-    for (int head = 0; head < 16; ++head) query_[head * kRowValues + 570] = 16;
+    const int column = shape_.key_width - 6;
+    for (int head = 0; head < 16; ++head) query_[head * shape_.key_width + column] = 16;
     if (!lifted_) {
-      for (int other = 0; other < kLength; ++other) Row(other)[570] = 0;
+      for (int other = 0; other < kLength; ++other) Row(other)[column] = 0;
     }
     lifted_ = true;
-    Row(row)[570] = gap / 16 / softmax_scale_;
+    Row(row)[column] = gap / 16 / softmax_scale_;
   }
 
   // Holds N(0,1) data to all that `precision` promises.
@@ -282,6 +297,24 @@ TEST_P(Accuracy, NanReachesItsOwnItemAndNoOther) {
       problem.items.erase(problem.items.begin());
       EXPECT_TRUE(IsAccurate(*actual, Expected(problem)));
     }
+  }
+}
+
+TEST_P(Accuracy, OtherRowShapes) {
+  const std::span<const RowShape> shapes = device_->info().capabilities.row_shapes.subspan(1);
+  if (shapes.empty()) GTEST_SKIP() << "the backend has only the default shape";
+  for (const RowShape shape : shapes) {
+    SCOPED_TRACE(shape.key_width);
+    Reshape(shape);
+    for (size_t i = 0; i < rows_.size(); ++i) {
+      rows_[i] = std::ldexp(rows_[i], static_cast<int>(i / kMxGroupValues * 5 % 7) - 3);
+    }
+    EXPECT_TRUE(Holds()) << "groups of uneven size, which make scores peaked";
+
+    Reshape(shape);
+    for (int row = 1; row < kLength; ++row) Lift(row, 0.05f * row - 35);
+    std::fill_n(Row(0), shape.key_width, 0);
+    EXPECT_TRUE(Holds()) << "scores that rise towards a sink with no value";
   }
 }
 

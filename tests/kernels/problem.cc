@@ -20,20 +20,22 @@ struct CacheImage {
   RowLayout layout;
 };
 
-int32_t LengthOf(const Item& item) { return item.rows.data.size() / DataBytes(item.rows.dtype); }
-
 CacheImage LayOut(const Problem& problem) {
   const bool paged = problem.page_tokens > 0;
   const int32_t page_tokens = std::max(problem.page_tokens, 1);
-  const size_t data_bytes = DataBytes(problem.format);
-  const size_t scale_bytes = ScaleBytes(problem.format);
+  const RowLayout packed = PackedLayout(problem.format, problem.shape);
+  const size_t data_bytes = packed.data_bytes();
+  const size_t scale_bytes = packed.scale_bytes();
+  const auto length = [&](const Item& item) -> int32_t {
+    return item.rows.data.size() / data_bytes;
+  };
   int32_t pages = 3;
-  for (const Item& item : problem.items) pages += LengthOf(item) / page_tokens + 1;
+  for (const Item& item : problem.items) pages += length(item) / page_tokens + 1;
   std::vector<int32_t> free_pages(pages - 1);
   std::iota(free_pages.rbegin(), free_pages.rend(), 1);
   if (paged) std::shuffle(free_pages.begin(), free_pages.end(), std::mt19937(pages));
 
-  CacheImage image = {.layout = PackedLayout(problem.format).Paged(page_tokens)};
+  CacheImage image = {.layout = packed.Paged(page_tokens)};
   RowLayout& layout = image.layout;
   layout.row_stride += problem.row_padding;
   layout.page_stride += problem.page_padding;
@@ -44,7 +46,7 @@ CacheImage LayOut(const Problem& problem) {
   for (const Item& item : problem.items) {
     image.maps.push_back(paged ? RowMap{static_cast<int32_t>(image.page_table.size()), 0}
                                : RowMap{0, free_pages.back()});
-    for (int32_t row = 0; row < LengthOf(item); ++row) {
+    for (int32_t row = 0; row < length(item); ++row) {
       if (row % page_tokens == 0) {
         image.page_table.push_back(free_pages.back());
         free_pages.pop_back();
@@ -107,14 +109,16 @@ reference::Answer AttendRepeatedPages(const Problem& problem, const Item& item, 
     ++times[{item.page_order[row / page_tokens] * page_tokens,
              std::min(page_tokens, visible - row)}];
   }
-  reference::Answer all = reference::Attend(queries, rows.first(0), problem.softmax_scale);
+  reference::Answer all =
+      reference::Attend(queries, rows.first(0), problem.softmax_scale, problem.shape);
+  const auto [keys, values] = problem.shape;
   for (const auto& [run, count] : times) {
     const reference::Answer page =
-        reference::Attend(queries, rows.subspan(run.first * kRowValues, run.second * kRowValues),
-                          problem.softmax_scale);
+        reference::Attend(queries, rows.subspan(run.first * keys, run.second * keys),
+                          problem.softmax_scale, problem.shape);
     for (size_t query = 0; query < all.lse.size(); ++query) {
       const double earlier = std::exp(all.lse[query] - page.lse[query]);
-      for (size_t i = query * kLatentValues; i < (query + 1) * kLatentValues; ++i) {
+      for (size_t i = query * values; i < (query + 1) * values; ++i) {
         all.output[i] = (earlier * all.output[i] + count * page.output[i]) / (earlier + count);
       }
       all.lse[query] = page.lse[query] + std::log(earlier + count);
@@ -125,7 +129,7 @@ reference::Answer AttendRepeatedPages(const Problem& problem, const Item& item, 
 
 }  // namespace
 
-std::vector<float> Normal(int64_t rows, uint32_t seed, float deviation) {
+std::vector<float> Normal(int64_t rows, uint32_t seed, float deviation, RowShape shape) {
   // Drawing from a table is many times quicker, and as good for these tests.
   static const std::vector<float> table = [] {
     std::mt19937 random(0);
@@ -135,7 +139,7 @@ std::vector<float> Normal(int64_t rows, uint32_t seed, float deviation) {
     return values;
   }();
   std::mt19937_64 random(seed);
-  std::vector<float> values(rows * kRowValues);
+  std::vector<float> values(rows * shape.key_width);
   for (size_t i = 0; i < values.size(); i += 4) {
     const uint64_t bits = random();
     for (int j = 0; j < 4; ++j) values[i + j] = deviation * table[(bits >> 16 * j) & 0xffff];
@@ -143,16 +147,18 @@ std::vector<float> Normal(int64_t rows, uint32_t seed, float deviation) {
   return values;
 }
 
-std::vector<float> ConstantRows(const std::vector<float>& values) {
-  std::vector<float> rows(values.size() * kRowValues);
+std::vector<float> ConstantRows(const std::vector<float>& values, RowShape shape) {
+  std::vector<float> rows(values.size() * shape.key_width);
   for (size_t i = 0; i < values.size(); ++i) {
-    std::fill_n(&rows[i * kRowValues], kLatentValues, values[i]);
+    std::fill_n(&rows[i * shape.key_width], shape.value_width, values[i]);
   }
   return rows;
 }
 
-Item NormalItem(KvFormat format, int32_t length, int32_t heads, int32_t tokens, uint32_t seed) {
-  Item item{EncodeRows(format, Normal(length, seed)), Normal(tokens * heads, ~seed)};
+Item NormalItem(KvFormat format, int32_t length, int32_t heads, int32_t tokens, uint32_t seed,
+                RowShape shape) {
+  Item item{EncodeRows(format, Normal(length, seed, 1, shape), shape),
+            Normal(tokens * heads, ~seed, 1, shape)};
   for (int32_t later = tokens - 1; later >= 0; --later) {
     item.visible.push_back(std::max(length - later, 0));
   }
@@ -182,11 +188,11 @@ absl::StatusOr<reference::Answer> Solve(Device& device, const Problem& problem) 
   MLA_ASSIGN_OR_RETURN(const Buffer scales, Upload(device, image.scales));
   MLA_ASSIGN_OR_RETURN(const Buffer page_table, Upload(device, image.page_table));
   MLA_ASSIGN_OR_RETURN(const Buffer queries,
-                       Upload(device, EncodeRows(KvFormat::kBf16, query).data));
+                       Upload(device, EncodeRows(KvFormat::kBf16, query, problem.shape).data));
   MLA_ASSIGN_OR_RETURN(const Buffer query_scales, Upload(device, problem.query_scales));
   MLA_ASSIGN_OR_RETURN(const Buffer visible_rows, Upload(device, visible));
   MLA_ASSIGN_OR_RETURN(const Buffer hidden_rows, Upload(device, hidden));
-  const size_t count = query.size() / kRowValues;
+  const size_t count = query.size() / problem.shape.key_width;
   Guarded output, lse;
   MLA_RETURN_IF_ERROR(
       output.Allocate(device, count * image.layout.output_bytes(problem.output_type)));
@@ -213,25 +219,26 @@ absl::StatusOr<reference::Answer> Solve(Device& device, const Problem& problem) 
 }
 
 reference::Answer Expected(const Problem& problem) {
+  const RowShape shape = problem.shape;
   reference::Answer all;
   for (const Item& item : problem.items) {
     const std::span<const uint8_t> scales = item.rows.scales;
     const std::vector<double> rows = reference::Decode(
-        item.rows.dtype, item.rows.data, problem.one_scale ? scales.first(4) : scales);
+        item.rows.dtype, item.rows.data, problem.one_scale ? scales.first(4) : scales, shape);
     std::vector<double> query =
-        reference::Decode(DType::kBf16, EncodeRows(KvFormat::kBf16, item.query).data);
+        reference::Decode(DType::kBf16, EncodeRows(KvFormat::kBf16, item.query, shape).data);
     for (size_t i = 0; i < query.size() && !problem.query_scales.empty(); ++i) {
-      query[i] *= problem.query_scales[all.lse.size() + i / kRowValues];
+      query[i] *= problem.query_scales[all.lse.size() + i / shape.key_width];
     }
-    const size_t token_values = static_cast<size_t>(problem.heads) * kRowValues;
+    const size_t token_values = static_cast<size_t>(problem.heads) * shape.key_width;
     for (size_t token = 0; token < item.visible.size(); ++token) {
       const auto queries = std::span(query).subspan(token * token_values, token_values);
       const size_t visible = item.visible[token];
       const reference::Answer answer =
           item.page_order.empty()
-              ? reference::AttendUnhidden(queries, std::span(rows).first(visible * kRowValues),
+              ? reference::AttendUnhidden(queries, std::span(rows).first(visible * shape.key_width),
                                           item.hidden.empty() ? 0 : item.hidden[token],
-                                          problem.softmax_scale)
+                                          problem.softmax_scale, shape)
               : AttendRepeatedPages(problem, item, item.visible[token], queries, rows);
       Extend(all.output, answer.output);
       Extend(all.lse, answer.lse);
@@ -246,9 +253,10 @@ reference::Answer Expected(const Problem& problem) {
     return ::testing::AssertionFailure() << "the sizes differ";
   }
   for (size_t query = 0; query < expected.lse.size(); ++query) {
-    const double error = reference::RelativeError(
-        std::span(actual.output).subspan(query * kLatentValues, kLatentValues),
-        std::span(expected.output).subspan(query * kLatentValues, kLatentValues));
+    const size_t width = expected.output.size() / expected.lse.size();
+    const double error =
+        reference::RelativeError(std::span(actual.output).subspan(query * width, width),
+                                 std::span(expected.output).subspan(query * width, width));
     if (error > bound || !reference::LseMatches(actual.lse[query], expected.lse[query])) {
       return ::testing::AssertionFailure()
              << "query " << query << " has error " << error << " and log-sum-exp "

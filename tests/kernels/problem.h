@@ -12,15 +12,16 @@
 
 namespace mla::test {
 
-// [rows, 576] of N(0, deviation^2). The same for the same seed.
-std::vector<float> Normal(int64_t rows, uint32_t seed, float deviation = 1);
+// [rows, key width] of N(0, deviation^2). The same for the same seed.
+std::vector<float> Normal(int64_t rows, uint32_t seed, float deviation = 1,
+                          RowShape shape = kDefaultShape);
 
-// For each value c, a row of 512 times c and then 64 zeros.
-std::vector<float> ConstantRows(const std::vector<float>& values);
+// For each value c, a row that has c in its value columns, and zero in the rest.
+std::vector<float> ConstantRows(const std::vector<float>& values, RowShape shape = kDefaultShape);
 
 struct Item {
   EncodedRows rows;
-  std::vector<float> query;      // [tokens, heads, 576], to be rounded to bf16.
+  std::vector<float> query;      // [tokens, heads, key width], to be rounded to bf16.
   std::vector<int32_t> visible;  // [tokens]
   // If not empty, the sequence is these pages of `rows`, each as often as it is listed.
   std::vector<int32_t> page_order;
@@ -28,7 +29,8 @@ struct Item {
 };
 
 // N(0,1) rows and queries under the causal rule.
-Item NormalItem(KvFormat format, int32_t length, int32_t heads, int32_t tokens, uint32_t seed);
+Item NormalItem(KvFormat format, int32_t length, int32_t heads, int32_t tokens, uint32_t seed,
+                RowShape shape = kDefaultShape);
 
 struct Problem {
   KvFormat format;
@@ -38,6 +40,7 @@ struct Problem {
   Precision precision = Precision::kDefault;
   OutputType output_type = OutputType::kBf16;
   std::vector<float> query_scales;
+  RowShape shape = kDefaultShape;  // Of the items' rows.
 
   int32_t page_tokens = 64;   // 0 lays each item's rows out contiguously.
   int32_t row_padding = 0;    // Bytes between rows.

@@ -3,7 +3,7 @@
 //   output = softmax(softmax_scale * query . rows^T) . rows[:, :512]
 //
 // Rows are 576 wide unless you give a row_width. With one of 512 or 320, read that for 576 below,
-// and 512 or 256 for 512. Rows of 512 have no rotary part. Only the cpu backend has these two.
+// and 512 or 256 for 512. Rows of 512 have no rotary part. The cuda backend lacks these two.
 //
 // Open a device once, plan once a step, and run once a layer. mla_step_* plan from lengths in
 // device memory, and mla_plan_* from lengths on the host.

@@ -3,7 +3,7 @@
 // Rows go from memory straight into a ring of tiles that fills most of the LDS. Each wave is then a
 // whole attention of its own, for 16 or 32 queries: it scores a step, weighs it, and adds all its
 // value columns. The weights never leave their lanes, so the waves meet only to share rows and to
-// end a split. A wide wave has 144 registers of queries and 256 of sums.
+// end a split. A wide wave has up to 144 registers of queries and 256 of sums.
 //
 // With 16 queries the waves take different rows, and memory is the limit. With 128 they take the
 // same rows for different queries, and with 64 they do some of each.
@@ -73,10 +73,10 @@ class SplitWave {
     return entries;
   }
 
-  // Also fills the free stage. That goes where it hides the latency of reads from LDS; but with
-  // only two stages it goes first, or memory would stand idle after each wait.
+  // Also fills the free stage. That goes where it hides the latency of reads from LDS, unless it
+  // must go first.
   MLA_DEVICE void AttendTile(int row, Place place, Reader reader) {
-    constexpr bool kRefillsFirst = kShape.stages() == 2;
+    constexpr bool kRefillsFirst = kShape.refills_first();
     const auto refill = [&]() MLA_INLINE_LAMBDA { loader_.Start(free_stage_, aim_); };
     if constexpr (kRefillsFirst) {
       // Either frees the last tile's stage.

@@ -26,7 +26,19 @@
   X(mla_attend_mxfp4_128, kMxfp4Rows, kDefault, 128) \
   X(mla_attend_mxfp4_q8_16, kMxfp4Rows, kFp8, 16)    \
   X(mla_attend_mxfp4_q8_64, kMxfp4Rows, kFp8, 64)    \
-  X(mla_attend_mxfp4_q8_128, kMxfp4Rows, kFp8, 128)
+  X(mla_attend_mxfp4_q8_128, kMxfp4Rows, kFp8, 128)  \
+  MLA_GFX950_ROW_SHAPE(X, 512, 512)                  \
+  MLA_GFX950_ROW_SHAPE(X, 320, 256)
+
+// The kernels for another shape of row, such as mla_attend_r320_fp8_64.
+#define MLA_GFX950_ROW_SHAPE(X, keys, values)                                                  \
+  MLA_GFX950_ROWS(X, mla_attend_r##keys##_bf16, PackedLayout(KvFormat::kBf16, {keys, values})) \
+  MLA_GFX950_ROWS(X, mla_attend_r##keys##_fp8, PackedLayout(KvFormat::kFp8, {keys, values}))   \
+  MLA_GFX950_ROWS(X, mla_attend_r##keys##_mxfp4, PackedLayout(KvFormat::kMxfp4, {keys, values}))
+
+#define MLA_GFX950_ROWS(X, stem, rows) \
+  X(stem##_16, rows, kDefault, 16)     \
+  X(stem##_64, rows, kDefault, 64) X(stem##_128, rows, kDefault, 128)
 
 // X(name, function, argument struct, threads, LDS bytes)
 #define MLA_GFX950_OTHER_KERNELS(X)                                        \
@@ -72,9 +84,11 @@ constexpr bool IsListed(Shape shape) {
   return listed;
 }
 
-constexpr bool EveryLayoutIsListed() {
+// Whether any request has a kernel, in every format.
+constexpr bool HasKernels(RowShape shape) {
   bool listed = true;
-  for (const RowLayout& rows : kRowLayouts) {
+  for (const RowLayout& layout : kRowLayouts) {
+    const RowLayout rows = PackedLayout(layout.format, shape);
     for (const Precision precision : kPrecisions) {
       for (int queries = 1; queries <= kMaxHeads; queries *= 2) {
         listed = listed && IsListed(ShapeFor(rows, precision, queries));
@@ -83,7 +97,6 @@ constexpr bool EveryLayoutIsListed() {
   }
   return listed;
 }
-static_assert(EveryLayoutIsListed(), "a layout lacks its lines in MLA_GFX950_ATTENTION_KERNELS");
 
 // `shape` comes from ShapeFor.
 constexpr Kernel KernelFor(Shape shape) {

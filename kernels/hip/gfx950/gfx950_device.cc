@@ -12,6 +12,9 @@
 
 namespace mla::gfx950 {
 
+static_assert(std::ranges::all_of(kRowShapes, HasKernels),
+              "a layout lacks its lines in MLA_GFX950_ATTENTION_KERNELS");
+
 absl::StatusOr<std::unique_ptr<Gfx950Device>> Gfx950Device::Create(hip::HipApi api,
                                                                    const std::string& backend,
                                                                    const std::string& kernels) {
@@ -24,6 +27,7 @@ absl::StatusOr<std::unique_ptr<Gfx950Device>> Gfx950Device::Create(hip::HipApi a
   device->info_.kernels = kernels.empty() ? kTunedKernels : kernels;
   device->info_.capabilities.hides_rows = true;
   device->info_.capabilities.chooses_rows = true;
+  device->info_.capabilities.row_shapes = kRowShapes;
   MLA_RETURN_IF_ERROR(device->Start("gfx950", "MI355X, MI350X", CodeObject()));
   for (const KernelInfo& kernel : kKernels) {
     MLA_RETURN_IF_ERROR(device->AddKernel(kernel.name, kernel.threads));

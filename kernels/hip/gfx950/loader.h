@@ -181,9 +181,10 @@ class Loader {
                 [&](int lds, uint32_t offset)
                     MLA_INLINE_LAMBDA { LoadToLds<4, kDwordLanes>(lds, base, offset); });
     Repeat<kShape.row_loads()>([&](auto i) MLA_INLINE_LAMBDA {
+      constexpr int kOffset = kShape.load_offset(i.value);
       if constexpr (i.value % kPeriod == 0) base = MakeBase(aim.rows[i.value / kPeriod]);
-      LoadToLds<kChunkBytes, ActiveLanes(i.value), kReuse>(strip + i.value * kLanes * kChunkBytes,
-                                                           base, row_offsets_[i.value % kPeriod]);
+      LoadToLds<kChunkBytes, ActiveLanes(i.value), kReuse>(strip + kOffset, base,
+                                                           row_offsets_[i.value % kPeriod]);
     });
     LoadToLds<4, kDwordLanes>(strip + kShape.pages_offset(), MakeBase(aim.later_entry), 0);
   }
@@ -199,9 +200,9 @@ class Loader {
     }
     KeepOrder();
     Repeat<kShape.row_loads()>([&](auto i) MLA_INLINE_LAMBDA {
+      constexpr int kOffset = kShape.load_offset(i.value);
       LoadToLds<kChunkBytes, ActiveLanes(i.value), kReuse>(
-          strip + i.value * kLanes * kChunkBytes,
-          RowAt(slots[i.value]) + PieceOf(place.lane, i.value).byte);
+          strip + kOffset, RowAt(slots[i.value]) + PieceOf(place.lane, i.value).byte);
     });
     const uint32_t skew = SkewOf(ScalesAt(slot));
     StartScales(strip, place, skew, [&](int lds, uint32_t offset) MLA_INLINE_LAMBDA {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/args.h"
+#include "kernels/hip/gfx950/catalog.h"
 #include "kernels/hip/gfx950/reduce.h"
 #include "kernels/hip/gfx950/results.h"
 #include "kernels/hip/gfx950/rows.h"
@@ -79,10 +80,14 @@ MLA_DEVICE void AttendPlainly(const AttendArgs& args) {
   const int wave = ThreadIndex() / kLanes;
   for (int next = WorkgroupIndex(); next != kNoSplit;) {
     const Split split = LoadUniform(args.plan.splits + next);
-    Repeat<sizeof(kRowLayouts) / sizeof(RowLayout)>([&](auto i) MLA_INLINE_LAMBDA {
-      constexpr RowLayout kRows = kRowLayouts[i.value];
-      if (wave < split.query_count && args.cache.layout.SameRows(kRows)) {
-        AttendQueryPlainly<kRows>(args, split, wave);
+    Repeat<sizeof(kShapes) / sizeof(Shape)>([&](auto i) MLA_INLINE_LAMBDA {
+      // Each layout has one such kernel.
+      constexpr Shape kShape = kShapes[i.value];
+      if constexpr (kShape.narrow() && kShape.precision == Precision::kDefault) {
+        constexpr RowLayout kRows = kShape.rows;
+        if (wave < split.query_count && args.cache.layout.SameRows(kRows)) {
+          AttendQueryPlainly<kRows>(args, split, wave);
+        }
       }
     });
     next = split.next;

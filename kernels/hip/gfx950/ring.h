@@ -10,6 +10,7 @@ namespace mla::gfx950 {
 // XOR is applied to its source.
 template <Shape kShape>
 MLA_DEVICE int Swizzle(int row) {
+  if constexpr (kShape.gapped()) return 2 * row & (kShape.gap_chunks() - 1);
   if constexpr (kShape.bf16()) return row & 6;
   if constexpr (kShape.fp8()) return (0b01'11'10'00 >> ((row >> 2) * 2)) & 3;
   return 0;
@@ -19,9 +20,14 @@ MLA_DEVICE int Swizzle(int row) {
 // constant, and as much of it as the swizzle allows ends up in the instruction's offset field.
 template <Shape kShape>
 MLA_DEVICE LdsAddress ChunkAddress(LdsAddress strip, int row, int chunk, int lane_chunk = 0) {
-  constexpr int kSwizzled = kShape.bf16() ? 7 : kShape.fp8() ? 3 : 0;
+  constexpr int kSwizzled = kShape.gapped() ? kShape.gap_chunks() - 1
+                            : kShape.bf16() ? 7
+                            : kShape.fp8()  ? 3
+                                            : 0;
+  static_assert(!kShape.gapped() || kLanes % kShape.row_chunks() == 0, "a gap would cut a row");
+  const int gaps = kShape.gapped() ? 2 * row & ~kSwizzled : 0;
   const int near = ((chunk & kSwizzled) + lane_chunk) ^ Swizzle<kShape>(row);
-  return strip.Indexed((row * kShape.row_chunks() + near) * kChunkBytes) +
+  return strip.Indexed((row * kShape.row_chunks() + gaps + near) * kChunkBytes) +
          (chunk & ~kSwizzled) * kChunkBytes;
 }
 
@@ -67,16 +73,15 @@ class Step {
   // For MXFP4, that chunk's E8M0 scale.
   MLA_DEVICE uint32_t ChunkScale(int s, int index) const {
     const auto dword = [&](int i) MLA_INLINE_LAMBDA { return scale_dwords_[s][i / 4][i % 4]; };
+    // Left unused, this dword would not be read, and the read of the one before would conflict.
+    if (kLastDword % 2 == 0 && index + 1 == kLastDword) Touch(dword(index + 2));
     return PickBytes(dword(index + 1), dword(index),
                      skews_[s] + (Chunk(index) | kPickZero * 0x01010100));
   }
 
   // Uses all the dwords of scales that were read, or the compiler would reuse an idle one's
   // register too soon, and wait for it.
-  MLA_DEVICE void AwaitScales() const {
-    const int last = (kShape.rows.mx_groups() + 2) / 4;
-    Touch(scale_dwords_[0][last / 4][last % 4]);
-  }
+  MLA_DEVICE void AwaitScales() const { Touch(scale_dwords_[0][kLastDword / 4][kLastDword % 4]); }
 
   // The scales of rows 4g to 4g + 3 of each strip, or 1 if they have none.
   MLA_DEVICE Floats<8> RowScales() const {
@@ -87,6 +92,8 @@ class Step {
   }
 
  private:
+  static constexpr int kLastDword = (kShape.rows.mx_groups() + 2) / 4;  // That can hold a scale.
+
   MLA_DEVICE int Chunk(int index) const {
     return 4 * index + 4 <= kShape.row_chunks() ? place_.g : place_.g & 1;
   }

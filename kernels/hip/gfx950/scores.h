@@ -177,7 +177,9 @@ class Mxfp4Scorer {
 
  public:
   static constexpr int kOperands = (kShape.rows.key_width + kSpanColumns - 1) / kSpanColumns;
-  static constexpr int kDepth = kTerms * kShape.panels() > 2 ? 2 : 6;
+  // Short rows leave registers for more, which in the report pays only with 128 queries.
+  static constexpr bool kRoomy = kShape.short_rows() && kShape.members() == 1;
+  static constexpr int kDepth = kTerms * kShape.panels() > 2 && !kRoomy ? 2 : 6;
   static constexpr int kTurns = (kOperands + (kTerms - 1) * kWholeSpans) * kShape.panels();
   static constexpr bool kIdles = false;
 

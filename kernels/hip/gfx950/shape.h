@@ -11,6 +11,7 @@ namespace mla::gfx950 {
 
 inline constexpr int kLanes = 64;
 inline constexpr int kLdsBytes = 163840;  // Of one CU.
+inline constexpr int kBanksBytes = 256;   // One dword in each bank of the LDS.
 inline constexpr int kChunkBytes = 16;    // What one lane loads at a time.
 inline constexpr int kWaves = 4;          // One for each SIMD, with all of its 512 registers.
 inline constexpr int kStripRows = 16;
@@ -24,7 +25,7 @@ inline constexpr int kSpanColumns = 128;  // What the long matrix instruction su
 enum class WeightType { kTwoBf16, kBf16, kF16 };
 
 struct Shape {
-  RowLayout rows;  // One of kRowLayouts.
+  RowLayout rows;  // Packed.
   Precision precision;
   int group_queries;  // 16 in a *narrow* kernel. 64 or 128 in a *wide* one.
 
@@ -32,6 +33,8 @@ struct Shape {
   constexpr bool fp8() const { return rows.format == KvFormat::kFp8; }
   constexpr bool mxfp4() const { return rows.format == KvFormat::kMxfp4; }
   constexpr bool narrow() const { return group_queries == kPanelQueries; }
+  // These leave registers and LDS to spare.
+  constexpr bool short_rows() const { return rows.key_width <= 384; }
 
   constexpr WeightType weight_type() const {
     if (precision != Precision::kDefault) return fp8() ? WeightType::kF16 : WeightType::kBf16;
@@ -50,7 +53,10 @@ struct Shape {
   // A narrow kernel has a step for each wave, if two such tiles fit.
   constexpr int steps() const { return narrow() && !bf16() ? kWaves : 2; }
   constexpr int tile_rows() const { return steps() * kStepRows; }
-  constexpr int stages() const { return narrow() || bf16() ? 2 : 4; }
+  // Such large tiles leave room for two stages, or three of short rows. The free one is then filled
+  // before the wait for the next, or memory would stand idle after each wait.
+  constexpr bool refills_first() const { return narrow() || bf16(); }
+  constexpr int stages() const { return !refills_first() ? 4 : short_rows() ? 3 : 2; }
   // In flight. A kernel that shares a room starts its loads before the last tile's stage is free.
   constexpr int tiles_ahead() const { return stages() - (shares_room() ? 2 : 1); }
   constexpr int wave_strips() const { return 2 * steps() / kWaves; }  // That each wave loads.
@@ -65,11 +71,20 @@ struct Shape {
   constexpr int scale_loads() const { return mxfp4() ? (rows.mx_groups() + 3 + 15) / 16 : fp8(); }
   constexpr int wave_loads() const { return wave_strips() * (row_loads() + scale_loads() + 1); }
 
+  // Rows that are a multiple of the banks' width would all begin in one bank. In LDS, the rows of
+  // each load are then followed by a *gap* of two chunks for each of them.
+  constexpr bool gapped() const { return rows.data_bytes() % kBanksBytes == 0; }
+  constexpr int load_rows() const { return kLanes / row_chunks(); }  // If gapped.
+  constexpr int gap_chunks() const { return gapped() ? 2 * load_rows() : 0; }
+  constexpr int load_offset(int load) const { return load * (kLanes + gap_chunks()) * kChunkBytes; }
+
   // A strip in LDS: rows, scales, page numbers, and for MXFP4 where in its first dword each row's
   // scales begin and its scale as a float. fp8's padding puts a step's strips, which one read
   // spans, in different banks.
   constexpr int dword_load_bytes() const { return kStripRows * row_lanes() * 4; }
-  constexpr int scales_offset() const { return kStripRows * rows.data_bytes(); }
+  constexpr int scales_offset() const {
+    return kStripRows * rows.data_bytes() + row_loads() * gap_chunks() * kChunkBytes;
+  }
   constexpr int pages_offset() const {
     return scales_offset() + scale_loads() * dword_load_bytes();
   }
@@ -104,11 +119,13 @@ struct Shape {
 
 // The kernel for a request, with the coarsest rounding that `precision` allows and that gains time.
 // Narrow kernels wait for memory, unless their rows are MXFP4. One f16 is as quick as one bf16.
+// To keep the build short, only the default shape of row has coarser kernels.
 constexpr Shape ShapeFor(const RowLayout& layout, Precision precision, int max_queries) {
   Shape shape = {PackedLayout(layout.format, layout), Precision::kDefault,
                  max_queries <= 16   ? 16
                  : max_queries <= 64 ? 64
                                      : 128};
+  if (layout.shape() != kDefaultShape) return shape;
   if (precision == Precision::kDefault || (shape.narrow() && !shape.mxfp4())) return shape;
   if (AllowsRoundedQuery(precision) && !shape.bf16()) {
     shape.precision = Precision::kFp8;

@@ -1,4 +1,4 @@
-"""Rows of 512 and 320, which only the CPU has, and transformers' DeepSeek-V4 over the former."""
+"""Rows of 512 and 320, and transformers' DeepSeek-V4 over the former."""
 
 import mla_kernels
 import pytest
@@ -6,7 +6,7 @@ import torch
 from mla_kernels.flash_mla import flash_mla_with_kvcache, get_mla_metadata
 from paged import DEVICE, SCALE, block_table, check, ints, normal, rows_seen
 
-pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="the GPUs have only rows of 576")
+pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="the cuda backend has only rows of 576")
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 LOGITS_BOUND = 0.012  # That of client/examples/serve_chats.py, for a bf16 cache.

@@ -21,9 +21,19 @@ ROW_BYTES = {
 ROUNDING = {"bf16": 0, "fp8": 0.04, "mxfp4": 0.15}
 
 
-@pytest.mark.parametrize(("width", "kv_format"), ROW_BYTES)
-def test_rows_are_stored_without_padding_and_attended(start_server, width, kv_format):
-    server = start_server(f"--row-width={width}", f"--kv-format={kv_format}", "--cache-bytes=8MiB")
+@pytest.mark.parametrize(
+    ("backend", "width", "kv_format"),
+    [("cpu", *rows) for rows in ROW_BYTES]
+    + [("gfx950-sim", 512, "mxfp4"), ("gfx950-sim", 320, "fp8")],
+)
+def test_rows_are_stored_without_padding_and_attended(start_server, backend, width, kv_format):
+    flags = f"--backend={backend}", f"--row-width={width}", f"--kv-format={kv_format}"
+    try:
+        server = start_server(*flags, "--cache-bytes=8MiB")
+    except SystemExit as failure:
+        if "MLA_HIP=OFF" in str(failure):
+            pytest.skip("this build has no gfx950-sim")
+        raise
     with mla_client.Client(server.address, transport="shm" if width == 320 else "stream") as client:
         info = client.info()
         assert (info.row_width, info.value_width) == (width, 256 if width == 320 else 512)
@@ -85,21 +95,6 @@ def test_other_widths_are_refused_by_name(start_server, make_proxy):
             sequence.write(0, normal(8))  # As large as nine rows of 512.
         with pytest.raises(InvalidRequest, match=refusal):
             client.decode([sequence], 0, normal(1, 8), softmax_scale=SCALE)
-
-
-def test_a_backend_without_the_width_does_not_start():
-    command = [
-        BIN / "mla-server",
-        "--backend=gfx950-sim",
-        "--row-width=320",
-        "--listen=127.0.0.1:0",
-    ]
-    ended = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    said = ended.stdout + ended.stderr
-    if "--row-width" not in said and "UNAVAILABLE" in said:
-        pytest.skip("this build has no gfx950-sim")
-    assert ended.returncode != 0
-    assert "--row-width is 320, but the gfx950-sim backend has kernels only for 576" in said
 
 
 def test_the_command_and_the_c_plus_plus_client(start_server, folder):
