@@ -1,10 +1,10 @@
 find_package(ZLIB REQUIRED)
 
 add_executable(mla-stress
-  cache_model.cc costly_requests.cc harness.cc index_pool.cc limits.cc link.cc long_context.cc
-  main.cc memory.cc model.cc overload.cc random_batches.cc random_caller.cc random_decodes.cc
-  random_operations.cc random_pages.cc random_readers.cc random_sequences.cc row_pool.cc scaling.cc
-  soak.cc starvation.cc witness.cc)
+  cache_model.cc costly_requests.cc harness.cc index_pool.cc leaks.cc limits.cc link.cc
+  long_context.cc main.cc memory.cc model.cc overload.cc random_batches.cc random_caller.cc
+  random_decodes.cc random_operations.cc random_pages.cc random_readers.cc random_restarts.cc
+  random_sequences.cc restarts.cc rounds.cc row_pool.cc scaling.cc soak.cc starvation.cc witness.cc)
 target_link_libraries(mla-stress PRIVATE
   mla_client mla_core mla_reference mla_server_process absl::str_format absl::synchronization
   CLI11::CLI11 Threads::Threads ZLIB::ZLIB)
@@ -17,6 +17,7 @@ add_dependencies(mla-stress mla-server)
 
 # Quick forms. The defaults are those of the figures in docs/reliability.md.
 add_test(NAME Stress.Model COMMAND mla-stress model)
+add_test(NAME Stress.Restarts COMMAND mla-stress restarts)
 add_test(NAME Stress.Memory
          COMMAND mla-stress memory --callers=4 --connections=2 --volleys=1 --queue-mib=256
                  --receive-mib=512)
@@ -30,5 +31,5 @@ add_test(NAME Stress.Starvation COMMAND mla-stress starvation --seconds=0.5 --mo
 
 set(timed Stress.Limits Stress.Scaling Stress.Overload Stress.Starvation)
 set_tests_properties(${timed} PROPERTIES RUN_SERIAL ON)
-set_tests_properties(${timed} Stress.Memory Stress.Model Stress.Soak
+set_tests_properties(${timed} Stress.Memory Stress.Model Stress.Restarts Stress.Soak
                      PROPERTIES TIMEOUT 600 LABELS slow)

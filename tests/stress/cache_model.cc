@@ -82,29 +82,45 @@ void CacheModel::Apply(const Effect& effect) {
   for (const Access& access : effect) {
     ModelSequence& sequence = sequences.at(access.id);
     const auto earlier_revisions = sequence.revisions;
-    const auto accept = [&](uint32_t layer) -> Rows& {
+    const auto accept = [&](uint32_t layer, uint32_t position) -> Rows& {
+      sequence.as_saved = false;
+      if (sequence.saved_rows) sequence.saved_rows = std::min(*sequence.saved_rows, position);
       sequence.revisions[layer] = access.revision;
       sequence.epochs[layer] = std::max(sequence.epochs[layer], access.epoch);
       sequence.kept_path[layer] = access.path.has_value();
       return sequence.layers[layer];
     };
     if (access.position) {
-      Rows& rows = accept(access.layer);
+      Rows& rows = accept(access.layer, *access.position);
       rows.resize(*access.position);
       rows.insert(rows.end(), access.rows.begin(), access.rows.end());
     }
     for (int layer = 0; access.cut && layer < ModelSequence::kLayers; ++layer) {
-      Rows& rows = accept(layer);
+      Rows& rows = accept(layer, (*access.cut)[layer]);
+      sequence.may_repeat &= access.revision <= std::ranges::max(earlier_revisions);
       rows.resize(std::min<size_t>(rows.size(), (*access.cut)[layer]));
     }
     if (access.path && !RepeatsPath(sequence, access)) {
       for (const uint32_t layer : access.path->layers) {
-        Rows& rows = accept(layer);
+        Rows& rows = accept(layer, access.path->position);
         rows = AfterPath(rows, *access.path);
       }
     }
     if (access.owner == 0 && sequence.revisions != earlier_revisions) sequence.owner = 0;
+    if (access.heir) sequence.owner = *access.heir;
   }
+}
+
+std::vector<CacheModel> CacheModel::Outcomes(const std::vector<Effect>& calls) const {
+  std::vector<CacheModel> outcomes = {*this};
+  for (const Effect& effect : calls) {
+    for (size_t i = 0, before = outcomes.size(); i < before; ++i) {
+      if (outcomes[i].Predict(effect) != Code::kOk) continue;
+      outcomes.push_back(outcomes[i]);
+      outcomes.back().Apply(effect);
+    }
+  }
+  return outcomes;
 }
 
 }  // namespace mla::stress

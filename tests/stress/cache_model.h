@@ -36,6 +36,10 @@ struct ModelSequence {
   uint32_t reserved_tokens = 0;
   bool may_share = false;  // It has been a fork's parent or child, or may have been found.
   bool has_keys = false;   // Its pages may have been given some.
+  // Set once the store must have it: the rows that each layer must keep through a kill.
+  std::optional<uint32_t> saved_rows;
+  bool as_saved = false;    // It must come back whole.
+  bool may_repeat = false;  // A change that was retried may still run a second time.
 };
 
 using LayerLengths = std::array<uint32_t, ModelSequence::kLayers>;
@@ -57,6 +61,7 @@ struct Access {
   Rows rows;
   std::optional<LayerLengths> cut;  // Set to truncate every layer.
   std::optional<Path> path;         // Set to keep it.
+  std::optional<uint64_t> heir;     // Set to attach to it.
   uint32_t rows_needed = 0;         // In the layer, after any write.
 
   bool changes() const { return position || cut || path; }
@@ -71,6 +76,8 @@ struct CacheModel {
   // These two are for a call that is predicted to be OK.
   bool MayNeedPages(const Effect& effect, uint32_t page_tokens) const;
   void Apply(const Effect& effect);
+  // What it may have become, if each of these calls in turn has run or not. It is the first itself.
+  std::vector<CacheModel> Outcomes(const std::vector<Effect>& calls) const;
 
   std::map<std::string, ModelSequence> sequences;
 };

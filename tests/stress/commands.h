@@ -12,6 +12,7 @@ struct ModelOptions {
   uint64_t seed = 1;
 };
 void RunModel(const ModelOptions& options);
+void RunRestarts(const ModelOptions& options);
 
 struct MemoryOptions {
   int callers = 32;

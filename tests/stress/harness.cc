@@ -71,9 +71,38 @@ bool IsShed(const absl::Status& status) {
   return IsOverload(status) || absl::IsUnavailable(status);
 }
 
-Server::Server(const std::vector<std::string>& flags)
-    : process_(Must(ServerProcess::Start(flags))) {
+TemporaryFolder::TemporaryFolder() : path_(std::filesystem::temp_directory_path() / "mla-XXXXXX") {
+  Require(mkdtemp(path_.data()) != nullptr, "cannot make ", path_);
+}
+
+TemporaryFolder::~TemporaryFolder() {
+  std::error_code ignored;
+  std::filesystem::remove_all(path_, ignored);
+}
+
+Server::Server(const std::vector<std::string>& flags) { Restart(flags); }
+
+void Server::Restart(const std::vector<std::string>& flags) {
+  running_server = nullptr;
+  process_.reset();
+  process_ = Must(ServerProcess::Start(flags));
   running_server = process_.get();
+  GoOn();
+}
+
+void Server::Interrupt() {
+  const std::lock_guard lock(interruption_);
+  interrupted_ = true;
+}
+
+void Server::ThrowIfInterrupted() const {
+  if (interrupted_) throw Interrupted();
+}
+
+std::shared_lock<std::shared_mutex> Server::Uninterrupted() const {
+  std::shared_lock lock(interruption_);
+  ThrowIfInterrupted();
+  return lock;
 }
 
 Server::~Server() { running_server = nullptr; }

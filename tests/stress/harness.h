@@ -1,11 +1,13 @@
 // What every stress test uses: verdicts, clocks, and a server process that can be measured.
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <cstdio>
 #include <functional>
 #include <memory>
+#include <shared_mutex>
 #include <string>
 #include <vector>
 
@@ -69,6 +71,23 @@ bool IsOverload(const absl::Status& status);
 // That, or a connection that gRPC closed while it was idle because --receive-bytes was used up.
 bool IsShed(const absl::Status& status);
 
+// It is removed with this object, and so stays if the run fails.
+class TemporaryFolder {
+ public:
+  TemporaryFolder();
+  TemporaryFolder(const TemporaryFolder&) = delete;
+  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
+  ~TemporaryFolder();
+
+  const std::string& path() const { return path_; }
+
+ private:
+  std::string path_;
+};
+
+// Thrown at a caller whose server is being stopped.
+struct Interrupted {};
+
 // One at a time, and from the main thread.
 class Server {
  public:
@@ -90,12 +109,24 @@ class Server {
 
   // Fails unless SIGTERM ends it with 0.
   void Stop();
+  // Kills it if it is running, and starts another, at another address. No call may be running.
+  void Restart(const std::vector<std::string>& flags);
+
+  // From Interrupt until GoOn or Restart, a call may go unanswered.
+  void Interrupt();
+  void GoOn() { interrupted_ = false; }
+  // Any thread may call these three. The last keeps Interrupt waiting while its result lives.
+  bool interrupted() const { return interrupted_; }
+  void ThrowIfInterrupted() const;
+  [[nodiscard]] std::shared_lock<std::shared_mutex> Uninterrupted() const;
 
  private:
   // 0 if the kernel does not keep that figure.
   int64_t StatusBytes(const std::string& key) const;
 
   std::unique_ptr<ServerProcess> process_;
+  mutable std::shared_mutex interruption_;
+  std::atomic<bool> interrupted_ = false;
 };
 
 }  // namespace mla::stress

@@ -69,10 +69,18 @@ void RawCall::Start(const Link& link, const std::string& method, const grpc::Byt
                 .PrepareUnaryCall(&context_, PathOf(method), request, waiter_.queue());
   reader_->StartCall();
   reader_->Finish(&reply_, &status_, this);
+  running_ = true;
+}
+
+RawCall::~RawCall() {
+  if (!running_) return;
+  context_.TryCancel();
+  waiter_.Wait();
 }
 
 absl::Status RawCall::Finish(Message* response) {
   waiter_.Wait();
+  running_ = false;
   // gRPC can keep the status of a call that it ends just as the reply comes. That counts as no
   // answer, which a caller that did not give up takes for a failure.
   if (status_.ok() && !reply_.Valid()) return absl::CancelledError(kReplyLost);

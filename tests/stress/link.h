@@ -71,6 +71,9 @@ class Waiter {
 class RawCall {
  public:
   explicit RawCall(Seconds timeout = kPatience) { SetTimeout(context_, timeout); }
+  RawCall(const RawCall&) = delete;
+  RawCall& operator=(const RawCall&) = delete;
+  ~RawCall();  // Cancels it, if it has not finished.
 
   grpc::ClientContext& context() { return context_; }
   void Start(const Link& link, const std::string& method, const grpc::ByteBuffer& request);
@@ -82,6 +85,7 @@ class RawCall {
   std::unique_ptr<grpc::GenericClientAsyncResponseReader> reader_;
   grpc::ByteBuffer reply_;
   grpc::Status status_;
+  bool running_ = false;
 };
 
 // A call with one request, whose replies are read only on demand. Destroying it cancels it.

@@ -45,10 +45,16 @@ class Command {
 };
 
 void AddCommands(CLI::App& app) {
-  Command(app, "model", "Check random histories from concurrent callers against a model", RunModel)
-      .Number("--operations", &ModelOptions::operations, "Of all callers together")
-      .Number("--callers", &ModelOptions::callers, "Each has a thread and a connection")
-      .Number("--seed", &ModelOptions::seed, "Fixes the dice, but not how the callers interleave");
+  for (Command command :
+       {Command(app, "model", "Check random histories from concurrent callers against a model",
+                RunModel),
+        Command(app, "restarts", "The same on a server with a store, which is stopped and killed",
+                RunRestarts)}) {
+    command.Number("--operations", &ModelOptions::operations, "Of all callers together")
+        .Number("--callers", &ModelOptions::callers, "Each has a thread and a connection")
+        .Number("--seed", &ModelOptions::seed,
+                "Fixes the dice, but not how the callers interleave");
+  }
   Command(app, "memory", "Check the bound on memory under the most costly requests", RunMemory)
       .Number("--callers", &MemoryOptions::callers, "That send at once")
       .Number("--connections", &MemoryOptions::connections, "That they share")

@@ -4,17 +4,12 @@
 #include <numeric>
 
 #include "absl/strings/str_split.h"
-#include "kernels/rows/names.h"
 #include "tests/stress/commands.h"
-#include "tests/stress/random_caller.h"
+#include "tests/stress/leaks.h"
+#include "tests/stress/rounds.h"
 
 namespace mla::stress {
 namespace {
-
-struct Round {
-  CacheShape shape;
-  double share;  // Of all operations.
-};
 
 // Those of 8,000 rows take several steps to write, read or bring back, and split their attention.
 constexpr std::array<Round, 11> kRounds = {{{{KvFormat::kFp8, 16, 72, true, 0b10}, 0.15},
@@ -30,8 +25,7 @@ constexpr std::array<Round, 11> kRounds = {{{{KvFormat::kFp8, 16, 72, true, 0b10
                                             {{KvFormat::kFp8, 64, 8000, true, 0b10, 5}, 0.002}}};
 constexpr int kPhases = 5;  // In a round. No call is abandoned in the first.
 
-// Each of these must have happened, or the run has not shown what it claims to.
-const std::map<std::string, std::vector<std::string>> kCoverage = {
+const Coverage kCoverage = {
     {"CreateSequence ", {"OK", "ALREADY_EXISTS"}},
     {"ForkSequence ", {"OK", "ALREADY_EXISTS", "ABORTED", "OUT_OF_RANGE"}},
     {"GetSequence ", {"OK", "NOT_FOUND"}},
@@ -77,40 +71,6 @@ const std::map<std::string, std::vector<std::string>> kCoverage = {
      {"page moved out", "page brought back", "published page on the host", "published page dropped",
       "no room to come back"}}};
 
-// Every series, as of one moment.
-std::map<std::string, double> ScrapeAll(const Server& server) {
-  std::map<std::string, double> values;
-  for (const std::string& line :
-       std::vector<std::string>(absl::StrSplit(Must(server.process().Scrape()), '\n'))) {
-    if (!line.starts_with("mla_")) continue;
-    const size_t space = line.rfind(' ');
-    values[line.substr(0, space)] = std::stod(line.substr(space));
-  }
-  return values;
-}
-
-std::string Resting(const char* kind, const char* tier) {
-  return absl::StrFormat(R"(mla_resting_pages{kind="%s",tier="%s"})", kind, tier);
-}
-
-void AddTierCounts(const Server& server, Tally& tally) {
-  const std::map<std::string, double> metrics = ScrapeAll(server);
-  const auto add = [&](const char* name, const std::string& series, double unit = 1) {
-    tally[absl::StrCat("tiers: ", name)] += std::llround(metrics.at(series) / unit);
-  };
-  const double page = metrics.at("mla_page_bytes");
-  add("page moved out", R"(mla_host_tier_bytes_total{direction="out"})", page);
-  add("page brought back", R"(mla_host_tier_bytes_total{direction="in"})", page);
-  add("published page on the host", Resting("published", "host"));
-  add("published page dropped", "mla_prefix_pages_evicted_total");
-}
-
-void AddTallies(const std::deque<RandomCaller>& callers, Tally& total) {
-  for (const RandomCaller& caller : callers) {
-    for (const auto& [name, count] : caller.tally()) total[name] += count;
-  }
-}
-
 // The server counts each answer that was heard, and at most one for each call that was sent. Until
 // a call has been abandoned, that leaves it no slack.
 void CheckCallCounts(const Server& server, const std::deque<RandomCaller>& callers) {
@@ -142,7 +102,7 @@ void CheckPages(const Server& server, std::deque<RandomCaller>& callers, int64_t
   const bool add_up = Eventually([&] {
     listed = 0;
     for (RandomCaller& caller : callers) listed += static_cast<double>(caller.CheckAll());
-    const std::map<std::string, double> metrics = ScrapeAll(server);
+    const Metrics metrics = ScrapeAll(server);
     const double on_device = metrics.at("mla_pages_used");
     used = on_device + metrics.at(Resting("held", "host"));
     shared = metrics.at("mla_pages_shared");
@@ -156,29 +116,11 @@ void CheckPages(const Server& server, std::deque<RandomCaller>& callers, int64_t
           " of those are shared");
 }
 
-// Published pages that no sequence holds must give way, to the last one, and so none has leaked.
-void CheckFreePagesCanBeTaken(const Server& server, const CacheShape& shape, Tally& tally) {
-  const Client client = server.Connect();
-  Must(client.CreateSequence("hog"));
-  v1::GetInfoResponse before;
-  const bool taken = Eventually([&] {
-    Must(client.ReservePages("hog", 0));
-    before = Must(client.GetInfo());
-    if (!client.ReservePages("hog", before.free_pages() * shape.page_tokens).ok()) return false;
-    const v1::GetInfoResponse after = Must(client.GetInfo());
-    return after.free_pages() == 0 && after.cached_pages() == 0;
-  });
-  Require(taken, "of ", before.free_pages(), " free pages, some cannot be reserved");
-  Require(shape.prefix_cache || before.cached_pages() == 0, "pages are cached without the flag");
-  tally["keys: cached page that gave way"] += static_cast<int64_t>(before.cached_pages());
-  Must(client.ReleaseSequence("hog"));
-}
-
 void RunRound(const CacheShape& shape, int64_t steps, const ModelOptions& options,
               uint64_t first_seed, Tally& total) {
   Server server(shape.Flags(options.callers));
-  const auto pages = static_cast<int64_t>(server.Metric("mla_pages_free"));
-  const double table_entries = server.Metric("mla_page_table_entries_free");
+  const Metrics empty = ScrapeAll(server);
+  const auto pages = static_cast<int64_t>(empty.at("mla_pages_free"));
   {
     std::deque<RandomCaller> callers;
     for (int i = 0; i < options.callers; ++i) callers.emplace_back(server, shape, first_seed + i);
@@ -197,11 +139,8 @@ void RunRound(const CacheShape& shape, int64_t steps, const ModelOptions& option
     AddTallies(callers, total);
   }
   if (shape.HasHostTier()) AddTierCounts(server, total);
-  server.AwaitMetric(Resting("held", "host"), 0);
-  server.AwaitMetric("mla_pages_free", static_cast<double>(pages));
-  server.AwaitMetric("mla_page_table_entries_free", table_entries);
-  for (const char* gauge : {"mla_sequences", "mla_queue_bytes", "mla_streams", "mla_shared_regions",
-                            "mla_connections", "mla_waiting_readers"}) {
+  CheckNothingIsHeld(server, empty);
+  for (const char* gauge : {"mla_streams", "mla_shared_regions", "mla_connections"}) {
     server.AwaitMetric(gauge, 0);
   }
   server.Stop();
@@ -210,32 +149,13 @@ void RunRound(const CacheShape& shape, int64_t steps, const ModelOptions& option
 }  // namespace
 
 void RunModel(const ModelOptions& options) {
-  Tally total;
-  int64_t operations = 0;
-  uint64_t seed = options.seed * 1'000'000;
-  for (const auto& [shape, share] : kRounds) {
-    const Clock::time_point start = Clock::now();
-    const int64_t at_once = options.callers * kPhases;
-    const auto steps = static_cast<int64_t>(
-        std::ceil(share * static_cast<double>(options.operations) / static_cast<double>(at_once)));
-    RunRound(shape, steps, options, seed += options.callers, total);
-    operations += steps * at_once;
-    Print("%-5s pages of %3d, up to %4d rows%s: %d operations in %.1f s", NameOf(shape.format),
-          shape.page_tokens, shape.max_length, shape.HasHostTier() ? ", a host tier" : "",
-          steps * at_once, SecondsSince(start));
-  }
-  int64_t calls = 0;
-  for (const auto& [name, count] : total) {
-    Print("%10d  %s", count, name);
-    if (name.ends_with(" sent")) calls += count;
-  }
-  for (const auto& [prefix, names] : kCoverage) {
-    for (const std::string& name : names) {
-      Promise(total[prefix + name] > 0, absl::StrCat("this never happened: ", prefix, name));
-    }
-  }
-  Print("%d operations by %d callers, in %d calls, agreed with the model (seed %d)", operations,
-        options.callers, calls, options.seed);
+  RunRounds(options, kRounds, kCoverage,
+            [&](const CacheShape& shape, int64_t operations, uint64_t seed, Tally& total) {
+              const int64_t at_once = options.callers * kPhases;
+              const int64_t steps = (operations + at_once - 1) / at_once;
+              RunRound(shape, steps, options, seed, total);
+              return steps * at_once;
+            });
 }
 
 }  // namespace mla::stress

@@ -16,7 +16,7 @@ constexpr uint32_t kLongestSequence = 1 << 20;
 
 }  // namespace
 
-std::vector<std::string> CacheShape::Flags(int callers) const {
+std::vector<std::string> CacheShape::Flags(int callers, const std::string& store_dir) const {
   const int64_t longest = (max_length + page_tokens - 1) / page_tokens;
   // Beside a host tier half of the callers reserve a sequence, and another must still fit.
   const int64_t pages =
@@ -37,6 +37,12 @@ std::vector<std::string> CacheShape::Flags(int callers) const {
     flags.push_back(absl::StrCat("--host-cache-bytes=", pages * 3 / 2 * page_tokens * token_bytes));
     flags.push_back(absl::StrCat("--park-after=", park_after_ms, "ms"));
   }
+  if (HasStore()) {
+    const int64_t shelf_bytes = (page_tokens * token_bytes + 4095) / 4096 * 4096;
+    const int64_t shelves = std::llround(store_share * 2.5 * static_cast<double>(pages));
+    flags.push_back("--store-dir=" + store_dir);
+    flags.push_back(absl::StrCat("--store-bytes=", shelves * shelf_bytes));
+  }
   if (!index_layers.empty()) flags.push_back("--index-keys=" + absl::StrJoin(index_layers, ","));
   return flags;
 }
@@ -55,6 +61,7 @@ RandomCaller::RandomCaller(const Server& server, CacheShape shape, uint64_t seed
       client_(server.Connect()),
       has_trees_(client_.Supports(v1::FEATURE_DRAFT_TREES)) {}
 
+// NOLINTNEXTLINE(bugprone-exception-escape): callers end only while their server runs.
 RandomCaller::~RandomCaller() { CloseStream(); }
 
 void RandomCaller::Step(bool may_abandon) {
@@ -63,6 +70,7 @@ void RandomCaller::Step(bool may_abandon) {
   region_used_ = 0;
   if (model_.sequences.empty()) return Create(/*fork=*/false);
   const bool room = model_.sequences.size() < kMaxSequences;
+  if (shape_.HasStore() && UpTo(299) == 0) return Save();
   int dice = static_cast<int>(UpTo(111));
   const auto rolled = [&](int weight) { return (dice -= weight) < 0; };
   if (rolled(4)) return Publish();
@@ -131,6 +139,7 @@ absl::Status RandomCaller::Send(const std::string& method, const Message& reques
     status = call.Finish(response);
   }
   ++tally_[method + " sent"];
+  NoticeInterruption(status);
   if (mishap == Mishap::kCut) Reconnect();
   const bool abandoned = IsAbandoned(status);
   Check(!abandoned || mishap != Mishap::kNone, method, " got no answer: ", status.ToString());
@@ -144,17 +153,22 @@ void RandomCaller::Run(const Operation& operation, Mishap mishap) {
   const auto send = [&](Mishap with) {
     return Send(operation.method, *operation.request, operation.response.get(), with);
   };
+  unheard_ = {operation.effect};
   const absl::Status status = send(mishap);
-  if (mishap == Mishap::kDeadline && IsOverload(status)) return;
+  if (mishap == Mishap::kDeadline && IsOverload(status)) return unheard_.clear();
   if (!IsAbandoned(status)) {
     Judge(operation, status);
   } else if (Percent(40) && send(Mishap::kNone).ok()) {
     // Should the first attempt still come, it will do the same again or be fenced out.
     ++tally_["retry"];
     Judge(operation, absl::OkStatus());
+    for (const Access& access : operation.effect) {
+      model_.sequences.at(access.id).may_repeat |= access.changes();
+    }
   } else {
-    Resolve({&operation, 1});
+    Resolve();
   }
+  unheard_.clear();
   if (IsAbandoned(status) && operation.shared) region_.reset();
   if (operation.shared || std::ranges::none_of(operation.effect, &Access::changes)) return;
   recent_.push_back(operation);
@@ -172,7 +186,10 @@ void RandomCaller::RunOnStream(const std::vector<Operation>& operations, Mishap 
     v1::DecodeStreamRequest message;
     message.set_tag(tag_++);
     message.mutable_request()->CopyFrom(*operation.request);
-    Check(stream_->call->Write(message), "the stream broke");
+    unheard_.push_back(operation.effect);
+    const bool sent = stream_->call->Write(message);
+    if (!sent) server_.ThrowIfInterrupted();
+    Check(sent, "the stream broke");
     ++tally_["DecodeStream sent"];
   }
   Suffer(mishap, stream_->context);
@@ -183,7 +200,7 @@ void RandomCaller::RunOnStream(const std::vector<Operation>& operations, Mishap 
        replies.size() < operations.size() && stream_->call->Read(&reply);) {
     const uint64_t tag = reply.tag();
     Check(tag >= first_tag && tag < tag_ && !replies.contains(tag), "tag ", tag, " is not due");
-    if (mishap != Mishap::kNone && IsAbandoned(StatusOf(reply))) break;
+    if ((mishap != Mishap::kNone || server_.interrupted()) && IsAbandoned(StatusOf(reply))) break;
     ++tally_["DecodeStream " + absl::StatusCodeToString(StatusOf(reply).code())];
     replies[tag] = std::move(reply);
   }
@@ -192,7 +209,9 @@ void RandomCaller::RunOnStream(const std::vector<Operation>& operations, Mishap 
     const v1::DecodeStreamResponse& reply = replies[first_tag + judged];
     operations[judged].response->CopyFrom(reply.response());
     Judge(operations[judged], StatusOf(reply));
+    unheard_.erase(unheard_.begin());
   }
+  if (judged < operations.size()) server_.ThrowIfInterrupted();
   if (mishap == Mishap::kNone) {
     Check(judged == operations.size(), "the stream ended with requests unanswered");
     if (Percent(10)) CloseStream();
@@ -202,7 +221,8 @@ void RandomCaller::RunOnStream(const std::vector<Operation>& operations, Mishap 
   if (mishap == Mishap::kCut) Reconnect();
   if (judged == operations.size()) return;
   ++tally_["abandoned stream"];
-  Resolve(std::span(operations).subspan(judged));
+  Resolve();
+  unheard_.clear();
   region_.reset();
 }
 
@@ -211,8 +231,10 @@ void RandomCaller::CloseStream() {
   stream_->call->WritesDone();
   v1::DecodeStreamResponse extra;
   Check(!stream_->call->Read(&extra), "a request on the stream got a second reply");
-  Must(FromGrpc(stream_->call->Finish()));
+  const absl::Status status = FromGrpc(stream_->call->Finish());
   stream_.reset();
+  NoticeInterruption(status);
+  Must(status);
 }
 
 void RandomCaller::CancelStream() {
@@ -224,8 +246,13 @@ void RandomCaller::CancelStream() {
 
 void RandomCaller::Reconnect() {
   CancelStream();
+  const auto serving = server_.Uninterrupted();
   link_.emplace(server_.address());
   ++tally_["connection"];
+}
+
+void RandomCaller::NoticeInterruption(const absl::Status& status) const {
+  if (IsAbandoned(status)) server_.ThrowIfInterrupted();
 }
 
 void RandomCaller::Judge(const Operation& operation, const absl::Status& status) {
@@ -268,27 +295,26 @@ v1::ReadKvResponse RandomCaller::ReadLayer(const std::string& id, uint32_t layer
   read.set_return_index_keys(true);
   v1::ReadKvResponse reply;
   absl::Status status;
-  Eventually([&] { return !FoundNoRoom({{.id = id}}, status = Send("ReadKv", read, &reply)); });
+  Eventually([&] {
+    if (!status.ok()) server_.ThrowIfInterrupted();
+    return !FoundNoRoom({{.id = id}}, status = Send("ReadKv", read, &reply));
+  });
   Check(status.ok(), "reading ", id, " gave ", status.ToString());
   return reply;
 }
 
-void RandomCaller::Resolve(std::span<const Operation> abandoned) {
-  std::vector<CacheModel> outcomes = {model_};
+void RandomCaller::Resolve() {
+  std::vector<CacheModel> outcomes = model_.Outcomes(unheard_);
   std::set<std::string> changed;
-  for (const Operation& operation : abandoned) {
-    for (size_t i = 0, before = outcomes.size(); i < before; ++i) {
-      if (outcomes[i].Predict(operation.effect) != Code::kOk) continue;
-      outcomes.push_back(outcomes[i]);
-      outcomes.back().Apply(operation.effect);
-    }
-    for (const Access& access : operation.effect) {
+  for (const Effect& effect : unheard_) {
+    for (const Access& access : effect) {
       if (access.changes() && model_.sequences.contains(access.id)) changed.insert(access.id);
     }
   }
   if (changed.empty()) return;
   for (const std::string& id : changed) {
     const Operation fence = MakeTruncate(id, kLongestSequence, /*owner=*/0);
+    unheard_.push_back(fence.effect);
     Must(Send(fence.method, *fence.request, nullptr));
     for (CacheModel& outcome : outcomes) outcome.Apply(fence.effect);
   }
@@ -296,10 +322,15 @@ void RandomCaller::Resolve(std::span<const Operation> abandoned) {
     return std::ranges::all_of(
         changed, [&](const std::string& id) { return ServerHolds(id, outcome.sequences.at(id)); });
   });
-  Check(found != outcomes.end(), "an abandoned ", abandoned[0].method,
-        " left neither the old rows nor the new");
+  Check(found != outcomes.end(), "an abandoned call left neither the old rows nor the new");
   if (outcomes.size() > 1) ++tally_[found == outcomes.begin() ? "fenced out" : "ran unheard"];
   model_ = *found;
+  // A call may have run and left the same rows, and a kill would then cost them.
+  for (auto& [id, sequence] : model_.sequences) {
+    for (const CacheModel& outcome : outcomes) {
+      sequence.saved_rows = std::min(sequence.saved_rows, outcome.sequences.at(id).saved_rows);
+    }
+  }
 }
 
 bool RandomCaller::ServerHolds(const std::string& id, const ModelSequence& sequence) {

@@ -3,6 +3,7 @@
 // A call that it abandons (by cancelling it, a tiny deadline or a cut connection) may take effect
 // at any later time. So it either retries the call, or fences it out with a higher revision and
 // then reads the sequences, which must be as if each abandoned call had run whole or not at all.
+// The same goes for the calls that a restart leaves unanswered.
 #pragma once
 
 #include <deque>
@@ -25,8 +26,9 @@ using Tally = std::map<std::string, int64_t>;
 
 struct CacheShape {
   // For a server whose cache `callers` fill from time to time.
-  std::vector<std::string> Flags(int callers) const;
+  std::vector<std::string> Flags(int callers, const std::string& store_dir = "") const;
   bool HasIndex(uint32_t layer) const { return (index_layer_bits >> layer & 1) != 0; }
+  bool HasStore() const { return store_share > 0; }
   bool HasHostTier() const { return park_after_ms > 0; }
 
   KvFormat format;
@@ -34,7 +36,8 @@ struct CacheShape {
   uint32_t max_length;  // That callers let a sequence reach, give or take a decode.
   bool prefix_cache = false;
   uint32_t index_layer_bits = 0;
-  int park_after_ms = 0;  // Above 0 for a host tier.
+  int park_after_ms = 0;   // Above 0 for a host tier.
+  double store_share = 0;  // The store's pages, for each of the pool's and the host tier's.
 };
 
 inline bool HoldSameBytes(const v1::Tensor& a, const v1::Tensor& b) {
@@ -55,6 +58,7 @@ class RandomCaller {
   ~RandomCaller();
 
   // Makes a call, or a burst of them on a stream, and whatever it takes to learn their outcome.
+  // Like Save, it throws Interrupted, and one of the last three here must then follow.
   void Step(bool may_abandon);
   // Compares the listing and every row with the model. Returns the pages that are listed.
   int64_t CheckAll();
@@ -62,6 +66,15 @@ class RandomCaller {
   // Releases its sequences and opens its prefixes, to see that the free pages change as the server
   // said they would. No other call may be on its way.
   void CheckFreePagesAlone();
+
+  // Waits for it, and notes what it promises.
+  void Save();
+  // After a restart. It learns nothing, so Recover must follow after another.
+  void ResumeAndNoMore();
+  // After a restart: checks what has come back, and goes on from that.
+  void Recover(bool all_were_saved);
+  // Releases every sequence, whatever has become of it.
+  void GiveUpAll();
 
   const Tally& tally() const { return tally_; }
 
@@ -107,12 +120,14 @@ class RandomCaller {
   void CloseStream();
   void CancelStream();
   void Reconnect();
+  // Throws Interrupted if that explains the status.
+  void NoticeInterruption(const absl::Status& status) const;
   void Judge(const Operation& operation, const absl::Status& status);
   // Whether it is a refusal that the host tier may give a call that needs these sequences' rows.
   bool FoundNoRoom(const Effect& effect, const absl::Status& status);
   // From row 0 on, with any index keys. Waits for room to bring the sequence back from the host.
   v1::ReadKvResponse ReadLayer(const std::string& id, uint32_t layer, uint32_t count);
-  void Resolve(std::span<const Operation> abandoned);
+  void Resolve();  // Learns the outcome of the unheard calls.
   bool ServerHolds(const std::string& id, const ModelSequence& sequence);
 
   // random_sequences.cc: the lives of sequences.
@@ -155,6 +170,12 @@ class RandomCaller {
   void Remember(const KeyedRows& keyed);
   std::map<std::string, std::string> KeyAllPages();
   void CheckOwnPages();
+
+  // random_restarts.cc
+  void Rejoin();
+  void ReleaseDoubtful();
+  v1::ResumedSequence Resume(const std::string& id, uint64_t owner);
+  void RecoverSequence(const std::string& id, std::vector<ModelSequence> possible, bool was_saved);
 
   // random_readers.cc
   void ReadAlongside();
@@ -220,6 +241,8 @@ class RandomCaller {
   std::string unknown_id_;
   // Those whose Create or Fork was abandoned. It has no fence, so it may arrive after the Release.
   std::set<std::string> may_return_;
+  std::vector<Effect> unheard_;     // Calls that the model does not account for yet.
+  std::set<std::string> doubtful_;  // Sequences that are being made or released.
   std::deque<Operation> recent_;    // For late duplicates.
   std::deque<KeyedRows> prefixes_;  // These two hold the latest few.
   std::deque<KeyedRows> snapshots_;
@@ -229,7 +252,7 @@ class RandomCaller {
   std::optional<Link> link_;
   std::optional<RawStream> stream_;
   uint64_t tag_ = 0;
-  const Client client_;  // Registers regions.
+  Client client_;  // Registers regions.
   const bool has_trees_;
   std::optional<SharedRegion> region_;
   std::optional<SharedBuffer> region_bytes_;

@@ -107,6 +107,7 @@ std::optional<SharedBuffer> RandomCaller::MaybeShare(size_t bytes, Operation& op
   if (bytes == 0 || !Percent(operation.shared ? 70 : 10)) return std::nullopt;
   if (!region_) {
     const size_t size = shape_.max_length * DataBytes(DType::kBf16) + (64 << 10);
+    const auto serving = server_.Uninterrupted();
     region_.emplace(Must(client_.RegisterRegion(size)));
     region_bytes_ = Must(region_->Allocate(size));
     ++tally_["region"];

@@ -144,6 +144,7 @@ std::vector<std::string> RandomCaller::CreateFrom(const std::vector<KeyedRows>& 
     item.set_owner(random_());
     item.set_page_keys(keyed.keys);
     model_.sequences[ids.back()] = {.owner = item.owner(), .has_keys = true};
+    doubtful_.insert(ids.back());
   }
   for (auto& [id, sequence] : model_.sequences) sequence.may_share |= sequence.has_keys;
   v1::CreateSequencesResponse reply;
@@ -152,6 +153,7 @@ std::vector<std::string> RandomCaller::CreateFrom(const std::vector<KeyedRows>& 
   Check(reply.items_size() == request.items_size(), "CreateSequences gave ",
         reply.ShortDebugString());
   for (int i = 0; i < reply.items_size(); ++i) AdoptFound(ids[i], wanted[i], reply.items(i));
+  doubtful_.clear();
   return ids;
 }
 

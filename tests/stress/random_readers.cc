@@ -33,6 +33,7 @@ void RandomCaller::ReadAlongside() {
       sequence.revisions[access.layer] == access.revision;  // Or the cache is full.
   v1::DecodeResponse reply;
   const auto check = [&](const absl::Status& status, Code expected, const char* what) {
+    NoticeInterruption(status);
     if (FoundNoRoom(write.effect, status)) return;
     Check(status.code() == expected, "a ", what, " got ", status.ToString());
     Check(!status.ok() || pool_.Attends(query, rows, request.softmax_scale(),

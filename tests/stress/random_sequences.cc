@@ -49,6 +49,7 @@ void RandomCaller::Create(bool fork) {
   // A late batch would be refused or not by which of its sequences had been released meanwhile.
   const bool may_abandon = predicted == Code::kOk && children.size() == 1;
   const std::string id = children.begin()->first;
+  for (const auto& [made, child] : children) doubtful_.insert(made);
   absl::Status status = send(may_abandon ? PickMishap() : Mishap::kNone);
   if (IsAbandoned(status)) {
     may_return_.insert(id);
@@ -56,6 +57,7 @@ void RandomCaller::Create(bool fork) {
     if (absl::IsAlreadyExists(status)) status = absl::OkStatus();
   }
   Check(status.code() == predicted, "making ", id, " gave ", status.ToString());
+  doubtful_.clear();
   if (!status.ok()) return;
   model_.sequences.merge(children);
   if (Percent(10)) Check(absl::IsAlreadyExists(send(Mishap::kNone)), id, " was made twice");
@@ -65,6 +67,7 @@ void RandomCaller::Release(const std::string& id, Mishap mishap) {
   v1::ReleaseSequenceRequest request;
   request.set_sequence_id(id);
   request.set_owner(OwnerOf(model_, id));
+  doubtful_.insert(id);
   const absl::Status status = Send("ReleaseSequence", request, nullptr, mishap);
   Must(IsAbandoned(status) ? Send("ReleaseSequence", request, nullptr) : status);
   Forget(request.sequence_id());
@@ -83,6 +86,7 @@ void RandomCaller::ReleaseSeveral() {
     item.set_owner(stranger ? random_() : OwnerOf(model_, id));
   }
   v1::ReleaseSequencesResponse reply;
+  doubtful_.insert(released.begin(), released.end());
   Must(Send("ReleaseSequences", request, &reply));
   Check(std::ranges::equal(reply.not_owned(), not_owned), "ReleaseSequences gave ",
         reply.ShortDebugString());
@@ -96,6 +100,7 @@ void RandomCaller::Forget(const std::string& id) {
     unknown_id_ = id;
   }
   model_.sequences.erase(id);
+  doubtful_.erase(id);
 }
 
 void RandomCaller::ReleaseAsStranger() {
@@ -119,8 +124,10 @@ void RandomCaller::Attach() {
   // one.
   const Mishap mishap = request.previous_owner() == 0 ? Mishap::kNone : PickMishap();
   v1::AttachSequenceResponse reply;
+  unheard_ = {{{.id = id, .owner = request.previous_owner(), .heir = request.owner()}}};
   absl::Status status = Send("AttachSequence", request, &reply, mishap);
   if (IsAbandoned(status) || Percent(10)) status = Send("AttachSequence", request, &reply);
+  unheard_.clear();
   Check(status.code() == predicted, "AttachSequence gave ", status.ToString());
   if (!status.ok()) return;
   ModelSequence& sequence = model_.sequences.at(id);
