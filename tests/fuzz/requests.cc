@@ -4,6 +4,7 @@
 #include "server/base/errors.h"
 #include "server/engine/engine.h"
 #include "tests/fuzz/request_maker.h"
+#include "tests/fuzz/stored_pages.h"
 
 namespace mla::fuzz {
 namespace {
@@ -30,18 +31,27 @@ class CallHistory : RequestMaker {
  public:
   CallHistory(std::string_view input, bool shared)
       : RequestMaker(input, shared),
+        has_store_(rig_.has_host_tier() && choices_.Below(2) == 0),
+        prefix_cache_(choices_.Below(2) == 0),
         engine_(*rig_.backend, rig_.layout, {},
                 {.park_after = rig_.has_host_tier() ? kPause : Clock::duration::zero(),
-                 .prefix_cache = choices_.Below(2) == 0}) {}
+                 .prefix_cache = prefix_cache_,
+                 .store = has_store_ ? &store_ : nullptr}) {}
 
   void Run() {
+    if (has_store_) {
+      const StoreContents contents =
+          store_.Contents(choices_, std::span(kIds).subspan(1), rig_.layout.page_tokens);
+      Require(engine_.Restore(contents).ok(), "what is stored fits");
+    }
     Poison();
-    if (choices_.Below(4) > 0) Prefill();
+    if (!has_store_ && choices_.Below(4) > 0) Prefill();
     for (int call = 0; call < 16 && !choices_.empty(); ++call) MakeCall();
     for (const char* id : kIds) Require(Do(ReleaseOp{id}).ok(), "a release succeeds");
     const CacheStats left = engine_.stats();
     Require(left.free_pages == rig_.layout.pages && left.tiers.host_held_pages == 0,
             "every page comes back");
+    Require(store_.holds() == 0 || prefix_cache_, "so does every shelf");
   }
 
  private:
@@ -55,7 +65,7 @@ class CallHistory : RequestMaker {
                          status = std::move(answer);
                        }};
     engine_.Submit(request, now_);
-    while (engine_.Poll(now_)) continue;
+    while (engine_.Poll(now_) || store_.busy()) store_.Deliver(rig_, engine_, now_);
     request.cancelled = true;  // A reader's rows would never come.
     while (engine_.Poll(now_)) continue;
     Require(answers == 1, "a call is answered once");
@@ -182,7 +192,7 @@ class CallHistory : RequestMaker {
   }
 
   void MakeCall() {
-    switch (choices_.Below(26)) {
+    switch (choices_.Below(29)) {
       case 0:
         return Call<v1::CreateSequenceResponse>(MakeCreate());
       case 1:
@@ -245,6 +255,10 @@ class CallHistory : RequestMaker {
       case 19:
       case 20:
         return CrowdOut();
+      case 21:
+      case 22:
+      case 23:
+        return Resume();
       default:
         return MakeBatchCall();
     }
@@ -269,6 +283,28 @@ class CallHistory : RequestMaker {
     return std::tuple(stats, lengths, fences);
   }
 
+  void Resume() {
+    const auto request = Several<v1::ResumeSequencesRequest>([&] {
+      auto item = About<v1::ResumeItem>();
+      item.set_revision(Count(4));
+      item.set_epoch(Count(4));
+      return item;
+    });
+    v1::ResumeSequencesResponse response;
+    if (!Call(request, response, {})) return;
+    Require(response.items_size() == request.items_size(), "each item has an answer");
+    for (int i = 0; i < response.items_size(); ++i) {
+      const v1::ResumedSequence& resumed = response.items(i);
+      if (resumed.reason() != v1::ERROR_REASON_UNSPECIFIED) continue;
+      const auto compare = [&](const SequenceState& state) {
+        Require(std::ranges::equal(resumed.lengths(), state.lengths), "a resume tells the lengths");
+        Require(state.revision >= request.items(i).revision() || resumed.behind(),
+                "a whole sequence has seen its caller's revision");
+      };
+      Require(Do(GetOp{request.items(i).sequence_id(), compare}).ok(), "a resumed one is served");
+    }
+  }
+
   void RenewLeases() {
     v1::RenewLeasesRequest request;
     for (uint32_t ids = Count(4) % 2000; ids > 0; --ids) request.add_sequence_ids(Id());
@@ -283,20 +319,27 @@ class CallHistory : RequestMaker {
 
   template <typename Response, typename Message>
   void Call(const Message& request, const std::vector<v1::RegionSpan>& outputs = {}) {
+    Response response;
+    Call(request, response, outputs);
+  }
+
+  // Returns whether it succeeded.
+  bool Call(const auto& request, auto& response, const std::vector<v1::RegionSpan>& outputs) {
     const auto before = State();
+    const int damages = store_.damages();
     std::vector<uint8_t> region(rig_.region.begin(),
                                 shared_ ? rig_.region.end() : rig_.region.begin());
     CallTensors tensors(rig_.buffers, &rig_.regions);
     const Conversion conversion = rig_.ConversionWith(tensors);
-    Response response;
     absl::Status status = Validate(request, conversion).status();
     if (status.ok()) status = Do(ToOperation(request, conversion, response));
     if constexpr (requires { response.page_keys(); }) keys_heard_ = response.page_keys();
-    Require(status.ok() || (State() == before && !absl::IsUnavailable(status)),
+    Require(status.ok() ||
+                ((State() == before || store_.damages() > damages) && !absl::IsUnavailable(status)),
             "a refused call changes nothing");
     Require(status.ok() || ReasonOf(status) != Reason::kUnspecified, "an error has a reason");
     if (!shared_) {
-      if (!status.ok()) return;
+      if (!status.ok()) return false;
       Require(AreZeros(tensors.reply_data().bytes),
               "an answer comes only from its sequence's rows");
       if constexpr (requires { response.index_keys(); }) {
@@ -304,7 +347,7 @@ class CallHistory : RequestMaker {
       } else if constexpr (requires { response.chosen_rows(); }) {
         CheckChoices(response.chosen_rows().data(), request.index().top_k());
       }
-      return;
+      return true;
     }
     for (const v1::RegionSpan& span : outputs) {
       if (!status.ok()) break;
@@ -313,8 +356,12 @@ class CallHistory : RequestMaker {
       std::copy_n(rig_.region.begin() + offset, span.bytes(), region.begin() + offset);
     }
     Require(std::ranges::equal(region, rig_.region), "only a successful call's outputs change");
+    return status.ok();
   }
 
+  const bool has_store_;
+  const bool prefix_cache_;
+  StoredPages store_;
   Engine engine_;
   TimePoint now_;
 };

@@ -37,6 +37,7 @@ struct Rig {
             .table_entries = 64,
             .staging_bytes = 2 << 20,
             .host_pages = host_tier ? 4 : 0,
+            .docks = host_tier ? 1 : 0,
             .index_layers = index_keys ? std::vector{1} : std::vector<int32_t>()};
   }
 

@@ -55,6 +55,10 @@ void CompareParsers(Choices& choices) {
   CallTensors fresh(rig.buffers, &rig.regions);
   if constexpr (requires { theirs.request(); }) {
     Validate(theirs.request(), rig.ConversionWith(fresh)).IgnoreError();
+  } else if constexpr (requires { theirs.save(); }) {
+    v1::SaveCacheResponse response;
+    Require(absl::IsUnimplemented(AnswerSave(theirs, nullptr, 0, response)),
+            "a save needs a store");
   } else {
     Validate(theirs, rig.ConversionWith(fresh)).IgnoreError();
   }
@@ -88,7 +92,7 @@ void Inflate(Choices& choices) {
 
 void Wire(std::string_view input) {
   Choices choices(input);
-  switch (choices.Below(13)) {
+  switch (choices.Below(15)) {
     case 0:
       return CompareParsers<v1::DecodeStreamRequest>(choices);
     case 1:
@@ -113,6 +117,10 @@ void Wire(std::string_view input) {
       return CompareParsers<v1::FindPagesRequest>(choices);
     case 11:
       return CompareParsers<v1::FetchSequencesRequest>(choices);
+    case 12:
+      return CompareParsers<v1::ResumeSequencesRequest>(choices);
+    case 13:
+      return CompareParsers<v1::SaveCacheRequest>(choices);
     default:
       return Inflate(choices);
   }

@@ -28,6 +28,11 @@ std::string Describe(const std::vector<ModelSequence>& outcomes) {
 void RandomCaller::Save() {
   v1::SaveCacheRequest request;
   v1::SaveCacheResponse save;
+  if (Percent(10)) {
+    request.set_save(random_());
+    Check(absl::IsInvalidArgument(Send("SaveCache", request, &save)), "any number names a save");
+    request.Clear();
+  }
   for (; !save.done(); request.set_save(save.save())) {
     if (request.save() != 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
     Must(Send("SaveCache", request, &save));
