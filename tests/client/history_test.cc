@@ -92,6 +92,22 @@ class ClientHistoryTest : public Relayed {
     }
   }
 
+  // Returns which kind it was.
+  uint32_t MakeCall(const Decoder& decoder, std::array<Modelled, 2>& both) {
+    const uint32_t first = Below(2);
+    Modelled &one = both[first], &other = both[1 - first];
+    const std::function<void()> calls[] = {
+        [&] { Append(decoder, one, Below(2)).IgnoreError(); },
+        [&] { Step(decoder, one); },
+        [&] { Write(decoder, one, other); },
+        [&] { Truncate(decoder, one); },
+        [&] { Keep(decoder, one); },
+        [&] { other = {one.sequence.Fork().value(), one.layers}; }};
+    const uint32_t call = Below(std::size(calls));
+    calls[call]();
+    return call;
+  }
+
   void SometimesDeliverLate() {
     if (!late_.empty() && Below(2) == 0)
       late_[late_.size() - 1 - Below(std::min<size_t>(3, late_.size()))]().IgnoreError();
@@ -117,27 +133,68 @@ TEST_P(ClientHistoryTest, TheServerHoldsWhatTheModelDoes) {
             .value();
     std::array<Modelled, 2> both = {{{decoder.Create().value()}, {decoder.Create().value()}}};
     for (int round = 0; round < 150 && !HasFailure(); ++round) {
-      const uint32_t first = Below(2);
-      Modelled &one = both[first], &other = both[1 - first];
-      const std::function<void()> calls[] = {
-          [&] { Append(decoder, one, Below(2)).IgnoreError(); },
-          [&] { Step(decoder, one); },
-          [&] { Write(decoder, one, other); },
-          [&] { Truncate(decoder, one); },
-          [&] { Keep(decoder, one); },
-          [&] { other = {one.sequence.Fork().value(), one.layers}; }};
-      const uint32_t call = Below(std::size(calls));
+      const uint32_t call = MakeCall(decoder, both);
       SCOPED_TRACE(testing::Message() << "round " << round << ", call " << call);
-      calls[call]();
       SometimesDeliverLate();
-      ExpectHeld(decoder, one);
-      ExpectHeld(decoder, other);
+      for (Modelled& one : both) ExpectHeld(decoder, one);
     }
   }
   EXPECT_GT(late_.size(), 20);
 }
 
 INSTANTIATE_TEST_SUITE_P(Each, ClientHistoryTest, EachTransport(), NameOfTransport);
+
+class StoredClientHistoryTest : public ClientHistoryTest {
+ protected:
+  std::vector<std::string> ServerFlags() const override {
+    std::vector<std::string> flags = Relayed::ServerFlags();
+    flags.emplace_back("--store-dir=store");
+    return flags;
+  }
+
+  // Cuts the model to what the decoder says is left. Returns whether that is some of its rows.
+  static bool Recover(const Decoder& decoder, Modelled& one) {
+    const absl::Status outcome = decoder.Fetch({&one.sequence});
+    if (outcome.ok()) return false;
+    EXPECT_EQ(KindOf(outcome), FailureKind::kSequenceLost) << outcome;
+    if (GoodLengths(outcome).empty()) {
+      one = {decoder.Create().value()};
+      return false;
+    }
+    const std::vector<uint32_t> good = GoodLengths(outcome).at(one.sequence.id());
+    decoder.Truncate({{&one.sequence, good}}).IgnoreError();
+    for (const uint32_t layer : {0, 1}) one.layers[layer].resize(good[layer]);
+    return true;
+  }
+};
+
+TEST_P(StoredClientHistoryTest, WhatIsLeftAfterAKillIsTheModelsFirstRows) {
+  const Decoder decoder = WithoutRetries();
+  const Client watcher = Client::Connect(relay_->address()).value();
+  std::array<Modelled, 2> both = {{{decoder.Create().value()}, {decoder.Create().value()}}};
+  int shortened = 0;
+  for (int kill = 0; kill < 12 && !HasFailure(); ++kill) {
+    for (int round = 0; round < 12; ++round) {
+      if (Below(3) == 0) SaveCache();
+      MakeCall(decoder, both);
+      SometimesDeliverLate();
+    }
+    StartServer();
+    ASSERT_TRUE(Eventually([&] { return watcher.GetInfo().ok(); }));
+    relay_->Inject("Resume", [&](const Relay::Delivery& deliver) {
+      absl::Status outcome = deliver();
+      SometimesDeliverLate();
+      return outcome;
+    });
+    for (Modelled& one : both) {
+      shortened += Recover(decoder, one) ? 1 : 0;
+      ExpectHeld(decoder, one);
+    }
+  }
+  EXPECT_GT(shortened, 0);
+}
+
+INSTANTIATE_TEST_SUITE_P(Each, StoredClientHistoryTest, EachTransport(), NameOfTransport);
 
 }  // namespace
 }  // namespace mla

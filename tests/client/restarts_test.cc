@@ -18,16 +18,6 @@ class ClientRestartTest : public Relayed {
     return flags;
   }
 
-  void Save() const {
-    v1::SaveCacheRequest request;
-    ASSERT_TRUE(Eventually([&] {
-      const v1::SaveCacheResponse save = client_->SaveCache(request).value();
-      request.set_save(save.save());
-      EXPECT_EQ(save.error(), "");
-      return save.done();
-    }));
-  }
-
   void Terminate() {
     server_->Signal(SIGTERM);
     ASSERT_EQ(server_->Wait(std::chrono::minutes(1)), 0);
@@ -92,7 +82,7 @@ TEST_P(ClientRestartTest, RowsRewrittenToTheSameLengthAreLostUntilATruncation) {
   const Decoder decoder = Open(server_->address());
   TrackedSequence whole = Filled(decoder, {5});
   TrackedSequence a = Filled(decoder, {1, 2, 50, 50});
-  Save();
+  SaveCache();
   TrackedSequence unsaved = Filled(decoder, {9});
   ASSERT_TRUE(a.Truncate(2).ok() && WriteLevels(decoder, a, {3, 6}).ok());
   StartServer();
@@ -120,14 +110,14 @@ TEST_P(ClientRestartTest, RowsRewrittenToTheSameLengthAreLostUntilATruncation) {
 TEST_P(ClientRestartTest, ACallWhoseOwnRowsWereLostWritesThemAgain) {
   const Decoder decoder = Patient();
   TrackedSequence a = Filled(decoder, {1});
-  Save();
+  SaveCache();
   KillDuring("Decode", 0, [&] { EXPECT_TRUE(Saw(Attend(decoder, {{&a, 1, 1}}, {3}), {{2, 2}})); });
   ASSERT_EQ(a.Truncate(1), absl::OkStatus());
-  Save();
+  SaveCache();
   // Each of these has had a chunk confirmed by then.
   KillDuring("Write", 2, [&] { EXPECT_EQ(WriteLevels(decoder, a, {2, 3, 4}), absl::OkStatus()); });
   ASSERT_EQ(a.Prefill(1, TensorRef::F32(Rows({5, 6, 7}))), absl::OkStatus());
-  Save();
+  SaveCache();
   KillDuring("Write", 1,
              [&] { EXPECT_EQ(a.Prefill(0, TensorRef::F32(Rows({5, 6, 7}))), absl::OkStatus()); });
   ExpectHolds(decoder, a, {1, 2, 3, 4, 5, 6, 7});
@@ -138,7 +128,7 @@ TEST_P(ClientRestartTest, ADecodeInPiecesSendsThemAllAgain) {
   const Decoder decoder = Patient();
   TrackedSequence a = Filled(decoder, {1});
   TrackedSequence b = Filled(decoder, {5});
-  Save();
+  SaveCache();
   KillDuring("Decode", 1, [&] {
     EXPECT_TRUE(Saw(Attend(decoder, {{&a, 1, 1}, {&b, 1, 1}}, {3, 7}), {{2, 2}, {2, 6}}));
   });
@@ -148,7 +138,7 @@ TEST_P(ClientRestartTest, ADecodeInPiecesSendsThemAllAgain) {
 TEST_P(ClientRestartTest, AStepThatLostOnlyItsOwnRowsCanBeRepeated) {
   const Decoder decoder = Open(server_->address());
   TrackedSequence a = Filled(decoder, {1});
-  Save();
+  SaveCache();
   const absl::Status outcome = decoder.Step({&a}, [&] {
     EXPECT_TRUE(Saw(Attend(decoder, {{&a, 1, 1}}, {50}), {{2, 25.5}}));
     StartServer();
@@ -163,7 +153,7 @@ TEST_P(ClientRestartTest, AKeepGoesOnIfItWasSavedAndOtherwiseLosesItsTree) {
   const Decoder decoder = Patient();
   TrackedSequence a = Filled(decoder, {1});
   ASSERT_EQ(GrowTree(decoder, a), absl::OkStatus());
-  Save();
+  SaveCache();
   KillDuring("Keep", 0, [&] { ExpectGoodRows(decoder.Keep({{&a, 1, {0, 2}}}), a, 1); });
   ExpectGoodRows(decoder.Keep({{&a, 1, {0, 2}}}), a, 1);
   ExpectGoodRows(decoder.Step({&a}, [&] { return GrowTree(decoder, a); }), a, 1);
@@ -183,7 +173,7 @@ TEST_P(ClientRestartTest, AKeepGoesOnIfItWasSavedAndOtherwiseLosesItsTree) {
 TEST_P(ClientRestartTest, LateCallsAndLostRepliesDuringAResumeChangeNoRow) {
   const Decoder decoder = Patient();
   TrackedSequence a = Filled(decoder, {1});
-  Save();
+  SaveCache();
   Delay("Write");
   ASSERT_EQ(WriteLevels(decoder, a, {50}), absl::OkStatus());
   ASSERT_TRUE(a.Truncate(1).ok());
@@ -216,7 +206,7 @@ TEST_P(ClientRestartTest, AnOldCopyOfTheStoreLosesWhatHasChangedSince) {
   const Decoder decoder = Open(server_->address());
   TrackedSequence a = Filled(decoder, {50});
   TrackedSequence whole = Filled(decoder, {5});
-  Save();
+  SaveCache();
   std::filesystem::copy("store", "copy");
   ASSERT_TRUE(a.Truncate(0).ok() && WriteLevels(decoder, a, {1}).ok());
   server_.reset();
@@ -236,7 +226,7 @@ TEST_P(ClientRestartTest, TakeoversReleasesAndReadersOutlastAKill) {
   TrackedSequence released = Filled(decoder, {2});
   TrackedSequence writer = Filled(decoder, {3});
   TrackedSequence reader = std::move(other.Readers({writer.Share().value()}).value()[0]);
-  Save();
+  SaveCache();
   TrackedSequence taker = other.Attach(taken.id()).value();
   const std::string released_id = released.id();
   ASSERT_EQ(released.Release(), absl::OkStatus());

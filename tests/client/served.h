@@ -35,6 +35,16 @@ class Served : public Workspace {
     client_ = Client::Connect(server_->address()).value();
   }
 
+  void SaveCache() const {
+    v1::SaveCacheRequest request;
+    ASSERT_TRUE(Eventually([&] {
+      const v1::SaveCacheResponse save = client_->SaveCache(request).value();
+      request.set_save(save.save());
+      EXPECT_EQ(save.error(), "");
+      return save.done();
+    }));
+  }
+
   // Until it is sent SIGCONT.
   void FreezeServer() {
     server_->Signal(SIGSTOP);
