@@ -137,7 +137,8 @@ TEST_F(Report, MainLoopsKeepTheRingInFlight) {
                 ::testing::ElementsAre((shape.tiles_ahead() - !shape.refills_first()) * loads));
     // It waits with its whole ring in flight.
     if (shape.narrow()) {
-      EXPECT_GE(shape.stages() * shape.tile_rows() * shape.rows.row_bytes(), 63 << 10);
+      EXPECT_GE(shape.stages() * shape.tile_rows() * shape.rows.row_bytes(),
+                (shape.rows.shape() == kDefaultShape ? 64 : 63) << 10);
     }
   }
 }
