@@ -92,12 +92,14 @@ absl::Status Engine::Restore(const StoreContents& contents) {
 
 void Engine::Submit(Request& request, TimePoint now) {
   request.arrival = now;
+  const bool is_call = !std::holds_alternative<StoreOp>(request.operation);
   absl::Status refusal;
   {
     const MutexLock lock(mutex_);
-    if (!open_to_store_ || !std::holds_alternative<StoreOp>(request.operation)) refusal = serving_;
+    if (is_call || !open_to_store_) refusal = serving_;
     if (refusal.ok()) {
       arrivals_.push_back(&request);
+      accepted_ += is_call;
       has_arrivals_ = true;
     }
   }
@@ -157,6 +159,11 @@ absl::Status Engine::serving() const {
 CacheStats Engine::stats() const {
   const MutexLock lock(mutex_);
   return stats_;
+}
+
+int64_t Engine::accepted() const {
+  const MutexLock lock(mutex_);
+  return accepted_;
 }
 
 void Engine::Publish(const CacheStats& stats) {

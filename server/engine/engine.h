@@ -75,6 +75,7 @@ class Engine {
   void Abandon(const absl::Status& error);
   absl::Status serving() const;  // Why Submit would refuse, if it would.
   CacheStats stats() const;      // As of the last answers.
+  int64_t accepted() const;      // How many requests Submit has taken, without the store's.
   int32_t waiting_readers() const { return waiting_readers_; }
   // Since when the device has had a step and finished none. The maximum while it is idle.
   TimePoint busy_since() const { return busy_since_; }
@@ -113,6 +114,7 @@ class Engine {
   std::vector<Request*> arrivals_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::string> renewals_ ABSL_GUARDED_BY(mutex_);
   absl::Status serving_ ABSL_GUARDED_BY(mutex_);
+  int64_t accepted_ ABSL_GUARDED_BY(mutex_) = 0;
   bool open_to_store_ ABSL_GUARDED_BY(mutex_);
   CacheStats stats_ ABSL_GUARDED_BY(mutex_);
   std::atomic<bool> renew_all_ = false;

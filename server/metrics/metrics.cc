@@ -69,6 +69,7 @@ struct Metrics::Series {
       Counters("mla_rows_read_total", "Cache rows that attention read, once for each item.")
           .Add({});
   Counter& rows_written = Counters("mla_rows_written_total", "Cache rows written.").Add({});
+  Counter& accepted = Counters("mla_calls_accepted_total", "Calls that joined the queue.").Add({});
   Counter& rows_moved =
       Counters("mla_rows_moved_total", "Cache rows that KeepPaths moved.").Add({});
   Counter& keys_scored =
@@ -226,6 +227,7 @@ std::string Metrics::Render(const Engine& engine, const QueueBudget& queue, cons
   const MutexLock lock(series_->render_mutex);
   RaiseTo(series_->log_lines_dropped, DroppedLogLines());
   const CacheStats cache = engine.stats();
+  RaiseTo(series_->accepted, engine.accepted());
   RaiseTo(series_->asked, cache.totals.prefix_pages_asked);
   RaiseTo(series_->found, cache.totals.prefix_pages_found);
   RaiseTo(series_->refused_wakes, cache.totals.refused_wakes);

@@ -26,11 +26,17 @@ class Gated : public WireTest {
     Start(flags, "mla-gated-server");
   }
 
-  // Returns once the call is in the queue, behind those before it.
+  // Returns once the call that `send` makes is in the queue, behind those before it. It is charged
+  // to mla_queue_bytes a moment sooner, when it could still be refused or passed.
+  void AwaitAccepted(const std::function<void()>& send) {
+    const double before = Metric("mla_calls_accepted_total");
+    send();
+    EXPECT_TRUE(Eventually([&] { return Metric("mla_calls_accepted_total") > before; }));
+  }
+
   Pending Enqueue(const v1::DecodeRequest& request, grpc::ClientContext* context = nullptr) {
-    const double before = Metric("mla_queue_bytes");
-    Pending pending = DecodeLater(request, context);
-    EXPECT_TRUE(Eventually([&] { return Metric("mla_queue_bytes") > before; }));
+    Pending pending;
+    AwaitAccepted([&] { pending = DecodeLater(request, context); });
     return pending;
   }
 

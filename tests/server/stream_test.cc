@@ -138,8 +138,7 @@ TEST_F(Streams, SigtermAnswersWhatWasAcceptedAndTellsHealthWatchers) {
   BareStream idle(*stub_);
   BareStream stream(*stub_);
   SetGate("hold");
-  stream.Send(1, MeanRequest({{"a", 1, {3}}}));
-  EXPECT_TRUE(Eventually([&] { return Metric("mla_queue_bytes") > 0; }));
+  AwaitAccepted([&] { stream.Send(1, MeanRequest({{"a", 1, {3}}})); });
   server_->Signal(SIGTERM);
   EXPECT_EQ(next_health(), 2);
   EXPECT_TRUE(Eventually([&] { return Metric("mla_serving") == 0; }));
