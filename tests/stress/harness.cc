@@ -71,15 +71,6 @@ bool IsShed(const absl::Status& status) {
   return IsOverload(status) || absl::IsUnavailable(status);
 }
 
-TemporaryFolder::TemporaryFolder() : path_(std::filesystem::temp_directory_path() / "mla-XXXXXX") {
-  Require(mkdtemp(path_.data()) != nullptr, "cannot make ", path_);
-}
-
-TemporaryFolder::~TemporaryFolder() {
-  std::error_code ignored;
-  std::filesystem::remove_all(path_, ignored);
-}
-
 Server::Server(const std::vector<std::string>& flags) { Restart(flags); }
 
 void Server::Restart(const std::vector<std::string>& flags) {

@@ -71,20 +71,6 @@ bool IsOverload(const absl::Status& status);
 // That, or a connection that gRPC closed while it was idle because --receive-bytes was used up.
 bool IsShed(const absl::Status& status);
 
-// It is removed with this object, and so stays if the run fails.
-class TemporaryFolder {
- public:
-  TemporaryFolder();
-  TemporaryFolder(const TemporaryFolder&) = delete;
-  TemporaryFolder& operator=(const TemporaryFolder&) = delete;
-  ~TemporaryFolder();
-
-  const std::string& path() const { return path_; }
-
- private:
-  std::string path_;
-};
-
 // Thrown at a caller whose server is being stopped.
 struct Interrupted {};
 

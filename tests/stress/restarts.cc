@@ -9,6 +9,7 @@
 #include "tests/stress/commands.h"
 #include "tests/stress/leaks.h"
 #include "tests/stress/rounds.h"
+#include "tests/support/scratch_folder.h"
 
 namespace mla::stress {
 namespace {
@@ -230,7 +231,7 @@ class StoreRound {
   static constexpr const char* kDamages = R"(mla_store_errors_total{kind="damage"})";
 
   const CacheShape shape_;
-  const TemporaryFolder folder_;
+  const ScratchFolder folder_;
   std::vector<std::string> flags_;
   Server server_;
   const Metrics empty_;

@@ -1,17 +1,21 @@
-// A folder that lasts as long as a test.
+// A folder for a test's files.
 #pragma once
 
-#include <gtest/gtest.h>
-
+#include <cerrno>
 #include <cstdlib>
 #include <filesystem>
 #include <string>
+#include <system_error>
 
 namespace mla {
 
+// It is removed with this object, and so stays if the program exits first.
 class ScratchFolder {
  public:
-  ScratchFolder() { EXPECT_NE(mkdtemp(path_.data()), nullptr); }
+  ScratchFolder() {
+    if (mkdtemp(path_.data()) == nullptr)
+      throw std::system_error(errno, std::system_category(), path_);
+  }
   ScratchFolder(const ScratchFolder&) = delete;
   ScratchFolder& operator=(const ScratchFolder&) = delete;
   ~ScratchFolder() {
@@ -19,10 +23,11 @@ class ScratchFolder {
     std::filesystem::remove_all(path_, ignored);
   }
 
+  const std::string& path() const { return path_; }
   std::string operator/(const std::string& name) const { return path_ + "/" + name; }
 
  private:
-  std::string path_ = ::testing::TempDir() + "mla-XXXXXX";
+  std::string path_ = std::filesystem::temp_directory_path() / "mla-XXXXXX";
 };
 
 }  // namespace mla
