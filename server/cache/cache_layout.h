@@ -35,12 +35,5 @@ int64_t MaxCacheBytes(const BackendOptions& pages);
 // suit. Errors name the server's flags.
 absl::StatusOr<BackendOptions> LayOutCache(BackendOptions layout, int64_t cache_bytes,
                                            int64_t host_bytes = 0);
-inline absl::StatusOr<BackendOptions> LayOutCache(KvFormat format, int32_t layers,
-                                                  int32_t page_tokens, int64_t cache_bytes,
-                                                  RowShape shape = kDefaultShape) {
-  return LayOutCache(
-      {.format = format, .layers = layers, .page_tokens = page_tokens, .shape = shape},
-      cache_bytes);
-}
 
 }  // namespace mla

@@ -231,10 +231,10 @@ TEST(PageTable, ForksLeaveEveryListRoomToGrowIntoTheFreePages) {
 
 TEST(CacheLayout, FitsWholePagesAndBoundsTheTable) {
   constexpr int64_t kPageBytes = 61 * 64 * 580;
-  EXPECT_EQ(LayOutCache(KvFormat::kFp8, 61, 64, 4 * kPageBytes - 1)->pages, 3);
-  EXPECT_FALSE(LayOutCache(KvFormat::kFp8, 61, 64, kPageBytes - 1).ok());
-  EXPECT_EQ(LayOutCache(KvFormat::kMxfp4, 1, 1, int64_t{256} << 30)->table_entries, 1 << 27);
-  EXPECT_FALSE(LayOutCache(KvFormat::kMxfp4, 1, 1, int64_t{306} << 31).ok());
+  EXPECT_EQ(LayOutCache({KvFormat::kFp8, 61, 64}, 4 * kPageBytes - 1)->pages, 3);
+  EXPECT_FALSE(LayOutCache({KvFormat::kFp8, 61, 64}, kPageBytes - 1).ok());
+  EXPECT_EQ(LayOutCache({KvFormat::kMxfp4, 1, 1}, int64_t{256} << 30)->table_entries, 1 << 27);
+  EXPECT_FALSE(LayOutCache({KvFormat::kMxfp4, 1, 1}, int64_t{306} << 31).ok());
 }
 
 }  // namespace

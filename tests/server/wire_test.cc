@@ -49,7 +49,7 @@ class RepeatedTensors : public ::testing::Test {
   std::unique_ptr<protobuf::Message> parsed_;
   const std::unique_ptr<Backend> backend_ =
       CreateBackend(OpenDevice({.backend = "cpu", .cpu_threads = 1}).value(),
-                    LayOutCache(KvFormat::kBf16, 1, 1, 1 << 20).value())
+                    LayOutCache({KvFormat::kBf16, 1, 1}, 1 << 20).value())
           .value();
   BufferPool buffers_{Mapping::Create(*backend_, -1, 1 << 20).value()};
   CallTensors tensors_{buffers_, nullptr};
