@@ -61,14 +61,13 @@ void Ledger::Note(SequenceId id, const Standing* standing) {
   const MutexLock lock(mutex_);
   if (standing == nullptr) {
     Drop(name);
-  } else if (const auto proposed = proposed_.find(name); proposed != proposed_.end()) {
-    proposed->second.standing = *standing;
-  }
-  if (const auto kept = kept_.find(name); kept != kept_.end()) {
-    Standing& old = kept->second.standing;
-    if (standing == nullptr) {
-      Erase(name);
-    } else {
+    Erase(name);
+  } else {
+    if (const auto proposed = proposed_.find(name); proposed != proposed_.end()) {
+      proposed->second.standing = *standing;
+    }
+    if (const auto kept = kept_.find(name); kept != kept_.end()) {
+      Standing& old = kept->second.standing;
       std::ranges::transform(old.lengths, standing->lengths, old.lengths.begin(), std::ranges::min);
       old.owner = standing->owner;
       old.behind |= standing->behind;
