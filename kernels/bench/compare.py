@@ -7,6 +7,7 @@ import argparse
 import importlib.util
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import ours
@@ -42,6 +43,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--shapes", required=True)
     parser.add_argument("--vllm-wheel", type=Path)
     parser.add_argument("--no-flashinfer", action="store_true")
+    parser.add_argument("--plans", choices=ours.PLANS, default="device")
     parser.add_argument("--softmax-scale", type=float, default=1 / 24)
     parser.add_argument("--load-seconds", type=float, default=0)
     options = parser.parse_args()
@@ -57,7 +59,7 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("PyTorch sees no GPU")
     torch.manual_seed(0)
-    contenders: list[Contender] = [ours.kernels]
+    contenders: list[Contender] = [partial(ours.kernels, plans=options.plans)]
     if options.vllm_wheel:
         contenders.append(FlashMla(options.vllm_wheel).kernels)
     else:

@@ -2,13 +2,20 @@
 
 from collections.abc import Callable
 
+import mla_kernels
 import torch
 from mla_kernels._host_plan import HostPlan
 from mla_kernels._library import load
 from problem import LATENT, PAGE_TOKENS, Kernel, Problem
 
 # Each format's precision that its peers use.
-COARSE = {"bf16": ["bf16"], "fp8_e4m3": ["fp8"], "mxfp4": []}
+COARSE: dict[str, list[mla_kernels.Precision]] = {
+    "bf16": ["bf16"],
+    "fp8_e4m3": ["fp8"],
+    "mxfp4": [],
+}
+# For each choice of plans, where they are made, and what that adds to the name of a series.
+PLANS = {"device": {"device": ""}, "host": {"host": ""}, "both": {"device": "", "host": "-host"}}
 FP4_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 # A cache's codes and scales, and the values that they hold in given slots.
@@ -42,21 +49,24 @@ def encode(rows: torch.Tensor, kv_format: str) -> Encoded:
     return encode_fp8(rows) if kv_format == "fp8_e4m3" else encode_mxfp4(rows)
 
 
-def kernels(problem: Problem) -> list[Kernel]:
+def kernels(problem: Problem, plans: str = "device") -> list[Kernel]:
     """Each format at the default precision, and on wide shapes at the coarse one too."""
     wide = problem.shape.heads * (1 if problem.shape.sparse else problem.shape.q_len) > 32
     return [
         kernel
         for kv_format, coarse in COARSE.items()
-        for kernel in over(problem, kv_format, ["default", *coarse * wide])
+        for kernel in over(problem, kv_format, ["default", *coarse * wide], plans)
     ]
 
 
-def over(problem: Problem, kv_format: str, precisions: list[str]) -> list[Kernel]:
+def over(
+    problem: Problem, kv_format: str, precisions: list[mla_kernels.Precision], plans: str
+) -> list[Kernel]:
     shape = problem.shape
     # In sparse attention each token is an item, and its list a table of one-token pages.
     page_tokens, tokens = (1, 1) if shape.sparse else (PAGE_TOKENS, shape.q_len)
     table = problem.slots.flatten(0, 1) if shape.sparse else problem.page_table
+    lengths = [shape.kv_len] * len(table)
     codes, scales, stored = encode(problem.rows, kv_format)
     caches = [copy.unflatten(0, (-1, page_tokens)) for copy in problem.rotation(codes)]
     if scales is not None:
@@ -64,16 +74,40 @@ def over(problem: Problem, kv_format: str, precisions: list[str]) -> list[Kernel
     scale_copies = [None if scales is None else scales.clone() for _ in caches]
     query = problem.query.flatten(0, 1)
 
-    def kernel(precision: str) -> Kernel:
-        plan = HostPlan(caches[0], table, shape.kv_len, shape.heads, tokens, precision)
+    def kernel(precision: mla_kernels.Precision, place: str) -> Kernel:
         output = torch.full_like(query[..., :LATENT], torch.nan).contiguous()
-        lse = torch.empty(output.shape[:-1], device=query.device)
+        run = planned(place, caches[0], table, lengths, shape.heads, tokens, precision)
 
         def attend(copy: int) -> torch.Tensor:
-            plan.attend(query, caches[copy], scale_copies[copy], problem.scale, output, lse)
+            run(query, caches[copy], scale_copies[copy], problem.scale, output)
             return output
 
         peer = "mla-serve" if precision == "default" else f"mla-serve-{precision}"
+        peer += PLANS[plans][place]
         return Kernel(peer, load().mla_version().decode(), kv_format, len(caches), attend, stored)
 
-    return [kernel(precision) for precision in precisions]
+    return [kernel(precision, place) for precision in precisions for place in PLANS[plans]]
+
+
+def planned(
+    place: str,
+    cache: torch.Tensor,
+    table: torch.Tensor,
+    lengths: list[int],
+    heads: int,
+    tokens: int,
+    precision: mla_kernels.Precision,
+) -> Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None, float, torch.Tensor], object]:
+    """Plans on the "host" or the "device". Returns a function like `HostPlan.attend`."""
+    if place == "host":
+        return HostPlan(cache, table, lengths, heads, tokens, precision).attend
+    rows = table.new_tensor(lengths)
+    if cache.shape[1] == 1:
+        plan = mla_kernels.plan_sparse(cache, table, rows, heads=heads, precision=precision)
+    else:
+        plan = mla_kernels.plan(
+            cache, table, rows, heads=heads, query_tokens=tokens, precision=precision
+        )
+    return lambda query, cache, scales, scale, out: mla_kernels.attend(
+        query, cache, plan, scale, cache_scales=scales, out=out
+    )

@@ -115,10 +115,10 @@ def test_an_empty_batch(cache, table):
 
 
 def test_the_benchmarks_plan(cache):
-    table, query = block_table([40, 40], 13, 16)[:, :3], normal(4, 3, 576)
-    result = normal(4, 3, 512), normal(4, 3).float()
-    HostPlan(cache, table, 40, 3, 2, "default").attend(query, cache, None, SCALE, *result)
-    check(result, query, cache, rows_seen(table, [40, 40], 16, 2))
+    table, query = block_table([20, 48], 13, 16), normal(4, 3, 576)
+    plan = HostPlan(cache, table, [20, 48], 3, 2, "default")
+    result = plan.attend(query, cache, None, SCALE, normal(4, 3, 512))
+    check(result, query, cache, rows_seen(table, [20, 48], 16, 2))
 
 
 def test_a_slot_outside_the_cache_is_reported_and_not_written(cache):

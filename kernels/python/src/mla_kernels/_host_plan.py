@@ -11,24 +11,26 @@ from ._tensors import cache_layout
 
 
 class HostPlan:
-    """Causal attention for items of one length. Nothing checks the block table's page numbers."""
+    """Causal attention for items that have rows. Nothing checks the block table's page numbers."""
 
     def __init__(
         self,
         cache: Tensor,
         block_table: Tensor,
-        length: int,
+        lengths: list[int],
         heads: int,
         query_tokens: int,
         precision: str,
     ) -> None:
-        items, columns = block_table.shape
+        (items, columns), device = block_table.shape, block_table.device
         kv_format, _, page_tokens, page_stride, _, row_width = layout = cache_layout(cache)
         code = _library.PRECISIONS[precision]
         self._step = _library.Step(
             items, query_tokens, heads, columns, *layout[:4], code, 0, row_width
         )
-        self._table = block_table.contiguous()
+        rows = torch.tensor(lengths, dtype=torch.int32, device="cpu")
+        pages = (rows + page_tokens - 1) // page_tokens
+        self._table = block_table[torch.arange(columns, device=device) < pages.to(device)[:, None]]
         self._handle = c_void_p()
         library, opened = _library.load(), _library.handle(cache.device)
         flags = _library.PLAN_EXACT_LAUNCH | _library.PLAN_TRUSTED_PAGES
@@ -39,8 +41,8 @@ class HostPlan:
         weakref.finalize(self, library.mla_plan_destroy, self._handle)
 
         starts = torch.arange(items + 1, dtype=torch.int32, device="cpu")
-        last_rows = torch.full_like(starts, length - (columns - 1) * page_tokens)
-        arrays = starts * query_tokens, starts * columns, last_rows
+        page_starts = torch.cat([starts[:1], pages.cumsum(0, dtype=torch.int32)])
+        arrays = starts * query_tokens, page_starts, rows - (pages - 1) * page_tokens
         batch = _library.batch(items, *(array.data_ptr() for array in arrays), 0)
         _library.call(library.mla_plan_update, cache.device, self._handle, batch)
 
@@ -51,9 +53,10 @@ class HostPlan:
         cache_scales: Tensor | None,
         softmax_scale: float,
         out: Tensor,
-        lse: Tensor,
-    ) -> None:
+    ) -> tuple[Tensor, Tensor]:
+        lse = out.new_empty(out.shape[:2], dtype=torch.float32)
         tensors = query, None, None, cache, cache_scales, None, out, lse
         device = self._table.device
         args, _alive = _launch.run_args(self._step, 0, device, self._table, *tensors, softmax_scale)
         _library.call(_library.load().mla_plan_run, device, self._handle, args)
+        return out, lse
