@@ -3,6 +3,9 @@
 #
 # The server loads a GPU's runtime only when it starts, so the MI355X image is the CPU image's
 # programs on another BASE_IMAGE. That one's glibc and libstdc++ must be as new as BUILD_IMAGE's.
+# A smaller ROCm base needs ROCm 7's rocm-hip-runtime.
+#
+# The server writes only to /run/mla, to a store such as /var/lib/mla and, with ROCm, to /tmp.
 ARG BUILD_IMAGE=docker.io/library/debian:12-slim
 ARG BASE_IMAGE=docker.io/library/debian:12-slim
 

@@ -17,7 +17,7 @@ constexpr uint32_t kReplyRows = 180'000;  // 100 MiB: no socket or HTTP/2 window
 constexpr int64_t kKeptMiB = kCacheMiB + 512;
 constexpr Seconds kReadTime(10);
 
-// What docs/reliability.md promises, beyond what the idle server holds.
+// What docs/server.md promises, beyond what the idle server holds.
 int64_t BoundMiB(const MemoryOptions& options) {
   return options.queue_mib * 9 / 8 + options.receive_mib +
          std::max(1, options.rpc_threads / 2) * 2 * kLargestMiB + kLargestMiB +

@@ -1,4 +1,5 @@
-# docs/deployment.md explains these. A size is a whole number of MiB or GiB.
+# docs/deployment.md is the guide. A wrong value stops the install.
+# A size is a whole number of MiB or GiB.
 
 # hip (an AMD GPU), cuda (an NVIDIA GPU) or cpu.
 backend: hip
@@ -13,7 +14,7 @@ image:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# The flags of these names in docs/server.md.
+# The flags of these names in mla-server --help.
 server:
   layers: 61
   kvFormat: fp8
@@ -62,7 +63,8 @@ access:
   tokenSecret: ""
 
 # Containers to run beside each server. Each gets its socket and token, named by MLA_TARGET and
-# MLA_TOKEN_FILE.
+# MLA_TOKEN_FILE. Leave it the pod's user, and count its shared memory in its own memory limit. It
+# gets SIGTERM as the drain begins, and should then release its sequences.
 sidecars: []
 sharedMemory:
   enabled: false
@@ -72,6 +74,7 @@ listen:
   # Of all three ports. 0.0.0.0 serves both IPv4 and IPv6.
   host: 0.0.0.0
   grpcPort: 50051
+  # Plaintext, for the probes: `serving` is liveness, and `accepting` is readiness.
   healthPort: 50052
   metricsPort: 9464
 # Where a container finds the socket and the secrets.
@@ -91,13 +94,14 @@ disruptionBudget:
   enabled: true
   maxUnavailable: 1
 
-# Needs an adapter that serves the metric; see ../prometheus-adapter.yaml.
+# Adds pods when the share of pages in use passes cacheUsedPercent. Needs monitoring.serviceMonitor,
+# monitoring.rules, and prometheus-adapter with the values in ../prometheus-adapter.yaml.
 autoscaling:
   enabled: false
   minReplicas: 1
   maxReplicas: 8
   cacheUsedPercent: 70
-  # Removing a pod loses the sequences that outlast drainSeconds.
+  # Removes one pod each half hour, however full. That loses the sequences that outlast drainSeconds.
   scaleDown: false
 
 monitoring:

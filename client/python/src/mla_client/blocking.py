@@ -86,7 +86,7 @@ class Client:
     """A client of one or many servers, for any number of threads.
 
     An address is HOST:PORT, [IPV6]:PORT or unix:PATH, and a HOST may resolve to several servers.
-    Nothing connects before the first call.
+    Nothing connects before the first call. AsyncClient's docstring has the rest.
     """
 
     def __init__(self, addresses: str | Iterable[str], **options: Unpack[Options]) -> None:

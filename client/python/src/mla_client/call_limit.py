@@ -1,8 +1,8 @@
 """Refuses at once the calls that a server could not answer by their deadline.
 
 A server cannot see how long a call has waited in the socket, and a call that expires costs it more
-than one that it answers. So the excess is held back here. docs/reliability.md gives the rule, which
-the C++ client shares.
+than one that it answers. So the excess is held back here. The C++ client shares the rule, and
+client/lib/call_limit.h explains it.
 """
 
 import math

@@ -28,7 +28,12 @@ class AsyncClient:
     """A client of one or many servers, for the tasks of one event loop.
 
     An address is HOST:PORT, [IPV6]:PORT or unix:PATH, and a HOST may resolve to several servers.
-    Nothing connects before the first call.
+    One that leaves DNS still serves its sequences. Nothing connects before the first call.
+
+    Calls on different layers of a sequence may overlap, and so may reads. Other overlaps raise
+    SequenceBusy. Where a method takes `lengths`, `positions` or `counts`, give one for all or a
+    list. `layers` is all of them by default; if those differ in length, `write` needs `positions`
+    and `read` needs `counts`. With a server of another `info().row_width`, read that for 576.
     """
 
     _runtime: ClassVar[Callable[[], Runtime]] = AsyncioRuntime
@@ -58,8 +63,10 @@ class AsyncClient:
         """Opens a sequence, on the server at `on` or else the one with most free pages.
 
         With `tokens` it starts with their longest published prefix, which its `length` tells, and
-        prefers the server that has that. Leave out a last token whose logits you need.
-        With `spread`, that many servers take `stripe_rows` of its rows in turn.
+        prefers the server that has that, if an eighth of its pages would stay free. Leave out a
+        last token whose logits you need.
+        With `spread`, that many servers take `stripe_rows` of its rows in turn, and part k has the
+        id ID#k/spread. If they differ in cache format, it decodes but cannot be read.
         """
         stripes = Stripes(
             integer("spread", spread, 1, 1024 if on is None else 1),
@@ -80,7 +87,10 @@ class AsyncClient:
 
     @opening
     async def attach(self, sequence_id: str, *, on: str | None = None) -> AsyncSequence:
-        """Takes over a sequence that is on a server already. Its last owner is shut out."""
+        """Takes over a sequence that is on a server already. Its last owner is shut out.
+
+        A server of the first release refuses only that owner's writes.
+        """
         with self._fleet.operation():
             return AsyncSequence(
                 self._ledger, await placement.attach(self._ledger, sequence_id, on)
@@ -181,6 +191,8 @@ class AsyncClient:
 
         A path lists tokens from a root down, and may be empty. A layer that is behind keeps as much
         of it as it holds. All or nothing: if a call to a server fails, no token of any is kept.
+        Until a tree's other branches are dropped, a token that would see them is refused, and so
+        are `write` and `share`.
         """
         tracked = arguments.own(self._ledger, sequences)
         checked = await self._fleet.runtime.on_caller_s_thread(
@@ -206,7 +218,8 @@ class AsyncClient:
     async def step(self, sequences: Iterable[SequenceHandle]) -> AsyncIterator[None]:
         """If the body raises, each layer of each sequence is cut back to the length it has now.
 
-        Readers are ended instead: open new ones.
+        Rows that the body has cut or replaced do not come back. After RowsLost, the cut is all that
+        a sequence needs if it lost only this step's rows. Readers are ended instead: open new ones.
         """
         undo = self._undo_to_now(sequences)
         try:
@@ -218,7 +231,8 @@ class AsyncClient:
     async def readers(self, shares: Iterable[Share]) -> list[Reader]:
         """Opens read-only handles on other clients' sequences, with no call to a known server.
 
-        A decode on them stores nothing. It waits for the writer to store as many `new_rows`.
+        A decode on them stores nothing. It waits for the writer to store as many `new_rows`, for
+        nine tenths of `timeout_seconds` at most. They outlast a restart if the sequence is whole.
         After any other change to a sequence, or a failure, open a new reader from a new share.
         """
         with self._fleet.operation():
@@ -231,7 +245,13 @@ class AsyncClient:
         """An array in shared memory, for queries. It lives until its last view has gone.
 
         With the transport "shm" a server reads such a query in place, and the decode's results are
-        arrays of the same kind, which the server has written in place.
+        arrays of the same kind, which the server has written in place. So it does with a contiguous
+        slice, or with `torch.from_numpy(query.view(np.int16)).view(torch.bfloat16)`.
+
+        Results are copied if they are not bfloat16, come from several calls, or while you hold 16
+        others. `new_rows` is always copied, since an attempt that timed out could otherwise store
+        rows that you had changed since. A forked child shares these arrays with its parent, which
+        may use their memory again.
         """
         self._fleet.process.claim()
         axes = shape if isinstance(shape, Iterable) else [shape]
@@ -275,7 +295,8 @@ class AsyncClient:
 
         The output has the query's kind of tensor, device and dtype. With an `output_dtype` of
         float32 it is never rounded to bf16, which suits results that will be merged.
-        If the call raises, no sequence has grown, and it can be repeated.
+        A batch past 64 MiB or a server's limits goes as several calls; an empty one gives empty
+        results. If the call raises, no sequence has grown, and it can be repeated.
         """
         tracked = arguments.own(self._ledger, sequences, or_readers=True)
         if self._fleet.settings.retry_seconds == 0:

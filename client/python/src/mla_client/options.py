@@ -52,6 +52,7 @@ class Settings:
     resolve_seconds: float = 10  # How long a DNS answer is used.
     chunk_bytes: int = 2 << 20  # Of the rows in one WriteKv or ReadKv.
     tls: Tls | None = None
+    # Its first line is the bearer token. It and the TLS files are read again after a failure.
     token_file: File | None = None
     namespace: str = ""  # Published pages are found only within it: name the model and the tenant.
 

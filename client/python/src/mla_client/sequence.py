@@ -134,7 +134,10 @@ class AsyncSequence(OwnSequence):
         await rollback.truncate(self._ledger, [self._tracked], [length])
 
     async def reserve(self, tokens: int) -> None:
-        """Takes now the pages that it needs to grow to `tokens` rows, or raises CacheFull."""
+        """Takes now the pages that it needs to grow to `tokens` rows, or raises CacheFull.
+
+        A move keeps them. On noticing a restart, the client asks for them again.
+        """
         tokens = integer("tokens", tokens, 0, self._tracked.max_length)
         await contents.reserve(self._ledger, self._tracked, tokens)
 
@@ -191,7 +194,11 @@ class AsyncSequence(OwnSequence):
         await self._ledger.release([self._tracked])
 
     def detach(self) -> None:
-        """Ends the handle but leaves the rows on the server, for a client to attach to."""
+        """Ends the handle but leaves the rows on the server, for a client to attach to.
+
+        After a failed call the server may hold unconfirmed rows, which `attach` would count, so
+        call `truncate(sequence.lengths)` first.
+        """
         if self._tracked.stripes.parts > 1:
             raise InvalidRequest(f"sequence {self.id!r} is spread, so nobody could attach to it")
         self._ledger.detach(self._tracked)

@@ -63,7 +63,7 @@ unix:{{ .Values.mountPath }}/mla.sock
 {{- mul (regexFind "^[0-9]+" .) (ternary 1024 1 (hasSuffix "GiB" .)) -}}
 {{- end -}}
 
-{{/* In MiB: the bound of docs/reliability.md for eight RPC threads, with 1152 for an idle server; or `memory` if that is no less. */}}
+{{/* In MiB: the bound of docs/server.md#memory for eight RPC threads, with 1152 for an idle server; or `memory` if that is no less. */}}
 {{- define "mla.memory" -}}
 {{- $server := .Values.server -}}
 {{- $needed := add (div (mul 9 (include "mla.mebibytes" $server.queueBytes)) 8) (include "mla.mebibytes" $server.receiveBytes) 2304 1152 -}}
