@@ -18,6 +18,7 @@
 #include "kernels/index_args.h"
 #include "kernels/plan/plan.h"
 #include "kernels/rows/foreign_rows.h"
+#include "kernels/rows/names.h"
 #include "kernels/rows/shapes.h"
 
 namespace mla {
@@ -34,7 +35,8 @@ struct Capabilities {
   bool guesses_costs = false;    // The times of its models are guesses until SetModel.
   // While the process may dump core, its runtime answers a fault by aborting, and not by an error.
   bool aborts_to_dump_core = false;
-  // Those that it has kernels for, in every format. No call may be given a cache of another.
+  // Those that it has kernels for, in every format that has them. No call may be given a cache of
+  // another.
   std::span<const RowShape> row_shapes = {&kDefaultShape, 1};
 };
 
@@ -49,8 +51,14 @@ struct DeviceInfo {
   std::string host_warning;
 };
 
-// INVALID_ARGUMENT that names `field` and the backend, if that has no kernels for `shape`.
-inline absl::Status CheckHasShape(const DeviceInfo& device, const char* field, RowShape shape) {
+// INVALID_ARGUMENT that names `field`, and the format or the backend that lacks `shape`.
+inline absl::Status CheckHasShape(const DeviceInfo& device, const char* field, RowShape shape,
+                                  KvFormat format = KvFormat::kBf16) {
+  if (!HasShape(format, shape)) {
+    return absl::InvalidArgumentError(absl::StrCat(field, " is ", shape.key_width, ", but ",
+                                                   NameOf(format), " rows are ", kRowValues,
+                                                   " wide"));
+  }
   const std::span<const RowShape> shapes = device.capabilities.row_shapes;
   if (std::ranges::find(shapes, shape) != shapes.end()) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat(field, " is ", shape.key_width, ", but the ",
@@ -161,7 +169,7 @@ class Device {
   virtual absl::Status LocateRows(Stream stream, const LocateRowsArgs& args) = 0;
   // The attention kernel, then the reduce if there are merges.
   virtual absl::Status Attend(Stream stream, const AttendArgs& args) = 0;
-  // The same, where the cache's layout says bf16 and has the row stride of `rows`.
+  // The same, where the cache's layout says bf16 and it holds `rows`.
   virtual absl::Status AttendForeign(Stream /*stream*/, const AttendArgs& /*args*/,
                                      ForeignCache /*rows*/) {
     return absl::UnimplementedError("the " + info().backend + " backend reads only its own rows");

@@ -207,7 +207,7 @@ void AddFlags(CLI::App& app, Flags& flags) {
   AddFlag(app, "--cpu-threads", "N", flags.device.cpu_threads, Integer(0, 1024),
           "Threads of the cpu backend; 0 is one for each core [0]");
   AddFlag(app, "--kv-format", "FORMAT", flags.kv_format, OneOf(KvFormatsByName()),
-          "How the cache stores rows: bf16, fp8 or mxfp4 [fp8]");
+          "How the cache stores rows: bf16, fp8, mxfp4 or flashmla [fp8]");
   AddFlag(app, "--row-width", "N", flags.row_shape, RowWidth,
           "Values in a row: 576, or except on cuda 512 or 320 [576]");
   AddFlag(app, "--batch-invariant", "", flags.batch_invariant, Boolean,

@@ -27,7 +27,7 @@ VectorSize VectorSizeOf(RowShape shape, v1::DType dtype) {
     case v1::DTYPE_MXFP4:
       return {width / 2, width / kMxGroupValues};
     case v1::DTYPE_FLASHMLA_FP8:
-      return {kLatentValues + 4 * sizeof(float) + (kRowValues - kLatentValues) * sizeof(uint16_t)};
+      return {kFlashMlaRows.data_bytes()};
     default:
       return {};
   }

@@ -33,13 +33,15 @@ absl::Status CheckWorkspace(const void* workspace, size_t bytes, size_t needed) 
   return CheckPointer("workspace", workspace, 16, needed > 0);
 }
 
-absl::Status CheckFormat(int64_t kv_format) {
-  if (kv_format == MLA_KV_BF16 || kv_format == MLA_KV_FP8 || kv_format == MLA_KV_MXFP4) {
-    return absl::OkStatus();
+absl::Status CheckFormat(int64_t kv_format, RowShape shape) {
+  for (const RowLayout& rows : kRowLayouts) {
+    if (kv_format != static_cast<int>(rows.format)) continue;
+    if (HasShape(rows.format, shape)) return absl::OkStatus();
+    return Refuse({"row_width"}, shape.key_width, rows.key_width, " for MLA_KV_FLASHMLA");
   }
   return Refuse(
       {"kv_format"}, kv_format,
-      "MLA_KV_BF16, MLA_KV_FP8 or MLA_KV_MXFP4 (only steps take MLA_KV_F16 and MLA_KV_FLASHMLA)");
+      "MLA_KV_BF16, MLA_KV_FP8, MLA_KV_MXFP4 or MLA_KV_FLASHMLA (only steps take MLA_KV_F16)");
 }
 
 absl::Status CheckQueries(int64_t items, int64_t query_tokens, int64_t heads, int64_t max_heads) {

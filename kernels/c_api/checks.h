@@ -16,9 +16,9 @@ namespace mla::c_api {
 
 static_assert(MLA_KV_BF16 == static_cast<int>(KvFormat::kBf16) &&
               MLA_KV_FP8 == static_cast<int>(KvFormat::kFp8) &&
-              MLA_KV_MXFP4 == static_cast<int>(KvFormat::kMxfp4));
-static_assert(MLA_KV_F16 == static_cast<int>(ForeignCache::kF16) &&
-              MLA_KV_FLASHMLA == static_cast<int>(ForeignCache::kFlashMla));
+              MLA_KV_MXFP4 == static_cast<int>(KvFormat::kMxfp4) &&
+              MLA_KV_FLASHMLA == static_cast<int>(KvFormat::kFlashMla));
+static_assert(MLA_KV_F16 == static_cast<int>(ForeignCache::kF16));
 static_assert(MLA_PRECISION_FP8 == static_cast<int>(Precision::kFp8) &&
               MLA_PRECISION_MXFP4 == static_cast<int>(Precision::kMxfp4) &&
               MLA_PRECISION_BF16 == static_cast<int>(Precision::kBf16));
@@ -52,7 +52,7 @@ absl::Status CheckNull(const char* name, const void* pointer, const char* reason
 absl::Status CheckPointer(const char* name, const void* pointer, int alignment,
                           bool required = true);
 absl::Status CheckWorkspace(const void* workspace, size_t bytes, size_t needed);
-absl::Status CheckFormat(int64_t kv_format);
+absl::Status CheckFormat(int64_t kv_format, RowShape shape);
 absl::Status CheckQueries(int64_t items, int64_t query_tokens, int64_t heads, int64_t max_heads);
 absl::Status CheckTables(const mla_step_tables& tables, bool needs_lengths);
 // The shape of a row_width, if the device has kernels for it.

@@ -21,26 +21,18 @@ RowLayout PartsOf(const RowLayout& rows, Pages pages) {
 }
 
 absl::StatusOr<ForeignCache> ParseFormat(const Device& device, int64_t kv_format, RowShape shape) {
-  if (kv_format != MLA_KV_F16 && kv_format != MLA_KV_FLASHMLA) {
-    MLA_RETURN_IF_ERROR(CheckFormat(kv_format));
-    return ForeignCache::kNone;
-  }
-  const char* name = kv_format == MLA_KV_F16 ? "MLA_KV_F16" : "MLA_KV_FLASHMLA";
-  if (!device.info().capabilities.reads_foreign) {
-    return Refuse({"kv_format"}, name, "another: the ", device.info().backend,
+  if (kv_format == MLA_KV_F16) {
+    if (device.info().capabilities.reads_foreign) return ForeignCache::kF16;
+    return Refuse({"kv_format"}, "MLA_KV_F16", "another: the ", device.info().backend,
                   " backend has no kernels for it");
   }
-  if (kv_format == MLA_KV_FLASHMLA && shape != kForeignShape) {
-    return Refuse({"row_width"}, shape.key_width, kForeignShape.key_width, " for ", name);
-  }
-  return static_cast<ForeignCache>(kv_format);
+  MLA_RETURN_IF_ERROR(CheckFormat(kv_format, shape));
+  return ForeignCache::kNone;
 }
 
 RowLayout RowsOf(int64_t kv_format, ForeignCache foreign, RowShape shape) {
-  if (foreign == ForeignCache::kNone) return PackedLayout(static_cast<KvFormat>(kv_format), shape);
-  RowLayout rows = PackedLayout(KvFormat::kBf16, shape);
-  if (foreign == ForeignCache::kFlashMla) rows.row_stride = DataBytes(ForeignFormat::kFlashMla);
-  return rows;
+  return PackedLayout(
+      foreign == ForeignCache::kNone ? static_cast<KvFormat>(kv_format) : KvFormat::kBf16, shape);
 }
 
 }  // namespace

@@ -8,6 +8,7 @@ namespace {
 absl::Status CheckScales(const void* scales, int64_t stride, const RowLayout& layout, bool empty) {
   switch (layout.format) {
     case KvFormat::kBf16:
+    case KvFormat::kFlashMla:
       return CheckNull("kv_scales", scales,
                        "for a bf16 cache, and for MLA_KV_F16 and MLA_KV_FLASHMLA");
     case KvFormat::kFp8:

@@ -10,7 +10,6 @@ absl::Status WriteRows(Device& device, const mla_write_args* from, Stream stream
   constexpr int64_t kMaxRows = 1 << 24;  // HIP counts a launch's threads in 32 bits.
   MLA_ASSIGN_OR_RETURN(const mla_write_args args, Read("args", from));
   MLA_RETURN_IF_ERROR(CheckRange({"count"}, args.count, 0, kMaxRows));
-  MLA_RETURN_IF_ERROR(CheckFormat(args.kv_format));
   MLA_RETURN_IF_ERROR(CheckRange({"rows_dtype"}, args.rows_dtype, 0, MLA_DTYPE_F16));
   if (args.slot_bytes != 4 && args.slot_bytes != 8) {
     return Refuse({"slot_bytes"}, args.slot_bytes, "4 or 8");
@@ -18,6 +17,7 @@ absl::Status WriteRows(Device& device, const mla_write_args* from, Stream stream
   MLA_ASSIGN_OR_RETURN(const Pages pages,
                        ParsePages(args.kv_pages, args.page_tokens, args.kv_page_stride));
   MLA_ASSIGN_OR_RETURN(const RowShape shape, ParseShape(device, args.row_width));
+  MLA_RETURN_IF_ERROR(CheckFormat(args.kv_format, shape));
   CacheView cache = {.layout = PackedLayout(static_cast<KvFormat>(args.kv_format), shape)};
   MLA_RETURN_IF_ERROR(ParseCache(args.kv, args.kv_row_stride, args.kv_scales, args.kv_scale_stride,
                                  /*empty=*/false, cache));

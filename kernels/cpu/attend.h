@@ -170,17 +170,15 @@ class SplitPass {
   }
 
   Prefetcher ListLines(const int64_t* slots, int count) {
-    if (foreign_ == ForeignCache::kFlashMla) {
-      return ListLinesOf<KvFormat::kBf16, DataBytes(ForeignFormat::kFlashMla)>(slots, count);
-    }
     return WithLayout(PackedLayout(args_.cache.layout.format),
                       [&]<RowLayout kRows>() { return ListLinesOf<kRows.format>(slots, count); });
   }
 
-  template <KvFormat kFormat, int kRowBytes = DataBytes(ToDType(kFormat), kKeyWidth)>
+  template <KvFormat kFormat>
   Prefetcher ListLinesOf(const int64_t* slots, int count) {
     const CacheView cache = args_.cache;
-    constexpr int kLines = RoundUp(kRowBytes, kLineBytes) / kLineBytes;
+    constexpr RowLayout kRows = PackedLayout(kFormat, {kKeyWidth, kValueWidth});
+    constexpr int kLines = RoundUp(kRows.data_bytes(), kLineBytes) / kLineBytes;
     const uint8_t** line = lines_;
     for (int i = 0; i < count; ++i) {
       const uint8_t* row = cache.DataOf(slots[i]);
@@ -189,7 +187,7 @@ class SplitPass {
         for (int64_t j = 0; j < kListBatch; ++j) line[at + j] = row + (at + j) * kLineBytes;
       }
       line += kLines;
-      if (kFormat != KvFormat::kBf16) *line++ = cache.ScalesOf(slots[i]);
+      if (kRows.scale_bytes() > 0) *line++ = cache.ScalesOf(slots[i]);
     }
     *line = reinterpret_cast<const uint8_t*>(line);  // Where the prefetcher idles.
     return {lines_, line};
@@ -242,7 +240,7 @@ class SplitPass {
       if (WidenForeign(tile_.buffer[row], cache.DataOf(slots[row]))) continue;
       tile_.factors[row] = Isa::template Widen<kKeyWidth>(
           tile_.buffer[row], cache.layout.format, cache.DataOf(slots[row]),
-          cache.layout.format == KvFormat::kBf16 ? nullptr : cache.ScalesOf(slots[row]));
+          cache.scales == nullptr ? nullptr : cache.ScalesOf(slots[row]));
     }
   }
 
@@ -251,9 +249,6 @@ class SplitPass {
   bool WidenForeign(Element* to, const uint8_t* data) const {
     if constexpr (std::is_same_v<Element, float>) {
       if (foreign_ == ForeignCache::kF16) Isa::template WidenF16Row<kKeyWidth>(to, data);
-      if constexpr (kKeyWidth == kForeignShape.key_width) {
-        if (foreign_ == ForeignCache::kFlashMla) Isa::WidenFlashMlaRow(to, data);
-      }
       return foreign_ != ForeignCache::kNone;
     }
     return false;
@@ -278,6 +273,8 @@ class SplitPass {
         case KvFormat::kMxfp4:
           ScoreAndWiden<KvFormat::kMxfp4>(slots, strip, prefetcher);
           break;
+        case KvFormat::kFlashMla:
+          return false;
       }
       return true;
     }
@@ -415,7 +412,7 @@ void AttendSplit(const AttendArgs& args, const Split& split, ForeignCache foreig
 // An instruction set's kernels, for every shape.
 template <typename Base, template <typename> typename Products>
 constexpr KernelSet DescribeKernels(const char* name, int32_t row_ns,
-                                    const KernelSet* for_foreign = nullptr) {
+                                    const KernelSet* in_floats = nullptr) {
   const auto pass_bytes = []<RowShape kShape>() { return sizeof(PassOf<Base, Products, kShape>); };
   size_t scratch_bytes = sizeof(KeyPass<Base, Products>);
   for (const RowShape shape : kRowShapes) {
@@ -423,7 +420,7 @@ constexpr KernelSet DescribeKernels(const char* name, int32_t row_ns,
   }
   return {name,          Base::kGroupQueries,          row_ns,
           scratch_bytes, &AttendSplit<Base, Products>, &KeyPass<Base, Products>::Score,
-          for_foreign};
+          in_floats};
 }
 
 }  // namespace mla::cpu

@@ -41,8 +41,10 @@ struct Bf16Isa : Avx512Base {
         return WidenRow<KvFormat::kFp8, kWidth>(to, data, scales);
       case KvFormat::kMxfp4:
         return WidenRow<KvFormat::kMxfp4, kWidth>(to, data, scales);
+      case KvFormat::kFlashMla:  // See KernelSet::in_floats.
+        break;
     }
-    __builtin_unreachable();
+    std::abort();
   }
 
   template <KvFormat kFormat>

@@ -57,8 +57,8 @@ class CpuDevice final : public Device {
  public:
   CpuDevice(const KernelSet& kernels, std::unique_ptr<ThreadPool> pool, size_t memory_bytes)
       : kernels_(kernels),
-        foreign_kernels_(kernels.for_foreign == nullptr ? kernels : *kernels.for_foreign),
-        scratch_bytes_(std::max(kernels.scratch_bytes, foreign_kernels_.scratch_bytes)),
+        float_kernels_(kernels.in_floats == nullptr ? kernels : *kernels.in_floats),
+        scratch_bytes_(std::max(kernels.scratch_bytes, float_kernels_.scratch_bytes)),
         info_{.backend = "cpu",
               .device_name = ProcessorName(),
               .kernels = kernels.name,
@@ -264,10 +264,12 @@ class CpuDevice final : public Device {
     }
   }
 
-  // The plan's groups suit `kernels_`, and those of `foreign_kernels_` may be smaller.
+  // The plan's groups suit `kernels_`, and those of `float_kernels_` may be smaller.
   void AttendInGroups(const AttendArgs& args, const Split& split, ForeignCache rows,
                       void* scratch) const {
-    const KernelSet& kernels = rows == ForeignCache::kNone ? kernels_ : foreign_kernels_;
+    const bool fits_bf16 =
+        rows == ForeignCache::kNone && args.cache.layout.format != KvFormat::kFlashMla;
+    const KernelSet& kernels = fits_bf16 ? kernels_ : float_kernels_;
     for (int first = 0; first < split.query_count; first += kernels.group_queries) {
       Split group = split;
       group.query_begin += first;
@@ -298,7 +300,7 @@ class CpuDevice final : public Device {
   }
 
   const KernelSet& kernels_;
-  const KernelSet& foreign_kernels_;
+  const KernelSet& float_kernels_;
   const size_t scratch_bytes_;  // Of a thread.
   const DeviceInfo info_;
   const std::unique_ptr<ThreadPool> pool_;

@@ -33,6 +33,9 @@ struct FloatIsa : Base {
                          kMxValues[scales[group]].data());
         }
         return 1;
+      case KvFormat::kFlashMla:
+        if constexpr (kWidth == kRowValues) WidenFlashMlaRow(to, data);
+        return 1;
     }
     __builtin_unreachable();
   }
@@ -43,9 +46,9 @@ struct FloatIsa : Base {
   }
 
   static void WidenFlashMlaRow(float* to, const uint8_t* data) {
-    constexpr int kLatent = kForeignShape.value_width;
-    const uint8_t* tail = data + kLatent;
-    for (int first = 0; first < kLatent; first += kFlashMlaGroupValues, tail += sizeof(float)) {
+    const uint8_t* tail = data + kFlashMlaScalesOffset;
+    for (int first = 0; first < kFlashMlaCodes;
+         first += kFlashMlaGroupValues, tail += sizeof(float)) {
       const auto scale = Load<float>(tail);
       MLA_UNROLL
       for (int c = 0; c < kFlashMlaGroupValues; c += 16) {
@@ -57,8 +60,8 @@ struct FloatIsa : Base {
         }
       }
     }
-    Widen<kForeignShape.key_width - kLatent>(to + kLatent, KvFormat::kBf16, tail, nullptr);
-    if (HasFp8Nan<kLatent>(data)) to[0] = FloatOf(kNanBits);
+    Widen<kRowValues - kFlashMlaCodes>(to + kFlashMlaCodes, KvFormat::kBf16, tail, nullptr);
+    if (HasFp8Nan<kFlashMlaCodes>(data)) to[0] = FloatOf(kNanBits);
   }
 
   template <int kWidth>

@@ -24,9 +24,9 @@ struct KernelSet {
   // Leaves the ranks of some of a token's rows in the scratch of `args`. There is at least one.
   void (*score_keys)(const ChooseRowsArgs& args, int32_t token, portable::RowRange rows,
                      void* scratch);
-  // A ForeignCache's values are not exact in bf16, so a set that multiplies bf16 names another to
-  // attend over one. Null if this set does.
-  const KernelSet* for_foreign;
+  // The values of float16 and of FlashMLA's rows are not exact in bf16, so a set that multiplies
+  // bf16 names another to attend over them. Null if this set does.
+  const KernelSet* in_floats;
 };
 
 extern const KernelSet kPortable;

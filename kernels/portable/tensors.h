@@ -27,7 +27,7 @@ struct Source {
   Strided latent;
   Strided rotary;
   int32_t latent_runs;
-  DType dtype;  // Any but MXFP4. An fp8 code is read without a scale.
+  DType dtype;  // bf16, f16, f32 or fp8, whose codes are read without a scale.
 };
 
 template <typename Code, typename Widen>
@@ -166,8 +166,9 @@ struct WriteSlots {
     uint8_t* const data = args.rows + slot * args.row_stride;
     uint8_t* const scales = args.scales + slot * args.scale_stride;
 
-    ForEach(block, args.scale_stride == 0 ? 0 : args.runs, [&](int run) {
-      const bool fp8 = args.format == KvFormat::kFp8;
+    const bool scaled = args.scale_stride != 0 || args.format == KvFormat::kFlashMla;
+    ForEach(block, scaled ? args.runs : 0, [&](int run) {
+      const bool fp8 = args.format != KvFormat::kMxfp4;
       uint32_t largest = 0;
       for (const float value : LoadRun(args.from, token, 0, run).values) {
         largest = Max(largest, fp8 ? FiniteMagnitudeBits(value) : MagnitudeBits(value));
@@ -183,6 +184,8 @@ struct WriteSlots {
           return StoreFp8Run(args, notes, data, reinterpret_cast<float*>(scales), run, values);
         case KvFormat::kMxfp4:
           return StoreMxfp4Run(notes, data, scales, run, values);
+        case KvFormat::kFlashMla:
+          return StoreFlashMlaRun(notes, data, run, values);
       }
     });
   }
@@ -199,6 +202,17 @@ struct WriteSlots {
     const bool shared = args.scale_stride == 0;
     const float scale = shared ? *stored_scale : Fp8Scale(LargestOf(notes, 0, args.runs));
     if (!shared && run == 0) *stored_scale = scale;
+    StoreRun<uint8_t>(data, run, values, [&](float value) { return QuantiseFp8(value, scale); });
+  }
+
+  static MLA_PORTABLE void StoreFlashMlaRun(const Notes& notes, uint8_t* data, int run,
+                                            const Values& values) {
+    constexpr int kRuns = kFlashMlaGroupValues / kRunValues;  // Of a group.
+    const int group = run / kRuns;
+    if (group == kFlashMlaGroups)
+      return StoreBf16Run(data + kFlashMlaRotaryOffset, run % kRuns, values);
+    const float scale = Fp8Scale(LargestOf(notes, group * kRuns, kRuns));
+    if (run % kRuns == 0) reinterpret_cast<float*>(data + kFlashMlaScalesOffset)[group] = scale;
     StoreRun<uint8_t>(data, run, values, [&](float value) { return QuantiseFp8(value, scale); });
   }
 

@@ -98,6 +98,20 @@ constexpr float Fp8Scale(uint32_t largest) {
   return scale > 0x1p-126f ? scale : 0x1p-126f;
 }
 
+// The same for values that were fp8 codes under `source_scale`, if that is a normal number. It is
+// the least power of two times that scale under which nothing clips, so that the codes are moved
+// and not rounded a second time.
+constexpr float Fp8Scale(uint32_t largest, float source_scale) {
+  constexpr uint32_t kMantissa = 0x7fffff;
+  const float least = Fp8Scale(largest);
+  if (FiniteMagnitudeBits(source_scale) <= kMantissa) return least;
+  const float scale = FloatOf((BitsOf(least) & ~kMantissa) | (BitsOf(source_scale) & kMantissa));
+  // `least` has been rounded twice, so a code of 448 may seem to need a little more than its own.
+  constexpr float kSlack = 1 + 0x1p-20f;
+  if (scale * kSlack < least) return 2 * scale;
+  return scale / 2 * kSlack >= least ? scale / 2 : scale;
+}
+
 constexpr uint8_t QuantiseFp8(float value, float scale) { return FloatToFp8(value / scale); }
 
 // The scale of an MXFP4 group whose MagnitudeBits peak at `largest`: floor(log2) - 2, and one more
@@ -135,8 +149,30 @@ constexpr float RowValue(DType dtype, const uint8_t* data, const uint8_t* scales
     case DType::kMxfp4:
       return Fp4ToFloat(data[column / 2] >> (column % 2 * 4)) *
              E8m0ToFloat(scales[column / kMxGroupValues]);
+    case DType::kFlashMla:
+      if (column >= kFlashMlaCodes) {
+        return Bf16ToFloat(LoadU16(data + kFlashMlaRotaryOffset + 2 * (column - kFlashMlaCodes)));
+      }
+      return Fp8ToFloat(data[column]) *
+             LoadF32(data + kFlashMlaScalesOffset + 4 * (column / kFlashMlaGroupValues));
   }
   __builtin_unreachable();
+}
+
+// The largest finite magnitude among the four scales of a FlashMLA row.
+constexpr float LargestGroupScale(const uint8_t* scales) {
+  uint32_t largest = 0;
+  for (int group = 0; group < kFlashMlaGroups; ++group) {
+    const uint32_t own = FiniteMagnitudeBits(LoadF32(scales + 4 * group));
+    largest = own > largest ? own : largest;
+  }
+  return FloatOf(largest);
+}
+
+// A row's `source_scale`, for Fp8Scale: 0 unless it has fp8 codes.
+constexpr float SourceScale(DType dtype, const uint8_t* data, const uint8_t* scales) {
+  if (dtype == DType::kFlashMla) return LargestGroupScale(data + kFlashMlaScalesOffset);
+  return dtype == DType::kFp8 ? LoadF32(scales) : 0;
 }
 
 }  // namespace mla

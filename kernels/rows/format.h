@@ -12,11 +12,19 @@ inline constexpr int kMaxPageTokens = 256;
 inline constexpr int kMaxListedRows = 4096;  // Of one query token, in sparse attention.
 inline constexpr int kMxGroupValues = 32;    // MXFP4 values that share one scale.
 
+// FlashMLA's row has no scales apart from its data. That is 512 fp8 codes, then a float32 scale for
+// each group of them, then 64 bf16 rotary values.
+inline constexpr int kFlashMlaCodes = 512;
+inline constexpr int kFlashMlaGroupValues = 128;
+inline constexpr int kFlashMlaGroups = kFlashMlaCodes / kFlashMlaGroupValues;
+inline constexpr int kFlashMlaScalesOffset = kFlashMlaCodes;
+inline constexpr int kFlashMlaRotaryOffset = kFlashMlaScalesOffset + 4 * kFlashMlaGroups;
+
 // Element types of incoming tensors. The numbers are the wire contract's.
-enum class DType : int32_t { kBf16 = 1, kF16 = 2, kF32 = 3, kFp8 = 4, kMxfp4 = 5 };
+enum class DType : int32_t { kBf16 = 1, kF16 = 2, kF32 = 3, kFp8 = 4, kMxfp4 = 5, kFlashMla = 7 };
 
 // The element types that a cache can hold.
-enum class KvFormat : int32_t { kBf16 = 1, kFp8 = 4, kMxfp4 = 5 };
+enum class KvFormat : int32_t { kBf16 = 1, kFp8 = 4, kMxfp4 = 5, kFlashMla = 7 };
 
 // The element types that attention can write.
 enum class OutputType : int32_t { kBf16, kF32 };
@@ -63,6 +71,8 @@ constexpr int DataBytes(DType dtype, int width) {
       return width;
     case DType::kMxfp4:
       return width / 2;
+    case DType::kFlashMla:  // Of a whole row, scales and all.
+      return kFlashMlaRotaryOffset + (width - kFlashMlaCodes) * 2;
   }
   __builtin_unreachable();
 }
@@ -73,6 +83,7 @@ constexpr int ScaleBytes(DType dtype, int width) {
     case DType::kF32:
     case DType::kBf16:
     case DType::kF16:
+    case DType::kFlashMla:
       return 0;
     case DType::kFp8:
       return sizeof(float);
@@ -129,6 +140,11 @@ struct RowLayout : RowShape {
 // DeepSeek's: 512 latent columns, then 64 rotary ones.
 inline constexpr RowShape kDefaultShape = {576, 512};
 
+// Whether there are such rows.
+constexpr bool HasShape(KvFormat format, RowShape shape) {
+  return format != KvFormat::kFlashMla || shape == kDefaultShape;
+}
+
 // Rows with no gaps between them, on pages of one token.
 constexpr RowLayout PackedLayout(KvFormat format, RowShape shape = kDefaultShape) {
   return {shape,
@@ -143,7 +159,8 @@ constexpr RowLayout PackedLayout(KvFormat format, RowShape shape = kDefaultShape
 inline constexpr RowLayout kBf16Rows = PackedLayout(KvFormat::kBf16);
 inline constexpr RowLayout kFp8Rows = PackedLayout(KvFormat::kFp8);
 inline constexpr RowLayout kMxfp4Rows = PackedLayout(KvFormat::kMxfp4);
-inline constexpr RowLayout kRowLayouts[] = {kBf16Rows, kFp8Rows, kMxfp4Rows};
+inline constexpr RowLayout kFlashMlaRows = PackedLayout(KvFormat::kFlashMla);
+inline constexpr RowLayout kRowLayouts[] = {kBf16Rows, kFp8Rows, kMxfp4Rows, kFlashMlaRows};
 
 // Room for one row of any layout.
 inline constexpr int kMaxKeyWidth = [] {

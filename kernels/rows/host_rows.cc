@@ -17,10 +17,10 @@ void StoreBf16(uint8_t* data, Row row) {
   std::memcpy(data, codes.data(), row.size() * sizeof(uint16_t));
 }
 
-void StoreFp8(uint8_t* data, uint8_t* scales, Row row) {
+void StoreFp8(uint8_t* data, uint8_t* scales, Row row, float source_scale) {
   int32_t largest = 0;  // Signed, which SSE2 can compare.
   for (const float value : row) largest = std::max<int32_t>(largest, FiniteMagnitudeBits(value));
-  const float scale = Fp8Scale(largest);
+  const float scale = Fp8Scale(largest, source_scale);
   std::array<uint8_t, kMaxKeyWidth> codes;
   for (size_t i = 0; i < row.size(); ++i) codes[i] = QuantiseFp8(row[i], scale);
   std::memcpy(data, codes.data(), row.size());
@@ -40,7 +40,30 @@ void StoreMxfp4(uint8_t* data, uint8_t* scales, Row row) {
   }
 }
 
+void StoreFlashMla(uint8_t* data, Row row, float source_scale) {
+  for (size_t group = 0; group < kFlashMlaGroups; ++group) {
+    const size_t first = group * kFlashMlaGroupValues;
+    StoreFp8(data + first, data + kFlashMlaScalesOffset + group * sizeof(float),
+             row.subspan(first, kFlashMlaGroupValues), source_scale);
+  }
+  StoreBf16(data + kFlashMlaRotaryOffset, row.subspan(kFlashMlaCodes));
+}
+
 }  // namespace
+
+void StoreValues(KvFormat format, uint8_t* to_data, uint8_t* to_scales,
+                 std::span<const float> values, float source_scale) {
+  switch (format) {
+    case KvFormat::kBf16:
+      return StoreBf16(to_data, values);
+    case KvFormat::kFp8:
+      return StoreFp8(to_data, to_scales, values, source_scale);
+    case KvFormat::kMxfp4:
+      return StoreMxfp4(to_data, to_scales, values);
+    case KvFormat::kFlashMla:
+      return StoreFlashMla(to_data, values, source_scale);
+  }
+}
 
 void StoreRow(KvFormat format, uint8_t* to_data, uint8_t* to_scales, DType dtype,
               const uint8_t* data, const uint8_t* scales, RowShape shape) {
@@ -60,15 +83,8 @@ void StoreRow(KvFormat format, uint8_t* to_data, uint8_t* to_scales, DType dtype
   } else {
     for (int i = 0; i < width; ++i) values[i] = RowValue(dtype, data, scales, i);
   }
-  const Row row(values.data(), width);
-  switch (format) {
-    case KvFormat::kBf16:
-      return StoreBf16(to_data, row);
-    case KvFormat::kFp8:
-      return StoreFp8(to_data, to_scales, row);
-    case KvFormat::kMxfp4:
-      return StoreMxfp4(to_data, to_scales, row);
-  }
+  StoreValues(format, to_data, to_scales, Row(values.data(), width),
+              SourceScale(dtype, data, scales));
 }
 
 EncodedRows EncodeRows(KvFormat format, std::span<const float> values, RowShape shape) {
@@ -77,9 +93,9 @@ EncodedRows EncodeRows(KvFormat format, std::span<const float> values, RowShape 
   EncodedRows rows{ToDType(format), std::vector<uint8_t>(count * layout.data_bytes()),
                    std::vector<uint8_t>(count * layout.scale_bytes())};
   for (size_t i = 0; i < count; ++i) {
-    StoreRow(format, rows.data.data() + i * layout.data_bytes(),
-             rows.scales.data() + i * layout.scale_bytes(), DType::kF32,
-             reinterpret_cast<const uint8_t*>(&values[i * shape.key_width]), nullptr, shape);
+    StoreValues(format, rows.data.data() + i * layout.data_bytes(),
+                rows.scales.data() + i * layout.scale_bytes(),
+                values.subspan(i * shape.key_width, shape.key_width));
   }
   return rows;
 }

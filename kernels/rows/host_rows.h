@@ -9,6 +9,10 @@
 
 namespace mla {
 
+// Rounds one row to `format`. `source_scale` is as for Fp8Scale.
+void StoreValues(KvFormat format, uint8_t* to_data, uint8_t* to_scales,
+                 std::span<const float> values, float source_scale = 0);
+
 // Stores one row of any type as a cache of `format` holds it: bit for bit if the types agree.
 void StoreRow(KvFormat format, uint8_t* to_data, uint8_t* to_scales, DType dtype,
               const uint8_t* data, const uint8_t* scales, RowShape shape = kDefaultShape);

@@ -16,6 +16,8 @@ constexpr const char* NameOf(KvFormat format) {
       return "fp8";
     case KvFormat::kMxfp4:
       return "mxfp4";
+    case KvFormat::kFlashMla:
+      return "flashmla";
   }
   __builtin_unreachable();
 }

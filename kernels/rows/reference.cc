@@ -84,6 +84,14 @@ std::vector<double> Decode(DType dtype, std::span<const uint8_t> data,
         }
         values[i] = e2m1[i % 2 == 0 ? data[i / 2] % 16 : data[i / 2] / 16] * group_scale;
         break;
+      case DType::kFlashMla: {
+        const auto row = data.subspan(i / width * 656);
+        const size_t column = i % width;
+        values[i] = column < 512
+                        ? e4m3[row[column]] * Element<float>(row.subspan(512), column / 128)
+                        : bf16[Element<uint16_t>(row.subspan(528), column - 512)];
+        break;
+      }
     }
   }
   return values;

@@ -18,20 +18,18 @@ struct RowSize {
   int scale_bytes;
 };
 
-bool IsNative(v1::DType dtype) { return dtype >= v1::DTYPE_BF16 && dtype <= v1::DTYPE_MXFP4; }
+// The host converts these, since the devices do not know them.
+bool IsForeign(v1::DType dtype) { return dtype == v1::DTYPE_FP8_E4M3_FNUZ; }
 
-bool IsForeign(v1::DType dtype) {
-  return dtype == v1::DTYPE_FP8_E4M3_FNUZ || dtype == v1::DTYPE_FLASHMLA_FP8;
+bool Fits(v1::DType dtype, RowShape shape) {
+  return shape == kDefaultShape || !(IsForeign(dtype) || dtype == v1::DTYPE_FLASHMLA_FP8);
 }
 
 std::optional<RowSize> LayoutOf(v1::DType dtype, RowShape shape) {
-  if (IsNative(dtype)) {
-    const auto type = static_cast<DType>(dtype);
-    return RowSize{DataBytes(type, shape.key_width), ScaleBytes(type, shape.key_width)};
-  }
-  if (!IsForeign(dtype) || shape != kForeignShape) return std::nullopt;
-  const auto format = static_cast<ForeignFormat>(dtype);
-  return RowSize{DataBytes(format), ScaleBytes(format)};
+  if (dtype < v1::DTYPE_BF16 || dtype > v1::DTYPE_FLASHMLA_FP8 || !Fits(dtype, shape))
+    return std::nullopt;
+  const DType type = IsForeign(dtype) ? DType::kFp8 : static_cast<DType>(dtype);
+  return RowSize{DataBytes(type, shape.key_width), ScaleBytes(type, shape.key_width)};
 }
 
 bool IsLeftOut(const InputTensor& tensor) {
@@ -129,9 +127,9 @@ absl::StatusOr<int64_t> CheckQuery(absl::string_view field, const InputTensor& t
 
 absl::StatusOr<int64_t> CheckRows(absl::string_view field, const InputTensor& tensor, int64_t rows,
                                   const RowLayout& stored) {
-  if (IsForeign(tensor.dtype) && stored.shape() != kForeignShape) {
+  if (!Fits(tensor.dtype, stored)) {
     return InvalidRequest(field, ".dtype is ", v1::DType_Name(tensor.dtype),
-                          ", which is only for rows of ", kForeignShape.key_width);
+                          ", which is only for rows of ", kRowValues);
   }
   if (const std::optional<RowSize> layout = LayoutOf(tensor.dtype, stored);
       layout && rows == WholeRows(tensor, stored) && tensor.data.size() % layout->data_bytes != 0) {
@@ -203,16 +201,15 @@ QueryView QueriesFor(RowShape shape, const v1::Tensor& tensor, CallTensors& tens
 
 TensorView RowsFor(const RowLayout& stored, const InputTensor& tensor, CallTensors& tensors) {
   if (!IsForeign(tensor.dtype) || tensor.data.empty()) return ViewOf(tensor, stored);
-  const auto from = static_cast<ForeignFormat>(tensor.dtype);
   const int64_t rows = WholeRows(tensor, stored);
   const HostSpan<uint8_t> memory = tensors.Allocate(rows * stored.row_bytes());
   uint8_t* const data = memory.data();
   uint8_t* const scales = data + rows * stored.data_bytes();
   const int32_t stride = ScaleStride(tensor, stored);
   for (int64_t row = 0; row < rows; ++row) {
-    StoreForeignRow(
-        stored.format, data + row * stored.data_bytes(), scales + row * stored.scale_bytes(), from,
-        tensor.data.data() + row * DataBytes(from), tensor.scales.data() + row * stride);
+    StoreFnuzRow(stored.format, data + row * stored.data_bytes(),
+                 scales + row * stored.scale_bytes(), tensor.data.data() + row * kRowValues,
+                 tensor.scales.data() + row * stride);
   }
   return {ToDType(stored.format), memory, scales, stored.scale_bytes()};
 }

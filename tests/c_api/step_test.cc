@@ -176,7 +176,7 @@ TEST_P(StepTest, PagesOfAnyLengthAndSpacing) {
   }
 }
 
-TEST_P(StepTest, OnlyTheCpuTakesFloat16AndFlashMlasRows) {
+TEST_P(StepTest, Float16AndFlashMlasRowsHaveTheirOwnLimits) {
   using testing::HasSubstr;
   const std::string backend = GetParam();
   mla_step step = {sizeof(step), 1, 1, 1, 1, 0, 1, 64};
@@ -184,14 +184,13 @@ TEST_P(StepTest, OnlyTheCpuTakesFloat16AndFlashMlasRows) {
     size_t bytes = 0;
     return mla_step_measure(handle_.get(), &step, &bytes, &bytes) == MLA_OK ? "" : mla_last_error();
   };
-  for (const auto& [format, name] :
-       {std::pair{MLA_KV_F16, "MLA_KV_F16"}, {MLA_KV_FLASHMLA, "MLA_KV_FLASHMLA"}}) {
-    step.kv_format = format;
-    EXPECT_EQ(measure(), backend == "cpu"
-                             ? ""
-                             : absl::StrCat("kv_format is ", name, ", expected another: the ",
-                                            backend, " backend has no kernels for it"));
-  }
+  step.kv_format = MLA_KV_F16;
+  EXPECT_EQ(measure(), device_->info().capabilities.reads_foreign
+                           ? ""
+                           : absl::StrCat("kv_format is MLA_KV_F16, expected another: the ",
+                                          backend, " backend has no kernels for it"));
+  step.kv_format = MLA_KV_FLASHMLA;
+  EXPECT_STREQ(measure(), "");
   if (backend != "cpu") return;
   step.row_width = 512;
   EXPECT_STREQ(measure(), "row_width is 512, expected 576 for MLA_KV_FLASHMLA");

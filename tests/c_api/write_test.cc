@@ -17,7 +17,8 @@ TEST_P(WriteTest, StoresTheServicesBytesInItsSlotsAndNowhereElse) {
   values[2 * kRowValues + 570] = INFINITY;
   const float* source = OnDevice(values);
 
-  for (const KvFormat format : {KvFormat::kBf16, KvFormat::kFp8, KvFormat::kMxfp4}) {
+  for (const KvFormat format :
+       {KvFormat::kBf16, KvFormat::kFp8, KvFormat::kMxfp4, KvFormat::kFlashMla}) {
     const int row_stride = DataBytes(format) + 16;
     const int scale_bytes = ScaleBytes(format);
     std::vector data(size_t(kSlots * row_stride), kPoison),

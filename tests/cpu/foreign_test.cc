@@ -1,4 +1,4 @@
-// Device::AttendForeign on every kernel set. tests/c_api/package has pages, lists and masks.
+// Rows that bf16 cannot hold, on every kernel set. tests/c_api/package has pages, lists and masks.
 #include <gtest/gtest.h>
 
 #include <cmath>
@@ -35,8 +35,7 @@ class ForeignCacheTest : public testing::TestWithParam<std::string> {
 
   reference::Answer Attend(ForeignCache foreign, std::vector<uint8_t>& rows,
                            const std::vector<uint8_t>& query, int splits) {
-    RowLayout layout = kBf16Rows;
-    layout.row_stride = rows.size() / kRows;
+    const RowLayout layout = foreign == ForeignCache::kF16 ? kBf16Rows : kFlashMlaRows;
     const PlanItem item = {{}, kRows, kQueries};
     Plan plan;
     PlanFixedSplits({&item, 1}, device_->Model(layout, Precision::kDefault, kQueries), splits,
@@ -80,23 +79,8 @@ TEST_P(ForeignCacheTest, Float16IsNotRounded) {
 
 // Every group of every row has a scale of its own, which is no power of two.
 TEST_P(ForeignCacheTest, FlashMlasRowsAreNotRounded) {
-  constexpr RowShape kGroup = {128, 128};
-  std::vector<uint8_t> rows;
-  std::vector<double> values;
-  for (int row = 0; row < kRows; ++row) {
-    const std::vector<float> normal = test::Normal(1, row);
-    const EncodedRows latent = EncodeRows(KvFormat::kFp8, std::span(normal).first(512), kGroup);
-    const EncodedRows rotary = EncodeRows(KvFormat::kBf16, std::span(normal).last(64), {64, 64});
-    for (const auto& bytes : {latent.data, latent.scales, rotary.data}) {
-      std::ranges::copy(bytes, std::back_inserter(rows));
-    }
-    for (const EncodedRows& part : {latent, rotary}) {
-      std::ranges::copy(reference::Decode(part.dtype, part.data, part.scales, kGroup),
-                        std::back_inserter(values));
-    }
-  }
-  ASSERT_EQ(rows.size(), kRows * 656);
-  Check(ForeignCache::kFlashMla, rows, values, DType::kBf16,
+  const std::vector<uint8_t> rows = EncodeRows(KvFormat::kFlashMla, test::Normal(kRows, 1)).data;
+  Check(ForeignCache::kNone, rows, reference::Decode(DType::kFlashMla, rows), DType::kBf16,
         EncodeRows(KvFormat::kBf16, test::Normal(kQueries, kRows)).data, /*nan_at=*/511);
 }
 

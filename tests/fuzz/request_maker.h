@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "kernels/rows/foreign_rows.h"
+#include "kernels/rows/format.h"
 #include "tests/fuzz/rig.h"
 
 namespace mla::fuzz {
@@ -57,13 +57,10 @@ class RequestMaker {
   v1::Tensor Zeros(uint64_t rows) {
     rows %= 40;
     const int dtype = 1 + static_cast<int>(choices_.Below(7));
-    const auto make = [&](auto type) {
-      const bool one_scale = ScaleBytes(type) == 4 && choices_.Below(2) == 0;
-      return MakeTensor(dtype, std::string(rows * DataBytes(type), '\0'),
-                        (one_scale ? 1 : rows) * ScaleBytes(type));
-    };
-    return dtype <= v1::DTYPE_MXFP4 ? make(static_cast<DType>(dtype))
-                                    : make(static_cast<ForeignFormat>(dtype));
+    const DType type = dtype == v1::DTYPE_FP8_E4M3_FNUZ ? DType::kFp8 : static_cast<DType>(dtype);
+    const bool one_scale = ScaleBytes(type) == 4 && choices_.Below(2) == 0;
+    return MakeTensor(dtype, std::string(rows * DataBytes(type), '\0'),
+                      (one_scale ? 1 : rows) * ScaleBytes(type));
   }
 
   v1::Tensor IndexVectors(uint64_t count, char fill) {

@@ -8,6 +8,7 @@ namespace {
 
 TEST(Fallback, AWrongTransposeLeadsToPlainKernelsThatAnswerRightly) {
   for (const auto& [name, format] : KvFormatsByName()) {
+    if (format == KvFormat::kFlashMla) continue;  // It has only the plain kernel.
     SCOPED_TRACE(name);
     const std::unique_ptr<Gfx950Device> device = OpenModel({{.transposed_read = true}});
     EXPECT_THAT(MessageOf(SelfTest(*device, PackedLayout(format).Paged(64))),

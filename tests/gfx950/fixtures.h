@@ -36,7 +36,9 @@ inline const char* NameOf(Shape shape) { return InfoOf(KernelFor(shape)).name; }
 inline std::vector<RowLayout> AllLayouts() {
   std::vector<RowLayout> layouts;
   for (const RowShape shape : kRowShapes) {
-    for (const RowLayout& rows : kRowLayouts) layouts.push_back(PackedLayout(rows.format, shape));
+    for (const RowLayout& rows : kRowLayouts) {
+      if (HasShape(rows.format, shape)) layouts.push_back(PackedLayout(rows.format, shape));
+    }
   }
   return layouts;
 }

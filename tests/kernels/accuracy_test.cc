@@ -61,6 +61,8 @@ class Accuracy : public DeviceTest {
       case KvFormat::kFp8:
       case KvFormat::kMxfp4:
         return {kDefault, kFp8};
+      case KvFormat::kFlashMla:
+        return {kDefault};
     }
     return {};
   }
@@ -265,10 +267,30 @@ TEST_P(Accuracy, CodesThatOurWriterWouldNotChoose) {
   } else if (format() == KvFormat::kMxfp4) {
     for (uint8_t& pair : rows.data) pair &= 0x99;  // Zeros and halves.
     for (size_t i = 0; i < rows.scales.size(); ++i) rows.scales[i] = i % 7 == 0 ? 0 : 127 + i % 3;
+  } else if (format() == KvFormat::kFlashMla) {
+    for (size_t group = 0; group < size_t{kLength} * kFlashMlaGroups; ++group) {
+      uint8_t* row = &rows.data[group / 4 * kFlashMlaRows.data_bytes()];
+      const bool subnormal = group % 5 < 2;
+      for (size_t i = 0; subnormal && i < 128; ++i) row[group % 4 * 128 + i] &= 0x87;
+      const float scale = (subnormal ? 97.0f : 0.0051f) * (static_cast<int>(group % 3) - 1.0f);
+      std::memcpy(row + 512 + group % 4 * sizeof(float), &scale, sizeof(float));
+    }
   } else {
     for (size_t i = 1; i < rows.data.size(); i += 6) rows.data[i] &= 0x80;  // Subnormals.
   }
   EXPECT_TRUE(Holds(problem));
+}
+
+// As in real models, the last columns are far larger than the rest. The parts of a row differ in
+// size too, in ways that the query makes up for, so that every part counts in the scores.
+TEST_P(Accuracy, PartsOfARowFarApartInSize) {
+  if (format() != KvFormat::kFlashMla) GTEST_SKIP() << "only FlashMLA's rows have such parts";
+  const auto exponent = [](size_t i) {
+    return std::array{0, -9, 3, -14, 11}[i % kRowValues / 128];
+  };
+  for (size_t i = 0; i < rows_.size(); ++i) rows_[i] = std::ldexp(rows_[i], exponent(i));
+  for (size_t i = 0; i < query_.size(); ++i) query_[i] = std::ldexp(query_[i], -exponent(i));
+  EXPECT_TRUE(Holds());
 }
 
 TEST_P(Accuracy, QueryScales) {
@@ -304,6 +326,11 @@ TEST_P(Accuracy, OtherRowShapes) {
   const std::span<const RowShape> shapes = device_->info().capabilities.row_shapes.subspan(1);
   if (shapes.empty()) GTEST_SKIP() << "the backend has only the default shape";
   for (const RowShape shape : shapes) {
+    if (!HasShape(format(), shape)) {
+      EXPECT_EQ(CheckHasShape(device_->info(), "the width", shape, format()).message(),
+                absl::StrCat("the width is ", shape.key_width, ", but flashmla rows are 576 wide"));
+      continue;
+    }
     SCOPED_TRACE(shape.key_width);
     Reshape(shape);
     for (size_t i = 0; i < rows_.size(); ++i) {

@@ -33,7 +33,7 @@ EncodedRows AsF32(const std::vector<float>& values) {
   return {DType::kF32, Bytes(bytes, bytes + values.size() * sizeof(float))};
 }
 
-// The same values, more or less, in each type that a tensor can have.
+// The same values, more or less, in each type that a query can have.
 std::vector<EncodedRows> InEveryType(const std::vector<float>& values) {
   EncodedRows f16{DType::kF16};
   for (const float value : values) {
@@ -376,7 +376,9 @@ TEST_P(Steps, TheWriterStoresTheSameBytesAsTheHost) {
   values[10 * kRowValues] = -0.0f;
   ASSERT_NO_FATAL_FAILURE(Start({.layers = 2, .page_tokens = 8, .pages = 4}));
   Map(0, {2, 0, 3});
-  for (const EncodedRows& rows : InEveryType(values)) {
+  std::vector<EncodedRows> sources = InEveryType(values);
+  sources.push_back(EncodeRows(KvFormat::kFlashMla, values));
+  for (const EncodedRows& rows : sources) {
     EncodedRows stored;
     Write(At(0, 1), 5, rows);
     Read(At(0, 1), 5, 12, stored);

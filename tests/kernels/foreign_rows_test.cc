@@ -20,12 +20,19 @@ double E4m3Value(uint8_t code, int bias) {
   return (code >= 128 ? -1 : 1) * std::ldexp(significand, std::max(exponent, 1) - bias);
 }
 
-EncodedRows Converted(KvFormat format, ForeignFormat from, const std::vector<uint8_t>& data,
-                      float scale = 0) {
-  EncodedRows rows = {ToDType(format), std::vector<uint8_t>(DataBytes(format)),
-                      std::vector<uint8_t>(ScaleBytes(format))};
-  StoreForeignRow(format, rows.data.data(), rows.scales.data(), from, data.data(),
-                  reinterpret_cast<const uint8_t*>(&scale));
+EncodedRows RoomFor(KvFormat format) { return EncodeRows(format, std::vector<float>(kRowValues)); }
+
+EncodedRows FromFnuz(KvFormat format, const std::vector<uint8_t>& data, float scale) {
+  EncodedRows rows = RoomFor(format);
+  StoreFnuzRow(format, rows.data.data(), rows.scales.data(), data.data(),
+               reinterpret_cast<const uint8_t*>(&scale));
+  return rows;
+}
+
+EncodedRows Converted(KvFormat format, const EncodedRows& from) {
+  EncodedRows rows = RoomFor(format);
+  StoreRow(format, rows.data.data(), rows.scales.data(), from.dtype, from.data.data(),
+           from.scales.data());
   return rows;
 }
 
@@ -36,10 +43,8 @@ std::vector<double> StoredValues(const EncodedRows& rows) {
 TEST(ForeignRows, EveryFnuzCodeKeepsItsValue) {
   std::vector<uint8_t> codes(kRowValues);
   for (int i = 0; i < kRowValues; ++i) codes[i] = static_cast<uint8_t>(i);
-  const std::vector<double> bf16 =
-      StoredValues(Converted(KvFormat::kBf16, ForeignFormat::kFnuz, codes, 4));
-  const std::vector<double> fp8 =
-      StoredValues(Converted(KvFormat::kFp8, ForeignFormat::kFnuz, codes, 0.3f));
+  const std::vector<double> bf16 = StoredValues(FromFnuz(KvFormat::kBf16, codes, 4));
+  const std::vector<double> fp8 = StoredValues(FromFnuz(KvFormat::kFp8, codes, 0.3f));
   EXPECT_EQ(bf16[0x7f], 960) << "NaN in OCP, but 240 here";
   for (int i = 0; i < kRowValues; ++i) {
     if (codes[i] == 0x80) {
@@ -59,7 +64,7 @@ TEST(ForeignRows, FnuzBelowItsLargestCodeLosesNothingAtAnyScale) {
   std::mt19937 random(1);
   for (int trial = 0; trial < 1000; ++trial) {
     const float scale = std::exp2(std::uniform_real_distribution<float>(-40, 40)(random));
-    ASSERT_EQ(Converted(KvFormat::kFp8, ForeignFormat::kFnuz, codes, scale).data, codes) << scale;
+    ASSERT_EQ(FromFnuz(KvFormat::kFp8, codes, scale).data, codes) << scale;
   }
 }
 
@@ -85,11 +90,11 @@ struct FlashMlaRow {
 TEST(ForeignRows, FlashMlaRowsAreRoundedAsTheirValuesWouldBe) {
   const FlashMlaRow row({0.011f, 0.7f, 0.0003f, 0.05f}, 3);
   for (const KvFormat format : {KvFormat::kBf16, KvFormat::kMxfp4}) {
-    EXPECT_EQ(StoredValues(Converted(format, ForeignFormat::kFlashMla, row.bytes)),
+    EXPECT_EQ(StoredValues(Converted(format, {DType::kFlashMla, row.bytes})),
               StoredValues(EncodeRows(format, row.values)));
   }
   // Half a step of a three-bit mantissa, or of the subnormals.
-  const auto fp8 = StoredValues(Converted(KvFormat::kFp8, ForeignFormat::kFlashMla, row.bytes));
+  const auto fp8 = StoredValues(Converted(KvFormat::kFp8, {DType::kFlashMla, row.bytes}));
   for (int i = 0; i < kRowValues; ++i) {
     EXPECT_NEAR(fp8[i], row.values[i], std::max(std::abs(row.values[i]) / 16, 0.7f / 1024)) << i;
   }
@@ -98,11 +103,37 @@ TEST(ForeignRows, FlashMlaRowsAreRoundedAsTheirValuesWouldBe) {
 TEST(ForeignRows, FlashMlaScalesThatArePowersOfTwoKeepEveryCodeInFp8) {
   for (const float rotary_size : {1.0f, 300.0f}) {
     const FlashMlaRow row({0.25f, 0.5f, 0.125f, 0.25f}, rotary_size);
-    const auto fp8 = StoredValues(Converted(KvFormat::kFp8, ForeignFormat::kFlashMla, row.bytes));
+    const auto fp8 = StoredValues(Converted(KvFormat::kFp8, {DType::kFlashMla, row.bytes}));
     for (int i = 0; i < kRowValues; ++i) {
       EXPECT_NEAR(fp8[i], row.values[i], i < 512 ? 0 : std::abs(row.values[i]) / 16 + 0.01) << i;
     }
   }
+}
+
+TEST(ForeignRows, FlashMlaRowsAreReadAndWrittenAsTheyAreDefined) {
+  const FlashMlaRow row({0.011f, 0.7f, 0.0003f, 0.05f}, 3000);
+  ASSERT_EQ(kFlashMlaRows.row_bytes(), 656);
+  const std::vector<double> values = reference::Decode(DType::kFlashMla, row.bytes);
+  EXPECT_EQ(std::vector<float>(values.begin(), values.end()), row.values);
+  // Each group has a code of 448, so only a scale's last place may change.
+  const EncodedRows encoded = EncodeRows(KvFormat::kFlashMla, row.values);
+  for (int i = 0; i < 656; ++i) {
+    EXPECT_NEAR(encoded.data[i], row.bytes[i], i >= 512 && i < 528 && i % 4 == 0 ? 1 : 0) << i;
+  }
+  const std::vector<uint8_t> nans(656, 0xff);
+  EXPECT_EQ(Converted(KvFormat::kFlashMla, {DType::kFlashMla, nans}).data, nans);
+}
+
+TEST(ForeignRows, Fp8CodesKeepTheirValuesInFlashMlaRowsAndBack) {
+  const FlashMlaRow row({0.011f, 0.7f, 0.0003f, 0.05f}, 3);
+  const EncodedRows fp8 = EncodeRows(KvFormat::kFp8, row.values);
+  const EncodedRows moved = Converted(KvFormat::kFlashMla, fp8);
+  const std::vector<double> before = StoredValues(fp8);
+  const std::vector<double> after = StoredValues(moved);
+  for (int i = 0; i < kRowValues; ++i) {
+    EXPECT_NEAR(after[i], before[i], i < 512 ? 0 : std::abs(before[i]) / 256) << i;
+  }
+  EXPECT_EQ(StoredValues(Converted(KvFormat::kFp8, moved)), before);
 }
 
 }  // namespace

@@ -214,10 +214,10 @@ TEST_F(SharedMemory, CallsThatFillNeighbouringRegionsShareAStep) {
 TEST_F(SharedMemory, RowsThatTheHostMustConvertAreLimited) {
   Start({kAllow});
   const std::unique_ptr<TestRegion> region = Register(17 << 20);
-  v1::Tensor rows = MakeTensor(v1::DTYPE_FLASHMLA_FP8, "");
-  *rows.mutable_shared_data() = region->Span(0, 25'576 * 656);
+  v1::Tensor rows = MakeTensor(v1::DTYPE_FP8_E4M3_FNUZ, "", std::string(4, 0));
+  *rows.mutable_shared_data() = region->Span(0, 29'128 * 576);
   EXPECT_THAT(Write("a", 0, rows), Fails(Code::INVALID_ARGUMENT, "expected at most 16777216"));
-  *rows.mutable_shared_data() = region->Span(0, 3 * 656);
+  *rows.mutable_shared_data() = region->Span(0, 3 * 576);
   EXPECT_EQ(Write("a", 0, rows)->length(), 3);
 }
 

@@ -38,12 +38,12 @@ typedef enum mla_status {
 
 // Cache formats. The bytes of a row's 576 values, and its scales:
 enum {
-  MLA_KV_BF16 = 1,   // 1,152 bytes; none.
-  MLA_KV_FP8 = 4,    // 576 OCP E4M3 codes; a float.
-  MLA_KV_MXFP4 = 5,  // 288 bytes of E2M1, even index in the low nibble; 18 E8M0 bytes.
-  // Only mla_step takes these two, and only on the cpu backend. They have no kv_scales.
-  MLA_KV_F16 = 2,       // 1,152 bytes. The query must be MLA_DTYPE_F16, and is not rounded.
+  MLA_KV_BF16 = 1,      // 1,152 bytes; none.
+  MLA_KV_FP8 = 4,       // 576 OCP E4M3 codes; a float.
+  MLA_KV_MXFP4 = 5,     // 288 bytes of E2M1, even index in the low nibble; 18 E8M0 bytes.
   MLA_KV_FLASHMLA = 7,  // 656 bytes: 512 E4M3 codes, a float scale for each 128, and 64 bf16.
+  // 1,152 bytes; none. Only mla_step takes it. The query must be MLA_DTYPE_F16, and is not rounded.
+  MLA_KV_F16 = 2,
 };
 
 // How coarsely the query and the softmax weights may be rounded.

@@ -50,27 +50,53 @@ __device__ void LoadValues(float (&values)[kGroups], DType dtype, const uint8_t*
       return LoadValues<DType::kFp8>(values, data, scales, lane);
     case DType::kMxfp4:
       return LoadValues<DType::kMxfp4>(values, data, scales, lane);
+    case DType::kFlashMla:
+      return LoadValues<DType::kFlashMla>(values, data, scales, lane);
+  }
+}
+
+template <int kGroups>
+__device__ void StoreBf16(uint8_t* data, const float* values, int lane) {
+#pragma unroll
+  for (int group = 0; group < kGroups; ++group) {
+    reinterpret_cast<uint16_t*>(data)[group * kMxGroupValues + lane] = FloatToBf16(values[group]);
+  }
+}
+
+// Values that share one scale.
+template <int kGroups>
+__device__ void StoreFp8(uint8_t* data, uint8_t* to_scale, const float* values, float source_scale,
+                         int lane) {
+  uint32_t largest = 0;
+#pragma unroll
+  for (int group = 0; group < kGroups; ++group) {
+    largest = max(largest, FiniteMagnitudeBits(values[group]));
+  }
+  const float scale = Fp8Scale(__reduce_max_sync(kAllLanes, largest), source_scale);
+  if (lane == 0) *reinterpret_cast<float*>(to_scale) = scale;
+#pragma unroll
+  for (int group = 0; group < kGroups; ++group) {
+    data[group * kMxGroupValues + lane] = QuantiseFp8(values[group], scale);
   }
 }
 
 template <KvFormat kFormat, int kGroups>
-__device__ void StoreValues(const CacheView& row, const float (&values)[kGroups], int lane) {
+__device__ void StoreValues(const CacheView& row, const float (&values)[kGroups],
+                            float source_scale, int lane) {
   if constexpr (kFormat == KvFormat::kBf16) {
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      reinterpret_cast<uint16_t*>(row.rows)[group * kMxGroupValues + lane] =
-          FloatToBf16(values[group]);
-    }
+    StoreBf16<kGroups>(row.rows, values, lane);
   } else if constexpr (kFormat == KvFormat::kFp8) {
-    uint32_t largest = 0;
+    StoreFp8<kGroups>(row.rows, row.scales, values, source_scale, lane);
+  } else if constexpr (kFormat == KvFormat::kFlashMla) {
+    constexpr int kSharing = kFlashMlaGroupValues / kMxGroupValues;  // A lane's values for a scale.
+    constexpr int kCodes = kFlashMlaGroups * kSharing;
 #pragma unroll
-    for (const float value : values) largest = max(largest, FiniteMagnitudeBits(value));
-    const float scale = Fp8Scale(__reduce_max_sync(kAllLanes, largest));
-    if (lane == 0) *reinterpret_cast<float*>(row.scales) = scale;
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      row.rows[group * kMxGroupValues + lane] = QuantiseFp8(values[group], scale);
+    for (int i = 0; i < kFlashMlaGroups; ++i) {
+      StoreFp8<kSharing>(row.rows + i * kFlashMlaGroupValues,
+                         row.rows + kFlashMlaScalesOffset + 4 * i, values + i * kSharing,
+                         source_scale, lane);
     }
+    StoreBf16<kGroups - kCodes>(row.rows + kFlashMlaRotaryOffset, values + kCodes, lane);
   } else {
     static_assert(kFormat == KvFormat::kMxfp4);
 #pragma unroll
@@ -101,7 +127,7 @@ __global__ __launch_bounds__(kThreads) void TransferRows(const TransferArgs args
   } else {
     float values[kRows.mx_groups()];
     LoadValues(values, transfer.dtype, data, scales, lane);
-    StoreValues<kRows.format>(row, values, lane);
+    StoreValues<kRows.format>(row, values, SourceScale(transfer.dtype, data, scales), lane);
   }
 }
 

@@ -14,6 +14,7 @@ constexpr std::array<int, 2> NarrowTileNs(KvFormat format) {
     case KvFormat::kBf16:
       return {2700, 2700};
     case KvFormat::kFp8:
+    case KvFormat::kFlashMla:
       return {1400, 1700};
     case KvFormat::kMxfp4:
       return {1400, 1900};

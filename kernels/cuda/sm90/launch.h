@@ -38,6 +38,7 @@ constexpr Arithmetic WideArithmetic(KvFormat format, Precision precision) {
     case KvFormat::kFp8:
       return AllowsRoundedQuery(precision) ? Arithmetic::kFp8 : Arithmetic::kF16;
     case KvFormat::kMxfp4:
+    case KvFormat::kFlashMla:
       return Arithmetic::kF16;
   }
   __builtin_unreachable();

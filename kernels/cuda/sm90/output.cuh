@@ -40,6 +40,7 @@ constexpr int RunValues(KvFormat format) {
     case KvFormat::kBf16:
       return 1;
     case KvFormat::kFp8:
+    case KvFormat::kFlashMla:
       return 2;
     case KvFormat::kMxfp4:
       return 4;

@@ -88,6 +88,7 @@ constexpr bool IsListed(Shape shape) {
 constexpr bool HasKernels(RowShape shape) {
   bool listed = true;
   for (const RowLayout& layout : kRowLayouts) {
+    if (layout.format == KvFormat::kFlashMla) continue;  // The plain kernel serves it.
     const RowLayout rows = PackedLayout(layout.format, shape);
     for (const Precision precision : kPrecisions) {
       for (int queries = 1; queries <= kMaxHeads; queries *= 2) {

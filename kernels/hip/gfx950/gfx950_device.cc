@@ -44,8 +44,8 @@ bool Gfx950Device::FallBack(const std::string& reason) {
 
 KernelModel Gfx950Device::GuessedModel(const RowLayout& layout, Precision precision,
                                        int32_t max_queries) const {
-  return plain() ? PlainModel(layout, compute_units())
-                 : TunedModel(ShapeFor(layout, precision, max_queries), compute_units());
+  return plain(layout) ? PlainModel(layout, compute_units())
+                       : TunedModel(ShapeFor(layout, precision, max_queries), compute_units());
 }
 
 absl::Status Gfx950Device::UpdateTable(Stream stream, const UpdateTableArgs& args) {
@@ -70,8 +70,9 @@ absl::Status Gfx950Device::LocateRows(Stream stream, const LocateRowsArgs& args)
 
 absl::Status Gfx950Device::Attend(Stream stream, const AttendArgs& args) {
   const Kernel kernel =
-      plain() ? Kernel::mla_attend_plain
-              : KernelFor(ShapeFor(args.cache.layout, args.precision, args.plan.group_queries));
+      plain(args.cache.layout)
+          ? Kernel::mla_attend_plain
+          : KernelFor(ShapeFor(args.cache.layout, args.precision, args.plan.group_queries));
   MLA_RETURN_IF_ERROR(Launch(stream, kernel, args.plan.worker_count, &args));
   if (args.plan.merge_count == 0) return absl::OkStatus();
   // A workgroup for each query that a group could have, and no more than an item has.

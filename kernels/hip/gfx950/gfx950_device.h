@@ -44,6 +44,7 @@ class Gfx950Device final : public hip::HipDevice {
   KernelModel GuessedModel(const RowLayout& layout, Precision precision,
                            int32_t max_queries) const override;
   bool plain() const { return info_.kernels == kPlainKernels; }
+  bool plain(const RowLayout& rows) const { return plain() || rows.format == KvFormat::kFlashMla; }
   absl::Status Launch(Stream stream, Kernel kernel, int64_t workgroups, const void* args) {
     return LaunchKernel(stream, static_cast<int>(kernel), workgroups, args);
   }

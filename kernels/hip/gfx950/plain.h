@@ -20,6 +20,13 @@ MLA_DEVICE Floats<kCount> LoadColumns(const uint8_t* data, const uint8_t* scales
       values[i] = Bf16ToFloat(Load<uint16_t>(data + 2 * column));
     } else if constexpr (kType == DType::kFp8) {
       values[i] = Fp8ToFloat(Load<uint8_t>(data + column)) * Load<float>(scales);
+    } else if constexpr (kType == DType::kFlashMla) {
+      const int first = i * kLanes;
+      values[i] =
+          first < kFlashMlaCodes
+              ? Fp8ToFloat(Load<uint8_t>(data + column)) *
+                    Load<float>(data + kFlashMlaScalesOffset + first / kFlashMlaGroupValues * 4)
+              : Bf16ToFloat(Load<uint16_t>(data + kFlashMlaRotaryOffset + 2 * Lane()));
     } else {
       static_assert(kType == DType::kMxfp4);
       values[i] = Fp4ToFloat(Load<uint8_t>(data + column / 2) >> (column % 2 * 4)) *
@@ -90,6 +97,9 @@ MLA_DEVICE void AttendPlainly(const AttendArgs& args) {
         }
       }
     });
+    if (wave < split.query_count && args.cache.layout.format == KvFormat::kFlashMla) {
+      AttendQueryPlainly<kFlashMlaRows>(args, split, wave);
+    }
     next = split.next;
   }
 }

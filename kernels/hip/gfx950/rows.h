@@ -64,6 +64,15 @@ MLA_DEVICE Floats<kRunValues> LoadRunOf(CachedRow row, int run) {
   return values;
 }
 
+// Each part of a FlashMLA row is like a row of fp8 or of bf16.
+inline constexpr int kGroupRuns = kFlashMlaGroupValues / kRunValues;
+inline constexpr int kCodeRuns = kFlashMlaCodes / kRunValues;
+
+MLA_DEVICE CachedRow CodesOf(CachedRow row, int run) {
+  return {row.data, row.data + kFlashMlaScalesOffset + 4 * (run / kGroupRuns)};
+}
+MLA_DEVICE CachedRow RotaryOf(CachedRow row) { return {row.data + kFlashMlaRotaryOffset}; }
+
 MLA_DEVICE Floats<kRunValues> LoadRun(CachedRow row, DType dtype, int run) {
   switch (dtype) {
     case DType::kBf16:
@@ -76,34 +85,46 @@ MLA_DEVICE Floats<kRunValues> LoadRun(CachedRow row, DType dtype, int run) {
       return LoadRunOf<DType::kFp8>(row, run);
     case DType::kMxfp4:
       return LoadRunOf<DType::kMxfp4>(row, run);
+    case DType::kFlashMla:
+      return run < kCodeRuns ? LoadRunOf<DType::kFp8>(CodesOf(row, run), run)
+                             : LoadRunOf<DType::kBf16>(RotaryOf(row), run - kCodeRuns);
   }
   __builtin_unreachable();
 }
 
-MLA_DEVICE void StoreBf16Run(CachedRow row, int runs, const Floats<kRunValues>& values) {
+// SourceScale, with its loads made through Load.
+MLA_DEVICE float LoadSourceScale(CachedRow row, DType dtype) {
+  if (dtype != DType::kFlashMla) return dtype == DType::kFp8 ? Load<float>(row.scales) : 0;
+  const auto scales = Load<Regs<kFlashMlaGroups>>(row.data + kFlashMlaScalesOffset);
+  return LargestGroupScale(__builtin_bit_cast(Array<uint8_t, sizeof(scales)>, scales).items);
+}
+
+MLA_DEVICE void StoreBf16Run(CachedRow row, int run, const Floats<kRunValues>& values) {
   Array<Array<uint16_t, 8>, 2> codes;
   MLA_UNROLL
   for (int i = 0; i < kRunValues; ++i) codes[i / 8][i % 8] = FloatToBf16(values[i]);
-  if (Lane() >= runs) return;
-  Store(row.data + 32 * Lane(), codes[0]);
-  Store(row.data + 32 * Lane() + 16, codes[1]);
+  Store(row.data + 32 * run, codes[0]);
+  Store(row.data + 32 * run + 16, codes[1]);
 }
 
-MLA_DEVICE void StoreFp8Run(CachedRow row, int runs, const Floats<kRunValues>& values) {
+// Each kSharing lanes have one scale.
+template <int kSharing>
+MLA_DEVICE void StoreFp8Run(CachedRow row, int runs, const Floats<kRunValues>& values,
+                            float source_scale) {
   uint32_t largest = 0;
   MLA_UNROLL
   for (int i = 0; i < kRunValues; ++i)
     largest = portable::Max(largest, FiniteMagnitudeBits(values[i]));
   MLA_UNROLL
-  for (int mask = 1; mask < kLanes; mask *= 2)
+  for (int mask = 1; mask < kSharing; mask *= 2)
     largest = portable::Max(largest, FromPartner(largest, mask));
   if (Lane() >= runs) return;
-  const float scale = Fp8Scale(largest);
+  const float scale = Fp8Scale(largest, source_scale);
   Array<uint8_t, kRunValues> codes;
   MLA_UNROLL
   for (int i = 0; i < kRunValues; ++i) codes[i] = QuantiseFp8(values[i], scale);
   Store(row.data + kRunValues * Lane(), codes);
-  if (Lane() == 0) Store(row.scales, scale);
+  if (Lane() % kSharing == 0) Store(row.scales, scale);
 }
 
 MLA_DEVICE void StoreMxfp4Run(CachedRow row, int runs, const Floats<kRunValues>& values) {
@@ -138,11 +159,18 @@ MLA_DEVICE void WriteRow(const TransferArgs& args) {
   const Floats<kRunValues> values = LoadRun(from, transfer.dtype, portable::Min(Lane(), runs - 1));
   switch (layout.format) {
     case KvFormat::kBf16:
-      return StoreBf16Run(to, runs, values);
+      if (Lane() < runs) StoreBf16Run(to, Lane(), values);
+      return;
     case KvFormat::kFp8:
-      return StoreFp8Run(to, runs, values);
+      return StoreFp8Run<kLanes>(to, runs, values, LoadSourceScale(from, transfer.dtype));
     case KvFormat::kMxfp4:
       return StoreMxfp4Run(to, runs, values);
+    case KvFormat::kFlashMla:
+      StoreFp8Run<kGroupRuns>(CodesOf(to, Lane()), kCodeRuns, values,
+                              LoadSourceScale(from, transfer.dtype));
+      if (Lane() >= kCodeRuns && Lane() < runs)
+        StoreBf16Run(RotaryOf(to), Lane() - kCodeRuns, values);
+      return;
   }
 }
 
