@@ -96,12 +96,7 @@ struct KeepBest {
         return;
       }
       if (is_final && i < count) row = static_cast<int32_t>(final_rows[row]);
-      const int64_t at = int64_t{token} * args.list_stride + i;
-      if (args.positions != nullptr) args.positions[at] = row;
-      if (args.slots == nullptr) return;
-      args.slots[at] =
-          i < count ? SlotInPage(args.keys.layout, *EntryOf(args, args.maps[token], row), row)
-                    : row;
+      List(args, token, args.maps[token], i, row);
     });
   }
 
@@ -126,9 +121,9 @@ struct KeepBest {
       if (ranks != nullptr) loaded = *reinterpret_cast<const decltype(loaded)*>(ranks + first);
       if (first + kQuad > range.end || (hidden != 0 && first + kQuad > visible - 64)) {
         for (int i = 0; i < kQuad; ++i) {
-          const int32_t bit = visible - 1 - (first + i);
-          const bool hides = IsBelow(bit, 64) && (hidden >> bit & 1) != 0;
-          if (hides || first + i >= range.end) loaded.values[i] = kAbsentRank;
+          if (first + i >= range.end || IsHidden(hidden, visible, first + i)) {
+            loaded.values[i] = kAbsentRank;
+          }
         }
       }
       for (int i = 0; i < kQuad; ++i) visit(first + i, loaded.values[i]);

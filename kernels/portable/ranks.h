@@ -38,6 +38,11 @@ constexpr bool IsRanked(const ChooseRowsArgs& args, int32_t visible) {
   return IsRightLength(args, visible) && visible > args.top_k;
 }
 
+constexpr bool IsHidden(uint64_t hidden, int32_t visible, int32_t row) {
+  const int32_t bit = visible - 1 - row;
+  return IsBelow(bit, 64) && (hidden >> bit & 1) != 0;
+}
+
 struct IndexKey {
   const uint8_t* codes;
   const uint8_t* scale;
@@ -52,6 +57,14 @@ constexpr IndexKey KeyAt(const ChooseRowsArgs& args, RowMap map, int32_t page, i
 
 constexpr const int32_t* EntryOf(const ChooseRowsArgs& args, RowMap map, int32_t row) {
   return args.keys.page_table + map.table_begin + PageIndexOf(args.keys.layout, row);
+}
+
+// Writes entry `i` of a token's lists. `row` can be kNoRow or kWrongRow.
+constexpr void List(const ChooseRowsArgs& args, int32_t token, RowMap map, int32_t i, int32_t row) {
+  const int64_t at = int64_t{token} * args.list_stride + i;
+  if (args.positions != nullptr) args.positions[at] = row;
+  if (args.slots == nullptr) return;
+  args.slots[at] = row < 0 ? row : SlotInPage(args.keys.layout, *EntryOf(args, map, row), row);
 }
 
 struct RowRange {
