@@ -36,7 +36,7 @@ def capture(kernel: Kernel) -> Timing:
     with torch.cuda.graph(graph):
         for step in range(steps):
             output = kernel.attend(step % kernel.copies)
-    output.fill_(torch.nan)
+    output.fill_(torch.nan if output.is_floating_point() else -1)
     return Timing(kernel, steps, graph, output)
 
 

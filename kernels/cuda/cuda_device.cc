@@ -8,9 +8,9 @@
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
 #include "kernels/cuda/sm90/cost_model.h"
+#include "kernels/cuda/sm90/index/launch.h"
 #include "kernels/cuda/sm90/launch.h"
 #include "kernels/cuda/sm90/portable.h"
-#include "kernels/portable/launch.h"
 
 namespace mla::sm90 {
 namespace {
@@ -214,10 +214,8 @@ class CudaDevice final : public Device {
   }
 
   absl::Status ChooseRows(Stream stream, const ChooseRowsArgs& args) override {
-    return portable::ChooseRows(*this, stream, args, portable::kGpuScoreBlocks,
-                                [&](const portable::ScoreArgs& score) {
-                                  return portable::Launch(*this, stream, score.blocks(), score);
-                                });
+    return MLA_CUDA(indexer::LaunchChooseRows(Native(stream), args, multiprocessors_),
+                    "launch the indexer");
   }
 
   absl::Status RunPortable(Stream stream, PortableKernel kernel, int32_t blocks,
@@ -308,6 +306,7 @@ absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const DeviceOptions& options)
   }
   MLA_RETURN_IF_ERROR(Check(narrow::PrepareAttention(), "load the kernels", kUnavailable));
   MLA_RETURN_IF_ERROR(Check(wide::PrepareAttention(), "load the kernels", kUnavailable));
+  MLA_RETURN_IF_ERROR(Check(indexer::PrepareScores(), "load the kernels", kUnavailable));
   MLA_ASSIGN_OR_RETURN(const float bytes_per_ns, SustainedBytesPerNs(device));
   cudaStream_t stream = nullptr;
   MLA_RETURN_IF_ERROR(
