@@ -102,6 +102,30 @@ TEST_P(Indexer, TheLongestListOfALongContext) {
   EXPECT_EQ(Choose(problem), absl::OkStatus());
 }
 
+// With so many tokens, few blocks share a long one, and each passes over its part in pieces.
+TEST_P(Indexer, LongTokensAmongManyShortOnes) {
+  for (const auto& [tokens, longest] : {std::pair{40, 140'001}, {Sized(9, 260, 260), 40'001}}) {
+    std::vector<int32_t> visible(tokens);
+    for (int i = 0; i < tokens; ++i) visible[i] = i * 37 % 400;
+    visible[1] = visible[tokens - 2] = Sized(500, 5000, longest);
+    EXPECT_EQ(Choose(WholeKeys(2, 200, visible)), absl::OkStatus()) << tokens << " tokens";
+  }
+}
+
+// Each head counts as much as before, though its query is far outside f16's range.
+TEST_P(Indexer, HeadsOfAnySizeAndKeysOfAnySign) {
+  constexpr int kHeads = 9;
+  IndexProblem problem = NormalKeys(kHeads, 150, {600});
+  for (int head = 0; head < kHeads; ++head) {
+    const float size = std::ldexp(1.0f, 20 * head - 80);
+    for (int c = 0; c < kIndexKeyWidth; ++c) problem.query[head * kIndexKeyWidth + c] *= size;
+    problem.weights[head] /= size;
+  }
+  std::fill_n(problem.query.begin(), kIndexKeyWidth, 0.0f);
+  for (int row = 0; row < 600; row += 3) problem.keys.scales[row * sizeof(float) + 3] ^= 0x80;
+  EXPECT_EQ(Choose(problem), absl::OkStatus());
+}
+
 TEST_P(Indexer, NanRanksLast) {
   IndexProblem problem = WholeKeys(5, 100, {400, 120, 400, 400});
   const float nan = NAN;
