@@ -16,15 +16,14 @@ class KeyQueue {
  public:
   static constexpr int kStages = 2;
 
-  struct alignas(kWarpThreads * kChunkBytes) Stages {
+  struct alignas(kWarpThreads* kChunkBytes) Stages {
     // Odd quads' keys have their halves swapped, so that two quads read from different banks.
     uint4 chunks[kStages][kWarpThreads][kKeyChunks];
     float scales[kStages][kWarpThreads];
   };
 
   // Starts to fetch the first steps.
-  __device__ KeyQueue(const ChooseRowsArgs& args, const Share& share, Lane lane,
-                      Stages& stages)
+  __device__ KeyQueue(const ChooseRowsArgs& args, const Share& share, Lane lane, Stages& stages)
       : args_(args),
         share_(share),
         lane_(lane),

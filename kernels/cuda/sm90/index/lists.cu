@@ -1,8 +1,9 @@
-// Turns each token's ranks into its lists. A cluster serves a token, and a block a part of its rows.
+// Turns each token's ranks into its lists. A cluster serves a token, and a block a part of its
+// rows.
 //
-// Once the cut is known, a block *marks* the rows that are above it or at it. Each thread then takes
-// the marks of 32 neighbouring rows, and a running sum tells it where they go. The ranks are passed
-// over four times at most, whatever they hold.
+// Once the cut is known, a block *marks* the rows that are above it or at it. Each thread then
+// takes the marks of 32 neighbouring rows, and a running sum tells it where they go. The ranks are
+// passed over four times at most, whatever they hold.
 #include "kernels/cuda/sm90/index/cut.cuh"
 #include "kernels/cuda/sm90/index/launch.h"
 
@@ -124,9 +125,6 @@ int BlocksPerToken(const ChooseRowsArgs& args, int multiprocessors) {
          2 * blocks * kLeastRows <= args.max_visible) {
     blocks *= 2;
   }
-#ifdef DEV
-  if (dev_blocks) return dev_blocks;
-#endif
   return blocks;
 }
 

@@ -40,7 +40,8 @@ __device__ inline void StartDots(float (&dots)[kHeads / 2], KeyOperand& keys,
   Pin(keys);
   MmaFence();
 #pragma unroll
-  for (int i = 0; i < kLaneWords; ++i) Mma<Operand::kF16>(dots, keys[i], query.Descriptor(i), i > 0);
+  for (int i = 0; i < kLaneWords; ++i)
+    Mma<Operand::kF16>(dots, keys[i], query.Descriptor(i), i > 0);
   MmaCommit();
 }
 
