@@ -1,5 +1,7 @@
 """What every indexer of a comparison is given, and the choice that it is held to."""
 
+import math
+
 import torch
 from problem import CHECKED_ITEMS, PAGE_TOKENS, ROTATION_BYTES
 from table import Shape
@@ -47,7 +49,7 @@ class IndexProblem:
                 scores = self.weights[item, token].double() @ dots.relu()
                 chosen = torch.isin(rows[:seen], lists[item, token])
                 if chosen.sum() != TOP_K:
-                    return torch.inf
+                    return math.inf
                 gap = scores[~chosen].max() - scores[chosen].min()
                 worst = max(worst, float(gap / scores.std()))
         return worst

@@ -35,9 +35,11 @@ class Sizes:
     wide_cache: str = "2GiB"  # Of one layer.
     wide_calls: int = 500
     extend_tokens: tuple[int, ...] = (512, 8192)
+    indexed_kv_len: int = 32768
+    top_k: int = 2048
 
 
-QUICK = Sizes(3, "512MiB", (1, 4), 64, 8, 4, 2, 64, 2, 4096, 0.1, "64MiB", 2, (16,))
+QUICK = Sizes(3, "512MiB", (1, 4), 64, 8, 4, 2, 64, 2, 4096, 0.1, "64MiB", 2, (16,), 64, 16)
 
 
 @contextmanager
@@ -225,6 +227,17 @@ def extend(server: Server, sizes: Sizes) -> None:
             row(transport, count, result["p50_us"] / 1e3, kernel / 1e3, flop / kernel / 1e6)
 
 
+def indexed(server: Server, sizes: Sizes) -> None:
+    batch, kv_len, top_k = sizes.token_batch, sizes.indexed_kv_len, sizes.top_k
+    title = f"V3.2 in shared memory: the best {top_k} of {batch} x {kv_len}, in microseconds"
+    parts = ("kernel", "copy_in", "copy_out")
+    table(title, "heads", "p50", "p99", *parts)
+    result = server.bench(
+        "shm", heads=128, batch=batch, kv_len=kv_len, top_k=top_k, calls=sizes.wide_calls
+    )
+    row(128, result["p50_us"], result["p99_us"], *[result[f"{part}_p50_us"] for part in parts])
+
+
 @contextmanager
 def serving(bin_folder: Path, flags: list[str]) -> Iterator[Server]:
     # Not $TMPDIR: a socket's path may have only 107 bytes.
@@ -260,6 +273,8 @@ def main() -> None:
     with serving(arguments.bin, flags) as server:
         for measure in (widths, extend):
             measure(server, sizes)
+    with serving(arguments.bin, ["--index-keys", *flags]) as server:
+        indexed(server, sizes)
 
 
 if __name__ == "__main__":
