@@ -86,7 +86,7 @@ class CudaDevice final : public Device {
             .backend = "cuda",
             .device_name = properties.name,
             .kernels = kKernels,
-            .capabilities = {.asynchronous = true, .needs_self_test = true, .chooses_rows = true}},
+            .capabilities = {.asynchronous = true, .needs_self_test = true, .hides_rows = true, .chooses_rows = true, .reads_foreign = true, .row_shapes = kRowShapes}},
         multiprocessors_(properties.multiProcessorCount),
         bytes_per_ns_(bytes_per_ns),
         stream_(stream, cudaStreamDestroy) {}
@@ -204,13 +204,17 @@ class CudaDevice final : public Device {
   }
 
   absl::Status Attend(Stream stream, const AttendArgs& args) override {
-    MLA_RETURN_IF_ERROR(
-        MLA_CUDA(args.plan.group_queries == kWideQueries
-                     ? wide::LaunchAttention(Native(stream), args)
-                     : narrow::LaunchAttention(Native(stream), args, multiprocessors_),
-                 "launch attention"));
-    if (args.plan.merge_count == 0) return absl::OkStatus();
-    return MLA_CUDA(LaunchReduce(Native(stream), args, multiprocessors_), "launch the reduce");
+    if (args.plan.group_queries == kWideQueries) {
+      return AttendWide(stream, args, WideArithmetic(args.cache.layout, args.precision));
+    }
+    MLA_RETURN_IF_ERROR(MLA_CUDA(narrow::LaunchAttention(Native(stream), args, multiprocessors_),
+                                 "launch attention"));
+    return Reduce(stream, args, /*after_wide=*/false);
+  }
+
+  absl::Status AttendForeign(Stream stream, const AttendArgs& args, ForeignCache rows) override {
+    if (rows != ForeignCache::kF16) return Device::AttendForeign(stream, args, rows);
+    return AttendWide(stream, args, Arithmetic::kF16);
   }
 
   absl::Status ChooseRows(Stream stream, const ChooseRowsArgs& args) override {
@@ -252,6 +256,18 @@ class CudaDevice final : public Device {
   }
 
  private:
+  absl::Status AttendWide(Stream stream, const AttendArgs& args, Arithmetic arithmetic) {
+    MLA_RETURN_IF_ERROR(
+        MLA_CUDA(wide::LaunchAttention(Native(stream), args, arithmetic), "launch attention"));
+    return Reduce(stream, args, /*after_wide=*/true);
+  }
+
+  absl::Status Reduce(Stream stream, const AttendArgs& args, bool after_wide) {
+    if (args.plan.merge_count == 0) return absl::OkStatus();
+    return MLA_CUDA(LaunchReduce(Native(stream), args, after_wide, multiprocessors_),
+                    "launch the reduce");
+  }
+
   // Owns `memory` until `release` is called on it.
   Buffer Own(void* memory, cudaError_t (*release)(void*)) const {
     return Buffer(static_cast<uint8_t*>(memory), [index = index_, release](uint8_t* owned) {

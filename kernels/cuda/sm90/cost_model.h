@@ -22,12 +22,12 @@ constexpr std::array<int, 2> NarrowTileNs(KvFormat format) {
   __builtin_unreachable();
 }
 
-constexpr int WideTileNs(KvFormat format, Precision precision) {
-  switch (WideArithmetic(format, precision)) {
+constexpr int WideTileNs(const RowLayout& layout, Precision precision) {
+  switch (WideArithmetic(layout, precision)) {
     case Arithmetic::kTwoBf16:
       return 2400;
     case Arithmetic::kF16:
-      return format == KvFormat::kMxfp4 ? 2100 : 1900;
+      return layout.format == KvFormat::kMxfp4 ? 2100 : 1900;
     case Arithmetic::kBf16:
       return 1750;
     case Arithmetic::kFp8:
@@ -40,11 +40,12 @@ constexpr int WideTileNs(KvFormat format, Precision precision) {
 inline KernelModel CostModel(const RowLayout& layout, Precision precision, int max_queries,
                              int multiprocessors, float bytes_per_ns) {
   const int queries = GroupQueries(max_queries);
+  const int tile_ns = queries == kWideQueries ? WideTileNs(layout, precision)
+                                              : NarrowTileNs(layout.format)[queries / 32];
   return {.workers = multiprocessors,
           .tile_rows = kTileRows,
           .group_queries = queries,
-          .tile_ns = queries == kWideQueries ? WideTileNs(layout.format, precision)
-                                             : NarrowTileNs(layout.format)[queries / 32],
+          .tile_ns = tile_ns * layout.key_width / kDefaultShape.key_width,
           .memory_tile_ns = static_cast<float>(kTileRows * layout.row_bytes()) / bytes_per_ns,
           .split_ns = 40 * queries,
           .merge_ns = queries == 16 ? 1500 : 3000,  // Only the narrowest has the reduce beside it.

@@ -31,12 +31,12 @@ enum class Arithmetic {
   kFp8,
 };
 
-constexpr Arithmetic WideArithmetic(KvFormat format, Precision precision) {
-  switch (format) {
+constexpr Arithmetic WideArithmetic(const RowLayout& rows, Precision precision) {
+  switch (rows.format) {
     case KvFormat::kBf16:
       return precision == Precision::kDefault ? Arithmetic::kTwoBf16 : Arithmetic::kBf16;
     case KvFormat::kFp8:
-      return AllowsRoundedQuery(precision) ? Arithmetic::kFp8 : Arithmetic::kF16;
+      return AllowsRoundedQuery(precision) && rows.shape() == kDefaultShape ? Arithmetic::kFp8 : Arithmetic::kF16;
     case KvFormat::kMxfp4:
     case KvFormat::kFlashMla:
       return Arithmetic::kF16;
@@ -52,11 +52,12 @@ cudaError_t LaunchAttention(cudaStream_t stream, const AttendArgs& args, int mul
 
 namespace wide {
 cudaError_t PrepareAttention();
-cudaError_t LaunchAttention(cudaStream_t stream, const AttendArgs& args);
+// A bf16 layout with kF16 stands for rows and queries that are f16. That one runs any kernel's plan.
+cudaError_t LaunchAttention(cudaStream_t stream, const AttendArgs& args, Arithmetic arithmetic);
 }  // namespace wide
 
 // Must directly follow LaunchAttention, whose tail it overlaps.
-cudaError_t LaunchReduce(cudaStream_t stream, const AttendArgs& args, int multiprocessors);
+cudaError_t LaunchReduce(cudaStream_t stream, const AttendArgs& args, bool after_wide, int multiprocessors);
 
 cudaError_t LaunchUpdateTable(cudaStream_t stream, const UpdateTableArgs& args);
 cudaError_t LaunchCopyPages(cudaStream_t stream, const CopyPagesArgs& args);

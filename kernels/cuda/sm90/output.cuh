@@ -54,11 +54,11 @@ struct alignas(kCount * sizeof(T)) Vector {
   T items[kCount];
 };
 
-// Stores octet `index` of a query's output.
-template <RowLayout kRows, OutputType kType, int kRun = RunValues(kRows.format)>
+// Stores octet `index` of a query's output, which has `kWidth` columns.
+template <int kWidth, OutputType kType, int kRun>
 __device__ inline void StoreOutput(const AttendArgs& args, int64_t query, uint32_t index,
                                    const Result& result) {
-  const int64_t first = query * kRows.value_width + index / kWarpOctets * 64;
+  const int64_t first = query * kWidth + index / kWarpOctets * 64;
   const uint32_t lane = index % kWarpOctets;
   const auto& [octet, factor, largest, total] = result;
   if constexpr (kType == OutputType::kF32) {
@@ -154,9 +154,9 @@ __device__ inline Octet Fractions(const PackedOctet& packed) {
            HighF16(pairs.z), LowF16(pairs.w), HighF16(pairs.w)}};
 }
 
-template <RowLayout kRows>
+template <int kWidth>
 struct Partial {
-  static constexpr int kOctets = kRows.value_width / kOctetValues;
+  static constexpr int kOctets = kWidth / kOctetValues;
 
   __device__ void Store(uint32_t index, const PackedOctet& packed) {
     fractions[index] = packed.fractions;
@@ -171,16 +171,16 @@ struct Partial {
   float2 headers[2 * kOctets / kWarpOctets];  // Padded to a whole line.
 };
 
-template <RowLayout kRows>
-__device__ inline Partial<kRows>* PartialsOf(const AttendArgs& args) {
-  static_assert(sizeof(Partial<kRows>) <= PartialFloats(kRows) * sizeof(float));
-  return reinterpret_cast<Partial<kRows>*>(args.plan.scratch);
+template <int kWidth>
+__device__ inline Partial<kWidth>* PartialsOf(const AttendArgs& args) {
+  static_assert(sizeof(Partial<kWidth>) <= PartialFloats({kWidth, kWidth}) * sizeof(float));
+  return reinterpret_cast<Partial<kWidth>*>(args.plan.scratch);
 }
 
 // This block's carry, which has a float for each column of each query of its group.
-template <RowLayout kRows>
+template <int kWidth>
 __device__ inline float* CarryOf(const AttendArgs& args) {
-  constexpr int64_t kFloats = PartialFloats(kRows);
+  constexpr int64_t kFloats = PartialFloats({kWidth, kWidth});
   return args.plan.scratch + FirstCarry(args.plan, blockIdx.x) * kFloats;
 }
 

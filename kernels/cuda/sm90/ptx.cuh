@@ -313,7 +313,13 @@ __device__ inline uint32_t LargerF16(uint32_t a, uint32_t b) {
   return pair;
 }
 
-// Keeps subnormals.
+// These two keep subnormals.
+__device__ inline uint32_t MultiplyF16(uint32_t a, uint32_t b) {
+  uint32_t pair;
+  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));
+  return pair;
+}
+
 __device__ inline uint32_t MultiplyBf16(uint32_t a, uint32_t b) {
   uint32_t pair;
   asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(a), "r"(b));

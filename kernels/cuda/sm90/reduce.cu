@@ -4,7 +4,7 @@
 // their work and fetch their instructions. Then every thread issues all its loads at once.
 #include "kernels/cuda/sm90/launch.h"
 #include "kernels/cuda/sm90/output.cuh"
-#include "kernels/rows/dispatch.h"
+#include "kernels/rows/shapes.h"
 
 namespace mla::sm90 {
 namespace {
@@ -55,14 +55,14 @@ __device__ Blend BlendOf(const PackedOctet (&partials)[kCount]) {
 
 // How a merge is dealt out in *tasks*, each for a warp whose lanes make up to `kLoads` loads. With
 // few splits a lane takes the same octet of several queries; with many, lanes share an octet.
-template <RowLayout kRows>
+template <int kWidth>
 struct Division {
   __device__ explicit Division(const Merge& merge) {
     const int splits = merge.split_count;
     queries = splits <= 2 ? kLoads / 2 : splits <= 4 ? kLoads / 4 : 1;
     while (splits > kLoads << sharer_bits && sharer_bits < kMaxSharerBits) ++sharer_bits;
     tasks = (merge.query_count + queries - 1) >> (__ffs(queries) - 1);
-    tasks *= Partial<kRows>::kOctets / kWarpThreads << sharer_bits;
+    tasks *= Partial<kWidth>::kOctets / kWarpThreads << sharer_bits;
   }
 
   int queries;
@@ -76,12 +76,12 @@ struct Task {
 };
 
 // Called by a whole warp, for a task that exists.
-template <RowLayout kRows>
+template <int kWidth>
 __device__ Task FindTask(const AttendArgs& args, int index, int lane) {
   for (int first = 0;; first += kWarpThreads) {
     const Merge own =
         first + lane < args.plan.merge_count ? args.plan.merges[first + lane] : Merge{};
-    const int tasks = Division<kRows>(own).tasks;
+    const int tasks = Division<kWidth>(own).tasks;
     int end = tasks;
 #pragma unroll
     for (int step = 1; step < kWarpThreads; step *= 2) {
@@ -123,9 +123,9 @@ struct Run {
   bool rehearse;  // First goes through a task without touching memory, to fetch the instructions.
 };
 
-template <RowLayout kRows, OutputType kType, int kRun, int kQueries, int kBatch>
+template <int kWidth, OutputType kType, int kRun, int kQueries, int kBatch>
 __device__ void DoTasks(const AttendArgs& args, const Run& run, int sharer_bits, int lane) {
-  constexpr int kOctets = Partial<kRows>::kOctets;
+  constexpr int kOctets = Partial<kWidth>::kOctets;
   const Merge& merge = run.merge;
   const int lane_bits = 5 - sharer_bits;  // Of the lanes that have an octet each.
   const int sharer = lane >> lane_bits;
@@ -138,13 +138,13 @@ __device__ void DoTasks(const AttendArgs& args, const Run& run, int sharer_bits,
     const int query = place / kOctets * kQueries;
     const uint32_t octet = place % kOctets;
     const int queries = live ? merge.query_count - query : 0;
-    const Partial<kRows>* first =
-        PartialsOf<kRows>(args) + merge.partial_begin + sharer * merge.query_count + query;
+    const Partial<kWidth>* first =
+        PartialsOf<kWidth>(args) + merge.partial_begin + sharer * merge.query_count + query;
     if (live) WaitForPrimary();
     PackedOctet partials[kQueries][kBatch];
 #pragma unroll
     for (int i = 0; i < kQueries; ++i) {
-      const Partial<kRows>* next = first + i;
+      const Partial<kWidth>* next = first + i;
 #pragma unroll
       for (int split = 0; split < kBatch; ++split, next += stride) {
         partials[i][split] =
@@ -167,20 +167,19 @@ __device__ void DoTasks(const AttendArgs& args, const Run& run, int sharer_bits,
     for (int i = 0; i < kQueries; ++i) {
       if (i >= queries || sharer > 0) continue;
       const Blend& blend = blends[i];
-      StoreOutput<kRows, kType, kRun>(args, merge.query_begin + query + i, octet,
+      StoreOutput<kWidth, kType, kRun>(args, merge.query_begin + query + i, octet,
                                       {blend.sum, blend.total == 0 ? 0 : Reciprocal(blend.total),
                                        blend.reference, blend.total});
     }
   }
 }
 
-template <typename R, OutputType kType, int kRun>
+template <int kWidth, OutputType kType, int kRun>
 __global__ __maxnreg__(kRegisters) void Reduce(const __grid_constant__ AttendArgs args) {
-  constexpr RowLayout kRows = R::kRows;
   const int lane = threadIdx.x % kWarpThreads;
   int tasks = 0;
   for (int i = lane; i < args.plan.merge_count; i += kWarpThreads) {
-    tasks += Division<kRows>(args.plan.merges[i]).tasks;
+    tasks += Division<kWidth>(args.plan.merges[i]).tasks;
   }
   tasks = __reduce_add_sync(kAllLanes, tasks);
   // Each warp takes a run of tasks, and neighbouring runs go to different SMs.
@@ -189,50 +188,49 @@ __global__ __maxnreg__(kRegisters) void Reduce(const __grid_constant__ AttendArg
   const int each = (tasks + warps - 1) / warps;
   const int end = min(tasks, (warp + 1) * each);
   for (int index = warp * each; index < end;) {
-    const Task task = FindTask<kRows>(args, index, lane);
-    const Division<kRows> division(task.merge);
+    const Task task = FindTask<kWidth>(args, index, lane);
+    const Division<kWidth> division(task.merge);
     const Run run = {task.merge, task.index, min(division.tasks, task.index + end - index),
                      index == warp * each};
     if (division.queries == 1) {
-      DoTasks<kRows, kType, kRun, 1, kLoads>(args, run, division.sharer_bits, lane);
+      DoTasks<kWidth, kType, kRun, 1, kLoads>(args, run, division.sharer_bits, lane);
     } else if (division.queries == kLoads / 2) {
-      DoTasks<kRows, kType, kRun, kLoads / 2, 2>(args, run, 0, lane);
+      DoTasks<kWidth, kType, kRun, kLoads / 2, 2>(args, run, 0, lane);
     } else {
-      DoTasks<kRows, kType, kRun, kLoads / 4, 4>(args, run, 0, lane);
+      DoTasks<kWidth, kType, kRun, kLoads / 4, 4>(args, run, 0, lane);
     }
     index += run.end - run.begin;
   }
   WaitForPrimary();  // Even with no task, or later work could overtake attention.
 }
 
-template <RowLayout kRows, OutputType kType>
-cudaError_t Launch(cudaStream_t stream, const AttendArgs& args, int multiprocessors) {
-  cudaLaunchAttribute dependent = {cudaLaunchAttributeProgrammaticStreamSerialization};
-  dependent.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config = {dim3(multiprocessors * args.plan.group_queries / 16),
-                                     dim3(kThreads),
-                                     0,
-                                     stream,
-                                     &dependent,
-                                     1};
-  const auto kernel = args.plan.group_queries == kWideQueries
-                          ? Reduce<Rows<kRows>, kType, kOctetValues>
-                          : Reduce<Rows<kRows>, kType, RunValues(kRows.format)>;
-  return cudaLaunchKernelEx(&config, kernel, args);
+template <int kWidth, OutputType kType>
+auto KernelFor(int run) {
+  return run == 1   ? Reduce<kWidth, kType, 1>
+         : run == 2 ? Reduce<kWidth, kType, 2>
+         : run == 4 ? Reduce<kWidth, kType, 4>
+                    : Reduce<kWidth, kType, kOctetValues>;
 }
 
 }  // namespace
 
-cudaError_t LaunchReduce(cudaStream_t stream, const AttendArgs& args, int multiprocessors) {
-  return WithLayout(args.cache.layout, [&]<RowLayout kRows>() {
+cudaError_t LaunchReduce(cudaStream_t stream, const AttendArgs& args, bool after_wide,
+                         int multiprocessors) {
+  const int run = after_wide ? kOctetValues : RunValues(args.cache.layout.format);
+  const auto kernel = WithShape(args.cache.layout, [&]<RowShape kShape>() {
     switch (args.output_type) {
       case OutputType::kBf16:
-        return Launch<kRows, OutputType::kBf16>(stream, args, multiprocessors);
+        return KernelFor<kShape.value_width, OutputType::kBf16>(run);
       case OutputType::kF32:
-        return Launch<kRows, OutputType::kF32>(stream, args, multiprocessors);
+        return KernelFor<kShape.value_width, OutputType::kF32>(run);
     }
-    return cudaErrorInvalidValue;
+    __builtin_unreachable();
   });
+  cudaLaunchAttribute dependent = {cudaLaunchAttributeProgrammaticStreamSerialization};
+  dependent.val.programmaticStreamSerializationAllowed = 1;
+  const dim3 blocks = multiprocessors * args.plan.group_queries / 16;
+  const cudaLaunchConfig_t config = {blocks, dim3(kThreads), 0, stream, &dependent, 1};
+  return cudaLaunchKernelEx(&config, kernel, args);
 }
 
 }  // namespace mla::sm90

@@ -94,13 +94,16 @@ __device__ inline void Pin(T (&registers)[kOuter][kInner]) {
       "+f"(d[(i) + 5]), "+f"(d[(i) + 6]), "+f"(d[(i) + 7])
 #define MLA_D16(i) MLA_D8(i), MLA_D8((i) + 8)
 #define MLA_D32(i) MLA_D16(i), MLA_D16((i) + 16)
-#define MLA_D128(i) MLA_D32(i), MLA_D32((i) + 32), MLA_D32((i) + 64), MLA_D32((i) + 96)
+#define MLA_D64(i) MLA_D32(i), MLA_D32((i) + 32)
+#define MLA_D128(i) MLA_D64(i), MLA_D64((i) + 64)
 
 #define MLA_TEN(t) \
   ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
 #define MLA_SUMS8 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define MLA_SUMS16 MLA_SUMS8 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define MLA_SUMS32 MLA_SUMS8 ",%8,%9" MLA_TEN(1) MLA_TEN(2) ",%30,%31"
+#define MLA_SUMS64 \
+  MLA_SUMS8 ",%8,%9" MLA_TEN(1) MLA_TEN(2) MLA_TEN(3) MLA_TEN(4) MLA_TEN(5) ",%60,%61,%62,%63"
 #define MLA_SUMS128                                                                               \
   MLA_SUMS8 ",%8,%9" MLA_TEN(1) MLA_TEN(2) MLA_TEN(3) MLA_TEN(4) MLA_TEN(5) MLA_TEN(6) MLA_TEN(7) \
       MLA_TEN(8) MLA_TEN(9) MLA_TEN(10) MLA_TEN(11) ",%120,%121,%122,%123,%124,%125,%126,%127"
@@ -139,7 +142,7 @@ __device__ inline void Mma(float (&d)[kCount], const uint32_t (&a)[4], uint64_t 
   }
 }
 
-// The same, with A in shared memory. With 256 columns, a 16-bit B has a TransposedDescriptor.
+// The same, with A in shared memory. From 128 columns on, a 16-bit B has a TransposedDescriptor.
 template <Operand kOperand, int kCount>
 __device__ inline void MmaShared(float (&d)[kCount], uint64_t a, uint64_t b, bool accumulate) {
   if constexpr (kCount == 8) {
@@ -148,6 +151,8 @@ __device__ inline void MmaShared(float (&d)[kCount], uint64_t a, uint64_t b, boo
     MLA_WGMMA(", 0, 0", 32, 16, "%16, %17", "%18", "l"(a), "l"(b))
   } else if constexpr (kCount == 32) {
     MLA_WGMMA(", 0, 0", 64, 32, "%32, %33", "%34", "l"(a), "l"(b))
+  } else if constexpr (kCount == 64) {
+    MLA_WGMMA(", 0, 1", 128, 64, "%64, %65", "%66", "l"(a), "l"(b))
   } else {
     static_assert(kCount == 128);
     MLA_WGMMA(", 0, 1", 256, 128, "%128, %129", "%130", "l"(a), "l"(b))
@@ -158,11 +163,13 @@ __device__ inline void MmaShared(float (&d)[kCount], uint64_t a, uint64_t b, boo
 #undef MLA_WGMMA
 #undef MLA_WGMMA_OF
 #undef MLA_SUMS128
+#undef MLA_SUMS64
 #undef MLA_SUMS32
 #undef MLA_SUMS16
 #undef MLA_SUMS8
 #undef MLA_TEN
 #undef MLA_D128
+#undef MLA_D64
 #undef MLA_D32
 #undef MLA_D16
 #undef MLA_D8

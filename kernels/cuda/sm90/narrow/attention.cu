@@ -4,7 +4,7 @@
 //   4 load warps    tile of 64 rows: memory -> ring in shared memory
 //   4 key warps     the first columns' share of the scores (fp8 and MXFP4 only)
 //   4 score warps   scores[64 rows, N queries] = K * Q^T, then base-2 softmax weights
-//   8 value warps   output[columns, N queries] += V^T * weights
+//   8 value warps   output[columns, N queries] += V^T * weights; 4 of them for 256 columns
 //
 // Rows lie on the long side of wgmma and queries on the short one, so N can be 16 or 32 with
 // nothing padded. Rows are its A operand, which may come from registers, where they are widened.
@@ -15,12 +15,14 @@
 // SM's tensor cores, while memory delivers one in 84 (bf16), 42 (fp8) or 22 (MXFP4): memory is the
 // limit, except that MXFP4 is bound by the 3.75 instructions that widen each pair of values.
 #include <algorithm>
+#include <vector>
 
 #include "kernels/cuda/sm90/launch.h"
 #include "kernels/cuda/sm90/narrow/key_warps.cuh"
 #include "kernels/cuda/sm90/narrow/load_warps.cuh"
 #include "kernels/cuda/sm90/narrow/score_warps.cuh"
 #include "kernels/cuda/sm90/narrow/value_warps.cuh"
+#include "kernels/rows/shapes.h"
 
 namespace mla::sm90::narrow {
 namespace {
@@ -46,14 +48,16 @@ __global__ __maxnreg__(V::kLaunchRegisters) void Attention(
   const uint32_t warp = Uniform(threadIdx.x / kWarpThreads);
   const Lane lane = {warp % kGroupWarps, threadIdx.x % kWarpThreads};
   if (lane.index == 0) {
-    constexpr int kValueThreads = kValueWarps * kWarpThreads;
+    constexpr int kValueThreads = V::kValueWarps * kWarpThreads;
+    constexpr int kShareWarp = V::kStages < 8 ? 8 : V::kStages;
+    static_assert(kShareWarp + 4 <= V::kWarpgroups * kGroupWarps);
     shared.tile_ring.Init(warp, LoadWarp<V>::kFillArrivals, kValueThreads);
-    shared.share_ring.Init(warp - 2 * kGroupWarps, kWarpgroupThreads, kWarpgroupThreads);
-    shared.note_ring.Init(warp - 3 * kGroupWarps, kWarpgroupThreads, kValueThreads);
+    shared.share_ring.Init(warp - kShareWarp, kWarpgroupThreads, kWarpgroupThreads);
+    shared.note_ring.Init(warp - kShareWarp - shared.kShares, kWarpgroupThreads, kValueThreads);
   }
   const Split first = args.plan.splits[blockIdx.x];
   __syncthreads();
-  if (warp == 4 * kGroupWarps - 1) LoadWarp<V>::Prefetch(args, first, lane.index);
+  if (warp == (2 + V::kValueGroups) * kGroupWarps - 1) LoadWarp<V>::Prefetch(args, first, lane.index);
 
   const uint32_t warpgroup = warp / kGroupWarps;
   if (warpgroup == 0) {
@@ -62,9 +66,9 @@ __global__ __maxnreg__(V::kLaunchRegisters) void Attention(
   } else if (warpgroup == 1) {
     ChangeRegisters<V::kLaunchRegisters, V::kScoreRegisters>();
     ScoreWarp<V>(args, shared, lane).Run(first);
-  } else if (warpgroup < 4) {
+  } else if (warpgroup < 2 + V::kValueGroups) {
     ChangeRegisters<V::kLaunchRegisters, V::kValueRegisters>();
-    ValueWarp<V>(args, shared, {warp % kValueWarps, lane.index}).Run(first);
+    ValueWarp<V>(args, shared, {warp % V::kValueWarps, lane.index}).Run(first);
   } else if constexpr (V::kHasKeyWarps) {
     ChangeRegisters<V::kLaunchRegisters, V::kKeyRegisters>();
     KeyWarp<V>(args, shared, lane).Run(first);
@@ -86,10 +90,21 @@ constexpr Kernel KernelOf() {
           sizeof(SharedState<V>)};
 }
 
-const Kernel kKernels[] = {
-    KernelOf<kBf16Rows, 16>(), KernelOf<kFp8Rows, 16>(), KernelOf<kMxfp4Rows, 16>(),
-    KernelOf<kBf16Rows, 32>(), KernelOf<kFp8Rows, 32>(), KernelOf<kMxfp4Rows, 32>(),
-};
+template <RowShape kShape, KvFormat... kFormats>
+void AddKernels(std::vector<Kernel>& kernels) {
+  kernels.insert(kernels.end(), {KernelOf<PackedLayout(kFormats, kShape), 16>()...,
+                                 KernelOf<PackedLayout(kFormats, kShape), 32>()...});
+}
+
+const std::vector<Kernel> kKernels = [] {
+  std::vector<Kernel> kernels;
+  for (const RowShape shape : kRowShapes) {
+    WithShape(shape, [&]<RowShape kShape>() {
+      AddKernels<kShape, KvFormat::kBf16, KvFormat::kFp8, KvFormat::kMxfp4>(kernels);
+    });
+  }
+  return kernels;
+}();
 
 }  // namespace
 

@@ -265,7 +265,7 @@ class LoadWarp {
         reinterpret_cast<uint32_t*>(keys)[i] = row[i];
     }
 #pragma unroll
-    for (int warp = 0; warp < kValueWarps; ++warp) {
+    for (int warp = 0; warp < V::kValueWarps; ++warp) {
       uint4& step = to.values[warp][lane_.g() / 2][lane_.c()];
       reinterpret_cast<uint2*>(&step)[lane_.g() % 2] = {
           Permute(factors[0][warp], factors[1][warp], 0x5410),

@@ -46,18 +46,12 @@ class ScoreWarp {
   // Every warp has left the last split's final barrier, so none still reads its queries.
   __device__ void LoadQueries(const Split& split) {
     lane_.Forget();
-    const uint32_t query = split.query_begin + min(lane_.thread(), split.query_count - 1);
-    const int visible = __ldg(args_.visible + query / args_.heads);
+    const uint32_t query = split.query_begin + min(lane_.index, split.query_count - 1);
+    const Sight sight = Sight::Of(args_, split, query);
     product_.LoadQueries(split);
-    if (lane_.thread() < V::kQueries) {
-      shared_.row_limit[lane_.thread()] = min(visible, split.row_end);
-    }
+    if (lane_.thread() < V::kQueries) shared_.sights[lane_.index] = sight;
+    unmasked_end_ = __reduce_min_sync(kAllLanes, sight.FirstUnseen());
     BarrierSync(kScoreBarrier, kWarpgroupThreads);
-    unmasked_end_ = split.row_end;
-#pragma unroll
-    for (int own = 0; own < kOwnQueries; ++own) {
-      unmasked_end_ = min(unmasked_end_, shared_.row_limit[QueryOf(lane_, own)]);
-    }
   }
 
   __device__ void WeighTile(int first_row, bool first_tile) {
@@ -106,10 +100,11 @@ class ScoreWarp {
   }
 
   __device__ void Mask(Scores& scores, int first_row) const {
+    const uint64_t of_lane = shared_.sights[lane_.index % V::kQueries].Tile(first_row);
 #pragma unroll
     for (int i = 0; i < kScores; ++i) {
-      const int row = first_row + Tile<V::kRows>::RowAt(Position(OwnRow(i)));
-      if (row >= shared_.row_limit[QueryOf(lane_, OwnQuery(i))]) scores[i] = -INFINITY;
+      const uint64_t seen = __shfl_sync(kAllLanes, of_lane, QueryOf(lane_, OwnQuery(i)));
+      if ((seen >> Tile<V::kRows>::RowAt(Position(OwnRow(i))) & 1) == 0) scores[i] = -INFINITY;
     }
   }
 
@@ -234,7 +229,7 @@ class ScoreWarp {
   RingCursor<V::kStages> stage_;
   RingCursor<SharedState<V>::kShares> share_;
   RingCursor<V::kNotes> note_;
-  int unmasked_end_ = 0;  // All of this thread's queries see the rows before it.
+  int unmasked_end_ = 0;  // All of the split's queries see the rows before it.
   float reference_[kOwnQueries];
   float total_[kOwnQueries];  // Over this thread's rows alone.
 };

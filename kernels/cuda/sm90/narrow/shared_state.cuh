@@ -7,6 +7,7 @@
 #include "kernels/cuda/sm90/narrow/tile.cuh"
 #include "kernels/cuda/sm90/narrow/variant.cuh"
 #include "kernels/cuda/sm90/ring.cuh"
+#include "kernels/cuda/sm90/sight.cuh"
 
 namespace mla::sm90::narrow {
 
@@ -17,22 +18,22 @@ inline constexpr int kFirstLoadBarrier = 3;  // One for each team of load warps.
 inline constexpr int kPaceBarrier = 7;       // One for each load warp.
 
 // The scales of a tile's rows, in the form that their readers multiply by.
-template <KvFormat kFormat, int kKeyWidth>
+template <typename V, KvFormat kFormat = V::kFormat>
 struct TileScales;
 
-template <int kKeyWidth>
-struct TileScales<KvFormat::kBf16, kKeyWidth> {};
+template <typename V>
+struct TileScales<V, KvFormat::kBf16> {};
 
-template <int kKeyWidth>
-struct TileScales<KvFormat::kFp8, kKeyWidth> {
+template <typename V>
+struct TileScales<V, KvFormat::kFp8> {
   float by_position[kTileRows];
 };
 
-template <int kKeyWidth>
-struct TileScales<KvFormat::kMxfp4, kKeyWidth> {
-  uint4 keys[kTileRows][(kKeyWidth / kMxGroupValues + 7) / 8];  // bf16 [position][group]
-  uint4 values[kValueWarps][kSlabSteps][4];  // [warp][step][lane % 4]: one factor for each of the
-                                             // four matrices that the lane loads in that step.
+template <typename V>
+struct TileScales<V, KvFormat::kMxfp4> {
+  uint4 keys[kTileRows][(V::kKeyWidth / kMxGroupValues + 7) / 8];  // bf16 [position][group]
+  // [warp][step][lane % 4]: one factor for each of the four matrices that the lane loads then.
+  uint4 values[V::kValueWarps][kSlabSteps][4];
 };
 
 // What the score warps tell the value warps beside a tile's weights. After a split's last tile
@@ -53,7 +54,7 @@ struct SharedState {
   alignas(kSlabAlignment) uint8_t query[V::kKeySlabs][kSlabBytes];         // [query][column]
   alignas(kSlabAlignment) uint8_t weights[V::kNotes][kTerms][kSlabBytes];  // bf16 [query][position]
   Tile<V::kRows> tiles[V::kStages];
-  TileScales<V::kFormat, V::kKeyWidth> scales[V::kStages];
+  TileScales<V> scales[V::kStages];
   // The key warps' share of a tile's scores, thread by thread.
   float4 shares[kShares][V::kQueries / 8][V::kHasKeyWarps ? kWarpgroupThreads : 1];
   Note<V::kQueries> notes[V::kNotes];
@@ -62,7 +63,7 @@ struct SharedState {
   alignas(16) float score_factor[2][V::kQueries];
 
   // Private to the score warps.
-  alignas(16) int32_t row_limit[V::kQueries];
+  alignas(16) Sight sights[V::kQueries];
   alignas(16) float by_warp[kGroupWarps][V::kQueries];  // Maxima or totals, on their way together.
 
   Ring<V::kStages> tile_ring;  // Load warps fill; value warps, the last readers, drain.

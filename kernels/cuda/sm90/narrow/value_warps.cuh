@@ -41,6 +41,8 @@ class ValueWarp {
  private:
   using Codec = Widen<V::kFormat>;
   using Layout = Tile<V::kRows>;
+  static constexpr int kWidth = V::kRows.value_width;
+  static constexpr int kRun = RunValues(V::kFormat);
   static constexpr int kLoads = Codec::kLoads;
   static constexpr int kTermSums = V::kQueries / 2;
   static constexpr int kSums = kTermSums * (V::kTermsSideBySide ? kTerms : 1);
@@ -111,9 +113,9 @@ class ValueWarp {
   // become the carry. A thread reads only what it wrote itself.
   __device__ void EndLap(bool last) {
     lane_.Forget();
-    constexpr int kThreads = kValueWarps * kWarpThreads;
+    constexpr int kThreads = V::kValueWarps * kWarpThreads;
     // Volatile, or all the loads would come first, and there are no registers for them.
-    volatile float* carry = CarryOf<V::kRows>(args_) + lane_.thread();
+    volatile float* carry = CarryOf<kWidth>(args_) + lane_.thread();
 #pragma unroll
     for (int sum = 0; sum < kTermSums; ++sum, carry += 4 * kThreads) {
       const float factor = __shfl_sync(kAllLanes, carry_factor_, QueryOf(lane_, OwnQuery(sum)));
@@ -157,15 +159,15 @@ class ValueWarp {
     if (split.partial != kUnsplit) {
       const auto pack = [](const Result& result) { return Pack(result); };
       StoreEach(split, pack, [&](int query, const PackedOctet& packed) {
-        (PartialsOf<V::kRows>(args_) + split.partial)[query].Store(octet, packed);
+        (PartialsOf<kWidth>(args_) + split.partial)[query].Store(octet, packed);
       });
     } else if (args_.output_type == OutputType::kBf16) {
       StoreEach(split, as_it_is, [&](int query, const Result& result) {
-        StoreOutput<V::kRows, OutputType::kBf16>(args_, split.query_begin + query, octet, result);
+        StoreOutput<kWidth, OutputType::kBf16, kRun>(args_, split.query_begin + query, octet, result);
       });
     } else {
       StoreEach(split, as_it_is, [&](int query, const Result& result) {
-        StoreOutput<V::kRows, OutputType::kF32>(args_, split.query_begin + query, octet, result);
+        StoreOutput<kWidth, OutputType::kF32, kRun>(args_, split.query_begin + query, octet, result);
       });
     }
     shared_.note_ring.MarkDrained(note_);

@@ -2,12 +2,11 @@
 #pragma once
 
 #include "kernels/cuda/sm90/lane.cuh"
+#include "kernels/cuda/sm90/launch.h"
 #include "kernels/cuda/sm90/wgmma.cuh"
 #include "kernels/rows/format.h"
 
 namespace mla::sm90::narrow {
-
-inline constexpr int kValueWarps = 2 * kGroupWarps;
 
 // A weight is the sum of two bf16 numbers: see Arithmetic. Memory is the limit, so that is free.
 inline constexpr int kTerms = 2;
@@ -18,14 +17,15 @@ struct Variant {
   static constexpr KvFormat kFormat = rows.format;
   static constexpr int kKeyWidth = rows.key_width;
   static constexpr int kKeySlabs = kKeyWidth / kSlabColumns;
-  static_assert(rows.value_width == kValueWarps * kSlabColumns, "A value warp holds one slab");
+  static constexpr int kValueWarps = rows.value_width / kSlabColumns;  // Each holds one slab.
+  static constexpr int kValueGroups = kValueWarps / kGroupWarps;
   static constexpr int kQueries = queries;
   static constexpr bool kBf16 = kFormat == KvFormat::kBf16;
 
   // Slabs of 64 columns that the key warps take off the score warps. bf16 keys need no widening.
   static constexpr int kKeyWarpSlabs = kBf16 ? 0 : kKeySlabs * 2 / 3;
   static constexpr bool kHasKeyWarps = kKeyWarpSlabs > 0;
-  static constexpr int kWarpgroups = kHasKeyWarps ? 5 : 4;
+  static constexpr int kWarpgroups = 2 + kValueGroups + kHasKeyWarps;
 
   // An instruction for 32 columns takes little longer than one for 16, so with 16 queries the
   // second terms are 16 more columns. Otherwise they are a second instruction.
@@ -33,13 +33,12 @@ struct Variant {
 
   // Where memory is the limit, an SM keeps only 54 to 64 KB in flight. With more, queues build up
   // in the crossbar and serve the SMs unevenly, and the last ones finish alone.
-  static constexpr bool kPaced = kFormat != KvFormat::kMxfp4;
+  static constexpr bool kPaced = kTileRows * rows.data_bytes() >= 32 << 10;
   static constexpr int kPaceQuarters = kBf16 ? 1 : 2;  // Land before the next warp may start.
 
   // Buffers: what fits in shared memory, beside a block of the reduce.
-  static constexpr int kStages = kBf16                       ? 2
-                                 : kFormat == KvFormat::kFp8 ? 3
-                                                             : (queries == 16 ? 6 : 5);
+  static constexpr int kRingBytes = (kBf16 ? 144 : kFormat == KvFormat::kFp8 || queries == 16 ? 108 : 90) << 10;
+  static constexpr int kStages = kRingBytes / (kTileRows * rows.data_bytes());
   static constexpr int kNotes = 2;
 
   // Registers of each role's threads. They leave some for the reduce.
@@ -48,7 +47,7 @@ struct Variant {
   static constexpr int kScoreRegisters = queries == 16 ? 72 : 96;
   static constexpr int kValueRegisters = 128;
   static constexpr int kAllRegisters =
-      kLoadRegisters + (kHasKeyWarps ? kKeyRegisters : 0) + kScoreRegisters + 2 * kValueRegisters;
+      kLoadRegisters + (kHasKeyWarps ? kKeyRegisters : 0) + kScoreRegisters + kValueGroups * kValueRegisters;
   static constexpr int kLaunchRegisters = (kAllRegisters / 8 + kWarpgroups - 1) / kWarpgroups * 8;
 };
 

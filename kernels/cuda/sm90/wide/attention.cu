@@ -11,9 +11,12 @@
 // In 16 bits a tile needs 2,176 cycles of the tensor cores, and the card then runs into its power
 // limit. While the tensor cores work, other instructions issue at less than half their usual rate.
 // So the design spends as few of them, and as few bytes of shared memory, as it can.
+#include <vector>
+
 #include "kernels/cuda/sm90/launch.h"
 #include "kernels/cuda/sm90/wide/score_warps.cuh"
 #include "kernels/cuda/sm90/wide/value_warps.cuh"
+#include "kernels/rows/shapes.h"
 
 namespace mla::sm90::wide {
 namespace {
@@ -41,6 +44,9 @@ __global__ __maxnreg__(kLaunchRegisters) void Attention(const __grid_constant__ 
     if (V::kPairs && warp < V::kHalves) shared.other_is_ready[warp].Init(1);
     FenceAsyncProxy();
     PrefetchLineToL2(args.plan.splits + blockIdx.x);
+  }
+  if (V::kScaled && !V::kCodes && threadIdx.x < kScaleBuffers * kTileRows) {
+    shared.row_scales[threadIdx.x / kTileRows][threadIdx.x % kTileRows] = 1;
   }
   if (V::kPairs && ClusterBlocks() == 2) {
     ClusterSync();
@@ -72,11 +78,26 @@ constexpr Kernel KernelOf() {
   return {kRows, kArithmetic, Attention<V>, sizeof(SharedState<V>), V::kBox, V::kPairs};
 }
 
-const Kernel kKernels[] = {
-    KernelOf<kBf16Rows, Arithmetic::kTwoBf16>(), KernelOf<kBf16Rows, Arithmetic::kBf16>(),
-    KernelOf<kFp8Rows, Arithmetic::kF16>(),      KernelOf<kFp8Rows, Arithmetic::kFp8>(),
-    KernelOf<kMxfp4Rows, Arithmetic::kF16>(),
-};
+template <RowShape kShape>
+void AddKernels(std::vector<Kernel>& kernels) {
+  constexpr RowLayout kBf16 = PackedLayout(KvFormat::kBf16, kShape);
+  constexpr RowLayout kFp8 = PackedLayout(KvFormat::kFp8, kShape);
+  kernels.insert(kernels.end(),
+                 {KernelOf<kBf16, Arithmetic::kTwoBf16>(), KernelOf<kBf16, Arithmetic::kBf16>(),
+                  KernelOf<kBf16, Arithmetic::kF16>(), KernelOf<kFp8, Arithmetic::kF16>(),
+                  KernelOf<PackedLayout(KvFormat::kMxfp4, kShape), Arithmetic::kF16>()});
+  if constexpr (WideArithmetic(kFp8, Precision::kFp8) == Arithmetic::kFp8) {
+    kernels.push_back(KernelOf<kFp8, Arithmetic::kFp8>());
+  }
+}
+
+const std::vector<Kernel> kKernels = [] {
+  std::vector<Kernel> kernels;
+  for (const RowShape shape : kRowShapes) {
+    WithShape(shape, [&]<RowShape kShape>() { AddKernels<kShape>(kernels); });
+  }
+  return kernels;
+}();
 
 cudaError_t Launch(cudaStream_t stream, const AttendArgs& args, const Kernel& kernel) {
   CUtensorMap rows = {};
@@ -105,8 +126,7 @@ cudaError_t PrepareAttention() {
   return cudaSuccess;
 }
 
-cudaError_t LaunchAttention(cudaStream_t stream, const AttendArgs& args) {
-  const Arithmetic arithmetic = WideArithmetic(args.cache.layout.format, args.precision);
+cudaError_t LaunchAttention(cudaStream_t stream, const AttendArgs& args, Arithmetic arithmetic) {
   for (const Kernel& kernel : kKernels) {
     if (kernel.rows.SameRows(args.cache.layout) && kernel.arithmetic == arithmetic) {
       return Launch(stream, args, kernel);

@@ -11,10 +11,17 @@ namespace mla::sm90::wide {
 template <KvFormat kFormat>
 struct F16Codec;
 
+// Rows that are f16 already.
+template <>
+struct F16Codec<KvFormat::kBf16> {
+  // A row whose values are all below this is unusually small.
+  static constexpr float kSmall = 0x1p-6f;
+};
+
 template <>
 struct F16Codec<KvFormat::kFp8> {
   using Codes = uint4;
-  static constexpr float kSmall = 1;  // A row whose values are all below this is unusually small.
+  static constexpr float kSmall = 1;
 
   __device__ static uint4 Widen(Codes codes, int chunk, uint32_t /*exponent*/) {
     uint4 pairs;

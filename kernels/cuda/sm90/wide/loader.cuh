@@ -48,7 +48,7 @@ class Loader {
         CopyChunk(shared_.Half(turn_, half_) + slab * kSlabBytes + to,
                   from + slab * kSlabLineBytes);
       }
-      if (loads_rotary() && chunk * kChunkBytes < V::kRotaryColumns * kValueBytes) {
+      if (loads_rotary() && chunk * kChunkBytes < kSlabColumns * kValueBytes) {
         CopyChunk(shared_.Rotary(turn_) + to, from + kHalfBytes);
       }
     }

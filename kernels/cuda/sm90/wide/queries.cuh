@@ -15,7 +15,7 @@ class Queries {
   __device__ void Take(Turn<V> turn, float (&factors)[2]) {
     lane_.Hide();
     int exponents[2] = {};
-    if constexpr (V::kScaled) FindExponents(exponents, turn);
+    if constexpr (V::kCodes) FindExponents(exponents, turn);
     float multipliers[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
@@ -73,7 +73,7 @@ class Queries {
     return {first + step % half_steps / kSlabSteps * kSlabBytes, step % kSlabSteps};
   }
 
-  // Loads 16 bf16 columns.
+  // Loads 16 columns of 16 bits.
   __device__ void Load(uint32_t (&pairs)[4], Turn<V> turn, int step) const {
     const Place place = PlaceOf(turn, step, V::kHalfColumns / 16);
     LoadMatrices(pairs, tiles() + place.offset + OwnLines() + StepOffset(lane_.index, place.step));
@@ -116,7 +116,9 @@ class Queries {
       Load(operand, turn, step);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        operand[i] = MultiplyBf16(operand[i], PackBf16(multipliers[i % 2], multipliers[i % 2]));
+        const float by = multipliers[i % 2];
+        operand[i] = V::kF16 && !V::kCodes ? MultiplyF16(operand[i], PackF16(by, by))
+                                           : MultiplyBf16(operand[i], PackBf16(by, by));
         if constexpr (V::kWidens) operand[i] = PackF16(LowBf16(operand[i]), HighBf16(operand[i]));
       }
     }

@@ -28,7 +28,7 @@ class ResultWriter {
     const int first = lane_.warp * kWarpLines;
     const int count = split.query_count - first;
     if (split.partial != kUnsplit) {
-      return WritePartials(sums, PartialsOf<V::kRows>(args_) + split.partial + first, count);
+      return WritePartials(sums, PartialsOf<kWidth>(args_) + split.partial + first, count);
     }
     const int64_t query = split.query_begin + first;
     if (const int h = lane_.c(); half_ == 0 && h < 2 && OwnQuery(h) < count) {
@@ -68,7 +68,7 @@ class ResultWriter {
     }
   }
 
-  __device__ void WritePartials(const Sums& sums, Partial<V::kRows>* first, int count) const {
+  __device__ void WritePartials(const Sums& sums, Partial<kWidth>* first, int count) const {
     float factors[2];
 #pragma unroll
     for (int h = 0; h < 2; ++h) {

@@ -1,6 +1,7 @@
 // The score warps multiply each tile by the queries, and hand its weights to the value warps.
 #pragma once
 
+#include "kernels/cuda/sm90/sight.cuh"
 #include "kernels/cuda/sm90/wide/queries.cuh"
 #include "kernels/cuda/sm90/wide/softmax.cuh"
 
@@ -55,9 +56,8 @@ class ScoreWarp {
     return split.query_begin + min(line, split.query_count - 1);
   }
 
-  // How many of the split's rows it sees.
-  __device__ int RowLimit(const Split& split, int h) const {
-    return min(args_.visible[Query(split, h) / args_.heads], split.row_end) - split.row_begin;
+  __device__ Sight SightOf(const Split& split, int h) const {
+    return Sight::Of(args_, split, Query(split, h));
   }
 
   // Stops in the split's last turn, with its note written but not sent.
@@ -69,8 +69,8 @@ class ScoreWarp {
       if (args_.query_scales != nullptr) factors[h] *= __ldg(args_.query_scales + Query(split, h));
     }
     const int rows = Uniform(split.row_end - split.row_begin);
-    const int unmasked_rows =
-        __reduce_min_sync(kAllLanes, min(RowLimit(split, 0), RowLimit(split, 1)));
+    const int unseen = min(SightOf(split, 0).FirstUnseen(), SightOf(split, 1).FirstUnseen());
+    const int unmasked_rows = __reduce_min_sync(kAllLanes, unseen - split.row_begin);
     AwaitHalf(0);
     AwaitHalf(1);
     queries_.Take(turn_, factors);
@@ -97,8 +97,8 @@ class ScoreWarp {
       MmaWait<0>();
       Pin(scores);
       if (Seldom(done == 0 || masked || !softmax.WeighQuickly(scores, scales, turn_))) {
-        const auto limit = [&](int h) { return masked ? RowLimit(split, h) - done : kTileRows; };
-        softmax.WeighCarefully(scores, turn_, {limit(0), limit(1)}, note());
+        const auto seen = [&](int h) { return SightOf(split, h).Tile(split.row_begin + done); };
+        softmax.WeighCarefully(scores, turn_, masked, seen, note());
         if (lane_.index == 0) note().rescaled = done > 0;
       }
     }

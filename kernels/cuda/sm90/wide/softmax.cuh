@@ -4,7 +4,7 @@
 // is the query's largest at the last careful tile. Most tiles are *quick*: they keep the reference,
 // and only check afterwards that nothing grew too large.
 //
-// With fp8 and MXFP4 rows, a weight is the exponential times its row's scale, and has a short
+// In f16 and fp8, a weight is the exponential times its row's scale, and has a short
 // range. The *shift* puts the largest weight near the top of that range. A sink's weight would push
 // all others out of it, so rows count by the size of their values, and one with none does not
 // count.
@@ -59,14 +59,20 @@ class Softmax {
     return true;
   }
 
-  // Query g + 8h sees the tile's first `limits[h]` rows. The note gets the output's rescaling.
-  __device__ void WeighCarefully(Scores& scores, Turn<V> turn, const int (&limits)[2], Note& note) {
+  // If `masked`, `seen(h)` is the Sight::Tile of query g + 8h. The note gets the output's rescaling.
+  template <typename Seen>
+  __device__ void WeighCarefully(Scores& scores, Turn<V> turn, bool masked, Seen seen, Note& note) {
     lane_.Hide();
-    if constexpr (V::kScaled) MeasureRows(turn);
+    if constexpr (V::kScaled) {
+      MeasureRows(turn);
 #pragma unroll
-    for (int i = 0; i < kScores; ++i) {
-      if constexpr (V::kScaled) scores[i] = __fmul_rn(scores[i], shared_.RowScales(turn)[Row(i)]);
-      if (Row(i) >= limits[i / 2 % 2]) scores[i] = -INFINITY;
+      for (int i = 0; i < kScores; ++i) {
+        scores[i] = __fmul_rn(scores[i], shared_.RowScales(turn)[Row(i)]);
+      }
+    }
+    if (masked) {
+#pragma unroll
+      for (int h = 0; h < 2; ++h) Mask(scores, h, seen(h) >> Row(0));
     }
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
@@ -116,6 +122,17 @@ class Softmax {
 
   __device__ int Row(int i) const { return i / 4 * 8 + 2 * lane_.c() + i % 2; }
 
+  // The index of the jth score of query g + 8h.
+  static constexpr int Own(int h, int j) { return j / 2 * 4 + 2 * h + j % 2; }
+
+  // `seen` starts at this thread's first row.
+  __device__ static void Mask(Scores& scores, int h, uint64_t seen) {
+#pragma unroll
+    for (int j = 0; j < kScores / 2; ++j) {
+      if ((seen >> (j / 2 * 8 + j % 2) & 1) == 0) scores[Own(h, j)] = -INFINITY;
+    }
+  }
+
   template <typename Exponent>
   __device__ Tally Weigh(Turn<V> turn, const Scales& scales, Exponent exponent) const {
     const uint32_t lines = shared_.Weights(turn) + lane_.warp * kWarpLines * kSlabLineBytes;
@@ -151,7 +168,7 @@ class Softmax {
         const uint32_t codes = PackFp8(pair[0], pair[1], pair[4], pair[5]);
         terms[0][group % 2 * 2 + i] = codes;
         marks |= (codes + 0x02020202) ^ codes;
-      } else if constexpr (V::kWidens) {
+      } else if constexpr (V::kF16) {
         terms[0][i] = PackF16(pair[0], pair[1]);
         marks = LargerF16(marks, terms[0][i]);
       } else {
@@ -165,10 +182,9 @@ class Softmax {
 
   // Moves a query's reference and shift on, and returns log2 of what that does to its sums.
   __device__ float Raise(const Scores& scores, int h) {
-    const auto own = [&](int j) { return j / 2 * 4 + 2 * h + j % 2; };
     float largest = reference_[h];
 #pragma unroll
-    for (int j = 0; j < kScores / 2; ++j) largest = fmaxf(largest, scores[own(j)]);
+    for (int j = 0; j < kScores / 2; ++j) largest = fmaxf(largest, scores[Own(h, j)]);
     largest = QuadMax(largest);
     const float fall = reference_[h] == kLowestScore
                            ? -INFINITY
@@ -178,8 +194,8 @@ class Softmax {
       float peak = fall + kPeak;
 #pragma unroll
       for (int j = 0; j < kScores / 2; ++j) {
-        peak = fmaxf(peak, fmaf(scores[own(j)] - largest, factor_[h],
-                                shared_.log_sizes[lane_.warp][Row(own(j))]));
+        peak = fmaxf(peak, fmaf(scores[Own(h, j)] - largest, factor_[h],
+                                shared_.log_sizes[lane_.warp][Row(Own(h, j))]));
       }
       shift_[h] = fminf(kPeak - QuadMax(peak), kMaxShift);
     }
@@ -193,7 +209,7 @@ class Softmax {
 #pragma unroll
     for (int first = 0; first < kTileRows; first += kWarpThreads) {
       const int row = first + lane_.index;
-      const float size = V::kWidens ? ValueSize(turn, row, kSmall) : kSmall;
+      const float size = V::kF16 ? ValueSize(turn, row, kSmall) : kSmall;
       const float scale = size == 0 ? 0 : shared_.RowScales(turn)[row];
       shared_.weight_scales[lane_.warp][row] = scale;
       shared_.log_sizes[lane_.warp][row] = Log2(fabsf(scale)) - (size < kSmall ? 14 - kPeak : 0);

@@ -57,13 +57,13 @@ class ValueWarp {
     // Laps are counted from the split's end, so that one counter serves.
     for (int left = tiles; left > 0; --left) {
       EndTurn();
-      if (Seldom(left % kLapTiles == 0 && left < tiles)) {
+      if (Seldom(left % kLapTiles == 0 && left < tiles) && HasCarry()) {
         if (tiles - left > kLapTiles) AddCarry();
         BecomeCarry();
       }
       AddTile();
     }
-    if (Seldom(tiles > kLapTiles)) AddCarry();
+    if (Seldom(tiles > kLapTiles) && HasCarry()) AddCarry();
   }
 
   __device__ void EndTurn() {
@@ -115,8 +115,13 @@ class ValueWarp {
 
   // A thread reads only the part of the carry that it wrote itself.
   __device__ float4* Carry(int i) const {
-    return reinterpret_cast<float4*>(CarryOf<V::kRows>(args_)) +
-           (i / 4 * 2 + half_) * kWarpgroupThreads + lane_.thread();
+    return reinterpret_cast<float4*>(CarryOf<V::kRows.value_width>(args_)) +
+           ((2 * lane_.warp + half_) * kSums + i) / 4 * kWarpThreads + lane_.index;
+  }
+
+  // A plan for a narrow kernel has room only for the first warps', and no query for the others.
+  __device__ bool HasCarry() const {
+    return (V::kCodes || !V::kF16) || lane_.warp * kWarpLines < args_.plan.group_queries;
   }
 
   __device__ void BecomeCarry() {

@@ -25,6 +25,7 @@ __device__ __forceinline__ bool Seldom(bool condition) {
   return __builtin_expect(condition, false);
 }
 
+// A bf16 layout with Arithmetic::kF16 stands for rows and queries that are f16.
 template <RowLayout rows, Arithmetic arithmetic>
 struct Variant {
   static constexpr RowLayout kRows = rows;
@@ -32,15 +33,18 @@ struct Variant {
                                       : arithmetic == Arithmetic::kFp8 ? Operand::kE4m3
                                                                        : Operand::kBf16;
   static constexpr int kTerms = arithmetic == Arithmetic::kTwoBf16 ? 2 : 1;
-  static constexpr bool kWidens = kOperand == Operand::kF16;
+  static constexpr bool kF16 = kOperand == Operand::kF16;
   static constexpr bool kFp8 = kOperand == Operand::kE4m3;
-  // Rows have scales, and queries and weights must be brought into a short range.
+  static constexpr bool kCodes = rows.format != KvFormat::kBf16;
+  static constexpr bool kWidens = kCodes && kF16;
+  // Queries and weights must be brought into a short range, and rows have scales: 1 if not codes.
   static constexpr bool kScaled = kOperand != Operand::kBf16;
 
   static constexpr int kValueBytes = kFp8 ? 1 : 2;
   static constexpr int kHalfColumns = rows.value_width / 2;
   static constexpr int kRotaryColumns = rows.key_width - rows.value_width;
   static_assert(kRotaryColumns == 0 || kRotaryColumns == kSlabColumns);
+  static_assert(!kFp8 || kHalfColumns == 256, "See TransposeCodes");
 
   // Tiles pass through a ring of halves. Three tiles would leave no room for the weights, and codes
   // on their way to being widened need the room of one more half.
@@ -49,7 +53,7 @@ struct Variant {
   static constexpr int kStageLineBytes =
       DataBytes(ToDType(rows.format), kHalfColumns + kSlabColumns);
   // Whether blocks may share their copies. With codes, there are too few bytes for that to pay.
-  static constexpr bool kPairs = !kScaled;
+  static constexpr bool kPairs = !kCodes;
   static constexpr Box kBox =
       kWidens ? Box{kStageLineBytes, kWarpLines, false} : Box{kSlabLineBytes, kTileRows, true};
 
