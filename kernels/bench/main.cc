@@ -25,6 +25,7 @@ struct Flags {
   std::string precision = "default";
   std::string output_type = "bf16";
   std::string csv;
+  int32_t row_width = kDefaultShape.key_width;
   bool measure_costs = false;
   MeasureOptions measure;
 };
@@ -49,6 +50,10 @@ void Declare(CLI::App& app, Flags& flags) {
       ->check(CLI::IsMember(OutputTypesByName()));
   app.add_option("--page-tokens", flags.measure.workload.page_tokens, "Tokens in a page")
       ->check(CLI::IsMember({1, 2, 4, 8, 16, 32, 64, 128, 256}));
+  app.add_option("--row-width", flags.row_width, WidthsText());
+  app.add_flag_callback(
+      "--batch-invariant", [&] { flags.measure.workload.mode = PlanMode::kBatchInvariant; },
+      "Plan so that no answer's bits depend on its batch");
   app.add_option("--check-every", flags.measure.check_stride, "Check only every Nth item's answer")
       ->check(CLI::Range(1, 4096));
   app.add_option("--max-seconds", flags.measure.max_seconds,
@@ -162,6 +167,11 @@ absl::Status Run(Flags flags) {
   }
   flags.measure.workload.precision = PrecisionsByName().at(flags.precision);
   flags.measure.workload.output_type = OutputTypesByName().at(flags.output_type);
+  const std::optional<RowShape> rows = ShapeOfWidth(flags.row_width);
+  if (!rows) {
+    return absl::InvalidArgumentError(
+        absl::StrFormat("--row-width is %d, expected %s", flags.row_width, WidthsText()));
+  }
   MLA_ASSIGN_OR_RETURN(const std::unique_ptr<Device> device, OpenDevice(flags.device));
   const DeviceInfo& info = device->info();
   absl::PrintF("%s (%s kernels) on %s, %s precision, pages of %d\n", info.backend, info.kernels,
@@ -170,7 +180,9 @@ absl::Status Run(Flags flags) {
                "GFLOP/s", "error", "workers", "splits", "plan us");
   Csv csv(flags.csv);
   for (const std::string& format : flags.formats) {
-    const RowBank bank(PackedLayout(KvFormatsByName().at(format)));
+    const RowLayout layout = PackedLayout(KvFormatsByName().at(format), *rows);
+    MLA_RETURN_IF_ERROR(CheckHasShape(info, "--row-width", *rows, layout.format));
+    const RowBank bank(layout);
     CostComparison comparison(*device, bank);
     double log_sum = 0;
     for (size_t i = 0; i < shapes.size(); ++i) {

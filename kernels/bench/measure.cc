@@ -84,9 +84,9 @@ absl::StatusOr<Measurement> Measure(Device& device, const RowBank& bank, const S
   };
   Measurement result{.plan_us = PlanMicroseconds(*workload),
                      .error = error,
-                     .workers = workload->plan().worker_count,
-                     .splits = static_cast<int32_t>(workload->plan().splits.size()),
+                     .workers = workload->launches()[0].worker_count,
                      .shortened = shortened};
+  for (const Plan& plan : workload->launches()) result.splits += std::ssize(plan.splits);
   MLA_RETURN_IF_ERROR(workload->PoisonOutput());
   MLA_ASSIGN_OR_RETURN(result.step_us, step_us(&Workload::Attend));
   // The timed steps must have been right too.

@@ -74,11 +74,11 @@ absl::Status Workload::PlaceCache(const WorkloadOptions& options) {
   for (const int32_t length : shape_.lengths) {
     const RowMap map = {pages, 0};
     for (int32_t row = 0; row < length; ++row) {
-      const uint32_t pick = Pick(items_.size(), row);
+      const uint32_t pick = Pick(maps_.size(), row);
       transfers.push_back({map, row, ToDType(layout.format), pick * layout.data_bytes(),
                            RowBank::kRows * layout.data_bytes() + pick * layout.scale_bytes()});
     }
-    items_.push_back({map, length, shape_.item_queries()});
+    maps_.push_back(map);
     pages += (length + options.page_tokens - 1) / options.page_tokens;
   }
   std::vector<int32_t> page_table(pages);
@@ -103,23 +103,27 @@ absl::Status Workload::PlaceCache(const WorkloadOptions& options) {
 }
 
 absl::Status Workload::PlaceStep(const WorkloadOptions& options) {
+  mode_ = options.mode;
+  std::vector<int32_t> visible;
+  for (int32_t i = 0; i < shape_.batch(); ++i) {
+    for (int32_t later = shape_.query_tokens - 1; later >= 0; --later) {
+      visible.push_back(shape_.lengths[i] - later);
+    }
+    AppendItems(maps_[i], std::span(visible).last(shape_.query_tokens), shape_.heads, mode_,
+                items_);
+  }
   model_ = options.model.value_or(
-      device_.Model(args_.cache.layout, options.precision, shape_.item_queries()));
+      device_.Model(args_.cache.layout, options.precision, MaxQueries(items_)));
   Replan();
-  MLA_ASSIGN_OR_RETURN(uploaded_plan_, UploadPlan(device_, plan_, bank_.layout));
-  args_.plan = uploaded_plan_.view;
+  for (const Plan& plan : launches_) {
+    MLA_ASSIGN_OR_RETURN(uploaded_.emplace_back(), UploadPlan(device_, plan, bank_.layout));
+  }
   args_.output_type = options.output_type;
   args_.heads = shape_.heads;
   args_.softmax_scale = kSoftmaxScale;
   args_.precision = options.precision;
 
   query_ = NormalRows(KvFormat::kBf16, bank_.layout, queries(), 2);
-  std::vector<int32_t> visible;
-  for (const int32_t length : shape_.lengths) {
-    for (int32_t later = shape_.query_tokens - 1; later >= 0; --later) {
-      visible.push_back(length - later);
-    }
-  }
   MLA_RETURN_IF_ERROR(Keep(buffers_, args_.query, Upload(device_, query_.data)));
   MLA_RETURN_IF_ERROR(Keep(buffers_, args_.visible, Upload(device_, visible)));
   MLA_RETURN_IF_ERROR(Keep(buffers_, args_.output, AllocatePoisoned(device_, output_bytes())));
@@ -136,7 +140,11 @@ absl::Status Workload::FillCopy(int32_t copy) {
 absl::Status Workload::Attend(int32_t copy) {
   AttendArgs args = args_;
   args.cache = Copy(copy);
-  return device_.Attend(device_.stream(), args);
+  for (const UploadedPlan& plan : uploaded_) {
+    args.plan = plan.view;
+    MLA_RETURN_IF_ERROR(device_.Attend(device_.stream(), args));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Workload::StreamRead(int32_t copy) {
@@ -144,7 +152,11 @@ absl::Status Workload::StreamRead(int32_t copy) {
                             shape_.rows() * bank_.layout.data_bytes());
 }
 
-void Workload::Replan() { PlanSplits(items_, model_, plan_); }
+void Workload::Replan() {
+  if (mode_ == PlanMode::kBatchInvariant) return PlanInvariantSplits(items_, model_, launches_);
+  launches_.resize(1);
+  PlanSplits(items_, model_, launches_[0]);
+}
 
 absl::Status Workload::PoisonOutput() {
   return device_.Fill(device_.stream(), args_.output, 0xff, output_bytes());

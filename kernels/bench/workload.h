@@ -28,6 +28,7 @@ struct WorkloadOptions {
   Precision precision = Precision::kDefault;
   OutputType output_type = OutputType::kBf16;
   int32_t page_tokens = 64;
+  PlanMode mode = PlanMode::kFastest;
   int64_t rotate_bytes = int64_t{512} << 20;  // The least that the copies of the cache add up to.
   std::optional<KernelModel> model;           // To plan with, in place of the device's.
 };
@@ -42,7 +43,7 @@ class Workload {
 
   int32_t copies() const { return copies_; }
   int64_t cache_bytes() const { return shape_.rows() * bank_.layout.row_bytes(); }
-  const Plan& plan() const { return plan_; }
+  const std::vector<Plan>& launches() const { return launches_; }  // Of one step.
 
   absl::Status FillCopy(int32_t copy);
   // Queues one step.
@@ -73,9 +74,11 @@ class Workload {
   int32_t copies_ = 0;
   int64_t copy_slots_ = 0;
   KernelModel model_{};
+  PlanMode mode_{};
+  std::vector<RowMap> maps_;
   std::vector<PlanItem> items_;
-  Plan plan_;
-  UploadedPlan uploaded_plan_ = {};
+  std::vector<Plan> launches_;
+  std::vector<UploadedPlan> uploaded_;
   EncodedRows query_;
   std::vector<Buffer> buffers_;  // All else that the two argument structs point at.
   TransferArgs fill_ = {.cache = {.layout = bank_.layout}};

@@ -82,11 +82,15 @@ class CudaDevice final : public Device {
   CudaDevice(std::optional<int> index, const cudaDeviceProp& properties, float bytes_per_ns,
              cudaStream_t stream)
       : index_(index),
-        info_{
-            .backend = "cuda",
-            .device_name = properties.name,
-            .kernels = kKernels,
-            .capabilities = {.asynchronous = true, .needs_self_test = true, .hides_rows = true, .chooses_rows = true, .reads_foreign = true, .row_shapes = kRowShapes}},
+        info_{.backend = "cuda",
+              .device_name = properties.name,
+              .kernels = kKernels,
+              .capabilities = {.asynchronous = true,
+                               .needs_self_test = true,
+                               .hides_rows = true,
+                               .chooses_rows = true,
+                               .reads_foreign = true,
+                               .row_shapes = kRowShapes}},
         multiprocessors_(properties.multiProcessorCount),
         bytes_per_ns_(bytes_per_ns),
         stream_(stream, cudaStreamDestroy) {}
@@ -213,8 +217,13 @@ class CudaDevice final : public Device {
   }
 
   absl::Status AttendForeign(Stream stream, const AttendArgs& args, ForeignCache rows) override {
-    if (rows != ForeignCache::kF16) return Device::AttendForeign(stream, args, rows);
-    return AttendWide(stream, args, Arithmetic::kF16);
+    switch (rows) {
+      case ForeignCache::kNone:
+        return Attend(stream, args);
+      case ForeignCache::kF16:
+        return AttendWide(stream, args, Arithmetic::kF16);
+    }
+    __builtin_unreachable();
   }
 
   absl::Status ChooseRows(Stream stream, const ChooseRowsArgs& args) override {

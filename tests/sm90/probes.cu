@@ -92,7 +92,7 @@ __global__ void Fp8(const uint8_t* in, uint8_t* out) {
   const uint4 codes = reinterpret_cast<const uint4*>(in)[threadIdx.x];
   uint4* to = reinterpret_cast<uint4*>(out) + 3 * threadIdx.x;
   for (int chunk = 0; chunk < 2; ++chunk) {
-    to[chunk] = wide::F16Codec<KvFormat::kFp8>::Widen(codes, chunk, 0);
+    to[chunk] = wide::F16Codec<KvFormat::kFp8>::Widen(codes, chunk);
   }
   narrow::Operands operands;
   narrow::Widen<KvFormat::kFp8>::Values(operands, {{codes.x}}, {});

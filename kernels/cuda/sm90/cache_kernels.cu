@@ -6,6 +6,7 @@
 #include "kernels/index_args.h"
 #include "kernels/rows/codec.h"
 #include "kernels/rows/dispatch.h"
+#include "kernels/rows/shapes.h"
 
 namespace mla::sm90 {
 namespace {
@@ -175,7 +176,14 @@ cudaError_t LaunchTransfer(cudaStream_t stream, const TransferArgs& args) {
                   args);
   };
   if (args.cache.layout.SameRows(kIndexKeyRows)) return launch.template operator()<kIndexKeyRows>();
-  return WithLayout(args.cache.layout, launch);
+  return WithShape(args.cache.layout, [&]<RowShape kShape>() {
+    return WithLayout(PackedLayout(args.cache.layout.format), [&]<RowLayout kRows>() {
+      if constexpr (HasShape(kRows.format, kShape)) {
+        return launch.template operator()<PackedLayout(kRows.format, kShape)>();
+      }
+      return cudaErrorInvalidValue;
+    });
+  });
 }
 
 }  // namespace

@@ -27,7 +27,9 @@ constexpr int WideTileNs(const RowLayout& layout, Precision precision) {
     case Arithmetic::kTwoBf16:
       return 2400;
     case Arithmetic::kF16:
-      return layout.format == KvFormat::kMxfp4 ? 2100 : 1900;
+      return layout.format == KvFormat::kFp8     ? 1900
+             : layout.format == KvFormat::kMxfp4 ? 2100
+                                                 : 2400;
     case Arithmetic::kBf16:
       return 1750;
     case Arithmetic::kFp8:
@@ -39,7 +41,7 @@ constexpr int WideTileNs(const RowLayout& layout, Precision precision) {
 // `bytes_per_ns` is what the device's memory sustains. The other times are an H100 80GB HBM3's.
 inline KernelModel CostModel(const RowLayout& layout, Precision precision, int max_queries,
                              int multiprocessors, float bytes_per_ns) {
-  const int queries = GroupQueries(max_queries);
+  const int queries = GroupQueries(layout.format, max_queries);
   const int tile_ns = queries == kWideQueries ? WideTileNs(layout, precision)
                                               : NarrowTileNs(layout.format)[queries / 32];
   return {.workers = multiprocessors,

@@ -17,7 +17,8 @@ struct Rows {
 
 // The narrowest attention kernel that serves `queries` queries in one pass, or else the wide one.
 inline constexpr int kWideQueries = 64;
-constexpr int GroupQueries(int queries) {
+constexpr int GroupQueries(KvFormat format, int queries) {
+  if (format == KvFormat::kFlashMla) return kWideQueries;  // It has no narrow kernel.
   return queries <= 16 ? 16 : queries <= 32 ? 32 : kWideQueries;
 }
 
@@ -36,7 +37,8 @@ constexpr Arithmetic WideArithmetic(const RowLayout& rows, Precision precision) 
     case KvFormat::kBf16:
       return precision == Precision::kDefault ? Arithmetic::kTwoBf16 : Arithmetic::kBf16;
     case KvFormat::kFp8:
-      return AllowsRoundedQuery(precision) && rows.shape() == kDefaultShape ? Arithmetic::kFp8 : Arithmetic::kF16;
+      return AllowsRoundedQuery(precision) && rows.shape() == kDefaultShape ? Arithmetic::kFp8
+                                                                            : Arithmetic::kF16;
     case KvFormat::kMxfp4:
     case KvFormat::kFlashMla:
       return Arithmetic::kF16;
@@ -52,12 +54,14 @@ cudaError_t LaunchAttention(cudaStream_t stream, const AttendArgs& args, int mul
 
 namespace wide {
 cudaError_t PrepareAttention();
-// A bf16 layout with kF16 stands for rows and queries that are f16. That one runs any kernel's plan.
+// A bf16 layout with kF16 stands for rows and queries that are f16. That one runs any kernel's
+// plan.
 cudaError_t LaunchAttention(cudaStream_t stream, const AttendArgs& args, Arithmetic arithmetic);
 }  // namespace wide
 
 // Must directly follow LaunchAttention, whose tail it overlaps.
-cudaError_t LaunchReduce(cudaStream_t stream, const AttendArgs& args, bool after_wide, int multiprocessors);
+cudaError_t LaunchReduce(cudaStream_t stream, const AttendArgs& args, bool after_wide,
+                         int multiprocessors);
 
 cudaError_t LaunchUpdateTable(cudaStream_t stream, const UpdateTableArgs& args);
 cudaError_t LaunchCopyPages(cudaStream_t stream, const CopyPagesArgs& args);

@@ -326,15 +326,19 @@ __device__ inline uint32_t MultiplyBf16(uint32_t a, uint32_t b) {
   return pair;
 }
 
-// Both halves of `a` times the low or the high half of `b`.
-__device__ inline uint32_t MultiplyBf16ByHalf(uint32_t a, uint32_t b, bool high) {
+// The low or the high half of `b`, twice. As an operand of those two, it costs no instruction.
+__device__ inline uint32_t BothHalves(uint32_t b, bool high) {
   uint32_t both;
   if (high) {
     asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {h, h};}" : "=r"(both) : "r"(b));
   } else {
     asm("{.reg .b16 l, h; mov.b32 {l, h}, %1; mov.b32 %0, {l, l};}" : "=r"(both) : "r"(b));
   }
-  return MultiplyBf16(a, both);
+  return both;
+}
+
+__device__ inline uint32_t MultiplyBf16ByHalf(uint32_t a, uint32_t b, bool high) {
+  return MultiplyBf16(a, BothHalves(b, high));
 }
 
 // Four E4M3 codes to two pairs of f16, exactly.

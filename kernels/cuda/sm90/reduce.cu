@@ -168,8 +168,8 @@ __device__ void DoTasks(const AttendArgs& args, const Run& run, int sharer_bits,
       if (i >= queries || sharer > 0) continue;
       const Blend& blend = blends[i];
       StoreOutput<kWidth, kType, kRun>(args, merge.query_begin + query + i, octet,
-                                      {blend.sum, blend.total == 0 ? 0 : Reciprocal(blend.total),
-                                       blend.reference, blend.total});
+                                       {blend.sum, blend.total == 0 ? 0 : Reciprocal(blend.total),
+                                        blend.reference, blend.total});
     }
   }
 }

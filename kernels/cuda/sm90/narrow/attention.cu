@@ -57,7 +57,8 @@ __global__ __maxnreg__(V::kLaunchRegisters) void Attention(
   }
   const Split first = args.plan.splits[blockIdx.x];
   __syncthreads();
-  if (warp == (2 + V::kValueGroups) * kGroupWarps - 1) LoadWarp<V>::Prefetch(args, first, lane.index);
+  if (warp == (2 + V::kValueGroups) * kGroupWarps - 1)
+    LoadWarp<V>::Prefetch(args, first, lane.index);
 
   const uint32_t warpgroup = warp / kGroupWarps;
   if (warpgroup == 0) {

@@ -163,11 +163,13 @@ class ValueWarp {
       });
     } else if (args_.output_type == OutputType::kBf16) {
       StoreEach(split, as_it_is, [&](int query, const Result& result) {
-        StoreOutput<kWidth, OutputType::kBf16, kRun>(args_, split.query_begin + query, octet, result);
+        StoreOutput<kWidth, OutputType::kBf16, kRun>(args_, split.query_begin + query, octet,
+                                                     result);
       });
     } else {
       StoreEach(split, as_it_is, [&](int query, const Result& result) {
-        StoreOutput<kWidth, OutputType::kF32, kRun>(args_, split.query_begin + query, octet, result);
+        StoreOutput<kWidth, OutputType::kF32, kRun>(args_, split.query_begin + query, octet,
+                                                    result);
       });
     }
     shared_.note_ring.MarkDrained(note_);

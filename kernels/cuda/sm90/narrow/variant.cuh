@@ -33,11 +33,14 @@ struct Variant {
 
   // Where memory is the limit, an SM keeps only 54 to 64 KB in flight. With more, queues build up
   // in the crossbar and serve the SMs unevenly, and the last ones finish alone.
-  static constexpr bool kPaced = kTileRows * rows.data_bytes() >= 32 << 10;
+  static constexpr bool kPaced = kFormat != KvFormat::kMxfp4 && kValueGroups == 2;
   static constexpr int kPaceQuarters = kBf16 ? 1 : 2;  // Land before the next warp may start.
 
   // Buffers: what fits in shared memory, beside a block of the reduce.
-  static constexpr int kRingBytes = (kBf16 ? 144 : kFormat == KvFormat::kFp8 || queries == 16 ? 108 : 90) << 10;
+  static constexpr int kRingBytes = (kBf16                                        ? 144
+                                     : kFormat == KvFormat::kFp8 || queries == 16 ? 108
+                                                                                  : 90)
+                                    << 10;
   static constexpr int kStages = kRingBytes / (kTileRows * rows.data_bytes());
   static constexpr int kNotes = 2;
 
@@ -46,8 +49,8 @@ struct Variant {
   static constexpr int kKeyRegisters = queries == 16 ? 72 : 80;
   static constexpr int kScoreRegisters = queries == 16 ? 72 : 96;
   static constexpr int kValueRegisters = 128;
-  static constexpr int kAllRegisters =
-      kLoadRegisters + (kHasKeyWarps ? kKeyRegisters : 0) + kScoreRegisters + kValueGroups * kValueRegisters;
+  static constexpr int kAllRegisters = kLoadRegisters + (kHasKeyWarps ? kKeyRegisters : 0) +
+                                       kScoreRegisters + kValueGroups * kValueRegisters;
   static constexpr int kLaunchRegisters = (kAllRegisters / 8 + kWarpgroups - 1) / kWarpgroups * 8;
 };
 

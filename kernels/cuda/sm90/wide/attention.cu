@@ -92,7 +92,7 @@ void AddKernels(std::vector<Kernel>& kernels) {
 }
 
 const std::vector<Kernel> kKernels = [] {
-  std::vector<Kernel> kernels;
+  std::vector<Kernel> kernels = {KernelOf<kFlashMlaRows, Arithmetic::kF16>()};
   for (const RowShape shape : kRowShapes) {
     WithShape(shape, [&]<RowShape kShape>() { AddKernels<kShape>(kernels); });
   }

@@ -28,8 +28,7 @@ class CopyingLoader : Loader<V> {
   __device__ void Fill() {
     lane_.Hide();
     if (paired() && source_.content != Content::kNothing) AwaitOtherBlock();
-    if (V::kCodes && half_ == 0 && source_.has_rows())
-      this->CopyRowScales(source_, this->filled());
+    if (V::kCodes && half_ == 0 && source_.has_rows()) this->CopyRowScales(source_, this->filled());
     if (source_.content == Content::kRun) {
       CopyRun();
       this->filled().Arrive();

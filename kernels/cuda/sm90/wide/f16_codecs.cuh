@@ -23,7 +23,7 @@ struct F16Codec<KvFormat::kFp8> {
   using Codes = uint4;
   static constexpr float kSmall = 1;
 
-  __device__ static uint4 Widen(Codes codes, int chunk, uint32_t /*exponent*/) {
+  __device__ static uint4 Widen(Codes codes, int chunk) {
     uint4 pairs;
     Fp8ToF16(pairs.x, pairs.y, chunk == 0 ? codes.x : codes.z);
     Fp8ToF16(pairs.z, pairs.w, chunk == 0 ? codes.y : codes.w);
@@ -61,6 +61,80 @@ struct F16Codec<KvFormat::kMxfp4> {
     return {Permute(first, 0, 0x1404), Permute(first, 0, 0x3424), Permute(second, 0, 0x1404),
             Permute(second, 0, 0x3424)};
   }
+};
+
+// Eight f16 times the low or the high half of `factors`.
+__device__ inline uint4 TimesHalf(uint4 pairs, uint32_t factors, bool high) {
+  const auto times = [&](uint32_t pair) { return MultiplyF16(pair, BothHalves(factors, high)); };
+  return {times(pairs.x), times(pairs.y), times(pairs.z), times(pairs.w)};
+}
+
+// A row is stored in *units* of a 64th of its largest scale's power of two. That leaves the largest
+// codes room for a factor below 2, and those of a group 2^21 smaller keep all their bits.
+template <>
+struct F16Codec<KvFormat::kFlashMla> {
+  using Codes = uint4;
+  static constexpr float kSmall = 64;
+
+  // That of a row whose scale is OfRow.
+  __device__ static float Unit(float row_scale) {
+    return __uint_as_float(__float_as_uint(row_scale) & 0xff800000);
+  }
+
+  class RowScales {
+   public:
+    __device__ explicit RowScales(uint4 bits)
+        : bits_(bits),
+          largest_(max(max(max(bits.x & kMagnitude, bits.y & kMagnitude),
+                           max(bits.z & kMagnitude, bits.w & kMagnitude)),
+                       kLeastScale)) {}
+
+    // Whether any is no power of two.
+    __device__ bool uneven() const {
+      return ((bits_.x | bits_.y | bits_.z | bits_.w) & kMantissa) != 0;
+    }
+
+    // The unit, times LargestMantissa.
+    __device__ float OfRow() const { return __uint_as_float(largest_ - (6 << 23)); }
+
+    // The signs and powers of two of a half's two scales, in units, as f16.
+    __device__ uint32_t Powers(int half) const {
+      const auto power = [&](uint32_t bits) {
+        return __uint_as_float(bits & ~kMantissa) * __uint_as_float(PerUnit());
+      };
+      return PackF16(power(half == 0 ? bits_.x : bits_.z), power(half == 0 ? bits_.y : bits_.w));
+    }
+
+    // Eight rotary values, in units.
+    __device__ uint4 Rotary(uint4 pairs) const {
+      const auto times = [&](uint32_t pair) { return MultiplyBf16ByHalf(pair, PerUnit(), true); };
+      return {times(pairs.x), times(pairs.y), times(pairs.z), times(pairs.w)};
+    }
+
+    // From 1 to 2. The rotary values count as a fifth group, which has 1.
+    __device__ float Mantissa(int group) const {
+      return MantissaOf(group == 0   ? bits_.x
+                        : group == 1 ? bits_.y
+                        : group == 2 ? bits_.z
+                        : group == 3 ? bits_.w
+                                     : 0);
+    }
+    __device__ float LargestMantissa() const { return MantissaOf(largest_); }
+
+   private:
+    static constexpr uint32_t kMagnitude = 0x7fffffff;
+    static constexpr uint32_t kMantissa = 0x7fffff;
+    // Under a smaller one, rotary values in units could overflow the scores.
+    static constexpr uint32_t kLeastScale = (127 - 54) << 23;
+
+    __device__ static float MantissaOf(uint32_t bits) {
+      return __uint_as_float((bits & kMantissa) | 127 << 23);
+    }
+    __device__ uint32_t PerUnit() const { return ((2 * 127u + 6) << 23) - (largest_ & ~kMantissa); }
+
+    uint4 bits_;
+    uint32_t largest_;
+  };
 };
 
 }  // namespace mla::sm90::wide

@@ -57,8 +57,11 @@ class Loader {
   }
 
   // Lanes c = 0 and 1 of each quad look after the scales of its two rows.
+  __device__ int32_t OwnSlot(const Source& source) const {
+    return lane_.c() % 2 == 0 ? source.index[0] : source.index[1];
+  }
   __device__ const uint8_t* OwnScales(const Source& source) const {
-    return args_.cache.ScalesOf(lane_.c() % 2 == 0 ? source.index[0] : source.index[1]);
+    return args_.cache.ScalesOf(OwnSlot(source));
   }
   __device__ float* OwnRowScale() const {
     return shared_.RowScales(turn_) + lane_.warp * kWarpLines + lane_.g() + lane_.c() % 2 * 8;

@@ -46,10 +46,13 @@ class Queries {
     if (const int spare = step - V::kRegisterSteps; spare < 0) {
       Mma<V::kOperand>(scores, operands_[step], keys, step > 0);
     } else {
-      MmaShared<V::kOperand>(scores,
-                             SlabDescriptor(SharedAddress(shared_.queries), spare % kSlabSteps,
-                                            spare / kSlabSteps * kSlabBytes),
-                             keys, true);
+      const uint64_t queries = SlabDescriptor(SharedAddress(shared_.queries), spare % kSlabSteps,
+                                              spare / kSlabSteps * kSlabBytes);
+      if (V::KeyOperand(step) == V::kOperand) {
+        MmaShared<V::kOperand>(scores, queries, keys, true);
+      } else {
+        MmaShared<Operand::kBf16>(scores, queries, keys, true);
+      }
     }
   }
 
@@ -119,7 +122,9 @@ class Queries {
         const float by = multipliers[i % 2];
         operand[i] = V::kF16 && !V::kCodes ? MultiplyF16(operand[i], PackF16(by, by))
                                            : MultiplyBf16(operand[i], PackBf16(by, by));
-        if constexpr (V::kWidens) operand[i] = PackF16(LowBf16(operand[i]), HighBf16(operand[i]));
+        if (V::kWidens && V::KeyOperand(step) == Operand::kF16) {
+          operand[i] = PackF16(LowBf16(operand[i]), HighBf16(operand[i]));
+        }
       }
     }
   }

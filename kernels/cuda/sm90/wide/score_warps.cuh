@@ -84,18 +84,28 @@ class ScoreWarp {
     for (int done = 0; done < rows; done += kTileRows) {
       turn_ = next;
       Scores scores;
-      Multiply(scores, /*holding=*/done > 0, arrived);
+      typename Softmax<V>::Scales scales;
       // The tensor cores run short of work between these scores and the next. So all that can be
       // done is done before the wait.
-      const auto scales = softmax.LoadScales(shared_.RowScales(turn_));
-      AwaitSide();
-      if (lane_.index == 0) note().rescaled = false;
-      next.Advance();
-      arrived = !V::kWidens && HasFirstHalf(next);
-      if (Seldom((rows - done - 1) / kTileRows == kQueryLeadTiles)) PrefetchQueries(split.next);
+      const auto finish = [&] {
+        scales = softmax.LoadScales(shared_.RowScales(turn_), lane_);
+        AwaitSide();
+        if (lane_.index == 0) note().rescaled = false;
+        next.Advance();
+        arrived = !V::kWidens && HasFirstHalf(next);
+        if (Seldom((rows - done - 1) / kTileRows == kQueryLeadTiles)) PrefetchQueries(split.next);
+        MmaWait<0>();
+        Pin(scores);
+      };
+      // Each path has its own wait, or the compiler serialises the products of both.
+      if (AwaitUnevenTile()) {
+        MultiplyInGroups(scores, /*holding=*/done > 0);
+        finish();
+      } else {
+        Multiply(scores, /*holding=*/done > 0, arrived);
+        finish();
+      }
       const bool masked = unmasked_rows - done < kTileRows;
-      MmaWait<0>();
-      Pin(scores);
       if (Seldom(done == 0 || masked || !softmax.WeighQuickly(scores, scales, turn_))) {
         const auto seen = [&](int h) { return SightOf(split, h).Tile(split.row_begin + done); };
         softmax.WeighCarefully(scores, turn_, masked, seen, note());
@@ -105,13 +115,18 @@ class ScoreWarp {
     softmax.Finish(note());
   }
 
+  // Awaits the first half of a tile that is widened, and tells whether it needs GroupFactors.
+  __device__ bool AwaitUnevenTile() const {
+    if (V::kWidens) AwaitHalf(0);
+    if constexpr (V::kGrouped) return shared_.groups.factors[turn_.side()].Needed(0);
+    return false;
+  }
+
   // The last tile's weights are held back until these scores are under way. That leaves the tensor
   // cores some of its values to multiply during this tile's softmax.
   __device__ void Multiply(Scores& scores, bool holding, bool arrived) {
     const int last_side = turn_.side() ^ 1;
-    if (V::kWidens) {
-      AwaitHalf(0);
-    } else if (Seldom(!arrived)) {
+    if (!V::kWidens && Seldom(!arrived)) {
       // Where memory is the limit, the weights go at once: they will free a buffer for it.
       const bool late = !HasFirstHalf(turn_);
       if (holding && late) SendNote(last_side);
@@ -132,6 +147,31 @@ class ScoreWarp {
       if (step < V::kKeySteps) queries_.Multiply(scores, turn_, step);
     }
     MmaCommit();
+  }
+
+  __device__ void MultiplyInGroups(Scores& scores, bool holding) {
+    constexpr int kGroupSteps = kFlashMlaGroupValues / V::kStepValues;
+    if constexpr (V::kGrouped) {
+      if (holding) SendNote(turn_.side() ^ 1);
+      const GroupFactors& factors = shared_.groups.factors[turn_.side()];
+#pragma unroll
+      for (int group = 0; group <= kFlashMlaGroups; ++group) {
+        if (group * kGroupSteps == V::kHalfSteps) AwaitHalf(1);
+        MmaFence();
+#pragma unroll
+        for (int step = group * kGroupSteps; step < (group + 1) * kGroupSteps; ++step) {
+          if (step < V::kKeySteps) queries_.Multiply(scores, turn_, step);
+        }
+        MmaCommit();
+        if (group == kFlashMlaGroups) break;  // The rotary values.
+        const auto by_row = Softmax<V>::LoadScales(factors.after_keys[group], lane_);
+        MmaWait<0>();
+        Pin(scores);
+#pragma unroll
+        for (int i = 0; i < kTileRows / 2; ++i) scores[i] *= by_row.of(i);
+        Pin(scores);
+      }
+    }
   }
 
   const AttendArgs& args_;

@@ -41,6 +41,29 @@ struct Note {
   alignas(8) int32_t rescaled;
 };
 
+// What FlashMLA's rows need beyond the f16 in their tile, if any of its scales is no power of two.
+// Rounding such keys to f16 would break the default bound where scores are peaked. So the scores
+// are summed a group at a time, and only then are the values multiplied, where they lie. Those of
+// the row's largest group stay exact, since the weights take its scale.
+struct GroupFactors {
+  __device__ bool Needed(int half) const {
+    return Uniform(*reinterpret_cast<const uint32_t*>(uneven[half])) != 0;
+  }
+
+  float after_keys[kFlashMlaGroups][kTileRows];  // Multiplies the score so far.
+  uint16_t of_values[2][kTileRows][2];           // f16 [half][row][group]
+  alignas(8) bool uneven[2][kGroupWarps];        // Each half's loaders say the same.
+};
+
+template <bool kGrouped>
+struct Groups {};
+
+template <>
+struct Groups<true> {
+  uint4 staged_scales[2][kGroupWarps][kWarpLines];
+  GroupFactors factors[2];  // By side.
+};
+
 template <typename V>
 struct SharedState {
   static constexpr int kHalfSlabs = V::kHalfColumns / kSlabColumns;
@@ -73,6 +96,7 @@ struct SharedState {
   // [half][warp][row]: codes that wait to be widened.
   uint8_t stages[2][kGroupWarps][V::kWidens ? kWarpLines : 1][V::kWidens ? V::kStageLineBytes : 2];
   float row_scales[kScaleBuffers][kScaledRows];
+  Groups<V::kGrouped> groups;
   Note notes[2][kGroupWarps];
 
   // Private to each score warp: see Softmax::MeasureRows.

@@ -35,11 +35,11 @@ class Softmax {
     }
   };
 
-  __device__ Scales LoadScales(const float* by_row) const {
+  __device__ static Scales LoadScales(const float* by_row, Lane lane) {
     Scales scales;
 #pragma unroll
     for (int t = 0; t < (V::kScaled ? kTileRows / 8 : 0); ++t) {
-      scales.pairs[t] = LoadFloats(SharedAddress(by_row + Row(4 * t)));
+      scales.pairs[t] = LoadFloats(SharedAddress(by_row + 8 * t + 2 * lane.c()));
     }
     return scales;
   }
@@ -49,7 +49,7 @@ class Softmax {
     const float offsets[2] = {fmaf(-reference_[0], factor_[0], shift_[0]),
                               fmaf(-reference_[1], factor_[1], shift_[1])};
     const Tally tally = Weigh(turn, scales, [&](int i, int h) {
-      return fmaf(scores[i] * scales.of(i), factor_[h], offsets[h]);
+      return fmaf(scores[i] * KeyScale(scales.of(i)), factor_[h], offsets[h]);
     });
     // Larger offsets have too few bits left for the fraction.
     const bool fits = !tally.overflowed() && fmaxf(fabsf(offsets[0]), fabsf(offsets[1])) < 0x1p12f;
@@ -59,7 +59,8 @@ class Softmax {
     return true;
   }
 
-  // If `masked`, `seen(h)` is the Sight::Tile of query g + 8h. The note gets the output's rescaling.
+  // If `masked`, `seen(h)` is the Sight::Tile of query g + 8h. The note gets the output's
+  // rescaling.
   template <typename Seen>
   __device__ void WeighCarefully(Scores& scores, Turn<V> turn, bool masked, Seen seen, Note& note) {
     lane_.Hide();
@@ -67,7 +68,7 @@ class Softmax {
       MeasureRows(turn);
 #pragma unroll
       for (int i = 0; i < kScores; ++i) {
-        scores[i] = __fmul_rn(scores[i], shared_.RowScales(turn)[Row(i)]);
+        scores[i] = __fmul_rn(scores[i], KeyScale(shared_.RowScales(turn)[Row(i)]));
       }
     }
     if (masked) {
@@ -82,7 +83,7 @@ class Softmax {
     }
     // Never fused: the largest score must cancel exactly, however large it is.
     const Tally tally =
-        Weigh(turn, LoadScales(shared_.weight_scales[lane_.warp]), [&](int i, int h) {
+        Weigh(turn, LoadScales(shared_.weight_scales[lane_.warp], lane_), [&](int i, int h) {
           return fmaf(__fsub_rn(scores[i], reference_[h]), factor_[h], shift_[h]);
         });
     total_[0] += tally.sums[0];
@@ -121,6 +122,10 @@ class Softmax {
   };
 
   __device__ int Row(int i) const { return i / 4 * 8 + 2 * lane_.c() + i % 2; }
+
+  __device__ static float KeyScale(float row_scale) {
+    return V::kGrouped ? F16Codec<KvFormat::kFlashMla>::Unit(row_scale) : row_scale;
+  }
 
   // The index of the jth score of query g + 8h.
   static constexpr int Own(int h, int j) { return j / 2 * 4 + 2 * h + j % 2; }

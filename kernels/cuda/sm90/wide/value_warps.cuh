@@ -83,6 +83,9 @@ class ValueWarp {
       AwaitWarpgroup();
     }
     AwaitNote();
+    if constexpr (V::kGrouped) {
+      if (shared_.groups.factors[turn_.side()].Needed(half_)) MultiplyGroups(values);
+    }
     const bool rescaled = note().rescaled != 0;
     FenceAsyncProxy();  // For the weights. The score warps have no time for it.
     if (Seldom(rescaled)) Rescale();
@@ -99,6 +102,26 @@ class ValueWarp {
     loader_.Advance();
     MmaWait<0>();
     Pin(sums_);
+  }
+
+  // Each warp takes the rows that it widened.
+  __device__ void MultiplyGroups(uint32_t values) {
+    lane_.Hide();
+    const auto& of_values = shared_.groups.factors[turn_.side()].of_values[half_];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const int line = lane_.warp * kWarpLines + lane_.g() + 8 * row;
+      const uint32_t factors = *reinterpret_cast<const uint32_t*>(of_values[line]);
+#pragma unroll
+      for (int slab = 0; slab < SharedState<V>::kHalfSlabs; ++slab) {
+        const uint32_t first = values + slab * kSlabBytes + SlabOffset(line, 2 * lane_.c());
+        const uint4 chunks[2] = {LoadChunk(first), LoadChunk(first ^ kChunkBytes)};
+        StoreChunk(first, TimesHalf(chunks[0], factors, slab >= 2));
+        StoreChunk(first ^ kChunkBytes, TimesHalf(chunks[1], factors, slab >= 2));
+      }
+    }
+    FenceAsyncProxy();
+    AwaitWarpgroup();
   }
 
   __device__ float* carry_factors() const {

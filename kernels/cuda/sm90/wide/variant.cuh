@@ -37,6 +37,8 @@ struct Variant {
   static constexpr bool kFp8 = kOperand == Operand::kE4m3;
   static constexpr bool kCodes = rows.format != KvFormat::kBf16;
   static constexpr bool kWidens = kCodes && kF16;
+  // Each group of columns has a scale of any value, and the rotary ones are bf16: see GroupFactors.
+  static constexpr bool kGrouped = rows.format == KvFormat::kFlashMla;
   // Queries and weights must be brought into a short range, and rows have scales: 1 if not codes.
   static constexpr bool kScaled = kOperand != Operand::kBf16;
 
@@ -51,7 +53,7 @@ struct Variant {
   static constexpr int kHalves = kWidens ? 4 : 5;
   // A half's codes and the rotary ones, for both halves: that stride is free of bank conflicts.
   static constexpr int kStageLineBytes =
-      DataBytes(ToDType(rows.format), kHalfColumns + kSlabColumns);
+      DataBytes(kGrouped ? DType::kFp8 : ToDType(rows.format), kHalfColumns + kSlabColumns);
   // Whether blocks may share their copies. With codes, there are too few bytes for that to pay.
   static constexpr bool kPairs = !kCodes;
   static constexpr Box kBox =
@@ -65,11 +67,15 @@ struct Variant {
   static constexpr int kRegisterSteps =
       kKeySteps < kMaxRegisterSteps ? kKeySteps : kMaxRegisterSteps;
 
+  static constexpr Operand KeyOperand(int step) {
+    return kGrouped && step >= 2 * kHalfSteps ? Operand::kBf16 : kOperand;
+  }
+
   // Before which step of a tile's scores each value warpgroup gets the last tile's weights. Later
   // hides more of the softmax, but leaves less time to refill the buffer. Widening fp8 has some to
   // spare. Tuned on an H100, at 64 x 8,192 with 128 heads.
   static constexpr int SendStep(int half) {
-    const bool late = kWidens && rows.format == KvFormat::kFp8;
+    const bool late = kWidens && rows.format != KvFormat::kMxfp4;
     return kKeySteps * (half == 0 ? (late ? 13 : 6) : (late ? 18 : 16)) / 18;
   }
 };
