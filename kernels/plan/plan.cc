@@ -297,15 +297,18 @@ class Dealer {
   const int64_t split_;  // The ticks to start and finish one.
 };
 
+// A long item has splits enough to spread it, so it gets half as many, which cost less.
+int32_t InvariantPieces(int32_t tiles, const KernelModel& model) {
+  constexpr int32_t kEnough = 8;
+  const int32_t pieces = CeilDivide(tiles, TilesOf(model.invariant_rows, model.tile_rows));
+  return std::clamp(std::min(pieces, std::max(kEnough, CeilDivide(pieces, 2))), 1,
+                    kMaxInvariantSplits);
+}
+
 // The tiles of each split of a batch-invariant plan. The last may have fewer, or even none.
 int32_t InvariantTiles(int32_t tiles, const KernelModel& model) {
   return std::max(TilesOf(model.invariant_rows, model.tile_rows),
-                  CeilDivide(tiles, kMaxInvariantSplits));
-}
-
-int32_t InvariantPieces(int32_t tiles, const KernelModel& model) {
-  return std::clamp(CeilDivide(tiles, TilesOf(model.invariant_rows, model.tile_rows)), 1,
-                    kMaxInvariantSplits);
+                  CeilDivide(tiles, InvariantPieces(tiles, model)));
 }
 
 // The pieces are given, so all that is left to choose is who gets each: the gang with the least

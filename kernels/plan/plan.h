@@ -19,7 +19,7 @@ struct KernelModel {
   int32_t split_ns;       // One worker's time to start and finish a split.
   int32_t merge_ns;       // What running the reduce at all adds.
   float partial_ns;       // What each split that leaves partials adds to that.
-  // The size of a split in a batch-invariant plan. The output's bits depend on it, so it is a
+  // The least size of a split in a batch-invariant plan. The output's bits depend on it, so it is a
   // constant of the kernel, and follows neither the times nor the number of workers.
   int32_t invariant_rows = 512;
 

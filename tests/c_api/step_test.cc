@@ -343,11 +343,8 @@ TEST_P(StepTest, ARowWidthThatTheBackendLacksIsRefusedByName) {
     size_t bytes = 0;
     return mla_step_measure(handle_.get(), &step, &bytes, &bytes) == MLA_OK ? "" : mla_last_error();
   };
-  const std::string backend = GetParam();
   EXPECT_EQ(measure(288), "row_width is 288, expected 576, 512 or 320");
-  EXPECT_EQ(measure(320), backend != "cuda"
-                              ? ""
-                              : "row_width is 320, but the cuda backend has kernels only for 576");
+  EXPECT_EQ(measure(320), "");
 }
 
 MLA_ON_EVERY_BACKEND(StepTest);

@@ -196,6 +196,15 @@ std::vector<int32_t> CutsOf(const Plan& plan, int32_t query) {
   return ends;
 }
 
+TEST(Planner, InvariantSplitsGrowToTwiceTheirSizeAndThenStayAtTheMost) {
+  KernelModel model = kGpu;
+  model.invariant_rows = 256;
+  for (const auto& [rows, splits] :
+       {std::pair{0, 1}, {257, 2}, {2048, 8}, {4096, 8}, {8192, 16}, {1 << 20, 64}}) {
+    EXPECT_EQ(InvariantSplitCount(rows, model), splits) << rows << " rows";
+  }
+}
+
 TEST(Planner, AnInvariantPlanCutsATokenAsIfItWereAloneOnAnotherDevice) {
   std::vector<Plan> launches;
   std::vector<Plan> alone;

@@ -166,7 +166,6 @@ TEST_F(Indexed, AForkThatWritesLeavesItsParentsKeys) {
 }
 
 TEST_F(Indexed, ATreeHidesKeysAndAKeptPathMovesThem) {
-  if (TestBackend() == "cuda") GTEST_SKIP() << "cuda has no draft trees";
   Prefill("a", 6);
   const std::string tree =
       "items {sequence_id: 'a' query_tokens: 3 new_rows: 3 position: 6 parents: [-1, 0, 0]}";

@@ -93,25 +93,31 @@ TEST_P(Primitives, ProductsOfLines) {
 }
 
 TEST_P(Primitives, ProductsWithValuesAsTheyAreStored) {
-  for (const Type type : kTypes) {
+  for (const auto& product : {std::pair{Type::kBf16, 128},
+                              {Type::kF16, 128},
+                              {Type::kBf16, 256},
+                              {Type::kF16, 256},
+                              {Type::kE4m3, 256}}) {
+    const Type type = product.first;
+    const int columns = product.second;
     const int line = 128 / SizeOf(type);
     const std::vector<float> weights = Integers(64 * line, 3);
-    const std::vector<float> values = Integers(64 * 256, 4);
+    const std::vector<float> values = Integers(64 * columns, 4);
     Bytes in;
     Append(in, type, weights);
     Append(in, type, values);
     const auto probe = [&](Stream stream, const uint8_t* from, uint8_t* to) {
-      return MultiplyValues(stream, type, from, to);
+      return MultiplyValues(stream, type, columns, from, to);
     };
-    ASSERT_EQ(Run(probe, in, sizeof(float) * 64 * 256), absl::OkStatus());
+    ASSERT_EQ(Run(probe, in, sizeof(float) * 64 * columns), absl::OkStatus());
     // As TransposeCodes says.
     const auto row_at = [&](int k) {
       return type == Type::kE4m3 ? k / 16 * 16 + k / 4 % 4 * 2 + k % 2 + k / 2 % 2 * 8 : k;
     };
     EXPECT_TRUE(IsProduct(
-        256, 64, [&](int query, int k) { return weights[query * line + k]; },
-        [&](int k, int column) { return values[row_at(k) * 256 + column]; }))
-        << static_cast<int>(type);
+        columns, 64, [&](int query, int k) { return weights[query * line + k]; },
+        [&](int k, int column) { return values[row_at(k) * columns + column]; }))
+        << static_cast<int>(type) << " at " << columns;
   }
 }
 

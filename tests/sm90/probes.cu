@@ -63,7 +63,7 @@ __global__ void Lines(const uint8_t* in, uint8_t* out) {
   StoreSums(out, sums);
 }
 
-template <Operand kOperand>
+template <Operand kOperand, int kColumns>
 __global__ void Values(const uint8_t* in, uint8_t* out) {
   constexpr bool kFp8 = kOperand == Operand::kE4m3;
   __shared__ __align__(kSlabAlignment) uint8_t slabs[5][kSlabBytes];
@@ -71,13 +71,13 @@ __global__ void Values(const uint8_t* in, uint8_t* out) {
   const uint32_t values = SharedAddress(slabs[1]);
   const uint32_t transposed = SharedAddress(slabs[3]);
   FillSlabs(weights, in, 64, 1);
-  FillSlabs(values, in + kSlabBytes, 64, kFp8 ? 2 : 4);
+  FillSlabs(values, in + kSlabBytes, 64, kFp8 ? 2 : kColumns / 64);
   if constexpr (kFp8) {
     wide::TransposeCodes(transposed, values, OwnLane());
     FenceAsyncProxy();
     __syncthreads();
   }
-  float sums[128] = {};
+  float sums[kColumns / 2] = {};
   MmaFence();
 #pragma unroll
   for (int step = 0; step < (kFp8 ? 2 : 4); ++step) {
@@ -171,9 +171,11 @@ bool MultiplyLines(Stream stream, Type type, int columns, bool a_in_registers, c
   return Launch(stream, 1, kernels[static_cast<int>(type)], in, out);
 }
 
-bool MultiplyValues(Stream stream, Type type, const uint8_t* in, uint8_t* out) {
-  const Kernel kernels[] = {Values<Operand::kBf16>, Values<Operand::kF16>, Values<Operand::kE4m3>};
-  return Launch(stream, 1, kernels[static_cast<int>(type)], in, out);
+bool MultiplyValues(Stream stream, Type type, int columns, const uint8_t* in, uint8_t* out) {
+  const Kernel kernels[][3] = {
+      {Values<Operand::kBf16, 128>, Values<Operand::kF16, 128>},
+      {Values<Operand::kBf16, 256>, Values<Operand::kF16, 256>, Values<Operand::kE4m3, 256>}};
+  return Launch(stream, 1, kernels[columns / 256][static_cast<int>(type)], in, out);
 }
 
 bool WidenFp8(Stream stream, const uint8_t* in, uint8_t* out) {

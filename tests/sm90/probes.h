@@ -15,8 +15,9 @@ enum class Type { kBf16, kF16, kE4m3 };
 bool MultiplyLines(Stream stream, Type type, int columns, bool a_in_registers, const uint8_t* in,
                    uint8_t* out);
 
-// in: weights [64] as lines of 128 bytes, then values [64][256]. out: float [64][256].
-bool MultiplyValues(Stream stream, Type type, const uint8_t* in, uint8_t* out);
+// in: weights [64] as lines of 128 bytes, then values [64][columns]. out: float [64][columns].
+// There are 256 columns, or in 16 bits 128.
+bool MultiplyValues(Stream stream, Type type, int columns, const uint8_t* in, uint8_t* out);
 
 inline constexpr int kProbeThreads = 128;
 
