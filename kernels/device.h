@@ -10,6 +10,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -87,6 +88,14 @@ struct CopyStreams {
 
 enum class Direction { kToDevice, kToHost };
 
+// `count` copies like `first`, each a stride past the last.
+struct StridedCopy {
+  PinnedCopy first;
+  int32_t count;
+  size_t to_stride;
+  size_t from_stride;
+};
+
 // One of the small kernels that every backend builds from the same source.
 enum class PortableKernel : int32_t;
 
@@ -156,6 +165,16 @@ class Device {
       if (!status.ok()) return status;
     }
     return absl::OkStatus();
+  }
+  virtual absl::Status CopyStrided(Stream stream, Direction direction,
+                                   std::span<const StridedCopy> copies) {
+    std::vector<PinnedCopy> each;
+    for (const auto& [first, count, to_stride, from_stride] : copies) {
+      for (int32_t i = 0; i < count; ++i) {
+        each.push_back({first.to + i * to_stride, first.from + i * from_stride, first.bytes});
+      }
+    }
+    return CopyPinned(stream, direction, each);
   }
   // Below this, the host copies a range into another sooner than CopyPinned takes one more. The
   // default is a guess, for a runtime that needs a call for each.

@@ -52,8 +52,9 @@ class Cache {
 
   // Whether `operation` can join the step. Any can join a step that was just begun.
   bool CanJoin(const Operation& operation) const;
-  // For one that can join: whether its sequences are on the device, as Apply needs. If not, this
-  // has added to the step what it can towards that; ask again in the next. An error refuses it.
+  // For one that can join: whether its sequences are on the device, as Apply needs, and few pages
+  // must leave for its own. If not, this has added to the step what it can towards that; ask again
+  // in the next. An error refuses it.
   absl::StatusOr<bool> Wake(const Operation& operation);
   // Adds an operation that can join, or refuses it and changes nothing.
   // Only `room` of it joins the step: rows of a transfer, or work of a decode. The rest is
@@ -109,6 +110,8 @@ class Cache {
   // In cache_tiers.cc.
   absl::Status Run(const Batched<FetchOp>& op);
   std::vector<Sequence*> Sleepers(const Operation& operation);
+  absl::StatusOr<bool> WakeSleepers(const Operation& operation);
+  int64_t NewPages(const Operation& operation);
   // In cache_store.cc.
   absl::Status Run(const Batched<ResumeOp>& op);
   absl::Status Run(const StoreOp& op);

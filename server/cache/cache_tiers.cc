@@ -31,8 +31,42 @@ std::vector<Sequence*> Cache::Sleepers(const Operation& operation) {
   return sleepers;
 }
 
-// The operation waits for the next step, since its own table updates could clash with these.
+// For the operations that can take many pages at once: the fewest that it will.
+int64_t Cache::NewPages(const Operation& operation) {
+  const auto growth = [&](const Sequence& sequence, int64_t tokens) {
+    return pool_.PagesFor(std::min<int64_t>(tokens, kMaxSequenceTokens)) -
+           std::ssize(sequence.list.pages);
+  };
+  if (const auto* op = std::get_if<ReserveOp>(&operation)) {
+    const absl::StatusOr<Sequence*> sequence = directory_.Open(op->id, op->owner);
+    return sequence.ok() ? growth(**sequence, op->tokens) : 0;
+  }
+  const auto* op = std::get_if<WriteOp>(&operation);
+  if (op == nullptr) return 0;
+  int64_t pages = 0;
+  for (const WriteItem& item : op->items) {
+    const absl::StatusOr<Sequence*> sequence = directory_.Open(item.id, item.owner);
+    if (!sequence.ok()) return 0;
+    for (const int32_t layer : op->layers) {
+      if (!(*sequence)->CheckWrite(item.id, layer, item.write, {}).ok()) return 0;
+    }
+    pages += growth(**sequence, item.write.position + item.write.count);
+  }
+  return pages;
+}
+
 absl::StatusOr<bool> Cache::Wake(const Operation& operation) {
+  MLA_ASSIGN_OR_RETURN(const bool awake, WakeSleepers(operation));
+  if (awake &&
+      (layout_.host_pages == 0 || !pages().MakeRoom(NewPages(operation), builder_.edits()))) {
+    return true;
+  }
+  step_has_operations_ |= !builder_.step().empty();  // Or a wait would keep out what it waits for.
+  return false;
+}
+
+// The operation waits for the next step, since its own table updates could clash with these.
+absl::StatusOr<bool> Cache::WakeSleepers(const Operation& operation) {
   if (pool_.table().sleeping_lists() == 0) return true;
   const std::vector<Sequence*> sleepers = Sleepers(operation);
   if (sleepers.empty()) return true;
@@ -42,7 +76,6 @@ absl::StatusOr<bool> Cache::Wake(const Operation& operation) {
   if (!ready.ok()) ++totals_.refused_wakes;
   if (!ready.ok() || *ready) return ready;
   for (Sequence* const sequence : sleepers) builder_.Use(*sequence);
-  step_has_operations_ |= !builder_.step().empty();  // Or a wait would keep out what it waits for.
   return false;
 }
 

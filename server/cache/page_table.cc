@@ -132,30 +132,34 @@ void PageTable::Park(PageList& list) {
 }
 
 absl::StatusOr<bool> PageTable::Wake(std::span<PageList* const> lists, Step& step) {
+  const auto is_waking = [](const PageList* list) {
+    return list->state == PageList::State::kWaking;
+  };
+  if (pages_.is_backed_up() && std::ranges::all_of(lists, is_waking)) return false;
   std::vector<int32_t> on_host;
   std::vector<int32_t> on_disk;
-  absl::flat_hash_set<int32_t> away;
+  absl::flat_hash_set<int32_t> seen;
   for (PageList* const list : lists) {
     SetState(*list, PageList::State::kWaking);
     for (const int32_t page : list->pages) {
-      if (pages_.OnDevice(page) || !away.insert(page).second) continue;
+      if (pages_.OnDevice(page) || (lists.size() > 1 && !seen.insert(page).second)) continue;
       (pages_.OnHost(page) ? on_host : on_disk).push_back(page);
     }
   }
-  if (!pages_.HasFramesFor(static_cast<int32_t>(away.size())) ||
-      std::ssize(on_disk) > free_pages()) {
+  const auto away = static_cast<int32_t>(on_host.size() + on_disk.size());
+  if (!pages_.HasFramesFor(away) || std::ssize(on_disk) > free_pages()) {
     for (PageList* const list : lists) Park(*list);
-    return CacheFull("the cache is full: the call needs ", away.size(),
+    return CacheFull("the cache is full: the call needs ", away,
                      " pages brought back, and sequences that are running or have reserved "
                      "pages leave too few of the ",
                      total_pages(), " on the device");
   }
   for (const int32_t page : on_disk) pages_.Load(page);
   for (const int32_t page : on_host) {
-    if (pages_.step_room() == 0) return false;
-    pages_.BringBack(page, step);
+    if (pages_.step_room() == 0 || pages_.is_backed_up()) return false;
+    lists.front()->arrival = pages_.BringBack(page, step);
   }
-  if (!on_disk.empty()) return false;
+  if (!on_disk.empty() || !pages_.HasArrived(lists.front()->arrival)) return false;
   bool ready = true;
   for (PageList* const list : lists) {
     if (list->awake()) continue;  // It is listed twice.

@@ -28,6 +28,7 @@ struct PageList {
   Extent extent;
   State state = State::kAwake;
   int64_t departures = -1;  // What Pages counted when it was last awake.
+  int64_t arrival = 0;      // Of the last page that a Wake brought back with this list first.
 };
 
 // What a write needs of a list. All of these count pages of the list.
@@ -65,7 +66,7 @@ class PageTable {
 
   // No step that is being made may use it.
   void Park(PageList& list);
-  // Brings back as many of their pages as the step has room for, and wakes them if that is all.
+  // Brings back as many of their pages as the step has room for, and wakes them once all have come.
   // Returns whether they are awake with no work for the device. RESOURCE_EXHAUSTED, which leaves
   // them parked, if the pages that are in use leave too little room.
   absl::StatusOr<bool> Wake(std::span<PageList* const> lists, Step& step);

@@ -1,12 +1,14 @@
 #include "server/cache/pages.h"
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
 namespace mla {
 namespace {
 
-int32_t Pop(std::vector<int32_t>& pages) {
+template <typename List>
+int32_t Pop(List& pages) {
   const int32_t page = pages.back();
   pages.pop_back();
   return page;
@@ -44,9 +46,10 @@ int32_t Pages::Take(Step& step) {
   return page;
 }
 
+int32_t Pages::TakeUnused(Step& step) { return free_.empty() ? Vacate(step) : Pop(free_); }
+
 // Cached pages go first: an idle one is sure to be wanted again.
-int32_t Pages::TakeUnused(Step& step) {
-  if (!free_.empty()) return Pop(free_);
+int32_t Pages::Vacate(Step& step) {
   if (cached_.empty()) return MoveToHost(idle_.PopOldest(), step);
   const int32_t page = cached_.PopOldest();
   return HostRoom() > 0 ? MoveToHost(page, step) : Evict(page);
@@ -95,15 +98,28 @@ void Pages::Unname(int32_t page) {
 
 void Pages::Free(int32_t page) {
   Unname(page);
-  (OnDevice(page) ? free_ : OnHost(page) ? host_free_ : placeless_).push_back(page);
+  if (OnDisk(page)) return placeless_.push_back(page);
+  (OnDevice(page) ? free_ : host_free_).push_back(page);
 }
 
-void Pages::BringBack(int32_t page, Step& step) {
+int64_t Pages::BringBack(int32_t page, Step& step) {
   const int32_t other = TakeUnused(step);
   step.pages_in.push_back({.frame = FrameOf(other), .berth = pages_[page].place - frames_});
   std::swap(pages_[page].place, pages_[other].place);
   emptied_.push_back(other);
   in_transit_.insert(page);
+  return ++brought_back_;
+}
+
+bool Pages::MakeRoom(int64_t pages, Step& step) {
+  const auto lacking = [&] { return pages - std::ssize(free_); };
+  if (options_.host_pages == 0 || lacking() <= options_.step_pages || pages > available()) {
+    return false;
+  }
+  while (!is_backed_up() && lacking() > 0 && std::ssize(step.pages_out) < options_.step_pages) {
+    free_.push_front(Vacate(step));
+  }
+  return true;
 }
 
 bool Pages::CanHold(int32_t page, int32_t berths_taken) const {
@@ -155,7 +171,7 @@ void Pages::EndStep() {
     if (!IsUsed(page)) Rest(page);
   }
   withheld_.clear();
-  host_free_.insert(host_free_.end(), emptied_.begin(), emptied_.end());
+  std::ranges::copy(emptied_, std::front_inserter(host_free_));
   emptied_.clear();
   filled_.clear();
 }

@@ -6,7 +6,9 @@
 // user is *idle* if it has holders, and *cached* if it is kept only for its published key.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <deque>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -72,7 +74,19 @@ class Pages {
   bool HasFramesFor(int32_t pages) const { return pages <= Unheld() + idle_.size(); }
   int32_t step_room() const { return options_.step_pages - static_cast<int32_t>(emptied_.size()); }
   // For a page on the host that has a user, if there is a frame for it and room in the step.
-  void BringBack(int32_t page, Step& step);
+  // Returns a number for HasArrived.
+  int64_t BringBack(int32_t page, Step& step);
+  // Moves some pages to the host, ahead of a call that will take `pages`. False, and no change, if
+  // that call would move no more than a step's worth itself, or be refused.
+  bool MakeRoom(int64_t pages, Step& step);
+
+  // What the device has still to move of the earlier steps. A step that ignores this is right too,
+  // but waits for the pages that it uses, and so do all the calls in it.
+  void set_backlog(PageBacklog backlog) { backlog_ = backlog; }
+  bool is_backed_up() const { return std::max(backlog_.in, backlog_.out) > options_.step_pages; }
+  bool HasArrived(int64_t number) const {
+    return number <= brought_back_ - std::ssize(emptied_) - backlog_.in;
+  }
 
   // Whether it would stay when its last holder let go.
   bool IsKept(int32_t page) const { return options_.keep_published && keys_.IsPublished(page); }
@@ -126,6 +140,7 @@ class Pages {
   PageQueue* QueueOf(int32_t page);
   void Rest(int32_t page);
   int32_t TakeUnused(Step& step);
+  int32_t Vacate(Step& step);
   int32_t MoveToHost(int32_t page, Step& step);
   int32_t Evict(int32_t page);
   void Free(int32_t page);
@@ -135,8 +150,9 @@ class Pages {
   const TierOptions options_;
   std::vector<State> pages_;  // The places are a permutation, so a free page has one too.
   PageKeys keys_;
-  std::vector<int32_t> free_;
-  std::vector<int32_t> host_free_;
+  // These two are taken from the back. A place that a move may still be using joins at the front.
+  std::deque<int32_t> free_;
+  std::deque<int32_t> host_free_;
   std::vector<int32_t> placeless_;  // Free pages whose place is kOnDisk.
   PageQueue cached_;
   PageQueue host_cached_;
@@ -145,7 +161,9 @@ class Pages {
   PageQueue idle_;
   int32_t shared_ = 0;
   int64_t departures_ = 0;
+  int64_t brought_back_ = 0;
   int64_t evicted_ = 0;
+  PageBacklog backlog_;
 
   // Of the step that is being made.
   absl::flat_hash_set<int32_t> in_transit_;

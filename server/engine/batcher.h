@@ -34,6 +34,7 @@ struct Batch {
 // decodes take turns, and every other step is theirs to choose the kernel of.
 //
 // A call whose sequences are on the host stays in its place while steps bring their pages back.
+// So does one that needs many others' pages to leave.
 //
 // A reader whose turn comes before its rows do leaves the queue, and is added anew when they have.
 //

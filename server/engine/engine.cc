@@ -195,9 +195,21 @@ bool Engine::Poll(TimePoint now) {
     Launch(now);
     FinishSteps(now);
   }
+  if (host_pages_ > 0 && !failed_) MovePages(now);
   if (failed_) FailAll(now);
   if (batcher_.waiting_readers() > 0 || waiting_readers_ > 0) TendReaders(now);
-  return batcher_.size() > 0 || !running_.empty();
+  return batcher_.size() > 0 || !running_.empty() || (!page_backlog_.empty() && !failed_);
+}
+
+void Engine::MovePages(TimePoint now) {
+  const absl::StatusOr<PageBacklog> backlog = backend_.MovePages();
+  if (!backlog.ok()) return Abandon(backlog.status());
+  const PageBacklog before = std::exchange(page_backlog_, *backlog);
+  if (before.empty() && backlog->empty()) return;
+  cache_.pages().set_backlog(*backlog);
+  waits_for_store_ = false;
+  if (before != *backlog) pages_moved_at_ = now;
+  if (running_.empty()) busy_since_ = backlog->empty() ? TimePoint::max() : pages_moved_at_;
 }
 
 // This follows the launch that wrote their rows, so they come before the writer's next call.
@@ -313,7 +325,7 @@ bool Engine::Prefetch(TimePoint now) {
 }
 
 void Engine::Launch(TimePoint now) {
-  if (running_.empty()) busy_since_ = now;
+  if (running_.empty()) busy_since_ = page_backlog_.empty() ? now : pages_moved_at_;
   // It is too late to drop a request whose memory the device may be reading.
   const bool prefetched = Prefetch(now);
   Answers dropped;
@@ -321,7 +333,7 @@ void Engine::Launch(TimePoint now) {
   AnswerAll(dropped);
   const Step& step = cache_.builder().step();
   if (batch.answers.empty() && batch.unfinished.empty() && !prefetched && step.empty()) {
-    if (running_.empty()) busy_since_ = TimePoint::max();
+    if (running_.empty() && page_backlog_.empty()) busy_since_ = TimePoint::max();
     waits_for_store_ |= running_.empty() && batcher_.size() > 0;
     return;
   }

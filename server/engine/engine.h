@@ -81,7 +81,8 @@ class Engine {
   TimePoint busy_since() const { return busy_since_; }
 
   // Answers finished steps and launches at most one more. Returns whether any request is still
-  // unanswered, other than readers that wait for rows. One thread at a time: the engine's thread.
+  // unanswered, other than readers that wait for rows, or any page still moves. One thread at a
+  // time: the engine's thread.
   bool Poll(TimePoint now);
   // Whether a request has come since Poll last looked. Cheap enough to spin on.
   bool has_arrivals() const { return has_arrivals_; }
@@ -101,6 +102,7 @@ class Engine {
   void PassTime(TimePoint now);
   void TakeArrivals(TimePoint now);
   void FinishSteps(TimePoint now);
+  void MovePages(TimePoint now);
   void TendIdle(TimePoint now);
   bool ShouldLaunch() const;
   bool Prefetch(TimePoint now);
@@ -142,6 +144,8 @@ class Engine {
   std::deque<Launched> running_;
   std::optional<TimePoint> last_poll_;
   TimePoint next_idle_check_;
+  PageBacklog page_backlog_;
+  TimePoint pages_moved_at_;
   bool waits_for_store_ = false;
 };
 

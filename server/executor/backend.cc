@@ -49,13 +49,14 @@ class StreamBackend final : public Backend {
         options_(options),
         stager_(*device_, options),
         pools_(*device_, options),
-        host_tier_(options) {}
+        host_tier_(*device_, options) {}
 
   ~StreamBackend() override {
     // Queued work still uses the buffers. After a fault it may never finish.
     for (; fault_.ok() && retired_ < launched_; ++retired_) {
       fault_ = oldest().events[kCopiedOut]->Wait();
     }
+    if (fault_.ok()) fault_ = host_tier_.WaitForStarted();
   }
 
   absl::Status Allocate();
@@ -71,7 +72,8 @@ class StreamBackend final : public Backend {
   std::span<uint8_t> docks() override { return host_tier_.docks(); }
 
   void Prefetch(std::span<const uint8_t> queries) override {
-    if (fault_.ok() && copy_streams_ && launched_ == retired_) fault_ = StartPrefetch(queries);
+    const bool idle = launched_ == retired_ && host_tier_.backlog().empty();
+    if (fault_.ok() && copy_streams_ && idle) fault_ = StartPrefetch(queries);
   }
 
   absl::Status Submit(const Step& step) override {
@@ -79,11 +81,18 @@ class StreamBackend final : public Backend {
     return fault_;
   }
 
+  absl::StatusOr<PageBacklog> MovePages() override {
+    if (fault_.ok()) fault_ = host_tier_.Advance(retired_);
+    MLA_RETURN_IF_ERROR(fault_);
+    return host_tier_.backlog();
+  }
+
   absl::StatusOr<std::optional<StepTimes>> Poll() override {
-    if (fault_.ok()) fault_ = RetireFinished();
+    if (fault_.ok()) fault_ = RetireFinished(/*all=*/false);
     MLA_RETURN_IF_ERROR(fault_);
     if (finished_.empty()) return std::nullopt;
-    const StepTimes times = finished_.front();
+    StepTimes times = finished_.front();
+    times.tier_seconds = host_tier_.TakeSeconds();
     finished_.pop_front();
     return times;
   }
@@ -109,17 +118,19 @@ class StreamBackend final : public Backend {
     uint8_t* device_output = nullptr;
     std::array<std::unique_ptr<Event>, kMarks> events;
     Chunk chunk;
-    bool moves_pages = false;  // To or from the host tier, before its other copies in.
     bool ends_step = false;
+    int32_t empty_steps = 0;       // That follow it, and have nothing but moves of pages.
     bool copies_in_apart = false;  // On a stream of their own, as opposed to the kernels'.
     bool copies_out_apart = false;
   };
 
   absl::Status StartPrefetch(std::span<const uint8_t> queries);
   absl::Status Enqueue(const Step& step);
+  absl::Status QueuePages(const Step& step);
+  absl::Status FinishTrips(HostTier::Trips trips);
   absl::Status Launch(const Step& step, const Carrier& carrier);
   absl::Status WaitUntilAtMost(uint64_t chunks_in_flight);
-  absl::Status RetireFinished();
+  absl::Status RetireFinished(bool all);  // Otherwise only until a step has finished.
   absl::Status RetireOldest();
 
   Carrier& oldest() { return carriers_[retired_ % kChunksInFlight]; }
@@ -145,12 +156,7 @@ class StreamBackend final : public Backend {
 
 absl::Status StreamBackend::Allocate() {
   MLA_RETURN_IF_ERROR(pools_.Allocate(host_tier_));
-  if (options_.host_pages + options_.docks > 0) {
-    Buffer memory;
-    MLA_RETURN_IF_ERROR(
-        AllocateInto(*device_, memory, "the host tier", Memory::kPinned, host_tier_.bytes()));
-    host_tier_.Adopt(std::move(memory));
-  }
+  MLA_RETURN_IF_ERROR(host_tier_.Allocate());
   const size_t staging = options_.staging_bytes;
   // On one stream, chunks can share the device's side of the staging.
   const size_t pairs = copy_streams_ ? kChunksInFlight : 1;
@@ -180,13 +186,34 @@ absl::Status StreamBackend::StartPrefetch(std::span<const uint8_t> queries) {
   return carrier.events[kPrefetched]->Record(copy_streams_->in);
 }
 
-absl::Status StreamBackend::Enqueue(const Step& step) {
-  stager_.Begin(step, std::exchange(prefetched_, {}));
+absl::Status StreamBackend::FinishTrips(HostTier::Trips trips) {
+  while (!host_tier_.HasFinished(trips)) {
+    MLA_RETURN_IF_ERROR(RetireFinished(/*all=*/true));
+    MLA_RETURN_IF_ERROR(host_tier_.Advance(retired_));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status StreamBackend::QueuePages(const Step& step) {
   for (const auto [from, to] : step.berth_copies) {
-    MLA_RETURN_IF_ERROR(WaitUntilAtMost(0));
+    MLA_RETURN_IF_ERROR(FinishTrips(host_tier_.queued()));
     std::ranges::copy(host_tier_.Berth(from), host_tier_.Berth(to).begin());
   }
-  bool moves_pages = step.moves_pages();
+  host_tier_.Queue(step, launched_);
+  return FinishTrips(host_tier_.NeededBy(step));
+}
+
+absl::Status StreamBackend::Enqueue(const Step& step) {
+  if (step.moves_pages() || !host_tier_.backlog().empty()) MLA_RETURN_IF_ERROR(QueuePages(step));
+  if (step.moves_pages() && !step.has_kernels() && prefetched_.empty()) {
+    if (launched_ == retired_) {
+      finished_.emplace_back();
+    } else {
+      ++carriers_[(launched_ - 1) % kChunksInFlight].empty_steps;
+    }
+    return absl::OkStatus();
+  }
+  stager_.Begin(step, std::exchange(prefetched_, {}));
   do {
     MLA_RETURN_IF_ERROR(WaitUntilAtMost(kChunksInFlight - 1));
     Carrier& carrier = carriers_[launched_ % kChunksInFlight];
@@ -195,8 +222,7 @@ absl::Status StreamBackend::Enqueue(const Step& step) {
     if (!carrier.ends_step && carrier.chunk.input_bytes == 0) {
       return absl::InternalError("staging_bytes is too small for one item on this device");
     }
-    carrier.moves_pages = std::exchange(moves_pages, false);
-    carrier.copies_in_apart = copy_streams_ && launched_ > retired_ && !carrier.moves_pages;
+    carrier.copies_in_apart = copy_streams_ && launched_ > retired_;
     carrier.copies_out_apart = copy_streams_ && (launched_ > retired_ || !carrier.ends_step);
     MLA_RETURN_IF_ERROR(Launch(step, carrier));
     ++launched_;
@@ -216,10 +242,6 @@ absl::Status StreamBackend::Launch(const Step& step, const Carrier& carrier) {
   };
 
   if (!prefetched) MLA_RETURN_IF_ERROR(carrier.events[kStarted]->Record(in));
-  if (carrier.moves_pages) {
-    MLA_RETURN_IF_ERROR(host_tier_.Move(*device_, Direction::kToHost, step.pages_out));
-    MLA_RETURN_IF_ERROR(host_tier_.Move(*device_, Direction::kToDevice, step.pages_in));
-  }
   ListCopies<const uint8_t>(carrier.device_input, carrier.input.get(), chunk.prefetched_bytes,
                             chunk.input_bytes, chunk.direct_inputs, copies_);
   MLA_RETURN_IF_ERROR(device_->CopyPinned(in, Direction::kToDevice, copies_));
@@ -243,8 +265,8 @@ absl::Status StreamBackend::WaitUntilAtMost(uint64_t chunks_in_flight) {
   return absl::OkStatus();
 }
 
-absl::Status StreamBackend::RetireFinished() {
-  while (finished_.empty() && retired_ < launched_) {
+absl::Status StreamBackend::RetireFinished(bool all) {
+  while ((all || finished_.empty()) && retired_ < launched_) {
     MLA_ASSIGN_OR_RETURN(const bool done, oldest().events[kCopiedOut]->Done());
     if (!done) break;
     MLA_RETURN_IF_ERROR(RetireOldest());
@@ -269,6 +291,7 @@ absl::Status StreamBackend::RetireOldest() {
     std::copy_n(carrier.output.get() + delivery.offset, delivery.bytes, delivery.to);
   }
   if (carrier.ends_step) finished_.push_back(std::exchange(times_, {}));
+  finished_.resize(finished_.size() + std::exchange(carrier.empty_steps, 0));
   ++retired_;
   return absl::OkStatus();
 }

@@ -46,6 +46,10 @@ class Backend {
   // device.
   virtual absl::Status Submit(const Step& step) = 0;
 
+  // A step may be reported while its pages still move to or from the host tier. They go on in calls
+  // of this, which does not block. Submit blocks for those that its step needs, and for the docks'.
+  virtual absl::StatusOr<PageBacklog> MovePages() { return PageBacklog{}; }
+
   // If the oldest unreported step has finished, completes its outputs and returns its times.
   // Does not block. Unpinned outputs are written only inside this call and Submit.
   virtual absl::StatusOr<std::optional<StepTimes>> Poll() = 0;

@@ -38,11 +38,7 @@ absl::Status Pools::Allocate(HostTier& host_tier) {
     MLA_RETURN_IF_ERROR(AllocateInto(device_, pool.scales, "the cache's scales", Memory::kDevice,
                                      count * rows.scale_stride));
     pool.view = {pool.rows.get(), pool.scales.get(), page_table(), rows};
-    for (int64_t layer = 0; layer < pool.layers; ++layer) {
-      const int64_t slot = layer * pool.layer_slots;
-      host_tier.AddArray(pool.view.DataOf(slot), rows.page_stride * rows.row_stride);
-      host_tier.AddArray(pool.view.ScalesOf(slot), rows.page_stride * rows.scale_stride);
-    }
+    host_tier.AddPool(pool.view, pool.layers, pool.layer_slots);
     if (!options.attended) {
       scratch_bytes = std::max(scratch_bytes, kIndexScratchBytes);
       continue;

@@ -24,6 +24,15 @@ struct PageMove {
   int32_t berth;
 };
 
+// How many pages of the submitted steps have still to move.
+struct PageBacklog {
+  bool empty() const { return out == 0 && in == 0; }
+  bool operator==(const PageBacklog&) const = default;
+
+  int32_t out = 0;
+  int32_t in = 0;
+};
+
 // Within one layer, bit for bit.
 struct RowMove {
   SequenceLayer where;
@@ -94,10 +103,11 @@ struct Step {
   bool moves_pages() const {
     return !berth_copies.empty() || !pages_out.empty() || !pages_in.empty();
   }
-  bool empty() const {
-    return !moves_pages() && table_updates.empty() && page_copies.empty() && moves.empty() &&
-           writes.empty() && reads.empty() && !attends();
+  bool has_kernels() const {
+    return !table_updates.empty() || !page_copies.empty() || !moves.empty() || !writes.empty() ||
+           !reads.empty() || attends();
   }
+  bool empty() const { return !moves_pages() && !has_kernels(); }
   bool attends() const { return !items.empty() || !sparse_items.empty() || !choices.empty(); }
 
   // For each query token, how many rows it sees: the first so many, or its listed or chosen ones.
@@ -122,6 +132,8 @@ struct StepTimes {
   double copy_in_seconds = 0;
   double kernel_seconds = 0;
   double copy_out_seconds = 0;
+  // On the host's clock: how long the host tier's pages have been moving since the last step.
+  double tier_seconds = 0;
 };
 
 }  // namespace mla

@@ -79,8 +79,7 @@ struct Metrics::Series {
   Counter& bytes_out = tier_bytes.Add({{"direction", "out"}});
   Counter& bytes_in = tier_bytes.Add({{"direction", "in"}});
   Counter& tier_seconds =
-      Counters("mla_host_tier_seconds_total", "The copies in of the steps that moved them.")
-          .Add({});
+      Counters("mla_host_tier_seconds_total", "How long they were moving.").Add({});
   double page_bytes = 0;
   Gauge& streams = AddGauge("mla_streams", "Open DecodeStream calls.");
   Gauge& connections = AddGauge("mla_connections", "Open gRPC connections.");
@@ -202,10 +201,10 @@ void Metrics::RecordStep(const StepReport& step) {
   series_->rows_written.Increment(static_cast<double>(step.rows_written));
   series_->rows_moved.Increment(static_cast<double>(step.rows_moved));
   if (step.keys_scored > 0) series_->keys_scored.Increment(static_cast<double>(step.keys_scored));
+  if (step.times.tier_seconds > 0) series_->tier_seconds.Increment(step.times.tier_seconds);
   if (step.pages_out + step.pages_in == 0) return;
   series_->bytes_out.Increment(static_cast<double>(step.pages_out) * series_->page_bytes);
   series_->bytes_in.Increment(static_cast<double>(step.pages_in) * series_->page_bytes);
-  series_->tier_seconds.Increment(step.times.copy_in_seconds);
 }
 
 void Metrics::CountStreams(int change) { series_->streams.Increment(change); }

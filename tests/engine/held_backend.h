@@ -44,6 +44,9 @@ class HeldBackend final : public Backend {
     return real_->Submit(reversed);
   }
 
+  // Left alone, the real one moves a page only when a step needs it, which is the harder case.
+  absl::StatusOr<PageBacklog> MovePages() override { return backlog; }
+
   absl::StatusOr<std::optional<StepTimes>> Poll() override {
     if (!fault.ok()) return fault;
     if (allowed == 0) return std::nullopt;
@@ -58,6 +61,7 @@ class HeldBackend final : public Backend {
   int allowed = kAll;  // How many more steps Poll may report.
   absl::Status fault;
   std::optional<double> kernel_seconds;  // To report in place of the real time.
+  PageBacklog backlog;                   // To report.
   int unreported = 0;
   std::vector<Step> steps;  // Their pointers dangle.
 

@@ -208,6 +208,48 @@ TEST_F(HostTierTest, OtherCallsPassOneThatWaitsForItsPages) {
   EXPECT_FLOAT_EQ(waits.Mean(), 12.5);
 }
 
+TEST_F(HostTierTest, NoStepWaitsForPagesThatAreStillMoving) {
+  Fill("a", 1, 24);
+  Idle();
+  Fill("b", 41, 32);
+  Do(TruncateOp{"b", 8});
+  const Call& waits = Submit(Decode({{"a"}}));
+  const auto bring_back = [&](PageBacklog backlog) {
+    backend_.backlog = backlog;
+    engine_.Poll(now_);
+    backend_.steps.clear();
+    const Call& passes = Submit(Decode({{"b"}}));
+    RunSteps(10);
+    EXPECT_EQ(passes.code, StatusCode::kOk);
+    EXPECT_FALSE(waits.code);
+    size_t pages = 0;
+    for (const Step& step : backend_.steps) {
+      pages += step.pages_in.size();
+      EXPECT_TRUE(step.table_updates.empty());
+    }
+    return pages;
+  };
+  EXPECT_EQ(bring_back({.in = 2}), 0);
+  EXPECT_EQ(engine_.busy_since(), now_);  // So that the watchdog sees a move that never ends.
+  EXPECT_EQ(bring_back({.in = 1}), 2);
+  backend_.backlog = {};
+  Drain();
+  EXPECT_FLOAT_EQ(waits.Mean(), 12.5);
+  EXPECT_EQ(engine_.busy_since(), TimePoint::max());
+}
+
+TEST_F(HostTierTest, PagesLeaveAFewAtATimeAndNotForARefusedCall) {
+  Fill("a", 1, 32);
+  Idle();
+  EXPECT_NE(Finish(WriteOp{"b", 0, Rows(1, Ramp(41, 31))}).code, StatusCode::kOk);
+  EXPECT_EQ(Finish(ReserveOp{"b", 33}).reason, Reason::kCacheFull);
+  EXPECT_TRUE(std::ranges::none_of(backend_.steps, &Step::moves_pages));
+  Fill("b", 41, 16);
+  Do(ReserveOp{"c", 16});
+  EXPECT_EQ(engine_.stats().tiers.host_held_pages, 4);
+  for (const Step& step : backend_.steps) EXPECT_LE(step.pages_out.size(), 1);
+}
+
 TEST_F(HostTierTest, APrefixComesBackFromTheHost) {
   Fill("a", 1, 24);
   Publish("a", Keys(1));
