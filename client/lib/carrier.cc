@@ -128,7 +128,7 @@ void Carrier::Place(v1::Tensor& tensor, const TensorRef& view) {
   }
   const auto share = [&](std::span<const std::byte> bytes) {
     const SharedBuffer part = Take(bytes.size());
-    std::ranges::copy(bytes, part.as<std::byte>().begin());
+    CopyBytes(bytes, part.as<std::byte>());
     return part.span();
   };
   *tensor.mutable_shared_data() = share(view.data);

@@ -1,6 +1,7 @@
 // Takes one attempt at a time to the server, over one transport.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <optional>
 
@@ -10,6 +11,11 @@
 #include "results.h"
 
 namespace mla {
+
+// Not std::ranges::copy, which in GCC 12 takes a constant source byte by byte.
+inline void CopyBytes(std::span<const std::byte> from, std::span<std::byte> to) {
+  std::copy_n(from.data(), from.size(), to.data());
+}
 
 // Each call is given its request without the tensors. Whenever one fails without being refused, the
 // stream and the region are given up: the server may still read and write those bytes, at any time.

@@ -361,7 +361,7 @@ absl::StatusOr<std::vector<int32_t>> ToPositions(const v1::Tensor& tensor) {
   }
   MLA_RETURN_IF_ERROR(CheckHoldsValues(tensor, sizeof(int32_t)));
   std::vector<int32_t> positions(tensor.data().size() / sizeof(int32_t));
-  std::ranges::copy(tensor.data(), reinterpret_cast<char*>(positions.data()));
+  tensor.data().copy(reinterpret_cast<char*>(positions.data()), tensor.data().size());
   return positions;
 }
 

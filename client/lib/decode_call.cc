@@ -182,7 +182,7 @@ absl::Status DecodeCall::Collect(Piece& piece, Carrier::Answer answer) {
   MakeRoomForResults();
   for (size_t result = 0; result < kDecodeResults; ++result) {
     const size_t offset = piece.first_token * token_result_bytes_[result];
-    std::ranges::copy(answer.bytes(result), results_[result].subspan(offset).begin());
+    CopyBytes(answer.bytes(result), results_[result].subspan(offset));
   }
   return absl::OkStatus();
 }

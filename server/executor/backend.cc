@@ -13,8 +13,12 @@
 namespace mla {
 namespace {
 
-// One chunk runs, one waits behind it, and a third is being filled.
-constexpr int kChunksInFlight = 3;
+// One's chunks run, one's wait behind them, and a third is being filled.
+constexpr int kStagingBuffers = 3;
+// So that two steps' pieces never wait for the host.
+constexpr int kChunksInFlight = 2 * Stager::kMaxPieces;
+
+size_t AlignedForBuffer(size_t bytes) { return (bytes + 255) / 256 * 256; }
 
 // Lists the copies that move bytes [begin, limit) of a device buffer: the direct ranges, and
 // through `staging` all that lies between them.
@@ -98,22 +102,21 @@ class StreamBackend final : public Backend {
   }
 
  private:
-  // kPrefetched, kKernelsStarted and kCopyOutStarted are recorded only at a change of streams.
-  enum Mark {
-    kStarted,
-    kPrefetched,
-    kCopiedIn,
-    kKernelsStarted,
-    kComputed,
-    kCopyOutStarted,
-    kCopiedOut,
-    kMarks
+  enum Mark { kStarted, kPrefetched, kCopiedIn, kComputed, kCopiedOut, kMarks };
+
+  // The pieces of one step share it, while they fit.
+  struct Staging {
+    Buffer input;
+    Buffer output;
+    uint8_t* device_input = nullptr;
+    uint8_t* device_output = nullptr;
+    uint64_t free_after = 0;  // So many chunks have been retired.
   };
 
   // Takes one chunk to the device and back.
   struct Carrier {
-    Buffer input;
-    Buffer output;
+    uint8_t* input = nullptr;  // These four lie in a Staging.
+    uint8_t* output = nullptr;
     uint8_t* device_input = nullptr;
     uint8_t* device_output = nullptr;
     std::array<std::unique_ptr<Event>, kMarks> events;
@@ -133,6 +136,7 @@ class StreamBackend final : public Backend {
   absl::Status RetireFinished(bool all);  // Otherwise only until a step has finished.
   absl::Status RetireOldest();
 
+  Staging& next_staging() { return staging_[stagings_used_ % kStagingBuffers]; }
   Carrier& oldest() { return carriers_[retired_ % kChunksInFlight]; }
 
   const std::unique_ptr<Device> device_;
@@ -144,7 +148,13 @@ class StreamBackend final : public Backend {
   HostTier host_tier_;
   Buffer device_staging_;
 
+  std::array<Staging, kStagingBuffers> staging_;
+  uint64_t stagings_used_ = 0;
   std::array<Carrier, kChunksInFlight> carriers_;
+  // The retired chunks' last events on the kernels' stream, and on that of the copies out.
+  std::unique_ptr<Event> last_on_own_;
+  std::unique_ptr<Event> last_on_out_;
+  bool has_last_on_out_ = false;
   std::vector<PinnedCopy> copies_;
   std::span<const uint8_t> prefetched_;  // For the next step.
   uint64_t launched_ = 0;                // Counts of chunks.
@@ -157,22 +167,26 @@ class StreamBackend final : public Backend {
 absl::Status StreamBackend::Allocate() {
   MLA_RETURN_IF_ERROR(pools_.Allocate(host_tier_));
   MLA_RETURN_IF_ERROR(host_tier_.Allocate());
-  const size_t staging = options_.staging_bytes;
+  const size_t bytes = options_.staging_bytes;
   // On one stream, chunks can share the device's side of the staging.
-  const size_t pairs = copy_streams_ ? kChunksInFlight : 1;
-  const size_t stride = (staging + 255) / 256 * 256;
+  const size_t pairs = copy_streams_ ? kStagingBuffers : 1;
+  const size_t stride = AlignedForBuffer(bytes);
   MLA_RETURN_IF_ERROR(
       AllocateInto(*device_, device_staging_, "staging", Memory::kDevice, 2 * pairs * stride));
-  for (size_t i = 0; i < kChunksInFlight; ++i) {
-    Carrier& carrier = carriers_[i];
-    carrier.device_input = device_staging_.get() + i % pairs * 2 * stride;
-    carrier.device_output = carrier.device_input + stride;
-    MLA_RETURN_IF_ERROR(AllocateInto(*device_, carrier.input, "staging", Memory::kPinned, staging));
-    MLA_RETURN_IF_ERROR(
-        AllocateInto(*device_, carrier.output, "staging", Memory::kPinned, staging));
+  for (size_t i = 0; i < kStagingBuffers; ++i) {
+    Staging& staging = staging_[i];
+    staging.device_input = device_staging_.get() + i % pairs * 2 * stride;
+    staging.device_output = staging.device_input + stride;
+    MLA_RETURN_IF_ERROR(AllocateInto(*device_, staging.input, "staging", Memory::kPinned, bytes));
+    MLA_RETURN_IF_ERROR(AllocateInto(*device_, staging.output, "staging", Memory::kPinned, bytes));
+  }
+  for (Carrier& carrier : carriers_) {
     for (std::unique_ptr<Event>& event : carrier.events) {
       MLA_ASSIGN_OR_RETURN(event, device_->CreateEvent());
     }
+  }
+  for (std::unique_ptr<Event>* event : {&last_on_own_, &last_on_out_}) {
+    MLA_ASSIGN_OR_RETURN(*event, device_->CreateEvent());
   }
   return absl::OkStatus();
 }
@@ -180,7 +194,7 @@ absl::Status StreamBackend::Allocate() {
 absl::Status StreamBackend::StartPrefetch(std::span<const uint8_t> queries) {
   const Carrier& carrier = carriers_[launched_ % kChunksInFlight];
   prefetched_ = queries.first(stager_.PrefetchBytes(queries.size()));
-  const PinnedCopy copy = {carrier.device_input, prefetched_.data(), prefetched_.size()};
+  const PinnedCopy copy = {next_staging().device_input, prefetched_.data(), prefetched_.size()};
   MLA_RETURN_IF_ERROR(carrier.events[kStarted]->Record(copy_streams_->in));
   MLA_RETURN_IF_ERROR(device_->CopyPinned(copy_streams_->in, Direction::kToDevice, {&copy, 1}));
   return carrier.events[kPrefetched]->Record(copy_streams_->in);
@@ -213,19 +227,33 @@ absl::Status StreamBackend::Enqueue(const Step& step) {
     }
     return absl::OkStatus();
   }
-  stager_.Begin(step, std::exchange(prefetched_, {}));
+  const bool was_busy = launched_ > retired_;
+  stager_.Begin(step, std::exchange(prefetched_, {}), was_busy);
+  const size_t bytes = options_.staging_bytes;
+  Staging* staging = nullptr;
+  size_t used = bytes;
   do {
+    if (used + std::max<size_t>(bytes / 2, kMinStagingBytes) > bytes) {
+      staging = &next_staging();
+      ++stagings_used_;
+      used = 0;
+      MLA_RETURN_IF_ERROR(WaitUntilAtMost(launched_ - staging->free_after));
+    }
     MLA_RETURN_IF_ERROR(WaitUntilAtMost(kChunksInFlight - 1));
     Carrier& carrier = carriers_[launched_ % kChunksInFlight];
-    stager_.StageNext(carrier.input.get(), carrier.chunk);
+    carrier.input = staging->input.get() + used;
+    carrier.output = staging->output.get() + used;
+    carrier.device_input = staging->device_input + used;
+    carrier.device_output = staging->device_output + used;
+    used += AlignedForBuffer(stager_.StageNext(carrier.input, bytes - used, carrier.chunk));
     carrier.ends_step = stager_.done();
     if (!carrier.ends_step && carrier.chunk.input_bytes == 0) {
       return absl::InternalError("staging_bytes is too small for one item on this device");
     }
     carrier.copies_in_apart = copy_streams_ && launched_ > retired_;
-    carrier.copies_out_apart = copy_streams_ && (launched_ > retired_ || !carrier.ends_step);
+    carrier.copies_out_apart = copy_streams_ && (was_busy || !carrier.ends_step);
     MLA_RETURN_IF_ERROR(Launch(step, carrier));
-    ++launched_;
+    staging->free_after = ++launched_;
   } while (!stager_.done());
   return absl::OkStatus();
 }
@@ -236,22 +264,18 @@ absl::Status StreamBackend::Launch(const Step& step, const Carrier& carrier) {
   const bool prefetched = chunk.prefetched_bytes > 0;
   const Stream in = carrier.copies_in_apart ? copy_streams_->in : own;
   const Stream out = carrier.copies_out_apart ? copy_streams_->out : own;
-  const auto hand_over = [&](Mark ended, Mark started, Stream to) -> absl::Status {
-    MLA_RETURN_IF_ERROR(carrier.events[ended]->Precede(to));
-    return carrier.events[started]->Record(to);
-  };
 
   if (!prefetched) MLA_RETURN_IF_ERROR(carrier.events[kStarted]->Record(in));
-  ListCopies<const uint8_t>(carrier.device_input, carrier.input.get(), chunk.prefetched_bytes,
+  ListCopies<const uint8_t>(carrier.device_input, carrier.input, chunk.prefetched_bytes,
                             chunk.input_bytes, chunk.direct_inputs, copies_);
   MLA_RETURN_IF_ERROR(device_->CopyPinned(in, Direction::kToDevice, copies_));
   if (prefetched) MLA_RETURN_IF_ERROR(carrier.events[kPrefetched]->Precede(in));
   MLA_RETURN_IF_ERROR(carrier.events[kCopiedIn]->Record(in));
-  if (carrier.copies_in_apart) MLA_RETURN_IF_ERROR(hand_over(kCopiedIn, kKernelsStarted, own));
+  if (carrier.copies_in_apart) MLA_RETURN_IF_ERROR(carrier.events[kCopiedIn]->Precede(own));
   MLA_RETURN_IF_ERROR(pools_.Launch(step, {chunk, carrier.device_input, carrier.device_output}));
   MLA_RETURN_IF_ERROR(carrier.events[kComputed]->Record(own));
-  if (carrier.copies_out_apart) MLA_RETURN_IF_ERROR(hand_over(kComputed, kCopyOutStarted, out));
-  ListCopies(carrier.device_output, carrier.output.get(), 0, chunk.output_bytes,
+  if (carrier.copies_out_apart) MLA_RETURN_IF_ERROR(carrier.events[kComputed]->Precede(out));
+  ListCopies(carrier.device_output, carrier.output, 0, chunk.output_bytes,
              chunk.direct_outputs, copies_);
   MLA_RETURN_IF_ERROR(device_->CopyPinned(out, Direction::kToHost, copies_));
   return carrier.events[kCopiedOut]->Record(out);
@@ -276,19 +300,31 @@ absl::Status StreamBackend::RetireFinished(bool all) {
 
 absl::Status StreamBackend::RetireOldest() {
   Carrier& carrier = oldest();
-  const auto add_time = [&](double& total, Mark from, Mark to) -> absl::Status {
-    MLA_ASSIGN_OR_RETURN(const double seconds,
-                         carrier.events[to]->SecondsSince(*carrier.events[from]));
+  // A stage that has changed streams starts when both its chunk and that stream are ready.
+  const auto add_time = [&](double& total, Mark from, Mark to, const Event* stream_ready) {
+    MLA_ASSIGN_OR_RETURN(double seconds, carrier.events[to]->SecondsSince(*carrier.events[from]));
+    if (stream_ready != nullptr) {
+      MLA_ASSIGN_OR_RETURN(const double most, carrier.events[to]->SecondsSince(*stream_ready));
+      seconds = std::min(seconds, most);
+    }
     total += seconds;
     return absl::OkStatus();
   };
-  MLA_RETURN_IF_ERROR(add_time(times_.copy_in_seconds, kStarted, kCopiedIn));
-  MLA_RETURN_IF_ERROR(add_time(times_.kernel_seconds,
-                               carrier.copies_in_apart ? kKernelsStarted : kCopiedIn, kComputed));
-  MLA_RETURN_IF_ERROR(add_time(times_.copy_out_seconds,
-                               carrier.copies_out_apart ? kCopyOutStarted : kComputed, kCopiedOut));
+  MLA_RETURN_IF_ERROR(add_time(times_.copy_in_seconds, kStarted, kCopiedIn, nullptr));
+  MLA_RETURN_IF_ERROR(add_time(times_.kernel_seconds, kCopiedIn, kComputed,
+                               carrier.copies_in_apart ? last_on_own_.get() : nullptr));
+  MLA_RETURN_IF_ERROR(
+      add_time(times_.copy_out_seconds, kComputed, kCopiedOut,
+               carrier.copies_out_apart && has_last_on_out_ ? last_on_out_.get() : nullptr));
+  if (carrier.copies_out_apart) {
+    last_on_own_.swap(carrier.events[kComputed]);
+    last_on_out_.swap(carrier.events[kCopiedOut]);
+    has_last_on_out_ = true;
+  } else {
+    last_on_own_.swap(carrier.events[kCopiedOut]);
+  }
   for (const Delivery& delivery : carrier.chunk.deliveries) {
-    std::copy_n(carrier.output.get() + delivery.offset, delivery.bytes, delivery.to);
+    std::copy_n(carrier.output + delivery.offset, delivery.bytes, delivery.to);
   }
   if (carrier.ends_step) finished_.push_back(std::exchange(times_, {}));
   finished_.resize(finished_.size() + std::exchange(carrier.empty_steps, 0));

@@ -9,7 +9,6 @@
 namespace mla {
 namespace {
 
-constexpr int64_t kMinStagingBytes = int64_t{2} << 20;
 constexpr int64_t kMaxStagingBytes = int64_t{1} << 30;
 constexpr int64_t kMaxIndex = std::numeric_limits<int32_t>::max();
 

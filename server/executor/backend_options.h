@@ -27,6 +27,9 @@ inline constexpr int32_t kMinHostPageTokens = 8;
 // A dock starts at a multiple of this and is as long as one, so that a disk can use it directly.
 inline constexpr int64_t kDockAlignment = 4096;
 
+// Enough for one item's queries or outputs.
+inline constexpr int64_t kMinStagingBytes = int64_t{2} << 20;
+
 struct BackendOptions {
   // These three and `shape` describe pool 0.
   KvFormat format = KvFormat::kFp8;

@@ -33,20 +33,20 @@ inline void AddRange(std::vector<DirectRange<Byte>>& ranges, DirectRange<Byte> r
 
 }  // namespace
 
-void Stager::Begin(const Step& step, std::span<const uint8_t> prefetched) {
+void Stager::Begin(const Step& step, std::span<const uint8_t> prefetched, bool device_is_busy) {
   step_ = &step;
   cursor_ = {};
   prefetched_ = prefetched;
-  size_t queries = 0;
-  for (const AttendItem& item : step.items) queries += item.query_tokens * step.heads;
-  queries += (step.sparse_items.size() + step.indexed_items.size()) * step.heads;
-  piece_queries_ = PieceQueries(queries);
+  device_is_busy_ = device_is_busy;
+  queries_ = (step.sparse_items.size() + step.indexed_items.size()) * step.heads;
+  for (const AttendItem& item : step.items) queries_ += item.query_tokens * step.heads;
 }
 
-void Stager::StageNext(uint8_t* input, Chunk& chunk) {
+size_t Stager::StageNext(uint8_t* input, size_t room, Chunk& chunk) {
   Reset(chunk, pools_.size());
   chunk.input_bytes = chunk.prefetched_bytes = prefetched_.size();
   input_ = input;
+  room_ = room;
   chunk_ = &chunk;
   cursor_.done = StageRecords(step_->table_updates, cursor_.table_update, chunk.table_updates) &&
                  StageRecords(step_->page_copies, cursor_.page_copy, chunk.page_copies) &&
@@ -56,6 +56,7 @@ void Stager::StageNext(uint8_t* input, Chunk& chunk) {
                  StageItems(step_->indexed_items, cursor_.indexed_item, Rows::kChosen);
   prefetched_ = {};
   StageShortRanges();
+  const size_t used = std::max(chunk.input_bytes, chunk.output_bytes);
   // What nobody takes, such as unwanted log-sum-exps at the end, need not be copied.
   chunk.output_bytes = 0;
   for (const Delivery& delivery : chunk.deliveries) {
@@ -64,6 +65,7 @@ void Stager::StageNext(uint8_t* input, Chunk& chunk) {
   for (const DirectRange<uint8_t>& range : chunk.direct_outputs) {
     chunk.output_bytes = std::max(chunk.output_bytes, range.offset + range.bytes);
   }
+  return used;
 }
 
 void Stager::PutInput(HostSpan<const uint8_t> from, size_t offset) {

@@ -105,23 +105,24 @@ struct Chunk {
 
 class Stager {
  public:
+  // A large step's items are cut into at most this many pieces, so that one's copies overlap the
+  // next one's kernels. Only the lack of room makes more.
+  static constexpr int kMaxPieces = 5;
+
   Stager(const Device& device, const BackendOptions& options)
       : device_(device), options_(options), pools_(options.pools()), transfers_(pools_.size()) {}
 
   // `step` must stay valid until it is done.
   // The device's input buffer for the first chunk starts with `prefetched`, which may be queries.
-  void Begin(const Step& step, std::span<const uint8_t> prefetched = {});
-  // How much of a step's `query_bytes` its first chunk would take.
+  void Begin(const Step& step, std::span<const uint8_t> prefetched, bool device_is_busy);
+  // How much of a step's `query_bytes` its first chunk would take, on an idle device.
   size_t PrefetchBytes(size_t query_bytes) const;
-  // Fills `input` with the next part of the step and describes it in `chunk`.
-  void StageNext(uint8_t* input, Chunk& chunk);
+  // Fills `input` with the next part of the step and describes it in `chunk`. Each buffer has
+  // `room` bytes, at least kMinStagingBytes. Returns how many of those it uses, in the fuller one.
+  size_t StageNext(uint8_t* input, size_t room, Chunk& chunk);
   bool done() const { return cursor_.done; }
 
  private:
-  // A large step's items are cut into at most this many pieces, so that one's copies overlap the
-  // next one's kernels.
-  static constexpr int kMaxPieces = 4;
-
   static constexpr size_t kAlignment = 16;
   // Room that is never handed out, so that padding between sections always fits.
   static constexpr size_t kPaddingBytes = 64 * kAlignment;
@@ -169,7 +170,7 @@ class Stager {
   void StageChoices(std::span<const RowChoice> choices);
   int32_t ListStride() const { return Aligned(step_->top_k * sizeof(int32_t)) / sizeof(int32_t); }
   size_t PrefetchedQueries(std::span<const AttendItem> items) const;
-  size_t PieceQueries(size_t queries) const;
+  size_t PieceQueries(size_t queries, bool device_is_busy, size_t piece) const;
   size_t UnroundedBytes(const RowLayout& rows) const;
   size_t QueriesThatFit(const RowLayout& rows, Rows seen) const;
   void StagePlan(std::span<const AttendItem> items);
@@ -192,15 +193,12 @@ class Stager {
   template <typename Record>
   Section Append(std::span<const Record> records) {
     Section section;
-    std::ranges::copy(records, Room<Record>(section, records.size()));
+    std::copy_n(records.data(), records.size(), Room<Record>(section, records.size()));
     return section;
   }
   void AppendTransfers(Section Transfers::* list);
   void AddTransfer(SequenceLayer where, int32_t row, DType dtype, size_t data, size_t scales);
-  size_t Left(size_t used) const {
-    const size_t size = options_.staging_bytes;
-    return size - std::min(size, used + kPaddingBytes);
-  }
+  size_t Left(size_t used) const { return room_ - std::min(room_, used + kPaddingBytes); }
   size_t InputRoom(size_t promised) const { return Left(chunk_->input_bytes + promised); }
   size_t OutputRoom() const { return Left(chunk_->output_bytes); }
   RowMap MapOf(SequenceLayer where, int32_t base_layer = 0) const {
@@ -214,9 +212,11 @@ class Stager {
 
   const Step* step_ = nullptr;
   Cursor cursor_;
-  size_t piece_queries_ = 0;
+  size_t queries_ = 0;
+  bool device_is_busy_ = false;
   std::span<const uint8_t> prefetched_;
   uint8_t* input_ = nullptr;
+  size_t room_ = 0;
   Chunk* chunk_ = nullptr;
 
   std::vector<std::vector<RowTransfer>> transfers_;  // By pool.

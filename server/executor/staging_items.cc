@@ -13,9 +13,15 @@ constexpr size_t kPlanBytes = sizeof(Split) + sizeof(Merge);
 // The most that one sparse item's list takes.
 constexpr size_t kListBytes = kMaxListedRows * sizeof(int32_t) + sizeof(RowList);
 
-// The least queries that are worth a piece of their own: their copies must take longer than the
-// host needs to launch them.
-constexpr size_t kPieceQueries = 2048;
+// How a step is cut: each piece's share of its queries, in 64ths. Every piece costs a launch and a
+// merge. On an idle device nothing hides the first one's copy in or the last one's copy out, so
+// those are short. Tuned on an H100, at 64 x 8,192 with 16 and 128 heads.
+struct Cut {
+  size_t least_queries;
+  bool device_is_busy;
+  std::array<size_t, Stager::kMaxPieces> shares;
+};
+constexpr Cut kCuts[] = {{4096, true, {32, 32}}, {4096, false, {8, 13, 22, 13, 8}}, {1024, false, {32, 32}}};
 
 float* CopyFactors(const QueryView& query, int32_t count, float* to) {
   for (int32_t i = 0; i < count; ++i) {
@@ -26,16 +32,19 @@ float* CopyFactors(const QueryView& query, int32_t count, float* to) {
 
 }  // namespace
 
-size_t Stager::PieceQueries(size_t queries) const {
-  const size_t pieces =
-      device_.copy_streams() ? std::clamp<size_t>(queries / kPieceQueries, 1, kMaxPieces) : 1;
-  return (queries + pieces - 1) / pieces;
+size_t Stager::PieceQueries(size_t queries, bool device_is_busy, size_t piece) const {
+  for (const Cut& cut : kCuts) {
+    if (queries < cut.least_queries || device_is_busy != cut.device_is_busy) continue;
+    const bool is_last = piece + 1 >= cut.shares.size() || cut.shares[piece + 1] == 0;
+    return is_last || !device_.copy_streams() ? queries : queries * cut.shares[piece] / 64;
+  }
+  return queries;
 }
 
 size_t Stager::PrefetchBytes(size_t query_bytes) const {
   const size_t each = options_.rows().query_bytes();
   const size_t most = options_.staging_bytes / 4 / each;
-  return std::min(PieceQueries(query_bytes / each), most) * each;
+  return std::min(PieceQueries(query_bytes / each, /*device_is_busy=*/false, 0), most) * each;
 }
 
 // Of `items`, as many as are the start of what was prefetched.
@@ -92,7 +101,7 @@ bool Stager::StageItems(const std::vector<AttendItem>& all, size_t& next, Rows s
   chunk_->pool = all[next].where.pool;
   const size_t room = QueriesThatFit(pools_[chunk_->pool].rows, seen);
   const size_t prefetched = PrefetchedQueries(std::span(all).subspan(next));
-  const size_t most = prefetched > 0 ? prefetched : piece_queries_;
+  const size_t most = prefetched > 0 ? prefetched : PieceQueries(queries_, device_is_busy_, cursor_.piece);
   const size_t begin = next;
   size_t queries = 0;
   for (; next < all.size() && all[next].where.pool == chunk_->pool; ++next) {
