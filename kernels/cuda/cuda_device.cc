@@ -16,6 +16,7 @@ namespace mla::sm90 {
 namespace {
 
 constexpr char kKernels[] = "sm90";
+constexpr size_t kEngineBytes = 256 << 10;  // The least that is worth a copy engine.
 
 absl::Status Check(cudaError_t error, const char* what,
                    absl::StatusCode code = absl::StatusCode::kInternal) {
@@ -92,6 +93,7 @@ class CudaDevice final : public Device {
                                .reads_foreign = true,
                                .row_shapes = kRowShapes}},
         multiprocessors_(properties.multiProcessorCount),
+        max_pitch_(properties.memPitch),
         bytes_per_ns_(bytes_per_ns),
         stream_(stream, cudaStreamDestroy) {}
 
@@ -169,7 +171,6 @@ class CudaDevice final : public Device {
   // run while attention fills the SMs, so a few long copies beside kernels go to the engines.
   absl::Status CopyPinned(Stream stream, Direction direction,
                           std::span<const PinnedCopy> copies) override {
-    constexpr size_t kEngineBytes = 256 << 10;
     constexpr size_t kShortEngineCopies = 4;
     if (copies.empty()) return absl::OkStatus();
     const size_t short_copies =
@@ -180,6 +181,27 @@ class CudaDevice final : public Device {
     }
     return MLA_CUDA(LaunchPinnedCopies(Native(stream), copies.data(), copies.size()),
                     "launch a copy");
+  }
+
+  // The engines again, unless the calls would take the host longer than the copies take the bus.
+  absl::Status CopyStrided(Stream stream, Direction direction,
+                           std::span<const StridedCopy> copies) override {
+    size_t bytes = 0;
+    size_t stride = 0;
+    for (const StridedCopy& copy : copies) {
+      bytes += copy.count * copy.first.bytes;
+      stride = std::max({stride, copy.to_stride, copy.from_stride});
+    }
+    if (bytes < copies.size() * kEngineBytes || stride > max_pitch_) {
+      return Device::CopyStrided(stream, direction, copies);
+    }
+    for (const auto& [first, count, to_stride, from_stride] : copies) {
+      MLA_RETURN_IF_ERROR(
+          MLA_CUDA(cudaMemcpy2DAsync(first.to, to_stride, first.from, from_stride, first.bytes,
+                                     count, cudaMemcpyDefault, Native(stream)),
+                   "copy a page"));
+    }
+    return absl::OkStatus();
   }
 
   size_t min_pinned_copy_bytes() const override { return 2 << 10; }
@@ -287,6 +309,7 @@ class CudaDevice final : public Device {
   const std::optional<int> index_;
   const DeviceInfo info_;
   const int multiprocessors_;
+  const size_t max_pitch_;
   const float bytes_per_ns_;
   const Owned<cudaStream_t> stream_;
   Owned<cudaStream_t> in_stream_{nullptr, cudaStreamDestroy};

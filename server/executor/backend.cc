@@ -275,8 +275,8 @@ absl::Status StreamBackend::Launch(const Step& step, const Carrier& carrier) {
   MLA_RETURN_IF_ERROR(pools_.Launch(step, {chunk, carrier.device_input, carrier.device_output}));
   MLA_RETURN_IF_ERROR(carrier.events[kComputed]->Record(own));
   if (carrier.copies_out_apart) MLA_RETURN_IF_ERROR(carrier.events[kComputed]->Precede(out));
-  ListCopies(carrier.device_output, carrier.output, 0, chunk.output_bytes,
-             chunk.direct_outputs, copies_);
+  ListCopies(carrier.device_output, carrier.output, 0, chunk.output_bytes, chunk.direct_outputs,
+             copies_);
   MLA_RETURN_IF_ERROR(device_->CopyPinned(out, Direction::kToHost, copies_));
   return carrier.events[kCopiedOut]->Record(out);
 }

@@ -21,7 +21,8 @@ struct Cut {
   bool device_is_busy;
   std::array<size_t, Stager::kMaxPieces> shares;
 };
-constexpr Cut kCuts[] = {{4096, true, {32, 32}}, {4096, false, {8, 13, 22, 13, 8}}, {1024, false, {32, 32}}};
+constexpr Cut kCuts[] = {
+    {4096, true, {32, 32}}, {4096, false, {8, 13, 22, 13, 8}}, {1024, false, {32, 32}}};
 
 float* CopyFactors(const QueryView& query, int32_t count, float* to) {
   for (int32_t i = 0; i < count; ++i) {
@@ -101,7 +102,8 @@ bool Stager::StageItems(const std::vector<AttendItem>& all, size_t& next, Rows s
   chunk_->pool = all[next].where.pool;
   const size_t room = QueriesThatFit(pools_[chunk_->pool].rows, seen);
   const size_t prefetched = PrefetchedQueries(std::span(all).subspan(next));
-  const size_t most = prefetched > 0 ? prefetched : PieceQueries(queries_, device_is_busy_, cursor_.piece);
+  const size_t most =
+      prefetched > 0 ? prefetched : PieceQueries(queries_, device_is_busy_, cursor_.piece);
   const size_t begin = next;
   size_t queries = 0;
   for (; next < all.size() && all[next].where.pool == chunk_->pool; ++next) {
