@@ -193,21 +193,25 @@ def widths(server: Server, sizes: Sizes) -> None:
     title = f"Shared memory at {batch} x {kv_len}, in microseconds for each call"
     parts = ("kernel", "copy_in", "copy_out")
     alone = ("p50 - attention", "p50", "attention alone", *parts)
-    table(title, "heads", *alone, "two in flight", "the slowest part's share of that, %")
+    table(title, "heads", *alone, "two in flight", "attention's or a copy's share of that, %")
     for heads in (16, 128):
         attention = server.attention_us(batch, kv_len, heads)
         one = server.bench("shm", heads=heads, **shape)
-        # Two calls may share a step, so the parts are taken from the run with one.
         times = [one[f"{part}_p50_us"] for part in parts]
         period = 1e6 / server.bench("shm", heads=heads, in_flight=2, **shape)["calls_per_second"]
-        p50 = one["p50_us"]
-        row(heads, p50 - attention, p50, attention, *times, period, 100 * max(times) / period)
+        # Not the server's kernel time, which has the cost of cutting a step into pieces.
+        slowest, p50 = max(attention, *times[1:]), one["p50_us"]
+        row(heads, p50 - attention, p50, attention, *times, period, 100 * slowest / period)
 
+
+def connections(server: Server, sizes: Sizes) -> None:
+    batch, kv_len = sizes.token_batch, sizes.token_kv_len
+    shape = {"batch": batch, "kv_len": kv_len, "calls": sizes.wide_calls // 5 + 1}
     title = f"128 heads at {batch} x {kv_len}, in microseconds"
     table(title, "transport", "through", "p50", "p99", "client's CPU")
-    for transport, connections in (*(("stream", count) for count in (0, 1, 4, 8)), ("shm", 1)):
-        result = server.bench(transport, heads=128, connections=connections, **shape)
-        through = f"Decoder, connections = {connections}" if connections else "Client"
+    for transport, lanes in (*(("stream", count) for count in (0, 1, 4, 8)), ("shm", 1)):
+        result = server.bench(transport, heads=128, connections=lanes, **shape)
+        through = f"Decoder, connections = {lanes}" if lanes else "Client"
         row(
             transport, through, *[result[n] for n in ("p50_us", "p99_us", "client_cpu_us_per_call")]
         )
@@ -255,26 +259,27 @@ def serving(bin_folder: Path, flags: list[str]) -> Iterator[Server]:
 
 
 def main() -> None:
+    deep, wide = (latency, tokens, callers, prefill, idle), (widths, connections, extend)
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--bin", type=Path, required=True)
     parser.add_argument("--quick", action="store_true")
+    parser.add_argument("--only", action="append", choices=[it.__name__ for it in deep + wide])
     arguments, server_flags = parser.parse_known_args()
     sizes = QUICK if arguments.quick else Sizes()
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda received, _: sys.exit(128 + received))
 
-    flags = [f"--layers={sizes.layers}", f"--cache-bytes={sizes.cache}", *server_flags]
-    with serving(arguments.bin, flags) as server:
-        print("{backend} on {device}, {kv_format}, 16 heads unless stated".format(**server.ready))
-        for measure in (latency, tokens, callers, prefill, idle):
-            measure(server, sizes)
     # With every layer, two wide batches would not fit the cache.
-    flags = ["--layers=1", f"--cache-bytes={sizes.wide_cache}", *server_flags]
-    with serving(arguments.bin, flags) as server:
-        for measure in (widths, extend):
-            measure(server, sizes)
-    with serving(arguments.bin, ["--index-keys", *flags]) as server:
-        indexed(server, sizes)
+    for measures, layers, cache in ((deep, sizes.layers, sizes.cache), (wide, 1, sizes.wide_cache)):
+        chosen = [it for it in measures if not arguments.only or it.__name__ in arguments.only]
+        if not chosen:
+            continue
+        flags = [f"--layers={layers}", f"--cache-bytes={cache}", *server_flags]
+        with serving(arguments.bin, flags) as server:
+            title = "\n{backend} on {device}, {kv_format}, 16 heads unless stated"
+            print(title.format(**server.ready))
+            for measure in chosen:
+                measure(server, sizes)
 
 
 if __name__ == "__main__":
