@@ -64,7 +64,14 @@ bool Cache::CanChange(SequenceId id, int64_t length) const {
 
 absl::Status Cache::Apply(const Operation& operation, Progress& progress, int64_t room) {
   MLA_RETURN_IF_ERROR(std::visit([this](const auto& op) { return Run(op); }, operation));
-  if (store_ != nullptr) ForEachSequence(operation, [this](SequenceId id) { TellStore(id); });
+  if (store_ != nullptr) {
+    uint64_t notes = 0;
+    ForEachSequence(operation, [&](SequenceId id) { notes = std::max(notes, TellStore(id)); });
+    // These tell of nothing but the sequences that they name.
+    if (std::visit([]<typename Op>(const Op&) { return kNeedsRows<Op>; }, operation)) {
+      progress.notes = notes;
+    }
+  }
   Continue(operation, progress, room);
   return absl::OkStatus();
 }

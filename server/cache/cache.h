@@ -115,7 +115,7 @@ class Cache {
   // In cache_store.cc.
   absl::Status Run(const Batched<ResumeOp>& op);
   absl::Status Run(const StoreOp& op);
-  void TellStore(SequenceId id);
+  uint64_t TellStore(SequenceId id);  // Returns its Sequence::notes.
   void CutBefore(const absl::flat_hash_set<int32_t>& lost_pages);
   // In cache_rows.cc.
   absl::Status Run(const WriteOp& op);

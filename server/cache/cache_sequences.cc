@@ -9,6 +9,7 @@ namespace mla {
 
 void Cache::Add(SequenceId id, Sequence sequence) {
   if (Sequence* const hidden = directory_.Peek(id)) Remove(id, *hidden);
+  if (store_ != nullptr) sequence.notes = store_->notes();  // One may release an earlier `id`.
   directory_.Add(id, std::move(sequence));
 }
 

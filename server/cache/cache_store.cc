@@ -86,13 +86,16 @@ void Cache::CutBefore(const absl::flat_hash_set<int32_t>& lost_pages) {
   });
 }
 
-void Cache::TellStore(SequenceId id) {
+uint64_t Cache::TellStore(SequenceId id) {
   Sequence* const sequence = directory_.Peek(id);
-  if (sequence == nullptr || !sequence->saved) return;
+  if (sequence == nullptr) return 0;
+  if (!sequence->saved) return sequence->notes;
   const Owner told = std::exchange(sequence->saved->owner, sequence->owner);
   if (std::exchange(sequence->fell_further, false) || told != sequence->owner) {
     store_->Note(id, &*sequence->saved);
+    sequence->notes = store_->notes();
   }
+  return sequence->notes;
 }
 
 absl::Status Cache::Run(const Batched<ResumeOp>& op) {

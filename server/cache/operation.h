@@ -338,6 +338,8 @@ struct Progress {
   int32_t item = 0;
   int32_t token = 0;
   int64_t query = 0;  // Of a decode: that token's first.
+  // How many of the store's notes its answer could tell of. Unset: all so far.
+  std::optional<uint64_t> notes;
 };
 
 // Calls `visit` with each sequence that `operation` names.

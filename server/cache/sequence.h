@@ -88,6 +88,7 @@ struct Sequence {
   bool moving_rows = false;  // For a path. Until that ends, it keeps the whole tree's pages.
   std::optional<Standing> saved;
   bool fell_further = false;  // Since the store was last told of `saved`.
+  uint64_t notes = 0;         // The store's, when it was made or the store was last told.
 
  private:
   void NoteRollback(int32_t layer, const NewRows& write);

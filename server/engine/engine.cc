@@ -195,10 +195,15 @@ bool Engine::Poll(TimePoint now) {
     Launch(now);
     FinishSteps(now);
   }
+  if (!withheld_.empty() && !failed_) {
+    AnswerLasting();
+    waits_for_store_ |= !withheld_.empty() && running_.empty() && batcher_.size() == 0;
+  }
   if (host_pages_ > 0 && !failed_) MovePages(now);
   if (failed_) FailAll(now);
   if (batcher_.waiting_readers() > 0 || waiting_readers_ > 0) TendReaders(now);
-  return batcher_.size() > 0 || !running_.empty() || (!page_backlog_.empty() && !failed_);
+  return batcher_.size() > 0 || !running_.empty() || !withheld_.empty() ||
+         (!page_backlog_.empty() && !failed_);
 }
 
 void Engine::MovePages(TimePoint now) {
@@ -261,14 +266,25 @@ void Engine::FinishSteps(TimePoint now) {
       if (observer_.on_step) observer_.on_step(*report);
       report.reset();
     }
-    if (store_ != nullptr && store_->lasting_notes() < notes) {
-      busy_since_ = now;  // A slow disk is no fault of the device.
-      waits_for_store_ = true;
-      return;
-    }
     if (running_.size() == 1) busy_since_ = TimePoint::max();
     Publish(stats);
-    AnswerAll(batch.answers);
+    AnswerOnceLasting(batch.answers, notes);
+  }
+}
+
+void Engine::AnswerOnceLasting(Answers& answers, uint64_t notes) {
+  if (store_ == nullptr || (withheld_.empty() && notes <= store_->lasting_notes())) {
+    return AnswerAll(answers);
+  }
+  for (auto& answer : answers) {
+    withheld_[answer.first->progress.notes.value_or(notes)].push_back(std::move(answer));
+  }
+  AnswerLasting();
+}
+
+void Engine::AnswerLasting() {
+  while (!withheld_.empty() && withheld_.begin()->first <= store_->lasting_notes()) {
+    AnswerAll(withheld_.extract(withheld_.begin()).mapped());
   }
 }
 
@@ -287,11 +303,11 @@ void Engine::TendIdle(TimePoint now) {
 
   if (renew_all_.exchange(false)) cache_.directory().RenewAll();
   batcher_.MarkUsed();
-  for (const Launched& launched : running_) {
-    for (const auto& answer : launched.batch.answers) {
-      cache_.directory().Use(answer.first->operation);
-    }
-  }
+  const auto mark_used = [this](const Answers& answers) {
+    for (const auto& answer : answers) cache_.directory().Use(answer.first->operation);
+  };
+  for (const Launched& launched : running_) mark_used(launched.batch.answers);
+  for (const auto& [notes, answers] : withheld_) mark_used(answers);
   cache_.BeginStep();
   if (idle_lease_ > Clock::duration::zero()) {
     const std::vector<std::string> expired = cache_.ReleaseIdle(idle_lease_);
@@ -348,6 +364,9 @@ void Engine::Launch(TimePoint now) {
 // The backend writes unpinned outputs only inside its calls, and none is made any more.
 void Engine::FailAll(TimePoint now) {
   const absl::Status lost = serving();
+  for (const auto& [notes, answers] : std::exchange(withheld_, {})) {
+    for (const auto& answer : answers) Answer(*answer.first, lost);
+  }
   for (const Launched& launched : std::exchange(running_, {})) {
     for (const auto& answer : launched.batch.answers) Answer(*answer.first, lost);
   }

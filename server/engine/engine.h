@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -96,12 +97,14 @@ class Engine {
     Batch batch;
     std::optional<StepReport> report;  // Unset if it needed nothing of the device.
     CacheStats stats;                  // Once it has run.
-    uint64_t notes = 0;                // The store's, which must last before it is answered.
+    uint64_t notes = 0;                // The store's, so far.
   };
 
   void PassTime(TimePoint now);
   void TakeArrivals(TimePoint now);
   void FinishSteps(TimePoint now);
+  void AnswerOnceLasting(Answers& answers, uint64_t notes);
+  void AnswerLasting();
   void MovePages(TimePoint now);
   void TendIdle(TimePoint now);
   bool ShouldLaunch() const;
@@ -142,6 +145,8 @@ class Engine {
   Batcher batcher_;
   std::vector<Request*> taken_;  // Swapped with arrivals_.
   std::deque<Launched> running_;
+  // Answers that are ready, by how many of the store's notes must first last.
+  std::map<uint64_t, Answers> withheld_;
   std::optional<TimePoint> last_poll_;
   TimePoint next_idle_check_;
   PageBacklog page_backlog_;
