@@ -58,14 +58,15 @@ float SoftmaxScale(Precision precision) {
 // One sequence in a small cache of its own, on pages in reverse order.
 class Trial {
  public:
-  Trial(Device& device, const RowLayout& layout)
+  Trial(Device& device, const RowLayout& layout, ForeignCache foreign = ForeignCache::kNone)
       : device_(device),
         layout_(layout),
+        f16_(foreign == ForeignCache::kF16),
         pages_(kRows / layout.page_tokens()),
         values_(NormalRows(kRows, layout)),
-        stored_(EncodeRows(layout.format, values_, layout)),
+        stored_(Encode(layout.format, values_)),
         rows_(reference::Decode(stored_.dtype, stored_.data, stored_.scales, layout)),
-        query_(EncodeRows(KvFormat::kBf16, NormalRows(kMaxQueries, layout), layout).data) {}
+        query_(Encode(KvFormat::kBf16, NormalRows(kMaxQueries, layout)).data) {}
 
   absl::Status FillCache() {
     const size_t slots = static_cast<size_t>(pages_ + 1) * layout_.page_stride;
@@ -96,7 +97,7 @@ class Trial {
     for (int32_t token = 0; token < kTokens; ++token) {
       const size_t token_bytes = static_cast<size_t>(heads) * layout_.query_bytes();
       const reference::Answer answer = reference::AttendUnhidden(
-          reference::Decode(DType::kBf16,
+          reference::Decode(f16_ ? DType::kF16 : DType::kBf16,
                             std::span(query_).subspan(token * token_bytes, token_bytes)),
           std::span(rows_).first(static_cast<size_t>(visible[token]) * layout_.key_width),
           test.hides ? kHidden[token] : 0, SoftmaxScale(test.precision), layout_);
@@ -186,6 +187,10 @@ class Trial {
     std::vector<uint8_t> lse;
   };
 
+  EncodedRows Encode(KvFormat format, std::span<const float> values) const {
+    return f16_ ? EncodeF16(values) : EncodeRows(format, values, layout_);
+  }
+
   absl::Status UpdateTable(const std::vector<TableUpdate>& updates) {
     MLA_ASSIGN_OR_RETURN(const Buffer buffer, Upload(device_, updates));
     MLA_RETURN_IF_ERROR(device_.UpdateTable(
@@ -205,9 +210,12 @@ class Trial {
     return Upload(device_, transfers);
   }
 
+  // No writer makes float16 rows, so those pass through it as bf16, which keeps their bits.
   absl::Status WriteRows() {
-    MLA_ASSIGN_OR_RETURN(const Buffer transfers, UploadTransfers(DType::kF32));
-    MLA_ASSIGN_OR_RETURN(const Buffer values, Upload(device_, values_));
+    MLA_ASSIGN_OR_RETURN(const Buffer transfers,
+                         UploadTransfers(f16_ ? DType::kBf16 : DType::kF32));
+    MLA_ASSIGN_OR_RETURN(const Buffer values,
+                         f16_ ? Upload(device_, stored_.data) : Upload(device_, values_));
     MLA_RETURN_IF_ERROR(device_.WriteRows(
         device_.stream(), {cache_, As<RowTransfer>(transfers), values.get(), kRows}));
     return device_.Synchronize(device_.stream());
@@ -216,7 +224,7 @@ class Trial {
   absl::Status CheckRows() {
     std::vector<uint8_t> expected = stored_.data;
     expected.insert(expected.end(), stored_.scales.begin(), stored_.scales.end());
-    MLA_ASSIGN_OR_RETURN(const Buffer transfers, UploadTransfers(stored_.dtype));
+    MLA_ASSIGN_OR_RETURN(const Buffer transfers, UploadTransfers(ToDType(layout_.format)));
     MLA_ASSIGN_OR_RETURN(const Buffer buffer, AllocatePoisoned(device_, expected.size()));
     MLA_RETURN_IF_ERROR(device_.ReadRows(
         device_.stream(), {cache_, As<RowTransfer>(transfers), buffer.get(), kRows}));
@@ -262,18 +270,19 @@ class Trial {
                          Upload(device_, Repeated<uint64_t>(kHidden, test.items)));
     MLA_ASSIGN_OR_RETURN(const Buffer output, AllocatePoisoned(device_, output_bytes));
     MLA_ASSIGN_OR_RETURN(const Buffer lse, AllocatePoisoned(device_, lse_bytes));
-    MLA_RETURN_IF_ERROR(
-        device_.Attend(device_.stream(), {.cache = cache_,
-                                          .plan = uploaded.view,
-                                          .query = As<uint16_t>(query),
-                                          .visible = As<int32_t>(seen),
-                                          .output = output.get(),
-                                          .lse = As<float>(lse),
-                                          .output_type = test.output_type,
-                                          .heads = test.queries / kTokens,
-                                          .softmax_scale = SoftmaxScale(test.precision),
-                                          .precision = test.precision,
-                                          .hidden = test.hides ? As<uint64_t>(hidden) : nullptr}));
+    const AttendArgs args = {.cache = cache_,
+                             .plan = uploaded.view,
+                             .query = As<uint16_t>(query),
+                             .visible = As<int32_t>(seen),
+                             .output = output.get(),
+                             .lse = As<float>(lse),
+                             .output_type = test.output_type,
+                             .heads = test.queries / kTokens,
+                             .softmax_scale = SoftmaxScale(test.precision),
+                             .precision = test.precision,
+                             .hidden = test.hides ? As<uint64_t>(hidden) : nullptr};
+    MLA_RETURN_IF_ERROR(f16_ ? device_.AttendForeign(device_.stream(), args, ForeignCache::kF16)
+                             : device_.Attend(device_.stream(), args));
     Results results;
     MLA_ASSIGN_OR_RETURN(results.output, Download<uint8_t>(device_, output.get(), output_bytes));
     MLA_ASSIGN_OR_RETURN(results.lse, Download<uint8_t>(device_, lse.get(), lse_bytes));
@@ -282,6 +291,7 @@ class Trial {
 
   Device& device_;
   const RowLayout layout_;
+  const bool f16_;
   const int32_t pages_;
   CacheView cache_ = {.layout = layout_};
   const std::vector<float> values_;
@@ -371,18 +381,19 @@ absl::Status Explain(const absl::Status& status, const std::string& kernels,
 
 }  // namespace
 
-absl::Status SelfTest(Device& device, const RowLayout& layout) {
+absl::Status SelfTest(Device& device, const RowLayout& layout, ForeignCache foreign) {
   const std::string& kernels = device.info().kernels;
-  Trial trial(device, layout);
-  MLA_RETURN_IF_ERROR(Explain(trial.FillCache(), kernels,
-                              absl::StrFormat("storing %s rows", NameOf(layout.format))));
+  const char* const rows = foreign == ForeignCache::kF16 ? "float16" : NameOf(layout.format);
+  Trial trial(device, layout, foreign);
+  MLA_RETURN_IF_ERROR(
+      Explain(trial.FillCache(), kernels, absl::StrFormat("storing %s rows", rows)));
   for (const Precision precision : kPrecisions) {
     for (const Case& test : CasesFor(device, layout, precision)) {
       MLA_RETURN_IF_ERROR(
           Explain(trial.Attend(test), kernels,
                   absl::StrFormat("with %d queries over %d %s rows%s at %s precision", test.queries,
-                                  test.rows, NameOf(layout.format),
-                                  test.splits > 1 ? " in splits" : "", NameOf(precision))));
+                                  test.rows, rows, test.splits > 1 ? " in splits" : "",
+                                  NameOf(precision))));
     }
   }
   return absl::OkStatus();

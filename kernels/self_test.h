@@ -10,8 +10,9 @@ namespace mla {
 
 // Writes rows, copies a page, reads the rows back, and runs each attention kernel that a request
 // could select with this cache, and the reduce. INTERNAL, naming the case, at the first wrong
-// answer. Frees what it allocates. `layout` must have no gaps.
-absl::Status SelfTest(Device& device, const RowLayout& layout);
+// answer. Frees what it allocates. `layout` must have no gaps. `foreign` is as for AttendForeign.
+absl::Status SelfTest(Device& device, const RowLayout& layout,
+                      ForeignCache foreign = ForeignCache::kNone);
 
 // The same, but a device that fails is switched to its fallback kernels and tested again. Its
 // info() then says so. An error means that the device must not be used.

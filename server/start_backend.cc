@@ -40,8 +40,8 @@ absl::Status TestDevice(Device& device, const Flags& flags) {
   if (!device.info().capabilities.needs_self_test) return absl::OkStatus();
   // Like a backend, a kernel set that was asked for by name is never replaced.
   const bool fallback = flags.self_test_fallback && flags.device.kernels.empty();
-  MLA_RETURN_IF_ERROR((fallback ? SelfTestOrFallBack : SelfTest)(
-      device, PackedLayout(flags.kv_format, flags.row_shape).Paged(flags.page_tokens)));
+  const RowLayout rows = PackedLayout(flags.kv_format, flags.row_shape).Paged(flags.page_tokens);
+  MLA_RETURN_IF_ERROR(fallback ? SelfTestOrFallBack(device, rows) : SelfTest(device, rows));
   MLA_RETURN_IF_ERROR(SelfTestSinks(device));
   if (!flags.index_layers.empty()) MLA_RETURN_IF_ERROR(SelfTestIndexer(device));
   if (const DeviceInfo& info = device.info(); !info.fallback_reason.empty()) {

@@ -19,6 +19,7 @@ struct SharedDevice {
   std::unordered_map<void*, Buffer> allocations;       // The caller's, by address.
   std::set<std::pair<KvFormat, int32_t>> tested_rows;  // By width. They passed the self-test.
   std::set<KvFormat> tested_step_formats;              // These passed that of steps.
+  std::set<int32_t> tested_f16_widths;
   bool tested_indexer = false;
 };
 

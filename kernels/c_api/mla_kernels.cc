@@ -74,6 +74,17 @@ absl::Status TestStepsOnce(SharedDevice& shared, const RowLayout& layout) {
   return absl::OkStatus();
 }
 
+absl::Status TestFloat16Once(SharedDevice& shared, RowShape shape) {
+  if (!shared.device->info().capabilities.needs_self_test ||
+      shared.tested_f16_widths.contains(shape.key_width)) {
+    return absl::OkStatus();
+  }
+  MLA_RETURN_IF_ERROR(
+      SelfTest(*shared.device, PackedLayout(KvFormat::kBf16, shape).Paged(16), ForeignCache::kF16));
+  shared.tested_f16_widths.insert(shape.key_width);
+  return absl::OkStatus();
+}
+
 absl::Status TestIndexerOnce(SharedDevice& shared) {
   if (!shared.device->info().capabilities.needs_self_test || shared.tested_indexer) {
     return absl::OkStatus();
@@ -108,6 +119,8 @@ mla_status WithStep(mla_device* device, const mla_step* step, const Call& call) 
   return WithDevice(device, [&](SharedDevice& shared) {
     MLA_ASSIGN_OR_RETURN(const Step parsed, Step::Parse(*shared.device, step));
     MLA_RETURN_IF_ERROR(TestStepsOnce(shared, parsed.layout()));
+    if (step->kv_format == MLA_KV_F16)
+      MLA_RETURN_IF_ERROR(TestFloat16Once(shared, parsed.layout()));
     return call(parsed);
   });
 }

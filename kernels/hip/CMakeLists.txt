@@ -32,7 +32,7 @@ endforeach()
 set(code_object "${PROJECT_BINARY_DIR}/mla_gfx950.hsaco")
 # clang writes no dependency file for a device-only build.
 file(GLOB device_sources CONFIGURE_DEPENDS gfx950/*.h gfx950/*.hip ../args.h ../index_args.h
-     ../rows/*.h ../portable/*.h)
+     ../rows/codec.h ../rows/foreign_rows.h ../rows/format.h ../portable/*.h)
 # No contraction: a fused score * factor - maximum is not 0 at the maximum, and can overflow.
 add_custom_command(
   OUTPUT "${code_object}"

@@ -100,4 +100,16 @@ EncodedRows EncodeRows(KvFormat format, std::span<const float> values, RowShape 
   return rows;
 }
 
+EncodedRows EncodeF16(std::span<const float> values) {
+  EncodedRows rows{DType::kF16};
+  for (const float value : values) {
+    const uint32_t magnitude = MagnitudeBits(value);
+    const uint32_t code =
+        magnitude > kInfinityBits ? 0x7e00 : NarrowMagnitude<10, 15, 0x7c00>(magnitude);
+    rows.data.push_back(code & 0xff);
+    rows.data.push_back(code >> 8 | (BitsOf(value) >> 31) << 7);
+  }
+  return rows;
+}
+
 }  // namespace mla

@@ -28,4 +28,7 @@ struct EncodedRows {
 EncodedRows EncodeRows(KvFormat format, std::span<const float> values,
                        RowShape shape = kDefaultShape);
 
+// Rounds to float16, which only a ForeignCache and its queries hold.
+EncodedRows EncodeF16(std::span<const float> values);
+
 }  // namespace mla

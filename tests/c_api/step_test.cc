@@ -189,6 +189,7 @@ TEST_P(StepTest, Float16AndFlashMlasRowsHaveTheirOwnLimits) {
                            ? ""
                            : absl::StrCat("kv_format is MLA_KV_F16, expected another: the ",
                                           backend, " backend has no kernels for it"));
+  EXPECT_EQ(handle_->shared->tested_f16_widths.contains(576), backend != "cpu");
   step.kv_format = MLA_KV_FLASHMLA;
   EXPECT_STREQ(measure(), "");
   if (backend != "cpu") return;

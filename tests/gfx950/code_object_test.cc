@@ -53,10 +53,11 @@ TEST(CodeObjectFile, AttentionUsesTheIntendedInstructions) {
   for (const Shape shape : kShapes) {
     const char* scores = shape.mxfp4()                         ? "v_mfma_scale_f32_16x16x128_f8f6f4"
                          : AllowsRoundedQuery(shape.precision) ? "v_mfma_f32_16x16x128_f8f6f4"
+                         : shape.f16()                         ? "v_mfma_f32_16x16x32_f16"
                                                                : "v_mfma_f32_16x16x32_bf16";
     const char* values = shape.weight_type() == WeightType::kF16 ? "v_mfma_f32_16x16x32_f16"
                                                                  : "v_mfma_f32_16x16x32_bf16";
-    const char* transpose = shape.fp8() ? "ds_read_b64_tr_b8" : "ds_read_b64_tr_b16";
+    const char* transpose = shape.fp8_values() ? "ds_read_b64_tr_b8" : "ds_read_b64_tr_b16";
     EXPECT_THAT(OpcodesOf(listing, NameOf(shape)),
                 ::testing::IsSupersetOf(
                     std::set<std::string>{scores, values, transpose, "global_load_lds_dwordx4"}))
@@ -76,8 +77,9 @@ TEST(CodeObjectFile, AttentionUsesTheIntendedInstructions) {
 
 TEST(CodeObjectFile, TheFallbackUsesNoSpecialInstruction) {
   const compiled::Listing listing = ReadCodeObject();
-  for (const char* kernel : {"mla_attend_plain", "mla_reduce", "mla_write_rows", "mla_read_rows",
-                             "mla_copy_pages", "mla_update_table", "mla_locate_rows"}) {
+  for (const char* kernel :
+       {"mla_attend_plain", "mla_attend_plain_f16", "mla_reduce", "mla_write_rows", "mla_read_rows",
+        "mla_copy_pages", "mla_update_table", "mla_locate_rows"}) {
     EXPECT_THAT(OpcodesOf(listing, kernel),
                 ::testing::Each(::testing::Not(::testing::ContainsRegex(
                     "mfma|_lds|ds_read|ds_write|permlane|scalef32|fp8|fp4|bf16|barrier"))))
@@ -118,6 +120,7 @@ TEST_F(Compiled, ShortSplitsAndOddLayoutsAreRightToo) {
     }
     for (int i = 0; i < 8 * problem.heads; ++i)
       problem.query_scales.push_back(0.3f * (i % 5) - 0.5f);
+    if (shape.f16()) problem = test::InFloat16(problem);
     for (const int page_tokens : {0, 1}) {
       problem.page_tokens = page_tokens;
       problem.fixed_splits = page_tokens + 1;
@@ -147,13 +150,16 @@ TEST_F(Compiled, BothKernelSetsPassTheSelfTest) {
       EXPECT_EQ(SelfTest(*Open({}, kernels), layout.Paged(16)), absl::OkStatus())
           << layout.key_width;
     }
+    EXPECT_EQ(SelfTest(*Open({}, kernels), kBf16Rows.Paged(16), ForeignCache::kF16),
+              absl::OkStatus());
   }
 }
 
 TEST_F(Compiled, RowsMayLieBeyondFourAndEightGibibytes) {
   const std::unique_ptr<Gfx950Device> device = Open();
   for (const Shape shape : kShapes) {
-    if (shape.precision != Precision::kDefault) continue;
+    // Float16 rows are loaded as bf16 ones are.
+    if (shape.precision != Precision::kDefault || shape.f16()) continue;
     // The model maps only the pages that are touched.
     const int32_t slot = (int64_t{9} << 30) / shape.rows.data_bytes();
     const EncodedRows row =

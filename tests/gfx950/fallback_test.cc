@@ -8,7 +8,6 @@ namespace {
 
 TEST(Fallback, AWrongTransposeLeadsToPlainKernelsThatAnswerRightly) {
   for (const auto& [name, format] : KvFormatsByName()) {
-    if (format == KvFormat::kFlashMla) continue;  // It has only the plain kernel.
     SCOPED_TRACE(name);
     const std::unique_ptr<Gfx950Device> device = OpenModel({{.transposed_read = true}});
     EXPECT_THAT(MessageOf(SelfTest(*device, PackedLayout(format).Paged(64))),
@@ -40,11 +39,13 @@ TEST(Fallback, OnlyTheKernelsThatTheFormatUsesAreJudged) {
 
 // Each kernel that a request could select is spoilt in turn, by not running at all.
 TEST_F(Compiled, TheSelfTestNoticesAnyOneKernelFailing) {
-  const auto without = [&](Kernel kernel, const RowLayout& layout) {
-    return MessageOf(SelfTest(*OpenWithout(kernel), layout.Paged(256)));
+  const auto without = [&](Kernel kernel, const RowLayout& layout,
+                           ForeignCache foreign = ForeignCache::kNone) {
+    return MessageOf(SelfTest(*OpenWithout(kernel), layout.Paged(256), foreign));
   };
   for (const Shape shape : kShapes) {
-    EXPECT_THAT(without(KernelFor(shape), shape.rows), HasSubstr("the error is")) << NameOf(shape);
+    EXPECT_THAT(without(KernelFor(shape), shape.rows, shape.foreign), HasSubstr("the error is"))
+        << NameOf(shape);
   }
   for (const Kernel kernel :
        {Kernel::mla_reduce, Kernel::mla_write_rows, Kernel::mla_read_rows, Kernel::mla_copy_pages,

@@ -55,7 +55,7 @@ inline test::Problem ProblemFor(Shape shape, const std::vector<int>& lengths) {
     problem.items.push_back(
         test::NormalItem(shape.rows.format, length, problem.heads, 1, length, shape.rows));
   }
-  return problem;
+  return shape.f16() ? test::InFloat16(problem) : problem;
 }
 
 // Reaches every wait and barrier: the ring wraps and drains, and a second split reuses it.

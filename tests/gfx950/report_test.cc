@@ -19,6 +19,7 @@ double BudgetCycles(Shape shape) {
 
 // The most that a row may cost.
 int TargetCycles(Shape shape) {
+  if (shape.flashmla()) return shape.narrow() ? 280 : 390 * shape.group_queries / 64;
   if (shape.narrow()) return shape.bf16() ? 280 : shape.fp8() ? 140 : 100;
   const bool rounded = AllowsRoundedQuery(shape.precision);
   const int for_64 = shape.bf16()  ? 360
@@ -93,11 +94,11 @@ TEST_F(Report, MainLoopsKeepTheirTargets) {
                                  scattered.cycles, cost.split_cycles);
 
     EXPECT_LE(cost.cycles, TargetCycles(shape));
-    // The default rows' kernel came earlier. Short rows spread a step's fixed costs over less.
+    // The default rows' kernel came earlier.
     over_reading[KernelFor(shape)] = OverReading(shape, cost.cycles);
-    const Shape twin = {PackedLayout(shape.rows.format), shape.precision, shape.group_queries};
-    EXPECT_LE(OverReading(shape, cost.cycles),
-              (shape.short_rows() ? 1.14 : 1.1) * over_reading.at(KernelFor(twin)));
+    const Shape twin = {PackedLayout(shape.rows.format), shape.precision, shape.group_queries,
+                        shape.foreign};
+    EXPECT_LE(OverReading(shape, cost.cycles), 1.1 * over_reading.at(KernelFor(twin)));
     EXPECT_GT(std::min({cost.matrix_cycles, cost.vector_cycles, cost.lds_cycles}), 0);
     EXPECT_GT(cost.cycles, std::max({cost.matrix_cycles, cost.vector_cycles, cost.lds_cycles}));
     EXPECT_GE(cost.bytes, shape.rows.row_bytes());

@@ -35,16 +35,10 @@ EncodedRows AsF32(const std::vector<float>& values) {
 
 // The same values, more or less, in each type that a query can have.
 std::vector<EncodedRows> InEveryType(const std::vector<float>& values) {
-  EncodedRows f16{DType::kF16};
-  for (const float value : values) {
-    const uint32_t code =
-        NarrowMagnitude<10, 15, 0x7c00>(MagnitudeBits(value)) | (BitsOf(value) >> 16 & 0x8000);
-    f16.data.insert(f16.data.end(), {static_cast<uint8_t>(code), static_cast<uint8_t>(code >> 8)});
-  }
   EncodedRows one_scale = EncodeRows(KvFormat::kFp8, values);
   one_scale.scales.resize(sizeof(float));
   return {AsF32(values),
-          f16,
+          EncodeF16(values),
           EncodeRows(KvFormat::kBf16, values),
           EncodeRows(KvFormat::kFp8, values),
           one_scale,

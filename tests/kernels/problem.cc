@@ -73,6 +73,11 @@ void Extend(std::vector<T>& to, const std::vector<T>& more) {
   to.insert(to.end(), more.begin(), more.end());
 }
 
+EncodedRows EncodeQuery(const Problem& problem, std::span<const float> query) {
+  if (problem.foreign == ForeignCache::kF16) return EncodeF16(query);
+  return EncodeRows(KvFormat::kBf16, query, problem.shape);
+}
+
 std::vector<Plan> PlanLaunches(const Problem& problem, std::span<const PlanItem> items,
                                KernelModel model) {
   std::vector<Plan> launches(1);
@@ -88,13 +93,15 @@ std::vector<Plan> PlanLaunches(const Problem& problem, std::span<const PlanItem>
   return launches;
 }
 
-absl::Status Launch(Device& device, const Plan& plan, AttendArgs args) {
+absl::Status Launch(Device& device, const Plan& plan, AttendArgs args, ForeignCache foreign) {
   MLA_ASSIGN_OR_RETURN(const Buffer splits, Upload(device, plan.splits));
   MLA_ASSIGN_OR_RETURN(const Buffer merges, Upload(device, plan.merges));
   Guarded scratch;
   MLA_RETURN_IF_ERROR(scratch.Allocate(device, ScratchBytes(args.cache.layout, plan)));
   args.plan = {plan, As<Split>(splits), As<Merge>(merges), scratch.data<float>()};
-  MLA_RETURN_IF_ERROR(device.Attend(device.stream(), args));
+  MLA_RETURN_IF_ERROR(foreign == ForeignCache::kNone
+                          ? device.Attend(device.stream(), args)
+                          : device.AttendForeign(device.stream(), args, foreign));
   return scratch.Read(device).status();
 }
 
@@ -165,6 +172,18 @@ Item NormalItem(KvFormat format, int32_t length, int32_t heads, int32_t tokens, 
   return item;
 }
 
+Problem InFloat16(Problem problem) {
+  problem.foreign = ForeignCache::kF16;
+  for (Item& item : problem.items) {
+    std::vector<float> values;
+    for (const double value : reference::Decode(DType::kBf16, item.rows.data)) {
+      values.push_back(static_cast<float>(1.01 * value));
+    }
+    item.rows = EncodeF16(values);
+  }
+  return problem;
+}
+
 absl::StatusOr<reference::Answer> Solve(Device& device, const Problem& problem) {
   const CacheImage image = LayOut(problem);
   std::vector<PlanItem> items;
@@ -187,8 +206,7 @@ absl::StatusOr<reference::Answer> Solve(Device& device, const Problem& problem) 
   MLA_ASSIGN_OR_RETURN(const Buffer rows, Upload(device, image.rows));
   MLA_ASSIGN_OR_RETURN(const Buffer scales, Upload(device, image.scales));
   MLA_ASSIGN_OR_RETURN(const Buffer page_table, Upload(device, image.page_table));
-  MLA_ASSIGN_OR_RETURN(const Buffer queries,
-                       Upload(device, EncodeRows(KvFormat::kBf16, query, problem.shape).data));
+  MLA_ASSIGN_OR_RETURN(const Buffer queries, Upload(device, EncodeQuery(problem, query).data));
   MLA_ASSIGN_OR_RETURN(const Buffer query_scales, Upload(device, problem.query_scales));
   MLA_ASSIGN_OR_RETURN(const Buffer visible_rows, Upload(device, visible));
   MLA_ASSIGN_OR_RETURN(const Buffer hidden_rows, Upload(device, hidden));
@@ -211,7 +229,8 @@ absl::StatusOr<reference::Answer> Solve(Device& device, const Problem& problem) 
       .softmax_scale = problem.softmax_scale,
       .precision = problem.precision,
       .hidden = hides ? As<uint64_t>(hidden_rows) : nullptr};
-  for (const Plan& plan : launches) MLA_RETURN_IF_ERROR(Launch(device, plan, args));
+  for (const Plan& plan : launches)
+    MLA_RETURN_IF_ERROR(Launch(device, plan, args, problem.foreign));
   MLA_ASSIGN_OR_RETURN(const std::vector<uint8_t> output_bytes, output.Read(device));
   MLA_ASSIGN_OR_RETURN(const std::vector<uint8_t> lse_bytes, lse.Read(device));
   return reference::Answer{reference::Decode(ToDType(problem.output_type), output_bytes),
@@ -225,8 +244,8 @@ reference::Answer Expected(const Problem& problem) {
     const std::span<const uint8_t> scales = item.rows.scales;
     const std::vector<double> rows = reference::Decode(
         item.rows.dtype, item.rows.data, problem.one_scale ? scales.first(4) : scales, shape);
-    std::vector<double> query =
-        reference::Decode(DType::kBf16, EncodeRows(KvFormat::kBf16, item.query, shape).data);
+    const EncodedRows rounded = EncodeQuery(problem, item.query);
+    std::vector<double> query = reference::Decode(rounded.dtype, rounded.data);
     for (size_t i = 0; i < query.size() && !problem.query_scales.empty(); ++i) {
       query[i] *= problem.query_scales[all.lse.size() + i / shape.key_width];
     }

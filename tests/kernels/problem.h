@@ -40,7 +40,8 @@ struct Problem {
   Precision precision = Precision::kDefault;
   OutputType output_type = OutputType::kBf16;
   std::vector<float> query_scales;
-  RowShape shape = kDefaultShape;  // Of the items' rows.
+  RowShape shape = kDefaultShape;              // Of the items' rows.
+  ForeignCache foreign = ForeignCache::kNone;  // See InFloat16.
 
   int32_t page_tokens = 64;   // 0 lays each item's rows out contiguously.
   int32_t row_padding = 0;    // Bytes between rows.
@@ -53,6 +54,10 @@ struct Problem {
   int32_t max_partials = kInvariantPartials;  // Of each launch of a batch-invariant plan.
   int32_t invariant_rows = 0;                 // Replaces the model's, unless 0.
 };
+
+// A problem of bf16 rows with float16 rows and queries instead. The rows grow a little, so that
+// they need the bits that bf16 lacks.
+Problem InFloat16(Problem problem);
 
 // Pages are shuffled; unused rows, scales and scratch are NaN; the page table has wild entries
 // around each item's; and bytes around the outputs and the scratch must come back untouched.

@@ -34,12 +34,12 @@ void Report(const char* what, double scale, const reference::Answer& actual,
 
 TEST(Rounding, OfTheQueryAndOfTheRows) {
   struct Costs {
-    double scale, query, fp8, mxfp4;
+    double scale, query, fp8, mxfp4, flashmla;
   };
   const std::vector<float> queries = Normal(kHeads, 1);
   const std::vector<float> rows = Normal(kLength, 2);
   for (const Costs costs :
-       {Costs{1.0 / 24, 0.0017, 0.029, 0.12}, {0.135234, 0.0033, 0.057, 0.25}}) {
+       {Costs{1.0 / 24, 0.0017, 0.029, 0.12, 0.028}, {0.135234, 0.0033, 0.057, 0.25, 0.053}}) {
     const auto attend = [&](const std::vector<double>& query, const std::vector<double>& cache) {
       return reference::Attend(query, cache, costs.scale);
     };
@@ -50,6 +50,8 @@ TEST(Rounding, OfTheQueryAndOfTheRows) {
            costs.fp8);
     Report("MXFP4 rows", costs.scale, attend(Exact(queries), Rounded(KvFormat::kMxfp4, rows)),
            exact, costs.mxfp4);
+    Report("FlashMLA rows", costs.scale, attend(Exact(queries), Rounded(KvFormat::kFlashMla, rows)),
+           exact, costs.flashmla);
   }
 }
 

@@ -120,6 +120,15 @@ class SplitWave {
     auto keys = attender_.Begin(step, reader);
     meanwhile(keys);
     if (!role_.computes()) return aim();
+    // Short rows leave registers to start the reads of a wave's second step during its first.
+    if constexpr (kShape.short_rows() && kShape.fp8() && kShape.members() < kShape.steps()) {
+      const Step<kShape> second(stage_, 1, place);
+      const auto read_ahead = [&]() MLA_INLINE_LAMBDA { keys = attender_.Begin(second, reader); };
+      attender_.Attend(step, row, keys, reader, read_ahead, aim);
+      if (row + kStepRows >= split_.row_end) return;
+      return attender_.Attend(second, row + kStepRows, keys, reader, await_values,
+                              []() MLA_INLINE_LAMBDA {});
+    }
     MLA_ROLLED
     for (;;) {
       attender_.Attend(step, row + step.index() * kStepRows, keys, reader, await_values, aim);

@@ -17,6 +17,7 @@ inline constexpr double kCuBytesPerNs = 72;
 // Roughly the report's SIMD-cycles for a row.
 constexpr double RowCycles(Shape shape) {
   const double width = 1.0 * shape.rows.key_width / kDefaultShape.key_width;
+  if (shape.flashmla()) return shape.narrow() ? 250 : 375 * shape.group_queries / 64.0;
   if (shape.narrow()) return width * (shape.bf16() ? 175 : 100);
   const int for_64 = (shape.bf16() ? 285 : 225) - (shape.precision == Precision::kDefault ? 0 : 50);
   return width * for_64 * shape.group_queries / 64.0;

@@ -19,8 +19,15 @@ class Draft {
   // Indices come in order, from 0 to 7.
   MLA_DEVICE void Add(int index, float exponential, float weight) {
     sum_ = index == 0 ? exponential : sum_ + exponential;
-    if (index % 2 == 1) Round(index / 2, last_, weight);
-    last_ = weight;
+    exact_[index] = weight;
+    if (!kShape.flashmla() && index % 2 == 1) Round(index / 2, exact_[index - 1], weight);
+  }
+
+  // FlashMLA's rows have other weights for each group of columns, which this makes.
+  MLA_DEVICE void RoundTimes(Floats<8> scales) {
+    MLA_UNROLL
+    for (int i = 0; i < 8; i += 2)
+      Round(i / 2, exact_[i] * scales[i], exact_[i + 1] * scales[i + 1]);
   }
 
   // Whether this or `other` grew too large. A NaN did not, and so reaches the result.
@@ -52,7 +59,7 @@ class Draft {
   Weights<kShape> weights_ = {};
   float sum_ = 0;
   float peak_ = 0;
-  float last_ = 0;
+  Floats<8> exact_ = {};
 };
 
 }  // namespace mla::gfx950

@@ -27,6 +27,7 @@ absl::StatusOr<std::unique_ptr<Gfx950Device>> Gfx950Device::Create(hip::HipApi a
   device->info_.kernels = kernels.empty() ? kTunedKernels : kernels;
   device->info_.capabilities.hides_rows = true;
   device->info_.capabilities.chooses_rows = true;
+  device->info_.capabilities.reads_foreign = true;
   device->info_.capabilities.row_shapes = kRowShapes;
   MLA_RETURN_IF_ERROR(device->Start("gfx950", "MI355X, MI350X", CodeObject()));
   for (const KernelInfo& kernel : kKernels) {
@@ -44,8 +45,8 @@ bool Gfx950Device::FallBack(const std::string& reason) {
 
 KernelModel Gfx950Device::GuessedModel(const RowLayout& layout, Precision precision,
                                        int32_t max_queries) const {
-  return plain(layout) ? PlainModel(layout, compute_units())
-                       : TunedModel(ShapeFor(layout, precision, max_queries), compute_units());
+  return plain() ? PlainModel(layout, compute_units())
+                 : TunedModel(ShapeFor(layout, precision, max_queries), compute_units());
 }
 
 absl::Status Gfx950Device::UpdateTable(Stream stream, const UpdateTableArgs& args) {
@@ -69,10 +70,15 @@ absl::Status Gfx950Device::LocateRows(Stream stream, const LocateRowsArgs& args)
 }
 
 absl::Status Gfx950Device::Attend(Stream stream, const AttendArgs& args) {
-  const Kernel kernel =
-      plain(args.cache.layout)
-          ? Kernel::mla_attend_plain
-          : KernelFor(ShapeFor(args.cache.layout, args.precision, args.plan.group_queries));
+  return AttendForeign(stream, args, ForeignCache::kNone);
+}
+
+// Only the default shape of float16 rows has tuned kernels. The plain ones run any plan.
+absl::Status Gfx950Device::AttendForeign(Stream stream, const AttendArgs& args, ForeignCache rows) {
+  const Shape shape = ShapeFor(args.cache.layout, args.precision, args.plan.group_queries, rows);
+  const Kernel kernel = !plain() && IsListed(shape) ? KernelFor(shape)
+                        : shape.f16()               ? Kernel::mla_attend_plain_f16
+                                                    : Kernel::mla_attend_plain;
   MLA_RETURN_IF_ERROR(Launch(stream, kernel, args.plan.worker_count, &args));
   if (args.plan.merge_count == 0) return absl::OkStatus();
   // A workgroup for each query that a group could have, and no more than an item has.

@@ -30,6 +30,7 @@ class Gfx950Device final : public hip::HipDevice {
   absl::Status ReadRows(Stream stream, const TransferArgs& args) override;
   absl::Status LocateRows(Stream stream, const LocateRowsArgs& args) override;
   absl::Status Attend(Stream stream, const AttendArgs& args) override;
+  absl::Status AttendForeign(Stream stream, const AttendArgs& args, ForeignCache rows) override;
   absl::Status ChooseRows(Stream stream, const ChooseRowsArgs& args) override;
   absl::Status RunPortable(Stream stream, PortableKernel kernel, int32_t blocks,
                            const void* args) override;
@@ -44,7 +45,6 @@ class Gfx950Device final : public hip::HipDevice {
   KernelModel GuessedModel(const RowLayout& layout, Precision precision,
                            int32_t max_queries) const override;
   bool plain() const { return info_.kernels == kPlainKernels; }
-  bool plain(const RowLayout& rows) const { return plain() || rows.format == KvFormat::kFlashMla; }
   absl::Status Launch(Stream stream, Kernel kernel, int64_t workgroups, const void* args) {
     return LaunchKernel(stream, static_cast<int>(kernel), workgroups, args);
   }

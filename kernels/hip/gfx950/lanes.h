@@ -114,6 +114,14 @@ MLA_DEVICE Regs<2> FloatsToBf16(Floats<4> values) {
   return {PackBf16(values[0], values[1]), PackBf16(values[2], values[3])};
 }
 
+// Adds the magnitudes of each row of an A operand to its sum, which lies as in a product.
+MLA_DEVICE Floats<4> AddF16Sizes(Regs<4> values, Floats<4> sizes) {
+  const auto ones = static_cast<uint32_t>(Opaque(0x3c003c00));
+  MLA_UNROLL
+  for (int i = 0; i < 4; ++i) values[i] &= 0x7fff7fff;
+  return MfmaF16(values, {ones, ones, ones, ones}, sizes);
+}
+
 MLA_DEVICE uint32_t Reversed(uint32_t bits) {
   bits = __builtin_bswap32(bits);
   bits = (bits & 0x0f0f0f0f) << 4 | (bits >> 4 & 0x0f0f0f0f);

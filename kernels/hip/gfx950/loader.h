@@ -15,7 +15,7 @@ namespace mla::gfx950 {
 template <Shape kShape>
 class Loader {
   // After this many rows, which are kPeriod loads, the lanes' columns and the swizzle repeat.
-  static constexpr int kPeriodRows = kShape.bf16() ? 8 : kStripRows;
+  static constexpr int kPeriodRows = kShape.bf16() || kShape.flashmla() ? 8 : kStripRows;
 
  public:
   // The page table's entry for the lane's row, in each of the wave's strips.
@@ -128,7 +128,8 @@ class Loader {
   static constexpr int kChunks = kShape.row_chunks();
   static constexpr int kDwordLanes = kStripRows * kShape.row_lanes();
   static constexpr int kLaterRows = (kShape.tiles_ahead() + 1) * kShape.tile_rows();
-  static constexpr int kPeriod = (kPeriodRows * kChunks + kLanes - 1) / kLanes;
+  static constexpr int kScaleLanes = kShape.flashmla() ? kLanes : kDwordLanes;
+  static constexpr int kPeriod = kShape.row_loads() * kPeriodRows / kStripRows;
   // Items with many queries have several groups, which read the same rows.
   static constexpr Reuse kReuse = kShape.narrow() ? Reuse::kNever : Reuse::kLikely;
 
@@ -138,19 +139,37 @@ class Loader {
     uint32_t byte;
   };
 
+  // Of FlashMLA's rows, a period's last load takes the rotary values.
+  static constexpr bool IsRotary(int load) {
+    return kShape.flashmla() && load % kPeriod == kPeriod - 1;
+  }
+
+  // Where a load lands in its strip.
+  static constexpr int OffsetOf(int load) {
+    if (IsRotary(load)) return kShape.rotary_offset() + load / kPeriod * kLanes * kChunkBytes;
+    return kShape.load_offset(kShape.flashmla() ? load - load / kPeriod : load);
+  }
+
   static MLA_DEVICE Piece PieceOf(uint32_t lane, int load) {
+    if (IsRotary(load)) {
+      const uint32_t row = lane / kRotaryChunks + load / kPeriod * kPeriodRows;
+      return {row,
+              kFlashMlaRotaryOffset + (lane % kRotaryChunks ^ RotarySwizzle(row)) * kChunkBytes};
+    }
     const uint32_t index = load % kPeriod * kLanes + lane;
     const uint32_t row = index / kChunks + load / kPeriod * kPeriodRows;
     return {row, (index % kChunks ^ Swizzle<kShape>(row)) * kChunkBytes};
   }
 
   static constexpr int ActiveLanes(int load) {
-    return portable::Min(kLanes, kStripRows * kChunks - load * kLanes);
+    return kShape.flashmla() ? kLanes : portable::Min(kLanes, kStripRows * kChunks - load * kLanes);
   }
 
   MLA_DEVICE bool paged() const { return cache_.page_table != nullptr; }
   MLA_DEVICE uint32_t row_stride() const { return cache_.layout.row_stride; }
-  MLA_DEVICE uint32_t scale_stride() const { return cache_.layout.scale_stride; }
+  MLA_DEVICE uint32_t scale_stride() const {
+    return kShape.flashmla() ? row_stride() : cache_.layout.scale_stride;
+  }
 
   // The row of a strip whose page number and scales the lane looks after.
   static MLA_DEVICE uint32_t OwnRow(Place place) {
@@ -169,6 +188,7 @@ class Loader {
     return cache_.rows + uint64_t{slot} * row_stride();
   }
   MLA_DEVICE const uint8_t* ScalesAt(uint32_t slot) const {
+    if constexpr (kShape.flashmla()) return RowAt(slot) + kFlashMlaScalesOffset;
     return cache_.scales + uint64_t{slot} * scale_stride();
   }
   static MLA_DEVICE uint32_t SkewOf(const uint8_t* scales) {
@@ -177,11 +197,12 @@ class Loader {
 
   MLA_DEVICE void StartEven(int strip, const typename Aim::Strip& aim) const {
     ScalarBase base = kShape.scale_loads() > 0 ? MakeBase(aim.scales) : ScalarBase{};
-    StartScales(strip, kShape.narrow() ? place_ : Place(), scale_offset_ + aim.skew,
-                [&](int lds, uint32_t offset)
-                    MLA_INLINE_LAMBDA { LoadToLds<4, kDwordLanes>(lds, base, offset); });
+    StartScales(strip, kShape.narrow() || kShape.short_rows() ? place_ : Place(),
+                scale_offset_ + aim.skew, [&](int lds, uint32_t offset) MLA_INLINE_LAMBDA {
+                  LoadToLds<4, kScaleLanes>(lds, base, offset);
+                });
     Repeat<kShape.row_loads()>([&](auto i) MLA_INLINE_LAMBDA {
-      constexpr int kOffset = kShape.load_offset(i.value);
+      constexpr int kOffset = OffsetOf(i.value);
       if constexpr (i.value % kPeriod == 0) base = MakeBase(aim.rows[i.value / kPeriod]);
       LoadToLds<kChunkBytes, ActiveLanes(i.value), kReuse>(strip + kOffset, base,
                                                            row_offsets_[i.value % kPeriod]);
@@ -200,13 +221,13 @@ class Loader {
     }
     KeepOrder();
     Repeat<kShape.row_loads()>([&](auto i) MLA_INLINE_LAMBDA {
-      constexpr int kOffset = kShape.load_offset(i.value);
+      constexpr int kOffset = OffsetOf(i.value);
       LoadToLds<kChunkBytes, ActiveLanes(i.value), kReuse>(
           strip + kOffset, RowAt(slots[i.value]) + PieceOf(place.lane, i.value).byte);
     });
     const uint32_t skew = SkewOf(ScalesAt(slot));
     StartScales(strip, place, skew, [&](int lds, uint32_t offset) MLA_INLINE_LAMBDA {
-      LoadToLds<4, kDwordLanes>(lds, ScalesAt(slot) - skew + offset);
+      LoadToLds<4, kScaleLanes>(lds, ScalesAt(slot) - skew + offset);
     });
     LoadToLds<4, kDwordLanes>(strip + kShape.pages_offset(),
                               entries_ + EntryOffset(row + OwnRow(place) + kLaterRows));
@@ -216,6 +237,7 @@ class Loader {
   static MLA_DEVICE void StartScales(int strip, Place place, uint32_t first, auto load) {
     const int lds = strip + kShape.scales_offset();
     if constexpr (kShape.fp8()) load(lds, first);
+    if constexpr (kShape.flashmla()) load(lds, first + 4 * place.g);
     if constexpr (kShape.mxfp4()) {
       LdsStore(LdsAddress(strip + 4 * OwnRow(place)) + kShape.skews_offset(), first & 3);
       MLA_UNROLL

@@ -10,12 +10,15 @@
 
 namespace mla::gfx950 {
 
-// bf16 and fp8 values come straight from the ring.
+// All but MXFP4 values come straight from the ring.
 template <Shape kShape>
 class RingReader {
  public:
-  // Where the score product has time and registers to spare, the first operands are read beside it.
-  static constexpr int kPreparations = AllowsRoundedQuery(kShape.precision) ? 6 : 0;
+  // Where there are registers to spare, the first operands are read beside the score product.
+  static constexpr int kPreparations = AllowsRoundedQuery(kShape.precision) ? 6
+                                       : kShape.short_rows() && kShape.fp8() && !kShape.narrow()
+                                           ? 8
+                                           : 0;
 
   MLA_DEVICE explicit RingReader(int /*wave*/) {}
   MLA_DEVICE void Begin(const Step<kShape>& /*step*/) {}
@@ -43,9 +46,13 @@ class RingReader {
     }
   }
 
-  // For fp8: adds the magnitudes of the `index`th 64 values of strip `s` to their rows' `sizes`. A
-  // product with ones leaves each sum where its row's score is.
+  // For fp8 and f16: adds the magnitudes of the `index`th 64 values of strip `s` to their rows'
+  // `sizes`. A product with ones leaves each sum where its row's score is.
   MLA_DEVICE Floats<4> Measure(const Step<kShape>& step, int s, int index, Floats<4> sizes) const {
+    if constexpr (kShape.f16()) {
+      return AddF16Sizes(step.Operand(s, 2 * index + 1),
+                         AddF16Sizes(step.Operand(s, 2 * index), sizes));
+    }
     const auto ones = static_cast<uint32_t>(Opaque(0x01010101 * FloatToFp8(1)));
     const Regs<4> codes = step.Operand(s, index);
     MLA_UNROLL

@@ -18,6 +18,8 @@ MLA_DEVICE Floats<kCount> LoadColumns(const uint8_t* data, const uint8_t* scales
     const int column = i * kLanes + Lane();
     if constexpr (kType == DType::kBf16) {
       values[i] = Bf16ToFloat(Load<uint16_t>(data + 2 * column));
+    } else if constexpr (kType == DType::kF16) {
+      values[i] = F16ToFloat(Load<uint16_t>(data + 2 * column));
     } else if constexpr (kType == DType::kFp8) {
       values[i] = Fp8ToFloat(Load<uint8_t>(data + column)) * Load<float>(scales);
     } else if constexpr (kType == DType::kFlashMla) {
@@ -36,14 +38,14 @@ MLA_DEVICE Floats<kCount> LoadColumns(const uint8_t* data, const uint8_t* scales
   return values;
 }
 
-template <RowLayout kRows>
+template <RowLayout kRows, bool kF16>
 MLA_DEVICE void AttendQueryPlainly(const AttendArgs& args, const Split& split, int index) {
-  constexpr DType kType = ToDType(kRows.format);
+  constexpr DType kType = kF16 ? DType::kF16 : ToDType(kRows.format);
   constexpr int kKeys = kRows.key_width / kLanes;
   constexpr int kValues = kRows.value_width / kLanes;
   const RowShape shape = ShapeOfRows<kRows>();
   const int query = split.query_begin + index;
-  const auto own = LoadColumns<DType::kBf16, kKeys>(
+  const auto own = LoadColumns<kF16 ? DType::kF16 : DType::kBf16, kKeys>(
       reinterpret_cast<const uint8_t*>(args.query + int64_t{query} * shape.key_width), nullptr);
   const float factor = ScoreFactor(args, QueryScale(args, query));
   const Mask mask(args, query);
@@ -83,24 +85,26 @@ MLA_DEVICE void AttendQueryPlainly(const AttendArgs& args, const Split& split, i
   }
 }
 
+// With kF16, rows that the layout says are bf16 are float16, and so are the queries.
+template <bool kF16>
 MLA_DEVICE void AttendPlainly(const AttendArgs& args) {
-  const int wave = ThreadIndex() / kLanes;
+  int first = 0;  // Of the current split's queries, those before this are done.
   for (int next = WorkgroupIndex(); next != kNoSplit;) {
     const Split split = LoadUniform(args.plan.splits + next);
+    const int index = first + ThreadIndex() / kLanes;
     Repeat<sizeof(kShapes) / sizeof(Shape)>([&](auto i) MLA_INLINE_LAMBDA {
       // Each layout has one such kernel.
       constexpr Shape kShape = kShapes[i.value];
-      if constexpr (kShape.narrow() && kShape.precision == Precision::kDefault) {
+      if constexpr (kShape.narrow() && kShape.precision == Precision::kDefault && !kShape.f16() &&
+                    (kShape.bf16() || !kF16)) {
         constexpr RowLayout kRows = kShape.rows;
-        if (wave < split.query_count && args.cache.layout.SameRows(kRows)) {
-          AttendQueryPlainly<kRows>(args, split, wave);
+        if (index < split.query_count && args.cache.layout.SameRows(kRows)) {
+          AttendQueryPlainly<kRows, kF16>(args, split, index);
         }
       }
     });
-    if (wave < split.query_count && args.cache.layout.format == KvFormat::kFlashMla) {
-      AttendQueryPlainly<kFlashMlaRows>(args, split, wave);
-    }
-    next = split.next;
+    first = first + kPlainQueries < split.query_count ? first + kPlainQueries : 0;
+    if (first == 0) next = split.next;
   }
 }
 

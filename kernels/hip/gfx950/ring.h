@@ -16,6 +16,9 @@ MLA_DEVICE int Swizzle(int row) {
   return 0;
 }
 
+// Rows of 128 bytes fall on the banks as bf16 rows do.
+MLA_DEVICE int RotarySwizzle(int row) { return row & 6; }
+
 // The address of chunk `chunk + lane_chunk` of `row` in the strip at `strip`. `chunk` is a
 // constant, and as much of it as the swizzle allows ends up in the instruction's offset field.
 template <Shape kShape>
@@ -68,6 +71,19 @@ class Step {
   // Quarter g's chunk of the `index`th 64 bytes of row r. Where only 32 are left, they come twice.
   MLA_DEVICE Regs<4> Operand(int s, int index) const {
     return LdsLoad<Regs<4>>(ChunkAddress<kShape>(strip(s), place_.r, 4 * index, Chunk(index)));
+  }
+
+  // For FlashMLA's rows, the same of the rotary values.
+  MLA_DEVICE Regs<4> RotaryOperand(int s, int index) const {
+    const int chunk = (4 * index + place_.g) ^ RotarySwizzle(place_.r);
+    return LdsLoad<Regs<4>>(strip(s).Indexed((place_.r * kRotaryChunks + chunk) * kChunkBytes) +
+                            kShape.rotary_offset());
+  }
+
+  // And one group's scales, of rows 4g to 4g + 3.
+  MLA_DEVICE Floats<4> GroupScales(int s, int group) const {
+    return LdsLoad<Floats<4>>(strip(s).Indexed(16 * place_.g) +
+                              (kShape.scales_offset() + group * kShape.dword_load_bytes()));
   }
 
   // For MXFP4, that chunk's E8M0 scale.

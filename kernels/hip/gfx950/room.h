@@ -108,7 +108,11 @@ class SharedRoomReader {
   static constexpr int kPreparations = 0;
   static constexpr int kSpans = kShape.rows.value_width / kSpanColumns;
 
+  // Short rows leave registers to widen this many words while the rows' scales are being stored.
+  static constexpr int kEarlyWords = kShape.short_rows() ? 2 : 0;
+
   struct Strip {
+    Array<Regs<4>, portable::Max(kEarlyWords, 1)> early;
     Array<Regs<4>, kSpans> codes;
     Regs<kSpans> scales;
   };
@@ -122,7 +126,7 @@ class SharedRoomReader {
   // the rows' scales in the ring.
   MLA_DEVICE Strip Fetch(int stage, Place place, auto meanwhile) const {
     const Step<kShape, 1> own(stage, own_, place);
-    Strip strip;
+    Strip strip = {};
     MLA_UNROLL
     for (int i = 0; i < kSpans; ++i) strip.codes[i] = own.Operand(0, i);
     meanwhile();
@@ -144,20 +148,19 @@ class SharedRoomReader {
         strip.scales[i] = portable::Max<int>(strip.scales[i] + (127 - row), 1);
       }
     }
+    if constexpr (kEarlyWords > 0) KeepOrder();
+    MLA_UNROLL
+    for (int i = 0; i < kEarlyWords; ++i) Touch(strip.early[i] = WidenWord(strip, i));
     return strip;
   }
 
   // Once the last tile's values have been read by all. A barrier must follow.
   MLA_DEVICE void Widen(const Strip& strip, auto midway) const {
-    const Room room = room_.Afresh();
+    const Room room = kShape.short_rows() ? room_ : room_.Afresh();
     MLA_UNROLL
     for (int i = 0; i < 4 * kSpans; ++i) {
-      if (i == 2 * kSpans) midway();
-      const uint32_t codes = strip.codes[i / 4][i % 4];
-      const float scale = FloatOf(strip.scales[i / 4] << 23);
-      room.Store(i / 4 * 2, i % 4,
-                 kShape.weight_type() == WeightType::kF16 ? Fp4ToF16(codes, scale)
-                                                          : Fp4ToBf16(codes, scale));
+      if (i == 2 * kSpans && !kShape.short_rows()) midway();
+      room.Store(i / 4 * 2, i % 4, i < kEarlyWords ? strip.early[i] : WidenWord(strip, i));
       KeepOrder();
     }
   }
@@ -173,21 +176,25 @@ class SharedRoomReader {
   // As RingReader's, for f16.
   MLA_DEVICE Floats<4> Measure(const Step<kShape>& step, int s, int index, Floats<4> sizes) const {
     const auto [lane, r, g] = Place();
-    const auto ones = static_cast<uint32_t>(Opaque(0x3c003c00));
     const int run = RoomOf<kShape>(2 * step.index()) + (index / 2 * 2 + s) * Room::kRunBytes;
     MLA_UNROLL
     for (int group = 0; group < 2; ++group) {
-      auto values = LdsLoad<Regs<4>>(
+      const auto values = LdsLoad<Regs<4>>(
           LdsAddress(run + index % 2 * 2 * Room::kGroupBytes + Room::Offset(r, g)) +
           group * Room::kGroupBytes);
-      MLA_UNROLL
-      for (int i = 0; i < 4; ++i) values[i] &= 0x7fff7fff;
-      sizes = MfmaF16(values, {ones, ones, ones, ones}, sizes);
+      sizes = AddF16Sizes(values, sizes);
     }
     return sizes;
   }
 
  private:
+  static MLA_DEVICE Regs<4> WidenWord(const Strip& strip, int index) {
+    const uint32_t codes = strip.codes[index / 4][index % 4];
+    const float scale = FloatOf(strip.scales[index / 4] << 23);
+    return kShape.weight_type() == WeightType::kF16 ? Fp4ToF16(codes, scale)
+                                                    : Fp4ToBf16(codes, scale);
+  }
+
   static constexpr int kStepBytes = 2 * kSpans * Room::kRunBytes;
   static constexpr uint32_t kF16Shift = 13;  // The largest fp4 value, times 2 to this, fits f16.
 

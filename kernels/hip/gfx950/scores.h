@@ -32,24 +32,36 @@ MLA_DEVICE void EndTurn(Floats<4> before, bool were_zero) {
   if (!were_zero) Touch(before);
 }
 
-// fp8 rows are widened to bf16 in registers, which is exact.
+// Products of 16-bit numbers. fp8 codes are widened to bf16 in registers, which is exact.
+//
+// Each group of a FlashMLA row has a sum of its own, which is scaled and added when the next
+// operand begins. The rotary operands come last.
 template <Shape kShape>
 class Bf16Scorer {
-  static constexpr int kHalves = kShape.fp8() ? 2 : 1;  // Of an operand, once it is bf16.
+  // The operands of fp8 codes, which come first. Widened, each has two *pieces*, and others one.
+  static constexpr int kCoded = kShape.fp8_values() ? kShape.row_chunks() / 4 : 0;
+  static constexpr int kPieces = kShape.rows.key_width / 32;
+  static constexpr int kGroupOperands = kFlashMlaGroupValues / 64;
 
  public:
-  static constexpr int kOperands = kShape.row_chunks() / 4;
-  static constexpr int kDepth = (kShape.fp8() ? 6 : 10) / kShape.panels();
+  static constexpr int kOperands = kPieces - kCoded;
+  static constexpr int kDepth = (kShape.fp8_values() ? 6 : 10) / kShape.panels();
   static constexpr int kTurns = kOperands;
   static constexpr bool kIdles = false;
+
+  template <int kCount>
+  struct Keys {
+    Array<Regs<4>, kCount> pieces;
+    Floats<4> scales;  // Of the group that this operand follows, if any.
+  };
 
   MLA_DEVICE Bf16Scorer(QueryPointers<kShape> queries, int /*wave*/) {
     const int g = Place().g;
     MLA_UNROLL
     for (int p = 0; p < kShape.panels(); ++p) {
       MLA_UNROLL
-      for (int i = 0; i < kHalves * kOperands; ++i) {
-        const int chunk = (i / kHalves * 4 + g) * kHalves + i % kHalves;
+      for (int i = 0; i < kPieces; ++i) {
+        const int chunk = i < 2 * kCoded ? (i / 2 * 4 + g) * 2 + i % 2 : 4 * i + g;
         queries_[p][i] = Load<Regs<4>>(queries[p] + 8 * chunk);
       }
     }
@@ -59,42 +71,57 @@ class Bf16Scorer {
     MLA_UNROLL
     for (int p = 0; p < kShape.panels(); ++p) {
       MLA_UNROLL
-      for (int i = 0; i < kHalves * kOperands; ++i) queries_[p][i] = SetAside(queries_[p][i]);
+      for (int i = 0; i < kPieces; ++i) queries_[p][i] = SetAside(queries_[p][i]);
     }
   }
 
   MLA_DEVICE float factor(int /*panel*/) const { return 1; }
 
-  static MLA_DEVICE Regs<4> Read(const Step<kShape>& step, int s, int i) {
-    return step.Operand(s, i);
+  static MLA_DEVICE Keys<1> Read(const Step<kShape>& step, int s, int i) {
+    Keys<1> keys = {};
+    if (FollowsGroup(i)) keys.scales = step.GroupScales(s, i / kGroupOperands - 1);
+    keys.pieces[0] =
+        kShape.flashmla() && i >= kCoded ? step.RotaryOperand(s, i - kCoded) : step.Operand(s, i);
+    return keys;
   }
 
-  static MLA_DEVICE Array<Regs<4>, kHalves> Widen(const Step<kShape>& /*step*/, int /*s*/,
-                                                  int /*i*/, Regs<4> read) {
-    if constexpr (kShape.bf16()) {
-      return {read};
-    } else {
-      return {Join(Fp8ToBf16(read[0]), Fp8ToBf16(read[1])),
-              Join(Fp8ToBf16(read[2]), Fp8ToBf16(read[3]))};
-    }
+  static MLA_DEVICE Keys<2> Widen(const Step<kShape>& /*step*/, int /*s*/, int i, Keys<1> read) {
+    const Regs<4> codes = read.pieces[0];
+    if (i >= kCoded) return {{codes}, read.scales};
+    return {{Join(Fp8ToBf16(codes[0]), Fp8ToBf16(codes[1])),
+             Join(Fp8ToBf16(codes[2]), Fp8ToBf16(codes[3]))},
+            read.scales};
   }
 
-  MLA_DEVICE void Multiply(Dots<kShape>& dots, int /*s*/, int i, Array<Regs<4>, kHalves> keys,
-                           auto between) const {
+  MLA_DEVICE void Multiply(Dots<kShape>& dots, int /*s*/, int i, Keys<2> keys, auto between) {
+    const bool coded = i < kCoded;
     MLA_UNROLL
-    for (int h = 0; h < kHalves; ++h) {
+    for (int j = 0; j < 4 * kShape.panels() && FollowsGroup(i); ++j) {
+      dots[j / 4][j % 4] = Fma(group_[j / 4][j % 4], keys.scales[j % 4], dots[j / 4][j % 4]);
+    }
+    if (i % kGroupOperands == 0) group_ = {};
+    MLA_UNROLL
+    for (int h = 0; h < 2; ++h) {
       MLA_UNROLL
-      for (int p = 0; p < kShape.panels(); ++p) {
-        dots[p] = MfmaBf16(keys[h], queries_[p][kHalves * i + h], dots[p]);
+      for (int p = 0; p < kShape.panels() && (coded || h == 0); ++p) {
+        const Regs<4> query = queries_[p][coded ? 2 * i + h : kCoded + i];
+        Floats<4>& sums = kShape.flashmla() && coded ? group_[p] : dots[p];
+        sums = kShape.f16() ? MfmaF16(keys.pieces[h], query, sums)
+                            : MfmaBf16(keys.pieces[h], query, sums);
       }
     }
     between(i);
-    Interleave<kHalves * kShape.panels(), 2>();
+    Interleave<(kCoded > 0 ? 2 : 1) * kShape.panels(), 2>();
     KeepOrder();
   }
 
  private:
-  Array<Array<Regs<4>, kHalves * kOperands>, kShape.panels()> queries_;
+  static constexpr bool FollowsGroup(int i) {
+    return kShape.flashmla() && i > 0 && i <= kCoded && i % kGroupOperands == 0;
+  }
+
+  Array<Array<Regs<4>, kPieces>, kShape.panels()> queries_;
+  Dots<kShape> group_ = {};
 };
 
 // fp8 rows against a query that is rounded to fp8, with a scale for each head.
@@ -304,7 +331,7 @@ MLA_DEVICE auto MakeScorer(QueryPointers<kShape> queries, int wave) {
     static_assert(kShape.fp8());
     return Fp8Scorer<kShape>(queries, wave);
   } else {
-    static_assert(kShape.bf16() || kShape.fp8());
+    static_assert(kShape.bf16() || kShape.fp8_values());
     return Bf16Scorer<kShape>(queries, wave);
   }
 }

@@ -5,6 +5,7 @@
 // steps that a workgroup takes at a time, and a *stage* is the place of one tile in the LDS ring.
 #pragma once
 
+#include "kernels/rows/foreign_rows.h"
 #include "kernels/rows/format.h"
 
 namespace mla::gfx950 {
@@ -18,6 +19,7 @@ inline constexpr int kStripRows = 16;
 inline constexpr int kStepRows = 2 * kStripRows;
 inline constexpr int kPanelQueries = 16;
 inline constexpr int kSpanColumns = 128;  // What the long matrix instruction sums over.
+inline constexpr int kRotaryChunks = 8;   // Of a FlashMLA row.
 
 // How the softmax weights enter the value product. With one bf16, an outlier column whose terms
 // happen to cancel leaves an error of 0.009, which is past the default bound. An f16 has
@@ -28,20 +30,28 @@ struct Shape {
   RowLayout rows;  // Packed.
   Precision precision;
   int group_queries;  // 16 in a *narrow* kernel. 64 or 128 in a *wide* one.
+  ForeignCache foreign = ForeignCache::kNone;
 
+  // Float16 rows lie as bf16 ones do, so this holds for them too.
   constexpr bool bf16() const { return rows.format == KvFormat::kBf16; }
+  constexpr bool f16() const { return foreign == ForeignCache::kF16; }
   constexpr bool fp8() const { return rows.format == KvFormat::kFp8; }
   constexpr bool mxfp4() const { return rows.format == KvFormat::kMxfp4; }
+  constexpr bool flashmla() const { return rows.format == KvFormat::kFlashMla; }
+  constexpr bool fp8_values() const { return fp8() || flashmla(); }
   constexpr bool narrow() const { return group_queries == kPanelQueries; }
   // These leave registers and LDS to spare.
   constexpr bool short_rows() const { return rows.key_width <= 384; }
 
   constexpr WeightType weight_type() const {
+    if (f16()) return WeightType::kF16;
     if (precision != Precision::kDefault) return fp8() ? WeightType::kF16 : WeightType::kBf16;
-    return narrow() || bf16() ? WeightType::kTwoBf16 : WeightType::kF16;
+    return narrow() || bf16() || flashmla() ? WeightType::kTwoBf16 : WeightType::kF16;
   }
   // Whether a row has a float scale, which is part of its weight.
-  constexpr bool scaled_rows() const { return fp8() || weight_type() == WeightType::kF16; }
+  constexpr bool scaled_rows() const {
+    return fp8() || (mxfp4() && weight_type() == WeightType::kF16);
+  }
 
   constexpr int panels() const { return narrow() ? 1 : 2; }  // Of one wave.
   constexpr int wave_queries() const { return panels() * kPanelQueries; }
@@ -51,12 +61,14 @@ struct Shape {
   constexpr int members() const { return narrow() ? steps() : kWaves / teams(); }
 
   // A narrow kernel has a step for each wave, if two such tiles fit.
-  constexpr int steps() const { return narrow() && !bf16() ? kWaves : 2; }
+  constexpr int steps() const { return narrow() && !bf16() && !flashmla() ? kWaves : 2; }
   constexpr int tile_rows() const { return steps() * kStepRows; }
-  // Such large tiles leave room for two stages, or three of short rows. The free one is then filled
-  // before the wait for the next, or memory would stand idle after each wait.
+  // Such large tiles leave room for two stages, or three of short rows or FlashMLA's. The free one
+  // is then filled before the wait for the next, or memory would stand idle after each wait.
   constexpr bool refills_first() const { return narrow() || bf16(); }
-  constexpr int stages() const { return !refills_first() ? 4 : short_rows() ? 3 : 2; }
+  constexpr int stages() const {
+    return flashmla() ? 3 : !refills_first() ? 4 : short_rows() ? 3 : 2;
+  }
   // In flight. A kernel that shares a room starts its loads before the last tile's stage is free.
   constexpr int tiles_ahead() const { return stages() - (shares_room() ? 2 : 1); }
   constexpr int wave_strips() const { return 2 * steps() / kWaves; }  // That each wave loads.
@@ -65,15 +77,26 @@ struct Shape {
 
   // The load instructions of one strip: its rows, their scales, and one for page numbers. MXFP4
   // scales have no alignment, so four lanes fetch the aligned dwords that hold a row's.
-  constexpr int row_chunks() const { return rows.data_bytes() / kChunkBytes; }
-  constexpr int row_loads() const { return (kStripRows * row_chunks() + kLanes - 1) / kLanes; }
+  // FlashMLA's rows are taken apart: their codes lie as fp8 rows of 512 do, their rotary values
+  // follow as bf16 rows of 64, and then their scales, as [group][row].
+  constexpr int row_chunks() const {
+    return (flashmla() ? kFlashMlaCodes : rows.data_bytes()) / kChunkBytes;
+  }
+  constexpr int rotary_loads() const {
+    return flashmla() ? kStripRows * kRotaryChunks / kLanes : 0;
+  }
+  constexpr int row_loads() const {
+    return (kStripRows * row_chunks() + kLanes - 1) / kLanes + rotary_loads();
+  }
   constexpr int row_lanes() const { return mxfp4() ? 4 : 1; }
-  constexpr int scale_loads() const { return mxfp4() ? (rows.mx_groups() + 3 + 15) / 16 : fp8(); }
+  constexpr int scale_loads() const {
+    return mxfp4() ? (rows.mx_groups() + 3 + 15) / 16 : fp8_values();
+  }
   constexpr int wave_loads() const { return wave_strips() * (row_loads() + scale_loads() + 1); }
 
   // Rows that are a multiple of the banks' width would all begin in one bank. In LDS, the rows of
   // each load are then followed by a *gap* of two chunks for each of them.
-  constexpr bool gapped() const { return rows.data_bytes() % kBanksBytes == 0; }
+  constexpr bool gapped() const { return row_chunks() * kChunkBytes % kBanksBytes == 0; }
   constexpr int load_rows() const { return kLanes / row_chunks(); }  // If gapped.
   constexpr int gap_chunks() const { return gapped() ? 2 * load_rows() : 0; }
   constexpr int load_offset(int load) const { return load * (kLanes + gap_chunks()) * kChunkBytes; }
@@ -82,18 +105,22 @@ struct Shape {
   // scales begin and its scale as a float. fp8's padding puts a step's strips, which one read
   // spans, in different banks.
   constexpr int dword_load_bytes() const { return kStripRows * row_lanes() * 4; }
+  constexpr int rotary_offset() const {
+    return (kStripRows * row_chunks() + (row_loads() - rotary_loads()) * gap_chunks()) *
+           kChunkBytes;
+  }
   constexpr int scales_offset() const {
-    return kStripRows * rows.data_bytes() + row_loads() * gap_chunks() * kChunkBytes;
+    return rotary_offset() + rotary_loads() * kLanes * kChunkBytes;
   }
   constexpr int pages_offset() const {
-    return scales_offset() + scale_loads() * dword_load_bytes();
+    return scales_offset() + (flashmla() ? kFlashMlaGroups : scale_loads()) * dword_load_bytes();
   }
   constexpr int skews_offset() const { return pages_offset() + dword_load_bytes(); }
   constexpr int row_scales_offset() const {
     return mxfp4() ? skews_offset() + kStripRows * 4 : scales_offset();
   }
   constexpr int strip_bytes() const {
-    return skews_offset() + (mxfp4() ? 2 * kStripRows * 4 : fp8() ? kChunkBytes : 0);
+    return skews_offset() + (mxfp4() ? 2 * kStripRows * 4 : fp8_values() ? kChunkBytes : 0);
   }
   constexpr int stage_bytes() const { return 2 * steps() * strip_bytes(); }
 
@@ -119,13 +146,16 @@ struct Shape {
 
 // The kernel for a request, with the coarsest rounding that `precision` allows and that gains time.
 // Narrow kernels wait for memory, unless their rows are MXFP4. One f16 is as quick as one bf16.
-// To keep the build short, only the default shape of row has coarser kernels.
-constexpr Shape ShapeFor(const RowLayout& layout, Precision precision, int max_queries) {
+// To keep the build short, only the default shape of row has coarser kernels, and neither float16
+// nor FlashMLA's rows do.
+constexpr Shape ShapeFor(const RowLayout& layout, Precision precision, int max_queries,
+                         ForeignCache foreign = ForeignCache::kNone) {
   Shape shape = {PackedLayout(layout.format, layout), Precision::kDefault,
                  max_queries <= 16   ? 16
                  : max_queries <= 64 ? 64
-                                     : 128};
-  if (layout.shape() != kDefaultShape) return shape;
+                                     : 128,
+                 foreign};
+  if (layout.shape() != kDefaultShape || shape.f16() || shape.flashmla()) return shape;
   if (precision == Precision::kDefault || (shape.narrow() && !shape.mxfp4())) return shape;
   if (AllowsRoundedQuery(precision) && !shape.bf16()) {
     shape.precision = Precision::kFp8;
@@ -135,7 +165,7 @@ constexpr Shape ShapeFor(const RowLayout& layout, Precision precision, int max_q
   return shape;
 }
 
-// The plain kernel gives each query a wave.
+// The plain kernel has this many waves, which take a query each at a time.
 inline constexpr int kPlainQueries = 4;
 
 // The reduce shares a query's splits among this many sets of lanes, a power of two.

@@ -32,21 +32,21 @@ class Softmax {
   MLA_DEVICE explicit Softmax(float factor) : factor_(factor) {}
 
   // These overflow unless the reference allows a quick step. The first takes one row of the first
-  // strip. The other takes all of the second, in packed instructions, which are half as many but
+  // strip. The other takes a whole strip, in packed instructions, which are half as many but
   // cannot run beside a matrix instruction.
   MLA_DEVICE void Quickly(Draft<kShape>& draft, int index, float dot, float scale) const {
     const float exponential = Exp2(Fma(Dot(dot, scale), factor_, offset_));
     draft.Add(index, exponential, exponential * scale);
   }
 
-  MLA_DEVICE void Quickly(Draft<kShape>& draft, Floats<4> dots, Floats<4> scales) const {
+  MLA_DEVICE void Quickly(Draft<kShape>& draft, int strip, Floats<4> dots, Floats<4> scales) const {
     const Quad exponents = FmaQuad(Dot(ToQuad(dots), ToQuad(scales)), factor_,
                                    Quad{offset_, offset_, offset_, offset_});
     const Quad exponentials = {Exp2(exponents[0]), Exp2(exponents[1]), Exp2(exponents[2]),
                                Exp2(exponents[3])};
     const Quad weights = exponentials * ToQuad(scales);
     MLA_UNROLL
-    for (int i = 0; i < 4; ++i) draft.Add(4 + i, exponentials[i], weights[i]);
+    for (int i = 0; i < 4; ++i) draft.Add(4 * strip + i, exponentials[i], weights[i]);
   }
 
   MLA_DEVICE Floats<8> Scores(Floats<8> dots, Floats<8> scales) const {
@@ -79,10 +79,11 @@ class Softmax {
   // log2 of the largest weight just after a raise, and of the largest that a small row may have.
   // The room above spares later steps from being careful. Below, a weight vanishes at 2^-27 of the
   // peak, so a lap loses at most 2^-13 of it.
-  static constexpr float kPeak = 2;
+  // Float16 rows have no scale to even out their sizes, so they need more room below.
+  static constexpr float kPeak = kShape.f16() ? 8 : 2;
   static constexpr float kTop = 14;
   static constexpr float kMaxShift = 96;
-  static constexpr float kSmallSize = 64;  // Rows from our writer have thousands.
+  static constexpr float kSmallSize = kShape.f16() ? 16 : 64;  // Our writer's codes have thousands.
 
   // MXFP4 scales are in the dot product already.
   template <typename T>

@@ -59,7 +59,11 @@ class Attender {
     const auto read = [&](int i) MLA_INLINE_LAMBDA { return reader.Read(step, i); };
     auto values = StartPipeline<kValueDepth>(read);
     MLA_UNROLL
-    for (int p = 0; p < kPanels; ++p) softmaxes_[p].Quickly(drafts[p], dots[1][p], Half(scales, 1));
+    for (int i = kWeighsLate ? 0 : kPanels; i < 2 * kPanels; ++i) {
+      const int s = i / kPanels;
+      softmaxes_[i % kPanels].Quickly(drafts[i % kPanels], s, dots[s][i % kPanels],
+                                      Half(scales, s));
+    }
     const bool masked = first_row + kStepRows > clear_end_;
     if (Seldom(Any(masked | drafts[0].Overflowed(drafts[kPanels - 1])))) {
       MLA_UNROLL
@@ -70,10 +74,12 @@ class Attender {
     }
     MLA_UNROLL
     for (int p = 0; p < kPanels; ++p) softmaxes_[p].Take(drafts[p]);
+    if constexpr (kShape.flashmla()) scales = GroupScales(step, 0);
     RunPipeline<Sums<kShape>::kOperands, 2>(
         values, read,
         [](int /*i*/, auto operand) MLA_INLINE_LAMBDA { return Sums<kShape>::Widen(operand); },
         [&](int i, auto operand) MLA_INLINE_LAMBDA {
+          if constexpr (kShape.flashmla()) WeighGroup(step, i, drafts, scales);
           sums_.Add(i, operand, drafts);
           if (!Scorer::kIdles && i >= Sums<kShape>::kOperands - kValueDepth) return;
           Interleave<Sums<kShape>::kProducts, 2>();
@@ -100,7 +106,12 @@ class Attender {
   static constexpr int kKeys = Scorer::kOperands;
   // Values are read as far ahead as there are registers for.
   static constexpr bool kCramped = !kShape.fp8() && !AllowsRoundedQuery(kShape.precision);
-  static constexpr int kValueDepth = kShape.narrow() ? 8 : kCramped ? 4 : 6;
+  static constexpr int kValueDepth = kShape.narrow() || (kShape.short_rows() && kShape.fp8()) ? 8
+                                     : kCramped                                               ? 4
+                                                                                              : 6;
+  // Where widening keeps the vector unit busy, nothing is free beside the score product. Both
+  // strips are then weighed after it, in packed instructions.
+  static constexpr bool kWeighsLate = kShape.fp8() && !Scorer::kIdles;
   using Drafts = Array<Draft<kShape>, kPanels>;
 
   MLA_DEVICE int Query(const Split& split, int panel) const {
@@ -121,7 +132,7 @@ class Attender {
   }
 
   // The first strip's product hides the values' preparation, and the second's hides the first's
-  // weights, which go into `drafts`. The rows' scales go into `scales`.
+  // weights, which go into `drafts`, unless kWeighsLate. The rows' scales go into `scales`.
   MLA_DEVICE Array<Dots<kShape>, 2> Score(const Step<kShape>& step, auto keys, Reader& reader,
                                           Drafts& drafts, Floats<8>& scales, auto chore) {
     Array<Dots<kShape>, 2> dots = {};
@@ -140,13 +151,30 @@ class Attender {
         // The first strip's sums are not yet there at the second's first turn.
         if (s == 0 || turn == 0) {
           Share<Reader::kPreparations, Scorer::kTurns + 1>(s * Scorer::kTurns + turn, prepare);
-        } else {
+        } else if (!kWeighsLate) {
           Share<4 * kPanels, Scorer::kTurns - 1>(turn - 1, weigh);
         }
       });
     };
     RunPipeline<2 * kKeys, 1>(keys, KeyReader(step), widen, multiply);
     return dots;
+  }
+
+  static MLA_DEVICE Floats<8> GroupScales(const Step<kShape>& step, int group) {
+    const Floats<4> first = step.GroupScales(0, group);
+    return Join(first, step.GroupScales(1, group));
+  }
+
+  // Before each operand of the values. A group's first gets its weights from `scales`, and the next
+  // group's scales are read halfway through.
+  static MLA_DEVICE void WeighGroup(const Step<kShape>& step, int operand, Drafts& drafts,
+                                    Floats<8>& scales) {
+    constexpr int kOperands = kFlashMlaGroupValues / 16;
+    const int next = operand / kOperands + 1;
+    MLA_UNROLL
+    for (int p = 0; p < kPanels && operand % kOperands == 0; ++p) drafts[p].RoundTimes(scales);
+    if (operand % kOperands == kOperands / 2 && next < kFlashMlaGroups)
+      scales = GroupScales(step, next);
   }
 
   MLA_DEVICE void WeighCarefully(int panel, Draft<kShape>& draft, Floats<8> dots,

@@ -29,7 +29,7 @@ class Sums {
   // To the weights' type, which is exact.
   template <typename Operand>
   static MLA_DEVICE auto Widen(Operand operand) {
-    if constexpr (!kShape.fp8()) {
+    if constexpr (!kShape.fp8_values()) {
       return operand;
     } else if constexpr (kType == WeightType::kF16) {
       return Join(Fp8ToF16(operand[0]), Fp8ToF16(operand[1]));
