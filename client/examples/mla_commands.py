@@ -20,7 +20,7 @@ Array = npt.NDArray[np.floating[Any]]
 
 ROW_VALUES = 576
 LATENT_VALUES = 512
-KV_FORMATS = ("bf16", "fp8", "mxfp4")
+KV_FORMATS = ("bf16", "fp8", "mxfp4", "flashmla")
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 DEFAULT_TEXT = Path(__file__).with_name("page.txt")
 DEFAULT_BIN = Path(__file__).resolve().parent.parent.parent / "build" / "bin"

@@ -24,9 +24,9 @@ WORDS = 16
 SYSTEM_TOKENS, CHATS, REPLY_TOKENS = 40, 6, 10
 CACHE_TOKENS = 320  # On each server: too few for a full batch.
 KILL_AT_STEP, SAVE_AT_STEP, RESTART_AT_STEP = 6, 12, 15
-ROW_BYTES = {"bf16": 1152, "fp8": 580, "mxfp4": 306}
+ROW_BYTES = {"bf16": 1152, "fp8": 580, "mxfp4": 306, "flashmla": 656}
 # About twice what one attention may lose in each format: see docs/accuracy.md.
-ERROR_BOUNDS = {"bf16": 0.012, "fp8": 0.06, "mxfp4": 0.24}
+ERROR_BOUNDS = {"bf16": 0.012, "fp8": 0.06, "mxfp4": 0.24, "flashmla": 0.06}
 
 
 def likeliest(logits: torch.Tensor) -> list[int]:

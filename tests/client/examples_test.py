@@ -54,9 +54,9 @@ class ExamplesTest(unittest.TestCase):
 
         result = run("compare_attention.py", f"--bin={BIN}", self.folder)
         self.assertEqual(result.returncode, 0, result.stderr)
-        errors = [float(line.split()[0]) for line in result.stdout.splitlines()[-5:]]
-        # About twice what rounding N(0,1) inputs costs: float32, bf16 (twice), fp8 and MXFP4.
-        for error, bound in zip(errors, (1e-6, 0.006, 0.006, 0.06, 0.24), strict=True):
+        errors = [float(line.split()[0]) for line in result.stdout.splitlines()[-6:]]
+        # About twice what rounding N(0,1) inputs costs: nothing, bf16 queries, then each format.
+        for error, bound in zip(errors, (1e-6, 0.006, 0.006, 0.06, 0.24, 0.06), strict=True):
             self.assertLess(error, bound, result.stdout)
 
 

@@ -36,20 +36,24 @@ import pathlib, subprocess, sys
 from mla_commands import private_server
 
 programs = pathlib.Path(sys.argv[1])
-with private_server(programs, "--backend=cpu", "--allow-shared-memory") as client:
-    for transport in ("unary", "stream", "shm"):
-        # The benchmark checks an answer against the float64 reference first.
-        flags = [f"--target={client.target}", f"--transport={transport}", "--batch=3", "--calls=5"]
-        subprocess.run([programs / "mla-client", "bench", *flags], check=True)
+for kv_format in ("--kv-format=fp8", "--kv-format=flashmla"):  # The client predates the second.
+    with private_server(programs, "--backend=cpu", "--allow-shared-memory", kv_format) as client:
+        for transport in ("unary", "stream", "shm"):
+            # The benchmark checks an answer against the float64 reference first.
+            flags = [f"--target={client.target}", f"--transport={transport}", "--calls=5"]
+            subprocess.run([programs / "mla-client", "bench", "--batch=3", *flags], check=True)
 PYTHON
 }
 
 # The released Python client passes its own tests, but for one that a fault of its own can fail,
 # and two that expect nine query tokens, and lists of 2,049 rows, to be too many.
+# It also passes today's tests of the flashmla cache format, which it predates.
 check_python() {
   cd tests/python
+  cp "$root/tests/python/client/flashmla_test.py" client/
+  local newer='not host_tier_and_the_store and not moves_to_another_format' # It has neither.
   MLA_BIN=$build/bin "$python" -B -m pytest -q client \
-    -k 'not test_ctrl_c and not max_query_tokens and not max_listed_rows'
+    -k "not test_ctrl_c and not max_query_tokens and not max_listed_rows and $newer"
 }
 
 "check_$part"

@@ -24,6 +24,7 @@ def test_lint(values, tmp_path):
         ("server.idleLease=600", "/server/idleLease"),
         ("server.receiveBytes=511MiB", "expected at least 512MiB"),
         ("server.cacheBytes=2MiB", "expected at least the 3MiB of one page"),
+        ("server.kvFormat=flashmla,server.pageTokens=256,server.cacheBytes=9MiB", "the 10MiB of"),
         ("listen.host=::", "/listen/host"),
         ("memory=5GiB", "expected at least the 5632MiB"),
         ("access.clientCaSecret=ca", "needs access.tlsSecret"),

@@ -9,7 +9,7 @@
 namespace mla::fuzz {
 namespace {
 
-// Zero has either sign, and in MXFP4 any scale.
+// Zero has either sign, and in MXFP4 any scale. The scale of FlashMLA's zeros, 2^-126, passes too.
 bool AreZeros(const auto& bytes) {
   return std::ranges::all_of(bytes, [](uint8_t byte) { return byte % 0x80 == 0; });
 }

@@ -17,13 +17,14 @@ struct Rig {
   static constexpr int32_t kRows = 24;  // Of each layer, on the device.
 
   static Rig& Chosen(Choices& choices) {
-    constexpr std::array kFormats = {KvFormat::kBf16, KvFormat::kFp8, KvFormat::kMxfp4};
-    static std::array<Rig*, 12> rigs = {};
+    constexpr uint32_t kFormats = std::size(kRowLayouts);
+    static std::array<Rig*, 4 * kFormats> rigs = {};
     const uint32_t choice = choices.Below(rigs.size());
     Rig*& rig = rigs[choice];
     if (rig == nullptr) {
-      rig = new Rig(LayoutOf(kFormats[choice % 3], /*host_tier=*/choice % 2 == 1,
-                             /*index_keys=*/choice >= 6));
+      rig = new Rig(LayoutOf(kRowLayouts[choice % kFormats].format,
+                             /*host_tier=*/choice / kFormats % 2 == 1,
+                             /*index_keys=*/choice >= 2 * kFormats));
     }
     return *rig;
   }

@@ -71,6 +71,13 @@ TEST_P(Answers, RowsOfEveryTypeAreStoredAsTheFormatSays) {
       expected = rows;
       while (expected.scales().size() < scale_bytes) *expected.mutable_scales() += rows.scales();
     }
+    if (rows.dtype() == v1::DTYPE_FP8_E4M3 && GetParam() == KvFormat::kFlashMla) {
+      const std::vector<double> values = ValuesOf(stored);  // The codes move, and are not rounded.
+      for (size_t i = 0; i < exact.size(); ++i) {
+        ASSERT_NEAR(values[i], exact[i], i % 576 < 512 ? 0 : std::abs(exact[i]) / 256) << i;
+      }
+      continue;
+    }
     EXPECT_TRUE(stored.SerializeAsString() == expected.SerializeAsString()) << rows.dtype();
   }
 }
@@ -185,7 +192,8 @@ TEST_P(Answers, QueryTokensAreCausalWithinEachItem) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Formats, Answers,
-                         ::testing::Values(KvFormat::kBf16, KvFormat::kFp8, KvFormat::kMxfp4),
+                         ::testing::Values(KvFormat::kBf16, KvFormat::kFp8, KvFormat::kMxfp4,
+                                           KvFormat::kFlashMla),
                          [](const auto& info) { return NameOf(info.param); });
 
 }  // namespace

@@ -122,7 +122,8 @@ TEST_F(Foreign, FnuzCodesAreHalfWhatTheyWouldBeInOcp) {
 TEST_F(Foreign, FlashMlaRowsHaveAScaleForEach128Values) {
   std::string row = std::string(512, '\x38') + FloatBytes({1, 2, 4, 0.5});  // Codes of 1.
   for (int i = 0; i < 64; ++i) row += "\x40\x40";                           // 3 in bf16.
-  for (const char* format : {"--kv-format=bf16", "--kv-format=fp8", "--kv-format=mxfp4"}) {
+  for (const char* format :
+       {"--kv-format=bf16", "--kv-format=fp8", "--kv-format=mxfp4", "--kv-format=flashmla"}) {
     Start({format});
     ASSERT_EQ(Write("a", 0, MakeTensor(v1::DTYPE_FLASHMLA_FP8, row + row))->length(), 2);
     const std::vector<double> stored = ValuesOf(Read("a", 1, 1)->rows());

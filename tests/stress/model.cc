@@ -16,7 +16,7 @@ constexpr std::array<Round, 11> kRounds = {{{{KvFormat::kFp8, 16, 72, true, 0b10
                                             {{KvFormat::kBf16, 1, 24, true, 0b11}, 0.15},
                                             {{KvFormat::kMxfp4, 4, 40, true, 0b01}, 0.15},
                                             {{KvFormat::kBf16, 32, 100, false}, 0.05},
-                                            {{KvFormat::kFp8, 64, 160, true}, 0.05},
+                                            {{KvFormat::kFlashMla, 64, 160, true}, 0.05},
                                             {{KvFormat::kMxfp4, 256, 520, false, 0b11}, 0.045},
                                             {{KvFormat::kFp8, 64, 8000, true, 0b10}, 0.003},
                                             {{KvFormat::kMxfp4, 8, 48, true, 0b01, 1}, 0.2},

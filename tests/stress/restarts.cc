@@ -17,7 +17,7 @@ namespace {
 // The smaller stores often lack room for a save, and the larger leave some for prefixes.
 constexpr std::array<Round, 5> kStoreRounds = {
     {{{KvFormat::kMxfp4, 8, 48, true, 0b01, 1, 1.0}, 0.3},
-     {{KvFormat::kFp8, 8, 40, true, 0b10, 2, 0.3}, 0.3},
+     {{KvFormat::kFlashMla, 8, 40, true, 0b10, 2, 0.3}, 0.3},
      {{KvFormat::kBf16, 8, 40, false, 0b00, 5, 0.6}, 0.2},
      {{KvFormat::kFp8, 16, 100, true, 0b11, 2, 0.6}, 0.197},
      {{KvFormat::kFp8, 64, 4000, true, 0b10, 5, 1.0}, 0.003}}};

@@ -47,6 +47,7 @@ def test_the_pretrained_model_scores_and_generates(capsys):
     # Wide bands around docs/models.md, so that each is known to have used its own format.
     assert 0 < float(divergence["bf16"]) < 0.0003
     assert 0.0003 < float(divergence["fp8"]) < 0.02
+    assert 0.0003 < float(divergence["flashmla"]) < 0.02
     assert 0.02 < float(divergence["mxfp4"]) < 0.5
     texts = dict(re.findall(r"^(\w+) +'(.+)'$", printed, re.M))
-    assert texts["bf16"] == texts["unmodified"] and len(texts) == 4
+    assert texts["bf16"] == texts["unmodified"] and len(texts) == 5

@@ -11,7 +11,7 @@
 {{- if lt (include "mla.mebibytes" $server.receiveBytes | int) 512 -}}
   {{- fail (printf "server.receiveBytes is %s, expected at least 512MiB" $server.receiveBytes) -}}
 {{- end -}}
-{{- $rowBytes := get (dict "bf16" 1152 "fp8" 580 "mxfp4" 306) $server.kvFormat -}}
+{{- $rowBytes := get (dict "bf16" 1152 "fp8" 580 "mxfp4" 306 "flashmla" 656) $server.kvFormat -}}
 {{- $pageMebibytes := divf (mul $server.layers $server.pageTokens $rowBytes) 1048576 | ceil | int -}}
 {{- if and (ne $server.cacheBytes "auto") (lt (include "mla.mebibytes" $server.cacheBytes | int) $pageMebibytes) -}}
   {{- fail (printf "server.cacheBytes is %s, expected at least the %dMiB of one page" $server.cacheBytes $pageMebibytes) -}}
