@@ -66,26 +66,24 @@ Step::Step(Device& device, const mla_step& step, ForeignCache foreign, RowShape 
   const auto columns = static_cast<int32_t>(step.columns);
   const auto queries = static_cast<int32_t>(step.heads * (by_token() ? 1 : step.query_tokens));
   const KernelModel model = device.Model(layout_, static_cast<Precision>(step.precision), queries);
-  deal_ =
-      portable::DealFor(model, by_token() ? tokens() : static_cast<int32_t>(step.items), queries);
+  deal_ = portable::DealFor(model, by_token() ? tokens() : static_cast<int32_t>(step.items),
+                            queries, sparse() ? columns : columns * pages.tokens);
   deal_.never_cut = invariant();
   deal_.row_items = by_token() && !sparse() ? static_cast<int32_t>(step.query_tokens) : 1;
   deal_.row_entries = sparse() ? columns : columns * page_parts();
-  deal_.max_rows = sparse() ? columns : columns * pages.tokens;
 
   counts_ = PaddedCounts(model);
   counts_.merge_count = deal_.merge_count();
   counts_.max_queries = queries;
   // The reduce is tuned for equal items, and right for any.
-  counts_.max_split_count =
-      std::max(portable::DivideUp(deal_.gangs(), std::max(deal_.jobs(), 1)), 2);
+  counts_.max_split_count = std::max(portable::DivideUp(deal_.gangs, std::max(deal_.jobs, 1)), 2);
 
-  const size_t jobs = deal_.jobs();
+  const size_t jobs = deal_.jobs;
   offsets_.merges = sizeof(Split) * (model.workers + jobs * deal_.gang_size);
-  offsets_.tile_sums = offsets_.merges + sizeof(Merge) * model.workers;
-  offsets_.page_table = offsets_.tile_sums + sizeof(int64_t) * (jobs + 1);
-  offsets_.visible =
-      offsets_.page_table + sizeof(int32_t) * (deal_.items / deal_.row_items) * deal_.row_entries;
+  offsets_.dealt = offsets_.merges + sizeof(Merge) * model.workers;
+  offsets_.page_table = offsets_.dealt + sizeof(portable::DealtJob) * jobs;
+  const size_t table_rows = sparse() ? tokens() : step.items;
+  offsets_.visible = offsets_.page_table + sizeof(int32_t) * table_rows * deal_.row_entries;
   offsets_.query_scales = offsets_.visible + sizeof(int32_t) * tokens();
   offsets_.end = offsets_.query_scales + sizeof(float) * tokens() * step.heads;
 }
@@ -108,7 +106,7 @@ absl::StatusOr<portable::PlanStep::Args> Step::Locate(std::span<uint8_t> plan) c
                                           reinterpret_cast<float*>(base + offsets_.query_scales)}};
   args.deal.splits = reinterpret_cast<Split*>(base);
   args.deal.merges = reinterpret_cast<Merge*>(base + offsets_.merges);
-  args.deal.tile_sums = reinterpret_cast<int64_t*>(base + offsets_.tile_sums);
+  args.deal.dealt = reinterpret_cast<portable::DealtJob*>(base + offsets_.dealt);
   return args;
 }
 

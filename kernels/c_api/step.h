@@ -26,7 +26,7 @@ class Step {
   // Of a plan's arrays, after its splits. The most aligned come first, so none needs padding.
   struct Offsets {
     size_t merges;
-    size_t tile_sums;
+    size_t dealt;
     size_t page_table;
     size_t visible;
     size_t query_scales;

@@ -37,6 +37,14 @@ MLA_PORTABLE void ForEach(const Block& block, int32_t count, const Visit& visit)
   block.Meet();
 }
 
+// The same where a thread has a visit or two, and an unrolled loop would only be more to fetch.
+template <typename Block, typename Visit>
+MLA_PORTABLE void ForFew(const Block& block, int32_t count, const Visit& visit) {
+  MLA_PORTABLE_ROLLED
+  for (int32_t i = block.thread(); i < count; i += block.threads()) visit(i);
+  block.Meet();
+}
+
 template <typename T>
 constexpr T Min(T a, T b) {
   return a < b ? a : b;
@@ -56,14 +64,32 @@ MLA_PORTABLE float Exp(float x) { return __builtin_expf(x); }
 MLA_PORTABLE float Log(float x) { return __builtin_logf(x); }
 #endif
 
-// Adds 1 to a count in the notes, to which other threads may add in the same phase.
-MLA_PORTABLE void Increment(int32_t& count) {
+// These two change a number in the notes that other threads may change in the same phase.
+MLA_PORTABLE void Increment(int32_t& count, int32_t by = 1) {
 #if defined(__CUDACC__)
-  atomicAdd(&count, 1);
+  atomicAdd(&count, by);
 #elif defined(__HIP_DEVICE_COMPILE__)
-  __scoped_atomic_fetch_add(&count, 1, __ATOMIC_RELAXED, __MEMORY_SCOPE_WRKGRP);
+  __scoped_atomic_fetch_add(&count, by, __ATOMIC_RELAXED, __MEMORY_SCOPE_WRKGRP);
 #else
-  ++count;
+  count = static_cast<int32_t>(static_cast<uint32_t>(count) + by);
+#endif
+}
+
+MLA_PORTABLE void Raise(int32_t& largest, int32_t value) {
+#if defined(__CUDACC__)
+  atomicMax(&largest, value);
+#elif defined(__HIP_DEVICE_COMPILE__)
+  __scoped_atomic_fetch_max(&largest, value, __ATOMIC_RELAXED, __MEMORY_SCOPE_WRKGRP);
+#else
+  largest = Max(largest, value);
+#endif
+}
+
+MLA_PORTABLE int CountOnes(uint32_t bits) {
+#if defined(__CUDACC__)
+  return __popc(bits);
+#else
+  return __builtin_popcount(bits);
 #endif
 }
 

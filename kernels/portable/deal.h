@@ -1,48 +1,63 @@
 // The planner for lengths that only the device knows. One block writes a padded plan.
 //
-// Gangs and jobs are those of plan/plan.cc, whose dealer goes through the jobs one by one: too slow
-// for a GPU. Here the jobs' tiles lie on a *line*, at positions that one running sum gives, and
-// gang g takes the stretch from g * capacity on. A binary search then finds any gang's work. The
-// block prices a few lines at once, and writes the cheapest with a thread for each split.
+// Gangs, jobs and the rules for cutting are those of plan/plan.cc: jobs are dealt in order, and
+// fill one gang to a capacity before the next. The host tries one capacity after another. Here each
+// *trial* has threads of its own, one for each *segment* of the jobs. Two neighbouring segments are
+// dealt from their far ends towards each other, which packs as tightly as one pass does. The
+// cheapest trial is then repeated from the marks that it left, to note each job's gangs.
+//
+// The time is latency and instruction fetch, so the code is short, and has no 64-bit arithmetic.
 #pragma once
 
 #include "kernels/args.h"
 #include "kernels/portable/block.h"
+#include "kernels/rows/codec.h"
 
 namespace mla::portable {
 
-inline constexpr int32_t kTileTicks = 256;
+inline constexpr int kTickShift = 8;
+inline constexpr int32_t kTileTicks = 1 << kTickShift;
+
+// Its first gang gets `head` tiles, and each later one as many as fit in an empty gang.
+struct alignas(16) DealtJob {
+  int32_t tiles;
+  int32_t head;
+  int32_t first_gang;
+  int32_t last_gang;
+};
 
 // Items with the same number of queries, and the KernelModel that they are planned for.
 struct DealArgs {
   const int32_t* lengths;  // [items]
-  Split* splits;           // [workers + jobs() * gang_size]
+  Split* splits;           // [workers + jobs * gang_size]
   Merge* merges;           // [merge_count()]
-  int64_t* tile_sums;      // [jobs() + 1], used if the notes are too small for them.
-  int32_t items;
+  DealtJob* dealt;         // [jobs], used if the notes are too small for them.
+  int32_t jobs;
   int32_t item_queries;
   int32_t item_jobs;
   int32_t row_entries;  // Of a row of the page table.
   int32_t row_items;    // How many neighbouring items share such a row.
   int32_t max_rows;
   int32_t workers;
+  int32_t gangs;
   int32_t gang_size;
+  int32_t gang_jobs;     // The jobs over the gangs, rounded up.
+  int32_t segment_jobs;  // A multiple of that.
+  int32_t run_shift;     // log2 of the jobs in a run.
   int32_t group_queries;
   int32_t tile_shift;
-  int32_t split_ticks;  // At least 1.
+  int32_t split_ticks;   // At least 1.
+  int32_t reduce_ticks;  // The most that cuts can cost.
   int32_t never_cut;
   int32_t spare_partial;  // The first of one for each worker, after all that cuts can need.
-  float tile_ns;
-  float memory_tile_ns;
+  float gang_share;       // 1 / gangs.
+  float tick_ns;
+  float memory_tick_ns;
   float merge_ns;
-  float partial_ns;
+  float piece_ns;
 
-  constexpr int32_t jobs() const { return items * item_jobs; }
-  constexpr int32_t gangs() const { return workers / gang_size; }
   // A merge needs a job, and a cut between two gangs.
-  constexpr int32_t merge_count() const {
-    return never_cut ? 0 : Min(jobs(), gangs() - 1) * gang_size;
-  }
+  constexpr int32_t merge_count() const { return never_cut ? 0 : Min(jobs, gangs - 1) * gang_size; }
   constexpr bool HasRightLength(int32_t item) const { return IsBelow(lengths[item], max_rows + 1); }
   // An item with a wrong length gets one row, for its NaN scale to act on.
   constexpr int32_t RowsOf(int32_t item) const { return HasRightLength(item) ? lengths[item] : 1; }
@@ -53,31 +68,38 @@ constexpr Split IdleSplit(int32_t partial) {
   return {.query_count = 1, .partial = partial, .next = kNoSplit};
 }
 
-// Job j starts at `tile_ticks * (tiles before it) + job_ticks * j`.
-struct Line {
-  int64_t job_ticks;
-  int64_t capacity;
-  int32_t tile_ticks;  // kTileTicks, or 0 to give every job the same room.
-  int32_t whole;       // A job is not cut, but goes to the gang that has its start.
-};
-
 struct DealNotes {
-  static constexpr int kJobs = 2048;
-  static constexpr int kLines = 10;
-  static constexpr int kRuns = 48;  // Threads that share a sum, or a line's price.
+  static constexpr int kJobs = 1024;
+  static constexpr int kTrials = 32;
+  static constexpr int kSegments = 4;
+  static constexpr int kRuns = 16;  // The most of a segment. A trial leaves a mark before each.
+  static constexpr int kBatch = 4;  // Jobs that a trial loads at once.
 
-  struct Tally {
-    int64_t busiest;
-    int32_t gangs;  // That have work.
+  struct alignas(16) Trial {
+    int32_t room;       // That of an empty gang.
+    uint32_t per_full;  // Just under 2^32, over the tiles that fit in that.
+    int32_t max_head;   // The most tiles that a job which does not fit may leave in the open gang.
+  };
+
+  struct alignas(8) Mark {
+    int32_t gangs;  // That the segment has opened.
+    int32_t room;   // The ticks that the last of those has left for the tiles of one more split.
+  };
+
+  struct alignas(16) Tally {
+    Mark end;
+    int32_t least_room;
     int32_t cut_pieces;
   };
 
-  int64_t tile_sums[kJobs + 1];
-  int64_t run_tiles[kRuns];
-  int32_t run_longest[kRuns];
-  Line lines[kLines];
-  Tally tallies[kRuns][kLines];
-  float costs[kLines];
+  DealtJob dealt[kJobs];
+  Tally tallies[kSegments][kTrials];
+  Mark marks[kSegments * kRuns][kTrials];
+  Trial trials[kTrials];
+  Vector<int32_t, 2> pair_gangs[kTrials];  // Of the first two segments, and of all.
+  int32_t tiles;
+  int32_t longest;
+  int32_t best;  // The higher the cheaper, with its trial in the lowest bits.
 };
 
 class Dealer {
@@ -85,221 +107,248 @@ class Dealer {
   MLA_PORTABLE Dealer(const DealArgs& args, DealNotes& notes)
       : args_(args),
         notes_(notes),
-        jobs_(args.jobs()),
-        gangs_(args.gangs()),
-        sums_(jobs_ <= DealNotes::kJobs ? notes.tile_sums : args.tile_sums) {}
+        dealt_(args.jobs <= DealNotes::kJobs ? notes.dealt : args.dealt) {}
 
   template <typename Block>
   MLA_PORTABLE void Run(const Block& block) const {
-    SumTiles(block);
-    ForEach(block, kLines, [&](int i) { notes_.lines[i] = LineNumber(i); });
-    ForEach(block, kLines * kRuns, [&](int i) {
-      notes_.tallies[i % kRuns][i / kRuns] = TallyOf(notes_.lines[i / kRuns], i % kRuns);
+    ForFew(block, Max(args_.merge_count(), 1), [&](int32_t i) {
+      if (i == 0) notes_.tiles = notes_.longest = notes_.best = 0;
+      if (i < args_.merge_count()) args_.merges[i] = {};
     });
-    ForEach(block, kLines, [&](int i) { notes_.costs[i] = CostOf(i); });
-    int best = 0;
-    for (int i = 1; i < kLines; ++i) best = notes_.costs[i] < notes_.costs[best] ? i : best;
-    Write(block, notes_.lines[best]);
+    ForFew(block, args_.jobs, [&](int32_t job) {
+      const int32_t tiles =
+          (args_.RowsOf(ItemOf(job)) + (1 << args_.tile_shift) - 1) >> args_.tile_shift;
+      dealt_[job].tiles = tiles;
+      Increment(notes_.tiles, tiles);
+      Raise(notes_.longest, tiles);
+    });
+    ForFew(block, kSegments * kTrials, [&](int i) { Try(i % kTrials, i / kTrials); });
+    ForFew(block, kTrials, [&](int trial) { Raise(notes_.best, RankOf(trial)); });
+    const int best = notes_.best % kTrials;
+    ForFew(block, kSegments * kRuns, [&](int run) { Repeat(best, run / kRuns, run % kRuns); });
+    const int32_t full = notes_.trials[best].room >> kTickShift;
+    ForFew(block, args_.gangs + args_.jobs, [&](int32_t i) { Write(i, full); });
   }
 
  private:
-  static constexpr int kLines = DealNotes::kLines;
+  static constexpr int kTrials = DealNotes::kTrials;
+  static constexpr int kSegments = DealNotes::kSegments;
   static constexpr int kRuns = DealNotes::kRuns;
+  // The first trials cut anywhere, and the others only jobs that exceed the capacity. Of equally
+  // cheap ones, the last wins.
+  static constexpr int kAnywhereTrials = 10;
+  using Trial = DealNotes::Trial;
+  using Mark = DealNotes::Mark;
   using Tally = DealNotes::Tally;
 
-  struct Place {
-    int32_t job;
-    int32_t tile;
+  struct Segment {
+    int32_t first;
+    int32_t step;
+    int32_t jobs;
+
+    constexpr int32_t JobAt(int32_t i) const { return first + i * step; }
   };
 
-  // Leaves in sums_[j] the tiles of the jobs before j.
-  template <typename Block>
-  MLA_PORTABLE void SumTiles(const Block& block) const {
-    ForEach(block, jobs_, [&](int32_t job) {
-      const int32_t rows = args_.RowsOf(job / args_.item_jobs);
-      sums_[job + 1] = (rows + (1 << args_.tile_shift) - 1) >> args_.tile_shift;
-    });
-    const int32_t each = DivideUp(jobs_, kRuns);
-    ForEach(block, kRuns, [&](int run) {
-      int64_t tiles = 0;
-      int32_t longest = 0;
-      for (int32_t job = run * each; job < Min(jobs_, (run + 1) * each); ++job) {
-        tiles += sums_[job + 1];
-        longest = Max(longest, static_cast<int32_t>(sums_[job + 1]));
-      }
-      notes_.run_tiles[run] = tiles;
-      notes_.run_longest[run] = longest;
-    });
-    ForEach(block, kRuns, [&](int run) {
-      int64_t tiles = 0;
-      for (int before = 0; before < run; ++before) tiles += notes_.run_tiles[before];
-      if (run == 0) sums_[0] = 0;
-      for (int32_t job = run * each; job < Min(jobs_, (run + 1) * each); ++job) {
-        sums_[job + 1] = tiles += sums_[job + 1];
-      }
-    });
+  struct Cut {
+    int32_t pieces;
+    int32_t head;  // The most tiles of the first piece.
+    int32_t tail;  // The tiles of the last.
+  };
+
+  MLA_PORTABLE int32_t ItemOf(int32_t job) const {
+    return args_.item_jobs == 1 ? job : job / args_.item_jobs;
   }
 
-  // Every line ends within the last gang's stretch.
-  MLA_PORTABLE Line LineNumber(int number) const {
-    constexpr int kEvenLines = 5;
-    int32_t longest = 1;
-    for (const int32_t tiles : notes_.run_longest) longest = Max(longest, tiles);
-    // The same number of whole jobs for each gang.
-    if (number == 0) return {1, DivideUp(jobs_, gangs_), 0, true};
-    const int64_t split = args_.split_ticks;
-    if (number == 1 || args_.never_cut) return Packed(split, /*whole=*/true, 1);
-    // The same number of gangs for each job: all that there are, then half as many, and so on.
-    if (number < kEvenLines && jobs_ <= gangs_) {
-      const int32_t pieces = Max(gangs_ / jobs_ >> (number - 2), 1);
-      const int64_t capacity = int64_t{DivideUp(longest, pieces)} * kTileTicks;
-      return {pieces * capacity, capacity, 0, false};
+  // An empty gang's room, which is for at least one tile.
+  MLA_PORTABLE int32_t RoomOf(int trial) const {
+    const auto split = static_cast<float>(args_.split_ticks);
+    const int32_t longest = Max(notes_.longest, 1) * kTileTicks;
+    // Each gang then takes its share of the jobs whole, so one trial always fits.
+    const int32_t ample = args_.gang_jobs * (longest + args_.split_ticks) - args_.split_ticks;
+    if (trial == kTrials - 1) return ample;
+    const float total = static_cast<float>(notes_.tiles) * kTileTicks + split * args_.jobs;
+    float low = Max<float>(total * args_.gang_share - split, kTileTicks);
+    // A gang loses less than a tile and a split to rounding and cutting, and a segment a gang.
+    float range =
+        kTileTicks + split + (args_.jobs > 2 * args_.segment_jobs ? low * args_.gang_share : 0);
+    float place = (trial + 1) * (1.0f / kAnywhereTrials);
+    if (args_.never_cut) {
+      low = Max<float>(low, longest);
+      range += longest;
+      place = trial * (1.0f / (kTrials - 2));
+    } else if (trial >= kAnywhereTrials) {
+      // Sparing cuts can win by what the reduce costs, and by leaving memory to fewer gangs.
+      range += args_.reduce_ticks + low / 8;
+      place = (trial - kAnywhereTrials) * (1.0f / (kTrials - 2 - kAnywhereTrials));
     }
-    // Cuts anywhere. Rounding to whole tiles keeps a gang from getting a tile more than its share.
-    const int64_t rounded_up = DivideUp<int64_t>(split, kTileTicks) * kTileTicks;
-    if (number == kEvenLines) return Packed(rounded_up, false, kTileTicks);
-    if (number == kEvenLines + 1) return Packed(rounded_up - kTileTicks, false, kTileTicks);
-    if (number == kEvenLines + 2) return Packed(split, false, kTileTicks);
-    // The rest differ a little in where their cuts fall.
-    return Packed(Max<int64_t>(split + (number - kEvenLines - 3) * kTileTicks / 8, 0), false, 1);
+    return Min(static_cast<int32_t>(low + range * place), ample);
   }
 
-  // The line without gaps, and the least capacity that is a multiple of `step`.
-  MLA_PORTABLE Line Packed(int64_t job_ticks, bool whole, int64_t step) const {
-    const int64_t end = sums_[jobs_] * kTileTicks + job_ticks * jobs_;
-    const int32_t last_tiles = whole ? TilesOf(jobs_ - 1) : Min(TilesOf(jobs_ - 1), 1);
-    const int64_t last = end - job_ticks - int64_t{last_tiles} * kTileTicks;
-    const int64_t capacity = (last / (gangs_ * step) + 1) * step;
-    return {job_ticks, Max<int64_t>(capacity, kTileTicks), kTileTicks, whole};
+  // Deals one more job. The block's time is mostly the path from one job's room to the next's.
+  MLA_PORTABLE Cut Deal(int32_t tiles, const Trial& trial, Tally& tally) const {
+    Mark& mark = tally.end;
+    const int32_t fit = mark.room >> kTickShift;
+    const bool fits = tiles <= fit;
+    const int32_t head = Max(Min(fit, trial.max_head), 0);
+    const uint32_t full = trial.room >> kTickShift;
+    const uint32_t rest = tiles - head;
+    // (rest - 1) / full. For a huge job it can be one less, and its tail then exceeds `full`.
+    const auto filled = static_cast<uint32_t>(uint64_t{rest} * trial.per_full >> 32);
+    const uint32_t after_tail =
+        trial.room - args_.split_ticks - rest * kTileTicks + filled * (full * kTileTicks);
+    const int32_t room = fits ? mark.room - args_.split_ticks - tiles * kTileTicks
+                              : static_cast<int32_t>(after_tail);
+    const auto cuts = static_cast<int32_t>(fits ? 0 : filled + (head > 0));
+    const int32_t after_head = mark.room - args_.split_ticks - head * kTileTicks;
+    tally.least_room = Min(tally.least_room, Min(room, !fits && head > 0 ? after_head : room));
+    tally.cut_pieces += cuts + Min(cuts, 1);
+    mark = {mark.gangs + static_cast<int32_t>(fits ? 0 : filled + 1), room};
+    return {cuts + 1, head > 0 ? head : static_cast<int32_t>(full),
+            fits ? tiles : static_cast<int32_t>(rest - filled * full)};
   }
 
-  MLA_PORTABLE int32_t TilesOf(int32_t job) const {
-    return static_cast<int32_t>(sums_[job + 1] - sums_[job]);
+  MLA_PORTABLE Segment SegmentNumber(int number) const {
+    const int32_t begin = Min(number * args_.segment_jobs, args_.jobs);
+    const int32_t end = Min(begin + args_.segment_jobs, args_.jobs);
+    return number % 2 == 0 ? Segment{begin, 1, end - begin} : Segment{end - 1, -1, end - begin};
   }
 
-  MLA_PORTABLE int64_t PositionOf(const Line& line, int32_t job) const {
-    return line.tile_ticks * sums_[job] + line.job_ticks * job;
+  MLA_PORTABLE void Try(int trial, int number) const {
+    constexpr int kBatch = DealNotes::kBatch;
+    const int32_t room = RoomOf(trial);
+    const int32_t full = room >> kTickShift;
+    const Trial rule = {room, ~0u / full, trial < kAnywhereTrials && !args_.never_cut ? full : 0};
+    const Segment segment = SegmentNumber(number);
+    // Deal leaves out the gangs that one job fills.
+    const int32_t least_left = notes_.longest > full ? room & (kTileTicks - 1) : room;
+    Tally tally = {{0, -1}, least_left - args_.split_ticks, 0};
+    MLA_PORTABLE_ROLLED
+    for (int32_t i = 0; i < segment.jobs; i += kBatch) {
+      if (i >> args_.run_shift << args_.run_shift == i) {
+        notes_.marks[number * kRuns + (i >> args_.run_shift)][trial] = tally.end;
+      }
+      if (i + kBatch > segment.jobs) break;
+      MLA_PORTABLE_UNROLL
+      for (int j = 0; j < kBatch; ++j) Deal(dealt_[segment.JobAt(i + j)].tiles, rule, tally);
+    }
+    MLA_PORTABLE_ROLLED
+    for (int32_t i = segment.jobs & -kBatch; i < segment.jobs; ++i) {
+      Deal(dealt_[segment.JobAt(i)].tiles, rule, tally);
+    }
+    notes_.tallies[number][trial] = tally;
+    if (number == 0) notes_.trials[trial] = rule;
   }
 
-  // How many of a job's tiles belong to the gangs before `gang`.
-  MLA_PORTABLE int32_t TilesBefore(const Line& line, int32_t job, int32_t gang) const {
-    const int64_t ticks = gang * line.capacity - PositionOf(line, job);
-    if (ticks <= 0) return 0;
-    if (line.whole) return TilesOf(job);
-    return static_cast<int32_t>(Min<int64_t>(DivideUp<int64_t>(ticks, kTileTicks), TilesOf(job)));
+  // The tally of two segments that end side by side. Their last gangs are one if that has room.
+  MLA_PORTABLE Tally PairOf(int trial, int first) const {
+    const Tally a = notes_.tallies[first][trial];
+    const Tally b = notes_.tallies[first + 1][trial];
+    const int32_t room = a.end.room + b.end.room - notes_.trials[trial].room;
+    const bool joined = b.end.gangs > 0 && room + args_.split_ticks >= 0;
+    return {{a.end.gangs + b.end.gangs - joined},
+            Min(Min(a.least_room, b.least_room), joined ? room : a.least_room),
+            a.cut_pieces + b.cut_pieces};
   }
 
-  // The first tile, or job without tiles, that does not belong to the gangs before `gang`.
-  MLA_PORTABLE Place StartOf(const Line& line, int32_t gang) const {
-    int32_t begun = 0;
-    for (int32_t end = jobs_; begun < end;) {
-      const int32_t middle = (begun + end) / 2;
-      if (PositionOf(line, middle) < gang * line.capacity) {
-        begun = middle + 1;
+  // The cost is in nanoseconds, less the one split that every deal has.
+  MLA_PORTABLE int32_t RankOf(int trial) const {
+    const Tally a = PairOf(trial, 0);
+    const Tally b = PairOf(trial, 2);
+    const int32_t gangs = a.end.gangs + b.end.gangs;
+    const int32_t busiest =
+        notes_.trials[trial].room - args_.split_ticks - Min(a.least_room, b.least_room);
+    const int32_t cut_pieces = a.cut_pieces + b.cut_pieces;
+    notes_.pair_gangs[trial] = {a.end.gangs, gangs};
+    if (gangs > args_.gangs || (args_.never_cut && cut_pieces > 0)) return 0;
+    const float tick_ns = Max(args_.tick_ns, args_.memory_tick_ns * static_cast<float>(gangs));
+    const float reduce_ns = args_.merge_ns + args_.piece_ns * static_cast<float>(cut_pieces);
+    const float ns = static_cast<float>(busiest) * tick_ns + (cut_pieces > 0 ? reduce_ns : 0);
+    return static_cast<int32_t>((~BitsOf(ns) & 0x7fffffff) / kTrials * kTrials + trial);
+  }
+
+  MLA_PORTABLE void Repeat(int trial, int number, int run) const {
+    const Segment segment = SegmentNumber(number);
+    const Trial rule = notes_.trials[trial];
+    // The segment's gangs count up from here, or down.
+    const int32_t origin = number == 0 ? 0 : notes_.pair_gangs[trial].values[number == 3];
+    Tally tally = {notes_.marks[number * kRuns + run][trial]};
+    MLA_PORTABLE_ROLLED
+    for (int32_t i = run << args_.run_shift; i < Min((run + 1) << args_.run_shift, segment.jobs);
+         ++i) {
+      DealtJob& job = dealt_[segment.JobAt(i)];
+      const Cut cut = Deal(job.tiles, rule, tally);
+      const bool forwards = segment.step > 0;
+      const int32_t first = origin + (forwards ? tally.end.gangs - cut.pieces : -tally.end.gangs);
+      job = {job.tiles, forwards ? cut.head : cut.tail, first, first + cut.pieces - 1};
+    }
+  }
+
+  // The first job that reaches `gang`, or else the last job.
+  MLA_PORTABLE int32_t FirstJobOf(int32_t gang) const {
+    int32_t job = 0;
+    for (int32_t end = args_.jobs - 1; job < end;) {
+      const int32_t middle = (job + end) >> 1;
+      if (dealt_[middle].last_gang < gang) {
+        job = middle + 1;
       } else {
         end = middle;
       }
     }
-    if (begun == 0) return {0, 0};
-    const int32_t tile = TilesBefore(line, begun - 1, gang);
-    return tile < TilesOf(begun - 1) ? Place{begun - 1, tile} : Place{begun, 0};
+    return job;
   }
 
-  MLA_PORTABLE Tally TallyOf(const Line& line, int run) const {
-    const int32_t each = DivideUp(gangs_, kRuns);
-    Tally tally = {};
-    Place begin = StartOf(line, run * each);
-    for (int32_t gang = run * each; gang < Min(gangs_, (run + 1) * each); ++gang) {
-      const Place end = StartOf(line, gang + 1);
-      const int64_t tiles = sums_[end.job] + end.tile - sums_[begin.job] - begin.tile;
-      const int32_t pieces = end.job - begin.job + (end.tile > 0);
-      tally.busiest = Max(tally.busiest, tiles * kTileTicks + int64_t{pieces} * args_.split_ticks);
-      tally.gangs += pieces > 0;
-      tally.cut_pieces += Min((begin.tile > 0) + (end.tile > 0), pieces);
-      begin = end;
-    }
-    return tally;
-  }
+  // Writes a split for each member of a gang. After the gangs' first splits comes each job's first,
+  // which is all that can follow another. A job that is cut has the merges of its own number, or if
+  // there are more jobs than merges, those of its first gang.
+  MLA_PORTABLE void Write(int32_t entry, int32_t full) const {
+    const int32_t size = args_.gang_size;
+    const bool is_gang = entry < args_.gangs;
+    const int32_t index = is_gang ? FirstJobOf(entry) : entry - args_.gangs;
+    const DealtJob job = dealt_[index];
+    const int32_t gang = is_gang ? entry : job.first_gang;
+    const bool follows = !is_gang && index > 0 && dealt_[index - 1].last_gang == gang;
+    const int32_t piece = gang - job.first_gang;
+    const int32_t pieces = job.last_gang - job.first_gang + 1;
+    const bool more = index + 1 < args_.jobs && dealt_[index + 1].first_gang == gang;
 
-  // In nanoseconds, less the one split that every line has.
-  MLA_PORTABLE float CostOf(int number) const {
-    Tally all = {};
-    for (const auto& run : notes_.tallies) {
-      all = {Max(all.busiest, run[number].busiest), all.gangs + run[number].gangs,
-             all.cut_pieces + run[number].cut_pieces};
-    }
-    const float tile_ns = Max(args_.tile_ns, args_.memory_tile_ns * static_cast<float>(all.gangs));
-    const float reduce_ns =
-        args_.merge_ns + args_.partial_ns * static_cast<float>(all.cut_pieces * args_.gang_size);
-    return static_cast<float>(all.busiest - args_.split_ticks) / kTileTicks * tile_ns +
-           (all.cut_pieces > 0 ? reduce_ns : 0);
-  }
-
-  MLA_PORTABLE int32_t GangOf(const Line& line, int32_t job, int32_t tile) const {
-    const int64_t ticks = PositionOf(line, job) + (line.whole ? 0 : int64_t{tile} * kTileTicks);
-    return static_cast<int32_t>(static_cast<uint64_t>(ticks) / line.capacity);
-  }
-
-  // One group of a job's queries, whether or not its rows are cut. A job that is cut from gang g on
-  // takes the partials of gangs from place 2g + 1 on, which end before those of the next such job.
-  MLA_PORTABLE Merge GroupOf(const Line& line, int32_t job, int32_t member,
-                             int32_t first_gang) const {
-    const int32_t pieces = GangOf(line, job, Max(TilesOf(job) - 1, 0)) - first_gang + 1;
-    const int32_t query = (job % args_.item_jobs * args_.gang_size + member) * args_.group_queries;
-    return {job / args_.item_jobs * args_.item_queries + query,
-            Min(args_.group_queries, args_.item_queries - query),
-            ((2 * first_gang + 1) * args_.gang_size + member * pieces) * args_.group_queries,
-            pieces};
-  }
-
-  MLA_PORTABLE Split SplitOf(const Line& line, int32_t job, int32_t gang, int32_t member,
-                             int32_t first_gang, const Merge& group) const {
-    const int32_t item = job / args_.item_jobs;
-    const bool more = job + 1 < jobs_ && PositionOf(line, job + 1) < (gang + 1) * line.capacity;
-    return {
-        .map = {item / args_.row_items * args_.row_entries, 0},
-        .row_begin = TilesBefore(line, job, gang) << args_.tile_shift,
-        .row_end = Min(TilesBefore(line, job, gang + 1) << args_.tile_shift, args_.RowsOf(item)),
-        .query_begin = group.query_begin,
-        .query_count = group.query_count,
-        .partial = group.split_count == 1
-                       ? kUnsplit
-                       : group.partial_begin + (gang - first_gang) * group.query_count,
-        .next = more ? args_.workers + (job + 1) * args_.gang_size + member : kNoSplit};
-  }
-
-  // After the workers' first splits comes each job's first, which is all that can follow another.
-  // There is a merge for each job, or else for each gang and the job that it ends in.
-  template <typename Block>
-  MLA_PORTABLE void Write(const Block& block, const Line line) const {
-    const int32_t splits = args_.workers + jobs_ * args_.gang_size;
-    ForEach(block, splits + args_.merge_count(), [&](int32_t i) {
-      const bool is_merge = i >= splits;
-      const int32_t index = is_merge ? i - splits : i < args_.workers ? i : i - args_.workers;
-      const int32_t number = index / args_.gang_size;
-      const int32_t member = index % args_.gang_size;
-      const bool by_gang = is_merge ? jobs_ >= gangs_ : i < args_.workers;
-      const Place place = by_gang ? StartOf(line, number + is_merge) : Place{number, 0};
-      const int32_t job = Min(place.job, jobs_ - 1);
-      const int32_t first_gang = GangOf(line, job, 0);
-      const Merge group = GroupOf(line, job, member, first_gang);
-      if (is_merge) {
-        const bool cut = by_gang ? place.tile > 0 && first_gang == number : group.split_count > 1;
-        args_.merges[index] = cut ? group : Merge{};
-      } else if (by_gang && (place.job == jobs_ || first_gang > number)) {
-        args_.splits[i] = IdleSplit(args_.spare_partial + i);
-      } else {
-        args_.splits[i] =
-            SplitOf(line, job, by_gang ? number : first_gang, member, first_gang, group);
+    const int32_t item = ItemOf(index);
+    const int32_t tile_end = piece + 1 < pieces ? job.head + piece * full : job.tiles;
+    const int32_t tile_begin = piece == 0 || piece >= pieces ? 0 : job.head + (piece - 1) * full;
+    Split split = {
+        .map = {(args_.row_items == 1 ? item : item / args_.row_items) * args_.row_entries, 0},
+        .row_begin = tile_begin << args_.tile_shift,
+        .row_end = Min(tile_end << args_.tile_shift, args_.RowsOf(item))};
+    MLA_PORTABLE_ROLLED
+    for (int32_t member = 0; member < size; ++member) {
+      const int32_t query =
+          ((index - item * args_.item_jobs) * size + member) * args_.group_queries;
+      split.query_begin = item * args_.item_queries + query;
+      split.query_count = Min(args_.group_queries, args_.item_queries - query);
+      // A job that is cut from gang g on takes the partials of gangs from place 2g + 1 on, which
+      // end before those of the next such job.
+      const int32_t partials =
+          ((2 * job.first_gang + 1) * size + member * pieces) * args_.group_queries;
+      split.partial = pieces == 1 ? kUnsplit : partials + piece * split.query_count;
+      split.next = more ? args_.workers + (index + 1) * size + member : kNoSplit;
+      const int32_t at = (is_gang ? entry * size : args_.workers + index * size) + member;
+      if (is_gang || follows) {
+        args_.splits[at] = piece < pieces ? split : IdleSplit(args_.spare_partial + at);
       }
-    });
+      if (!is_gang && pieces > 1) {
+        args_.merges[(args_.jobs < args_.gangs ? index : gang) * size + member] = {
+            split.query_begin, split.query_count, partials, pieces};
+      }
+    }
+    if (entry != args_.gangs) return;
+    MLA_PORTABLE_ROLLED
+    for (int32_t worker = args_.gangs * size; worker < args_.workers; ++worker) {
+      args_.splits[worker] = IdleSplit(args_.spare_partial + worker);
+    }
   }
 
   const DealArgs& args_;
   DealNotes& notes_;
-  const int32_t jobs_;
-  const int32_t gangs_;
-  int64_t* const sums_;
+  DealtJob* const dealt_;
 };
 
 }  // namespace mla::portable

@@ -52,9 +52,9 @@ struct PlanStep {
     if (item < 0) return Dealer(args.deal, notes.deal).Run(block);
     const int32_t rows = args.deal.RowsOf(item);
     const bool right_length = args.deal.HasRightLength(item);
-    ForEach(block, 1, [&](int) { notes.wrong = !right_length; });
+    ForFew(block, 1, [&](int) { notes.wrong = !right_length; });
 
-    ForEach(block, DivideUp(rows, 1 << args.part_shift), [&](int32_t part) {
+    ForFew(block, DivideUp(rows, 1 << args.part_shift), [&](int32_t part) {
       const int32_t page =
           args.block_table[int64_t{item} * args.table_stride + part / args.page_parts];
       const bool inside = IsBelow(page, args.pages);
@@ -62,7 +62,7 @@ struct PlanStep {
       args.to.page_table[item * args.deal.row_entries + part] =
           inside ? page * args.page_pitch + part % args.page_parts : 0;
     });
-    ForEach(block, args.item_tokens, [&](int32_t i) {
+    ForFew(block, args.item_tokens, [&](int32_t i) {
       const int32_t token = item * args.item_tokens + i;
       const int32_t later = args.causal && right_length ? args.item_tokens - 1 - i : 0;
       const int32_t visible = args.visible_rows != nullptr && right_length
@@ -72,11 +72,11 @@ struct PlanStep {
       if (!inside) notes.wrong = true;
       args.to.visible[token] = inside ? visible : rows;
     });
-    ForEach(block, args.deal.item_queries, [&](int32_t i) {
+    ForFew(block, args.deal.item_queries, [&](int32_t i) {
       args.to.query_scales[item * args.deal.item_queries + i] = ScaleUnless(notes.wrong);
     });
     if (args.maps == nullptr) return;
-    ForEach(block, args.item_tokens, [&](int32_t i) {
+    ForFew(block, args.item_tokens, [&](int32_t i) {
       const int32_t token = item * args.item_tokens + i;
       args.maps[token] = {item * args.deal.row_entries, 0};
       if (notes.wrong) args.to.visible[token] = -1;
@@ -87,7 +87,10 @@ struct PlanStep {
 // A block for each token: turns its list into a table of one-token pages, in order and without the
 // entries that are -1. The token is then an item whose length is in `visible`.
 struct CompactLists {
-  static constexpr int kThreads = 128;
+  static constexpr int kThreads = 512;
+  static constexpr int kLoads = 4;  // That a thread has in flight.
+  static constexpr int kChunk = kThreads * kLoads;
+  static constexpr int kWords = kChunk / 32;
 
   struct Args {
     StepTables to;
@@ -102,8 +105,11 @@ struct CompactLists {
     int32_t page_stride;
   };
 
+  // Of a chunk of the list.
   struct Notes {
-    int32_t kept[kThreads];  // Of each run of entries.
+    int32_t rows[kChunk];
+    int32_t gaps[kWords];  // A bit for each entry.
+    int32_t gaps_before[kWords + 1];
     bool wrong;
   };
 
@@ -115,29 +121,45 @@ struct CompactLists {
         args.lengths == nullptr ? args.list_entries : args.lengths[token / args.item_tokens];
     const bool right_length = IsBelow(length, args.list_entries + 1);
     const int32_t entries = right_length ? length : 1;
-    const int32_t each = DivideUp(entries, kThreads);
-    const auto entry = [&](int32_t i) { return right_length ? list[i] : args.rows; };
 
-    ForEach(block, kThreads, [&](int run) {
-      if (run == 0) notes.wrong = false;
-      int32_t kept = 0;
-      for (int32_t i = run * each; i < Min(entries, (run + 1) * each); ++i) kept += entry(i) != -1;
-      notes.kept[run] = kept;
-    });
-    ForEach(block, kThreads, [&](int run) {
-      int32_t kept = 0;
-      for (int before = 0; before < run; ++before) kept += notes.kept[before];
-      for (int32_t i = run * each; i < Min(entries, (run + 1) * each); ++i) {
-        const int32_t row = entry(i);
-        if (row == -1) continue;
+    int32_t kept = 0;
+    ForFew(block, 1, [&](int) { notes.wrong = false; });
+    for (int32_t first = 0; first < entries; first += kChunk) {
+      const int32_t count = Min(entries - first, kChunk);
+      ForFew(block, kWords, [&](int word) { notes.gaps[word] = 0; });
+      ForFew(block, Min(count, kThreads), [&](int thread) {
+        int32_t rows[kLoads];
+        MLA_PORTABLE_UNROLL
+        for (int load = 0; load < kLoads; ++load) {
+          const int i = thread + load * kThreads;
+          rows[load] = i < count && right_length ? list[first + i] : args.rows;
+        }
+        MLA_PORTABLE_UNROLL
+        for (int load = 0; load < kLoads; ++load) {
+          const int i = thread + load * kThreads;
+          notes.rows[i] = rows[load];
+          if (rows[load] == -1) Increment(notes.gaps[i / 32], 1 << i % 32);
+        }
+      });
+      ForFew(block, kWords + 1, [&](int word) {
+        int32_t gaps = 0;
+        for (int i = 0; i < word; ++i) gaps += CountOnes(notes.gaps[i]);
+        notes.gaps_before[word] = gaps;
+      });
+      int32_t* const table = args.to.page_table + token * args.list_entries + kept;
+      ForFew(block, count, [&](uint32_t i) {
+        const int32_t row = notes.rows[i];
+        if (row == -1) return;
         const bool inside = IsBelow(row, args.rows);
         if (!inside) notes.wrong = true;
-        args.to.page_table[token * args.list_entries + kept++] =
+        const uint32_t earlier = notes.gaps[i / 32] & ((1u << i % 32) - 1);
+        table[i - notes.gaps_before[i / 32] - CountOnes(earlier)] =
             inside ? SlotOfRow(row, args.page_tokens, args.page_stride) : 0;
-      }
-      if (run == kThreads - 1) args.to.visible[token] = kept;
-    });
-    ForEach(block, args.heads, [&](int32_t head) {
+      });
+      kept += count - notes.gaps_before[kWords];
+    }
+    if (block.thread() == 0) args.to.visible[token] = kept;
+    ForFew(block, args.heads, [&](int32_t head) {
       args.to.query_scales[token * args.heads + head] = ScaleUnless(notes.wrong);
     });
   }

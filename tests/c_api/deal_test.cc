@@ -14,15 +14,14 @@ namespace {
 
 Plan DealOnHost(DealArgs args, const std::vector<int32_t>& lengths) {
   Plan plan = {{.worker_count = args.workers}};
-  plan.splits.resize(args.workers + args.jobs() * args.gang_size);
+  plan.splits.resize(args.workers + args.jobs * args.gang_size);
   plan.merges.resize(args.merge_count());
-  std::vector<int64_t> sums(args.jobs() + 1);
+  std::vector<DealtJob> dealt(args.jobs);
   args.lengths = lengths.data();
   args.splits = plan.splits.data();
   args.merges = plan.merges.data();
-  args.tile_sums = sums.data();
+  args.dealt = dealt.data();
   args.row_entries = 1;
-  args.max_rows = 1 << 30;
   DealNotes notes;
   Dealer(args, notes).Run(HostBlock{0});
   return plan;
@@ -85,7 +84,7 @@ void ExpectCovered(const Plan& plan, const KernelModel& model, const std::vector
 double Uniform(std::mt19937& random) { return std::ldexp(random(), -32); }
 
 TEST(DevicePlanner, RandomBatchesOnRandomDevicesAreSound) {
-  for (uint32_t seed = 0; seed < 600; ++seed) {
+  for (uint32_t seed = 0; seed < 2000; ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
     const auto spread = [&](double limit) { return int(std::pow(limit + 1, Uniform(random))); };
@@ -100,7 +99,7 @@ TEST(DevicePlanner, RandomBatchesOnRandomDevicesAreSound) {
     const int32_t longest = spread(1 << 30) - 1;
     std::vector<int32_t> lengths(spread(seed % 50 == 0 ? 5000 : 300));
     for (int32_t& rows : lengths) rows = seed % 3 == 0 ? longest : spread(longest) - 1;
-    DealArgs args = DealFor(model, std::ssize(lengths), queries);
+    DealArgs args = DealFor(model, std::ssize(lengths), queries, longest);
     args.never_cut = seed % 7 == 0;
     ASSERT_NO_FATAL_FAILURE(ExpectCovered(DealOnHost(args, lengths), model, lengths, queries));
   }
@@ -131,7 +130,7 @@ double TimeOverTheHosts(const KernelModel& model, const std::vector<int32_t>& le
   for (const int32_t rows : lengths) items.push_back({{}, rows, queries});
   Plan host;
   PlanSplits(items, model, host);
-  const DealArgs args = DealFor(model, std::ssize(lengths), queries);
+  const DealArgs args = DealFor(model, std::ssize(lengths), queries, 1 << 17);
   return ModelNs(DealOnHost(args, lengths), model, args.gang_size) /
          ModelNs(host, model, args.gang_size);
 }
@@ -154,8 +153,8 @@ TEST(DevicePlanner, EachStandardShapeIsWithinThreePercentOfTheHosts) {
   }
 }
 
-TEST(DevicePlanner, RaggedBatchesAreWithinThreePercentOfTheHostsOnAverage) {
-  constexpr int kBatches = 200;
+TEST(DevicePlanner, NearlyAllRaggedBatchesAreWithinThreePercentOfTheHosts) {
+  constexpr int kBatches = 1000;
   std::mt19937 random(1);
   for (const auto& [model, queries] : kH100Kernels) {
     std::vector<double> ratios;
@@ -166,10 +165,11 @@ TEST(DevicePlanner, RaggedBatchesAreWithinThreePercentOfTheHostsOnAverage) {
       ratios.push_back(TimeOverTheHosts(model, lengths, queries));
     }
     const double mean = std::accumulate(ratios.begin(), ratios.end(), 0.0) / kBatches;
-    EXPECT_LE(mean, 1.03);
+    const auto above = std::ranges::count_if(ratios, [](double ratio) { return ratio > 1.03; });
+    EXPECT_LE(mean, 1.005);
+    EXPECT_LE(above, kBatches / 200);
     std::printf("%d queries: mean %.3f, worst %.3f, %td of %d above 1.03\n", queries, mean,
-                std::ranges::max(ratios),
-                std::ranges::count_if(ratios, [](double ratio) { return ratio > 1.03; }), kBatches);
+                std::ranges::max(ratios), above, kBatches);
   }
 }
 
