@@ -125,7 +125,15 @@ struct AttendArgs {
   // [tokens], or null. Bit i hides row `visible - 1 - i` from its token, as a draft tree's other
   // branches must be. Only for a device whose capabilities have `hides_rows`.
   const uint64_t* hidden;
+  uint32_t positive_empty_lse;  // 1 stores plus infinity for minus infinity, as FlashMLA does.
 };
+
+// Without a branch on the flag, for which gfx950's plain kernel has no register left.
+template <typename Args>
+constexpr float StoredLse(const Args& args, float lse) {
+  const uint32_t sign = lse == -__builtin_huge_valf() ? args.positive_empty_lse << 31 : 0;
+  return __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, lse) ^ sign);
+}
 
 // One row on its way between a staging buffer and the cache.
 struct RowTransfer {

@@ -30,6 +30,7 @@ inline constexpr int64_t kMaxItemTokens = 8192;
 // These keep the kernels' 32-bit offsets into the queries, and their row counters, from wrapping.
 inline constexpr int64_t kMaxQueries = 1 << 20;
 inline constexpr int64_t kMaxItemRows = 1 << 30;
+inline constexpr int64_t kMaxPageBytes = int64_t{1} << 32;  // Times any page number, this fits.
 
 // A field, or an element of one.
 struct Name {

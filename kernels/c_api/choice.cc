@@ -11,7 +11,6 @@ namespace {
 
 // What lies between one page's `bytes` and the next's.
 absl::StatusOr<int64_t> PageGap(const char* name, int64_t stride, int64_t bytes, int multiple) {
-  constexpr int64_t kMaxPageBytes = int64_t{1} << 32;  // Times any page number, this fits.
   if (stride == 0) return 0;
   MLA_RETURN_IF_ERROR(CheckStride(name, stride, bytes, kMaxPageBytes, multiple));
   return stride - bytes;

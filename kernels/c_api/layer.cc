@@ -34,7 +34,8 @@ absl::Status CheckJoined(const mla_run_args& args) {
   const bool prior = args.prior_output != nullptr || args.prior_lse != nullptr;
   MLA_RETURN_IF_ERROR(CheckPointer("prior_output", args.prior_output, 16, prior));
   MLA_RETURN_IF_ERROR(CheckPointer("prior_lse", args.prior_lse, 4, prior));
-  if ((args.flags & ~uint64_t{MLA_RUN_LSE_OMITS_SINKS}) == 0) return absl::OkStatus();
+  if ((args.flags & ~uint64_t{MLA_RUN_LSE_OMITS_SINKS | MLA_RUN_EMPTY_LSE_IS_POSITIVE}) == 0)
+    return absl::OkStatus();
   return Refuse({"flags"}, args.flags, "a sum of MLA_RUN_ flags");
 }
 
@@ -85,6 +86,8 @@ absl::StatusOr<Layer> ParseLayer(const Device& device, const mla_run_args& args,
   attend.hidden = args.hidden_rows;
   if (args.query_scales != nullptr) attend.query_scales = args.query_scales;
   if (args.lse != nullptr) attend.lse = args.lse;
+  const bool positive_empty_lse = (args.flags & MLA_RUN_EMPTY_LSE_IS_POSITIVE) != 0;
+  attend.positive_empty_lse = positive_empty_lse && !joins;
 
   uint8_t* staged = static_cast<uint8_t*>(args.workspace) + plan_workspace;
   if (joins) {
@@ -97,6 +100,7 @@ absl::StatusOr<Layer> ParseLayer(const Device& device, const mla_run_args& args,
     join.to = output;
     join.to_lse = args.lse;
     join.lse_omits_sinks = (args.flags & MLA_RUN_LSE_OMITS_SINKS) != 0;
+    join.positive_empty_lse = positive_empty_lse;
     staged += queries * shape.output_bytes(OutputType::kF32);
   } else if (scatters) {
     using Chunk = portable::ScatterOutputs::Chunk;

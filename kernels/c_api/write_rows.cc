@@ -5,6 +5,27 @@
 #include "kernels/c_api/tensors.h"
 
 namespace mla::c_api {
+namespace {
+
+absl::StatusOr<RowLayout> ParseRows(const Device& device, const mla_write_args& args) {
+  if (args.row_width == kIndexKeyWidth) {
+    if (args.kv_format == MLA_KV_FP8) return kIndexKeyRows;
+    return Refuse({"kv_format"}, args.kv_format, "MLA_KV_FP8 for index keys");
+  }
+  MLA_ASSIGN_OR_RETURN(const RowShape shape, ParseShape(device, args.row_width));
+  MLA_RETURN_IF_ERROR(CheckFormat(args.kv_format, shape));
+  return PackedLayout(static_cast<KvFormat>(args.kv_format), shape);
+}
+
+absl::StatusOr<int64_t> PageBytes(const char* name, int64_t given, Pages pages, int64_t row_bytes,
+                                  int multiple) {
+  if (given == 0) return pages.stride * row_bytes;
+  const int64_t most = row_bytes == 0 ? 0 : kMaxPageBytes;
+  MLA_RETURN_IF_ERROR(CheckStride(name, given, pages.tokens * row_bytes, most, multiple));
+  return given;
+}
+
+}  // namespace
 
 absl::Status WriteRows(Device& device, const mla_write_args* from, Stream stream) {
   constexpr int64_t kMaxRows = 1 << 24;  // HIP counts a launch's threads in 32 bits.
@@ -16,11 +37,16 @@ absl::Status WriteRows(Device& device, const mla_write_args* from, Stream stream
   }
   MLA_ASSIGN_OR_RETURN(const Pages pages,
                        ParsePages(args.kv_pages, args.page_tokens, args.kv_page_stride));
-  MLA_ASSIGN_OR_RETURN(const RowShape shape, ParseShape(device, args.row_width));
-  MLA_RETURN_IF_ERROR(CheckFormat(args.kv_format, shape));
-  CacheView cache = {.layout = PackedLayout(static_cast<KvFormat>(args.kv_format), shape)};
+  CacheView cache = {};
+  MLA_ASSIGN_OR_RETURN(cache.layout, ParseRows(device, args));
   MLA_RETURN_IF_ERROR(ParseCache(args.kv, args.kv_row_stride, args.kv_scales, args.kv_scale_stride,
                                  /*empty=*/false, cache));
+  MLA_ASSIGN_OR_RETURN(const int64_t page_bytes, PageBytes("kv_page_bytes", args.kv_page_bytes,
+                                                           pages, cache.layout.row_stride, 16));
+  const int scale_alignment = cache.layout.format == KvFormat::kFp8 ? 4 : 1;
+  MLA_ASSIGN_OR_RETURN(const int64_t scale_page_bytes,
+                       PageBytes("scale_page_bytes", args.scale_page_bytes, pages,
+                                 cache.layout.scale_stride, scale_alignment));
   if (args.count == 0) return absl::OkStatus();
 
   const auto slot_bytes = static_cast<int32_t>(args.slot_bytes);
@@ -39,7 +65,8 @@ absl::Status WriteRows(Device& device, const mla_write_args* from, Stream stream
                                            .slot_bytes = slot_bytes,
                                            .row_count = pages.rows(),
                                            .page_tokens = pages.tokens,
-                                           .page_stride = pages.stride,
+                                           .page_bytes = page_bytes,
+                                           .scale_page_bytes = scale_page_bytes,
                                            .row_stride = cache.layout.row_stride,
                                            .scale_stride = cache.layout.scale_stride,
                                            .runs = cache.layout.key_width / portable::kRunValues,

@@ -23,7 +23,8 @@ Result<kWidth>& PartialAt(const AttendArgs& args, int64_t partial) {
 
 template <int kWidth>
 void StoreOutput(const AttendArgs& args, int64_t query, const Result<kWidth>& result) {
-  args.lse[query] = (result.largest + std::log2(result.total)) * std::numbers::ln2_v<float>;
+  args.lse[query] =
+      StoredLse(args, (result.largest + std::log2(result.total)) * std::numbers::ln2_v<float>);
   switch (args.output_type) {
     case OutputType::kBf16: {
       uint16_t* output = static_cast<uint16_t*>(args.output) + query * kWidth;

@@ -27,6 +27,7 @@ struct JoinResults {
     int32_t sink_count;
     OutputType output_type;
     int32_t lse_omits_sinks;
+    uint32_t positive_empty_lse;  // As in AttendArgs.
   };
 
   struct Shares {
@@ -53,7 +54,8 @@ struct JoinResults {
       const Shares shares = SharesOf(own, prior, sink);
       notes.shares[i] = shares;
       if (args.to_lse == nullptr) return;
-      args.to_lse[query] = args.lse_omits_sinks ? SharesOf(own, prior, kNoTerms).lse : shares.lse;
+      const float lse = args.lse_omits_sinks ? SharesOf(own, prior, kNoTerms).lse : shares.lse;
+      args.to_lse[query] = StoredLse(args, lse);
     });
     ForEach(block, count * args.runs, [&](int32_t i) {
       const int32_t query = first + i / args.runs;

@@ -142,7 +142,8 @@ struct WriteSlots {
     int32_t slot_bytes;  // 4 or 8.
     int32_t row_count;   // In the cache.
     int32_t page_tokens;
-    int32_t page_stride;
+    int64_t page_bytes;  // From one page to the next.
+    int64_t scale_page_bytes;
     int32_t row_stride;
     int32_t scale_stride;
     int32_t runs;  // Of a row.
@@ -162,9 +163,10 @@ struct WriteSlots {
       if (row != -1 && args.skipped != nullptr) *args.skipped = 1;
       return;
     }
-    const int64_t slot = SlotOfRow(static_cast<int32_t>(row), args.page_tokens, args.page_stride);
-    uint8_t* const data = args.rows + slot * args.row_stride;
-    uint8_t* const scales = args.scales + slot * args.scale_stride;
+    const int64_t page = static_cast<int32_t>(row) / args.page_tokens;
+    const int64_t offset = row - page * args.page_tokens;
+    uint8_t* const data = args.rows + page * args.page_bytes + offset * args.row_stride;
+    uint8_t* const scales = args.scales + page * args.scale_page_bytes + offset * args.scale_stride;
 
     const bool scaled = args.scale_stride != 0 || args.format == KvFormat::kFlashMla;
     ForEach(block, scaled ? args.runs : 0, [&](int run) {

@@ -203,7 +203,7 @@ TEST_F(ArgumentsTest, StridesAndWorkspace) {
   Refuses(kRun, args_.sinks, floats, "workspace_bytes is 0, expected at least 6432");
   Refuses(kRun, args_.prior_output, floats, "prior_lse");
   Refuses(kRun, args_.prior_lse, floats, "prior_output");
-  Refuses(kRun, args_.flags, 2, "flags is 2, expected a sum of MLA_RUN_ flags");
+  Refuses(kRun, args_.flags, 4, "flags is 4, expected a sum of MLA_RUN_ flags");
   Refuses(kRun, args_.output_strides, {2048, 1024}, "output_strides is set");
 }
 

@@ -223,14 +223,14 @@ TEST_P(StepTest, ACapturedStepFollowsItsTablesAndAWrongItemGetsNan) {
 }
 
 TEST_P(StepTest, ListsMayHaveGapsAnywhere) {
-  constexpr int kEntries = 300;
+  constexpr int kEntries = portable::CompactLists::kChunk + 300;
   Prepare({sizeof(step_), 3, 2, 4, kEntries, MLA_KV_FP8, 7, 48, 50, 0, MLA_STEP_SPARSE});
   std::vector<std::vector<int32_t>> lists = {{0, -1, 1}, {}, {5, 336}, {-2, 7}, {}, {}};
   for (int i = 0; i < kEntries; ++i) {
     lists[4].push_back(random_() % 3 == 0 ? -1 : int32_t(random_() % 336));
-    lists[5].push_back(335 - i);
+    lists[5].push_back(335 - i % 336);
   }
-  for (const int32_t length : {290, kEntries}) {
+  for (const int32_t length : {kEntries - 10, kEntries}) {
     seen_.clear();
     for (size_t token = 0; std::vector<int32_t>& list : lists) {
       list.resize(kEntries, -1);
@@ -286,6 +286,33 @@ TEST_P(StepTest, SinksAndAPriorResultShareOneSoftmax) {
   args_.prior_lse = args_.lse;
   args_.query_scales = OnDevice(std::vector(queries(), 1.0f));
   args_.output_strides = {4 * kLatentValues, tokens() * 4 * kLatentValues};
+  Check();
+}
+
+TEST_P(StepTest, AnEmptyLogSumExpCanBePositive) {
+  for (const int heads : {3, 70}) {
+    Prepare({sizeof(step_), 2, 2, heads, 12, MLA_KV_BF16, 12, 64});
+    SetLengths({1, 700});
+    Check();
+    std::vector<float> expected(queries()), lse(queries());
+    Download(expected, args_.lse);
+    std::fill_n(expected.begin(), heads, INFINITY);
+    args_.flags = MLA_RUN_EMPTY_LSE_IS_POSITIVE | MLA_RUN_LSE_OMITS_SINKS;
+    for (const float* sinks : {static_cast<float*>(nullptr), OnDevice(std::vector(heads, 1.0f))}) {
+      args_.sinks = sinks;
+      ASSERT_EQ(PlanAndRun(), absl::OkStatus());
+      Download(lse, args_.lse);
+      EXPECT_THAT(lse, testing::Pointwise(testing::FloatEq(), expected));
+    }
+  }
+}
+
+TEST_P(StepTest, MoreItemsThanThePlannersNotesHold) {
+  if (device_->info().capabilities.simulated) GTEST_SKIP() << "it would take minutes";
+  std::vector<int32_t> lengths(portable::DealNotes::kJobs + 9);
+  for (int32_t& rows : lengths) rows = random_() % 50 == 0 ? 600 : int32_t(random_() % 9);
+  Prepare({sizeof(step_), std::ssize(lengths), 1, 1, 10, MLA_KV_FP8, 10, 64});
+  SetLengths(lengths);
   Check();
 }
 

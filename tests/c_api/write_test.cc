@@ -62,6 +62,47 @@ TEST_P(WriteTest, StoresTheServicesBytesInItsSlotsAndNowhereElse) {
   }
 }
 
+TEST_P(WriteTest, IndexKeysOnPagesThatHoldTheirScales) {
+  constexpr int kPageTokens = 4, kPageBytes = kPageTokens * (kIndexKeyWidth + 4);
+  const EncodedRows keys = RandomRows(KvFormat::kBf16, 3, kIndexKeyRows);
+  std::vector expected(size_t{2 * kPageBytes}, kPoison), actual = expected;
+  uint8_t* const pages = OnDevice(expected);
+  mla_write_args args = {.struct_size = sizeof(args),
+                         .count = 3,
+                         .rows = OnDevice(keys.data),
+                         .slots = OnDevice(std::vector{7, -1, 1}),
+                         .slot_bytes = 4,
+                         .kv_format = MLA_KV_FP8,
+                         .kv_pages = 2,
+                         .page_tokens = kPageTokens,
+                         .kv = pages,
+                         .kv_scales = pages + kPageTokens * kIndexKeyWidth,
+                         .kv_scale_stride = 4,
+                         .row_width = kIndexKeyWidth,
+                         .kv_page_bytes = kPageBytes,
+                         .scale_page_bytes = kPageBytes};
+  const auto write = [&] {
+    const mla_status status = mla_write_rows(handle_.get(), &args, device_->stream().native);
+    return status == MLA_OK ? "" : mla_last_error();
+  };
+  ASSERT_STREQ(write(), "");
+  Download(actual, pages);
+  for (const auto& [index, page, offset] : {std::tuple(0, 1, 3), {2, 0, 1}}) {
+    uint8_t* const start = &expected[page * kPageBytes];
+    StoreRow(KvFormat::kFp8, start + offset * kIndexKeyWidth,
+             start + kPageTokens * kIndexKeyWidth + 4 * offset, DType::kBf16,
+             &keys.data[index * kIndexKeyRows.query_bytes()], nullptr, kIndexKeyRows);
+  }
+  EXPECT_EQ(actual, expected);
+
+  args.scale_page_bytes = 18;
+  EXPECT_STREQ(write(), "scale_page_bytes is 18, expected a multiple of 4 bytes");
+  args.kv_page_bytes = 496;
+  EXPECT_THAT(write(), testing::StartsWith("kv_page_bytes is 496, expected 512 to"));
+  args.kv_format = MLA_KV_BF16;
+  EXPECT_STREQ(write(), "kv_format is 1, expected MLA_KV_FP8 for index keys");
+}
+
 MLA_ON_EVERY_BACKEND(WriteTest);
 
 }  // namespace

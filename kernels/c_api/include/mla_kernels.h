@@ -3,7 +3,7 @@
 //   output = softmax(softmax_scale * query . rows^T) . rows[:, :512]
 //
 // Rows are 576 wide unless you give a row_width. With one of 512 or 320, read that for 576 below,
-// and 512 or 256 for 512. Rows of 512 have no rotary part. The cuda backend lacks these two.
+// and 512 or 256 for 512. Rows of 512 have no rotary part.
 //
 // Open a device once, plan once a step, and run once a layer. mla_step_* plan from lengths in
 // device memory, and mla_plan_* from lengths on the host.
@@ -85,6 +85,9 @@ enum {
 enum {
   // The log-sum-exp leaves the sinks out, as FlashMLA's does. Such a result cannot be merged.
   MLA_RUN_LSE_OMITS_SINKS = 1,
+  // A log-sum-exp of minus infinity becomes plus infinity, as FlashMLA's is. Nor can this be
+  // merged.
+  MLA_RUN_EMPTY_LSE_IS_POSITIVE = 2,
 };
 
 typedef struct mla_device mla_device;
@@ -151,7 +154,7 @@ typedef struct mla_run_args {
   int64_t output_dtype;   // MLA_OUTPUT_BF16 or MLA_OUTPUT_F32.
   int64_t kv_row_stride;  // Bytes, a multiple of 16; 0 means packed.
   // [query_tokens], or NULL. Of a token that sees n rows, bit i hides row n - 1 - i, as a draft
-  // tree's other branches must be. The cuda backend refuses it.
+  // tree's other branches must be.
   const uint64_t* hidden_rows;
 
   // Using any of the next five costs a small kernel, and MLA_STAGING_BYTES of workspace a query.
@@ -228,7 +231,11 @@ typedef struct mla_write_args {
   int64_t kv_row_stride;
   void* kv_scales;  // One scale for all fp8 rows is read, and not written. Values saturate.
   int64_t kv_scale_stride;
-  int64_t row_width;  // As in mla_step.
+  int64_t row_width;  // As in mla_step, or 128 for index keys, whose format is MLA_KV_FP8.
+  // Bytes from one page's rows to the next's, and likewise its scales, for pages that are not a
+  // whole number of rows apart: see mla_choose_args. 0 follows kv_page_stride.
+  int64_t kv_page_bytes;
+  int64_t scale_page_bytes;
 } mla_write_args;
 
 // DeepSeek-V3.2's indexer, over your cache of index keys. For a query token, a row scores
@@ -260,7 +267,7 @@ typedef struct mla_choose_args {
   int64_t query_dtype;
   mla_strides query_strides;
   const float* weights;         // [items * query_tokens, heads], times an fp8 query's scales.
-  const uint64_t* hidden_rows;  // As in mla_run_args, but every backend takes it.
+  const uint64_t* hidden_rows;  // As in mla_run_args.
   uint64_t flags;               // 0 or MLA_STEP_NOT_CAUSAL.
 
   // Each is [items * query_tokens, top_k], and one may be NULL: the chosen rows in rising position,

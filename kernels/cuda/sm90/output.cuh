@@ -97,7 +97,7 @@ __device__ inline void StoreOutput(const AttendArgs& args, int64_t query, uint32
       }
     }
   }
-  if (index == 0) args.lse[query] = LogSumExp(largest, total);
+  if (index == 0) args.lse[query] = StoredLse(args, LogSumExp(largest, total));
 }
 
 // Partials are f16 multiples of a power of two, the *scale*, which 64 columns share: half the

@@ -52,7 +52,7 @@ MLA_DEVICE void StoreColumns(const AttendArgs& args, int query, int column, Floa
 }
 
 MLA_DEVICE void StoreLse(const AttendArgs& args, int query, Mass mass) {
-  Store(args.lse + query, (mass.largest + Log2(mass.total)) * kLogOf2);
+  Store(args.lse + query, StoredLse(args, (mass.largest + Log2(mass.total)) * kLogOf2));
 }
 
 MLA_DEVICE float QueryScale(const AttendArgs& args, int query) {

@@ -33,7 +33,7 @@ class ResultWriter {
     const int64_t query = split.query_begin + first;
     if (const int h = lane_.c(); half_ == 0 && h < 2 && OwnQuery(h) < count) {
       args_.lse[query + OwnQuery(h)] =
-          LogSumExp(note_.largest[lane_.g()][h], note_.total[lane_.g()][h]);
+          StoredLse(args_, LogSumExp(note_.largest[lane_.g()][h], note_.total[lane_.g()][h]));
     }
     const float factors[2] = {note_.factor[lane_.g()][0], note_.factor[lane_.g()][1]};
     switch (args_.output_type) {
