@@ -100,9 +100,8 @@ def test_lists_skip_their_gaps_and_a_wrong_row_gives_nan(cache):
     assert out[3].isnan().all()
 
 
-@pytest.mark.skipif(DEVICE != "cpu", reason="cuda has no tree masks")
 def test_a_tree_of_drafts(cache):
-    query, hidden = normal(3, 2, 576), torch.tensor([0, 0, 0b10])
+    query, hidden = normal(3, 2, 576), ints([0, 0, 0b10]).long()
     plan = mla_kernels.plan(cache, ints([[0]]), ints([5]), heads=2, query_tokens=3)
     result = mla_kernels.attend(query, cache, plan, SCALE, hidden_rows=hidden)
     check(result, query, cache, [[0, 1, 2], [0, 1, 2, 3], [0, 1, 2, 4]])
@@ -160,6 +159,7 @@ def test_errors_name_the_argument(cache, table, plan):
 
     query = normal(4, 3, 576)
     call = mla_kernels.attend, dict(query=query, cache=cache, plan=plan, softmax_scale=SCALE)
+    mla_kernels.attend(**call[1])  # What it passes must not excuse the next calls.
     refused(TypeError, "query is torch.float64", *call, query=query.double())
     refused(ValueError, r"query has shape \(4, 2, 576\)", *call, query=query[:, :2])
     refused(ValueError, "query is on meta", *call, query=query.to("meta"))

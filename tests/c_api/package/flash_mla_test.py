@@ -3,6 +3,7 @@
 import math
 
 import pytest
+import torch
 from mla_kernels.flash_mla import flash_mla_with_kvcache, get_mla_metadata
 from paged import block_table, check, ints, normal, rows_seen
 
@@ -12,7 +13,7 @@ BF16_BOUND = 0.02
 def check_flash(result, q, k_cache, seen, scale, bound=BF16_BOUND):
     out, lse = result
     batch, tokens, heads, _ = q.shape
-    assert (out.dtype, lse.shape, lse.is_contiguous()) == (q.dtype, (batch, heads, tokens), True)
+    assert (out.dtype, lse.shape) == (q.dtype, (batch, heads, tokens))
     assert not (lse == -math.inf).any()
     lse = lse.masked_fill(lse == math.inf, -math.inf).transpose(1, 2)
     groups = (tensor.flatten(0, 1).chunk(k_cache.shape[2], dim=1) for tensor in (out, lse, q))
@@ -40,9 +41,34 @@ def test_sparse_into_a_given_output():
     q, k_cache, out = normal(2, 2, 4, 576), normal(2, 64, 1, 576), normal(2, 2, 4, 512)
     indices = ints([[[5, -1, 127], [-1, -1, -1]], [[64, 3, 9], [-1, 1, 2]]])
     options = dict(softmax_scale=0.1, indices=indices, topk_length=ints([3, 2]), out=out)
-    result = flash_mla_with_kvcache(q, k_cache, None, None, 512, *get_mla_metadata(), **options)
-    assert result[0] is out
-    check_flash(result, q, k_cache, [[5, 127], [], [64, 3], [1]], 0.1)
+    for _ in range(2):  # The second call skips the checks.
+        out.fill_(math.nan)
+        result = flash_mla_with_kvcache(q, k_cache, None, None, 512, *get_mla_metadata(), **options)
+        assert result[0] is out
+        check_flash(result, q, k_cache, [[5, 127], [], [64, 3], [1]], 0.1)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("name", ["q", "block_table", "cache_seqlens", "attn_sink"])
+def test_a_repeated_call_follows_any_strides(name, dtype):
+    lengths = [150, 0, 2]
+    call = dict(
+        q=normal(3, 2, 4, 576, dtype=dtype),
+        k_cache=normal(3, 64, 1, 576, dtype=dtype),
+        block_table=block_table(lengths, 3, 64),
+        cache_seqlens=ints(lengths),
+        attn_sink=normal(4).float(),
+    )
+    fixed = dict(head_dim_v=512, tile_scheduler_metadata=get_mla_metadata()[0])
+    expected, tensor = flash_mla_with_kvcache(**call, **fixed), call[name]
+    spread = [
+        torch.stack([tensor] * 2, axis + 1).select(axis + 1, 1) for axis in range(tensor.dim())
+    ]
+    shifted = torch.cat([tensor.flatten()[:1], tensor.flatten()])[1:].view_as(tensor)
+    for equal in [tensor, shifted, *spread] * 2:
+        result = flash_mla_with_kvcache(**call | {name: equal}, **fixed)
+        torch.testing.assert_close(result, expected, rtol=0, atol=0)
+        assert result[1].stride() == expected[1].stride()
 
 
 @pytest.mark.parametrize(
@@ -69,5 +95,6 @@ def test_the_rest_is_refused_by_name(message, changes):
         head_dim_v=512,
         tile_scheduler_metadata=get_mla_metadata()[0],
     )
+    flash_mla_with_kvcache(**arguments)  # What it passes must not excuse the next call.
     with pytest.raises((NotImplementedError, ValueError, TypeError), match=message):
         flash_mla_with_kvcache(**arguments | changes)

@@ -8,18 +8,17 @@ from mla_kernels.flash_mla import flash_mla_with_kvcache, get_mla_metadata
 from operators_test import COMPILER
 from paged import DEVICE, SCALE, block_table, check, ints, normal, rows_seen
 
-pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="only the cpu backend reads these rows")
-
 # A query that is rounded to bf16 misses this, and so does a row. Float16 rounds an output by 2^-11.
 TIGHT = 0.001
 
 
-def quantised(pages, kv_heads=1):
+def quantised(pages, kv_heads=1, powers_of_two=False):
     """A cache with a spare row of NaN after each page, as FlashMLA's tests make, and its values."""
     shape = pages, 64, kv_heads
     codes = (normal(*shape, 4, 128) * 100).clamp(-448, 448).to(torch.float8_e4m3fn)
-    scales, rotary = torch.rand(*shape, 4, 1) / 50, normal(*shape, 64) * 3
-    cache = torch.full((pages, 65, kv_heads, 656), 255, dtype=torch.uint8)[:, :64]
+    scales, rotary = torch.rand(*shape, 4, 1, device=DEVICE) / 50, normal(*shape, 64) * 3
+    scales = scales.log2().ceil().exp2() if powers_of_two else scales
+    cache = torch.full((pages, 65, kv_heads, 656), 255, dtype=torch.uint8, device=DEVICE)[:, :64]
     parts = codes.flatten(3), scales.flatten(3), rotary
     cache.copy_(torch.cat([part.view(torch.uint8) for part in parts], dim=3))
     values = torch.cat([(codes.double() * scales).flatten(3), rotary.double()], dim=3)
@@ -77,8 +76,23 @@ def test_neither_rows_nor_a_query_in_two_parts_are_rounded(make, width):
     latent, table = 256 if width == 320 else 512, block_table([170], 3, 64)
     parts = query if width == latent else (query[..., :latent], query[..., latent:])
     plan = mla_kernels.plan(cache, table, ints([170]), heads=8)
-    result = mla_kernels.attend(parts, cache, plan, SCALE, out=torch.empty(1, 8, latent))
-    check(result, query, values, rows_seen(table, [170], 64), bound=1e-4)
+    result = mla_kernels.attend(parts, cache, plan, SCALE, out=normal(1, 8, latent).float())
+    check(
+        result, query, values, rows_seen(table, [170], 64), bound=1e-4 if DEVICE == "cpu" else TIGHT
+    )
+
+
+def test_written_rows_have_flash_mla_s_layout():
+    (cache, _), rows = quantised(2), normal(129, 576)
+    rows[:, :128] *= 1000
+    slots = torch.randperm(129, device=DEVICE) - 1
+    mla_kernels.write_rows(cache, slots, rows.split([512, 64], dim=1))
+    codes, scales, rotary = cache.reshape(128, 656).split([512, 16, 128], dim=1)
+    rows = rows[slots.argsort()[1:]]
+    assert torch.equal(rotary.view(torch.bfloat16), rows[:, 512:])
+    groups = rows[:, :512].float().view(128, 4, 128)
+    lost = codes.float().view(128, 4, 128) * scales.view(torch.float32)[..., None] - groups
+    assert (lost.norm(dim=2) <= 0.04 * groups.norm(dim=2)).all()
 
 
 def test_what_they_lack_is_refused_by_name():
@@ -88,7 +102,7 @@ def test_what_they_lack_is_refused_by_name():
         query = normal(1, 1, 576).half()
         with pytest.raises(ValueError, match="cache_scales must be given for an fp8"):
             mla_kernels.attend(query, cache, plan, SCALE, cache_scales=torch.ones(()))
-        with pytest.raises(TypeError, match="write_rows cannot"):
-            mla_kernels.write_rows(cache, ints([0]), query[0])
+    with pytest.raises(TypeError, match="write_rows cannot"):
+        mla_kernels.write_rows(cache, ints([0]), query[0])
     with pytest.raises(TypeError, match=r"query is torch\.bfloat16, expected torch\.float16"):
         mla_kernels.attend(query.bfloat16(), cache, plan, SCALE)

@@ -112,3 +112,21 @@ def test_an_empty_batch():
 def test_the_rest_is_refused_by_name(message, changes):
     with pytest.raises((ValueError, TypeError), match=message):
         mla_kernels.choose_rows(**problem([1])[0] | changes)
+
+
+def test_keys_are_written_in_both_layouts():
+    rows = normal(2 * PAGE_TOKENS + 1, 128) * normal(2 * PAGE_TOKENS + 1, 1)
+    slots = torch.randperm(len(rows), device=rows.device) - 1
+    layers = normal(2, 2, PAGE_TOKENS, 1, 132, dtype=torch.uint8)
+    before, together = layers.clone(), layers[:, 1]
+    mla_kernels.write_rows(together, slots, rows)
+    assert torch.equal(layers[:, 0], before[:, 0])
+    codes, scales = normal(2, PAGE_TOKENS, 128, dtype=FP8), normal(2, PAGE_TOKENS).float()
+    mla_kernels.write_rows(codes, slots, rows, cache_scales=scales)
+    pages = torch.cat([part.flatten(1).view(torch.uint8) for part in (codes, scales)], dim=1)
+    assert torch.equal(together.flatten(1), pages)
+    written = rows[slots.argsort()[1:]].float()
+    lost = (codes.float() * scales[..., None]).flatten(0, 1) - written
+    assert (lost.norm(dim=1) <= 0.04 * written.norm(dim=1)).all()
+    with pytest.raises(ValueError, match=r"cache has shape .*, expected \(2, 64, 132\)"):
+        mla_kernels.write_rows(codes, slots, rows)

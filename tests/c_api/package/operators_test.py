@@ -5,6 +5,7 @@ import os
 import mla_kernels
 import pytest
 import torch
+from flash_mla_test import check_flash
 from mla_kernels.flash_mla import flash_mla_with_kvcache, get_mla_metadata
 from paged import DEVICE, SCALE, block_table, check, ints, normal, rows_seen
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -82,3 +83,30 @@ def test_a_graph_follows_new_lengths():
             old.copy_(new)
         graph.replay()
         verify(result, cache)
+
+
+@pytest.mark.skipif(DEVICE == "cpu", reason="graphs need a GPU, and MLA_TEST_BACKEND")
+@pytest.mark.parametrize(("tokens", "heads"), [(1, 16), (2, 128)])
+def test_a_graph_of_the_drop_in_ignores_the_stale_pages_of_its_padding(tokens, heads):
+    """Page 40 is full of NaN, and those after it are outside the cache."""
+    q, k_cache = normal(24, tokens, heads, 576), normal(41, 64, 1, 576)
+    k_cache[40] = torch.nan
+    table, seqlens = block_table([1] * 24, 40, 64), ints([1] * 24)
+
+    def call():
+        return flash_mla_with_kvcache(
+            q, k_cache, table, seqlens, 512, *get_mla_metadata(), 1 / 24, True
+        )
+
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = call()
+    for live in (24, 1, 13, 0, 5):
+        lengths = torch.randint(40 * 64 + 1, (live,)).tolist() + [0] * (24 - live)
+        pages = block_table(lengths, 40, 64)
+        stale = ints([-1, 40, 41, 2**31 - 1])[torch.randint_like(pages, 4)]
+        table.copy_(pages.where(pages >= 0, stale))
+        seqlens.copy_(ints(lengths))
+        graph.replay()
+        check_flash(result, q, k_cache, rows_seen(pages, lengths, 64, tokens), 1 / 24)

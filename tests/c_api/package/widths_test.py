@@ -6,8 +6,6 @@ import torch
 from mla_kernels.flash_mla import flash_mla_with_kvcache, get_mla_metadata
 from paged import DEVICE, SCALE, block_table, check, ints, normal, rows_seen
 
-pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="the cuda backend has only rows of 576")
-
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 LOGITS_BOUND = 0.012  # That of client/examples/serve_chats.py, for a bf16 cache.
 
@@ -18,15 +16,15 @@ def test_rows_are_written_and_attended(width, kv_format):
     rows, query, scales = normal(4, 24, width), normal(2, 3, width), None
     cache = torch.empty_like(rows)
     if kv_format == "fp8":
-        cache, scales = cache.to(torch.float8_e4m3fn), torch.empty(4, 24)
+        cache, scales = cache.to(torch.float8_e4m3fn), normal(4, 24).float()
     elif kv_format == "mxfp4":
-        cache, scales = (torch.empty(4, 24, width // n, dtype=torch.uint8) for n in (2, 32))
-    mla_kernels.write_rows(cache, torch.arange(96), rows.flatten(0, 1), cache_scales=scales)
+        cache, scales = (rows.new_empty(4, 24, width // n, dtype=torch.uint8) for n in (2, 32))
+    mla_kernels.write_rows(cache, ints(range(96)), rows.flatten(0, 1), cache_scales=scales)
     values = cache.float()
     if kv_format == "fp8":
         values *= scales[..., None]
     elif kv_format == "mxfp4":
-        values = E2M1[torch.stack([cache & 15, cache >> 4], -1).flatten(2).long()]
+        values = E2M1.to(DEVICE)[torch.stack([cache & 15, cache >> 4], -1).flatten(2).long()]
         values *= (scales - 127.0).exp2().repeat_interleave(32, -1)
     assert (values - rows).norm() <= {"bf16": 0, "fp8": 0.04, "mxfp4": 0.15}[
         kv_format
@@ -83,10 +81,11 @@ def test_deepseek_v4_matches_unless_something_is_left_out(deepseek_v4, left_out,
     expected = deepseek_v4(tokens, use_cache=False).logits[0]
 
     def attend(module, query, key, value, mask, *, scaling, s_aux, **unused):
+        query, key, mask, s_aux = (tensor.to(DEVICE) for tensor in (query, key, mask, s_aux))
         cache = key[0, 0].bfloat16()[:, None, None]  # Pages of one row: raw ones, then compressed.
 
         def lists(seen):
-            return torch.where(seen[:, 0] == 0, torch.arange(seen.shape[-1]), -1).int()
+            return torch.where(seen[:, 0] == 0, ints(range(seen.shape[-1])), -1)
 
         options = {"indices": lists(mask[..., :count]), "softmax_scale": scaling}
         if left_out != "sink":
@@ -96,7 +95,7 @@ def test_deepseek_v4_matches_unless_something_is_left_out(deepseek_v4, left_out,
             options["extra_indices_in_kvcache"] = lists(mask[..., count:])
         q, metadata = query.transpose(1, 2).bfloat16(), get_mla_metadata()
         out, _ = flash_mla_with_kvcache(q, cache[:count], None, None, 512, *metadata, **options)
-        return out.float(), None
+        return out.float().cpu(), None
 
     monkeypatch.setattr(f"{type(deepseek_v4).__module__}.eager_attention_forward", attend)
     actual = deepseek_v4(tokens, use_cache=False).logits[0]

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from . import _launch, _library
-from ._operators import traced
-from ._tensors import VALUE_WIDTHS, cache_layout, shape_of
+from ._operators import attend_traced, traced
+from ._tensors import cache_layout, shape_of
 
 Precision = Literal["default", "bf16", "fp8", "mxfp4"]
 
@@ -59,7 +59,7 @@ def plan(
 
     Args:
         cache: [pages, page tokens, width]. Only its layout matters here. Its rows are 576 wide, or
-            on the CPU 512 or 320: read that for 576 in `attend`, and 512 or 256 for 512.
+            512 or 320: read that for 576 in `attend`, and 512 or 256 for 512.
         block_table: int32 [items, pages]. Entries beyond an item's length are not read.
         lengths: int32 [items], counting the query tokens' own rows. 0 pads a batch.
         heads: Of the query, 1 to 128.
@@ -125,7 +125,6 @@ def attend(
             [pages, page tokens, 18].
         query_scales: float32 [tokens, heads] factors of the queries.
         hidden_rows: int64 [tokens]. Of the n rows that a token sees, bit i hides row n - 1 - i.
-            NVIDIA GPUs refuse it.
         sinks: float32 [heads]: one more score in each softmax, unscaled and with no value. The
             log-sum-exp counts it, so of results that are merged, give it to exactly one.
         prior: What `attend` returned for the same query over other rows, such as another cache's,
@@ -138,19 +137,11 @@ def attend(
         A token that sees no row gets zeros and minus infinity, or its sink.
     """
     query, rotary = query if isinstance(query, tuple) else (query, None)
-    tokens, heads, _ = shape_of("query", query, "tokens", "heads", "width")
-    if not hasattr(softmax_scale, "__float__"):
-        raise TypeError(f"softmax_scale is {softmax_scale!r}, expected a number")
-    if out is None:
-        width = VALUE_WIDTHS[plan._step[-1]]
-        out = torch.empty(tokens, heads, width, dtype=torch.bfloat16, device=query.device)
-    lse = torch.empty(tokens, heads, dtype=torch.float32, device=query.device)
-    function = torch.ops.mla_kernels.attend if traced(query) else _launch.attend
-    tensors = query, rotary, query_scales, cache, cache_scales, hidden_rows, out, lse
-    prior_out, prior_lse = (None, None) if prior is None else prior
+    priors = (None, None) if prior is None else prior
     flags = _library.RUN_LSE_OMITS_SINKS if lse_omits_sinks else 0
-    function(plan._memory, plan._step, *tensors, softmax_scale, sinks, prior_out, prior_lse, flags)
-    return out, lse
+    inputs = query, cache, sinks, cache_scales, rotary, query_scales, hidden_rows, *priors
+    function = attend_traced if traced(query) else _launch.attend
+    return function(plan._memory, plan._step, softmax_scale, flags, out, None, inputs)
 
 
 def write_rows(
@@ -164,6 +155,7 @@ def write_rows(
     """Rounds rows to the cache's format, and stores them with their scales.
 
     Args:
+        cache: As in `attend`, but not float16. Or index keys as in `choose_rows`, for rows of 128.
         slots: int32 or int64 [count] of `page * page tokens + offset`, or -1 to skip a row.
         rows: [count, 576] or its two parts, in bfloat16, float16 or float32.
         cache_scales: As in `attend`. A scalar is read and not written, and values saturate.
@@ -171,5 +163,7 @@ def write_rows(
             written. Without this, it raises ValueError on the CPU and passes unnoticed on a GPU.
     """
     rows, rotary = rows if isinstance(rows, tuple) else (rows, None)
+    if isinstance(cache, Tensor) and cache.dim() == 4:  # With an axis for its one head.
+        cache = cache.squeeze(2)
     function = torch.ops.mla_kernels.write_rows if traced(rows) else _launch.write_rows
     function(cache, cache_scales, slots, rows, rotary, skipped)

@@ -6,8 +6,10 @@ from ctypes import byref, c_void_p
 import torch
 from torch import Tensor
 
-from . import _launch, _library
-from ._tensors import cache_layout
+from . import _library
+from ._device import opened
+from ._layer import Layer
+from ._tensors import address, cache_layout
 
 
 class HostPlan:
@@ -32,19 +34,19 @@ class HostPlan:
         pages = (rows + page_tokens - 1) // page_tokens
         self._table = block_table[torch.arange(columns, device=device) < pages.to(device)[:, None]]
         self._handle = c_void_p()
-        library, opened = _library.load(), _library.handle(cache.device)
+        library, self._device = _library.load(), opened(device)
         flags = _library.PLAN_EXACT_LAUNCH | _library.PLAN_TRUSTED_PAGES
         options = _library.plan_options(
             kv_format, page_tokens, heads, items, query_tokens, code, flags, page_stride, row_width
         )
-        _library.check(library.mla_plan_create(opened, options, byref(self._handle)))
+        _library.check(library.mla_plan_create(self._device.handle, options, byref(self._handle)))
         weakref.finalize(self, library.mla_plan_destroy, self._handle)
 
         starts = torch.arange(items + 1, dtype=torch.int32, device="cpu")
         page_starts = torch.cat([starts[:1], pages.cumsum(0, dtype=torch.int32)])
         arrays = starts * query_tokens, page_starts, rows - (pages - 1) * page_tokens
         batch = _library.batch(items, *(array.data_ptr() for array in arrays), 0)
-        _library.call(library.mla_plan_update, cache.device, self._handle, batch)
+        self._device.call(library.mla_plan_update, self._handle, batch)
 
     def attend(
         self,
@@ -55,8 +57,11 @@ class HostPlan:
         out: Tensor,
     ) -> tuple[Tensor, Tensor]:
         lse = out.new_empty(out.shape[:2], dtype=torch.float32)
-        tensors = query, None, None, cache, cache_scales, None, out, lse
-        device = self._table.device
-        args, _alive = _launch.run_args(self._step, 0, device, self._table, *tensors, softmax_scale)
-        _library.call(_library.load().mla_plan_run, device, self._handle, args)
+        tensors, table = (out, lse, query, cache, None, cache_scales), self._table
+        layer = Layer(self._step, table.device, 0, *tensors)
+        if layer.copies or layer.workspace_bytes:
+            raise ValueError("query and out must be packed, and query bfloat16")
+        pages = {"kv_indices": table.data_ptr(), "kv_indices_count": len(table)}
+        args = layer.args(softmax_scale, 0, 0, *map(address, tensors), **pages)
+        self._device.call(_library.load().mla_plan_run, self._handle, args)
         return out, lse

@@ -38,7 +38,7 @@ def choose_rows(
 
     A row scores the sum over the index heads of `weight * max(0, query . key)`, in float32. Ties go
     to the lower position, and NaN ranks last. The block table, the lengths and the masks are as in
-    `plan` and `attend`, but every device takes `hidden_rows`.
+    `plan` and `attend`.
 
     Args:
         query: [items, query tokens, heads, 128], with 1 to 64 heads, in any dtype of `attend`.

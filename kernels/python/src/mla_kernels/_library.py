@@ -5,7 +5,7 @@ import functools
 import os
 import struct
 from collections.abc import Callable
-from ctypes import byref, c_char_p, c_size_t, c_void_p
+from ctypes import c_char_p, c_size_t, c_void_p
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ PRECISIONS = {"default": 0, "fp8": 1, "mxfp4": 2, "bf16": 3}
 DTYPES = {torch.bfloat16: 0, torch.float32: 1, torch.float16: 2, torch.float8_e4m3fn: 3}
 STEP_SPARSE, STEP_NOT_CAUSAL, STEP_BATCH_INVARIANT = 1, 2, 4
 PLAN_EXACT_LAUNCH, PLAN_TRUSTED_PAGES = 1, 2
-RUN_LSE_OMITS_SINKS = 1
+RUN_LSE_OMITS_SINKS, RUN_EMPTY_LSE_IS_POSITIVE = 1, 2
 STAGING_BYTES = 3216
 
 _ERRORS = {3: ValueError, 8: MemoryError}
@@ -45,10 +45,11 @@ def _packer(fields: str) -> Callable[..., bytes]:
 device_options = _packer("3q")
 plan_options = _packer("6i3q")
 batch = _packer("5q")
-run_args = _packer("11qd17q")
+strides = struct.Struct("=2q").pack
+run_args = _packer("11qd4q16sq16s16s6q")
 step = _packer("11q")
 step_tables = _packer("4q")
-write_args = _packer("18q")
+write_args = _packer("20q")
 choose_args = _packer("22q")
 
 
@@ -81,58 +82,3 @@ def load() -> ctypes.CDLL:
 def check(status: int) -> None:
     if status != 0:
         raise _ERRORS.get(status, RuntimeError)(load().mla_last_error().decode())
-
-
-def call(function: Callable[..., int], device: torch.device, *arguments: object) -> None:
-    """Calls a function whose last parameter is a stream, with the device's current one."""
-    index = device.index
-    if device.type == "cpu":
-        check(function(*arguments, None))
-    elif index == torch.cuda.current_device():
-        # The public torch.cuda.current_stream takes microseconds to build its Stream.
-        check(function(*arguments, torch._C._cuda_getCurrentRawStream(index)))
-    else:
-        with torch.cuda.device(index):
-            call(function, device, *arguments)
-
-
-def _current(device: torch.device) -> torch.cuda.device:
-    return torch.cuda.device(device.index if device.type == "cuda" else -1)
-
-
-@functools.cache
-def handle(device: torch.device) -> int | None:
-    """The mla_device for tensors on `device`. It stays open."""
-    if device.type not in ("cpu", "cuda"):
-        raise ValueError(f"the tensors are on {device}, expected cpu or cuda")
-    backend = "hip" if device.type == "cuda" and torch.version.hip else device.type
-    name = ctypes.create_string_buffer(backend.encode())
-    opened = c_void_p()
-    with _current(device):
-        options = device_options(ctypes.addressof(name), 0, torch.get_num_threads())
-        check(load().mla_device_open(options, byref(opened)))
-    return opened.value
-
-
-# A child has none of the cpu backend's threads.
-os.register_at_fork(after_in_child=handle.cache_clear)
-
-
-@functools.lru_cache(maxsize=4096)
-def measure(device: torch.device, shape: Step) -> tuple[bytes, int, int]:
-    """The packed step, the bytes of its plan, and those of a run's workspace."""
-    packed, plan_bytes, workspace_bytes = step(*shape), c_size_t(), c_size_t()
-    opened = handle(device)
-    with _current(device):
-        check(load().mla_step_measure(opened, packed, byref(plan_bytes), byref(workspace_bytes)))
-    return packed, plan_bytes.value, workspace_bytes.value
-
-
-@functools.lru_cache(maxsize=4096)
-def measure_choice(device: torch.device, sizes: tuple[int, ...]) -> int:
-    """The bytes of the workspace, from the first six fields of an mla_choose_args."""
-    packed, workspace_bytes = choose_args(*sizes, *[0] * 16), c_size_t()
-    opened = handle(device)
-    with _current(device):
-        check(load().mla_choose_measure(opened, packed, byref(workspace_bytes)))
-    return workspace_bytes.value

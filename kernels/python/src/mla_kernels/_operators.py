@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from . import _launch, _library
+from . import _launch
+from ._device import measure
+from ._library import Step
+from ._tensors import VALUE_WIDTHS, shape_of
 
 _operators = torch.library.Library("mla_kernels", "DEF")
 _operators.define(
@@ -31,15 +34,34 @@ _operators.define(
 )
 
 
+def _attend(
+    plan: Tensor,
+    step: Sequence[int],
+    query: Tensor,
+    query_rotary: Tensor | None,
+    query_scales: Tensor | None,
+    cache: Tensor,
+    cache_scales: Tensor | None,
+    hidden_rows: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    softmax_scale: float,
+    sinks: Tensor | None = None,
+    prior_out: Tensor | None = None,
+    prior_lse: Tensor | None = None,
+    flags: int = 0,
+) -> None:
+    common = query, cache, sinks, cache_scales, query_rotary
+    inputs = *common, query_scales, hidden_rows, prior_out, prior_lse
+    _launch.attend(plan, tuple(step), softmax_scale, flags, out, lse, inputs)
+
+
 def _fake_plan(
     indices: Tensor, lengths: Tensor | None, visible_rows: Tensor | None, step: Sequence[int]
 ) -> Tensor:
     """The size is linear in the items, which so stay symbolic."""
     items, *rest = step
-    none, one = (
-        _library.measure(indices.device, _library.Step(count, *map(int, rest)))[1]
-        for count in (0, 1)
-    )
+    none, one = (measure(indices.device, Step(count, *map(int, rest)))[1] for count in (0, 1))
     return indices.new_empty(none + items * (one - none), dtype=torch.uint8)
 
 
@@ -56,12 +78,33 @@ def _no_result(*arguments: object) -> None:
 for _name, _real, _fake in (
     # The planner leaves unused bytes alone, and an operator's result must follow from its inputs.
     ("plan", partial(_launch.plan, zeroed=True), _fake_plan),
-    ("attend", _launch.attend, _no_result),
+    ("attend", _attend, _no_result),
     ("write_rows", _launch.write_rows, _no_result),
     ("choose_rows", _launch.choose_rows, _fake_choice),
 ):
     _operators.impl(_name, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"mla_kernels::{_name}", _fake, lib=_operators)
+
+
+def attend_traced(
+    memory: Tensor,
+    shape: tuple[int, ...],
+    softmax_scale: float,
+    flags: int,
+    out: Tensor | None,
+    lse: Tensor | None,
+    inputs: tuple[Any, ...],
+) -> tuple[Tensor, Tensor]:
+    """As `_launch.attend`, through the dispatcher."""
+    query, cache, sinks, cache_scales, rotary, query_scales, hidden_rows, *priors = inputs
+    tokens, heads, _ = shape_of("query", query, "tokens", "heads", "width")
+    if out is None:
+        out = query.new_empty(tokens, heads, VALUE_WIDTHS[shape[-1]], dtype=torch.bfloat16)
+    if lse is None:
+        lse = query.new_empty(tokens, heads, dtype=torch.float32)
+    tensors = query, rotary, query_scales, cache, cache_scales, hidden_rows, out, lse
+    torch.ops.mla_kernels.attend(memory, shape, *tensors, softmax_scale, sinks, *priors, flags)
+    return out, lse
 
 
 def traced(tensor: Tensor) -> bool:

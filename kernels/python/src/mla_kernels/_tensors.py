@@ -12,6 +12,8 @@ VALUE_WIDTHS = {576: LATENT, 512: 512, 320: 256}  # By row width.
 MX_GROUP = 32
 INDEX_WIDTH = 128
 FLASHMLA_BYTES = 656  # Of a row of 576.
+INT32, FLOAT32 = (torch.int32,), (torch.float32,)
+MASK_DTYPES = (torch.int64, torch.uint64)
 BYTE_DTYPES = (torch.float8_e4m3fn, torch.uint8, torch.int8)
 
 # By a cache's dtype and last dimension, its format and its row width.
@@ -87,13 +89,17 @@ def byte_strides(tensor: Tensor) -> list[int] | None:
     return result if last == 1 and tensor.data_ptr() % 16 == 0 else None
 
 
+def copy_of(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
 def strided(tensor: Tensor) -> tuple[Tensor, list[int]]:
     """An input with its byte_strides, which are zeros if it is packed. Copies it if it must."""
     if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
         return tensor, [0] * (tensor.dim() - 1)
     if (strides := byte_strides(tensor)) is not None:
         return tensor, strides
-    return strided(tensor.clone(memory_format=torch.contiguous_format))
+    return strided(copy_of(tensor))
 
 
 def _pitch(tensor: Tensor, pages: int, page_tokens: int) -> tuple[int, int]:
@@ -156,15 +162,15 @@ def _page_bytes(name: str, tensor: Tensor) -> int:
     return int(tensor.stride(0) * tensor.itemsize) if len(tensor) > 1 else 0
 
 
-def key_layout(keys: Tensor, scales: Tensor | None) -> tuple[int, int, int, int]:
+def key_layout(
+    keys: Tensor, scales: Tensor | None, name: str, scales_name: str
+) -> tuple[int, int, int, int]:
     """For index keys and then for their scales, the address and the bytes between pages."""
     pages, page_tokens, _ = keys.shape
     width = INDEX_WIDTH + 4 if scales is None else INDEX_WIDTH
-    expect(
-        "keys", keys, (pages, page_tokens, width), (torch.uint8, torch.float8_e4m3fn), keys.device
-    )
-    start, page_bytes = keys.data_ptr(), _page_bytes("keys", keys)
+    expect(name, keys, (pages, page_tokens, width), (torch.uint8, torch.float8_e4m3fn), keys.device)
+    start, page_bytes = keys.data_ptr(), _page_bytes(name, keys)
     if scales is None:
         return start, page_bytes, start + page_tokens * INDEX_WIDTH, page_bytes
-    expect("key_scales", scales, (pages, page_tokens), (torch.float32,), keys.device)
-    return start, page_bytes, scales.data_ptr(), _page_bytes("key_scales", scales)
+    expect(scales_name, scales, (pages, page_tokens), (torch.float32,), keys.device)
+    return start, page_bytes, scales.data_ptr(), _page_bytes(scales_name, scales)

@@ -1,20 +1,24 @@
 """FlashMLA's decoding interface over our kernels: change the import, and nothing else."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from ._attention import Plan, Precision, attend, plan, plan_sparse
-from ._tensors import BYTE_DTYPES, FLASHMLA_BYTES, VALUE_WIDTHS, expect, shape_of
+from . import _launch
+from ._attention import Plan, Precision, plan, plan_sparse
+from ._flash_call import FLAGS, FlashCall
+from ._forms import Checked, key_of
+from ._library import Step
+from ._operators import attend_traced, traced
+from ._tensors import BYTE_DTYPES, FLASHMLA_BYTES, INT32, VALUE_WIDTHS, expect, shape_of
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_with_kvcache", "get_mla_metadata"]
 
 _MAX_HEADS = 128
 _CACHE_AXES = "pages", "page size", "KV heads", "width"
-_INT32 = (torch.int32,)
+_calls: Checked[FlashCall] = Checked()
 
 
 class FlashMLASchedMeta:
@@ -35,25 +39,16 @@ def _attend_in_groups(
     plan_for: Callable[[Tensor, int], Plan],
     scale: float,
     outputs: Tensor,
+    flags: int = 0,
     sinks: Tensor | None = None,
     prior: tuple[Tensor, Tensor] | None = None,
-) -> Tensor:
-    """Makes a call for each KV head and each 128 of its query heads. Returns the log-sum-exps."""
-    heads, kv_heads = queries.shape[1], k_cache.shape[2]
-    if kv_heads == 1 and heads <= _MAX_HEADS:
-        cache = k_cache.squeeze(2)
-        planned = plan_for(cache, heads)
-        return attend(
-            queries,
-            cache,
-            planned,
-            scale,
-            sinks=sinks,
-            prior=prior,
-            lse_omits_sinks=True,
-            out=outputs,
-        )[1]
-    group = heads // kv_heads
+) -> tuple[Tensor, Plan | None]:
+    """Makes a call for each KV head and each 128 of its query heads.
+
+    Returns the log-sum-exps, and the plan if there was only one call.
+    """
+    group = queries.shape[1] // k_cache.shape[2]
+    attend = attend_traced if traced(queries) else _launch.attend
     plans: dict[int, Plan] = {}
     sums = []
     for kv_head, cache in enumerate(k_cache.unbind(2)):
@@ -61,28 +56,20 @@ def _attend_in_groups(
             count = min(group - first, _MAX_HEADS)
             if count not in plans:
                 plans[count] = plan_for(cache, count)
+            step = plans[count]
             own = slice(kv_head * group + first, kv_head * group + first + count)
-            _, lse = attend(
-                queries[:, own],
-                cache,
-                plans[count],
-                scale,
-                sinks=None if sinks is None else sinks[own],
-                prior=None if prior is None else (prior[0][:, own], prior[1][:, own]),
-                lse_omits_sinks=True,
-                out=outputs[:, own],
-            )
+            priors = (None, None) if prior is None else (prior[0][:, own], prior[1][:, own])
+            own_sinks = None if sinks is None else sinks[own]
+            inputs = queries[:, own], cache, own_sinks, None, None, None, None, *priors
+            _, lse = attend(step._memory, step._step, scale, flags, outputs[:, own], None, inputs)
             sums.append(lse)
-    return torch.cat(sums, dim=1)
+    return (lse, step) if len(sums) == 1 else (torch.cat(sums, dim=1), None)
 
 
 def _check_cache(k_cache: Tensor, is_fp8_kvcache: bool) -> tuple[int, int, torch.dtype]:
     """Returns its number of KV heads, its row width, and the dtype of its queries."""
     shape = shape_of("k_cache", k_cache, *_CACHE_AXES)
     kv_heads, width, device = int(shape[2]), int(shape[3]), k_cache.device
-    if device.type != "cpu" and (is_fp8_kvcache or k_cache.dtype == torch.float16):
-        what = "is_fp8_kvcache" if is_fp8_kvcache else "a k_cache of torch.float16"
-        raise NotImplementedError(f"{what} is supported only on the CPU: use bfloat16")
     if is_fp8_kvcache:
         if width != FLASHMLA_BYTES:
             raise NotImplementedError(
@@ -122,9 +109,8 @@ def flash_mla_with_kvcache(
 ) -> tuple[Tensor, Tensor]:
     """Attends from q [batch, tokens, heads, 576] over k_cache [pages, page size, KV heads, 576].
 
-    Both are bfloat16. On the CPU they may be float16, or the cache may have the 656-byte rows of
-    `is_fp8_kvcache`. There, rows that are not quantised may also be 512 wide, as DeepSeek-V4's are,
-    or 320 with a `head_dim_v` of 256.
+    Both are bfloat16 or float16, or the cache has the 656-byte rows of `is_fp8_kvcache`. Rows that
+    are not quantised may also be 512 wide, as DeepSeek-V4's are, or 320 with a `head_dim_v` of 256.
 
     Dense attention takes `block_table` and `cache_seqlens`, and sparse attention
     `indices` [batch, tokens, k]. With those, the rows of `extra_k_cache` that
@@ -132,11 +118,23 @@ def flash_mla_with_kvcache(
 
     Returns:
         The output [batch, tokens, heads, 512], and the log-sum-exp [batch, heads, tokens], which
-        leaves the sink out, and is plus infinity for a token that sees no row.
+        leaves the sink out, and is plus infinity for a token that sees no row. As in FlashMLA, with
+        one KV head it is a transposed view.
 
     Raises:
-        NotImplementedError: For a float16 or quantised cache on a GPU, or other quantised rows.
+        NotImplementedError: For other quantised rows.
     """
+    key, extra_lists = None, extra_indices_in_kvcache
+    table, lengths = (block_table, cache_seqlens) if indices is None else (indices, topk_length)
+    has_extra = not (extra_k_cache is None and extra_lists is None and extra_topk_length is None)
+    if not (has_extra or traced(q)):
+        key = key_of(
+            (head_dim_v, causal, is_fp8_kvcache, enable_batch_invariant, precision),
+            (q, k_cache, block_table, cache_seqlens, indices, topk_length, attn_sink, out),
+        )
+        if (call := _calls.get(key)) is not None and table is not None:
+            return call.run(q, k_cache, table, lengths, attn_sink, out, softmax_scale)
+
     kv_heads, row, dtype = _check_cache(k_cache, is_fp8_kvcache)
     latent, device = VALUE_WIDTHS[row], k_cache.device
     if head_dim_v != latent:
@@ -160,7 +158,7 @@ def flash_mla_with_kvcache(
         name: str, lists: Tensor, lengths: Tensor | None, cache: Tensor, count: int
     ) -> Plan:
         k = shape_of(name, lists, "batch", "tokens", "k")[2]
-        expect(name, lists, (batch, tokens, k), _INT32, device)
+        expect(name, lists, (batch, tokens, k), INT32, device)
         return plan_sparse(
             cache, lists, lengths, heads=count, precision=precision, batch_invariant=invariant
         )
@@ -173,8 +171,8 @@ def flash_mla_with_kvcache(
         if block_table is None or cache_seqlens is None or topk_length is not None:
             raise ValueError("without indices, give block_table and cache_seqlens, not topk_length")
         pages = shape_of("block_table", block_table, "batch", "pages")[1]
-        expect("block_table", block_table, (batch, pages), _INT32, device)
-        expect("cache_seqlens", cache_seqlens, (batch,), _INT32, device)
+        expect("block_table", block_table, (batch, pages), INT32, device)
+        expect("cache_seqlens", cache_seqlens, (batch,), INT32, device)
         return plan(
             cache,
             block_table,
@@ -190,8 +188,8 @@ def flash_mla_with_kvcache(
     # The kernels write no float16.
     written = torch.empty_like(out, dtype=torch.float32) if dtype == torch.float16 else out
     queries, outputs = q.flatten(0, 1), written.flatten(0, 1)
-    prior, extra_lists = None, extra_indices_in_kvcache
-    if extra_k_cache is not None or extra_lists is not None or extra_topk_length is not None:
+    prior = None
+    if has_extra:
         if extra_k_cache is None or extra_lists is None or indices is None:
             raise ValueError(
                 "a second cache needs extra_k_cache, extra_indices_in_kvcache and indices"
@@ -201,12 +199,16 @@ def flash_mla_with_kvcache(
         expect("extra_k_cache", extra_k_cache, (*paging, *k_cache.shape[2:]), dtypes, device)
         plan_extra = partial(plan_lists, "extra_indices_in_kvcache", extra_lists, extra_topk_length)
         unrounded = torch.empty_like(outputs, dtype=torch.float32)
-        prior = unrounded, _attend_in_groups(queries, extra_k_cache, plan_extra, scale, unrounded)
-    lse = _attend_in_groups(queries, k_cache, plan_for, scale, outputs, attn_sink, prior)
+        extra_lse, _ = _attend_in_groups(queries, extra_k_cache, plan_extra, scale, unrounded)
+        prior = unrounded, extra_lse
+    lse, only = _attend_in_groups(
+        queries, k_cache, plan_for, scale, outputs, FLAGS, attn_sink, prior
+    )
     if written is not out:
         out.copy_(written)
-    if tokens == 1:
-        lse = lse.unsqueeze(2)
-    else:
-        lse = lse.view(batch, tokens, heads).transpose(1, 2).contiguous()
-    return out, lse.nan_to_num_(nan=math.nan, posinf=math.inf, neginf=math.inf)
+    lse = lse.view(batch, tokens, heads).transpose(1, 2)
+    if key is not None and only is not None and table is not None:
+        call = FlashCall(Step(*only._step), q, k_cache, table, lengths, attn_sink, written)
+        if call.repeats:
+            _calls.keep(key, call)
+    return out, lse if kv_heads == 1 else lse.contiguous()
