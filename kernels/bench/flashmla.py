@@ -3,14 +3,18 @@
 Only the two libraries that hold them are loaded, so the wheel need not be installed.
 """
 
+import sys
 import tempfile
 import zipfile
 from pathlib import Path
+from types import ModuleType
+from unittest import mock
 
 import torch
 from problem import LATENT, PAGE_TOKENS, ROW, Kernel, Problem
 
 LIBRARIES = ("vllm/_flashmla_C.abi3.so", "vllm/_flashmla_extension_C.abi3.so")
+INTERFACE = "vllm/third_party/flashmla/flash_mla_interface.py"
 FP8 = torch.float8_e4m3fn
 FP8_SCALE = 1 / 64  # Of a whole tensor.
 SCALE_GROUP = 128  # Latent values that share a scale in the sparse kernel's rows.
@@ -22,6 +26,12 @@ class FlashMla:
         with zipfile.ZipFile(wheel) as archive, tempfile.TemporaryDirectory() as folder:
             for name in LIBRARIES:
                 torch.ops.load_library(archive.extract(name, folder))
+            source = archive.read(INTERFACE)
+        # Its Python functions. They import vLLM only to load those libraries.
+        self.interface = ModuleType("flash_mla")
+        modules = {name: ModuleType(name) for name in ("vllm", "vllm._flashmla_C")}
+        with mock.patch.dict(sys.modules, modules, flash_mla=self.interface):
+            exec(source, vars(self.interface))
 
     def kernels(self, problem: Problem) -> list[Kernel]:
         if not problem.shape.sparse:

@@ -97,7 +97,7 @@ def planned(
     heads: int,
     tokens: int,
     precision: mla_kernels.Precision,
-) -> Callable[[torch.Tensor, torch.Tensor, torch.Tensor | None, float, torch.Tensor], object]:
+) -> Callable[..., tuple[torch.Tensor, torch.Tensor]]:
     """Plans on the "host" or the "device". Returns a function like `HostPlan.attend`."""
     if place == "host":
         return HostPlan(cache, table, lengths, heads, tokens, precision).attend
