@@ -13,6 +13,7 @@ COARSE: dict[str, list[mla_kernels.Precision]] = {
     "bf16": ["bf16"],
     "fp8_e4m3": ["fp8"],
     "mxfp4": [],
+    "fp8_656": ["bf16"],
 }
 # For each choice of plans, where they are made, and what that adds to the name of a series.
 PLANS = {"device": {"device": ""}, "host": {"host": ""}, "both": {"device": "", "host": "-host"}}
@@ -43,10 +44,23 @@ def encode_mxfp4(rows: torch.Tensor) -> Encoded:
     )
 
 
+def encode_656(rows: torch.Tensor) -> Encoded:
+    cache = rows.new_empty(len(rows), 656, dtype=torch.uint8)
+    mla_kernels.write_rows(cache[:, None], torch.arange(len(rows), device=rows.device), rows)
+
+    def stored(at: torch.Tensor) -> torch.Tensor:
+        codes, scales, rotary = cache[at].split([LATENT, 16, 128], dim=1)
+        factors = scales.view(torch.float32).repeat_interleave(128, dim=1)
+        latent = codes.view(torch.float8_e4m3fn).double() * factors
+        return torch.cat([latent, rotary.view(torch.bfloat16)], dim=1)
+
+    return cache, None, stored
+
+
 def encode(rows: torch.Tensor, kv_format: str) -> Encoded:
     if kv_format == "bf16":
         return rows, None, rows.__getitem__
-    return encode_fp8(rows) if kv_format == "fp8_e4m3" else encode_mxfp4(rows)
+    return {"fp8_e4m3": encode_fp8, "mxfp4": encode_mxfp4, "fp8_656": encode_656}[kv_format](rows)
 
 
 def kernels(problem: Problem, plans: str = "device") -> list[Kernel]:
@@ -55,6 +69,7 @@ def kernels(problem: Problem, plans: str = "device") -> list[Kernel]:
     return [
         kernel
         for kv_format, coarse in COARSE.items()
+        if kv_format != "fp8_656" or problem.shape.sparse  # As FlashMLA.
         for kernel in over(problem, kv_format, ["default", *coarse * wide], plans)
     ]
 

@@ -27,6 +27,8 @@ COMPARISONS = [
     ("64 queries", Series("mla-serve", "fp8_e4m3"), FP8_PEER),
     ("64 queries", Series("mla-serve-fp8", "fp8_e4m3"), FP8_PEER),
     ("sparse", Series("mla-serve", "fp8_e4m3"), SPARSE_FP8_PEER),
+    ("sparse", Series("mla-serve", "fp8_656"), SPARSE_FP8_PEER),
+    ("sparse", Series("mla-serve-bf16", "fp8_656"), SPARSE_FP8_PEER),
     ("sparse", Series("mla-serve-bf16", "bf16"), BF16_PEERS),
     ("16 queries", Series("mla-serve", "bf16"), BF16_PEERS),
     ("16 queries", Series("mla-serve", "fp8_e4m3"), FP8_PEER),
