@@ -112,6 +112,12 @@ constexpr float Fp8Scale(uint32_t largest, float source_scale) {
   return scale / 2 * kSlack >= least ? scale / 2 : scale;
 }
 
+// The `source_scale` for a group of a FlashMLA row. New codes get a power of two: FlashMLA rounds
+// any other scale, and our sm90 kernel takes longer over it.
+constexpr float GroupSourceScale(float source_scale) {
+  return source_scale == 0 ? 1 : source_scale;
+}
+
 constexpr uint8_t QuantiseFp8(float value, float scale) { return FloatToFp8(value / scale); }
 
 // The scale of an MXFP4 group whose MagnitudeBits peak at `largest`: floor(log2) - 2, and one more

@@ -44,7 +44,7 @@ void StoreFlashMla(uint8_t* data, Row row, float source_scale) {
   for (size_t group = 0; group < kFlashMlaGroups; ++group) {
     const size_t first = group * kFlashMlaGroupValues;
     StoreFp8(data + first, data + kFlashMlaScalesOffset + group * sizeof(float),
-             row.subspan(first, kFlashMlaGroupValues), source_scale);
+             row.subspan(first, kFlashMlaGroupValues), GroupSourceScale(source_scale));
   }
   StoreBf16(data + kFlashMlaRotaryOffset, row.subspan(kFlashMlaCodes));
 }

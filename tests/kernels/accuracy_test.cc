@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "kernels/base/status_macros.h"
+#include "kernels/rows/codec.h"
 #include "kernels/rows/judge.h"
 #include "tests/kernels/devices.h"
 #include "tests/kernels/long_context.h"
@@ -31,9 +32,23 @@ class Accuracy : public DeviceTest {
     lifted_ = false;
   }
 
+  // Our writer gives FlashMLA's rows scales that are powers of two, and other engines' do not. So
+  // every second tile gets others.
+  EncodedRows Encoded() const {
+    EncodedRows rows = EncodeRows(format(), rows_, shape_);
+    for (size_t i = 0; format() == KvFormat::kFlashMla && i < size_t{kLength} * 4; ++i) {
+      if (i / 4 / 64 % 2 == 0) continue;
+      uint8_t* at =
+          &rows.data[i / 4 * kFlashMlaRows.data_bytes() + kFlashMlaScalesOffset + i % 4 * 4];
+      const float scale = LoadF32(at) * (0.75f + static_cast<float>(i * 37 % 101) / 199);
+      std::memcpy(at, &scale, sizeof(scale));
+    }
+    return rows;
+  }
+
   Problem Make() const {
     return {.format = format(),
-            .items = {{EncodeRows(format(), rows_, shape_), query_, {kLength}}},
+            .items = {{Encoded(), query_, {kLength}}},
             .softmax_scale = softmax_scale_,
             .shape = shape_};
   }

@@ -115,11 +115,12 @@ TEST(ForeignRows, FlashMlaRowsAreReadAndWrittenAsTheyAreDefined) {
   ASSERT_EQ(kFlashMlaRows.row_bytes(), 656);
   const std::vector<double> values = reference::Decode(DType::kFlashMla, row.bytes);
   EXPECT_EQ(std::vector<float>(values.begin(), values.end()), row.values);
-  // Each group has a code of 448, so only a scale's last place may change.
+  // Each group has a code of 448. We write scales that are powers of two, and clip nothing.
+  const FlashMlaRow even({0x1p-7f, 1, 0x1p-12f, 0x1p-4f}, 3000);
+  EXPECT_EQ(EncodeRows(KvFormat::kFlashMla, even.values).data, even.bytes);
   const EncodedRows encoded = EncodeRows(KvFormat::kFlashMla, row.values);
-  for (int i = 0; i < 656; ++i) {
-    EXPECT_NEAR(encoded.data[i], row.bytes[i], i >= 512 && i < 528 && i % 4 == 0 ? 1 : 0) << i;
-  }
+  EXPECT_EQ(reference::Decode(DType::kF32, std::span(encoded.data).subspan(512, 16)),
+            (std::vector{0x1p-6, 1.0, 0x1p-11, 0x1p-4}));
   const std::vector<uint8_t> nans(656, 0xff);
   EXPECT_EQ(Converted(KvFormat::kFlashMla, {DType::kFlashMla, nans}).data, nans);
 }

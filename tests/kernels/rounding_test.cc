@@ -39,7 +39,7 @@ TEST(Rounding, OfTheQueryAndOfTheRows) {
   const std::vector<float> queries = Normal(kHeads, 1);
   const std::vector<float> rows = Normal(kLength, 2);
   for (const Costs costs :
-       {Costs{1.0 / 24, 0.0017, 0.029, 0.12, 0.028}, {0.135234, 0.0033, 0.057, 0.25, 0.053}}) {
+       {Costs{1.0 / 24, 0.0017, 0.029, 0.12, 0.029}, {0.135234, 0.0033, 0.057, 0.25, 0.056}}) {
     const auto attend = [&](const std::vector<double>& query, const std::vector<double>& cache) {
       return reference::Attend(query, cache, costs.scale);
     };

@@ -95,7 +95,7 @@ __device__ void StoreValues(const CacheView& row, const float (&values)[kGroups]
     for (int i = 0; i < kFlashMlaGroups; ++i) {
       StoreFp8<kSharing>(row.rows + i * kFlashMlaGroupValues,
                          row.rows + kFlashMlaScalesOffset + 4 * i, values + i * kSharing,
-                         source_scale, lane);
+                         GroupSourceScale(source_scale), lane);
     }
     StoreBf16<kGroups - kCodes>(row.rows + kFlashMlaRotaryOffset, values + kCodes, lane);
   } else {

@@ -167,7 +167,7 @@ MLA_DEVICE void WriteRow(const TransferArgs& args) {
       return StoreMxfp4Run(to, runs, values);
     case KvFormat::kFlashMla:
       StoreFp8Run<kGroupRuns>(CodesOf(to, Lane()), kCodeRuns, values,
-                              LoadSourceScale(from, transfer.dtype));
+                              GroupSourceScale(LoadSourceScale(from, transfer.dtype)));
       if (Lane() >= kCodeRuns && Lane() < runs)
         StoreBf16Run(RotaryOf(to), Lane() - kCodeRuns, values);
       return;
