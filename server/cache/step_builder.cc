@@ -29,7 +29,7 @@ void StepBuilder::Begin() {
   step_.indexed_items.clear();
   step_.choices.clear();
   step_.visible.clear();
-  work_ = 0;
+  step_.work = 0;
   ++number_;
 }
 
@@ -116,7 +116,7 @@ void StepBuilder::AddAttention(const DecodeOp& op, Progress& progress, int64_t r
   step_.has_sinks = op.sinks != nullptr;
   const RowShape shape = rows_.shape();
   const int64_t output_bytes = shape.output_bytes(op.output_type);
-  const int64_t earlier_work = work_;
+  const int64_t earlier_work = step_.work;
   for (; progress.item < std::ssize(op.items); ++progress.item, progress.token = 0) {
     const DecodeOp::Item& item = op.items[progress.item];
     Sequence& sequence = sequence_of(progress.item);
@@ -131,8 +131,8 @@ void StepBuilder::AddAttention(const DecodeOp& op, Progress& progress, int64_t r
           : item.query_tokens == 1
               ? Pass{1, costs_.Work(op.precision, item.VisibleRows(0, length), op.heads)}
               : NextPass(op, item, token, length, room);
-      if (work_ > earlier_work && work_ - earlier_work + work > room) return;
-      work_ += work;
+      if (step_.work > earlier_work && step_.work - earlier_work + work > room) return;
+      step_.work += work;
       const int64_t query = std::exchange(progress.query, progress.query + tokens * op.heads);
       AttendItem& added = list.emplace_back();
       added.where = Locate(sequence, op.layer);

@@ -32,7 +32,7 @@ class StepBuilder {
   // Begins an empty step. The last one must have been submitted.
   void Begin();
   const Step& step() const { return step_; }
-  int64_t work() const { return work_; }
+  int64_t work() const { return step_.work; }
 
   // The page pool adds its table updates and copies to this.
   Step& edits() { return step_; }
@@ -90,7 +90,6 @@ class StepBuilder {
   std::vector<int32_t> key_layers_;  // By layer: that pool's, or -1.
   CostModel& costs_;
   Step step_;
-  int64_t work_ = 0;
   uint64_t number_ = 1;
 };
 

@@ -38,6 +38,7 @@ void Stager::Begin(const Step& step, std::span<const uint8_t> prefetched, bool d
   cursor_ = {};
   prefetched_ = prefetched;
   device_is_busy_ = device_is_busy;
+  if (step.attends()) work_ = step.work;
   queries_ = (step.sparse_items.size() + step.indexed_items.size()) * step.heads;
   for (const AttendItem& item : step.items) queries_ += item.query_tokens * step.heads;
 }

@@ -107,7 +107,7 @@ class Stager {
  public:
   // A large step's items are cut into at most this many pieces, so that one's copies overlap the
   // next one's kernels. Only the lack of room makes more.
-  static constexpr int kMaxPieces = 5;
+  static constexpr int kMaxPieces = 4;
 
   Stager(const Device& device, const BackendOptions& options)
       : device_(device), options_(options), pools_(options.pools()), transfers_(pools_.size()) {}
@@ -213,6 +213,8 @@ class Stager {
   const Step* step_ = nullptr;
   Cursor cursor_;
   size_t queries_ = 0;
+  // Of the last step that attends. A prefetch goes by it, since the layers of a token are alike.
+  int64_t work_ = 0;
   bool device_is_busy_ = false;
   std::span<const uint8_t> prefetched_;
   uint8_t* input_ = nullptr;

@@ -13,16 +13,22 @@ constexpr size_t kPlanBytes = sizeof(Split) + sizeof(Merge);
 // The most that one sparse item's list takes.
 constexpr size_t kListBytes = kMaxListedRows * sizeof(int32_t) + sizeof(RowList);
 
-// How a step is cut: each piece's share of its queries, in 64ths. Every piece costs a launch and a
-// merge. On an idle device nothing hides the first one's copy in or the last one's copy out, so
-// those are short. Tuned on an H100, at 64 x 8,192 with 16 and 128 heads.
+// How a step is cut, by the first of these that suits it. Every piece costs a launch and a merge,
+// and a small one pays only if its kernel is long enough to hide the host's work on the next.
+// Tuned on an H100, with 1,024 to 8,192 queries over 1,024 and 8,192 rows.
 struct Cut {
-  size_t least_queries;
   bool device_is_busy;
-  std::array<size_t, Stager::kMaxPieces> shares;
+  size_t least_queries;
+  int64_t least_work;
+  std::array<size_t, Stager::kMaxPieces> shares;  // Of its queries, in 64ths.
 };
 constexpr Cut kCuts[] = {
-    {4096, true, {32, 32}}, {4096, false, {8, 13, 22, 13, 8}}, {1024, false, {32, 32}}};
+    {true, 4096, 0, {32, 32}},
+    {false, 8192, 0, {8, 16, 24, 16}},  // Nothing hides the first copy in, so that is short.
+    {false, 4096, 100'000, {16, 32, 16}},
+    {false, 2048, 0, {32, 32}},
+    {false, 1024, 60'000, {32, 32}},
+};
 
 float* CopyFactors(const QueryView& query, int32_t count, float* to) {
   for (int32_t i = 0; i < count; ++i) {
@@ -35,7 +41,9 @@ float* CopyFactors(const QueryView& query, int32_t count, float* to) {
 
 size_t Stager::PieceQueries(size_t queries, bool device_is_busy, size_t piece) const {
   for (const Cut& cut : kCuts) {
-    if (queries < cut.least_queries || device_is_busy != cut.device_is_busy) continue;
+    if (device_is_busy != cut.device_is_busy || queries < cut.least_queries ||
+        work_ < cut.least_work)
+      continue;
     const bool is_last = piece + 1 >= cut.shares.size() || cut.shares[piece + 1] == 0;
     return is_last || !device_.copy_streams() ? queries : queries * cut.shares[piece] / 64;
   }

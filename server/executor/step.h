@@ -116,6 +116,8 @@ struct Step {
     return std::span(visible).subspan(item.first_token, item.query_tokens);
   }
 
+  int64_t work = 0;  // Of all its attention, in nanoseconds of the cost model.
+
   // Common to the items, which may differ in pool, layer, query tokens and their sinks' values.
   int32_t heads = 0;
   float softmax_scale = 0;

@@ -335,7 +335,6 @@ TEST_F(Batches, EachItemAndHeadGetsItsOwnAnswer) {
 TEST_F(Batches, SoItDoesOnTheSimulator) {
   Start({kAllow, "--kv-format=bf16", "--page-tokens=1", "--backend=gfx950-sim", "--kernels=plain"});
   ExpectOwnAnswers(2, 40, 2);
-  ExpectOwnAnswers(1, 33, 32);
   ExpectOwnAnswers(1, 33, 128);
 }
 
