@@ -16,12 +16,12 @@
 namespace mla {
 namespace {
 
-// The sizes of pieces that go side by side are guesses: the least is large beside a call's fixed
-// cost, and the largest keeps a few of them well within the server's queue.
-constexpr size_t kLeastLanePieceBytes = 2 << 20;
+// Of pieces that go side by side. The least was the fastest tried on an H100's host, at 64 items of
+// 128 heads. The largest keeps a few of them well within the server's queue.
+constexpr size_t kLeastLanePieceBytes = 1 << 20;
 constexpr size_t kLargestLanePieceBytes = 16 << 20;
 // More than one, so that a lane's first reply can travel while another's request does.
-constexpr size_t kPiecesPerLane = 2;
+constexpr size_t kPiecesPerLane = 4;
 // Of a reader's timeout. The rest is for the server to say that the rows did not come.
 constexpr double kWaitingShare = 0.9;
 
@@ -79,7 +79,7 @@ DecodeCall::DecodeCall(DecoderCore& core, const Decoder::Batch& batch, const Cal
   }
   if (core.options.transport == Transport::kShared) {
     limits.piece_bytes = std::min(limits.piece_bytes, server.max_shared_bytes() / 4);
-  } else if (core.options.connections > 1 && bytes >= 2 * kLeastLanePieceBytes) {
+  } else if (core.options.connections > 1 && bytes >= kPiecesPerLane * kLeastLanePieceBytes) {
     lanes_ = core.options.connections;
     const size_t share = bytes / (lanes_ * kPiecesPerLane) + 1;
     limits.piece_bytes = std::min(limits.piece_bytes,

@@ -134,7 +134,7 @@ TEST_P(ClientLanesTest, PiecesGoSideBySideAndGiveTheSameBytes) {
   EXPECT_EQ(tcp_->calls("Decode"), 1);
   EXPECT_TRUE(DecodeOnce({.connections = 1}, /*in_place=*/true).value() == whole);
 
-  // No piece is answered until three have arrived, each over its own connection.
+  // No piece is answered until four have arrived, each over its own connection.
   std::mutex mutex;
   std::set<std::string> peers;
   const auto count_peers = [&](const std::string& peer) {
@@ -143,13 +143,13 @@ TEST_P(ClientLanesTest, PiecesGoSideBySideAndGiveTheSameBytes) {
     return peers.size();
   };
   tcp_->on_decode = [&](grpc::ServerContext& context, auto&) {
-    EXPECT_TRUE(Eventually([&] { return count_peers(context.peer()) >= 3; }));
+    EXPECT_TRUE(Eventually([&] { return count_peers(context.peer()) >= 4; }));
     return grpc::Status::OK;
   };
   EXPECT_TRUE(DecodeOnce({}).value() == whole);
   EXPECT_TRUE(DecodeOnce({.connections = 2}, /*in_place=*/true).value() == whole);
-  EXPECT_EQ(peers.size(), 3 + 2);
-  EXPECT_EQ(tcp_->calls("Decode"), 2 + 3 + 3);
+  EXPECT_EQ(peers.size(), 4 + 2);
+  EXPECT_EQ(tcp_->calls("Decode"), 2 + 6 + 6);
 }
 
 TEST_P(ClientLanesTest, TheFirstConnectionStandsInForOthersThatFail) {
