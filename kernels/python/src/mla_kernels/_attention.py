@@ -137,9 +137,10 @@ def attend(
         A token that sees no row gets zeros and minus infinity, or its sink.
     """
     query, rotary = query if isinstance(query, tuple) else (query, None)
-    priors = (None, None) if prior is None else prior
     flags = _library.RUN_LSE_OMITS_SINKS if lse_omits_sinks else 0
-    inputs = query, cache, sinks, cache_scales, rotary, query_scales, hidden_rows, *priors
+    inputs: tuple[Tensor | None, ...] = query, cache, sinks, cache_scales, rotary
+    if not (query_scales is None and hidden_rows is None and prior is None):
+        inputs += query_scales, hidden_rows, *(prior or ())
     function = attend_traced if traced(query) else _launch.attend
     return function(plan._memory, plan._step, softmax_scale, flags, out, None, inputs)
 

@@ -32,7 +32,9 @@ class Device:
         handle = c_void_p()
         with self.current():
             check(load().mla_device_open(options, byref(handle)))
-        self.handle = handle
+        self.handle = handle.value
+        self.plan_step = functools.partial(load().mla_step_plan, self.handle)
+        self.run_step = functools.partial(load().mla_step_run, self.handle)
 
     def current(self) -> torch.cuda.device:
         return torch.cuda.device(self._index)

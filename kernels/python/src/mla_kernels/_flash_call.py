@@ -6,7 +6,7 @@ from torch import Tensor
 from . import _library
 from ._device import measure, opened
 from ._layer import Layer
-from ._library import Step, check, load
+from ._library import Step, check
 
 FLAGS = _library.RUN_LSE_OMITS_SINKS | _library.RUN_EMPTY_LSE_IS_POSITIVE
 _ALIGNMENT = 256
@@ -47,43 +47,36 @@ class FlashCall:
         self._new_memory = (self._workspace_start + self._layer.workspace_bytes,), (1,), torch.uint8
         self._new_out = tuple(written.shape), written.stride(), written.dtype
         self._new_lse = (batch, heads, tokens), (tokens * heads, 1, heads), torch.float32
-        self._converts = written.dtype != q.dtype
+        self._converts = q.dtype == torch.float16
 
     def run(
-        self,
-        q: Tensor,
-        k_cache: Tensor,
-        table: Tensor,
-        lengths: Tensor | None,
-        sinks: Tensor | None,
-        out: Tensor | None,
-        scale: float | None,
+        self, addresses: list[int], out: Tensor | None, scale: float | None
     ) -> tuple[Tensor, Tensor]:
-        device, library = self._device, load()
+        """`addresses` are of the query, the cache, the table, its lengths, the sinks and `out`."""
+        device, step, plan_bytes = self._device, self._described, self._plan_bytes
         if (stream := device.stream()) is None:
             with device.current():
-                return self.run(q, k_cache, table, lengths, sinks, out, scale)
+                return self.run(addresses, out, scale)
+        q, k_cache, table, lengths, sinks, _ = addresses
         memory = device.empty(*self._new_memory)
         written = device.empty(*self._new_out) if out is None or self._converts else out
         lse = device.empty(*self._new_lse)
-        plan, handle, step = memory.data_ptr(), device.handle, self._described
-        tables = _library.step_tables(
-            table.data_ptr(), self._table_stride, 0 if lengths is None else lengths.data_ptr(), 0
-        )
+        plan = memory.data_ptr()
+        tables = _library.step_tables(table, self._table_stride, lengths, 0)
         args = self._layer.args(
             self._scale if scale is None else scale,
             FLAGS,
             plan + self._workspace_start,
             written.data_ptr(),
             lse.data_ptr(),
-            q.data_ptr(),
-            k_cache.data_ptr(),
-            0 if sinks is None else sinks.data_ptr(),
+            q,
+            k_cache,
+            sinks,
         )
         check(
-            library.mla_step_plan(handle, step, tables, plan, self._plan_bytes, stream)
-            or library.mla_step_run(handle, step, plan, self._plan_bytes, args, stream)
+            device.plan_step(step, tables, plan, plan_bytes, stream)
+            or device.run_step(step, plan, plan_bytes, args, stream)
         )
         if self._converts:
-            return written.to(q.dtype) if out is None else out.copy_(written), lse
+            return written.to(torch.float16) if out is None else out.copy_(written), lse
         return written, lse

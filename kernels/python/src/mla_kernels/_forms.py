@@ -10,19 +10,28 @@ _Found = TypeVar("_Found")
 _MAX_KEPT = 4096
 
 
-def key_of(options: Hashable, tensors: Iterable[Tensor | None]) -> Hashable:
-    """A tensor's *form* is all that a check may look at. If one is no tensor, the key is None."""
+def look_at(key: list[Hashable], tensors: Iterable[Tensor | None]) -> tuple[Hashable, list[int]]:
+    """Adds the tensors' *forms* to a key, and gives their addresses, with 0 for None.
+
+    A form is all that a check may look at. If a value is no tensor, the key is None.
+    """
+    addresses = []
     try:
-        return options, *[
-            t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % 16)
-            for t in tensors
-        ]
+        for tensor in tensors:
+            if tensor is None:
+                key.append(None)
+                addresses.append(0)
+            else:
+                address = tensor.data_ptr()
+                key += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address & 15
+                addresses.append(address)
     except AttributeError:
-        return None
+        return None, []
+    return tuple(key), addresses
 
 
 class Checked(dict[Hashable, _Found]):
-    """What the checks found, by `key_of`."""
+    """What the checks found, by the key of `look_at`."""
 
     def __init__(self) -> None:
         os.register_at_fork(after_in_child=self.clear)  # A child opens its devices again.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import _library
 from ._device import Device, measure, measure_choice, opened
-from ._forms import Checked, key_of
+from ._forms import Checked, look_at
 from ._layer import Layer
 from ._library import DTYPES, Step, check, load
 from ._tensors import (
@@ -65,8 +65,14 @@ def plan(
     expect(name, indices, (rows, step.columns), INT32, device)
     tables, _alive = _step_tables(indices, lengths, visible_rows, step.items, tokens)
     described, size, _ = measure(device, step)
-    memory = (torch.zeros if zeroed else torch.empty)(size, dtype=torch.uint8, device=device)
-    _call(load().mla_step_plan, device, described, tables, memory.data_ptr(), size)
+    own = opened(device)
+    if (stream := own.stream()) is None:
+        with own.current():
+            return plan(indices, lengths, visible_rows, shape, zeroed)
+    memory = own.empty((size,), (1,), torch.uint8)
+    if zeroed:
+        memory.zero_()
+    check(own.plan_step(described, tables, memory.data_ptr(), size, stream))
     return memory
 
 
@@ -82,8 +88,8 @@ def attend(
     lse: Tensor | None,
     inputs: tuple[Any, ...],
 ) -> tuple[Tensor, Tensor]:
-    """`inputs` are all the arguments of `Layer` from `query` on."""
-    key = key_of((shape, memory.device), (out, lse, *inputs))
+    """`inputs` are the arguments of `Layer` from `query` on."""
+    key, addresses = look_at([shape, memory.device], (out, lse, *inputs))
     if (found := _layers.get(key)) is None:
         step = Step(*shape)
         described, _, workspace_bytes = measure(memory.device, step)
@@ -94,18 +100,19 @@ def attend(
         with device.current():
             return attend(memory, shape, softmax_scale, flags, out, lse, inputs)
     if layer.copies:
-        inputs = tuple(
-            copy_of(t) if copy else t for t, copy in zip(inputs, layer.copies, strict=True)
-        )
+        inputs = tuple(copy_of(t) if i in layer.copies else t for i, t in enumerate(inputs))
+        addresses[2:] = map(address, inputs)
+    empty = device.empty
     if out is None:
-        out = device.empty(*layer.new_out)
+        out = empty(*layer.new_out)
+        addresses[0] = out.data_ptr()
     if lse is None:
-        lse = device.empty(*layer.new_lse)
-    workspace = device.empty((layer.workspace_bytes,), (1,), torch.uint8)
-    addresses = [0 if t is None else t.data_ptr() for t in (workspace, out, lse, *inputs)]
-    args = layer.args(softmax_scale, flags, *addresses)
-    plan_at, plan_bytes = memory.data_ptr(), memory.numel()
-    check(load().mla_step_run(device.handle, described, plan_at, plan_bytes, args, stream))
+        lse = empty(*layer.new_lse)
+        addresses[1] = lse.data_ptr()
+    workspace = empty(*layer.new_workspace)
+    args = layer.args(softmax_scale, flags, workspace.data_ptr(), *addresses)
+    if status := device.run_step(described, memory.data_ptr(), memory.numel(), args, stream):
+        check(status)
     return out, lse
 
 

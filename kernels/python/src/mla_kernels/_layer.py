@@ -79,13 +79,14 @@ class Layer:
             packed("prior[0]", prior_out, out_shape, FLOAT32, device) is not prior_out,
             packed("prior[1]", prior_lse, lse_shape, FLOAT32, device) is not prior_lse,
         )
-        self.copies = copies if any(copies) else ()
+        self.copies = {place for place, copy in enumerate(copies) if copy}
 
         extra = sinks, prior_out, query_rotary, query_scales
         unpacked = DTYPES[query.dtype] != 0 or any(query_strides) or any(out_strides)
         if unpacked or any(tensor is not None for tensor in extra):
             workspace_bytes += tokens * heads * _library.STAGING_BYTES
         self.workspace_bytes = workspace_bytes
+        self.new_workspace = (workspace_bytes,), (1,), torch.uint8
         self._fields = (
             tokens,
             (pages - 1) * page_stride + page_tokens,

@@ -20,19 +20,20 @@ RUN_LSE_OMITS_SINKS, RUN_EMPTY_LSE_IS_POSITIVE = 1, 2
 STAGING_BYTES = 3216
 
 _ERRORS = {3: ValueError, 8: MemoryError}
-# One letter for each parameter: a pointer or a size.
+# One letter for each parameter: a pointer, a packed struct or a size.
+_PARAMETERS = {"p": c_void_p, "b": c_char_p, "s": c_size_t}
 _SIGNATURES = {
-    "mla_device_open": "pp",
-    "mla_plan_create": "ppp",
+    "mla_device_open": "bp",
+    "mla_plan_create": "pbp",
     "mla_plan_destroy": "p",
-    "mla_plan_update": "ppp",
-    "mla_plan_run": "ppp",
-    "mla_step_measure": "pppp",
-    "mla_step_plan": "ppppsp",
-    "mla_step_run": "pppspp",
-    "mla_write_rows": "ppp",
-    "mla_choose_measure": "ppp",
-    "mla_choose_rows": "pppp",
+    "mla_plan_update": "pbp",
+    "mla_plan_run": "pbp",
+    "mla_step_measure": "pbpp",
+    "mla_step_plan": "pbbpsp",
+    "mla_step_run": "pbpsbp",
+    "mla_write_rows": "pbp",
+    "mla_choose_measure": "pbp",
+    "mla_choose_rows": "pbbp",
 }
 
 
@@ -74,7 +75,7 @@ def load() -> ctypes.CDLL:
     path = os.environ.get("MLA_KERNELS_LIBRARY") or Path(__file__).with_name("libmla_kernels.so")
     library = ctypes.CDLL(str(path))
     for name, parameters in _SIGNATURES.items():
-        getattr(library, name).argtypes = [c_void_p if p == "p" else c_size_t for p in parameters]
+        getattr(library, name).argtypes = [_PARAMETERS[letter] for letter in parameters]
     library.mla_last_error.restype = library.mla_version.restype = c_char_p
     return library
 

@@ -96,7 +96,8 @@ def attend_traced(
     inputs: tuple[Any, ...],
 ) -> tuple[Tensor, Tensor]:
     """As `_launch.attend`, through the dispatcher."""
-    query, cache, sinks, cache_scales, rotary, query_scales, hidden_rows, *priors = inputs
+    padded = inputs + (None,) * (9 - len(inputs))
+    query, cache, sinks, cache_scales, rotary, query_scales, hidden_rows, *priors = padded
     tokens, heads, _ = shape_of("query", query, "tokens", "heads", "width")
     if out is None:
         out = query.new_empty(tokens, heads, VALUE_WIDTHS[shape[-1]], dtype=torch.bfloat16)

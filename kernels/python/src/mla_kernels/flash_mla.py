@@ -9,7 +9,7 @@ from torch import Tensor
 from . import _launch
 from ._attention import Plan, Precision, plan, plan_sparse
 from ._flash_call import FLAGS, FlashCall
-from ._forms import Checked, key_of
+from ._forms import Checked, look_at
 from ._library import Step
 from ._operators import attend_traced, traced
 from ._tensors import BYTE_DTYPES, FLASHMLA_BYTES, INT32, VALUE_WIDTHS, expect, shape_of
@@ -128,12 +128,13 @@ def flash_mla_with_kvcache(
     table, lengths = (block_table, cache_seqlens) if indices is None else (indices, topk_length)
     has_extra = not (extra_k_cache is None and extra_lists is None and extra_topk_length is None)
     if not (has_extra or traced(q)):
-        key = key_of(
-            (head_dim_v, causal, is_fp8_kvcache, enable_batch_invariant, precision),
-            (q, k_cache, block_table, cache_seqlens, indices, topk_length, attn_sink, out),
+        kind = indices is None, topk_length is None, causal, is_fp8_kvcache
+        key, addresses = look_at(
+            [kind, head_dim_v, enable_batch_invariant, precision],
+            (q, k_cache, table, lengths, attn_sink, out),
         )
-        if (call := _calls.get(key)) is not None and table is not None:
-            return call.run(q, k_cache, table, lengths, attn_sink, out, softmax_scale)
+        if (call := _calls.get(key)) is not None:
+            return call.run(addresses, out, softmax_scale)
 
     kv_heads, row, dtype = _check_cache(k_cache, is_fp8_kvcache)
     latent, device = VALUE_WIDTHS[row], k_cache.device
