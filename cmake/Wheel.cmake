@@ -16,6 +16,7 @@ if(MLA_HIP)
     execute_process(COMMAND "${MLA_GFX950_CLANG}" --target=amdgcn-amd-amdhsa --print-supported-cpus
                     OUTPUT_VARIABLE gpus ERROR_VARIABLE gpus)
   endif()
+  set(Boost_USE_STATIC_LIBS ON)  # The first search decides, and the wheel must stand alone.
   find_package(Boost QUIET COMPONENTS context)
 endif()
 if(NOT (MLA_HIP AND gpus MATCHES gfx950 AND MLA_HIP_INCLUDE_DIR AND Boost_FOUND))
