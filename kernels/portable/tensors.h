@@ -213,7 +213,7 @@ struct WriteSlots {
     const int group = run / kRuns;
     if (group == kFlashMlaGroups)
       return StoreBf16Run(data + kFlashMlaRotaryOffset, run % kRuns, values);
-    const float scale = Fp8Scale(LargestOf(notes, group * kRuns, kRuns));
+    const float scale = Fp8Scale(LargestOf(notes, group * kRuns, kRuns), GroupSourceScale(0));
     if (run % kRuns == 0) reinterpret_cast<float*>(data + kFlashMlaScalesOffset)[group] = scale;
     StoreRun<uint8_t>(data, run, values, [&](float value) { return QuantiseFp8(value, scale); });
   }
