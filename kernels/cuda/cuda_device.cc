@@ -354,7 +354,6 @@ absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const DeviceOptions& options)
   }
   MLA_RETURN_IF_ERROR(Check(narrow::PrepareAttention(), "load the kernels", kUnavailable));
   MLA_RETURN_IF_ERROR(Check(wide::PrepareAttention(), "load the kernels", kUnavailable));
-  MLA_RETURN_IF_ERROR(Check(indexer::PrepareScores(), "load the kernels", kUnavailable));
   MLA_ASSIGN_OR_RETURN(const float bytes_per_ns, SustainedBytesPerNs(device));
   cudaStream_t stream = nullptr;
   MLA_RETURN_IF_ERROR(

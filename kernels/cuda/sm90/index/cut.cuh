@@ -89,9 +89,13 @@ class CutFinder {
     auto* const bins = reinterpret_cast<uint32_t*>(bins_[digit]);
     const uint32_t deepest = digit == 0 ? ~0u : (1u << Shift(digit - 1)) - 1;
     ranks.ForAll([&](const HeldRanks::Chunk& chunk) {
+      uint32_t least = ~0u;
+#pragma unroll
+      for (const uint32_t rank : chunk.values) least = min(least, top - rank);
+      if (least > deepest) return;
 #pragma unroll
       for (const uint32_t rank : chunk.values) {
-        if (top - rank <= deepest) atomicAdd(&bins[(top - rank) >> Shift(digit)], 1);
+        atomicAdd(&bins[min((top - rank) >> Shift(digit), 1u << kDigitBits)], 1);
       }
     });
     __syncthreads();
@@ -144,7 +148,7 @@ class CutFinder {
               in_second ? second : first};
   }
 
-  uint2 bins_[kDigits][kListThreads];
+  uint2 bins_[kDigits][kListThreads + 1];  // The last takes the ranks outside the range.
   uint32_t groups_[kDigits][kListWarps];
   Range range_;
 };

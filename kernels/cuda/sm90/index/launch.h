@@ -7,9 +7,6 @@
 
 namespace mla::sm90::indexer {
 
-// Loads the kernels and grants them their shared memory: once, before any launch.
-cudaError_t PrepareScores();
-
 // Leaves a rank in the scratch for each row of each token that needs them. Hidden rows are absent,
 // and so are those that fill a token's last 16 bytes.
 cudaError_t LaunchScores(cudaStream_t stream, const ChooseRowsArgs& args, int multiprocessors);

@@ -117,13 +117,14 @@ __global__ __launch_bounds__(kListThreads) void ListRows(
   __cluster_barrier_wait();  // No block reads this one's bins any more.
 }
 
-// As many as fill the GPU, unless the rows are too few to be worth it.
+// As many as run at once, unless the rows are too few to be worth it. A cluster lies in one GPC, so
+// those of more than two leave SMs over: an H100's 132 do not hold 32 clusters of four.
 int BlocksPerToken(const ChooseRowsArgs& args, int multiprocessors) {
   constexpr int kLeastRows = kListThreads * kChunkRanks;
-  int blocks = 1;
-  while (blocks < kMaxClusterBlocks && 2 * blocks <= multiprocessors / args.tokens &&
-         2 * blocks * kLeastRows <= args.max_visible) {
-    blocks *= 2;
+  int blocks = kMaxClusterBlocks;
+  for (; blocks > 1; blocks /= 2) {
+    const int usable = blocks > 2 ? multiprocessors * 7 / 8 : multiprocessors;
+    if (args.tokens <= usable / blocks && args.max_visible >= blocks * kLeastRows) break;
   }
   return blocks;
 }

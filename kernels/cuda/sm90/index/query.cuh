@@ -20,8 +20,11 @@ struct Query {
   alignas(kSlabAlignment) uint8_t slabs[kSlabs][kHeads * kSlabLineBytes];
   float weights[kHeads];
 
-  // For the whole block. A quad takes a head at a time.
-  __device__ void Load(const ChooseRowsArgs& args, int32_t token, Lane lane) {
+  // For the whole block. A quad takes a head at a time. Calls `meanwhile` once the loads are on
+  // their way.
+  template <typename Meanwhile>
+  __device__ void Load(const ChooseRowsArgs& args, int32_t token, Lane lane,
+                       const Meanwhile& meanwhile) {
     constexpr int kQuads = kWarpgroupThreads / 4;
     constexpr int kTurns = portable::DivideUp(kHeads, kQuads);
     Head heads[kTurns];
@@ -29,6 +32,7 @@ struct Query {
     for (int turn = 0; turn < kTurns; ++turn) {
       heads[turn] = Fetch(args, token, turn * kQuads + lane.thread() / 4, lane);
     }
+    meanwhile();
 #pragma unroll
     for (int turn = 0; turn < kTurns; ++turn) {
       const int head = turn * kQuads + lane.thread() / 4;

@@ -6,29 +6,29 @@
 //
 // A step is 128 keys: 16.5 KiB, which take an SM about 1,300 clocks to receive. At 64 heads they
 // need 512 clocks of the tensor cores and about 300 instructions of each warp. A warp overlaps
-// nothing but its loads; the SM's other blocks fill the gaps. A block has 50 KiB of shared memory.
+// nothing but its loads; the SM's other blocks fill the gaps. A block has 35 KiB of shared memory.
 #include "kernels/cuda/sm90/index/launch.h"
 #include "kernels/cuda/sm90/index/query.cuh"
 
 namespace mla::sm90::indexer {
 namespace {
 
-constexpr int kResidentBlocks = 4;  // On each SM.
+constexpr int kResidentBlocks = 4;  // On each SM. With 3 or 5, 64 x 32,768 was slower on an H100.
 
 template <int kHeads>
 struct SharedState {
   Query<kHeads> query;
-  KeyQueue::Stages stages[kGroupWarps];
+  KeyQueue::Stage stages[kGroupWarps];
 };
 
 using KeyOperand = uint32_t[kLaneWords][4];
 
 // The keys of the quad's lanes `2 * pair` and the next become its rows g and g + 8.
-__device__ inline void Widen(KeyOperand& keys, const KeyQueue& queue, uint32_t step, int pair) {
+__device__ inline void Widen(KeyOperand& keys, const KeyQueue& queue, int pair) {
 #pragma unroll
   for (int h = 0; h < 2; ++h) {
     uint32_t codes[kLaneWords];
-    queue.Read(codes, step, 2 * pair + h);
+    queue.Read(codes, 2 * pair + h);
 #pragma unroll
     for (int i = 0; i < kLaneWords; ++i) Fp8ToF16(keys[i][h], keys[i][h + 2], codes[i]);
   }
@@ -73,8 +73,7 @@ __device__ inline float SumHeads(const float (&dots)[2 * kCount], const float (&
 template <int kHeads>
 __global__ __launch_bounds__(kWarpgroupThreads, kResidentBlocks) void ScoreKeys(
     const __grid_constant__ ChooseRowsArgs args) {
-  extern __shared__ __align__(kSlabAlignment) uint8_t memory[];
-  auto& shared = *reinterpret_cast<SharedState<kHeads>*>(memory);
+  __shared__ SharedState<kHeads> shared;
   const Lane lane = OwnLane();
   WaitForPrimary();
   StartDependents();
@@ -84,7 +83,8 @@ __global__ __launch_bounds__(kWarpgroupThreads, kResidentBlocks) void ScoreKeys(
   const uint64_t hidden = args.hidden == nullptr ? 0 : args.hidden[share.token];
   uint32_t* const ranks = portable::RanksOf(args, share.token);
   KeyQueue queue(args, share, lane, shared.stages[lane.warp]);
-  shared.query.Load(args, share.token, lane);
+  // The query is asked for first, or it would wait behind every block's keys.
+  shared.query.Load(args, share.token, lane, [&] { queue.Fetch(0); });
   float weights[kHeads / 4];
 #pragma unroll
   for (int i = 0; i < kHeads / 4; ++i) {
@@ -93,13 +93,13 @@ __global__ __launch_bounds__(kWarpgroupThreads, kResidentBlocks) void ScoreKeys(
 
   float dots[kHeads / 2] = {};
   for (uint32_t step = 0; step < share.steps; ++step) {
-    const float scale = queue.Await(step);
+    const float scale = queue.Await();
     float sums[2];
 #pragma unroll
     for (int pair = 0; pair < 2; ++pair) {
       KeyOperand keys;
-      Widen(keys, queue, step, pair);
-      if (pair == 1) queue.Release(step);
+      Widen(keys, queue, pair);
+      if (pair == 1) queue.Fetch(step + 1);
       StartDots(dots, keys, shared.query);
       MmaWait<0>();
       Pin(dots);
@@ -114,42 +114,21 @@ __global__ __launch_bounds__(kWarpgroupThreads, kResidentBlocks) void ScoreKeys(
   }
 }
 
-struct Variant {
-  int heads;
-  void (*kernel)(ChooseRowsArgs);
-  int shared_bytes;
-};
-
-template <int kHeads>
-constexpr Variant VariantFor() {
-  return {kHeads, ScoreKeys<kHeads>, sizeof(SharedState<kHeads>)};
-}
-
-const Variant kVariants[] = {VariantFor<16>(), VariantFor<32>(), VariantFor<kMaxIndexHeads>()};
-
 }  // namespace
 
-cudaError_t PrepareScores() {
-  for (const Variant& variant : kVariants) {
-    const cudaError_t error = cudaFuncSetAttribute(
-        variant.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, variant.shared_bytes);
-    if (error != cudaSuccess) return error;
-  }
-  return cudaSuccess;
-}
-
 cudaError_t LaunchScores(cudaStream_t stream, const ChooseRowsArgs& args, int multiprocessors) {
-  const Variant* variant = kVariants;
-  while (variant->heads < args.heads) ++variant;
+  const auto kernel = args.heads <= 16   ? ScoreKeys<16>
+                      : args.heads <= 32 ? ScoreKeys<32>
+                                         : ScoreKeys<kMaxIndexHeads>;
   cudaLaunchAttribute dependent = {cudaLaunchAttributeProgrammaticStreamSerialization};
   dependent.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config = {ShareGrid(args, kResidentBlocks * multiprocessors),
                                      dim3(kWarpgroupThreads),
-                                     static_cast<size_t>(variant->shared_bytes),
+                                     0,
                                      stream,
                                      &dependent,
                                      1};
-  return cudaLaunchKernelEx(&config, variant->kernel, args);
+  return cudaLaunchKernelEx(&config, kernel, args);
 }
 
 }  // namespace mla::sm90::indexer
