@@ -263,19 +263,24 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--bin", type=Path, required=True)
     parser.add_argument("--quick", action="store_true")
-    parser.add_argument("--only", action="append", choices=[it.__name__ for it in deep + wide])
+    names = [it.__name__ for it in (*deep, *wide, indexed)]
+    parser.add_argument("--only", action="append", choices=names)
     arguments, server_flags = parser.parse_known_args()
     sizes = QUICK if arguments.quick else Sizes()
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda received, _: sys.exit(128 + received))
 
     # With every layer, two wide batches would not fit the cache.
-    for measures, layers, cache in ((deep, sizes.layers, sizes.cache), (wide, 1, sizes.wide_cache)):
+    shallow = ["--layers=1", f"--cache-bytes={sizes.wide_cache}"]
+    for measures, flags in (
+        (deep, [f"--layers={sizes.layers}", f"--cache-bytes={sizes.cache}"]),
+        (wide, shallow),
+        ((indexed,), [*shallow, "--index-keys"]),
+    ):
         chosen = [it for it in measures if not arguments.only or it.__name__ in arguments.only]
         if not chosen:
             continue
-        flags = [f"--layers={layers}", f"--cache-bytes={cache}", *server_flags]
-        with serving(arguments.bin, flags) as server:
+        with serving(arguments.bin, flags + server_flags) as server:
             title = "\n{backend} on {device}, {kv_format}, 16 heads unless stated"
             print(title.format(**server.ready))
             for measure in chosen:
