@@ -37,8 +37,8 @@ absl::Status WriteRows(Device& device, const mla_write_args* from, Stream stream
   }
   MLA_ASSIGN_OR_RETURN(const Pages pages,
                        ParsePages(args.kv_pages, args.page_tokens, args.kv_page_stride));
-  CacheView cache = {};
-  MLA_ASSIGN_OR_RETURN(cache.layout, ParseRows(device, args));
+  MLA_ASSIGN_OR_RETURN(const RowLayout rows, ParseRows(device, args));
+  CacheView cache = {.layout = rows};
   MLA_RETURN_IF_ERROR(ParseCache(args.kv, args.kv_row_stride, args.kv_scales, args.kv_scale_stride,
                                  /*empty=*/false, cache));
   MLA_ASSIGN_OR_RETURN(const int64_t page_bytes, PageBytes("kv_page_bytes", args.kv_page_bytes,

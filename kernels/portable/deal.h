@@ -6,7 +6,7 @@
 // dealt from their far ends towards each other, which packs as tightly as one pass does. The
 // cheapest trial is then repeated from the marks that it left, to note each job's gangs.
 //
-// The time is latency and instruction fetch, so the code is short, and has no 64-bit arithmetic.
+// On an H100 a segment takes 80 cycles for each job, which is half of the time at 256 jobs.
 #pragma once
 
 #include "kernels/args.h"
@@ -88,7 +88,7 @@ struct DealNotes {
 
   struct alignas(16) Tally {
     Mark end;
-    int32_t least_room;
+    int32_t least_room;  // Of any gang, as in a mark.
     int32_t cut_pieces;
   };
 
@@ -168,7 +168,8 @@ class Dealer {
     if (trial == kTrials - 1) return ample;
     const float total = static_cast<float>(notes_.tiles) * kTileTicks + split * args_.jobs;
     float low = Max<float>(total * args_.gang_share - split, kTileTicks);
-    // A gang loses less than a tile and a split to rounding and cutting, and a segment a gang.
+    // A gang loses less than a tile and a split to rounding and cutting, and a second pair of
+    // segments up to a gang.
     float range =
         kTileTicks + split + (args_.jobs > 2 * args_.segment_jobs ? low * args_.gang_share : 0);
     float place = (trial + 1) * (1.0f / kAnywhereTrials);

@@ -19,7 +19,8 @@ inline DealArgs DealFor(const KernelModel& model, int32_t items, int32_t item_qu
   const int32_t gangs = model.workers / gang_size;
   const int32_t jobs = items * (groups / gang_size);
   const int32_t gang_jobs = std::max(DivideUp(jobs, gangs), 1);
-  // A second pair of segments halves the planner's time, and leaves half a gang more idle.
+  // A second pair of segments halves the planner's time, and leaves half a gang more idle. With
+  // few gangs that would cost attention 3%.
   const int32_t segments = jobs <= 16 ? 1 : jobs <= 160 || gangs < 64 ? 2 : 4;
   const int32_t segment_jobs = DivideUp(jobs, segments * gang_jobs) * gang_jobs;
   const uint32_t run_jobs = std::max(DivideUp(segment_jobs, DealNotes::kRuns), DealNotes::kBatch);
