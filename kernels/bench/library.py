@@ -113,14 +113,11 @@ def time_plans(ragged_batches: int) -> None:
 
 
 def host_us(call: Callable[[], object]) -> float:
-    seconds = []
-    for _ in range(EAGER_ROUNDS):
-        start = time.perf_counter()
-        for _ in range(EAGER_CALLS):
-            call()
-        seconds.append(time.perf_counter() - start)
-        torch.cuda.synchronize()
-    return statistics.median(seconds) / EAGER_CALLS * 1e6
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(EAGER_CALLS):
+        call()
+    return (time.perf_counter() - start) / EAGER_CALLS * 1e6
 
 
 def eager_calls(heads: int, tokens: int, peer: Any) -> dict[str, Callable[[], object]]:
@@ -151,9 +148,15 @@ def eager_calls(heads: int, tokens: int, peer: Any) -> dict[str, Callable[[], ob
 
 def time_eager_calls(wheel: Path | None) -> None:
     peer = None if wheel is None else FlashMla(wheel).interface
-    for heads, tokens in ((16, 1), (128, 1), (128, 2)):
-        for name, call in eager_calls(heads, tokens, peer).items():
-            print(f"host time of {name}, {heads} heads x {tokens}: {host_us(call):.1f} us")
+    calls = {
+        f"{name}, {heads} heads x {tokens}": call
+        for heads, tokens in ((16, 1), (128, 2))
+        for name, call in eager_calls(heads, tokens, peer).items()
+    }
+    # In interleaved rounds, since a host's speed varies.
+    rounds = [[host_us(call) for call in calls.values()] for _ in range(EAGER_ROUNDS)]
+    for name, times in zip(calls, zip(*rounds, strict=True), strict=True):
+        print(f"host time of {name}: {statistics.median(times):.1f} us, at best {min(times):.1f}")
 
 
 def main() -> None:
