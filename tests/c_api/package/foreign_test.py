@@ -93,6 +93,7 @@ def test_written_rows_have_flash_mla_s_layout():
     groups = rows[:, :512].float().view(128, 4, 128)
     lost = codes.float().view(128, 4, 128) * scales.view(torch.float32)[..., None] - groups
     assert (lost.norm(dim=2) <= 0.04 * groups.norm(dim=2)).all()
+    assert (scales.view(torch.float32).frexp().mantissa == 0.5).all()
 
 
 def test_what_they_lack_is_refused_by_name():

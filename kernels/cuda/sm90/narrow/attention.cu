@@ -11,9 +11,10 @@
 // The roles meet only at the rings, so the next split's rows and queries arrive while the last
 // one's output is stored.
 //
-// A row comes from memory once and from shared memory twice. At N = 16 it needs 12.5 cycles of an
-// SM's tensor cores, while memory delivers one in 84 (bf16), 42 (fp8) or 22 (MXFP4): memory is the
-// limit, except that MXFP4 is bound by the 3.75 instructions that widen each pair of values.
+// A row comes from memory once and from shared memory twice. Memory delivers one to an SM in 84
+// cycles (bf16), 42 (fp8) or 22 (MXFP4), and is the limit in the first two. MXFP4 takes about 42:
+// matrix instructions this short are far from the tensor cores' rate, and each pair of values
+// needs 3.75 instructions to widen. Widening once, through shared memory, is no faster.
 #include <algorithm>
 #include <vector>
 
@@ -119,8 +120,9 @@ cudaError_t PrepareAttention() {
 }
 
 cudaError_t LaunchAttention(cudaStream_t stream, const AttendArgs& args, int multiprocessors) {
-  const int blocks =
-      std::max(args.plan.worker_count, args.plan.merge_count > 0 ? multiprocessors : 0);
+  // Where many SMs are idle, holding them gains next to nothing, so other streams keep them.
+  const bool holds = args.plan.merge_count > 0 && 4 * args.plan.worker_count >= 3 * multiprocessors;
+  const int blocks = std::max(args.plan.worker_count, holds ? multiprocessors : 0);
   for (const Kernel& kernel : kKernels) {
     if (kernel.rows.SameRows(args.cache.layout) && kernel.queries == args.plan.group_queries) {
       const cudaLaunchConfig_t config = {dim3(blocks), dim3(kernel.threads), kernel.shared_bytes,

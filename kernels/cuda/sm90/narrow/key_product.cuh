@@ -29,6 +29,8 @@ class KeyProduct {
 
   // The warpgroup must meet at a barrier between this and a Multiply, in either order.
   __device__ void LoadQueries(const Split& split) {
+    if (split.query_begin == loaded_) return;  // As in most splits of a batch-invariant plan.
+    loaded_ = split.query_begin;
     lane_.Forget();
 #pragma unroll 1
     for (int line = lane_.thread() / 8; line < V::kQueries; line += kWarpgroupThreads / 8) {
@@ -168,6 +170,7 @@ class KeyProduct {
   SharedState<V>& shared_;
   Lane lane_;
   uint32_t offsets_[4];  // Of this lane's first four loads in a tile.
+  int32_t loaded_ = -1;  // The first of the queries that are in shared memory.
 };
 
 }  // namespace mla::sm90::narrow

@@ -43,18 +43,21 @@ struct F16Codec<KvFormat::kMxfp4> {
     return largest_scale == kE8m0Nan ? NAN : __int_as_float(max(largest_scale - 13, 0) << 23);
   }
 
-  // The f16 exponent of the group's code for 0.5. A group 2^27 below the largest gets 0.
+  // The f16 exponent of the group's code for 0.5. A group 2^27 below the largest vanishes,
+  // and gets a byte with only its sign set.
   __device__ static uint32_t Exponent(int scale, int largest_scale) {
-    return max(scale - largest_scale + 27, 0);
+    const int exponent = scale - largest_scale + 27;
+    return exponent > 0 ? exponent : 0x80;
   }
 
   __device__ static uint4 Widen(Codes codes, int chunk, uint32_t exponent) {
-    const uint32_t up_to_1_5 = exponent == 0 ? 0 : exponent * 0x04040400 + 0x06040000;
-    const uint32_t from_2 = exponent == 0 ? 0 : exponent * 0x04040404 + 0x0e0c0a08;
+    const uint32_t up_to_1_5 = exponent * 0x04040400 + 0x06040000;
+    const uint32_t from_2 = exponent * 0x04040404 + 0x0e0c0a08;
     const uint32_t nibbles = chunk == 0 ? codes.x : codes.y;
+    const uint32_t magnitudes = nibbles & 0x77777777 & ~Permute(exponent, 0, 0x8888);
     const auto bytes = [&](int shift, uint32_t signs) {
       return SelectBits(0x80808080, Permute(nibbles << 4, nibbles, signs),
-                        Permute(up_to_1_5, from_2, (nibbles & 0x77777777) >> shift));
+                        Permute(up_to_1_5, from_2, magnitudes >> shift));
     };
     const uint32_t first = bytes(0, 0x5140);
     const uint32_t second = bytes(16, 0x7362);

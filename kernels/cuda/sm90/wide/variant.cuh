@@ -73,10 +73,11 @@ struct Variant {
 
   // Before which step of a tile's scores each value warpgroup gets the last tile's weights. Later
   // hides more of the softmax, but leaves less time to refill the buffer. Widening fp8 has some to
-  // spare. Tuned on an H100, at 64 x 8,192 with 128 heads.
+  // spare, and MXFP4 none. Tuned on Hopper cards, with 128 heads.
   static constexpr int SendStep(int half) {
-    const bool late = kWidens && rows.format != KvFormat::kMxfp4;
-    return kKeySteps * (half == 0 ? (late ? 13 : 6) : (late ? 18 : 16)) / 18;
+    const int first = !kWidens || kGrouped ? 6 : rows.format == KvFormat::kFp8 ? 13 : 2;
+    const int second = !kWidens || kGrouped ? 16 : rows.format == KvFormat::kFp8 ? 18 : 12;
+    return kKeySteps * (half == 0 ? first : second) / 18;
   }
 };
 
