@@ -123,7 +123,7 @@ struct AttendArgs {
   float softmax_scale;
   Precision precision;
   // [tokens], or null. Bit i hides row `visible - 1 - i` from its token, as a draft tree's other
-  // branches must be. Only for a device whose capabilities have `hides_rows`.
+  // branches must be.
   const uint64_t* hidden;
   uint32_t positive_empty_lse;  // 1 stores plus infinity for minus infinity, as FlashMLA does.
 };

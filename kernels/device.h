@@ -2,7 +2,6 @@
 // stop behind this interface.
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -30,15 +29,9 @@ struct Capabilities {
   bool host_memory = false;      // Memory::kDevice comes out of the process's own memory.
   bool simulated = false;        // Far slower than any hardware.
   bool needs_self_test = false;  // Its answers depend on a driver and on the card.
-  bool hides_rows = false;       // Attend follows AttendArgs::hidden.
-  bool chooses_rows = false;     // It has ChooseRows.
-  bool reads_foreign = false;    // It has AttendForeign.
   bool guesses_costs = false;    // The times of its models are guesses until SetModel.
   // While the process may dump core, its runtime answers a fault by aborting, and not by an error.
   bool aborts_to_dump_core = false;
-  // Those that it has kernels for, in every format that has them. No call may be given a cache of
-  // another.
-  std::span<const RowShape> row_shapes = {&kDefaultShape, 1};
 };
 
 struct DeviceInfo {
@@ -52,19 +45,11 @@ struct DeviceInfo {
   std::string host_warning;
 };
 
-// INVALID_ARGUMENT that names `field`, and the format or the backend that lacks `shape`.
-inline absl::Status CheckHasShape(const DeviceInfo& device, const char* field, RowShape shape,
-                                  KvFormat format = KvFormat::kBf16) {
-  if (!HasShape(format, shape)) {
-    return absl::InvalidArgumentError(absl::StrCat(field, " is ", shape.key_width, ", but ",
-                                                   NameOf(format), " rows are ", kRowValues,
-                                                   " wide"));
-  }
-  const std::span<const RowShape> shapes = device.capabilities.row_shapes;
-  if (std::ranges::find(shapes, shape) != shapes.end()) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat(field, " is ", shape.key_width, ", but the ",
-                                                 device.backend, " backend has kernels only for ",
-                                                 WidthsText(shapes)));
+// INVALID_ARGUMENT that names `field`, if there are no rows of `shape` in `format`.
+inline absl::Status CheckHasShape(const char* field, RowShape shape, KvFormat format) {
+  if (HasShape(format, shape)) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(
+      field, " is ", shape.key_width, ", but ", NameOf(format), " rows are ", kRowValues, " wide"));
 }
 
 enum class Memory {
@@ -189,19 +174,12 @@ class Device {
   // The attention kernel, then the reduce if there are merges.
   virtual absl::Status Attend(Stream stream, const AttendArgs& args) = 0;
   // The same, where the cache's layout says bf16 and it holds `rows`.
-  virtual absl::Status AttendForeign(Stream /*stream*/, const AttendArgs& /*args*/,
-                                     ForeignCache /*rows*/) {
-    return absl::UnimplementedError("the " + info().backend + " backend reads only its own rows");
-  }
+  virtual absl::Status AttendForeign(Stream stream, const AttendArgs& args, ForeignCache rows) = 0;
   // The indexer: scores each token's index keys, and lists the best.
-  virtual absl::Status ChooseRows(Stream /*stream*/, const ChooseRowsArgs& /*args*/) {
-    return absl::UnimplementedError("the " + info().backend + " backend has no indexer");
-  }
+  virtual absl::Status ChooseRows(Stream stream, const ChooseRowsArgs& args) = 0;
   // Runs `blocks` thread blocks of `kernel`. `args` points to its argument struct.
-  virtual absl::Status RunPortable(Stream /*stream*/, PortableKernel /*kernel*/, int32_t /*blocks*/,
-                                   const void* /*args*/) {
-    return absl::UnimplementedError("the " + info().backend + " backend has no portable kernels");
-  }
+  virtual absl::Status RunPortable(Stream stream, PortableKernel kernel, int32_t blocks,
+                                   const void* args) = 0;
 
   // Reads 16-byte aligned device memory and does nothing with it, for benchmarks.
   virtual absl::Status StreamRead(Stream /*stream*/, const void* /*from*/, size_t /*bytes*/) {

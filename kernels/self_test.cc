@@ -318,9 +318,8 @@ std::vector<Case> CasesFor(const Device& device, const RowLayout& layout, Precis
     last = model;
     const int32_t rows = std::clamp(5 * model.tile_rows - 3, 125, kRows);
     // Races show only when the whole GPU is busy. The model finds them by other means, and slowly.
-    const Capabilities& can = device.info().capabilities;
-    const int32_t items = can.simulated ? 1 : model.workers + 1;
-    cases.push_back({precision, queries, rows, 1, items, OutputType::kBf16, can.hides_rows});
+    const int32_t items = device.info().capabilities.simulated ? 1 : model.workers + 1;
+    cases.push_back({precision, queries, rows, 1, items, OutputType::kBf16, /*hides=*/true});
     if (precision != Precision::kDefault) continue;
     cases.push_back({precision, queries, rows / 2, 3, 1});
     for (const int32_t splits : {1, 2}) {

@@ -209,7 +209,7 @@ void AddFlags(CLI::App& app, Flags& flags) {
   AddFlag(app, "--kv-format", "FORMAT", flags.kv_format, OneOf(KvFormatsByName()),
           "How the cache stores rows: bf16, fp8, mxfp4 or flashmla [fp8]");
   AddFlag(app, "--row-width", "N", flags.row_shape, RowWidth,
-          "Values in a row: 576, or except on cuda 512 or 320 [576]");
+          "Values in a row: 576, 512 or 320 [576]");
   AddFlag(app, "--batch-invariant", "", flags.batch_invariant, Boolean,
           "Give each token the same output bits in any batch, at some cost in speed");
   AddFlag(app, "--layers", "N", flags.layers, Integer(1, kMaxLayers), "Layers of the model [1]");

@@ -245,7 +245,7 @@ absl::Status Serve(const Flags& flags, const DeviceWrapper& wrap) {
   MLA_ASSIGN_OR_RETURN(
       std::unique_ptr<RpcServer> rpc,
       RpcServer::Start(std::move(options),
-                       {info, layout, device.capabilities, engine, queue, metrics, buffers,
+                       {info, layout, engine, queue, metrics, buffers,
                         region_socket ? &region_socket->regions() : nullptr, tokens.get(), saver}));
   CallMemory memory = FitCallsToMemory(flags, device, layout, *rpc);
   Log(LogLevel::kInfo, "ready",

@@ -84,8 +84,7 @@ absl::StatusOr<StartedBackend> StartBackend(const Flags& flags, const DeviceWrap
         {{"backend", backend}, {"reason", std::string(reason.message())}});
   };
   MLA_ASSIGN_OR_RETURN(std::unique_ptr<Device> device, OpenDevice(options));
-  MLA_RETURN_IF_ERROR(
-      CheckHasShape(device->info(), "--row-width", flags.row_shape, flags.kv_format));
+  MLA_RETURN_IF_ERROR(CheckHasShape("--row-width", flags.row_shape, flags.kv_format));
   PrepareHost(device->info(), flags);
   MLA_RETURN_IF_ERROR(TestDevice(*device, flags));
   MLA_RETURN_IF_ERROR(MeasureDevice(*device, flags));

@@ -181,7 +181,7 @@ absl::Status Run(Flags flags) {
   Csv csv(flags.csv);
   for (const std::string& format : flags.formats) {
     const RowLayout layout = PackedLayout(KvFormatsByName().at(format), *rows);
-    MLA_RETURN_IF_ERROR(CheckHasShape(info, "--row-width", *rows, layout.format));
+    MLA_RETURN_IF_ERROR(CheckHasShape("--row-width", *rows, layout.format));
     const RowBank bank(layout);
     CostComparison comparison(*device, bank);
     double log_sum = 0;

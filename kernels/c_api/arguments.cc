@@ -34,10 +34,9 @@ absl::StatusOr<DeviceOptions> ParseDeviceOptions(const mla_device_options* from)
                        .cpu_threads = static_cast<int32_t>(options.cpu_threads)};
 }
 
-absl::StatusOr<mla_plan_options> ParsePlanOptions(const Device& device,
-                                                  const mla_plan_options* from) {
+absl::StatusOr<mla_plan_options> ParsePlanOptions(const mla_plan_options* from) {
   MLA_ASSIGN_OR_RETURN(const auto options, Read("options", from));
-  MLA_ASSIGN_OR_RETURN(const RowShape shape, ParseShape(device, options.row_width));
+  MLA_ASSIGN_OR_RETURN(const RowShape shape, ParseShape(options.row_width));
   MLA_RETURN_IF_ERROR(CheckFormat(options.kv_format, shape));
   const uint32_t page_tokens = options.page_tokens;
   if (page_tokens > kMaxPageTokens || std::popcount(page_tokens) > 1) {

@@ -28,8 +28,7 @@ struct Batch {
 };
 
 absl::StatusOr<DeviceOptions> ParseDeviceOptions(const mla_device_options* from);
-absl::StatusOr<mla_plan_options> ParsePlanOptions(const Device& device,
-                                                  const mla_plan_options* from);
+absl::StatusOr<mla_plan_options> ParsePlanOptions(const mla_plan_options* from);
 // `options` come from ParsePlanOptions.
 RowLayout LayoutOf(const mla_plan_options& options);
 // Reuses the storage of `batch`, and leaves it unspecified on failure.

@@ -58,10 +58,9 @@ absl::Status CheckTables(const mla_step_tables& tables, bool needs_lengths) {
   return CheckPointer("visible_rows", tables.visible_rows, 4, /*required=*/false);
 }
 
-absl::StatusOr<RowShape> ParseShape(const Device& device, int64_t row_width) {
+absl::StatusOr<RowShape> ParseShape(int64_t row_width) {
   const std::optional<RowShape> shape = ShapeOfWidth(row_width);
   if (!shape) return Refuse({"row_width"}, row_width, WidthsText());
-  MLA_RETURN_IF_ERROR(CheckHasShape(device.info(), "row_width", *shape));
   return *shape;
 }
 

@@ -57,7 +57,7 @@ absl::Status CheckFormat(int64_t kv_format, RowShape shape);
 absl::Status CheckQueries(int64_t items, int64_t query_tokens, int64_t heads, int64_t max_heads);
 absl::Status CheckTables(const mla_step_tables& tables, bool needs_lengths);
 // The shape of a row_width, if the device has kernels for it.
-absl::StatusOr<RowShape> ParseShape(const Device& device, int64_t row_width);
+absl::StatusOr<RowShape> ParseShape(int64_t row_width);
 
 // The sizes at first release, which stay valid for ever. No struct may have padding: an old caller
 // could have left anything in it, for a later field to find.

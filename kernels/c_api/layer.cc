@@ -10,14 +10,10 @@ static_assert(kDefaultShape.query_bytes() + kDefaultShape.output_bytes(OutputTyp
                   2 * sizeof(float) <=
               MLA_STAGING_BYTES);
 
-absl::Status CheckScalars(const Device& device, const mla_run_args& args) {
+absl::Status CheckScalars(const mla_run_args& args) {
   MLA_RETURN_IF_ERROR(CheckPointer("query_scales", args.query_scales, 4, /*required=*/false));
   MLA_RETURN_IF_ERROR(CheckPointer("lse", args.lse, 4, /*required=*/false));
   MLA_RETURN_IF_ERROR(CheckPointer("hidden_rows", args.hidden_rows, 8, /*required=*/false));
-  if (args.hidden_rows != nullptr && !device.info().capabilities.hides_rows) {
-    return Refuse({"hidden_rows"}, "set", "NULL: the ", device.info().backend,
-                  " backend has no tree masks");
-  }
   MLA_RETURN_IF_ERROR(CheckRange({"query_dtype"}, args.query_dtype, 0, MLA_DTYPE_FP8));
   if (args.output_dtype != MLA_OUTPUT_BF16 && args.output_dtype != MLA_OUTPUT_F32) {
     return Refuse({"output_dtype"}, args.output_dtype, "MLA_OUTPUT_BF16 or MLA_OUTPUT_F32");
@@ -41,12 +37,11 @@ absl::Status CheckJoined(const mla_run_args& args) {
 
 }  // namespace
 
-absl::StatusOr<Layer> ParseLayer(const Device& device, const mla_run_args& args,
-                                 const AttendArgs& planned, int64_t tokens, size_t plan_workspace,
-                                 ForeignCache foreign) {
+absl::StatusOr<Layer> ParseLayer(const mla_run_args& args, const AttendArgs& planned,
+                                 int64_t tokens, size_t plan_workspace, ForeignCache foreign) {
   Layer layer = {.attend = planned, .foreign = foreign};
   AttendArgs& attend = layer.attend;
-  MLA_RETURN_IF_ERROR(CheckScalars(device, args));
+  MLA_RETURN_IF_ERROR(CheckScalars(args));
   MLA_RETURN_IF_ERROR(CheckJoined(args));
   // A float16 query that stays one is moved as bf16, which keeps every number's bits, and NaN.
   const bool f16 = foreign == ForeignCache::kF16;

@@ -28,8 +28,8 @@ struct Layer {
 
 // `planned` is all that the plan provides, which includes the first `plan_workspace` bytes of the
 // workspace. With no tokens, the result must not be run.
-absl::StatusOr<Layer> ParseLayer(const Device& device, const mla_run_args& args,
-                                 const AttendArgs& planned, int64_t tokens, size_t plan_workspace,
+absl::StatusOr<Layer> ParseLayer(const mla_run_args& args, const AttendArgs& planned,
+                                 int64_t tokens, size_t plan_workspace,
                                  ForeignCache foreign = ForeignCache::kNone);
 
 absl::Status RunLayer(Device& device, Stream stream, const Layer& layer);

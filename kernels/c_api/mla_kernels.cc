@@ -186,8 +186,7 @@ mla_status mla_plan_create(mla_device* device, const mla_plan_options* options, 
     *plan = nullptr;
     MLA_RETURN_IF_ERROR(CheckNotNull("device", device));
     const std::lock_guard lock(device->shared->mutex);
-    MLA_ASSIGN_OR_RETURN(const auto parsed,
-                         mla::c_api::ParsePlanOptions(*device->shared->device, options));
+    MLA_ASSIGN_OR_RETURN(const auto parsed, mla::c_api::ParsePlanOptions(options));
     MLA_RETURN_IF_ERROR(mla::c_api::TestOnce(*device->shared, mla::c_api::LayoutOf(parsed)));
     MLA_ASSIGN_OR_RETURN(auto created,
                          mla::c_api::ResidentPlan::Create(*device->shared->device, parsed));

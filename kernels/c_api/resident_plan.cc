@@ -171,7 +171,7 @@ absl::Status ResidentPlan::Run(const mla_run_args* args, Stream stream) {
       std::min<int64_t>(tensors.query_tokens, options_.max_items * options_.max_query_tokens);
   AttendArgs planned = launch_;
   planned.cache.page_table = const_cast<int32_t*>(tensors.kv_indices);
-  MLA_ASSIGN_OR_RETURN(Layer layer, ParseLayer(device_, tensors, planned, tokens, 0));
+  MLA_ASSIGN_OR_RETURN(Layer layer, ParseLayer(tensors, planned, tokens, 0));
   if (tokens == 0 || launch_.plan.worker_count == 0) return absl::OkStatus();
   if (layer.join) layer.join->live_queries = At<int32_t>(table_, queries_offset_);
   if (checked()) fault_ = CheckPages(stream, layer.attend, tensors.kv_rows);

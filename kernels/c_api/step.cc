@@ -20,12 +20,8 @@ RowLayout PartsOf(const RowLayout& rows, Pages pages) {
   return layout;
 }
 
-absl::StatusOr<ForeignCache> ParseFormat(const Device& device, int64_t kv_format, RowShape shape) {
-  if (kv_format == MLA_KV_F16) {
-    if (device.info().capabilities.reads_foreign) return ForeignCache::kF16;
-    return Refuse({"kv_format"}, "MLA_KV_F16", "another: the ", device.info().backend,
-                  " backend has no kernels for it");
-  }
+absl::StatusOr<ForeignCache> ParseFormat(int64_t kv_format, RowShape shape) {
+  if (kv_format == MLA_KV_F16) return ForeignCache::kF16;
   MLA_RETURN_IF_ERROR(CheckFormat(kv_format, shape));
   return ForeignCache::kNone;
 }
@@ -39,8 +35,8 @@ RowLayout RowsOf(int64_t kv_format, ForeignCache foreign, RowShape shape) {
 
 absl::StatusOr<Step> Step::Parse(Device& device, const mla_step* from) {
   MLA_ASSIGN_OR_RETURN(const mla_step step, Read("step", from));
-  MLA_ASSIGN_OR_RETURN(const RowShape shape, ParseShape(device, step.row_width));
-  MLA_ASSIGN_OR_RETURN(const ForeignCache foreign, ParseFormat(device, step.kv_format, shape));
+  MLA_ASSIGN_OR_RETURN(const RowShape shape, ParseShape(step.row_width));
+  MLA_ASSIGN_OR_RETURN(const ForeignCache foreign, ParseFormat(step.kv_format, shape));
   MLA_RETURN_IF_ERROR(CheckRange({"precision"}, step.precision, 0, MLA_PRECISION_BF16));
   if ((step.flags & ~uint64_t{MLA_STEP_SPARSE | MLA_STEP_NOT_CAUSAL | MLA_STEP_BATCH_INVARIANT}) !=
       0) {
@@ -174,7 +170,7 @@ absl::Status Step::Run(std::span<uint8_t> plan, const mla_run_args* from, Stream
                               .heads = static_cast<int32_t>(step_.heads),
                               .precision = static_cast<Precision>(step_.precision)};
   MLA_ASSIGN_OR_RETURN(Layer layer,
-                       ParseLayer(device_, args, planned, tokens(), workspace_bytes(), foreign_));
+                       ParseLayer(args, planned, tokens(), workspace_bytes(), foreign_));
   if (step_.items == 0) return absl::OkStatus();
   auto* const workspace = static_cast<uint8_t*>(args.workspace);
   layer.attend.plan.scratch = reinterpret_cast<float*>(workspace);

@@ -7,12 +7,12 @@
 namespace mla::c_api {
 namespace {
 
-absl::StatusOr<RowLayout> ParseRows(const Device& device, const mla_write_args& args) {
+absl::StatusOr<RowLayout> ParseRows(const mla_write_args& args) {
   if (args.row_width == kIndexKeyWidth) {
     if (args.kv_format == MLA_KV_FP8) return kIndexKeyRows;
     return Refuse({"kv_format"}, args.kv_format, "MLA_KV_FP8 for index keys");
   }
-  MLA_ASSIGN_OR_RETURN(const RowShape shape, ParseShape(device, args.row_width));
+  MLA_ASSIGN_OR_RETURN(const RowShape shape, ParseShape(args.row_width));
   MLA_RETURN_IF_ERROR(CheckFormat(args.kv_format, shape));
   return PackedLayout(static_cast<KvFormat>(args.kv_format), shape);
 }
@@ -37,7 +37,7 @@ absl::Status WriteRows(Device& device, const mla_write_args* from, Stream stream
   }
   MLA_ASSIGN_OR_RETURN(const Pages pages,
                        ParsePages(args.kv_pages, args.page_tokens, args.kv_page_stride));
-  MLA_ASSIGN_OR_RETURN(const RowLayout rows, ParseRows(device, args));
+  MLA_ASSIGN_OR_RETURN(const RowLayout rows, ParseRows(args));
   CacheView cache = {.layout = rows};
   MLA_RETURN_IF_ERROR(ParseCache(args.kv, args.kv_row_stride, args.kv_scales, args.kv_scale_stride,
                                  /*empty=*/false, cache));

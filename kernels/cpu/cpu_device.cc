@@ -62,11 +62,7 @@ class CpuDevice final : public Device {
         info_{.backend = "cpu",
               .device_name = ProcessorName(),
               .kernels = kernels.name,
-              .capabilities = {.host_memory = true,
-                               .hides_rows = true,
-                               .chooses_rows = true,
-                               .reads_foreign = true,
-                               .row_shapes = kRowShapes}},
+              .capabilities = {.host_memory = true}},
         pool_(std::move(pool)),
         free_bytes_(memory_bytes),
         unclaimed_(pool_->threads()) {}

@@ -339,8 +339,7 @@ absl::StatusOr<std::unique_ptr<Backend>> CreateBackend(std::unique_ptr<Device> d
   MLA_RETURN_IF_ERROR(CheckOptions(options));
   for (const PoolOptions& pool : options.pools()) {
     if (pool.attended)
-      MLA_RETURN_IF_ERROR(
-          CheckHasShape(device->info(), "a pool's row width", pool.rows, pool.rows.format));
+      MLA_RETURN_IF_ERROR(CheckHasShape("a pool's row width", pool.rows, pool.rows.format));
   }
   auto backend = std::make_unique<StreamBackend>(std::move(device), options);
   MLA_RETURN_IF_ERROR(backend->Allocate());

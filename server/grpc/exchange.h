@@ -171,7 +171,7 @@ class Exchange {
       response_.set_draining(stats.draining);
       return parts.engine.serving();
     } else if constexpr (std::is_same_v<RequestMessage, v1::RenewLeasesRequest>) {
-      MLA_RETURN_IF_ERROR(Validate(request, {parts.layout, parts.device, *tensors_}).status());
+      MLA_RETURN_IF_ERROR(Validate(request, {parts.layout, *tensors_}).status());
       parts.engine.Renew(NamedSequences(request));
       return parts.engine.serving();
     } else if constexpr (std::is_same_v<RequestMessage, v1::SaveCacheRequest>) {
@@ -179,7 +179,7 @@ class Exchange {
       return AnswerSave(request, parts.saver, parts.layout.page_bytes(), response_);
     } else {
       absl::Status prepared = UnlessOutOfMemory([&]() -> absl::Status {
-        const Conversion conversion = {parts.layout, parts.device, *tensors_};
+        const Conversion conversion = {parts.layout, *tensors_};
         MLA_ASSIGN_OR_RETURN(const int64_t more_bytes, Validate(request, conversion));
         // Beyond this, what is not a tensor was unknown and has been dropped.
         const int64_t fields = std::min(request_bytes_ - tensors_->inline_bytes(), kMaxFieldBytes);

@@ -23,7 +23,6 @@ namespace mla {
 struct ServiceParts {
   const v1::GetInfoResponse& info;  // All that never changes.
   const BackendOptions& layout;
-  const Capabilities& device;
   Engine& engine;
   QueueBudget& queue;
   Metrics& metrics;

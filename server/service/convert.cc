@@ -43,10 +43,9 @@ v1::GetInfoResponse DescribeServer(const DeviceInfo& device, const BackendOption
        {v1::FEATURE_OWNERS, v1::FEATURE_RENEW_LEASES, v1::FEATURE_F32_OUTPUT,
         v1::FEATURE_PRECISION_BF16, v1::FEATURE_BATCH_CALLS, v1::FEATURE_KEEP_PATHS,
         v1::FEATURE_READERS, v1::FEATURE_SINKS, v1::FEATURE_ROW_WIDTHS, v1::FEATURE_PAGE_KEYS,
-        v1::FEATURE_FETCH_SEQUENCES, v1::FEATURE_INDEXER}) {
+        v1::FEATURE_FETCH_SEQUENCES, v1::FEATURE_INDEXER, v1::FEATURE_DRAFT_TREES}) {
     info.add_features(feature);
   }
-  if (device.capabilities.hides_rows) info.add_features(v1::FEATURE_DRAFT_TREES);
   v1::Limits& limits = *info.mutable_limits();
   limits.set_max_heads(kMaxHeads);
   limits.set_max_query_tokens(kMaxItemTokens);

@@ -19,7 +19,6 @@ namespace mla {
 // What a request is converted for, and with.
 struct Conversion {
   const BackendOptions& layout;
-  const Capabilities& device;
   CallTensors& tensors;
 };
 

@@ -17,7 +17,7 @@ bool IsChain(const v1::DecodeItem& item) {
   return true;
 }
 
-absl::Status CheckTree(const v1::DecodeItem& item, const Capabilities& device) {
+absl::Status CheckTree(const v1::DecodeItem& item) {
   const int tokens = item.parents_size();
   if (tokens > kMaxTreeTokens || std::cmp_less(tokens, item.query_tokens())) {
     return InvalidRequest("parents has ", tokens, " entries, expected 0, or from ",
@@ -31,10 +31,7 @@ absl::Status CheckTree(const v1::DecodeItem& item, const Capabilities& device) {
     if (item.parents(i) >= -1 && item.parents(i) < i) continue;
     return InvalidRequest("parents[", i, "] is ", item.parents(i), ", expected -1 to ", i - 1);
   }
-  if (device.hides_rows || IsChain(item)) return absl::OkStatus();
-  return WithReason(Reason::kUnsupported,
-                    absl::UnimplementedError("parents is not a chain, and this server's backend "
-                                             "lacks FEATURE_DRAFT_TREES"));
+  return absl::OkStatus();
 }
 
 // Bit i of a token's mask stands for the token i places before it.
@@ -52,7 +49,7 @@ DraftTree TreeOf(const v1::DecodeItem& item) {
   return tree;
 }
 
-absl::Status CheckDecodeItem(const v1::DecodeItem& item, const Capabilities& device) {
+absl::Status CheckDecodeItem(const v1::DecodeItem& item) {
   MLA_RETURN_IF_ERROR(CheckId("sequence_id", item.sequence_id()));
   MLA_RETURN_IF_ERROR(
       CheckCount("query_tokens", item.query_tokens(), "max_query_tokens", kMaxItemTokens));
@@ -67,7 +64,7 @@ absl::Status CheckDecodeItem(const v1::DecodeItem& item, const Capabilities& dev
     return InvalidRequest("wait_for_length is ", item.wait_for_length(), ", expected 0 to ",
                           kMaxSequenceTokens, " (max_sequence_tokens)");
   }
-  if (item.parents_size() > 0) return CheckTree(item, device);
+  if (item.parents_size() > 0) return CheckTree(item);
   if (item.listed_rows() == 0) return absl::OkStatus();
   MLA_RETURN_IF_ERROR(
       CheckCount("listed_rows", item.listed_rows(), "max_listed_rows", kMaxListedRows));
@@ -140,7 +137,7 @@ absl::StatusOr<int64_t> Validate(const v1::DecodeRequest& request, const Convers
     queries += int64_t{item.query_tokens()} * request.heads();
     new_rows += item.new_rows();
     has_readers |= item.has_wait_for_length();
-    return CheckDecodeItem(item, call.device);
+    return CheckDecodeItem(item);
   }));
   MLA_RETURN_IF_ERROR(CheckWaiting(request, has_readers, new_rows));
   MLA_RETURN_IF_ERROR(CheckNamedOnce(

@@ -185,10 +185,7 @@ TEST_P(StepTest, Float16AndFlashMlasRowsHaveTheirOwnLimits) {
     return mla_step_measure(handle_.get(), &step, &bytes, &bytes) == MLA_OK ? "" : mla_last_error();
   };
   step.kv_format = MLA_KV_F16;
-  EXPECT_EQ(measure(), device_->info().capabilities.reads_foreign
-                           ? ""
-                           : absl::StrCat("kv_format is MLA_KV_F16, expected another: the ",
-                                          backend, " backend has no kernels for it"));
+  EXPECT_STREQ(measure(), "");
   EXPECT_EQ(handle_->shared->tested_f16_widths.contains(576), backend != "cpu");
   step.kv_format = MLA_KV_FLASHMLA;
   EXPECT_STREQ(measure(), "");
@@ -326,10 +323,6 @@ TEST_P(StepTest, VisibleRowsAndTreeMasks) {
   Check();
 
   args_.hidden_rows = OnDevice(std::vector<uint64_t>{0b110, 0, 0, 0, 0, 0});
-  if (!device_->info().capabilities.hides_rows) {
-    EXPECT_THAT(PlanAndRun().ToString(), testing::HasSubstr("backend has no tree masks"));
-    return;
-  }
   seen_[0]->erase(seen_[0]->end() - 3, seen_[0]->end() - 1);
   Check();
 }
@@ -346,7 +339,6 @@ TEST_P(StepTest, ABatchInvariantTokenHasTheSameBitsInAnyStep) {
 }
 
 TEST_P(StepTest, OtherRowWidths) {
-  if (device_->info().capabilities.row_shapes.size() == 1) GTEST_SKIP() << "it has only 576";
   for (const auto& [row_width, format] : {std::pair{512, MLA_KV_FP8}, {320, MLA_KV_MXFP4}}) {
     SCOPED_TRACE(row_width);
     ASSERT_NO_FATAL_FAILURE(Prepare({.items = 3,

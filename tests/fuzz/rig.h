@@ -53,9 +53,7 @@ struct Rig {
 
   bool has_host_tier() const { return layout.host_pages > 0; }
 
-  Conversion ConversionWith(CallTensors& tensors) const {
-    return {layout, backend->info().capabilities, tensors};
-  }
+  Conversion ConversionWith(CallTensors& tensors) const { return {layout, tensors}; }
 
   const BackendOptions layout;
   const std::unique_ptr<Backend> backend =

@@ -338,11 +338,9 @@ TEST_P(Accuracy, NanReachesItsOwnItemAndNoOther) {
 }
 
 TEST_P(Accuracy, OtherRowShapes) {
-  const std::span<const RowShape> shapes = device_->info().capabilities.row_shapes.subspan(1);
-  if (shapes.empty()) GTEST_SKIP() << "the backend has only the default shape";
-  for (const RowShape shape : shapes) {
+  for (const RowShape shape : std::span(kRowShapes).subspan(1)) {
     if (!HasShape(format(), shape)) {
-      EXPECT_EQ(CheckHasShape(device_->info(), "the width", shape, format()).message(),
+      EXPECT_EQ(CheckHasShape("the width", shape, format()).message(),
                 absl::StrCat("the width is ", shape.key_width, ", but flashmla rows are 576 wide"));
       continue;
     }

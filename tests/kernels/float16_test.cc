@@ -11,13 +11,6 @@ namespace {
 
 class Float16 : public DeviceTest {
  protected:
-  void SetUp() override {
-    DeviceTest::SetUp();
-    if (device_ != nullptr && !device_->info().capabilities.reads_foreign) {
-      GTEST_SKIP() << "the backend has no kernels for float16";
-    }
-  }
-
   // Counts that select each of the device's kernels.
   static std::vector<int> HeadCounts() {
     if (!HasPrecisions()) return {5};
@@ -60,7 +53,7 @@ TEST_P(Float16, NeitherRowsNorQueriesAreRounded) {
 }
 
 TEST_P(Float16, EveryRowShapeWithSeveralTokens) {
-  for (const RowShape shape : device_->info().capabilities.row_shapes) {
+  for (const RowShape shape : kRowShapes) {
     const Problem problem = {.format = format(),
                              .heads = 6,
                              .items = {NormalItem(format(), 66, 6, 3, 1, shape)},

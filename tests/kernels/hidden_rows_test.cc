@@ -12,13 +12,6 @@ namespace {
 
 class HiddenRows : public DeviceTest {
  protected:
-  void SetUp() override {
-    DeviceTest::SetUp();
-    if (device_ != nullptr && !device_->info().capabilities.hides_rows) {
-      GTEST_SKIP() << "the " << GetParam().backend << " backend cannot hide rows";
-    }
-  }
-
   // Each token's parent is an earlier one, or none, at random.
   static Item Tree(int history, int heads, int tokens) {
     Item item = NormalItem(format(), history + tokens, heads, tokens, history);

@@ -97,7 +97,6 @@ TEST_P(Invariance, NeitherTheLaunchesNorThePagesChangeABit) {
 }
 
 TEST_P(Invariance, AnotherBranchOfADraftTreeChangesNoBit) {
-  if (!device_->info().capabilities.hides_rows) GTEST_SKIP() << "this backend cannot hide rows";
   std::vector<float> rows = Normal(70, 1);
   Problem problem = Invariant(4, {{.rows = EncodeRows(format(), rows),
                                    .query = Normal(4, 2),

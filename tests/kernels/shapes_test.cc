@@ -205,13 +205,5 @@ TEST_P(Shapes, TheSelfTestPasses) {
 
 MLA_ON_EVERY_TARGET(Shapes);
 
-TEST(RowShapes, OneThatABackendLacksIsRefusedByName) {
-  const DeviceInfo device = {.backend = "cuda"};
-  EXPECT_EQ(CheckHasShape(device, "row_width", kDefaultShape), absl::OkStatus());
-  EXPECT_EQ(CheckHasShape(device, "row_width", {320, 256}),
-            absl::InvalidArgumentError(
-                "row_width is 320, but the cuda backend has kernels only for 576"));
-}
-
 }  // namespace
 }  // namespace mla::test

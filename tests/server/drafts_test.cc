@@ -6,8 +6,6 @@ namespace {
 
 class Drafts : public WireTest {
  protected:
-  bool HasTrees() { return std::ranges::count(Info()->features(), v1::FEATURE_DRAFT_TREES) > 0; }
-
   static v1::DecodeRequest WithParents(v1::DecodeRequest request, const std::vector<int>& parents) {
     request.mutable_items(0)->mutable_parents()->Add(parents.begin(), parents.end());
     return request;
@@ -16,7 +14,7 @@ class Drafts : public WireTest {
 
 TEST_F(Drafts, ATokenSeesTheHistoryItsAncestorsAndItself) {
   Start({"--kv-format=bf16"});
-  if (!HasTrees()) GTEST_SKIP() << "this backend cannot hide rows";
+  EXPECT_EQ(std::ranges::count(Info()->features(), v1::FEATURE_DRAFT_TREES), 1);
   ASSERT_THAT(Write("a", 0, FlatRows({3, 5})), Succeeds());
   std::mt19937 random(1);
   std::vector<int> parents;
@@ -38,12 +36,10 @@ TEST_F(Drafts, ATokenSeesTheHistoryItsAncestorsAndItself) {
   ExpectMeans(Decode(WithParents(MeanRequest({{"a", 4}}), parents)), {&means[60], &means[64]});
 }
 
-TEST_F(Drafts, ABackendWithoutTreesRefusesThemByNameAndServesChains) {
+TEST_F(Drafts, ParentsThatFormAChainAreCausal) {
   Start({"--kv-format=bf16"});
   const v1::DecodeRequest request = MeanRequest({{"a", 2, {2, 4}}});
   ExpectMeans(Decode(WithParents(request, {-1, 0})), {2, 3});
-  if (HasTrees()) return;
-  EXPECT_THAT(Decode(WithParents(request, {-1, -1})), FailsFor(v1::ERROR_REASON_UNSUPPORTED));
 }
 
 TEST_F(Drafts, APathsRowsAndScalesMoveBitForBit) {

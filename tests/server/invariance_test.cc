@@ -63,9 +63,7 @@ class Invariance : public WireTest {
     compare("a token at a time", one_by_one);
 
     v1::DecodeRequest mates = MeanRequest({{"b", 2}, {"b", 9}, {"a", 1}}, kHeads);
-    if (std::ranges::count(Info()->features(), v1::FEATURE_DRAFT_TREES) > 0) {
-      for (int i = 0; i < 2; ++i) mates.mutable_items(0)->add_parents(-1);
-    }
+    for (int i = 0; i < 2; ++i) mates.mutable_items(0)->add_parents(-1);
     ListRows(mates, 2, {5, 1});
     compare("batch mates", Bits(Decode(Asking("a", 0, kTokens, mates)), kTokens));
 

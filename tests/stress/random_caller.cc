@@ -58,8 +58,7 @@ RandomCaller::RandomCaller(const Server& server, CacheShape shape, uint64_t seed
       has_two_tenants_(seed % 2 == 1),
       reserves_beside_host_(seed % 2 == 0),
       link_(server.address()),
-      client_(server.Connect()),
-      has_trees_(client_.Supports(v1::FEATURE_DRAFT_TREES)) {}
+      client_(server.Connect()) {}
 
 // NOLINTNEXTLINE(bugprone-exception-escape): callers end only while their server runs.
 RandomCaller::~RandomCaller() { CloseStream(); }

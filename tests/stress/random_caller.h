@@ -253,7 +253,6 @@ class RandomCaller {
   std::optional<RawStream> stream_;
   uint64_t tag_ = 0;
   Client client_;  // Registers regions.
-  const bool has_trees_;
   std::optional<SharedRegion> region_;
   std::optional<SharedBuffer> region_bytes_;
   size_t region_used_ = 0;

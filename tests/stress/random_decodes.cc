@@ -114,7 +114,7 @@ void RandomCaller::AddItem(const CacheModel& model, const std::string& id,
   } else if (Percent(25)) {
     access.rows_needed = item.query_tokens() + UpTo(3);
     for (int32_t node = 0; std::cmp_less(node, access.rows_needed); ++node) {
-      item.add_parents((has_trees_ ? static_cast<int32_t>(UpTo(node)) : node) - 1);
+      item.add_parents(static_cast<int32_t>(UpTo(node)) - 1);
     }
   }
   effect.push_back(std::move(access));

@@ -25,10 +25,6 @@ absl::StatusOr<std::unique_ptr<Gfx950Device>> Gfx950Device::Create(hip::HipApi a
   }
   std::unique_ptr<Gfx950Device> device(new Gfx950Device(std::move(api), backend));
   device->info_.kernels = kernels.empty() ? kTunedKernels : kernels;
-  device->info_.capabilities.hides_rows = true;
-  device->info_.capabilities.chooses_rows = true;
-  device->info_.capabilities.reads_foreign = true;
-  device->info_.capabilities.row_shapes = kRowShapes;
   MLA_RETURN_IF_ERROR(device->Start("gfx950", "MI355X, MI350X", CodeObject()));
   for (const KernelInfo& kernel : kKernels) {
     MLA_RETURN_IF_ERROR(device->AddKernel(kernel.name, kernel.threads));
