@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <numeric>
+#include <queue>
 
 // Workers are taken in *gangs*. The members of a gang get the same rows for different groups of one
 // item's queries, so they read them at the same time and memory delivers them once. With one group
@@ -310,42 +311,46 @@ int32_t InvariantTiles(int32_t tiles, const KernelModel& model) {
                   CeilDivide(tiles, InvariantPieces(tiles, model)));
 }
 
-// The pieces are given, so all that is left to choose is who gets each. They are dealt in order, in
-// even shares, so that a gang's next piece mostly has the queries that it already holds.
+// The pieces are given, so all that is left to choose is who gets each. A job goes to the gang with
+// the least work so far, so neighbouring tokens run side by side and share their rows. It stays
+// there, where its queries already are, until the gang has its share of the work.
 void PlanInvariantLaunch(std::span<const PlanItem> items, int32_t query_begin,
                          const KernelModel& model, Plan& plan) {
   const int32_t gang_size = GangSize(items, model);
   const std::vector<Job> jobs = ListJobs(items, model, gang_size, query_begin);
+  // No piece is free, or a gang might get none.
   const auto ns_of = [&](int64_t pieces, int64_t tiles) {
-    return pieces * model.split_ns + tiles * model.tile_ns;
+    return pieces * std::max(model.split_ns, 1) + tiles * model.tile_ns;
   };
   int64_t pieces_left = 0;
-  int64_t ns_left = 0;
+  int64_t total_ns = 0;
   for (const Job& job : jobs) {
     pieces_left += InvariantPieces(job.tiles, model);
-    ns_left += ns_of(InvariantPieces(job.tiles, model), job.tiles);
+    total_ns += ns_of(InvariantPieces(job.tiles, model), job.tiles);
   }
   const auto gangs =
       static_cast<int32_t>(std::min<int64_t>(pieces_left, model.workers / gang_size));
 
+  using Gang = std::pair<int64_t, int32_t>;  // Its load in nanoseconds, and its index.
+  std::priority_queue<Gang, std::vector<Gang>, std::greater<>> idlest;
+  for (int32_t gang = 0; gang < gangs; ++gang) idlest.emplace(0, gang);
+  int32_t unused = gangs;
   PlanWriter writer(items, model, gangs, gang_size, plan);
-  int32_t gang = -1;
-  int64_t room = 0;  // What the gang still lacks of its share.
   for (const Job& job : jobs) {
     const int32_t each = InvariantTiles(job.tiles, model);
     const int32_t count = InvariantPieces(job.tiles, model);
-    for (int32_t i = 0; i < count; ++i, --pieces_left) {
-      const int32_t begin = std::min(i * each, job.tiles);
-      const int32_t end = std::min((i + 1) * each, job.tiles);
-      const int64_t ns = ns_of(1, end - begin);
-      const int32_t later_gangs = gangs - 1 - gang;
-      if (later_gangs > 0 && (2 * room <= ns || pieces_left == later_gangs)) {
-        ++gang;
-        room = ns_left / later_gangs;
-      }
-      writer.Add(job, Piece{gang, begin, end, i, count});
-      room -= ns;
-      ns_left -= ns;
+    for (int32_t i = 0; i < count;) {
+      auto [load, gang] = idlest.top();
+      idlest.pop();
+      if (load == 0) --unused;
+      do {
+        const Piece piece = {gang, std::min(i * each, job.tiles),
+                             std::min((i + 1) * each, job.tiles), i, count};
+        writer.Add(job, piece);
+        load += ns_of(1, piece.tile_end - piece.tile_begin);
+        --pieces_left;
+      } while (++i < count && pieces_left > unused && load + ns_of(1, each) / 2 < total_ns / gangs);
+      idlest.emplace(load, gang);
     }
   }
   plan.max_split_count = kInvariantSplitHint;

@@ -196,6 +196,24 @@ std::vector<int32_t> CutsOf(const Plan& plan, int32_t query) {
   return ends;
 }
 
+// Apart, each token would read the rows from memory again, which cost an H100 a third more.
+TEST(Planner, AnInvariantPlanStartsTokensSideBySideAndKeepsEachOnOneWorker) {
+  KernelModel model = kGpu;
+  model.workers = 132;
+  model.invariant_rows = 2048;
+  std::vector<PlanItem> items;
+  for (int32_t token = 0; token < 256; ++token) items.push_back({{token / 2, 0}, 4096, 16});
+  std::vector<Plan> launches;
+  PlanInvariantSplits(items, model, launches);
+  const std::vector<Split>& splits = launches.at(0).splits;
+  for (int32_t worker = 0; worker < model.workers; ++worker) {
+    const Split& first = splits[worker];
+    EXPECT_EQ(first.map, splits[worker ^ 1].map) << worker;
+    EXPECT_EQ(first.row_begin, splits[worker ^ 1].row_begin) << worker;
+    EXPECT_EQ(splits.at(first.next).query_begin, first.query_begin) << worker;
+  }
+}
+
 TEST(Planner, InvariantSplitsGrowToTwiceTheirSizeAndThenStayAtTheMost) {
   KernelModel model = kGpu;
   model.invariant_rows = 256;
