@@ -200,6 +200,7 @@ class Decoder {
   // the same batch, or a part of it, can be sent again.
   //
   // What exceeds a message or a limit of the server goes in several calls, whose times are summed.
+  // Unless the server is batch-invariant, cutting a batch can change its results' rounding.
   absl::StatusOr<v1::DecodeResponse> Decode(const Batch& batch,
                                             const CallOptions& options = {}) const;
 

@@ -33,7 +33,8 @@ struct ClientOptions {
   std::string token_file;
 };
 
-// A call that times out (DEADLINE_EXCEEDED) or is stopped (CANCELLED) may still take effect.
+// A call that times out (DEADLINE_EXCEEDED) or is stopped (CANCELLED) may still take effect, and
+// may return a quarter of a second late. Signals do not disturb a call.
 struct CallOptions {
   std::optional<std::chrono::milliseconds> timeout;
   std::stop_token stop;
