@@ -39,7 +39,7 @@ TEST_F(Process, ABadValueStopsTheStartWithOneLine) {
       {"--layers=4294967297", "expected 1 to 256"},
       {"--page-tokens=48", "power of two"},
       {"--page-tokens=512", "power of two"},
-      {"--kv-format=int8", "one of bf16, fp8, mxfp4"},
+      {"--kv-format=int8", "one of bf16, flashmla, fp8, mxfp4"},
       {"--row-width=0", "expected 576, 512 or 320"},
       {"--row-width=288", "expected 576, 512 or 320"},
       {"--cache-bytes=-1", "expected a size"},
