@@ -33,15 +33,23 @@ check_cpp() {
   "$python" -B tests/client/examples_test.py "$old/build/bin"
   PYTHONPATH=client/examples "$python" -B - "$old/build/bin" <<'PYTHON'
 import pathlib, subprocess, sys
-from mla_commands import private_server
+import numpy as np
+from mla_commands import causal_attention, head_errors, private_server
 
 programs = pathlib.Path(sys.argv[1])
-for kv_format in ("--kv-format=fp8", "--kv-format=flashmla"):  # The client predates the second.
-    with private_server(programs, "--backend=cpu", "--allow-shared-memory", kv_format) as client:
-        for transport in ("unary", "stream", "shm"):
-            # The benchmark checks an answer against the float64 reference first.
-            flags = [f"--target={client.target}", f"--transport={transport}", "--calls=5"]
-            subprocess.run([programs / "mla-client", "bench", "--batch=3", *flags], check=True)
+with private_server(programs, "--backend=cpu", "--allow-shared-memory") as client:
+    for transport in ("unary", "stream", "shm"):
+        # The benchmark checks an answer against the float64 reference first.
+        flags = [f"--target={client.target}", f"--transport={transport}", "--calls=5"]
+        subprocess.run([programs / "mla-client", "bench", "--batch=3", *flags], check=True)
+
+# It predates this format, so its benchmark cannot judge the rows. These are exact in it.
+query, rows = np.random.default_rng(1).integers(-4, 5, (2, 8, 576)).astype(np.float32)
+np.save("query.npy", query)
+np.save("rows.npy", rows)
+with private_server(programs, "--backend=cpu", "--kv-format=flashmla") as client:
+    output = client.decode(pathlib.Path("query.npy"), pathlib.Path("rows.npy"), 0.01)
+assert head_errors(output, causal_attention(query[None], rows, 0.01)[0]).max() < 0.006
 PYTHON
 }
 
