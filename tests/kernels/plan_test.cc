@@ -201,8 +201,8 @@ TEST(Planner, AnInvariantPlanStartsTokensSideBySideAndKeepsEachOnOneWorker) {
   KernelModel model = kGpu;
   model.workers = 132;
   model.invariant_rows = 2048;
-  std::vector<PlanItem> items;
-  for (int32_t token = 0; token < 256; ++token) items.push_back({{token / 2, 0}, 4096, 16});
+  std::vector<PlanItem> items(256);
+  for (int32_t token = 0; PlanItem& item : items) item = {{token++ / 2, 0}, 4096, 16};
   std::vector<Plan> launches;
   PlanInvariantSplits(items, model, launches);
   const std::vector<Split>& splits = launches.at(0).splits;
