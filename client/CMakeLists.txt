@@ -5,9 +5,10 @@ find_package(OpenSSL REQUIRED)
 add_library(mla_client STATIC
   lib/access.cc lib/call_limit.cc lib/carrier.cc lib/client.cc lib/connection.cc
   lib/decode_call.cc lib/decode_stream.cc lib/decoder.cc lib/decoder_checks.cc lib/decoder_core.cc
-  lib/dialer.cc lib/failures.cc lib/forks.cc lib/holdings.cc lib/lifetimes.cc lib/merge.cc
-  lib/pieces.cc lib/poller.cc lib/prefixes.cc lib/reasons.cc lib/releases.cc lib/resumption.cc
-  lib/rollbacks.cc lib/shared_region.cc lib/tracked_sequence.cc lib/transfers.cc lib/vectors.cc)
+  lib/dialer.cc lib/failures.cc lib/forks.cc lib/holdings.cc lib/lifetimes.cc lib/local_socket.cc
+  lib/merge.cc lib/pieces.cc lib/poller.cc lib/prefixes.cc lib/reasons.cc lib/releases.cc
+  lib/resumption.cc lib/rollbacks.cc lib/shared_region.cc lib/tracked_sequence.cc lib/transfers.cc
+  lib/vectors.cc)
 add_library(mla::client ALIAS mla_client)
 target_compile_features(mla_client PUBLIC cxx_std_20)
 target_include_directories(mla_client PUBLIC

@@ -57,9 +57,9 @@ set(with_protobuf memory/buffer_pool.cc memory/call_memory.cc memory/mapping.cc 
                   service/convert_decode.cc service/convert_index.cc service/convert_keys.cc
                   service/convert_rows.cc service/convert_sequences.cc service/convert_store.cc
                   service/input_tensors.cc supervisor.cc)
-set(with_grpc grpc/acceptor.cc grpc/entrance.cc grpc/health.cc grpc/inflate.cc grpc/libraries.cc
-              grpc/probe_server.cc grpc/refusal.cc grpc/rich_status.cc grpc/rpc_server.cc
-              grpc/stream_call.cc grpc/wire.cc)
+set(with_grpc grpc/acceptor.cc grpc/direct_streams.cc grpc/entrance.cc grpc/health.cc
+              grpc/inflate.cc grpc/libraries.cc grpc/probe_server.cc grpc/refusal.cc
+              grpc/rich_status.cc grpc/rpc_server.cc grpc/stream_call.cc grpc/wire.cc)
 set_target_properties(mla_server PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 foreach(group plain with_protobuf with_grpc)
   target_sources(mla_server PRIVATE ${${group}})

@@ -81,7 +81,8 @@ int MaxConnections(const Flags& flags) {
   setrlimit(RLIMIT_NOFILE, &files);
   getrlimit(RLIMIT_NOFILE, &files);
   // The rest are for probes, metrics, the driver and gRPC itself.
-  const int64_t others = 384 + (flags.allow_shared_memory ? RegionSocket::kMaxConnections : 0);
+  const int64_t others =
+      384 + (flags.allow_shared_memory ? RegionSocket::kMaxConnections + kMaxDirectStreams : 0);
   const auto fit = [&](int connections) {
     return std::cmp_less_equal(
         Acceptor::MostDescriptors(connections) * (flags.local_listen ? 2 : 1) + others,
@@ -150,11 +151,11 @@ void WarnOfOpenAccess(const Flags& flags, const ListeningSockets& listen) {
   }
 }
 
-// Nothing, unless the flags allow shared memory. Adds its limits to `info`.
-absl::StatusOr<std::unique_ptr<RegionSocket>> StartRegionSocket(const Flags& flags,
-                                                                Backend& backend, Metrics& metrics,
-                                                                const Tokens* tokens,
-                                                                v1::GetInfoResponse& info) {
+// Nothing, unless the flags allow shared memory. Adds its limits and its key to `info`.
+absl::StatusOr<std::unique_ptr<RegionSocket>> OpenRegionSocket(const Flags& flags, Backend& backend,
+                                                               Metrics& metrics,
+                                                               const Tokens* tokens,
+                                                               v1::GetInfoResponse& info) {
   if (!flags.allow_shared_memory) return nullptr;
   info.mutable_limits()->set_max_shared_bytes(flags.shared_memory_bytes);
   info.mutable_limits()->set_max_regions(Regions::kMaxRegions);
@@ -163,9 +164,10 @@ absl::StatusOr<std::unique_ptr<RegionSocket>> StartRegionSocket(const Flags& fla
   const auto on_usage = [&metrics](Regions::Usage usage) {
     metrics.SetSharedMemory(usage.regions, usage.bytes);
   };
-  absl::StatusOr<std::unique_ptr<RegionSocket>> socket = RegionSocket::Start(
+  absl::StatusOr<std::unique_ptr<RegionSocket>> socket = RegionSocket::Open(
       backend, {listen, info.instance_id(), tokens, flags.shared_memory_bytes, on_usage});
   MLA_RETURN_IF_ERROR(AboutFlag("--allow-shared-memory", socket.status()));
+  info.set_direct_stream_key((*socket)->direct_stream_key());
   return socket;
 }
 
@@ -237,7 +239,7 @@ absl::Status Serve(const Flags& flags, const DeviceWrapper& wrap) {
   info.mutable_limits()->set_max_connections(MaxConnections(flags));
   MLA_ASSIGN_OR_RETURN(RpcOptions options, OpenSockets(flags));
   MLA_ASSIGN_OR_RETURN(std::unique_ptr<RegionSocket> region_socket,
-                       StartRegionSocket(flags, backend, metrics, tokens.get(), info));
+                       OpenRegionSocket(flags, backend, metrics, tokens.get(), info));
   WarnOfOpenAccess(flags, options.listen);
   const std::string listen = options.listen.address().ToString();
   const std::string health_listen = options.health ? options.health->address().ToString() : "";
@@ -247,6 +249,10 @@ absl::Status Serve(const Flags& flags, const DeviceWrapper& wrap) {
       RpcServer::Start(std::move(options),
                        {info, layout, engine, queue, metrics, buffers,
                         region_socket ? &region_socket->regions() : nullptr, tokens.get(), saver}));
+  std::jthread region_thread;
+  if (region_socket != nullptr) {
+    region_thread = region_socket->Serve(std::bind_front(&RpcServer::ServeDirectly, rpc.get()));
+  }
   CallMemory memory = FitCallsToMemory(flags, device, layout, *rpc);
   Log(LogLevel::kInfo, "ready",
       {{"listen", listen},
@@ -273,6 +279,7 @@ absl::Status Serve(const Flags& flags, const DeviceWrapper& wrap) {
 
   const int exit_code = RunUntilStopped({*rpc, engine, memory, tokens.get(), spin_time,
                                          StepTimeout(flags, device), saver, flags.stop_save_time});
+  region_thread = {};
   rpc.reset();
   region_socket.reset();
   Log(LogLevel::kInfo, "stopped");

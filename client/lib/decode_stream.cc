@@ -10,6 +10,7 @@
 #include "completions.h"
 #include "connection.h"
 #include "forks.h"
+#include "local_socket.h"
 #include "reasons.h"
 #include "slice_writer.h"
 
@@ -31,6 +32,11 @@ std::string StreamRequestHead(uint64_t tag, size_t request_bytes) {
   end = Output::WriteTagToArray(
       v1::DecodeStreamRequest::kRequestFieldNumber << 3 | kLengthDelimited, end);
   return {head.data(), Output::WriteVarint64ToArray(request_bytes, end)};
+}
+
+bool HasOnlySharedResults(const v1::DecodeRequest& request) {
+  return request.has_output_to() && (request.has_lse_to() || !request.return_lse()) &&
+         (request.index().has_rows_to() || !request.index().return_rows());
 }
 
 }  // namespace
@@ -94,20 +100,21 @@ class DecodeStream::Call {
              .ok()) {
       return Fail(absl::InternalError("the reply is not a valid mla.v1.DecodeStreamResponse"));
     }
-    const Unanswered answered = TakeUnanswered(reply.tag());
-    absl::Status outcome = MakeStatus(reply.code(), reply.message(), reply.reason());
-    connection_->Finish(answered.ticket, outcome);
-    if (outcome.ok()) {
-      outcome = ClientConnection::CheckOutputType(answered.output_dtype, reply.response());
-    }
-    if (!outcome.ok()) return Reply{reply.tag(), outcome};
-    return Reply{reply.tag(), std::move(*reply.mutable_response())};
+    return Reply{reply.tag(), Settle(TakeUnanswered(reply.tag()), reply)};
   }
 
   absl::StatusOr<v1::DecodeResponse> Decode(const v1::DecodeRequest& request, Keeper keeper,
                                             CallOptions options) {
     MLA_RETURN_IF_ERROR(CheckIdle());
     options.reply_within = connection_->Timeout(options);
+    if (HasOnlySharedResults(request) && HasDirectStream(options)) {
+      const size_t bytes = request.ByteSizeLong();
+      std::string packet = StreamRequestHead(0, bytes);
+      if (packet.size() + bytes <= LocalSocket::kMaxRequestBytes) {
+        request.AppendToString(&packet);
+        return DecodeDirectly(request, packet, options);
+      }
+    }
     // If the stream has ended, Receive tells why.
     absl::Status sent = Send(0, request, std::move(keeper), options);
     if (!sent.ok() && !absl::IsUnavailable(sent)) return sent;
@@ -126,6 +133,49 @@ class DecodeStream::Call {
     ClientConnection::Ticket ticket;
     v1::DType output_dtype = v1::DTYPE_UNSPECIFIED;
   };
+
+  absl::StatusOr<v1::DecodeResponse> Settle(const Unanswered& request,
+                                            v1::DecodeStreamResponse& reply) {
+    absl::Status outcome = MakeStatus(reply.code(), reply.message(), reply.reason());
+    connection_->Finish(request.ticket, outcome);
+    MLA_RETURN_IF_ERROR(outcome);
+    MLA_RETURN_IF_ERROR(ClientConnection::CheckOutputType(request.output_dtype, reply.response()));
+    return std::move(*reply.mutable_response());
+  }
+
+  // Asks the server for one, once. If that fails, the gRPC stream serves or tells what is wrong.
+  bool HasDirectStream(const CallOptions& options) {
+    const uint64_t key = connection_->direct_stream_key();
+    if (key != 0 && !std::exchange(has_asked_for_direct_, true)) {
+      v1::RegisterRegionRequest request;
+      request.set_direct_stream_key(key);
+      if (connection_->token) request.set_token(connection_->token->Get());
+      if (!direct_.emplace().Open(connection_->target, request, -1, Patience(options)).ok()) {
+        direct_.reset();
+      }
+    }
+    return direct_.has_value();
+  }
+
+  absl::StatusOr<v1::DecodeResponse> DecodeDirectly(const v1::DecodeRequest& request,
+                                                    const std::string& packet,
+                                                    const CallOptions& options) {
+    MLA_RETURN_IF_ERROR(connection_->CheckSupported(request));
+    if (options.stop.stop_requested()) return Fail(StoppedError());
+    Unanswered unanswered = {.output_dtype = request.output_dtype()};
+    MLA_ASSIGN_OR_RETURN(unanswered.ticket, connection_->Admit(request, *options.reply_within));
+    v1::DecodeStreamResponse reply;
+    const absl::Status exchanged = direct_->Exchange(packet, reply, Patience(options));
+    if (exchanged.ok()) return Settle(unanswered, reply);
+    direct_.reset();  // That cancels the request.
+    connection_->Finish(unanswered.ticket, exchanged);
+    return Fail(exchanged);
+  }
+
+  LocalSocket::Patience Patience(const CallOptions& options) const {
+    return {LocalSocket::Clock::now() + connection_->Timeout(options), options.stop,
+            connection_->spin_time};
+  }
 
   // Returns the stream's failure, if it has one by then.
   absl::Status Wait(Poller::Operation& operation, const CallOptions& options) {
@@ -188,6 +238,8 @@ class DecodeStream::Call {
   Poller::Operation read_;   // Only the receiving thread uses this and the next two.
   grpc::ByteBuffer received_;
   grpc::Status end_;
+  bool has_asked_for_direct_ = false;  // Only Decode uses this and the next.
+  std::optional<LocalSocket> direct_;
 
   Mutex mutex_;
   absl::Status failure_ ABSL_GUARDED_BY(mutex_);

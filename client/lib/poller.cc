@@ -6,7 +6,6 @@
 namespace mla {
 namespace {
 
-constexpr int kMaxPollers = 4;
 // How long a thread goes on polling in vain while another is polling too.
 constexpr std::chrono::microseconds kLingerTime(20);
 

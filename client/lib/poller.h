@@ -58,6 +58,7 @@ class Poller {
   // gRPC ends a cancelled or expired operation at once, unless it is writing to a server that has
   // stopped reading. One that is not done this much later may never be: abandon it.
   static constexpr std::chrono::milliseconds kEndingTime{250};
+  static constexpr int kMaxPollers = 4;
 
   explicit Poller(Source& source) : source_(source) {}
 

@@ -74,7 +74,8 @@ struct CallEnvironment {
 };
 
 struct Method {
-  void Record(const absl::Status& status, const grpc::ServerContext& context,
+  // `context` is null on a direct stream.
+  void Record(const absl::Status& status, const grpc::ServerContext* context,
               Clock::duration duration = {}, std::optional<Clock::duration> queue_wait = {}) const {
     metrics.Record(status.code(), duration, queue_wait);
     if (status.ok() || !IsLogged(LogLevel::kDebug)) return;
@@ -82,7 +83,7 @@ struct Method {
         {{"method", name},
          {"status", absl::StatusCodeToString(status.code())},
          {"error", std::string(status.message())},
-         {"peer", context.peer()}});
+         {"peer", context != nullptr ? context->peer() : "a direct stream"}});
   }
 
   int index;  // In the service.
@@ -138,9 +139,11 @@ class Exchange {
                                   !std::is_same_v<RequestMessage, v1::RenewLeasesRequest> &&
                                   !std::is_same_v<RequestMessage, v1::SaveCacheRequest>;
 
-  Exchange(CallEnvironment& environment, const Method& method)
+  // `loop` is the one whose threads call Parse and Prepare.
+  Exchange(CallEnvironment& environment, const Method& method, CompletionLoop& loop)
       : environment_(environment),
         method_(method),
+        loop_(loop),
         tensors_(std::in_place, environment.parts.buffers, environment.parts.regions) {}
 
   // `message` is the request, or holds it. It must stay as it is until Finish.
@@ -154,7 +157,7 @@ class Exchange {
       }
       MLA_RETURN_IF_ERROR(InflateIfCompressed(serialised, environment_.inflate_bytes));
       request_bytes_ = static_cast<int64_t>(serialised.Length());
-      if (request_bytes_ >= kSlowBytes) environment_.loop->ExpectDelay();
+      if (request_bytes_ >= kSlowBytes) loop_.ExpectDelay();
       return ParseRequest(serialised, message, *tensors_);
     });
   }
@@ -188,7 +191,7 @@ class Exchange {
         MLA_ASSIGN_OR_RETURN(reservation_, may_wait_ ? parts.queue.ReserveForReader(bytes)
                                                      : parts.queue.Reserve(bytes));
         work_.bytes = request_bytes_ + more_bytes + tensors_->shared_bytes();
-        if (more_bytes >= kSlowBytes) environment_.loop->ExpectDelay();
+        if (more_bytes >= kSlowBytes) loop_.ExpectDelay();
         work_.operation = ToOperation(request, conversion, response_);
         if constexpr (kHasTimes) return_times_ = request.return_times();
         return absl::OkStatus();
@@ -209,7 +212,7 @@ class Exchange {
   void Cancel() { work_.cancelled = true; }  // Any thread may call.
 
   // Records the outcome, and returns the response if that is OK.
-  WireReply Finish(const absl::Status& status, const grpc::ServerContext& context) {
+  WireReply Finish(const absl::Status& status, const grpc::ServerContext* context) {
     WireReply reply = status.ok() ? Serialise() : WireReply();
     tensors_.reset();
     method_.Record(status, context, Clock::now() - arrival_, work_.queue_wait);
@@ -271,6 +274,7 @@ class Exchange {
   std::optional<Counted> owed_;
   CallEnvironment& environment_;
   const Method& method_;
+  CompletionLoop& loop_;
   TimePoint arrival_;
   std::optional<CallTensors> tensors_;
   ResponseMessage response_;

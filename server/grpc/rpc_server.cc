@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "server/cache/cache_layout.h"
+#include "server/grpc/direct_streams.h"
 #include "server/grpc/entrance.h"
 #include "server/grpc/health.h"
 #include "server/grpc/probe_server.h"
@@ -37,6 +38,7 @@ class CompletionQueueServer final : public RpcServer {
 
   ~CompletionQueueServer() override {
     entrances_.clear();
+    if (direct_) direct_->HangUp();
     if (server_ != nullptr) server_->Shutdown(std::chrono::system_clock::now() + kGoodbyeTime);
     WaitForZero(environment_.calls, TimePoint::max());
     environment_.loop->Stop();
@@ -93,8 +95,12 @@ class CompletionQueueServer final : public RpcServer {
     Serve<v1::ReadKvBatchRequest, v1::ReadKvBatchResponse>("ReadKvBatch", threads);
     Serve<v1::KeepPathsRequest, v1::KeepPathsResponse>("KeepPaths", threads);
     Serve<v1::DecodeRequest, v1::DecodeResponse>("Decode", threads);
-    ExpectStream(environment_, AddMethod("DecodeStream"));
+    const Method& stream = AddMethod("DecodeStream");
+    ExpectStream(environment_, stream);
     environment_.loop->Start(threads);
+    if (parts.regions != nullptr) {
+      MLA_RETURN_IF_ERROR(direct_.emplace(environment_, stream, options.spin_time).Start(threads));
+    }
     if (options.health) {
       MLA_RETURN_IF_ERROR(probes_.emplace(parts).Start(*std::move(options.health)));
     }
@@ -103,6 +109,8 @@ class CompletionQueueServer final : public RpcServer {
     }
     return absl::OkStatus();
   }
+
+  absl::Status ServeDirectly(File socket) override { return direct_->Add(std::move(socket)); }
 
   int parsers() const override { return environment_.loop->slow_threads(); }
 
@@ -157,6 +165,7 @@ class CompletionQueueServer final : public RpcServer {
   std::unique_ptr<grpc::Server> server_;
   std::deque<Entrance> entrances_;
   std::optional<ProbeServer> probes_;
+  std::optional<DirectStreams> direct_;
 };
 
 }  // namespace

@@ -19,6 +19,8 @@
 
 namespace mla {
 
+inline constexpr int kMaxDirectStreams = 128;
+
 // What calls are served from. All of it outlives the server.
 struct ServiceParts {
   const v1::GetInfoResponse& info;  // All that never changes.
@@ -51,6 +53,9 @@ class RpcServer {
 
   // Closes all connections. The engine must have answered every request.
   virtual ~RpcServer() = default;
+
+  // Makes a direct stream of a connection. Only with ServiceParts::regions. Any thread may call.
+  virtual absl::Status ServeDirectly(File socket) = 0;
 
   // How many threads may be parsing huge requests at once.
   virtual int parsers() const = 0;

@@ -37,7 +37,8 @@ class StreamCall {
   using Message = std::unique_ptr<v1::DecodeStreamRequest>;
 
   struct Entry {
-    Entry(CallEnvironment& environment, const Method& method) : exchange(environment, method) {}
+    Entry(CallEnvironment& environment, const Method& method)
+        : exchange(environment, method, *environment.loop) {}
 
     Message message;
     uint64_t tag = 0;
@@ -64,7 +65,7 @@ class StreamCall {
                               "the stream would be above max_streams, ", max_streams())));
     }
     if (!status.ok()) {
-      method_.Record(status, context_);
+      method_.Record(status, &context_);
       return stream_.Finish(environment_.ToGrpc(status), &on_finished_);
     }
     deadline_ = DeadlineOf(context_);
@@ -75,7 +76,7 @@ class StreamCall {
     if (ok) last_status_ = CheckMessageSize(serialised_);
     if (!last_status_.ok()) {  // Its tag is unknown, so the whole stream fails.
       serialised_.Clear();
-      method_.Record(last_status_, context_);
+      method_.Record(last_status_, &context_);
       return EndRead(false);
     }
     if (ok && MayReach(serialised_, kHugeRequestBytes)) {
@@ -143,17 +144,7 @@ class StreamCall {
     Entry& entry = *unsent_.front();
     mutex_.Unlock();
     const absl::Status& status = *entry.answer;
-    WireReply reply = entry.exchange.Finish(status, context_);
-    v1::DecodeStreamResponse envelope;
-    envelope.set_tag(entry.tag);
-    if (status.ok()) {
-      reply.Enclose(v1::DecodeStreamResponse::kResponseFieldNumber);
-    } else {
-      envelope.set_code(static_cast<uint32_t>(status.code()));
-      envelope.set_message(std::string(status.message()));
-      envelope.set_reason(static_cast<v1::ErrorReason>(ReasonOf(status)));
-    }
-    reply.AddFields(envelope);
+    WireReply reply = StreamReply(entry.tag, status, entry.exchange.Finish(status, &context_));
     sending_ = environment_.sends.Begin(context_);
     stream_.Write(std::move(reply).ToBuffer(), &on_written_);
   }
@@ -170,11 +161,7 @@ class StreamCall {
     Message kept;
     if (entry->keep_message) {
       kept = std::move(entry->message);
-      // Clearing the envelope would free the request's items.
-      v1::DecodeRequest* request = kept->release_request();
-      kept->Clear();
-      if (request != nullptr) request->Clear();
-      kept->set_allocated_request(request);
+      ClearForReuse(*kept);
     }
     entry.reset();
 
@@ -252,6 +239,27 @@ class StreamCall {
 
 void ExpectStream(CallEnvironment& environment, const Method& method) {
   (new StreamCall(environment, method))->Offer();
+}
+
+WireReply StreamReply(uint64_t tag, const absl::Status& status, WireReply response) {
+  v1::DecodeStreamResponse envelope;
+  envelope.set_tag(tag);
+  if (status.ok()) {
+    response.Enclose(v1::DecodeStreamResponse::kResponseFieldNumber);
+  } else {
+    envelope.set_code(static_cast<uint32_t>(status.code()));
+    envelope.set_message(std::string(status.message()));
+    envelope.set_reason(static_cast<v1::ErrorReason>(ReasonOf(status)));
+  }
+  response.AddFields(envelope);
+  return response;
+}
+
+void ClearForReuse(v1::DecodeStreamRequest& message) {
+  v1::DecodeRequest* request = message.release_request();
+  message.Clear();
+  if (request != nullptr) request->Clear();
+  message.set_allocated_request(request);
 }
 
 }  // namespace mla

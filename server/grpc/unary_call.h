@@ -27,7 +27,7 @@ class UnaryCall {
       : counted_(environment.calls),
         environment_(environment),
         method_(method),
-        exchange_(environment, method) {}
+        exchange_(environment, method, *environment.loop) {}
 
   void OnArrival(bool ok) {
     if (!ok) {  // The server is shutting down. A call that never began has no end.
@@ -39,7 +39,7 @@ class UnaryCall {
     status.Update(CheckMessageSize(serialised_));
     if (!status.ok()) {
       serialised_.Clear();
-      method_.Record(status, context_);
+      method_.Record(status, &context_);
       return responder_.FinishWithError(environment_.ToGrpc(status), &on_sent_);
     }
     if (MayReach(serialised_, kHugeRequestBytes)) return environment_.loop->RunSlowly(on_turn_);
@@ -59,7 +59,7 @@ class UnaryCall {
 
   void Reply(const absl::Status& status) {
     if (std::is_same_v<RequestMessage, v1::DrainRequest>) environment_.refresh_health();
-    const grpc::ByteBuffer reply = exchange_.Finish(status, context_).ToBuffer();
+    const grpc::ByteBuffer reply = exchange_.Finish(status, &context_).ToBuffer();
     if (exchange_.request_bytes() > kSmallBytes) request_.reset();
     if (reply.Length() > kSmallBytes) {
       sending_ = environment_.sends.Begin(context_);

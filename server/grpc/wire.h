@@ -31,6 +31,7 @@ class WireReply {
   void AddFields(const google::protobuf::Message& message);
 
   grpc::ByteBuffer ToBuffer() &&;
+  const std::string& head() const { return head_; }  // All of it, if it has no data.
 
  private:
   std::string head_;

@@ -1,5 +1,6 @@
 #include "server/net/region_socket.h"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <pthread.h>
 #include <sys/eventfd.h>
@@ -8,6 +9,7 @@
 #include <array>
 #include <cerrno>
 #include <cstring>
+#include <random>
 #include <vector>
 
 #include "absl/strings/escaping.h"
@@ -22,25 +24,27 @@ namespace {
 // How long a connection may hold a descriptor without having sent its request.
 constexpr std::chrono::seconds kRequestTime(5);
 
+uint64_t RandomKey() {
+  std::random_device random;
+  return std::uniform_int_distribution<uint64_t>(1)(random);
+}
+
 }  // namespace
 
 RegionSocket::RegionSocket(Backend& backend, Options options)
     : options_(std::move(options)),
+      direct_stream_key_(RandomKey()),
       wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
       regions_(backend, options_.limit_bytes, [this] { eventfd_write(wake_.get(), 1); }) {}
 
-absl::StatusOr<std::unique_ptr<RegionSocket>> RegionSocket::Start(Backend& backend,
-                                                                  Options options) {
+absl::StatusOr<std::unique_ptr<RegionSocket>> RegionSocket::Open(Backend& backend,
+                                                                 Options options) {
   std::unique_ptr<RegionSocket> socket(new RegionSocket(backend, std::move(options)));
   MLA_RETURN_IF_ERROR(socket->Listen());
-  socket->thread_ = std::thread(&RegionSocket::Run, socket.get());
   return socket;
 }
 
 RegionSocket::~RegionSocket() {
-  stopping_ = true;
-  eventfd_write(wake_.get(), 1);
-  if (thread_.joinable()) thread_.join();
   for (const Connection& connection : connections_) {
     if (connection.region) regions_.Unregister(*connection.region);
   }
@@ -59,10 +63,16 @@ absl::Status RegionSocket::Listen() {
   return absl::OkStatus();
 }
 
-void RegionSocket::Run() {
+std::jthread RegionSocket::Serve(StreamTaker take_stream) {
+  take_stream_ = std::move(take_stream);
+  return std::jthread([this](const std::stop_token& stop) { Run(stop); });
+}
+
+void RegionSocket::Run(const std::stop_token& stop) {
   pthread_setname_np(pthread_self(), "mla-regions");
+  const std::stop_callback wake(stop, [this] { eventfd_write(wake_.get(), 1); });
   std::vector<pollfd> watched;
-  while (!stopping_) {
+  while (!stop.stop_requested()) {
     watched.clear();
     int timeout_ms = -1;
     for (const Connection& connection : connections_) {
@@ -98,23 +108,21 @@ bool RegionSocket::OnReadable(Connection& connection) {
     FreeUnused();
     return false;
   }
-  const absl::StatusOr<uint64_t> region = ReceiveRegion(connection.socket.get());
+  const absl::StatusOr<uint64_t> region = ReceiveRequest(connection);
   options_.on_usage(regions_.usage());
   v1::RegisterRegionResponse response;
   response.set_code(static_cast<uint32_t>(region.status().code()));
   response.set_message(std::string(region.status().message()));
   response.set_reason(static_cast<v1::ErrorReason>(ReasonOf(region.status())));
-  if (region.ok()) {
-    connection.region = *region;
-    response.set_region_id(*region);
-  }
+  response.set_region_id(region.value_or(0));
   // If the caller has gone, the next poll says so.
   const std::string reply = response.SerializeAsString();
   send(connection.socket.get(), reply.data(), reply.size(), MSG_NOSIGNAL);
-  return region.ok();
+  return connection.region.has_value();
 }
 
-absl::StatusOr<uint64_t> RegionSocket::ReceiveRegion(int socket) {
+absl::StatusOr<uint64_t> RegionSocket::ReceiveRequest(Connection& connection) {
+  const int socket = connection.socket.get();
   std::array<char, Tokens::kMaxTokenBytes + 256> text = {};
   iovec buffer = {text.data(), text.size()};
   // With room for exactly one descriptor, the kernel closes any others.
@@ -133,14 +141,19 @@ absl::StatusOr<uint64_t> RegionSocket::ReceiveRegion(int socket) {
   const File file(descriptor);
 
   v1::RegisterRegionRequest request;
-  if (descriptor < 0 || (message.msg_flags & (MSG_TRUNC | MSG_CTRUNC)) != 0 ||
-      !request.ParseFromArray(text.data(), static_cast<int>(size))) {
+  if (size < 0 || (message.msg_flags & (MSG_TRUNC | MSG_CTRUNC)) != 0 ||
+      !request.ParseFromArray(text.data(), static_cast<int>(size)) ||
+      (descriptor >= 0) == (request.direct_stream_key() != 0)) {
     return InvalidRequest("expected a RegisterRegionRequest of at most ", text.size(),
-                          " bytes, with one descriptor");
+                          " bytes, with one descriptor or else a direct_stream_key");
   }
   if (options_.tokens != nullptr && !options_.tokens->Accepts(request.token())) {
     return WithReason(Reason::kAccessDenied,
                       absl::UnauthenticatedError("token is missing or wrong"));
+  }
+  if (descriptor < 0) {
+    MLA_RETURN_IF_ERROR(OpenStream(socket, request.direct_stream_key()));
+    return direct_stream_key_;  // An empty reply would look like the connection's end.
   }
   if (request.instance_id() != options_.instance_id) {
     return WithReason(Reason::kInvalidRequest,
@@ -148,7 +161,19 @@ absl::StatusOr<uint64_t> RegionSocket::ReceiveRegion(int socket) {
                           absl::StrCat("instance_id is \"", absl::CEscape(request.instance_id()),
                                        "\", but this server's is \"", options_.instance_id, "\"")));
   }
-  return regions_.Register(file.get());
+  MLA_ASSIGN_OR_RETURN(connection.region, regions_.Register(file.get()));
+  return *connection.region;
+}
+
+absl::Status RegionSocket::OpenStream(int socket, uint64_t key) {
+  if (key != direct_stream_key_) {
+    return WithReason(Reason::kAccessDenied,
+                      absl::UnauthenticatedError("direct_stream_key is not this server's"));
+  }
+  // The stream may close its descriptor at any time, and the reply has yet to be sent on ours.
+  File copy(fcntl(socket, F_DUPFD_CLOEXEC, 0));
+  if (copy.get() < 0) return absl::ErrnoToStatus(errno, "cannot open a direct stream");
+  return take_stream_(std::move(copy));
 }
 
 void RegionSocket::FreeUnused() {

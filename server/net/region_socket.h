@@ -1,8 +1,8 @@
-// The Unix socket on which callers hand over regions: see RegisterRegionRequest in decode.proto.
-// The server opens nothing on a caller's behalf, so it reaches only what it was handed.
+// The Unix socket on which callers hand over regions and open direct streams: see
+// RegisterRegionRequest in decode.proto. The server opens nothing on a caller's behalf, so it
+// reaches only what it was handed.
 #pragma once
 
-#include <atomic>
 #include <chrono>
 #include <functional>
 #include <list>
@@ -18,7 +18,7 @@
 
 namespace mla {
 
-// Has one thread, which sleeps until a caller comes or goes. Must outlive the calls that it serves.
+// Must outlive the calls that use its regions.
 class RegionSocket {
  public:
   // Those beyond max_regions are there to be told so. Any more wait to be accepted.
@@ -32,10 +32,17 @@ class RegionSocket {
     std::function<void(Regions::Usage)> on_usage;  // Before the caller concerned is answered.
   };
 
-  static absl::StatusOr<std::unique_ptr<RegionSocket>> Start(Backend& backend, Options options);
+  // Takes a connection that is to be a direct stream, or says why not.
+  using StreamTaker = std::function<absl::Status(File socket)>;
+
+  static absl::StatusOr<std::unique_ptr<RegionSocket>> Open(Backend& backend, Options options);
   ~RegionSocket();
 
+  // Callers are served for as long as this thread is kept. It sleeps until one comes or goes.
+  std::jthread Serve(StreamTaker take_stream);
+
   const Regions& regions() const { return regions_; }
+  uint64_t direct_stream_key() const { return direct_stream_key_; }
 
  private:
   struct Connection {
@@ -49,19 +56,21 @@ class RegionSocket {
   RegionSocket(Backend& backend, Options options);
 
   absl::Status Listen();
-  void Run();
+  void Run(const std::stop_token& stop);
   // Returns whether the connection stays open.
   bool OnReadable(Connection& connection);
-  absl::StatusOr<uint64_t> ReceiveRegion(int socket);
+  // Returns the reply's region_id.
+  absl::StatusOr<uint64_t> ReceiveRequest(Connection& connection);
+  absl::Status OpenStream(int socket, uint64_t key);
   void FreeUnused();
 
   const Options options_;
+  const uint64_t direct_stream_key_;
+  StreamTaker take_stream_;
   std::vector<ListeningSockets> listeners_;
   const File wake_;  // An eventfd.
   Regions regions_;
   std::list<Connection> connections_;
-  std::atomic<bool> stopping_ = false;
-  std::thread thread_;
 };
 
 }  // namespace mla

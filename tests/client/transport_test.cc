@@ -2,6 +2,7 @@
 #include <future>
 #include <map>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/rows/format.h"
 #include "mla/client.h"
@@ -153,6 +154,85 @@ TEST_F(UnixSocketTest, ACallThatTheSocketHasNoRoomForStillEnds) {
   EXPECT_EQ(stopped.get().status().code(), absl::StatusCode::kCancelled);
   EXPECT_EQ(sent.get().code(), absl::StatusCode::kCancelled);
   for (const Client& client : clients) EXPECT_EQ(client.GetInfo().status(), absl::OkStatus());
+}
+
+class DirectStreamTest : public TransportTest {
+ protected:
+  std::vector<std::string> ServerFlags() const override {
+    return {"--listen=unix:server", "--allow-shared-memory=true", "--log-level=debug"};
+  }
+
+  void SetUp() override {
+    TransportTest::SetUp();
+    region_ = client_->RegisterRegion(1 << 20).value();
+  }
+
+  // Echo through `stream`, with the output in the region.
+  absl::StatusOr<float> EchoShared(DecodeStream& stream, const std::string& id, float level,
+                                   const CallOptions& options = {}, int heads = 1) {
+    const SharedBuffer output = region_->Allocate(heads * kLatentValues * sizeof(float)).value();
+    v1::DecodeRequest request = Echo(id, level, heads);
+    request.set_output_dtype(v1::DTYPE_F32);
+    *request.mutable_output_to() = output.span();
+    absl::Status status = stream.Decode(request, options).status();
+    if (!status.ok()) return status;
+    return output.as<float>().back();
+  }
+
+  // The log names the peer of a call that was refused.
+  bool GoesDirectly(DecodeStream& stream, const std::string& id, int heads = 1) {
+    EXPECT_THAT(EchoShared(stream, id, 1, {}, heads).status(),
+                FailsWith(absl::StatusCode::kNotFound, id));
+    EXPECT_TRUE(Eventually([&] { return absl::StrContains(server_->Log(), id); }));
+    return absl::StrContains(server_->Log().substr(server_->Log().find(id)), "a direct stream");
+  }
+
+  std::optional<SharedRegion> region_;
+};
+
+TEST_F(DirectStreamTest, CarriesWhatItCanAndLeavesTheRestToGrpc) {
+  ASSERT_TRUE(client_->CreateSequence("a").ok());
+  for (const int spin_us : {0, 200}) {
+    const ClientOptions options = {.spin_time = std::chrono::microseconds(spin_us)};
+    DecodeStream stream = Client::Connect(server_->address(), options)->OpenStream();
+    EXPECT_TRUE(GoesDirectly(stream, absl::StrCat("small-", spin_us)));
+    EXPECT_FALSE(GoesDirectly(stream, absl::StrCat("large-", spin_us), 64));
+    EXPECT_EQ(EchoShared(stream, "a", 2).value(), 2);
+    ExpectEcho(stream.Decode(Echo("a", 3)), 3);
+    EXPECT_EQ(EchoShared(stream, "a", 4, {}, 64).value(), 4);
+  }
+  // The server has only so many.
+  std::vector<DecodeStream> streams;
+  for (int i = 0; i < 130; ++i) {
+    EXPECT_EQ(EchoShared(streams.emplace_back(client_->OpenStream()), "a", i).value(), i);
+  }
+  EXPECT_FALSE(GoesDirectly(streams.back(), "one-too-many"));
+  EXPECT_TRUE(client_->ReleaseSequence("a").ok());
+}
+
+TEST_F(DirectStreamTest, EndsForGoodAtATimeoutAStopOrALostServer) {
+  using absl::StatusCode;
+  std::array streams = {client_->OpenStream(), client_->OpenStream(), client_->OpenStream()};
+  auto& [late, stopped, lost] = streams;
+  for (int i = 0; i < 3; ++i) EXPECT_TRUE(GoesDirectly(streams[i], absl::StrCat("nobody-", i)));
+  const auto code = [&](DecodeStream& stream, const CallOptions& options = {}) {
+    return EchoShared(stream, "a", 1, options).status().code();
+  };
+  FreezeServer();
+  EXPECT_EQ(code(late, {.timeout = std::chrono::milliseconds(30)}), StatusCode::kDeadlineExceeded);
+  std::stop_source source;
+  auto waiting = std::async(std::launch::async, [&] {
+    return code(streams[1], {std::chrono::milliseconds::max(), source.get_token()});
+  });
+  EXPECT_EQ(waiting.wait_for(std::chrono::milliseconds(100)), std::future_status::timeout);
+  source.request_stop();
+  EXPECT_EQ(waiting.get(), StatusCode::kCancelled);
+  server_->Signal(SIGCONT);
+  EXPECT_EQ(code(late), StatusCode::kDeadlineExceeded);  // The late reply is not taken for its own.
+  server_.reset();
+  client_.reset();
+  EXPECT_EQ(code(lost), StatusCode::kUnavailable);
+  EXPECT_TRUE(late.ended() && stopped.ended() && lost.ended());
 }
 
 TEST_F(TransportTest, ARegionHandsOutBuffersThatCallsReadAndWrite) {

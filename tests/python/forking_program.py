@@ -86,7 +86,8 @@ def collect_garbage():
 
 
 def use_other_clients():
-    was_busy = kind == "asyncio" or transport != "unary"
+    has_grpc_stream = transport != "unary" and not address.startswith("unix:")
+    was_busy = kind == "asyncio" or has_grpc_stream
     with unused, mla_client.Client(address, transport=transport) as new:
         version, grpc.__version__ = grpc.__version__, "1.76.0"
         assert is_refused(new.info) == was_busy

@@ -181,3 +181,11 @@ def connect(request, loop, start_server, make_proxy):
 @pytest.fixture(params=["unary", "stream", "shm"])
 def transport(request):
     return request.param
+
+
+@pytest.fixture(params=["unary", "stream", "shm", "direct"])
+def route(request, start_server, folder):
+    """A transport, and a way to start servers for it. "shm" goes directly to a Unix socket."""
+    if request.param != "direct":
+        return request.param, start_server
+    return "shm", lambda: start_server(f"--listen=unix:{tempfile.mkdtemp(dir=folder)}/socket")

@@ -5,10 +5,10 @@ mla_test(poller_test SOURCES completion_loop_test.cc DEPS mla_completion_loop)
 
 mla_test(server_test
   SOURCES access_test.cc answers_test.cc batch_calls_test.cc batching_test.cc contract_test.cc
-          drafts_test.cc fault_test.cc indexer_test.cc invariance_test.cc limits_test.cc
-          page_keys_test.cc process_test.cc readers_test.cc reasons_test.cc sequences_test.cc
-          shared_memory_test.cc sparse_test.cc store_test.cc stream_test.cc surroundings_test.cc
-          wire_test.cc
+          direct_stream_test.cc drafts_test.cc fault_test.cc indexer_test.cc invariance_test.cc
+          limits_test.cc page_keys_test.cc process_test.cc readers_test.cc reasons_test.cc
+          sequences_test.cc shared_memory_test.cc sparse_test.cc store_test.cc stream_test.cc
+          surroundings_test.cc wire_test.cc
   DEPS mla_reference mla_server mla_server_process
   SLOW Large.* At/GatedFault.* Gated.SigtermExitsInTenSeconds* MemoryLimit.*)
 target_compile_definitions(server_test PRIVATE

@@ -5,16 +5,25 @@
 
 namespace mla {
 
+inline v1::DecodeStreamRequest Wrap(uint64_t tag, const v1::DecodeRequest& request) {
+  v1::DecodeStreamRequest message;
+  message.set_tag(tag);
+  *message.mutable_request() = request;
+  return message;
+}
+
+inline Reply<v1::DecodeResponse> Unwrap(uint64_t tag, const v1::DecodeStreamResponse& reply) {
+  EXPECT_EQ(reply.tag(), tag);
+  EXPECT_EQ(reply.has_response(), reply.code() == 0);
+  EXPECT_EQ(reply.reason() == v1::ERROR_REASON_UNSPECIFIED, reply.code() == 0) << reply.message();
+  return {{static_cast<Code>(reply.code()), reply.message()}, reply.response(), reply.reason()};
+}
+
 class BareStream {
  public:
   explicit BareStream(Stub& stub) : stream_(stub.DecodeStream(&context_)) {}
 
-  bool Send(uint64_t tag, const v1::DecodeRequest& request) {
-    v1::DecodeStreamRequest message;
-    message.set_tag(tag);
-    *message.mutable_request() = request;
-    return Send(message);
-  }
+  bool Send(uint64_t tag, const v1::DecodeRequest& request) { return Send(Wrap(tag, request)); }
   bool Send(const v1::DecodeStreamRequest& message) { return stream_->Write(message); }
 
   // Expects the next reply to have `tag`. If the stream ends instead, gives its status.
@@ -24,10 +33,7 @@ class BareStream {
       const grpc::Status status = stream_->Finish();
       return {status, {}, ReasonIn(status)};
     }
-    EXPECT_EQ(reply.tag(), tag);
-    EXPECT_EQ(reply.has_response(), reply.code() == 0);
-    EXPECT_EQ(reply.reason() == v1::ERROR_REASON_UNSPECIFIED, reply.code() == 0) << reply.message();
-    return {{static_cast<Code>(reply.code()), reply.message()}, reply.response(), reply.reason()};
+    return Unwrap(tag, reply);
   }
 
   void CloseSending() { stream_->WritesDone(); }

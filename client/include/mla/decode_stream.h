@@ -38,7 +38,8 @@ class DecodeStream {
   // The next reply. An error here is the stream's; a request's own is in the reply.
   absl::StatusOr<Reply> Receive(const CallOptions& options = {});
 
-  // Send and Receive in one, for a stream with nothing else in flight.
+  // Send and Receive in one, for a stream with nothing else in flight. With a unix: target and all
+  // results in shared memory, it takes a direct stream (see decode.proto), which costs less.
   absl::StatusOr<v1::DecodeResponse> Decode(const v1::DecodeRequest& request,
                                             const CallOptions& options = {});
   absl::StatusOr<v1::DecodeResponse> Decode(const std::shared_ptr<const v1::DecodeRequest>& request,

@@ -10,7 +10,8 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("kind", ["blocking", "asyncio"])
-def test_children_are_refused_and_harm_nobody(start_server, kind, transport):
+def test_children_are_refused_and_harm_nobody(route, kind):
+    transport, start_server = route
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     command = [
         sys.executable,

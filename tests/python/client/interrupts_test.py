@@ -62,7 +62,8 @@ def alarm():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("spread", "count"), [(1, 1000), (2, 100)])
-def test_interrupts_at_random_moments(start_server, transport, alarm, spread, count):
+def test_interrupts_at_random_moments(route, alarm, spread, count):
+    transport, start_server = route
     addresses = [start_server().address for _ in range(spread)]
     with mla_client.Client(addresses, transport=transport, retry_seconds=0) as client:
         sequence, rows = prefilled(client, 3, spread=spread, stripe_rows=2)
@@ -121,7 +122,10 @@ def test_an_interrupt_ends_the_retries_and_the_wait_for_several_servers(three, m
         sequence.write(0, rows)
 
 
-def test_cancellations_at_random_moments(server, transport):
+def test_cancellations_at_random_moments(route):
+    transport, start_server = route
+    server = start_server()
+
     async def main():
         async with mla_client.AsyncClient(server.address, transport=transport) as client:
             sequence, query, new = await client.sequence(), normal(1, 2), normal(1)

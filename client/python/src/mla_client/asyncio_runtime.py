@@ -1,6 +1,7 @@
 """The Runtime for asyncio."""
 
 import asyncio
+import socket
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, cast
@@ -103,6 +104,10 @@ class AsyncioRuntime:
 
     async def sleep(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
+
+    async def receive(self, link: socket.socket, most_bytes: int, seconds: float) -> bytes:
+        async with asyncio.timeout(seconds):
+            return await asyncio.get_running_loop().sock_recv(link, most_bytes)
 
     async def offload(self, function: Callable[[], T]) -> T:
         return await asyncio.to_thread(function)

@@ -2,6 +2,7 @@
 
 import functools
 import queue
+import socket
 import sys
 import threading
 import time
@@ -175,6 +176,10 @@ class BlockingRuntime:
             await blocking(lambda: cancelled.wait(seconds))
         finally:
             cancelled.set()
+
+    async def receive(self, link: socket.socket, most_bytes: int, seconds: float) -> bytes:
+        link.settimeout(seconds)
+        return await blocking(lambda: link.recv(most_bytes))
 
     async def offload(self, function: Callable[[], T]) -> T:
         return await blocking(function)

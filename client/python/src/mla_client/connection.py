@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 import grpc
@@ -13,8 +13,8 @@ from .contract import Message
 from .errors import MlaError, NotFound
 from .forks import disown_in_children, require_working_grpc
 from .info import ServerInfo, server_info
+from .local_socket import DirectStream, Region
 from .options import SecretFiles, Settings
-from .region import Region
 from .runtime import CallFailed, ChannelOptions, Runtime, Stream
 from .shared import Memory, Pool
 from .statuses import from_failure, from_reply
@@ -65,6 +65,7 @@ class Connection:
         self._lanes = [] if settings.transport == "unary" else [Lane() for _ in range(MAX_LANES)]
         self._idle = list(self._lanes)
         self._pooled: dict[Memory, Region] = {}
+        self._direct_stream_key = 0
         self._is_closed = False
         self.pems = secrets.current.pems
         options: ChannelOptions = [
@@ -104,6 +105,7 @@ class Connection:
     async def info(self) -> ServerInfo:
         request = contract.request("GetInfo")
         reply = await self.call("GetInfo", request, self._settings.connect_seconds)
+        self._direct_stream_key = reply.direct_stream_key
         return server_info(self._address, reply)
 
     async def transfer(self, transfer: Transfer) -> list[Array]:
@@ -130,6 +132,9 @@ class Connection:
         for region in (*(lane.region for lane in self._lanes), *self._pooled.values()):
             if region is not None:
                 region.close()
+        for lane in self._lanes:
+            if isinstance(lane.stream, DirectStream):
+                lane.stream.close_descriptor()
         return self._channel.is_busy and not self._is_closed
 
     @contextmanager
@@ -214,18 +219,29 @@ class Connection:
     async def _exchange(self, lane: Lane, request: Message) -> Message:
         message = contract.request("DecodeStream", request=request).SerializeToString()
         try:
-            lane.stream = lane.stream or self._channel.open_stream(
-                contract.SERVICE + "DecodeStream",
-                self._secrets.current.metadata,
-                self._settings.timeout_seconds,
-            )
-            reply = contract.response("DecodeStream", await lane.stream.exchange(message))
+            lane.stream = stream = lane.stream or await self._open_stream()
+            if isinstance(stream, DirectStream) and len(message) > stream.MAX_REQUEST_BYTES:
+                return await self.call("Decode", request)
+            reply = contract.response("DecodeStream", await stream.exchange(message))
         except CallFailed as failure:
             lane.reset()
             raise from_failure(self._address, failure) from None
         if reply.code != 0:
             raise from_reply(self._address, reply)
         return reply.response
+
+    async def _open_stream(self) -> Stream:
+        """A direct one if it can be. A TCP address may lead to a proxy, which should see calls."""
+        secrets, seconds = self._secrets.current, self._settings.timeout_seconds
+        address, key = self._address, self._direct_stream_key
+        if key and self._settings.transport == "shm" and address.startswith("unix:"):
+            with suppress(MlaError):  # gRPC's stream then serves, or tells what is wrong.
+                return await self._runtime.offload(
+                    lambda: DirectStream(self._runtime, address, key, secrets.token, seconds)
+                )
+        return self._channel.open_stream(
+            contract.SERVICE + "DecodeStream", secrets.metadata, seconds
+        )
 
 
 def _may_go_on(error: BaseException) -> bool:

@@ -3,6 +3,7 @@
 asyncio_runtime runs them on an event loop, and blocking_runtime on threads.
 """
 
+import socket
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -57,6 +58,9 @@ class Runtime(Protocol):
     ) -> Channel: ...
 
     async def sleep(self, seconds: float) -> None: ...
+
+    async def receive(self, link: socket.socket, most_bytes: int, seconds: float) -> bytes:
+        """One packet from a socket that does not block. Raises OSError, such as TimeoutError."""
 
     async def offload(self, function: Callable[[], T]) -> T:
         """Runs a function that may block."""
