@@ -1,8 +1,10 @@
 # Objects, so that the tests can link them too and reach the device behind a handle.
 add_library(mla_c_api OBJECT arguments.cc checks.cc choice.cc layer.cc mla_kernels.cc
-            resident_plan.cc step.cc step_self_test.cc tensors.cc write_rows.cc)
+            resident_plan.cc step.cc step_self_test.cc tensors.cc test_once.cc write_rows.cc)
 target_link_libraries(mla_c_api PUBLIC mla_kernels)
 mla_one_unit(mla_c_api)
+# Lets the compiler inline the many small checks of each call, which exports.map hides anyway.
+target_compile_options(mla_c_api PRIVATE -fno-semantic-interposition)
 
 # libmla_kernels. Abseil stays shared, because Debian's static one is not position-independent.
 set(exports "${CMAKE_CURRENT_SOURCE_DIR}/exports.map")

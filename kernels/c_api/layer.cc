@@ -30,9 +30,36 @@ absl::Status CheckJoined(const mla_run_args& args) {
   const bool prior = args.prior_output != nullptr || args.prior_lse != nullptr;
   MLA_RETURN_IF_ERROR(CheckPointer("prior_output", args.prior_output, 16, prior));
   MLA_RETURN_IF_ERROR(CheckPointer("prior_lse", args.prior_lse, 4, prior));
-  if ((args.flags & ~uint64_t{MLA_RUN_LSE_OMITS_SINKS | MLA_RUN_EMPTY_LSE_IS_POSITIVE}) == 0)
+  if ((args.flags & ~uint64_t{MLA_RUN_LSE_OMITS_SINKS | MLA_RUN_EMPTY_LSE_IS_POSITIVE}) == 0) {
     return absl::OkStatus();
+  }
   return Refuse({"flags"}, args.flags, "a sum of MLA_RUN_ flags");
+}
+
+// Either the tokens lie clear of each other, with their heads inside them, or the reverse.
+absl::Status CheckNoOverlap(const portable::Strided& output, int64_t tokens, int64_t heads,
+                            int64_t bytes) {
+  const auto nested = [bytes](int64_t inner, int64_t inner_stride, int64_t outer, int64_t stride) {
+    return (inner == 1 || inner_stride >= bytes) &&
+           (outer == 1 || stride >= (inner - 1) * inner_stride + bytes);
+  };
+  const auto [data, token, head] = output;
+  if (nested(heads, head, tokens, token) || nested(tokens, token, heads, head)) {
+    return absl::OkStatus();
+  }
+  return Refuse({"output_strides"}, absl::StrCat("{", token, ", ", head, "}"),
+                "outputs that do not overlap, of ", bytes, " bytes each");
+}
+
+// Attention reads a packed query while it writes a packed output. A query may give way to its own
+// output, but not to another's.
+absl::Status CheckApart(const void* query, size_t query_bytes, const void* output,
+                        size_t output_bytes) {
+  const auto from = reinterpret_cast<uintptr_t>(query);
+  const auto to = reinterpret_cast<uintptr_t>(output);
+  const bool in_place = from == to && query_bytes == output_bytes;
+  if (in_place || from + query_bytes <= to || to + output_bytes <= from) return absl::OkStatus();
+  return Refuse({"output"}, "over part of the query", "memory of its own");
 }
 
 }  // namespace
@@ -71,9 +98,12 @@ absl::StatusOr<Layer> ParseLayer(const mla_run_args& args, const AttendArgs& pla
   const bool scatters = !IsPacked(output, count, heads, output_bytes);
   const bool joins = args.sinks != nullptr || args.prior_output != nullptr;
   const size_t queries = tokens * heads;
-  MLA_RETURN_IF_ERROR(CheckWorkspace(
-      args.workspace, args.workspace_bytes,
-      plan_workspace + (gathers || scatters || joins ? queries * MLA_STAGING_BYTES : 0)));
+  const bool stages = gathers || scatters || joins;
+  MLA_RETURN_IF_ERROR(stages ? CheckNoOverlap(output, tokens, heads, output_bytes)
+                             : CheckApart(args.query, queries * shape.query_bytes(), args.output,
+                                          queries * output_bytes));
+  MLA_RETURN_IF_ERROR(CheckWorkspace(args.workspace, args.workspace_bytes,
+                                     plan_workspace + (stages ? queries * MLA_STAGING_BYTES : 0)));
 
   attend.query = static_cast<const uint16_t*>(args.query);
   attend.output = args.output;

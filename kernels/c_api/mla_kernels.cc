@@ -10,10 +10,8 @@
 #include "kernels/c_api/choice.h"
 #include "kernels/c_api/handles.h"
 #include "kernels/c_api/step.h"
-#include "kernels/c_api/step_self_test.h"
+#include "kernels/c_api/test_once.h"
 #include "kernels/c_api/write_rows.h"
-#include "kernels/measure_costs.h"
-#include "kernels/self_test.h"
 
 namespace mla::c_api {
 namespace {
@@ -47,54 +45,6 @@ mla_status Guard(const Call& call) {
   }
 }
 
-// There is no fallback to slower kernels, as in the server: it would void the device's other plans.
-absl::Status TestOnce(SharedDevice& shared, const RowLayout& layout) {
-  if (!shared.device->info().capabilities.needs_self_test ||
-      shared.tested_rows.contains({layout.format, layout.key_width})) {
-    return absl::OkStatus();
-  }
-  MLA_RETURN_IF_ERROR(SelfTest(*shared.device, layout));
-  MLA_RETURN_IF_ERROR(SelfTestSinks(*shared.device));
-  // After any other error, the planner keeps its guesses.
-  absl::Status measured = AdoptMeasuredCosts(*shared.device, layout);
-  if (absl::IsInternal(measured)) return measured;
-  shared.tested_rows.emplace(layout.format, layout.key_width);
-  return absl::OkStatus();
-}
-
-absl::Status TestStepsOnce(SharedDevice& shared, const RowLayout& layout) {
-  const KvFormat format = layout.format;
-  MLA_RETURN_IF_ERROR(TestOnce(shared, PackedLayout(format, layout).Paged(16)));
-  if (!shared.device->info().capabilities.needs_self_test ||
-      shared.tested_step_formats.contains(format)) {
-    return absl::OkStatus();
-  }
-  MLA_RETURN_IF_ERROR(SelfTestSteps(*shared.device, format));
-  shared.tested_step_formats.insert(format);
-  return absl::OkStatus();
-}
-
-absl::Status TestFloat16Once(SharedDevice& shared, RowShape shape) {
-  if (!shared.device->info().capabilities.needs_self_test ||
-      shared.tested_f16_widths.contains(shape.key_width)) {
-    return absl::OkStatus();
-  }
-  MLA_RETURN_IF_ERROR(
-      SelfTest(*shared.device, PackedLayout(KvFormat::kBf16, shape).Paged(16), ForeignCache::kF16));
-  shared.tested_f16_widths.insert(shape.key_width);
-  return absl::OkStatus();
-}
-
-absl::Status TestIndexerOnce(SharedDevice& shared) {
-  if (!shared.device->info().capabilities.needs_self_test || shared.tested_indexer) {
-    return absl::OkStatus();
-  }
-  MLA_RETURN_IF_ERROR(SelfTestIndexer(*shared.device));
-  MLA_RETURN_IF_ERROR(SelfTestChoice(*shared.device));
-  shared.tested_indexer = true;
-  return absl::OkStatus();
-}
-
 // Calls `call` under the device's lock.
 template <typename Call>
 mla_status WithDevice(mla_device* device, const Call& call) {
@@ -118,9 +68,7 @@ template <typename Call>
 mla_status WithStep(mla_device* device, const mla_step* step, const Call& call) {
   return WithDevice(device, [&](SharedDevice& shared) {
     MLA_ASSIGN_OR_RETURN(const Step parsed, Step::Parse(*shared.device, step));
-    MLA_RETURN_IF_ERROR(TestStepsOnce(shared, parsed.layout()));
-    if (step->kv_format == MLA_KV_F16)
-      MLA_RETURN_IF_ERROR(TestFloat16Once(shared, parsed.layout()));
+    MLA_RETURN_IF_ERROR(TestStepsOnce(shared, parsed.layout(), parsed.foreign()));
     return call(parsed);
   });
 }
@@ -187,7 +135,7 @@ mla_status mla_plan_create(mla_device* device, const mla_plan_options* options, 
     MLA_RETURN_IF_ERROR(CheckNotNull("device", device));
     const std::lock_guard lock(device->shared->mutex);
     MLA_ASSIGN_OR_RETURN(const auto parsed, mla::c_api::ParsePlanOptions(options));
-    MLA_RETURN_IF_ERROR(mla::c_api::TestOnce(*device->shared, mla::c_api::LayoutOf(parsed)));
+    MLA_RETURN_IF_ERROR(mla::c_api::TestRowsOnce(*device->shared, mla::c_api::LayoutOf(parsed)));
     MLA_ASSIGN_OR_RETURN(auto created,
                          mla::c_api::ResidentPlan::Create(*device->shared->device, parsed));
     *plan = new mla_plan{device->shared, std::move(created)};

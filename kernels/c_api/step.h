@@ -16,6 +16,7 @@ class Step {
   static absl::StatusOr<Step> Parse(Device& device, const mla_step* from);
 
   const RowLayout& layout() const { return layout_; }
+  ForeignCache foreign() const { return foreign_; }
   size_t plan_bytes() const { return offsets_.end; }
   size_t workspace_bytes() const;
 

@@ -205,6 +205,7 @@ TEST_F(ArgumentsTest, StridesAndWorkspace) {
   Refuses(kRun, args_.prior_lse, floats, "prior_output");
   Refuses(kRun, args_.flags, 4, "flags is 4, expected a sum of MLA_RUN_ flags");
   Refuses(kRun, args_.output_strides, {2048, 1024}, "output_strides is set");
+  Refuses(kRun, args_.output, &query_[8], "output is over part of the query");
 }
 
 TEST_F(ArgumentsTest, Steps) {
@@ -234,6 +235,8 @@ TEST_F(ArgumentsTest, Steps) {
   ExpectRefused(run(), "kv_indices is set");
   args_.kv_indices = nullptr;
   ExpectRefused(run(), "workspace_bytes is 0");
+  args_.output_strides = {1008, 1024};
+  ExpectRefused(run(), "output_strides is {1008, 1024}, expected outputs that do not overlap");
   args_.kv_rows = 7;
   ExpectRefused(run(), "kv_rows is 7, expected 8 to");
 }

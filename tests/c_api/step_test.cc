@@ -286,6 +286,20 @@ TEST_P(StepTest, SinksAndAPriorResultShareOneSoftmax) {
   Check();
 }
 
+TEST_P(StepTest, AnOutputMayTakeThePlaceOfAQueryOfItsSize) {
+  for (const int heads : {3, 70}) {
+    Prepare({sizeof(step_), 3, 1, heads, 5, MLA_KV_BF16, 5, 64, 0, 0, 0, 512});
+    SetLengths({300, 0, 9});
+    args_.output_dtype = MLA_OUTPUT_BF16;
+    std::vector<uint16_t> apart(queries() * 512), in_place(apart.size());
+    ASSERT_EQ(PlanAndRun(), absl::OkStatus());
+    Download(apart, std::exchange(args_.output, const_cast<void*>(args_.query)));
+    ASSERT_EQ(PlanAndRun(), absl::OkStatus());
+    Download(in_place, args_.output);
+    EXPECT_EQ(in_place, apart);
+  }
+}
+
 TEST_P(StepTest, AnEmptyLogSumExpCanBePositive) {
   for (const int heads : {3, 70}) {
     Prepare({sizeof(step_), 2, 2, heads, 12, MLA_KV_BF16, 12, 64});

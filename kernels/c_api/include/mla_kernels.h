@@ -136,7 +136,8 @@ typedef struct mla_strides {
   int64_t head;
 } mla_strides;
 
-// The tensors of one layer, in DEVICE memory. The counts say how much is there.
+// The tensors of one layer, in DEVICE memory. The counts say how much is there. The output may take
+// the query's place if it has the same address and size, and overlaps no other input but a prior.
 typedef struct mla_run_args {
   size_t struct_size;
   const void* query;          // [query_tokens, heads, 576], 16-byte aligned.
@@ -154,7 +155,7 @@ typedef struct mla_run_args {
   int64_t output_dtype;   // MLA_OUTPUT_BF16 or MLA_OUTPUT_F32.
   int64_t kv_row_stride;  // Bytes, a multiple of 16; 0 means packed.
   // [query_tokens], or NULL. Of a token that sees n rows, bit i hides row n - 1 - i, as a draft
-  // tree's other branches must be.
+  // tree's other branches must be. With bit 0, a wrong length gives the token zeros and not NaN.
   const uint64_t* hidden_rows;
 
   // Using any of the next five costs a small kernel, and MLA_STAGING_BYTES of workspace a query.
@@ -212,6 +213,7 @@ typedef struct mla_step_tables {
 } mla_step_tables;
 
 // New rows and their cache, in DEVICE memory. The kv fields are those of mla_step and mla_run_args.
+// The new rows may not lie in the slots that are written.
 typedef struct mla_write_args {
   size_t struct_size;
   int64_t count;
@@ -328,8 +330,8 @@ mla_status mla_plan_run(mla_plan* plan, const mla_run_args* args, void* stream);
 // first mla_choose_measure, which check the kernels as mla_plan_create does, and must precede any
 // capture.
 
-// Gives the bytes of the step's plan, which grow linearly with its items, and those of a run's
-// workspace, to which any staging adds.
+// Gives the bytes of the step's plan, which grow linearly with its items and with its columns, and
+// those of a run's workspace, to which any staging adds.
 mla_status mla_step_measure(mla_device* device, const mla_step* step, size_t* plan_bytes,
                             size_t* workspace_bytes);
 
