@@ -107,10 +107,24 @@ def test_a_tree_of_drafts(cache):
     check(result, query, cache, [[0, 1, 2], [0, 1, 2, 3], [0, 1, 2, 4]])
 
 
-def test_an_empty_batch(cache, table):
-    plan = mla_kernels.plan(cache, table[:0], ints([]), heads=3)
+@pytest.mark.parametrize("columns", [13, 0])
+def test_an_empty_batch(cache, table, columns):
+    plan = mla_kernels.plan(cache, table[:0, :columns], ints([]), heads=3)
     out, lse = mla_kernels.attend(normal(0, 3, 576), cache, plan, SCALE)
     assert (out.shape, lse.shape) == ((0, 3, 512), (0, 3))
+
+
+def test_tables_and_lists_with_no_columns(cache):
+    none, query = ints([[], []]), normal(2, 3, 576)
+    plan = mla_kernels.plan_sparse(cache, none, heads=3)
+    check(mla_kernels.attend(query, cache, plan, SCALE), query, cache, [[], []])
+    plan = mla_kernels.plan(cache, none, ints([0, 1]), heads=3)
+    out, lse = mla_kernels.attend(query, cache, plan, SCALE)
+    check((out[:1], lse[:1]), query[:1], cache, [[]])
+    assert out[1].isnan().all()
+    index = normal(2, 1, 4, 128), normal(2, 1, 4).float(), normal(1, 16, 132).byte()
+    slots, _ = mla_kernels.choose_rows(*index, none, ints([0, 1]), top_k=1)
+    assert slots.flatten().tolist() == [-1, -2]
 
 
 def test_the_benchmarks_plan(cache):
@@ -152,6 +166,8 @@ def test_errors_name_the_argument(cache, table, plan):
     refused(ValueError, "block_table is on meta", *call, block_table=table.to("meta"))
     refused(ValueError, r"lengths has shape \(1,\), expected \(4,\)", *call, lengths=ints([1]))
     refused(ValueError, "heads is 129, expected 1 to 128", *call, heads=129)
+    refused(TypeError, "heads is 3.0, expected an int", *call, heads=3.0)
+    refused(TypeError, "query_tokens is None", *call, query_tokens=None)
     refused(ValueError, "precision is 'fast'", *call, precision="fast")
     refused(TypeError, "cache has rows of 576 x torch.float32", *call, cache=cache.float())
     refused(TypeError, "cache has rows of 584", *call, cache=normal(2, 2, 584, dtype=torch.uint8))
@@ -169,6 +185,9 @@ def test_errors_name_the_argument(cache, table, plan):
     refused(ValueError, "softmax_scale is 0", *call, softmax_scale=0)
     refused(TypeError, "softmax_scale is None", *call, softmax_scale=None)
     refused(TypeError, "query is of type list", *call, query=[query])
+    refused(TypeError, "query is not a pair", *call, query=(query,))
+    refused(TypeError, "prior is not a pair", *call, prior=query)
+    refused(TypeError, "plan is of type Tensor", *call, plan=cache)
     fp8 = dict(cache=cache.to(torch.float8_e4m3fn), slots=ints([0]), rows=query[0, :1])
     refused(
         TypeError, "cache_scales is of type float", mla_kernels.write_rows, fp8, cache_scales=1.0

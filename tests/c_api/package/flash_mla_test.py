@@ -48,6 +48,15 @@ def test_sparse_into_a_given_output():
         check_flash(result, q, k_cache, [[5, 127], [], [64, 3], [1]], 0.1)
 
 
+def test_lists_with_no_entries():
+    q, k_cache, indices = normal(2, 1, 4, 576), normal(2, 64, 1, 576), ints([[[]], [[]]])
+    for _ in range(2):
+        result = flash_mla_with_kvcache(
+            q, k_cache, None, None, 512, *get_mla_metadata(), indices=indices
+        )
+        check_flash(result, q, k_cache, [[], []], 1 / 24)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", ["q", "block_table", "cache_seqlens", "attn_sink"])
 def test_a_repeated_call_follows_any_strides(name, dtype):
@@ -81,6 +90,8 @@ def test_a_repeated_call_follows_any_strides(name, dtype):
         ("attn_sink has shape", dict(attn_sink=normal(3).float())),
         ("a second cache needs", dict(extra_k_cache=normal(1, 64, 1, 576))),
         ("a second cache needs", dict(extra_topk_length=ints([1]))),
+        ("num_splits is 0.1", dict(num_splits=0.1)),
+        ("topk_length is torch.int64", dict(indices=ints([[[0]]]), topk_length=ints([1]).long())),
         ("head_dim_v is 256", dict(head_dim_v=256)),
         ("q has shape", dict(q=normal(1, 1, 4, 512))),
         ("cache_seqlens is torch.int64", dict(cache_seqlens=ints([1]).long())),

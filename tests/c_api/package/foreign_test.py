@@ -37,7 +37,7 @@ KINDS = pytest.mark.parametrize(
 
 def call(q, k_cache, *tables, **options):
     fp8, tables = k_cache.itemsize == 1, tables or (None, None)
-    options |= dict(softmax_scale=SCALE, is_fp8_kvcache=fp8)
+    options.update(softmax_scale=SCALE, is_fp8_kvcache=fp8)
     return flash_mla_with_kvcache(q, k_cache, *tables, 512, *get_mla_metadata(), **options)
 
 

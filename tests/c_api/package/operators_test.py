@@ -9,6 +9,7 @@ from flash_mla_test import check_flash
 from mla_kernels.flash_mla import flash_mla_with_kvcache, get_mla_metadata
 from paged import DEVICE, SCALE, block_table, check, ints, normal, rows_seen
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
 
 # Inductor compiles C++ for a minute, so scripts/check-wheel asks for it.
 COMPILER = os.environ.get("MLA_TEST_COMPILER", "aot_eager")
@@ -34,9 +35,9 @@ def layer(cache, table, lengths, slots, rows, query):
     return mla_kernels.attend(query * 2, cache, plan, SCALE)
 
 
-def step_of(lengths):
+def step_of(lengths, pages=6):
     """The arguments of `layer` after its cache, and a check of its result."""
-    table = block_table(lengths, 6, 16)
+    table = block_table(lengths, pages, 16)
     seen = rows_seen(table, lengths, 16)
     slots, rows, query = seen[0][-1:], normal(1, 576), normal(len(lengths), 2, 576)
 
@@ -47,13 +48,31 @@ def step_of(lengths):
     return (table, ints(lengths), slots, rows, query), verify
 
 
-def test_a_compiled_layer_serves_any_batch_size():
-    counter, cache = CompileCounterWithBackend(COMPILER), normal(6, 16, 576)
+def test_a_compiled_layer_serves_any_batch_table_and_cache():
+    counter = CompileCounterWithBackend(COMPILER)
     compiled = torch.compile(layer, backend=counter, fullgraph=True)
-    for items in (2, 3, 5, 9):
-        arguments, verify = step_of([90 - 7 * item for item in range(items)])
+    for items, pages in ((2, 6), (3, 7), (5, 12), (9, 8)):
+        cache = normal(pages, 16, 576)
+        arguments, verify = step_of([90 - 7 * item for item in range(items)], pages)
         verify(compiled(cache, *arguments), cache)
-    assert counter.frame_count == 2  # For the first size, and then for any.
+    assert counter.frame_count == 2  # For the first sizes, and then for any.
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+@pytest.mark.parametrize(("page_tokens", "tokens", "heads"), [(16, 1, 2), (48, 3, 128)])
+def test_the_compiler_knows_the_size_of_a_plan(page_tokens, tokens, heads, invariant):
+    def sizes():
+        cache = normal(9, page_tokens, 576)
+        table, options = cache.new_zeros(5, 37).int(), dict(heads=heads, batch_invariant=invariant)
+        plans = (
+            mla_kernels.plan(cache, table, table[:, 0], query_tokens=tokens, **options),
+            mla_kernels.plan_sparse(cache, table[:, None].expand(5, tokens, 37), **options),
+        )
+        return [len(plan._memory) for plan in plans]
+
+    with FakeTensorMode():
+        expected = sizes()
+    assert sizes() == expected
 
 
 def test_the_flash_mla_call_compiles():

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from . import _launch, _library
+from ._caches import cache_layout
+from ._layer import tensors_of
 from ._operators import attend_traced, traced
-from ._tensors import cache_layout, shape_of
+from ._tensors import integer, pair, shape_of, with_a_column
 
 Precision = Literal["default", "bf16", "fp8", "mxfp4"]
 
@@ -26,17 +28,21 @@ def _plan(
     indices: Tensor,
     lengths: Tensor | None,
     visible_rows: Tensor | None,
-    sizes: tuple[int, int, int, int],
+    items: int,
+    query_tokens: int,
+    heads: int,
     precision: Precision,
     flags: int,
 ) -> Plan:
     if precision not in _library.PRECISIONS:
         raise ValueError(f"precision is {precision!r}, expected one of {list(_library.PRECISIONS)}")
-    layout = cache_layout(cache)
+    *paging, _, row_width = cache_layout(cache)
     if indices.device != cache.device:
         name = "lists" if flags & _library.STEP_SPARSE else "block_table"
         raise ValueError(f"{name} is on {indices.device}, expected the cache's {cache.device}")
-    step = (*sizes, *layout[:4], _library.PRECISIONS[precision], flags, layout[5])
+    indices = with_a_column(indices)
+    sizes = items, integer("query_tokens", query_tokens), integer("heads", heads), indices.shape[1]
+    step = (*sizes, *paging, _library.PRECISIONS[precision], flags, row_width)
     function = torch.ops.mla_kernels.plan if traced(indices) else _launch.plan
     return Plan(function(indices, lengths, visible_rows, step), step)
 
@@ -69,11 +75,11 @@ def plan(
         precision: How coarsely the query and the softmax weights may be rounded.
         batch_invariant: Makes a token's bits independent of the batch. Slow for a small one.
     """
-    items, columns = shape_of("block_table", block_table, "items", "pages")
+    items, _ = shape_of("block_table", block_table, "items", "pages")
     flags = 0 if causal else _library.STEP_NOT_CAUSAL
     flags += _library.STEP_BATCH_INVARIANT if batch_invariant else 0
-    sizes = items, query_tokens, heads, columns
-    return _plan(cache, block_table, lengths, visible_rows, sizes, precision, flags)
+    sizes = items, query_tokens, heads
+    return _plan(cache, block_table, lengths, visible_rows, *sizes, precision, flags)
 
 
 def plan_sparse(
@@ -93,11 +99,13 @@ def plan_sparse(
         lengths: int32 [items]: how many entries of each item's lists count, if not all.
     """
     if isinstance(lists, Tensor) and lists.dim() == 2:
-        lists = lists.unsqueeze(1)
-    items, query_tokens, columns = shape_of("lists", lists, "items", "query tokens", "k")
-    sizes = items, query_tokens, heads, columns
+        items, query_tokens = lists.shape[0], 1
+    else:
+        items, query_tokens, _ = shape_of("lists", lists, "items", "query tokens", "k")
+        lists = lists.flatten(0, 1)
+    sizes = items, query_tokens, heads
     flags = _library.STEP_SPARSE + (_library.STEP_BATCH_INVARIANT if batch_invariant else 0)
-    return _plan(cache, lists.flatten(0, 1), lengths, None, sizes, precision, flags)
+    return _plan(cache, lists, lengths, None, *sizes, precision, flags)
 
 
 def attend(
@@ -130,19 +138,22 @@ def attend(
         prior: What `attend` returned for the same query over other rows, such as another cache's,
             with a float32 `out`. The result is then that of one softmax over both sets of rows.
         lse_omits_sinks: Returns FlashMLA's log-sum-exp, with which no merge is right.
-        out: Where to write the output, in bfloat16 or float32.
+        out: Where to write the output, in bfloat16 or float32. It may not overlap the cache.
 
     Returns:
         The output [tokens, heads, 512], and the natural log-sum-exp, float32 [tokens, heads].
         A token that sees no row gets zeros and minus infinity, or its sink.
     """
-    query, rotary = query if isinstance(query, tuple) else (query, None)
+    if not isinstance(plan, Plan):
+        raise TypeError(f"plan is of type {type(plan).__name__}, expected a Plan")
+    query, rotary = pair("query", query) if isinstance(query, tuple) else (query, None)
+    earlier = (None, None) if prior is None else pair("prior", prior)
+    tensors = tensors_of(
+        out, None, query, cache, sinks, cache_scales, rotary, query_scales, hidden_rows, earlier
+    )
     flags = _library.RUN_LSE_OMITS_SINKS if lse_omits_sinks else 0
-    inputs: tuple[Tensor | None, ...] = query, cache, sinks, cache_scales, rotary
-    if not (query_scales is None and hidden_rows is None and prior is None):
-        inputs += query_scales, hidden_rows, *(prior or ())
     function = attend_traced if traced(query) else _launch.attend
-    return function(plan._memory, plan._step, softmax_scale, flags, out, None, inputs)
+    return function(plan._memory, plan._step, softmax_scale, flags, tensors)
 
 
 def write_rows(
@@ -157,13 +168,14 @@ def write_rows(
 
     Args:
         cache: As in `attend`, but not float16. Or index keys as in `choose_rows`, for rows of 128.
-        slots: int32 or int64 [count] of `page * page tokens + offset`, or -1 to skip a row.
+        slots: int32 or int64 [count] of `page * page tokens + offset`, all different, or -1 to
+            skip a row.
         rows: [count, 576] or its two parts, in bfloat16, float16 or float32.
         cache_scales: As in `attend`. A scalar is read and not written, and values saturate.
         skipped: An int32 scalar, set to 1 if a slot is outside the cache. Such a row is never
             written. Without this, it raises ValueError on the CPU and passes unnoticed on a GPU.
     """
-    rows, rotary = rows if isinstance(rows, tuple) else (rows, None)
+    rows, rotary = pair("rows", rows) if isinstance(rows, tuple) else (rows, None)
     if isinstance(cache, Tensor) and cache.dim() == 4:  # With an axis for its one head.
         cache = cache.squeeze(2)
     function = torch.ops.mla_kernels.write_rows if traced(rows) else _launch.write_rows

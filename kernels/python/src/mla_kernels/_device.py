@@ -9,12 +9,21 @@ import functools
 import os
 from collections.abc import Callable
 from ctypes import byref, c_size_t, c_void_p
+from typing import NamedTuple
 
 import torch
 from torch._C._dynamo import guards
 
 from . import _library
 from ._library import Step, check, load
+
+_MAX_MEASURED = 4096
+
+
+class Measured(NamedTuple):
+    step: bytes  # An mla_step.
+    plan_bytes: int
+    workspace_bytes: int  # Of a run that stages nothing.
 
 
 class Device:
@@ -35,6 +44,8 @@ class Device:
         self.handle = handle.value
         self.plan_step = functools.partial(load().mla_step_plan, self.handle)
         self.run_step = functools.partial(load().mla_step_run, self.handle)
+        self.measure = functools.lru_cache(_MAX_MEASURED)(self._measure)
+        self.measure_choice = functools.lru_cache(_MAX_MEASURED)(self._measure_choice)
 
     def current(self) -> torch.cuda.device:
         return torch.cuda.device(self._index)
@@ -56,25 +67,20 @@ class Device:
                 return self.call(function, *arguments)
         return check(function(*arguments, stream))
 
+    def _measure(self, step: Step) -> Measured:
+        described, sizes = _library.step(*step), (c_size_t(), c_size_t())
+        with self.current():
+            check(load().mla_step_measure(self.handle, described, *map(byref, sizes)))
+        return Measured(described, sizes[0].value, sizes[1].value)
+
+    def _measure_choice(self, sizes: tuple[int, ...]) -> int:
+        """The bytes of the workspace, from the first six fields of an mla_choose_args."""
+        described, size = _library.choose_args(*sizes, *[0] * 16), c_size_t()
+        with self.current():
+            check(load().mla_choose_measure(self.handle, described, byref(size)))
+        return size.value
+
 
 opened = functools.cache(Device)
 # A child has none of the cpu backend's threads.
 os.register_at_fork(after_in_child=opened.cache_clear)
-
-
-@functools.lru_cache(maxsize=4096)
-def measure(device: torch.device, shape: Step) -> tuple[bytes, int, int]:
-    """The packed step, the bytes of its plan, and those of a run's workspace."""
-    own, packed, sizes = opened(device), _library.step(*shape), (c_size_t(), c_size_t())
-    with own.current():
-        check(load().mla_step_measure(own.handle, packed, *map(byref, sizes)))
-    return packed, sizes[0].value, sizes[1].value
-
-
-@functools.lru_cache(maxsize=4096)
-def measure_choice(device: torch.device, sizes: tuple[int, ...]) -> int:
-    """The bytes of the workspace, from the first six fields of an mla_choose_args."""
-    own, packed, size = opened(device), _library.choose_args(*sizes, *[0] * 16), c_size_t()
-    with own.current():
-        check(load().mla_choose_measure(own.handle, packed, byref(size)))
-    return size.value

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from . import _library
-from ._device import measure, opened
-from ._layer import Layer
+from ._device import opened
+from ._layer import Layer, tensors_of
 from ._library import Step, check
 
 FLAGS = _library.RUN_LSE_OMITS_SINKS | _library.RUN_EMPTY_LSE_IS_POSITIVE
@@ -31,14 +31,14 @@ class FlashCall:
         batch, tokens, heads, width = q.shape
         query, rows = q.flatten(0, 1), table.flatten(0, -2)
         self._device = opened(q.device)
-        self._described, self._plan_bytes, workspace_bytes = measure(q.device, step)
-        tensors = written.flatten(0, 1), None, query, k_cache.squeeze(2), sinks
-        self._layer = Layer(step, q.device, workspace_bytes, *tensors)
+        self._described, self._plan_bytes, workspace_bytes = self._device.measure(step)
+        tensors = tensors_of(written.flatten(0, 1), None, query, k_cache.squeeze(2), sinks)
+        self._layer = Layer(step, q.device, workspace_bytes, tensors)
         # If not, a tensor had to be copied.
         self.repeats = (
             not self._layer.copies
             and (query.data_ptr(), rows.data_ptr()) == (q.data_ptr(), table.data_ptr())
-            and rows.stride(1) == 1
+            and (rows.shape[1], rows.stride(1)) == (step.columns, 1)
             and (lengths is None or lengths.is_contiguous())
         )
         self._table_stride = rows.stride(0)
@@ -63,16 +63,10 @@ class FlashCall:
         lse = device.empty(*self._new_lse)
         plan = memory.data_ptr()
         tables = _library.step_tables(table, self._table_stride, lengths, 0)
-        args = self._layer.args(
-            self._scale if scale is None else scale,
-            FLAGS,
-            plan + self._workspace_start,
-            written.data_ptr(),
-            lse.data_ptr(),
-            q,
-            k_cache,
-            sinks,
-        )
+        # In the order of `tensors_of`.
+        addresses = [written.data_ptr(), lse.data_ptr(), q, k_cache, sinks, 0, 0, 0, 0, 0, 0]
+        scale = self._scale if scale is None else scale
+        args = self._layer.args(scale, FLAGS, plan + self._workspace_start, addresses)
         check(
             device.plan_step(step, tables, plan, plan_bytes, stream)
             or device.run_step(step, plan, plan_bytes, args, stream)

@@ -1,7 +1,11 @@
-"""Lets a call skip the checks that an earlier one passed, which take most of its host time."""
+"""Lets a call skip the checks that an earlier one passed, which take most of its host time.
+
+A tensor's *form* is all that those checks may look at: its shape, strides, dtype and device, the
+alignment of its address, and whether it has one.
+"""
 
 import os
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Sequence
 from typing import TypeVar
 
 from torch import Tensor
@@ -10,24 +14,26 @@ _Found = TypeVar("_Found")
 _MAX_KEPT = 4096
 
 
-def look_at(key: list[Hashable], tensors: Iterable[Tensor | None]) -> tuple[Hashable, list[int]]:
-    """Adds the tensors' *forms* to a key, and gives their addresses, with 0 for None.
+def look_at(
+    key: tuple[Hashable, ...], tensors: Sequence[Tensor | None]
+) -> tuple[Hashable, list[int]]:
+    """Adds the tensors' forms to a key, and gives their addresses, with 0 for None.
 
-    A form is all that a check may look at. If a value is no tensor, the key is None.
+    If a value is no tensor, the key is None.
     """
-    addresses = []
+    addresses: list[int] = []
     try:
         for tensor in tensors:
             if tensor is None:
-                key.append(None)
                 addresses.append(0)
             else:
-                address = tensor.data_ptr()
-                key += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address & 15
+                address, place = tensor.data_ptr(), len(addresses)
+                alignment = address % 16 if address else None
+                key += place, tensor.shape, tensor.stride(), tensor.dtype, tensor.device, alignment
                 addresses.append(address)
     except AttributeError:
         return None, []
-    return tuple(key), addresses
+    return key, addresses
 
 
 class Checked(dict[Hashable, _Found]):

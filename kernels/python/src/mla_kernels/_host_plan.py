@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from . import _library
+from ._caches import cache_layout
 from ._device import opened
-from ._layer import Layer
-from ._tensors import address, cache_layout
+from ._layer import Layer, tensors_of
+from ._tensors import address
 
 
 class HostPlan:
@@ -57,11 +58,11 @@ class HostPlan:
         out: Tensor,
     ) -> tuple[Tensor, Tensor]:
         lse = out.new_empty(out.shape[:2], dtype=torch.float32)
-        tensors, table = (out, lse, query, cache, None, cache_scales), self._table
-        layer = Layer(self._step, table.device, 0, *tensors)
+        tensors, table = tensors_of(out, lse, query, cache, scales=cache_scales), self._table
+        layer = Layer(self._step, table.device, 0, tensors)
         if layer.copies or layer.workspace_bytes:
             raise ValueError("query and out must be packed, and query bfloat16")
-        pages = {"kv_indices": table.data_ptr(), "kv_indices_count": len(table)}
-        args = layer.args(softmax_scale, 0, 0, *map(address, tensors), **pages)
+        layer.kv_indices, layer.kv_indices_count = table.data_ptr(), len(table)
+        args = layer.args(softmax_scale, 0, 0, [address(tensor) for tensor in tensors])
         self._device.call(_library.load().mla_plan_run, self._handle, args)
         return out, lse

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import _launch
 from ._operators import traced
-from ._tensors import shape_of
+from ._tensors import integer, shape_of
 
 
 class Choice(NamedTuple):
@@ -51,8 +51,7 @@ def choose_rows(
     shape_of("query", query, "items", "query tokens", "heads", "width")
     if isinstance(keys, Tensor) and keys.dim() == 4:  # DeepGEMM's has an axis for its one head.
         keys = keys.squeeze(2)
-    if not isinstance(top_k, int | torch.SymInt):
-        raise TypeError(f"top_k is {top_k!r}, expected an int")
+    top_k = integer("top_k", top_k)
     function = torch.ops.mla_kernels.choose_rows if traced(query) else _launch.choose_rows
     tables = block_table, lengths, visible_rows, hidden_rows
     return Choice(*function(query, weights, keys, key_scales, *tables, top_k, causal))

@@ -1,39 +1,30 @@
 """The operators' implementations: each checks its tensors and makes one call of the library."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from . import _library
-from ._device import Device, measure, measure_choice, opened
+from ._caches import INDEX_WIDTH, VALUE_WIDTHS, cache_layout, key_layout, scale_stride
+from ._device import Device, opened
 from ._forms import Checked, look_at
-from ._layer import Layer
+from ._layer import Layer, Tensors
 from ._library import DTYPES, Step, check, load
 from ._tensors import (
     FLOAT32,
-    INDEX_WIDTH,
     INT32,
     MASK_DTYPES,
-    VALUE_WIDTHS,
     address,
-    cache_layout,
     copy_of,
     expect,
-    key_layout,
     packed,
-    scale_stride,
     shape_of,
     strided,
+    with_a_column,
 )
 
 _ROW_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-
-
-def _call(function: Callable[..., int], device: torch.device, *arguments: object) -> None:
-    own = opened(device)
-    own.call(function, own.handle, *arguments)
 
 
 def _step_tables(
@@ -64,8 +55,8 @@ def plan(
     )
     expect(name, indices, (rows, step.columns), INT32, device)
     tables, _alive = _step_tables(indices, lengths, visible_rows, step.items, tokens)
-    described, size, _ = measure(device, step)
     own = opened(device)
+    described, size, _ = own.measure(step)
     if (stream := own.stream()) is None:
         with own.current():
             return plan(indices, lengths, visible_rows, shape, zeroed)
@@ -79,39 +70,41 @@ def plan(
 _layers: Checked[tuple[Layer, Device, bytes]] = Checked()
 
 
+def _check_layer(memory: Tensor, step: Step, tensors: Tensors) -> tuple[Layer, Device, bytes]:
+    device = opened(memory.device)
+    described, plan_bytes, workspace_bytes = device.measure(step)
+    if len(memory) != plan_bytes:
+        raise ValueError(
+            f"plan has {len(memory)} bytes, expected {plan_bytes}: "
+            "it was made for another device, or by a process with another number of threads"
+        )
+    return Layer(step, memory.device, workspace_bytes, tensors), device, described
+
+
 def attend(
-    memory: Tensor,
-    shape: tuple[int, ...],
-    softmax_scale: float,
-    flags: int,
-    out: Tensor | None,
-    lse: Tensor | None,
-    inputs: tuple[Any, ...],
+    memory: Tensor, step: tuple[int, ...], softmax_scale: float, flags: int, tensors: Tensors
 ) -> tuple[Tensor, Tensor]:
-    """`inputs` are the arguments of `Layer` from `query` on."""
-    key, addresses = look_at([shape, memory.device], (out, lse, *inputs))
-    if (found := _layers.get(key)) is None:
-        step = Step(*shape)
-        described, _, workspace_bytes = measure(memory.device, step)
-        layer = Layer(step, memory.device, workspace_bytes, out, lse, *inputs)
-        found = _layers.keep(key, (layer, opened(memory.device), described))
+    plan_bytes = memory.numel()
+    key, addresses = look_at((step, memory.device, plan_bytes), tensors)
+    found = _layers.get(key) or _layers.keep(key, _check_layer(memory, Step(*step), tensors))
     layer, device, described = found
     if (stream := device.stream()) is None:
         with device.current():
-            return attend(memory, shape, softmax_scale, flags, out, lse, inputs)
-    if layer.copies:
-        inputs = tuple(copy_of(t) if i in layer.copies else t for i, t in enumerate(inputs))
-        addresses[2:] = map(address, inputs)
-    empty = device.empty
+            return attend(memory, step, softmax_scale, flags, tensors)
+    copies = []  # They must live until their kernel is queued.
+    for place in layer.copies:
+        copies.append(copy_of(tensors[place]))
+        addresses[place] = copies[-1].data_ptr()
+    out, lse = tensors[0], tensors[1]
     if out is None:
-        out = empty(*layer.new_out)
+        out = device.empty(*layer.new_out)
         addresses[0] = out.data_ptr()
     if lse is None:
-        lse = empty(*layer.new_lse)
+        lse = device.empty(*layer.new_lse)
         addresses[1] = lse.data_ptr()
-    workspace = empty(*layer.new_workspace)
-    args = layer.args(softmax_scale, flags, workspace.data_ptr(), *addresses)
-    if status := device.run_step(described, memory.data_ptr(), memory.numel(), args, stream):
+    workspace = device.empty(*layer.new_workspace)
+    args = layer.args(softmax_scale, flags, workspace.data_ptr(), addresses)
+    if status := device.run_step(described, memory.data_ptr(), plan_bytes, args, stream):
         check(status)
     return out, lse
 
@@ -133,6 +126,17 @@ def _destination(cache: Tensor, scales: Tensor | None) -> tuple[int, int, tuple[
     return row, VALUE_WIDTHS[row], (*rows, address(scales), scales_stride, row, 0, 0)
 
 
+def _check_slots(slots: Tensor, count: int) -> None:
+    if (wrong := (slots < -1) | (slots >= count)).any():
+        raise ValueError(f"slots has {slots[wrong][0]}, expected -1 to {count - 1}")
+
+
+def _new_rows(name: str, rows: Tensor, cache: Tensor) -> tuple[Tensor, list[int]]:
+    """As `strided`. Rows from the cache itself are copied, lest one be overwritten first."""
+    inside = rows.untyped_storage() is cache.untyped_storage()
+    return strided(name, copy_of(rows) if inside else rows)
+
+
 def write_rows(
     cache: Tensor,
     cache_scales: Tensor | None,
@@ -147,16 +151,14 @@ def write_rows(
     row, latent, destination = _destination(cache, cache_scales)
     expect("rows", rows, (count, row if rotary is None else latent), _ROW_DTYPES, device)
     slots = slots.contiguous()
-    rows, (rows_stride,) = strided(rows)
+    rows, (rows_stride,) = _new_rows("rows", rows, cache)
     rotary_stride = 0
     if rotary is not None:
         expect("rotary", rotary, (count, row - latent), (rows.dtype,), device)
-        rotary, (rotary_stride,) = strided(rotary)
-    if skipped is not None:
-        expect("skipped", skipped, (), INT32, device)
-    # Reading the slots of a GPU would wait for it.
-    elif device.type == "cpu" and (wrong := (slots < -1) | (slots >= pages * page_tokens)).any():
-        raise ValueError(f"slots has {slots[wrong][0]}, expected -1 to {pages * page_tokens - 1}")
+        rotary, (rotary_stride,) = _new_rows("rotary", rotary, cache)
+    skipped = packed("skipped", skipped, (), INT32, device)
+    if skipped is None and cache.is_cpu:  # Reading the slots of a GPU would wait for it.
+        _check_slots(slots, pages * page_tokens)
     args = _library.write_args(
         count,
         rows.data_ptr(),
@@ -169,7 +171,8 @@ def write_rows(
         address(skipped),
         *destination,
     )
-    _call(load().mla_write_rows, device, args)
+    own = opened(device)
+    own.call(load().mla_write_rows, own.handle, args)
 
 
 def choose_rows(
@@ -186,17 +189,20 @@ def choose_rows(
 ) -> tuple[Tensor, Tensor]:
     items, query_tokens, heads, _ = query.shape
     pages, page_tokens, _ = shape_of("keys", keys, "pages", "page tokens", "width")
-    columns = shape_of("block_table", block_table, "items", "pages")[1]
+    shape_of("block_table", block_table, "items", "pages")
+    block_table = with_a_column(block_table)
+    columns = block_table.shape[1]
     tokens, device = items * query_tokens, keys.device
     expect("query", query, (items, query_tokens, heads, INDEX_WIDTH), DTYPES, device)
     expect("weights", weights, (items, query_tokens, heads), FLOAT32, device)
     expect("block_table", block_table, (items, columns), INT32, device)
     tables, _alive = _step_tables(block_table, lengths, visible_rows, items, tokens)
-    query, query_strides = strided(query.flatten(0, 1))
+    query, query_strides = strided("query", query.flatten(0, 1))
     weights = weights.contiguous()
     hidden_rows = packed("hidden_rows", hidden_rows, (tokens,), MASK_DTYPES, device)
     sizes = items, query_tokens, heads, columns, page_tokens, top_k
-    workspace_bytes = measure_choice(device, sizes)
+    own = opened(device)
+    workspace_bytes = own.measure_choice(sizes)
     workspace = torch.empty(workspace_bytes, dtype=torch.uint8, device=device)
     slots = block_table.new_empty(items, query_tokens, top_k)
     positions = torch.empty_like(slots)
@@ -215,5 +221,5 @@ def choose_rows(
         workspace.data_ptr(),
         workspace_bytes,
     )
-    _call(load().mla_choose_rows, device, args, tables)
+    own.call(load().mla_choose_rows, own.handle, args, tables)
     return slots, positions

@@ -1,48 +1,47 @@
 """Checks the tensors of one layer's attention, and packs them as an mla_run_args."""
 
+import struct
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from . import _library
+from ._caches import VALUE_WIDTHS, cache_layout, scale_stride
 from ._library import DTYPES, Step
-from ._tensors import (
-    FLOAT32,
-    MASK_DTYPES,
-    VALUE_WIDTHS,
-    byte_strides,
-    cache_layout,
-    expect,
-    packed,
-    scale_stride,
-    strided,
-)
+from ._tensors import FLOAT32, MASK_DTYPES, byte_strides, copy_of, expect, packed, strided
 
 _OUTPUT_DTYPES = (torch.bfloat16, torch.float32)
 
+# A layer's tensors, or None for each that it lacks, in the order of `tensors_of`. It is a plain
+# tuple, since a named one takes a tenth of a call's host time to make.
+Tensors = tuple[Any, ...]
+
+
+def tensors_of(
+    out: Tensor | None,
+    lse: Tensor | None,
+    query: Tensor,
+    cache: Tensor,
+    sinks: Tensor | None = None,
+    scales: Tensor | None = None,
+    rotary: Tensor | None = None,
+    factors: Tensor | None = None,
+    hidden: Tensor | None = None,
+    prior: Sequence[Tensor | None] = (None, None),
+) -> Tensors:
+    """`scales` are the cache's, and `factors` the query's. `attend` allocates a result of None."""
+    return out, lse, query, cache, sinks, scales, rotary, factors, hidden, prior[0], prior[1]
+
 
 class Layer:
-    """What follows from the tensors' forms, and so serves any others of those forms.
-
-    An `out` or `lse` of None stands for one that `attend` will allocate.
-    """
+    """What follows from the tensors' forms, and so serves any others of those forms."""
 
     def __init__(
-        self,
-        step: Step,
-        device: torch.device,
-        workspace_bytes: int,
-        out: Tensor | None,
-        lse: Tensor | None,
-        query: Tensor,
-        cache: Tensor,
-        sinks: Tensor | None = None,
-        cache_scales: Tensor | None = None,
-        query_rotary: Tensor | None = None,
-        query_scales: Tensor | None = None,
-        hidden_rows: Tensor | None = None,
-        prior_out: Tensor | None = None,
-        prior_lse: Tensor | None = None,
+        self, step: Step, device: torch.device, workspace_bytes: int, tensors: Tensors
     ) -> None:
+        out, lse, query, cache, sinks, scales, rotary, factors, hidden, *prior = tensors
         tokens, heads = step.items * step.query_tokens, step.heads
         kv_format, pages, page_tokens, page_stride, row_stride, row = layout = cache_layout(cache)
         if row != step.row_width:
@@ -58,118 +57,94 @@ class Layer:
         self.new_out = out_shape, (heads * latent, latent, 1), torch.bfloat16
         self.new_lse = lse_shape, (heads, 1), torch.float32
         dtypes = (torch.float16,) if kv_format == _library.KV_F16 else DTYPES
-        width = row if query_rotary is None else latent
+        width = row if rotary is None else latent
         expect("query", query, (tokens, heads, width), dtypes, device)
-        usable_query, query_strides = strided(query)
+        usable_query, query_strides = strided("query", query)
         usable_rotary, rotary_strides = None, [0, 0]
-        if query_rotary is not None:
-            expect("query_rotary", query_rotary, (*lse_shape, row - latent), (query.dtype,), device)
-            usable_rotary, rotary_strides = strided(query_rotary)
+        if rotary is not None:
+            expect("query_rotary", rotary, (*lse_shape, row - latent), (query.dtype,), device)
+            usable_rotary, rotary_strides = strided("query_rotary", rotary)
         out_strides = _check_results(out, lse, out_shape, device)
-
-        # Whether the kernels need a packed copy of each tensor, from `query` on.
-        copies = (
-            usable_query is not query,
-            False,
-            packed("sinks", sinks, (heads,), FLOAT32, device) is not sinks,
-            False,
-            usable_rotary is not query_rotary,
-            packed("query_scales", query_scales, lse_shape, FLOAT32, device) is not query_scales,
-            packed("hidden_rows", hidden_rows, (tokens,), MASK_DTYPES, device) is not hidden_rows,
-            packed("prior[0]", prior_out, out_shape, FLOAT32, device) is not prior_out,
-            packed("prior[1]", prior_lse, lse_shape, FLOAT32, device) is not prior_lse,
+        prior_out = packed("prior[0]", prior[0], out_shape, FLOAT32, device)
+        if prior_out is not None and prior_out.data_ptr() % 16 != 0:
+            prior_out = copy_of(prior_out)
+        usable = tensors_of(
+            out,
+            lse,
+            usable_query,
+            cache,
+            packed("sinks", sinks, (heads,), FLOAT32, device),
+            scales,
+            usable_rotary,
+            packed("query_scales", factors, lse_shape, FLOAT32, device),
+            packed("hidden_rows", hidden, (tokens,), MASK_DTYPES, device),
+            (prior_out, packed("prior[1]", prior[1], lse_shape, FLOAT32, device)),
         )
-        self.copies = {place for place, copy in enumerate(copies) if copy}
+        # The places of the tensors that the kernels need a packed copy of.
+        self.copies = [place for place, own in enumerate(usable) if own is not tensors[place]]
 
-        extra = sinks, prior_out, query_rotary, query_scales
-        unpacked = DTYPES[query.dtype] != 0 or any(query_strides) or any(out_strides)
-        if unpacked or any(tensor is not None for tensor in extra):
+        unpacked = query.dtype != torch.bfloat16 or any(query_strides) or any(out_strides)
+        if unpacked or any(tensor is not None for tensor in (sinks, rotary, factors, *prior)):
             workspace_bytes += tokens * heads * _library.STAGING_BYTES
         self.workspace_bytes = workspace_bytes
         self.new_workspace = (workspace_bytes,), (1,), torch.uint8
-        self._fields = (
-            tokens,
-            (pages - 1) * page_stride + page_tokens,
-            scale_stride(cache, kv_format, page_stride, cache_scales),
-            DTYPES[torch.bfloat16 if out is None else out.dtype],
-            row_stride,
-            DTYPES[query.dtype],
-            _library.strides(*query_strides),
-            _library.strides(*rotary_strides),
-            _library.strides(*out_strides),
-        )
+        self.kv_indices, self.kv_indices_count = 0, 0  # Only a plan of the host has them.
+        self._tokens = tokens
+        self._kv_rows = (pages - 1) * page_stride + page_tokens
+        self._row_stride = row_stride
+        self._scale_stride = scale_stride(cache, kv_format, page_stride, scales)
+        self._out_dtype = DTYPES[torch.bfloat16 if out is None else out.dtype]
+        self._query_dtype = DTYPES[query.dtype]
+        self._query_strides = _library.strides(*query_strides)
+        self._rotary_strides = _library.strides(*rotary_strides)
+        self._out_strides = _library.strides(*out_strides)
 
     def args(
-        self,
-        softmax_scale: float,
-        flags: int,
-        workspace: int,
-        out: int,
-        lse: int,
-        query: int,
-        cache: int,
-        sinks: int = 0,
-        cache_scales: int = 0,
-        query_rotary: int = 0,
-        query_scales: int = 0,
-        hidden_rows: int = 0,
-        prior_out: int = 0,
-        prior_lse: int = 0,
-        kv_indices: int = 0,
-        kv_indices_count: int = 0,
+        self, softmax_scale: float, flags: int, workspace: int, addresses: Sequence[int]
     ) -> bytes:
-        """From the addresses of the tensors, or of their `copies`."""
-        if not hasattr(softmax_scale, "__float__"):
-            raise TypeError(f"softmax_scale is {softmax_scale!r}, expected a number")
-        (
-            tokens,
-            kv_rows,
-            scales_stride,
-            out_dtype,
-            row_stride,
-            query_dtype,
-            query_strides,
-            rotary_strides,
-            out_strides,
-        ) = self._fields
-        return _library.run_args(
-            query,
-            query_scales,
-            out,
-            lse,
-            tokens,
-            cache,
-            kv_rows,
-            cache_scales,
-            scales_stride,
-            kv_indices,
-            kv_indices_count,
-            softmax_scale,
-            out_dtype,
-            row_stride,
-            hidden_rows,
-            query_dtype,
-            query_strides,
-            query_rotary,
-            rotary_strides,
-            out_strides,
-            workspace,
-            self.workspace_bytes,
-            sinks,
-            prior_out,
-            prior_lse,
-            flags,
+        """`addresses` are those of the `Tensors`, or of their copies."""
+        out, lse, query, cache, sinks, scales, rotary, factors, hidden, prior_out, prior_lse = (
+            addresses
         )
+        try:
+            return _library.run_args(
+                query,
+                factors,
+                out,
+                lse,
+                self._tokens,
+                cache,
+                self._kv_rows,
+                scales,
+                self._scale_stride,
+                self.kv_indices,
+                self.kv_indices_count,
+                softmax_scale,
+                self._out_dtype,
+                self._row_stride,
+                hidden,
+                self._query_dtype,
+                self._query_strides,
+                rotary,
+                self._rotary_strides,
+                self._out_strides,
+                workspace,
+                self.workspace_bytes,
+                sinks,
+                prior_out,
+                prior_lse,
+                flags,
+            )
+        except struct.error:
+            raise TypeError(f"softmax_scale is {softmax_scale!r}, expected a number") from None
 
 
 def _check_results(
     out: Tensor | None, lse: Tensor | None, shape: tuple[int, int, int], device: torch.device
 ) -> list[int]:
     """Returns the byte strides of `out`, which are zeros if it is packed."""
-    if lse is not None:
-        expect("lse", lse, shape[:2], FLOAT32, device)
-        if not lse.is_contiguous():
-            raise ValueError(f"lse has strides {lse.stride()}, expected no gaps")
+    if packed("lse", lse, shape[:2], FLOAT32, device) is not lse:
+        raise ValueError("lse has gaps, expected none")
     if out is None:
         return [0, 0]
     expect("out", out, shape, _OUTPUT_DTYPES, device)

@@ -6,12 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from . import _launch
-from ._device import measure
+from ._caches import VALUE_WIDTHS
+from ._device import opened
+from ._layer import Tensors, tensors_of
 from ._library import Step
-from ._tensors import VALUE_WIDTHS, shape_of
+from ._tensors import shape_of
 
 _operators = torch.library.Library("mla_kernels", "DEF")
 _operators.define(
@@ -51,18 +54,26 @@ def _attend(
     prior_lse: Tensor | None = None,
     flags: int = 0,
 ) -> None:
-    common = query, cache, sinks, cache_scales, query_rotary
-    inputs = *common, query_scales, hidden_rows, prior_out, prior_lse
-    _launch.attend(plan, tuple(step), softmax_scale, flags, out, lse, inputs)
+    optional = sinks, cache_scales, query_rotary, query_scales, hidden_rows, (prior_out, prior_lse)
+    tensors = tensors_of(out, lse, query, cache, *optional)
+    _launch.attend(plan, tuple(step), softmax_scale, flags, tensors)
 
 
 def _fake_plan(
     indices: Tensor, lengths: Tensor | None, visible_rows: Tensor | None, step: Sequence[int]
 ) -> Tensor:
-    """The size is linear in the items, which so stay symbolic."""
-    items, *rest = step
-    none, one = (measure(indices.device, Step(count, *map(int, rest)))[1] for count in (0, 1))
-    return indices.new_empty(none + items * (one - none), dtype=torch.uint8)
+    """The size is linear in the items and in the columns, and does not depend on the cache's pages.
+
+    So those three stay symbolic, and one graph serves them all.
+    """
+    own = Step(*step)
+    fixed = Step(*map(int, own._replace(items=0, columns=1, kv_pages=1)))
+    none, one, wider = (
+        opened(indices.device).measure(fixed._replace(items=items, columns=columns)).plan_bytes
+        for items, columns in ((0, 1), (1, 1), (1, 2))
+    )
+    item_bytes = one - none + (own.columns - 1) * (wider - one)
+    return indices.new_empty(none + own.items * item_bytes, dtype=torch.uint8)
 
 
 def _fake_choice(query: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
@@ -87,29 +98,23 @@ for _name, _real, _fake in (
 
 
 def attend_traced(
-    memory: Tensor,
-    shape: tuple[int, ...],
-    softmax_scale: float,
-    flags: int,
-    out: Tensor | None,
-    lse: Tensor | None,
-    inputs: tuple[Any, ...],
+    memory: Tensor, step: tuple[int, ...], softmax_scale: float, flags: int, tensors: Tensors
 ) -> tuple[Tensor, Tensor]:
     """As `_launch.attend`, through the dispatcher."""
-    padded = inputs + (None,) * (9 - len(inputs))
-    query, cache, sinks, cache_scales, rotary, query_scales, hidden_rows, *priors = padded
+    out, lse, query, cache, sinks, scales, rotary, factors, hidden, *prior = tensors
     tokens, heads, _ = shape_of("query", query, "tokens", "heads", "width")
     if out is None:
-        out = query.new_empty(tokens, heads, VALUE_WIDTHS[shape[-1]], dtype=torch.bfloat16)
+        out = query.new_empty(tokens, heads, VALUE_WIDTHS[step[-1]], dtype=torch.bfloat16)
     if lse is None:
         lse = query.new_empty(tokens, heads, dtype=torch.float32)
-    tensors = query, rotary, query_scales, cache, cache_scales, hidden_rows, out, lse
-    torch.ops.mla_kernels.attend(memory, shape, *tensors, softmax_scale, sinks, *priors, flags)
+    inputs = query, rotary, factors, cache, scales, hidden
+    torch.ops.mla_kernels.attend(
+        memory, step, *inputs, out, lse, softmax_scale, sinks, *prior, flags
+    )
     return out, lse
 
 
 def traced(tensor: Tensor) -> bool:
     """Whether anything is watching the operators. If not, a call can skip the dispatcher."""
-    return bool(
-        torch.compiler.is_compiling() or type(tensor) is not Tensor or is_in_torch_dispatch_mode()
-    )
+    watched: bool = is_dynamo_compiling() or is_in_torch_dispatch_mode()
+    return watched or type(tensor) is not Tensor

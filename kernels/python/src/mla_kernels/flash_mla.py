@@ -2,17 +2,20 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import _launch
 from ._attention import Plan, Precision, plan, plan_sparse
+from ._caches import BYTE_DTYPES, FLASHMLA_BYTES, VALUE_WIDTHS
 from ._flash_call import FLAGS, FlashCall
 from ._forms import Checked, look_at
+from ._layer import tensors_of
 from ._library import Step
 from ._operators import attend_traced, traced
-from ._tensors import BYTE_DTYPES, FLASHMLA_BYTES, INT32, VALUE_WIDTHS, expect, shape_of
+from ._tensors import FLOAT32, INT32, expect, shape_of
 
 __all__ = ["FlashMLASchedMeta", "flash_mla_with_kvcache", "get_mla_metadata"]
 
@@ -36,7 +39,7 @@ def get_mla_metadata(*args: object, **kwargs: object) -> tuple[FlashMLASchedMeta
 def _attend_in_groups(
     queries: Tensor,
     k_cache: Tensor,
-    plan_for: Callable[[Tensor, int], Plan],
+    plan_for: Callable[..., Plan],
     scale: float,
     outputs: Tensor,
     flags: int = 0,
@@ -55,13 +58,15 @@ def _attend_in_groups(
         for first in range(0, group, _MAX_HEADS):
             count = min(group - first, _MAX_HEADS)
             if count not in plans:
-                plans[count] = plan_for(cache, count)
+                plans[count] = plan_for(cache, heads=count)
             step = plans[count]
             own = slice(kv_head * group + first, kv_head * group + first + count)
             priors = (None, None) if prior is None else (prior[0][:, own], prior[1][:, own])
             own_sinks = None if sinks is None else sinks[own]
-            inputs = queries[:, own], cache, own_sinks, None, None, None, None, *priors
-            _, lse = attend(step._memory, step._step, scale, flags, outputs[:, own], None, inputs)
+            tensors = tensors_of(
+                outputs[:, own], None, queries[:, own], cache, own_sinks, prior=priors
+            )
+            _, lse = attend(step._memory, step._step, scale, flags, tensors)
             sums.append(lse)
     return (lse, step) if len(sums) == 1 else (torch.cat(sums, dim=1), None)
 
@@ -85,6 +90,16 @@ def _check_cache(k_cache: Tensor, is_fp8_kvcache: bool) -> tuple[int, int, torch
     return kv_heads, width, k_cache.dtype
 
 
+def _check_lists(name: str, lists: Tensor, q: Tensor) -> None:
+    k = shape_of(name, lists, "batch", "tokens", "k")[2]
+    expect(name, lists, (*q.shape[:2], k), INT32, q.device)
+
+
+def _check_lengths(name: str, lengths: Tensor | None, q: Tensor) -> None:
+    if lengths is not None:
+        expect(name, lengths, q.shape[:1], INT32, q.device)
+
+
 def flash_mla_with_kvcache(
     q: Tensor,
     k_cache: Tensor,
@@ -92,7 +107,7 @@ def flash_mla_with_kvcache(
     cache_seqlens: Tensor | None,
     head_dim_v: int,
     tile_scheduler_metadata: FlashMLASchedMeta,
-    num_splits: None = None,
+    num_splits: Tensor | None = None,
     softmax_scale: float | None = None,
     causal: bool = False,
     is_fp8_kvcache: bool = False,
@@ -124,13 +139,15 @@ def flash_mla_with_kvcache(
     Raises:
         NotImplementedError: For other quantised rows.
     """
+    if not (num_splits is None or isinstance(num_splits, Tensor)):  # A scale, one place early.
+        raise TypeError(f"num_splits is {num_splits!r}, expected None")
     key, extra_lists = None, extra_indices_in_kvcache
     table, lengths = (block_table, cache_seqlens) if indices is None else (indices, topk_length)
     has_extra = not (extra_k_cache is None and extra_lists is None and extra_topk_length is None)
     if not (has_extra or traced(q)):
-        kind = indices is None, topk_length is None, causal, is_fp8_kvcache
+        dense, unlimited, invariant = indices is None, topk_length is None, enable_batch_invariant
         key, addresses = look_at(
-            [kind, head_dim_v, enable_batch_invariant, precision],
+            (dense, unlimited, causal, is_fp8_kvcache, head_dim_v, invariant, precision),
             (q, k_cache, table, lengths, attn_sink, out),
         )
         if (call := _calls.get(key)) is not None:
@@ -152,38 +169,23 @@ def flash_mla_with_kvcache(
             raise ValueError(f"out has strides {out.stride()}, expected no gaps")
 
     if attn_sink is not None:
-        expect("attn_sink", attn_sink, (heads,), (torch.float32,), device)
-    invariant = enable_batch_invariant
+        expect("attn_sink", attn_sink, (heads,), FLOAT32, device)
 
-    def plan_lists(
-        name: str, lists: Tensor, lengths: Tensor | None, cache: Tensor, count: int
-    ) -> Plan:
-        k = shape_of(name, lists, "batch", "tokens", "k")[2]
-        expect(name, lists, (batch, tokens, k), INT32, device)
-        return plan_sparse(
-            cache, lists, lengths, heads=count, precision=precision, batch_invariant=invariant
-        )
-
-    def plan_for(cache: Tensor, count: int) -> Plan:
-        if indices is not None:
-            if causal:
-                raise ValueError("causal must be False with indices")
-            return plan_lists("indices", indices, topk_length, cache, count)
-        if block_table is None or cache_seqlens is None or topk_length is not None:
-            raise ValueError("without indices, give block_table and cache_seqlens, not topk_length")
+    options: dict[str, Any] = {"precision": precision, "batch_invariant": enable_batch_invariant}
+    if indices is not None:
+        if causal:
+            raise ValueError("causal must be False with indices")
+        _check_lists("indices", indices, q)
+        _check_lengths("topk_length", topk_length, q)
+        plan_for = partial(plan_sparse, lists=indices, lengths=topk_length, **options)
+    elif block_table is None or cache_seqlens is None or topk_length is not None:
+        raise ValueError("without indices, give block_table and cache_seqlens, not topk_length")
+    else:
         pages = shape_of("block_table", block_table, "batch", "pages")[1]
         expect("block_table", block_table, (batch, pages), INT32, device)
-        expect("cache_seqlens", cache_seqlens, (batch,), INT32, device)
-        return plan(
-            cache,
-            block_table,
-            cache_seqlens,
-            heads=count,
-            query_tokens=tokens,
-            causal=causal,
-            precision=precision,
-            batch_invariant=invariant,
-        )
+        _check_lengths("cache_seqlens", cache_seqlens, q)
+        options.update(query_tokens=tokens, causal=causal)
+        plan_for = partial(plan, block_table=block_table, lengths=cache_seqlens, **options)
 
     scale = row**-0.5 if softmax_scale is None else softmax_scale
     # The kernels write no float16.
@@ -198,7 +200,9 @@ def flash_mla_with_kvcache(
         paging = shape_of("extra_k_cache", extra_k_cache, *_CACHE_AXES)[:2]
         dtypes = BYTE_DTYPES if is_fp8_kvcache else (dtype,)
         expect("extra_k_cache", extra_k_cache, (*paging, *k_cache.shape[2:]), dtypes, device)
-        plan_extra = partial(plan_lists, "extra_indices_in_kvcache", extra_lists, extra_topk_length)
+        _check_lists("extra_indices_in_kvcache", extra_lists, q)
+        _check_lengths("extra_topk_length", extra_topk_length, q)
+        plan_extra = partial(plan_sparse, lists=extra_lists, lengths=extra_topk_length, **options)
         unrounded = torch.empty_like(outputs, dtype=torch.float32)
         extra_lse, _ = _attend_in_groups(queries, extra_k_cache, plan_extra, scale, unrounded)
         prior = unrounded, extra_lse

@@ -14,7 +14,6 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionCGSupport
 from vllm.v1.attention.backends.mla.sparse_utils import align_blocks_to_rows, flat_kv_row_view
 
 from .. import attend, plan_sparse
-from .._tensors import LATENT
 from .common import Limits, Options, Query, first_part, scales_of
 
 if not hasattr(SparseMLACommonImpl, "_forward_mqa_kernel"):
@@ -78,7 +77,7 @@ class SparseImpl(Options, SparseMLACommonImpl):
         # The indices count the rows between blocks too, so each row is a page.
         cache = flat_kv_row_view(kv_cache, block_size)[0].unsqueeze(1)
         tokens, heads, _ = first_part(q).shape
-        out = first_part(q).new_empty(tokens, heads, LATENT)
+        out = first_part(q).new_empty(tokens, heads, self.kv_lora_rank)
         sums = []
         for first in range(0, tokens, _MAX_QUERIES // heads):
             own = slice(first, first + _MAX_QUERIES // heads)
