@@ -22,7 +22,7 @@ groups:
         expr: changes(mla_start_time_seconds[15m]) > 0
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} restarted, and its cache is gone."
+          summary: "{{ $labels.instance }} restarted, and has lost what it had not saved."
           runbook: docs/metrics.md#mlarestarted
 
       - alert: MlaSelfTestFailed

@@ -50,7 +50,7 @@ tests:
         exp_alerts:
           - exp_labels: {job: mla-serve, instance: bad, severity: warning}
             exp_annotations:
-              summary: bad restarted, and its cache is gone.
+              summary: bad restarted, and has lost what it had not saved.
               runbook: docs/metrics.md#mlarestarted
       - {alertname: MlaRestarted, eval_time: 20m, exp_alerts: []}
 
