@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "kernels/base/status_macros.h"
+#include "server/base/errors.h"
 #include "server/cache/cache.h"
 
 namespace mla {
@@ -24,7 +24,12 @@ absl::Status Cache::Restore(const StoreContents& contents) {
     sequence.hidden = sequence.behind = stored.standing.behind;
     std::vector<int32_t> held(pool_.PagesFor(sequence.LongestLayer()));
     std::ranges::transform(std::span(stored.shelves).first(held.size()), held.begin(), page_on);
-    MLA_ASSIGN_OR_RETURN(sequence.list, pool_.table().Share(held, builder_.edits()));
+    absl::StatusOr<PageList> list = pool_.table().MakeList(held, builder_.edits());
+    if (!list.ok()) {
+      return CacheFull("its sequences need more than the ", layout_.table_entries,
+                       " page table entries that --cache-bytes and --host-cache-bytes give");
+    }
+    sequence.list = *std::move(list);
     directory_.Add(id, std::move(sequence));
   }
   return absl::OkStatus();
@@ -66,7 +71,7 @@ void Cache::Import(std::span<const Incoming> incoming) {
   if (!lost.empty()) CutBefore(lost);
 }
 
-// Their holders are all asleep, since those pages were never on the device.
+// Their holders are all asleep, since those pages are not on the device.
 void Cache::CutBefore(const absl::flat_hash_set<int32_t>& lost_pages) {
   for (const int32_t page : lost_pages) pages().Condemn(page);
   directory_.ForEach([&](SequenceId id, Sequence& sequence) {

@@ -13,6 +13,7 @@ class PageQueue {
   int32_t size() const { return static_cast<int32_t>(order_.size()); }
   const std::list<int32_t>& oldest_first() const { return order_; }
   bool empty() const { return order_.empty(); }
+  bool contains(int32_t page) const { return places_.contains(page); }
 
   // It becomes the newest, whether or not it was here.
   void Push(int32_t page) {

@@ -96,15 +96,18 @@ std::vector<PageTable::Swap> PageTable::FindSwaps(std::span<const PageEdit> edit
 }
 
 absl::StatusOr<PageList> PageTable::Share(std::span<const int32_t> pages, Step& step) {
-  const auto size = static_cast<int32_t>(pages.size());
-  PageList child;
-  if (size == 0) return child;
-  if (claimed_entries_ + 2 * size > max_claimed_entries_) {
-    return CacheFull("the page table is full: a fork of ", size,
+  if (!pages.empty() && claimed_entries_ + 2 * std::ssize(pages) > max_claimed_entries_) {
+    return CacheFull("the page table is full: a fork of ", pages.size(),
                      " pages would leave too few of the ", free_entries(),
                      " free entries for other sequences to grow");
   }
-  MLA_ASSIGN_OR_RETURN(child.extent, AllocateExtent(size));
+  return MakeList(pages, step);
+}
+
+absl::StatusOr<PageList> PageTable::MakeList(std::span<const int32_t> pages, Step& step) {
+  PageList child;
+  if (pages.empty()) return child;
+  MLA_ASSIGN_OR_RETURN(child.extent, AllocateExtent(static_cast<int32_t>(pages.size())));
   if (!std::ranges::all_of(pages, [&](int32_t page) { return pages_.OnDevice(page); })) {
     SetState(child, PageList::State::kParked);
   }
@@ -147,12 +150,13 @@ absl::StatusOr<bool> PageTable::Wake(std::span<PageList* const> lists, Step& ste
     }
   }
   const auto away = static_cast<int32_t>(on_host.size() + on_disk.size());
-  if (!pages_.HasFramesFor(away) || std::ssize(on_disk) > free_pages()) {
+  if (const bool fits = pages_.HasFramesFor(away);
+      !fits || std::ssize(on_disk) > pages_.loadable()) {
     for (PageList* const list : lists) Park(*list);
-    return CacheFull("the cache is full: the call needs ", away,
-                     " pages brought back, and sequences that are running or have reserved "
-                     "pages leave too few of the ",
-                     total_pages(), " on the device");
+    return CacheFull("the cache is full: the call needs ", away, " pages brought back, and ",
+                     fits ? "idle sequences that have not been saved"
+                          : "sequences that are running or have reserved pages",
+                     " leave too few of the ", total_pages(), " on the device");
   }
   for (const int32_t page : on_disk) pages_.Load(page);
   for (const int32_t page : on_host) {

@@ -54,8 +54,9 @@ class PageTable {
   absl::Status Edit(std::span<const PageEdit> edits, Step& step);
 
   // A new list of pages that are held or cached; a parked one if any is not on the device.
-  // RESOURCE_EXHAUSTED if that would leave the other lists too few entries to grow into the free
-  // pages.
+  // RESOURCE_EXHAUSTED if the table has no room for it.
+  absl::StatusOr<PageList> MakeList(std::span<const int32_t> pages, Step& step);
+  // The same, but also if it would leave the other lists too few entries to grow into free pages.
   absl::StatusOr<PageList> Share(std::span<const int32_t> pages, Step& step);
   absl::StatusOr<PageList> Share(const PageList& parent, int32_t size, Step& step) {
     return Share(std::span(parent.pages).first(size), step);

@@ -14,11 +14,20 @@ int32_t Pop(List& pages) {
   return page;
 }
 
+// Sequences may grow past the memory only while the store could hold all their pages, and an eighth
+// of it stay free for those that are saved beside their old copies. That share is a guess.
+int32_t MostOnDisk(int32_t frames, const TierOptions& options) {
+  if (options.store == nullptr) return 0;
+  const int32_t shelves = options.store->most_pages();
+  return std::max(0, shelves - shelves / 8 - frames - options.host_pages);
+}
+
 }  // namespace
 
 Pages::Pages(int32_t frames, const TierOptions& options)
     : frames_(frames),
       options_(options),
+      most_on_disk_(MostOnDisk(frames, options)),
       pages_(frames + options.host_pages),
       keys_(frames + options.host_pages) {
   for (auto page = static_cast<int32_t>(pages_.size()); page-- > 0;) {
@@ -27,15 +36,22 @@ Pages::Pages(int32_t frames, const TierOptions& options)
   }
 }
 
-int32_t Pages::available() const { return Unheld() + std::min(idle_.size(), SpareBerths()); }
+// A saved page that leaves frees its frame, or a berth for an idle one.
+int32_t Pages::FramesWith(int32_t to_disk) const {
+  return Unheld() + std::min(idle_.size(), SpareBerths() + std::min(idle_saved_.size(), to_disk));
+}
+
+int32_t Pages::HeldOnDisk() const {
+  return static_cast<int32_t>(std::ssize(pages_) - std::ssize(placeless_)) - frames_ -
+         options_.host_pages - disk_cached_.size();
+}
 
 TierStats Pages::stats() const {
   return {.cached_pages = cached_.size(),
           .idle_pages = idle_.size(),
           .host_held_pages = options_.host_pages - options_.step_pages - SpareBerths(),
           .host_cached_pages = host_cached_.size(),
-          .disk_held_pages = static_cast<int32_t>(std::ssize(pages_) - std::ssize(placeless_)) -
-                             frames_ - options_.host_pages - disk_cached_.size(),
+          .disk_held_pages = HeldOnDisk(),
           .disk_cached_pages = disk_cached_.size(),
           .evicted_pages = evicted_};
 }
@@ -46,13 +62,25 @@ int32_t Pages::Take(Step& step) {
   return page;
 }
 
-int32_t Pages::TakeUnused(Step& step) { return free_.empty() ? Vacate(step) : Pop(free_); }
+int32_t Pages::TakeUnused(Step& step, bool frees_berth) {
+  return free_.empty() ? Vacate(step, frees_berth) : Pop(free_);
+}
 
-// Cached pages go first: an idle one is sure to be wanted again.
-int32_t Pages::Vacate(Step& step) {
-  if (cached_.empty()) return MoveToHost(idle_.PopOldest(), step);
-  const int32_t page = cached_.PopOldest();
-  return HostRoom() > 0 ? MoveToHost(page, step) : Evict(page);
+// Returns a free page on the device. Cached pages go first: an idle one is sure to be wanted again.
+// A caller that `frees_berth` in this step may use one of those that are kept from holders.
+int32_t Pages::Vacate(Step& step, bool frees_berth) {
+  if (!cached_.empty()) {
+    const int32_t page = cached_.PopOldest();
+    return HostRoom() > 0 ? MoveToHost(page, step) : Evict(page);
+  }
+  if (!frees_berth && SpareBerths() == 0) {
+    const int32_t saved = idle_saved_.PopOldest();
+    idle_.Remove(saved);
+    const int32_t freed = LeaveOnDisk(saved);
+    if (OnDevice(freed)) return freed;
+    host_free_.push_back(freed);
+  }
+  return MoveToHost(idle_.PopOldest(), step);
 }
 
 // Returns the free page that has taken over its frame.
@@ -68,13 +96,18 @@ int32_t Pages::MoveToHost(int32_t page, Step& step) {
   return other;
 }
 
-// Returns the free page that has its place afterwards.
+// Like the next, it returns the free page that has its place afterwards.
+int32_t Pages::LeaveOnDisk(int32_t page) {
+  departures_ += OnDevice(page);
+  const int32_t other = TakePlaceless();
+  std::swap(pages_[page].place, pages_[other].place);
+  return other;
+}
+
 int32_t Pages::Evict(int32_t page) {
-  if (ShelfOf(page) != kNoShelf && options_.store->IsWritten(ShelfOf(page))) {
-    const int32_t other = TakePlaceless();
-    std::swap(pages_[page].place, pages_[other].place);
+  if (IsSaved(page)) {
     disk_cached_.Push(page);
-    return other;
+    return LeaveOnDisk(page);
   }
   Unname(page);
   ++evicted_;
@@ -90,10 +123,7 @@ int32_t Pages::TakePlaceless() {
 
 void Pages::Unname(int32_t page) {
   keys_.Remove(page);
-  if (const int32_t shelf = std::exchange(pages_[page].shelf, kNoShelf); shelf != kNoShelf) {
-    loading_.erase(shelf);
-    options_.store->LetGo(shelf);
-  }
+  if (ShelfOf(page) != kNoShelf) DropShelf(page);
 }
 
 void Pages::Free(int32_t page) {
@@ -103,7 +133,7 @@ void Pages::Free(int32_t page) {
 }
 
 int64_t Pages::BringBack(int32_t page, Step& step) {
-  const int32_t other = TakeUnused(step);
+  const int32_t other = TakeUnused(step, /*frees_berth=*/true);
   step.pages_in.push_back({.frame = FrameOf(other), .berth = pages_[page].place - frames_});
   std::swap(pages_[page].place, pages_[other].place);
   emptied_.push_back(other);
@@ -129,6 +159,7 @@ bool Pages::CanHold(int32_t page, int32_t berths_taken) const {
 void Pages::Count(int32_t page, int32_t more_holders, int32_t more_users) {
   if (PageQueue* const queue = QueueOf(page)) queue->Remove(page);
   State& state = pages_[page];
+  if (state.users == 0) idle_saved_.Remove(page);
   shared_ -= state.holders > 1;
   state.holders += more_holders;
   state.users += more_users;
@@ -149,9 +180,10 @@ PageQueue* Pages::QueueOf(int32_t page) {
 }
 
 void Pages::Rest(int32_t page) {
-  if (InTransit(page)) return withheld_.push_back(page);
+  if (InTransit(page)) return withheld_.Push(page);
   if (HoldersOf(page) > 0) {
     if (OnDevice(page)) idle_.Push(page);
+    if (!OnDisk(page) && IsSaved(page)) idle_saved_.Push(page);
   } else if (IsKept(page)) {
     // It can only be found through those before it, so they must outlast it.
     for (; page != kNoPage && HoldersOf(page) == 0; page = keys_.Previous(page)) Refresh(page);
@@ -167,10 +199,9 @@ void Pages::Copy(int32_t from, int32_t to, Step& step) {
 
 void Pages::EndStep() {
   in_transit_.clear();
-  for (const int32_t page : withheld_) {
-    if (!IsUsed(page)) Rest(page);
+  while (!withheld_.empty()) {
+    if (const int32_t page = withheld_.PopOldest(); !IsUsed(page)) Rest(page);
   }
-  withheld_.clear();
   std::ranges::copy(emptied_, std::front_inserter(host_free_));
   emptied_.clear();
   filled_.clear();

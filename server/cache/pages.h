@@ -4,6 +4,10 @@
 // host tier in a *berth*. In either it may have a copy in a shelf of the store, or it may be only
 // there: *on disk*. Its *users* are those of its holders that are not parked. A page with no
 // user is *idle* if it has holders, and *cached* if it is kept only for its published key.
+//
+// When a frame is needed, cached pages give way first, and then idle ones. An idle page moves to
+// the host. If that is full, one that is *saved*, whose copy in the store is safe, stays only
+// there.
 #pragma once
 
 #include <algorithm>
@@ -49,7 +53,9 @@ class Pages {
 
   int32_t frames() const { return frames_; }
   // How many times Take can be called.
-  int32_t available() const;
+  int32_t available() const { return FramesWith(std::max(0, most_on_disk_ - HeldOnDisk())); }
+  // How many pages could come from the disk. They may change places with any that are saved.
+  int32_t loadable() const { return FramesWith(INT32_MAX); }
   int32_t shared() const { return shared_; }
   TierStats stats() const;
 
@@ -59,7 +65,7 @@ class Pages {
   bool OnDisk(int32_t page) const { return pages_[page].place == kOnDisk; }
   bool OnHost(int32_t page) const { return !OnDevice(page) && !OnDisk(page); }
   int32_t FrameOf(int32_t page) const { return pages_[page].place; }
-  // Rises whenever a page leaves its frame for the host.
+  // Rises whenever a page leaves its frame for the host or the disk.
   int64_t departures() const { return departures_; }
 
   // A page on the device, with one holder that uses it.
@@ -114,6 +120,8 @@ class Pages {
   std::vector<PublishedPage> Published(int32_t& unheld) const;
   // Returns its shelf. If it has none and `out` has room, it gets one, and `step` copies it.
   int32_t Export(int32_t page, Outgoing& out, Step& step);
+  // Says that all the pages that were exported so far are safe on the disk.
+  void ConfirmExports();
   // Takes these from their pages, but for those on disk that have holders. Others on disk are lost.
   void Unshelve(const absl::flat_hash_set<int32_t>& shelves);
   // Asks for a page on disk, unless it is on its way.
@@ -137,18 +145,27 @@ class Pages {
   int32_t Unheld() const { return static_cast<int32_t>(free_.size()) + cached_.size(); }
   int32_t HostRoom() const { return static_cast<int32_t>(host_free_.size()) + host_cached_.size(); }
   int32_t SpareBerths() const { return HostRoom() - step_room(); }
+  int32_t HeldOnDisk() const;
+  // The frames that can be had if up to `to_disk` idle pages stay only on the disk.
+  int32_t FramesWith(int32_t to_disk) const;
+  bool IsSaved(int32_t page) const {
+    return ShelfOf(page) != kNoShelf && !exported_.contains(page);
+  }
   PageQueue* QueueOf(int32_t page);
   void Rest(int32_t page);
-  int32_t TakeUnused(Step& step);
-  int32_t Vacate(Step& step);
+  void DropShelf(int32_t page);
+  int32_t TakeUnused(Step& step, bool frees_berth = false);
+  int32_t Vacate(Step& step, bool frees_berth = false);
   int32_t MoveToHost(int32_t page, Step& step);
+  int32_t LeaveOnDisk(int32_t page);
   int32_t Evict(int32_t page);
   void Free(int32_t page);
   int32_t TakePlaceless();
 
   const int32_t frames_;
   const TierOptions options_;
-  std::vector<State> pages_;  // The places are a permutation, so a free page has one too.
+  const int32_t most_on_disk_;  // How many held pages may be only there to make room for new ones.
+  std::vector<State> pages_;    // The places are a permutation, so a free page has one too.
   PageKeys keys_;
   // These two are taken from the back. A place that a move may still be using joins at the front.
   std::deque<int32_t> free_;
@@ -158,7 +175,9 @@ class Pages {
   PageQueue host_cached_;
   PageQueue disk_cached_;
   absl::flat_hash_map<int32_t, int32_t> loading_;  // Pages, by shelf.
-  PageQueue idle_;
+  PageQueue idle_;                                 // On the device.
+  PageQueue idle_saved_;                           // On the device or the host.
+  PageQueue exported_;                             // Those whose copies are not yet safe.
   int32_t shared_ = 0;
   int64_t departures_ = 0;
   int64_t brought_back_ = 0;
@@ -167,7 +186,7 @@ class Pages {
 
   // Of the step that is being made.
   absl::flat_hash_set<int32_t> in_transit_;
-  std::vector<int32_t> withheld_;
+  PageQueue withheld_;
   std::vector<int32_t> emptied_;                 // Free pages whose berths it has yet to read.
   absl::flat_hash_map<int32_t, size_t> filled_;  // By berth, its entry in Step::pages_out.
 };

@@ -57,14 +57,30 @@ int32_t Pages::Export(int32_t page, Outgoing& out, Step& step) {
   }
   pages_[page].shelf = out.shelves[out.count++];
   options_.store->Hold(ShelfOf(page));
+  exported_.Push(page);
   return ShelfOf(page);
+}
+
+void Pages::ConfirmExports() {
+  while (!exported_.empty()) {
+    const int32_t page = exported_.PopOldest();
+    if (HoldersOf(page) > 0 && !IsUsed(page)) idle_saved_.Push(page);
+  }
+}
+
+void Pages::DropShelf(int32_t page) {
+  const int32_t shelf = std::exchange(pages_[page].shelf, kNoShelf);
+  exported_.Remove(page);
+  idle_saved_.Remove(page);
+  loading_.erase(shelf);
+  options_.store->LetGo(shelf);
 }
 
 void Pages::Unshelve(const absl::flat_hash_set<int32_t>& shelves) {
   for (int32_t page = 0; page < std::ssize(pages_); ++page) {
     if (!shelves.contains(ShelfOf(page))) continue;
     if (!OnDisk(page)) {
-      options_.store->LetGo(std::exchange(pages_[page].shelf, kNoShelf));
+      DropShelf(page);
     } else if (HoldersOf(page) == 0) {
       Condemn(page);
       ++evicted_;
@@ -80,7 +96,7 @@ int32_t Pages::Import(const Incoming& incoming, Step& step) {
   const auto asked = loading_.extract(incoming.shelf);
   if (!asked) return kNoPage;
   const int32_t page = asked.mapped();
-  if (!incoming.sound || !IsUsed(page) || available() == 0) return page;
+  if (!incoming.sound || !IsUsed(page) || loadable() == 0) return page;
   const int32_t other = TakeUnused(step);
   step.pages_in.push_back({FrameOf(other), incoming.berth});
   std::swap(pages_[page].place, pages_[other].place);

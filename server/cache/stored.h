@@ -79,10 +79,10 @@ class StoreLink {
  public:
   virtual ~StoreLink() = default;
 
+  virtual int32_t most_pages() const = 0;
   // A shelf gets no other use while it is held.
   virtual void Hold(int32_t shelf) = 0;
   virtual void LetGo(int32_t shelf) = 0;
-  virtual bool IsWritten(int32_t shelf) const = 0;
   // It will be given to Cache::Import.
   virtual void Load(int32_t shelf) = 0;
 

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 
 #include <system_error>
 
@@ -68,7 +69,20 @@ bool Folder::Transfer(Call call, int64_t offset, std::span<Byte> bytes) const {
   return bytes.empty();
 }
 
-absl::Status Folder::Write(int64_t offset, std::span<const uint8_t> bytes) const {
+int64_t Folder::PagesBytes() const { return lseek(pages_.get(), 0, SEEK_END); }
+
+absl::Status Folder::Write(int64_t offset, std::span<const uint8_t> bytes,
+                           int64_t spare_bytes) const {
+  struct statvfs disk = {};
+  if (fstatvfs(pages_.get(), &disk) != 0) return SystemError("write", PathOf(kPages));
+  const auto free = static_cast<int64_t>(disk.f_bavail * disk.f_frsize);
+  const int64_t growth = offset + std::ssize(bytes) - PagesBytes();
+  // A file system that does not know its size reports no blocks.
+  if (disk.f_blocks > 0 && growth > 0 && growth + spare_bytes > free) {
+    return absl::UnavailableError(
+        absl::StrCat("cannot write ", PathOf(kPages), ": the disk is full: it has ", free,
+                     " bytes free, and ", spare_bytes, " must stay so for the directory"));
+  }
   return Transfer(pwrite, offset, bytes) ? absl::OkStatus() : SystemError("write", PathOf(kPages));
 }
 
@@ -84,7 +98,7 @@ absl::Status Folder::Sync() const {
 
 // It only gives room back, so a failure does no harm.
 void Folder::CutPagesTo(int64_t bytes) const {
-  if (lseek(pages_.get(), 0, SEEK_END) > bytes) std::ignore = ftruncate(pages_.get(), bytes);
+  if (PagesBytes() > bytes) std::ignore = ftruncate(pages_.get(), bytes);
 }
 
 }  // namespace mla

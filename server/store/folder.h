@@ -26,7 +26,8 @@ class Folder {
   absl::Status SetCurrent(bool current) const;
 
   // Of the file of pages. Offsets, addresses and sizes are multiples of 4,096.
-  absl::Status Write(int64_t offset, std::span<const uint8_t> bytes) const;
+  // A write fails if it would grow the file and leave less than `spare_bytes` of the disk free.
+  absl::Status Write(int64_t offset, std::span<const uint8_t> bytes, int64_t spare_bytes) const;
   absl::Status Read(int64_t offset, std::span<uint8_t> bytes) const;
   absl::Status Sync() const;
   void CutPagesTo(int64_t bytes) const;
@@ -34,6 +35,7 @@ class Folder {
  private:
   Folder(std::string path, File folder) : path_(std::move(path)), folder_(std::move(folder)) {}
 
+  int64_t PagesBytes() const;
   template <typename Call, typename Byte>
   bool Transfer(Call call, int64_t offset, std::span<Byte> bytes) const;
 

@@ -20,6 +20,7 @@ Ledger::~Ledger() {
 
 absl::StatusOr<StoreContents> Ledger::Open(const BackendOptions& layout) {
   const MutexLock lock(mutex_);
+  page_tokens_ = layout.page_tokens;
   const bool current = parts_.folder.IsCurrent();
   StoreContents contents;
   Records refused;
@@ -71,11 +72,20 @@ void Ledger::Note(SequenceId id, const Standing* standing) {
       std::ranges::transform(old.lengths, standing->lengths, old.lengths.begin(), std::ranges::min);
       old.owner = standing->owner;
       old.behind |= standing->behind;
+      DropDeadShelves(kept->second);
       changed_ids_.insert(name);
     }
   }
   ++notes_;
   changed_.NotifyAll();
+}
+
+// The pages that replace them may need their room.
+void Ledger::DropDeadShelves(StoredSequence& kept) {
+  const int32_t rows = std::ranges::max(kept.standing.lengths);
+  for (; (std::ssize(kept.shelves) - 1) * page_tokens_ >= rows; kept.shelves.pop_back()) {
+    leaving_.push_back(kept.shelves.back());
+  }
 }
 
 void Ledger::Erase(const std::string& id) {

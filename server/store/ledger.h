@@ -44,12 +44,15 @@ class Ledger {
   void Run();
   absl::Status WriteChanges(bool erase_instead);
   Records Changes(bool erase_instead) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Those that hold none of its good rows.
+  void DropDeadShelves(StoredSequence& kept) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Erase(const std::string& id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Drop(const std::string& id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void ReplacePrefixes(std::vector<PublishedPage> pages) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   StoreParts& parts_;
   Catalog catalog_;
+  int32_t page_tokens_ = 0;
 
   Mutex mutex_;
   CondVar changed_;

@@ -74,6 +74,16 @@ std::string GeometryOf(const BackendOptions& layout) {
       layout.index_layers.empty() ? "false" : absl::StrJoin(layout.index_layers, ","));
 }
 
+// The sizes are those that the two encoders below put, and 32 for a record's name and checksum.
+int64_t RecordBytes(Cache& cache) {
+  size_t bytes = 80 * cache.pages().keys().by_page().size();
+  cache.directory().ForEach([&](SequenceId id, const Sequence& sequence) {
+    bytes += 32 + id.size() + 13 + 17 * sequence.fences.size() +
+             8 * sequence.rollbacks.drops().size() + 12 * sequence.list.pages.size();
+  });
+  return static_cast<int64_t>(bytes);
+}
+
 std::string EncodeSequence(const StoredSequence& sequence, const Shelves& shelves) {
   BodyWriter body(shelves);
   body.Put(sequence.standing.owner, uint8_t{sequence.standing.behind});

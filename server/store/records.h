@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "server/cache/cache.h"
 #include "server/cache/stored.h"
 #include "server/executor/backend_options.h"
 #include "server/store/shelves.h"
@@ -18,6 +19,9 @@ inline constexpr size_t kPagesInPrefixRecord = 256;
 
 // The flags that decide what a page's bytes mean.
 std::string GeometryOf(const BackendOptions& layout);
+
+// At least the bytes of the records for all that `cache` holds.
+int64_t RecordBytes(Cache& cache);
 
 // A body names shelves with their checksums, which these take from `shelves` and put there.
 // Decoding gives nothing for a body that is not well formed.

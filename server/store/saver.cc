@@ -5,12 +5,17 @@
 
 #include "kernels/base/status_macros.h"
 #include "server/store/checksum.h"
+#include "server/store/records.h"
 
 namespace mla {
 namespace {
 
 // The most that a crash costs of a save's work, beside the sequence that it has reached.
 constexpr int64_t kCommitBytes = int64_t{256} << 20;
+
+// Pages must not take the directory's room, or a full disk would cost what was saved before. SQLite
+// needs under five times a record's size, its journal as much again, and each a few pages at least.
+int64_t DirectoryRoom(int64_t record_bytes) { return 10 * record_bytes + (64 << 10); }
 
 // So that another server's numbers mean nothing here.
 uint64_t FirstSave() {
@@ -94,6 +99,7 @@ absl::Status Saver::SaveSequences() {
   std::vector<std::pair<int32_t, std::string>> lacking;
   MLA_RETURN_IF_ERROR(dock_.Run([&](Cache& cache) {
     cache.directory().ForEach([&](SequenceId id, Sequence&) { lacking.emplace_back(0, id); });
+    spare_bytes_ = DirectoryRoom(RecordBytes(cache));
   }));
   {
     const MutexLock lock(mutex_);
@@ -195,7 +201,8 @@ absl::Status Saver::WritePages(int32_t most, SequenceId id,
   int32_t written = 0;
   while (status.ok() && written < out.count) {
     const int32_t count = Adjacent(out.shelves.subspan(written, out.count - written));
-    status = parts_.folder.Write(shelves[written] * dock_.shelf_bytes, dock_.Room(written, count));
+    status = parts_.folder.Write(shelves[written] * dock_.shelf_bytes, dock_.Room(written, count),
+                                 spare_bytes_);
     for (const int32_t end = written + count; status.ok() && written < end; ++written) {
       parts_.shelves.SetChecksum(shelves[written], Checksum(dock_.Page(written)));
       unsynced_.push_back(shelves[written]);
@@ -218,11 +225,14 @@ absl::Status Saver::WritePages(int32_t most, SequenceId id,
 
 absl::Status Saver::Commit() {
   const std::vector<int32_t> shelves = std::exchange(unsynced_, {});
-  absl::Status synced = shelves.empty() ? absl::OkStatus() : parts_.folder.Sync();
-  if (synced.ok()) return ledger_.Commit();
-  ledger_.WithdrawAll();
-  Unshelve(shelves);
-  return synced;
+  if (shelves.empty()) return ledger_.Commit();
+  if (absl::Status synced = parts_.folder.Sync(); !synced.ok()) {
+    ledger_.WithdrawAll();
+    Unshelve(shelves);
+    return synced;
+  }
+  dock_.Run([](Cache& cache) { cache.pages().ConfirmExports(); }).IgnoreError();
+  return ledger_.Commit();
 }
 
 // An engine that refuses this will give no more pages either.

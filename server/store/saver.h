@@ -59,8 +59,10 @@ class Saver {
   const uint64_t first_save_;
   std::atomic<TimePoint> deadline_ = TimePoint::max();
 
-  std::vector<int32_t> unsynced_;  // The thread's alone, like the next.
-  bool room_was_made_ = false;     // And nothing has been written since.
+  // The thread's alone.
+  std::vector<int32_t> unsynced_;
+  bool room_was_made_ = false;  // And nothing has been written since.
+  int64_t spare_bytes_ = 0;     // What pages must leave of the disk, for the directory.
 
   mutable Mutex mutex_;
   CondVar changed_;

@@ -36,11 +36,9 @@ class Store final : public StoreLink {
   const StoreTotals& totals() const { return parts_.totals; }
   const Shelves& shelves() const { return parts_.shelves; }
 
+  int32_t most_pages() const override { return parts_.shelves.limit(); }
   void Hold(int32_t shelf) override { parts_.shelves.Hold(shelf); }
   void LetGo(int32_t shelf) override { parts_.shelves.LetGo(shelf); }
-  bool IsWritten(int32_t shelf) const override {
-    return parts_.shelves.ChecksumOf(shelf).has_value();
-  }
   void Load(int32_t shelf) override { loader_->Load(shelf); }
   void Note(SequenceId id, const Standing* standing) override { ledger_.Note(id, standing); }
   uint64_t notes() const override { return ledger_.notes(); }

@@ -134,6 +134,7 @@ TEST(EngineThread, HistoriesGoOnThroughSavesAndRestarts) {
   const auto fail = [](const absl::Status& error) { ADD_FAILURE() << error; };
   int64_t pages_loaded = 0;
   for (int life = 0; life < 12 && !::testing::Test::HasFailure(); ++life) {
+    layout.host_pages = life % 3 * 6;
     HeldBackend backend(layout);
     Store store(OpenedStore::Open(scratch / "store", layout).value(), 64,
                 {[&](const char*, const absl::Status& error) { fail(error); }, fail});

@@ -50,9 +50,9 @@ class StoredPages final : public StoreLink {
   int holds() const { return holds_; }
   int damages() const { return damages_; }  // That it has told of.
 
+  int32_t most_pages() const override { return 64; }
   void Hold(int32_t) override { ++holds_; }
   void LetGo(int32_t) override { Require(--holds_ >= 0, "only a shelf that is held is let go"); }
-  bool IsWritten(int32_t) const override { return true; }
   void Load(int32_t shelf) override { wanted_.push_back(shelf); }
   void Note(SequenceId, const Standing*) override {}
   uint64_t notes() const override { return 0; }

@@ -1,9 +1,12 @@
 // The store on disk, through stops, kills and damage.
+#include <sched.h>
+#include <sys/mount.h>
 #include <sys/resource.h>
 
 #include <csignal>
 #include <fstream>
 
+#include "absl/cleanup/cleanup.h"
 #include "tests/server/wire_fixture.h"
 #include "tests/support/scratch_folder.h"
 
@@ -119,6 +122,15 @@ class Stored : public WireTest {
     std::string bytes = Contents(file);
     bytes.at(offset) ^= 1;
     std::ofstream(file) << bytes;
+  }
+  static std::string PagesFlag(const char* flag, int pages) {
+    return absl::StrCat(flag, "=", pages * kPageBytes);
+  }
+  // For a call that is refused until other sequences have been parked.
+  void FetchOnceOthersAreIdle(const std::string& id) {
+    EXPECT_TRUE(Eventually([&] {
+      return Say(&Stub::FetchSequences, "items {sequence_id: '" + id + "'}").status.ok();
+    })) << id;
   }
   void LimitFiles(rlim_t bytes) {
     const rlimit limit = {bytes, RLIM_INFINITY};
@@ -275,6 +287,79 @@ TEST_F(Stored, SequencesTakeThePlaceOfPrefixesWithinTheBound) {
   ExpectRows("c", 3, 0, 16);
   EXPECT_THAT(Get("d"), gone_);
   EXPECT_EQ(Say(&Stub::FindPages, "page_keys: '" + keys_ + "'")->pages(), 1);
+}
+
+TEST_F(Stored, RewrittenPagesNeedNoRoomBesideTheirOldCopies) {
+  Restart({absl::StrCat("--store-bytes=", 5 * kShelfBytes)});
+  Create("a");
+  Fill("a", 1, 0, 32);
+  Save();
+  Fill("a", 2, 3, 32, /*revision=*/1);
+  EXPECT_EQ(Save().error(), "");
+  Restart();
+  ExpectRows("a", 1, 0, 3);
+  ExpectRows("a", 2, 3, 32);
+}
+
+TEST_F(Stored, SavedSequencesTakeTurnsInASmallerMemory) {
+  Restart();
+  for (int i = 0; i < 4; ++i) {
+    Create(absl::StrCat(i));
+    Fill(absl::StrCat(i), i, 0, 32);
+  }
+  Save();
+  for (const int host_pages : {0, 3}) {
+    Restart({PagesFlag("--cache-bytes", 4), PagesFlag("--host-cache-bytes", host_pages),
+             "--park-after=1ms"});
+    for (int turn = 0; turn < 8; ++turn) {
+      FetchOnceOthersAreIdle(absl::StrCat(turn % 4));
+      ExpectRows(absl::StrCat(turn % 4), turn % 4, 0, 32);
+    }
+  }
+}
+
+TEST_F(Stored, SavedPagesGiveWayToNewOnesWhileTheStoreCouldHoldAll) {
+  Restart({PagesFlag("--cache-bytes", 4), absl::StrCat("--store-bytes=", 10 * kShelfBytes),
+           "--park-after=1ms"});
+  const auto expect_resting = [&](int free_pages) {
+    EXPECT_TRUE(
+        Eventually([&] { return Metric(R"(mla_resting_pages{kind="held",tier="device"})") == 4; }));
+    EXPECT_EQ(Info()->free_pages(), free_pages);
+  };
+  Create("a");
+  Fill("a", 1, 0, 32);
+  expect_resting(0);
+  Save();
+  expect_resting(4);
+  Create("b");
+  Fill("b", 2, 0, 32);
+  expect_resting(0);
+  EXPECT_THAT(Read("a", 0, 1), Fails(Code::RESOURCE_EXHAUSTED, "have not been saved"));
+  Save();
+  expect_resting(1);  // They hold eight of the nine that leave an eighth of the store free.
+  ExpectRows("a", 1, 0, 32);
+  FetchOnceOthersAreIdle("b");
+  ExpectRows("b", 2, 0, 32);
+}
+
+TEST_F(Stored, PagesLeaveTheDirectoryRoomOnAFullDisk) {
+  fs::create_directory(folder_);
+  if (unshare(CLONE_NEWNS) != 0 || mount("", "/", "", MS_REC | MS_PRIVATE, nullptr) != 0 ||
+      mount("", folder_.c_str(), "tmpfs", 0, "size=1m") != 0) {
+    GTEST_SKIP() << "this needs the right to mount";
+  }
+  const absl::Cleanup unmount = [&] { umount2(folder_.c_str(), MNT_DETACH); };
+  SaveTwo();
+  Fill("b", 2, 11, 12);
+  constexpr int kForks = 200;
+  for (int i = 0; i < kForks; ++i) Fork("b", absl::StrCat(i), 12);
+  Create("large");
+  Fill("large", 3, 0, 800);
+  EXPECT_THAT(Save().error(), HasSubstr("the disk is full"));
+  Restart();
+  EXPECT_EQ(Info()->sequences(), 2 + kForks);
+  ExpectRows("a", 1, 0, 20);
+  ExpectRows("b", 2, 8, 12);
 }
 
 TEST_F(Stored, AFullDiskCostsWhatDidNotFit) {

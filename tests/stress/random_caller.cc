@@ -33,13 +33,14 @@ std::vector<std::string> CacheShape::Flags(int callers, const std::string& store
       absl::StrCat("--layers=", ModelSequence::kLayers),
       absl::StrCat("--cache-bytes=", pages * page_tokens * token_bytes), "--allow-shared-memory"};
   if (prefix_cache) flags.emplace_back("--prefix-cache");
+  const auto host_pages = static_cast<int64_t>(host_share * static_cast<double>(pages));
   if (HasHostTier()) {
-    flags.push_back(absl::StrCat("--host-cache-bytes=", pages * 3 / 2 * page_tokens * token_bytes));
+    flags.push_back(absl::StrCat("--host-cache-bytes=", host_pages * page_tokens * token_bytes));
     flags.push_back(absl::StrCat("--park-after=", park_after_ms, "ms"));
   }
   if (HasStore()) {
     const int64_t shelf_bytes = (page_tokens * token_bytes + 4095) / 4096 * 4096;
-    const int64_t shelves = std::llround(store_share * 2.5 * static_cast<double>(pages));
+    const int64_t shelves = std::llround(store_share * static_cast<double>(pages + host_pages));
     flags.push_back("--store-dir=" + store_dir);
     flags.push_back(absl::StrCat("--store-bytes=", shelves * shelf_bytes));
   }

@@ -36,8 +36,9 @@ struct CacheShape {
   uint32_t max_length;  // That callers let a sequence reach, give or take a decode.
   bool prefix_cache = false;
   uint32_t index_layer_bits = 0;
-  int park_after_ms = 0;   // Above 0 for a host tier.
-  double store_share = 0;  // The store's pages, for each of the pool's and the host tier's.
+  int park_after_ms = 0;    // Above 0 for a host tier.
+  double store_share = 0;   // The store's pages, for each of the pool's and the host tier's.
+  double host_share = 1.5;  // The host tier's pages, for each of the pool's.
 };
 
 inline bool HoldSameBytes(const v1::Tensor& a, const v1::Tensor& b) {

@@ -14,10 +14,12 @@
 namespace mla::stress {
 namespace {
 
-// The smaller stores often lack room for a save, and the larger leave some for prefixes.
-constexpr std::array<Round, 5> kStoreRounds = {
-    {{{KvFormat::kMxfp4, 8, 48, true, 0b01, 1, 1.0}, 0.3},
-     {{KvFormat::kFlashMla, 8, 40, true, 0b10, 2, 0.3}, 0.3},
+// The smaller stores often lack room for a save, and the larger leave some for prefixes. Beside
+// the small host tier, sequences' saved pages give way.
+constexpr std::array<Round, 6> kStoreRounds = {
+    {{{KvFormat::kMxfp4, 8, 48, true, 0b01, 1, 1.0}, 0.25},
+     {{KvFormat::kFlashMla, 8, 40, true, 0b10, 2, 0.3}, 0.2},
+     {{KvFormat::kFp8, 8, 48, false, 0b10, 1, 3.0, 0.1}, 0.15},
      {{KvFormat::kBf16, 8, 40, false, 0b00, 5, 0.6}, 0.2},
      {{KvFormat::kFp8, 16, 100, true, 0b11, 2, 0.6}, 0.197},
      {{KvFormat::kFp8, 64, 4000, true, 0b10, 5, 1.0}, 0.003}}};
@@ -153,6 +155,7 @@ class StoreRound {
   void StartAgain() {
     server_.Restart(flags_);
     counted_.clear();
+    restored_ = server_.Metric(Resting("held", "disk"));
     Require(server_.Metric(kDamages) == 0, "a restart has found damage");
     total_["store: published page on the disk"] +=
         std::llround(server_.Metric(Resting("published", "disk")));
@@ -172,6 +175,9 @@ class StoreRound {
     now["store: page loaded"] = pages("in");
     for (const auto& [name, count] : now)
       total_[name] += count - std::exchange(counted_[name], count);
+    // With prefixes, a new sequence could hold more on the disk too.
+    total_["store: held page that gave way"] +=
+        !shape_.prefix_cache && metrics.at(Resting("held", "disk")) > restored_;
     Require(metrics.at(kDamages) == 0, "the server has found damage");
     Require(metrics.at("mla_store_pages") <= metrics.at("mla_store_limit_pages"),
             "the store is past its bound");
@@ -240,7 +246,8 @@ class StoreRound {
   Tally counted_;
   std::deque<RandomCaller> callers_;
   std::atomic<int64_t> done_ = 0;
-  double shelves_ = 0;  // In use after the last audit.
+  double restored_ = 0;  // The held pages on the disk when this process started.
+  double shelves_ = 0;   // In use after the last audit.
 };
 
 }  // namespace
