@@ -155,9 +155,14 @@ absl::Status RunLayer(Device& device, Stream stream, const Layer& layer) {
     return args ? portable::LaunchOverQueries(device, stream, *args) : absl::OkStatus();
   };
   MLA_RETURN_IF_ERROR(stage(layer.gather));
-  MLA_RETURN_IF_ERROR(layer.foreign == ForeignCache::kNone
-                          ? device.Attend(stream, layer.attend)
-                          : device.AttendForeign(stream, layer.attend, layer.foreign));
+  AttendArgs attend = layer.attend;
+  for (int32_t launch = 0; launch < layer.launches; ++launch) {
+    MLA_RETURN_IF_ERROR(layer.foreign == ForeignCache::kNone
+                            ? device.Attend(stream, attend)
+                            : device.AttendForeign(stream, attend, layer.foreign));
+    attend.plan.splits += layer.launch_splits;
+    attend.plan.merges += attend.plan.merge_count;
+  }
   return layer.join ? stage(layer.join) : stage(layer.scatter);
 }
 

@@ -22,6 +22,9 @@ struct Layer {
   std::optional<portable::GatherQueries::Args> gather;
   AttendArgs attend;
   ForeignCache foreign;
+  // Attention runs this often. Each launch's splits and merges follow those of the one before.
+  int32_t launches = 1;
+  int32_t launch_splits = 0;
   std::optional<portable::ScatterOutputs::Args> scatter;
   std::optional<portable::JoinResults::Args> join;  // It scatters too.
 };

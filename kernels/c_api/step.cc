@@ -64,7 +64,6 @@ Step::Step(Device& device, const mla_step& step, ForeignCache foreign, RowShape 
   const KernelModel model = device.Model(layout_, static_cast<Precision>(step.precision), queries);
   deal_ = portable::DealFor(model, by_token() ? tokens() : static_cast<int32_t>(step.items),
                             queries, sparse() ? columns : columns * pages.tokens);
-  deal_.never_cut = invariant();
   deal_.row_items = by_token() && !sparse() ? static_cast<int32_t>(step.query_tokens) : 1;
   deal_.row_entries = sparse() ? columns : columns * page_parts();
 
@@ -75,8 +74,22 @@ Step::Step(Device& device, const mla_step& step, ForeignCache foreign, RowShape 
   counts_.max_split_count = std::max(portable::DivideUp(deal_.gangs, std::max(deal_.jobs, 1)), 2);
 
   const size_t jobs = deal_.jobs;
-  offsets_.merges = sizeof(Split) * (model.workers + jobs * deal_.gang_size);
-  offsets_.dealt = offsets_.merges + sizeof(Merge) * model.workers;
+  size_t splits = model.workers + jobs * deal_.gang_size;
+  size_t merges = model.workers;
+
+  if ((step.flags & MLA_STEP_BATCH_INVARIANT) != 0) {
+    invariant_ = portable::InvariantDealFor(model, deal_);
+    deal_ = invariant_->deal;
+    counts_.merge_count = invariant_->merge_count();
+    counts_.partial_count = deal_.spare_partial + model.workers;
+    counts_.max_split_count = kInvariantSplitHint;
+    const size_t launches = invariant_->launches();
+    splits = launches * invariant_->split_count();
+    merges = launches * invariant_->merge_count();
+  }
+
+  offsets_.merges = sizeof(Split) * splits;
+  offsets_.dealt = offsets_.merges + sizeof(Merge) * merges;
   offsets_.page_table = offsets_.dealt + sizeof(portable::DealtJob) * jobs;
   const size_t table_rows = sparse() ? tokens() : step.items;
   offsets_.visible = offsets_.page_table + sizeof(int32_t) * table_rows * deal_.row_entries;
@@ -114,13 +127,6 @@ absl::Status Step::Plan(const mla_step_tables* from, std::span<uint8_t> plan, St
   const auto stride = static_cast<int32_t>(tables.indices_stride);
   const auto item_tokens = static_cast<int32_t>(step_.query_tokens);
 
-  // A token's length is known only once the tables are filled.
-  auto deal_tokens = [this, stream, tokens = args]() mutable {
-    tokens.deal.lengths = tokens.to.visible;
-    tokens.deals = true;
-    return Launch(device_, stream, 1, tokens);
-  };
-
   if (sparse()) {
     MLA_RETURN_IF_ERROR(CheckNull("visible_rows", tables.visible_rows, "for lists"));
     MLA_RETURN_IF_ERROR(Launch(device_, stream, tokens(),
@@ -134,7 +140,7 @@ absl::Status Step::Plan(const mla_step_tables* from, std::span<uint8_t> plan, St
                                                             .rows = pages_.rows(),
                                                             .page_tokens = pages_.tokens,
                                                             .page_stride = pages_.stride}));
-    return deal_tokens();
+    return DealTokens(args, stream);
   }
   args.deal.lengths = tables.lengths;
   args.block_table = tables.indices;
@@ -150,7 +156,17 @@ absl::Status Step::Plan(const mla_step_tables* from, std::span<uint8_t> plan, St
   args.deals = !by_token();
   MLA_RETURN_IF_ERROR(
       Launch(device_, stream, args.deals + static_cast<int32_t>(step_.items), args));
-  return by_token() ? deal_tokens() : absl::OkStatus();
+  return by_token() ? DealTokens(args, stream) : absl::OkStatus();
+}
+
+absl::Status Step::DealTokens(portable::PlanStep::Args located, Stream stream) const {
+  located.deal.lengths = located.to.visible;
+  located.deal.item_queries = deal_.item_queries;
+  located.deals = true;
+  if (!invariant_) return Launch(device_, stream, 1, located);
+  portable::DealInvariant::Args args = *invariant_;
+  args.deal = located.deal;
+  return Launch(device_, stream, args.launches(), args);
 }
 
 absl::Status Step::Run(std::span<uint8_t> plan, const mla_run_args* from, Stream stream) const {
@@ -172,6 +188,10 @@ absl::Status Step::Run(std::span<uint8_t> plan, const mla_run_args* from, Stream
   MLA_ASSIGN_OR_RETURN(Layer layer,
                        ParseLayer(args, planned, tokens(), workspace_bytes(), foreign_));
   if (step_.items == 0) return absl::OkStatus();
+  if (invariant_) {
+    layer.launches = invariant_->launches();
+    layer.launch_splits = invariant_->split_count();
+  }
   auto* const workspace = static_cast<uint8_t*>(args.workspace);
   layer.attend.plan.scratch = reinterpret_cast<float*>(workspace);
   if (layer.attend.lse == nullptr) {

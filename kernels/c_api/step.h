@@ -1,10 +1,12 @@
 // A step that is planned on the device, in the caller's memory.
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include "kernels/c_api/tensors.h"
 #include "kernels/device.h"
+#include "kernels/portable/deal_invariant.h"
 #include "kernels/portable/plan_step.h"
 
 namespace mla::c_api {
@@ -37,14 +39,15 @@ class Step {
   Step(Device& device, const mla_step& step, ForeignCache foreign, RowShape shape, Pages pages);
 
   bool sparse() const { return (step_.flags & MLA_STEP_SPARSE) != 0; }
-  bool invariant() const { return (step_.flags & MLA_STEP_BATCH_INVARIANT) != 0; }
   // Whether the planner takes each token as an item: it has rows of its own, or must not share a
   // kernel's decisions to rescale with other tokens.
-  bool by_token() const { return sparse() || invariant(); }
+  bool by_token() const { return sparse() || (step_.flags & MLA_STEP_BATCH_INVARIANT) != 0; }
   int32_t tokens() const { return static_cast<int32_t>(step_.items * step_.query_tokens); }
   int32_t page_parts() const { return pages_.tokens / layout_.page_tokens(); }
   // The planner's arguments and the tables, in `plan`.
   absl::StatusOr<portable::PlanStep::Args> Locate(std::span<uint8_t> plan) const;
+  // Once the tables have been filled, since only they have a token's length.
+  absl::Status DealTokens(portable::PlanStep::Args located, Stream stream) const;
 
   Device& device_;
   mla_step step_;
@@ -52,6 +55,7 @@ class Step {
   Pages pages_;
   RowLayout layout_;  // With the pages that attention sees.
   portable::DealArgs deal_;
+  std::optional<portable::DealInvariant::Args> invariant_;
   PlanCounts counts_;
   Offsets offsets_;
 };

@@ -41,6 +41,7 @@ std::vector<Trial> Trials() {
   return {
       {"narrow", 3, 0, table, lengths, rows},
       {"wide", 40, 0, table, lengths, rows},
+      {"batch-invariant", 3, MLA_STEP_BATCH_INVARIANT, table, lengths, rows},
       {"sparse", 3, MLA_STEP_SPARSE, {7, -1, 300, 2, 5, -1, kTestRows, 6}, {4, 4}, {7, 300, 2}}};
 }
 

@@ -297,20 +297,6 @@ class Dealer {
   const int64_t split_;  // The ticks to start and finish one.
 };
 
-// A long item has splits enough to spread it, so it gets half as many, which cost less.
-int32_t InvariantPieces(int32_t tiles, const KernelModel& model) {
-  constexpr int32_t kEnough = 8;
-  const int32_t pieces = CeilDivide(tiles, TilesOf(model.invariant_rows, model.tile_rows));
-  return std::clamp(std::min(pieces, std::max(kEnough, CeilDivide(pieces, 2))), 1,
-                    kMaxInvariantSplits);
-}
-
-// The tiles of each split of a batch-invariant plan. The last may have fewer, or even none.
-int32_t InvariantTiles(int32_t tiles, const KernelModel& model) {
-  return std::max(TilesOf(model.invariant_rows, model.tile_rows),
-                  CeilDivide(tiles, InvariantPieces(tiles, model)));
-}
-
 // The pieces are given, so all that is left to choose is who gets each. A job goes to the gang with
 // the least work so far, so neighbouring tokens run side by side and share their rows. It stays
 // there, where its queries already are, until the gang has its share of the work.
@@ -318,6 +304,7 @@ void PlanInvariantLaunch(std::span<const PlanItem> items, int32_t query_begin,
                          const KernelModel& model, Plan& plan) {
   const int32_t gang_size = GangSize(items, model);
   const std::vector<Job> jobs = ListJobs(items, model, gang_size, query_begin);
+  const InvariantCut cut = InvariantCutOf(model);
   // No piece is free, or a gang might get none.
   const auto ns_of = [&](int64_t pieces, int64_t tiles) {
     return pieces * std::max(model.split_ns, 1) + tiles * model.tile_ns;
@@ -325,8 +312,8 @@ void PlanInvariantLaunch(std::span<const PlanItem> items, int32_t query_begin,
   int64_t pieces_left = 0;
   int64_t total_ns = 0;
   for (const Job& job : jobs) {
-    pieces_left += InvariantPieces(job.tiles, model);
-    total_ns += ns_of(InvariantPieces(job.tiles, model), job.tiles);
+    pieces_left += cut.Splits(job.tiles);
+    total_ns += ns_of(cut.Splits(job.tiles), job.tiles);
   }
   const auto gangs =
       static_cast<int32_t>(std::min<int64_t>(pieces_left, model.workers / gang_size));
@@ -337,15 +324,15 @@ void PlanInvariantLaunch(std::span<const PlanItem> items, int32_t query_begin,
   int32_t unused = gangs;
   PlanWriter writer(items, model, gangs, gang_size, plan);
   for (const Job& job : jobs) {
-    const int32_t each = InvariantTiles(job.tiles, model);
-    const int32_t count = InvariantPieces(job.tiles, model);
+    const int32_t each = cut.FirstTile(job.tiles, 1);
+    const int32_t count = cut.Splits(job.tiles);
     for (int32_t i = 0; i < count;) {
       auto [load, gang] = idlest.top();
       idlest.pop();
       if (load == 0) --unused;
       do {
-        const Piece piece = {gang, std::min(i * each, job.tiles),
-                             std::min((i + 1) * each, job.tiles), i, count};
+        const Piece piece = {gang, cut.FirstTile(job.tiles, i), cut.FirstTile(job.tiles, i + 1), i,
+                             count};
         writer.Add(job, piece);
         load += ns_of(1, piece.tile_end - piece.tile_begin);
         --pieces_left;
@@ -387,7 +374,7 @@ void PlanSplits(std::span<const PlanItem> items, const KernelModel& model, Plan&
 }
 
 int32_t InvariantSplitCount(int32_t rows, const KernelModel& model) {
-  return InvariantPieces(TilesOf(rows, model.tile_rows), model);
+  return InvariantCutOf(model).Splits(TilesOf(rows, model.tile_rows));
 }
 
 void PlanInvariantSplits(std::span<const PlanItem> items, const KernelModel& model,

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernels/args.h"
+#include "kernels/plan/invariant_cut.h"
 
 namespace mla {
 
@@ -69,6 +70,10 @@ inline constexpr int32_t kMaxInvariantSplits = 64;
 inline constexpr int32_t kInvariantPartials = 1 << 16;
 // Its `max_split_count`, always: that tunes the reduce, and so sets the order of its sums.
 inline constexpr int32_t kInvariantSplitHint = 16;
+
+constexpr InvariantCut InvariantCutOf(const KernelModel& model) {
+  return {(model.invariant_rows + model.tile_rows - 1) / model.tile_rows, kMaxInvariantSplits};
+}
 
 // No launch needs more scratch than this.
 constexpr uint64_t MaxScratchBytes(RowShape shape, const KernelModel& model,

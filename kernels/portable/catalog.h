@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/portable/check_pages.h"
+#include "kernels/portable/deal_invariant.h"
 #include "kernels/portable/join_results.h"
 #include "kernels/portable/keep_best.h"
 #include "kernels/portable/plan_step.h"
@@ -11,6 +12,7 @@
 // X(kernel, ...)
 #define MLA_PORTABLE_KERNELS(X, ...) \
   X(PlanStep, __VA_ARGS__)           \
+  X(DealInvariant, __VA_ARGS__)      \
   X(CompactLists, __VA_ARGS__)       \
   X(CheckPages, __VA_ARGS__)         \
   X(GatherQueries, __VA_ARGS__)      \

@@ -46,9 +46,8 @@ struct DealArgs {
   int32_t run_shift;     // log2 of the jobs in a run.
   int32_t group_queries;
   int32_t tile_shift;
-  int32_t split_ticks;   // At least 1.
-  int32_t reduce_ticks;  // The most that cuts can cost.
-  int32_t never_cut;
+  int32_t split_ticks;    // At least 1.
+  int32_t reduce_ticks;   // The most that cuts can cost.
   int32_t spare_partial;  // The first of one for each worker, after all that cuts can need.
   float gang_share;       // 1 / gangs.
   float tick_ns;
@@ -57,10 +56,19 @@ struct DealArgs {
   float piece_ns;
 
   // A merge needs a job, and a cut between two gangs.
-  constexpr int32_t merge_count() const { return never_cut ? 0 : Min(jobs, gangs - 1) * gang_size; }
+  constexpr int32_t merge_count() const { return Min(jobs, gangs - 1) * gang_size; }
   constexpr bool HasRightLength(int32_t item) const { return IsBelow(lengths[item], max_rows + 1); }
   // An item with a wrong length gets one row, for its NaN scale to act on.
   constexpr int32_t RowsOf(int32_t item) const { return HasRightLength(item) ? lengths[item] : 1; }
+  constexpr RowMap MapOf(int32_t item) const {
+    return {(row_items == 1 ? item : item / row_items) * row_entries, 0};
+  }
+  // Gives `split` the group of queries that one member of a gang has in a job of `item`.
+  constexpr void SetQueries(Split& split, int32_t item, int32_t job, int32_t member) const {
+    const int32_t query = ((job - item * item_jobs) * gang_size + member) * group_queries;
+    split.query_begin = item * item_queries + query;
+    split.query_count = Min(group_queries, item_queries - query);
+  }
 };
 
 // The split of a worker that has nothing to do. It leaves its empty result in a spare partial.
@@ -167,17 +175,13 @@ class Dealer {
     const int32_t ample = args_.gang_jobs * (longest + args_.split_ticks) - args_.split_ticks;
     if (trial == kTrials - 1) return ample;
     const float total = static_cast<float>(notes_.tiles) * kTileTicks + split * args_.jobs;
-    float low = Max<float>(total * args_.gang_share - split, kTileTicks);
+    const float low = Max<float>(total * args_.gang_share - split, kTileTicks);
     // A gang loses less than a tile and a split to rounding and cutting, and a second pair of
     // segments up to a gang.
     float range =
         kTileTicks + split + (args_.jobs > 2 * args_.segment_jobs ? low * args_.gang_share : 0);
     float place = (trial + 1) * (1.0f / kAnywhereTrials);
-    if (args_.never_cut) {
-      low = Max<float>(low, longest);
-      range += longest;
-      place = trial * (1.0f / (kTrials - 2));
-    } else if (trial >= kAnywhereTrials) {
+    if (trial >= kAnywhereTrials) {
       // Sparing cuts can win by what the reduce costs, and by leaving memory to fewer gangs.
       range += args_.reduce_ticks + low / 8;
       place = (trial - kAnywhereTrials) * (1.0f / (kTrials - 2 - kAnywhereTrials));
@@ -218,7 +222,7 @@ class Dealer {
     constexpr int kBatch = DealNotes::kBatch;
     const int32_t room = RoomOf(trial);
     const int32_t full = room >> kTickShift;
-    const Trial rule = {room, ~0u / full, trial < kAnywhereTrials && !args_.never_cut ? full : 0};
+    const Trial rule = {room, ~0u / full, trial < kAnywhereTrials ? full : 0};
     const Segment segment = SegmentNumber(number);
     // Deal leaves out the gangs that one job fills.
     const int32_t least_left = notes_.longest > full ? room & (kTileTicks - 1) : room;
@@ -260,7 +264,7 @@ class Dealer {
         notes_.trials[trial].room - args_.split_ticks - Min(a.least_room, b.least_room);
     const int32_t cut_pieces = a.cut_pieces + b.cut_pieces;
     notes_.pair_gangs[trial] = {a.end.gangs, gangs};
-    if (gangs > args_.gangs || (args_.never_cut && cut_pieces > 0)) return 0;
+    if (gangs > args_.gangs) return 0;
     const float tick_ns = Max(args_.tick_ns, args_.memory_tick_ns * static_cast<float>(gangs));
     const float reduce_ns = args_.merge_ns + args_.piece_ns * static_cast<float>(cut_pieces);
     const float ns = static_cast<float>(busiest) * tick_ns + (cut_pieces > 0 ? reduce_ns : 0);
@@ -315,16 +319,12 @@ class Dealer {
     const int32_t item = ItemOf(index);
     const int32_t tile_end = piece + 1 < pieces ? job.head + piece * full : job.tiles;
     const int32_t tile_begin = piece == 0 || piece >= pieces ? 0 : job.head + (piece - 1) * full;
-    Split split = {
-        .map = {(args_.row_items == 1 ? item : item / args_.row_items) * args_.row_entries, 0},
-        .row_begin = tile_begin << args_.tile_shift,
-        .row_end = Min(tile_end << args_.tile_shift, args_.RowsOf(item))};
+    Split split = {.map = args_.MapOf(item),
+                   .row_begin = tile_begin << args_.tile_shift,
+                   .row_end = Min(tile_end << args_.tile_shift, args_.RowsOf(item))};
     MLA_PORTABLE_ROLLED
     for (int32_t member = 0; member < size; ++member) {
-      const int32_t query =
-          ((index - item * args_.item_jobs) * size + member) * args_.group_queries;
-      split.query_begin = item * args_.item_queries + query;
-      split.query_count = Min(args_.group_queries, args_.item_queries - query);
+      args_.SetQueries(split, item, index, member);
       // A job that is cut from gang g on takes the partials of gangs from place 2g + 1 on, which
       // end before those of the next such job.
       const int32_t partials =

@@ -6,6 +6,7 @@
 
 #include "kernels/plan/plan.h"
 #include "kernels/portable/deal.h"
+#include "kernels/portable/deal_invariant.h"
 
 namespace mla::portable {
 
@@ -61,6 +62,36 @@ inline DealArgs DealFor(const KernelModel& model, int32_t items, int32_t item_qu
           .memory_tick_ns = memory_tick_ns,
           .merge_ns = static_cast<float>(model.merge_ns),
           .piece_ns = model.partial_ns * static_cast<float>(gang_size)};
+}
+
+// The same step, batch-invariant. `deal` has one item for each token.
+inline DealInvariant::Args InvariantDealFor(const KernelModel& model, const DealArgs& deal) {
+  // The lengths are unknown here, so each token has room for as many partials as the longest could
+  // need. These bound that room, and still let a launch have tokens enough to fill a device.
+  constexpr int32_t kTokenPartials = 1 << 10;
+  constexpr int32_t kLaunchPartials = 128 * kTokenPartials;
+  InvariantCut cut = InvariantCutOf(model);
+  cut.most_splits = std::clamp(kTokenPartials / deal.item_queries, 1, cut.most_splits);
+  const int32_t job_splits = cut.Splits(DivideUp(deal.max_rows, model.tile_rows));
+  const int32_t token_partials = job_splits > 1 ? job_splits * deal.item_queries : 0;
+
+  const int32_t tokens = std::max(deal.jobs / deal.item_jobs, 1);
+  const int32_t most_tokens = std::min(kLaunchPartials / std::max(token_partials, 1),
+                                       DealInvariant::kMaxLaunchJobs / deal.item_jobs);
+  // Equal launches, of whole sequences if they can be.
+  const int32_t unit = deal.row_items <= most_tokens ? deal.row_items : 1;
+  const int32_t units = DivideUp(tokens, unit);
+  const int32_t launch_tokens = unit * DivideUp(units, DivideUp(units, most_tokens / unit));
+  DealInvariant::Args args = {.deal = deal,
+                              .cut = cut,
+                              .job_splits = job_splits,
+                              .launch_jobs = launch_tokens * deal.item_jobs,
+                              .sequence_jobs = deal.row_items * deal.item_jobs,
+                              .tile_rows = model.tile_rows,
+                              .tile_ns = model.tile_ns,
+                              .split_ns = std::max(model.split_ns, 1)};
+  args.deal.spare_partial = launch_tokens * token_partials;
+  return args;
 }
 
 }  // namespace mla::portable

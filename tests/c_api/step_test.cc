@@ -352,6 +352,16 @@ TEST_P(StepTest, ABatchInvariantTokenHasTheSameBitsInAnyStep) {
   EXPECT_TRUE(std::equal(alone.begin(), alone.end(), among_others.begin()));
 }
 
+TEST_P(StepTest, ABatchInvariantStepWithTooManyPartialsRunsInSeveralLaunches) {
+  // The table's width promises 64 splits for each of the 132 tokens. Two tokens have a few.
+  Prepare({sizeof(step_), 66, 2, 16, 1024, MLA_KV_FP8, 20, 64, 0, 0, MLA_STEP_BATCH_INVARIANT});
+  std::vector<int32_t> lengths(step_.items, 2);
+  lengths[40] = 0;
+  lengths.back() = 1100;
+  SetLengths(lengths);
+  Check();
+}
+
 TEST_P(StepTest, OtherRowWidths) {
   for (const auto& [row_width, format] : {std::pair{512, MLA_KV_FP8}, {320, MLA_KV_MXFP4}}) {
     SCOPED_TRACE(row_width);

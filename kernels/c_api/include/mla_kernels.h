@@ -77,8 +77,8 @@ enum {
   MLA_STEP_SPARSE = 1,
   // Every query token sees all of its item's rows. Lists are never causal.
   MLA_STEP_NOT_CAUSAL = 2,
-  // A token's output bits do not depend on the rest of the step. Its rows are then not shared among
-  // workers, so a step with few tokens is far slower.
+  // A token's output bits do not depend on the rest of the step, since its rows are split by their
+  // own number alone. That is slower, and takes up to 0.4 GB of workspace.
   MLA_STEP_BATCH_INVARIANT = 4,
 };
 

@@ -73,7 +73,7 @@ def plan(
         causal: Whether each query token sees one row fewer than the next.
         visible_rows: int32 [items * query_tokens]: the rows that each sees, in place of that rule.
         precision: How coarsely the query and the softmax weights may be rounded.
-        batch_invariant: Makes a token's bits independent of the batch. Slow for a small one.
+        batch_invariant: Makes a token's bits independent of the batch, at some cost in time.
     """
     items, _ = shape_of("block_table", block_table, "items", "pages")
     flags = 0 if causal else _library.STEP_NOT_CAUSAL
