@@ -226,7 +226,8 @@ void AddFlags(CLI::App& app, Flags& flags) {
           "Pinned host memory to which idle sequences and published pages move when the pool is "
           "short [0]");
   AddFlag(app, "--park-after", "TIME", flags.park_after, PositiveDuration,
-          "How long a sequence must go unused before it may move there [1s]");
+          "How long a sequence must go unused before it may move there, or its saved pages "
+          "give way [1s]");
   AddFlag(app, "--store-dir", "DIR", flags.store_dir, text,
           "A folder to which the cache is saved, and from which it is served after a restart");
   AddFlag(app, "--store-bytes", "SIZE", flags.store_bytes, SizeOrNone,

@@ -23,7 +23,7 @@ class Stored : public WireTest {
 
   std::vector<std::string> FlagsWith(std::vector<std::string> more = {}) const {
     more.insert(more.begin(), {"--layers=2", "--page-tokens=8", "--index-keys=1", "--prefix-cache",
-                               "--store-dir=" + folder_});
+                               "--park-after=1h", "--store-dir=" + folder_});
     return more;
   }
   // Kills any that is running.

@@ -66,7 +66,7 @@ def test_a_decode_loop_goes_on(connect, start_stored, transport, how):
 
 
 def test_a_rewrite_to_the_same_length_is_lost_until_it_is_cut(connect, start_stored):
-    server = start_stored()
+    server = start_stored("--park-after=1h")  # Or its saved pages could count as free.
     client = connect(server)
     (sequence, rows), (idle, _), (unchanged, its_rows) = (prefilled(client, 40) for _ in range(3))
     client.save()
