@@ -83,9 +83,14 @@ Step::Step(Device& device, const mla_step& step, ForeignCache foreign, RowShape 
     counts_.merge_count = invariant_->merge_count();
     counts_.partial_count = deal_.spare_partial + model.workers;
     counts_.max_split_count = kInvariantSplitHint;
+    // A plan's size must be linear, so it has room for the worst case: the launches hold under
+    // twice the jobs, and there is one more of them for each 64 jobs.
     const size_t launches = invariant_->launches();
-    splits = launches * invariant_->split_count();
-    merges = launches * invariant_->merge_count();
+    const size_t groups = 2 * jobs * deal_.gang_size;
+    const size_t first_splits = model.workers + jobs * portable::DivideUp(model.workers, 64);
+    splits = std::max(first_splits + groups * invariant_->cut.most_splits,
+                      launches * invariant_->split_count());
+    merges = std::max(groups, launches * invariant_->merge_count());
   }
 
   offsets_.merges = sizeof(Split) * splits;

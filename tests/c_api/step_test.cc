@@ -300,6 +300,30 @@ TEST_P(StepTest, AnOutputMayTakeThePlaceOfAQueryOfItsSize) {
   }
 }
 
+// PyTorch's compiler relies on it.
+TEST_P(StepTest, APlansSizeIsLinearInItsItemsAndInItsColumns) {
+  for (const uint64_t flags : {0, 1, 4, 5}) {  // With and without lists and batch invariance.
+    for (const auto& [tokens, heads] : {std::pair{1, 1}, {3, 16}, {65, 8}, {2, 128}}) {
+      mla_step step = {sizeof(step), 0, tokens, heads, 0, MLA_KV_BF16, 9, 48, 0, 0, flags};
+      const auto bytes = [&](int64_t items, int64_t columns) {
+        step.items = items;
+        step.columns = columns;
+        size_t plan = 0, workspace = 0;
+        EXPECT_EQ(mla_step_measure(handle_.get(), &step, &plan, &workspace), MLA_OK);
+        return plan;
+      };
+      const size_t none = bytes(0, 1), one = bytes(1, 1), wider = bytes(1, 2);
+      for (const int64_t items : {0, 2, 129, 1025}) {
+        for (const int64_t columns : {1, 37, 4096}) {
+          EXPECT_EQ(bytes(items, columns),
+                    none + items * (one - none + (columns - 1) * (wider - one)))
+              << items << " x " << tokens << " x " << heads << ", " << columns << ", " << flags;
+        }
+      }
+    }
+  }
+}
+
 TEST_P(StepTest, AnEmptyLogSumExpCanBePositive) {
   for (const int heads : {3, 70}) {
     Prepare({sizeof(step_), 2, 2, heads, 12, MLA_KV_BF16, 12, 64});
