@@ -90,7 +90,9 @@ inline DealInvariant::Args InvariantDealFor(const KernelModel& model, const Deal
                               .tile_rows = model.tile_rows,
                               .tile_ns = model.tile_ns,
                               .split_ns = std::max(model.split_ns, 1)};
-  args.deal.spare_partial = launch_tokens * token_partials;
+  // More than a launch may need, so that the workspace of a step serves every smaller one.
+  args.deal.spare_partial =
+      static_cast<int32_t>(std::min<int64_t>(int64_t{tokens} * token_partials, kLaunchPartials));
   return args;
 }
 

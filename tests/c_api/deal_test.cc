@@ -265,6 +265,19 @@ TEST(DevicePlanner, EachInvariantStandardShapeIsWithinThreePercentOfTheHosts) {
   }
 }
 
+TEST(DevicePlanner, AnInvariantStepNeverHasMorePartialsThanALargerOne) {
+  const KernelModel model = kH100Kernels[2].first;
+  const auto partials = [&](int32_t tokens, int32_t max_rows) {
+    return InvariantDealFor(model, DealFor(model, tokens, 128, max_rows)).deal.spare_partial;
+  };
+  for (int32_t tokens = 1; tokens < 600; ++tokens) {
+    for (int32_t rows = 512; rows < 8192; rows += 512) {
+      ASSERT_LE(partials(tokens, rows), partials(tokens + 1, rows));
+      ASSERT_LE(partials(tokens, rows), partials(tokens, rows + 512));
+    }
+  }
+}
+
 TEST(DevicePlanner, AnInvariantStepStartsASequencesTokensOnTheSameRows) {
   const KernelModel model = kH100Kernels[0].first;
   const Plan plan = DealInvariantOnHost(model, std::vector(128, 4096), 16, 4096, 2).at(0);
