@@ -36,6 +36,19 @@ class Item(NamedTuple):
     revision: int
 
 
+class Route(NamedTuple):
+    """Items may share a call only if this is the same."""
+
+    server: Server
+    is_merged: bool  # Whether it asks for results that suit a merge.
+
+    @classmethod
+    def of(cls, part: Part, shards: int) -> "Route":
+        """A batch-invariant server's whole sequences are answered as if none were spread."""
+        is_alone = part.sequence.stripes.parts == 1 and part.server.info.batch_invariant
+        return cls(part.server, shards > 1 and not is_alone)
+
+
 @dataclass
 class Call:
     """One Decode, without its layer and its tensors."""
@@ -119,7 +132,7 @@ class Call:
 
 
 class Plan:
-    """`calls` has a list for each server, to be sent in order."""
+    """`calls` has a list for each route, to be sent in order."""
 
     def __init__(
         self, sequences: list[Tracked], layer: int, batch: Batch, arithmetic: Arithmetic
@@ -215,18 +228,18 @@ class Plan:
         row_bytes = 0 if batch.new_rows is None else batch.new_rows.line_bytes
         token_bytes += 0 if batch.choice is None else batch.choice.token_bytes
         row_bytes += 0 if batch.new_keys is None else batch.new_keys.line_bytes
-        by_server: dict[Server, list[Call]] = {}
+        by_route: dict[Route, list[Call]] = {}
 
         def add(item: Item, rows: int, *, apart: bool = False) -> None:
-            server = item.part.server
-            calls = by_server.setdefault(server, [])
+            route = Route.of(item.part, self.shards)
+            calls = by_route.setdefault(route, [])
             size = ITEM_BYTES + len(item.tokens) * token_bytes + rows * row_bytes
             if apart or not calls or not calls[-1].fits(size):
-                calls.append(Call(server, _request(server, batch, arithmetic, self.shards)))
+                calls.append(Call(route.server, _request(route, batch, arithmetic)))
             calls[-1].items.append(item)
             calls[-1].bytes += size
 
-        later: dict[Server, list[Item]] = {}
+        later: dict[Route, list[Item]] = {}
         for sequence, tokens, position, revision in zip(
             sequences, self._tokens, self.positions, self._revisions, strict=True
         ):
@@ -237,14 +250,14 @@ class Plan:
                 add(Item(part, tokens[:step], tokens, position, revision), count)
                 for first in range(step, count, step):
                     rest = Item(part, tokens[first : first + step], tokens, position, revision)
-                    later.setdefault(part.server, []).append(rest)
+                    later.setdefault(Route.of(part, self.shards), []).append(rest)
         for items in later.values():  # A call that writes a sequence may name it only once.
             for item in items:
                 add(item, 0, apart=item is items[0])
-        for calls in by_server.values():
+        for calls in by_route.values():
             for call in calls:
                 call.finish(batch)
-        return list(by_server.values())
+        return list(by_route.values())
 
 
 def _draft(parents: tuple[int, ...], tokens: range, position: int) -> Draft:
@@ -286,11 +299,12 @@ def _room(server: Server) -> int:
     return min(server.info.limits.max_message_bytes - ITEM_BYTES, CALL_BYTES)
 
 
-def _request(server: Server, batch: Batch, arithmetic: Arithmetic, shards: int) -> Message:
+def _request(route: Route, batch: Batch, arithmetic: Arithmetic) -> Message:
     """A Decode with no items yet. It asks for nothing that an older server would ignore."""
+    server, is_merged = route
     if arithmetic.precision == "bf16" and not server.has("precision_bf16"):
         raise InvalidRequest(f"precision is 'bf16', but {server.address} is too old for it")
-    if batch.sinks is not None and shards == 1 and not server.has("sinks"):
+    if batch.sinks is not None and not is_merged and not server.has("sinks"):
         raise InvalidRequest(f"sinks is given, but {server.address} is too old for it")
     if (batch.choice or batch.new_keys) and not server.has("indexer"):
         raise InvalidRequest(f"an index or its keys are given, but {server.address} has no indexer")
@@ -305,7 +319,7 @@ def _request(server: Server, batch: Batch, arithmetic: Arithmetic, shards: int) 
     if batch.choice is not None:
         batch.choice.describe(request.index, server)
     # Parts that cancel one another in a merge would magnify the error of rounding them to bf16.
-    if arithmetic.float32_output or shards > 1:
+    if arithmetic.float32_output or is_merged:
         if server.has("f32_output"):
             request.output_dtype = ENUMS["DTYPE_F32"]
         elif arithmetic.float32_output:
