@@ -34,10 +34,10 @@ int64_t LengthOf(const Shape& rows, int64_t width) {
 
 absl::StatusOr<Inputs> OpenInputs(const DecodeOptions& options) {
   Inputs inputs;
-  MLA_ASSIGN_OR_RETURN(inputs.query,
-                       TensorFile::Open(options.query_path, {options.query_tensor, "query"}));
+  MLA_ASSIGN_OR_RETURN(
+      inputs.query, TensorFile::Open(options.query_path, {options.query_tensor, "query", "rows"}));
   MLA_ASSIGN_OR_RETURN(inputs.rows,
-                       TensorFile::Open(options.rows_path, {options.rows_tensor, "rows"}));
+                       TensorFile::Open(options.rows_path, {options.rows_tensor, "rows", "query"}));
 
   const Shape& query = inputs.query.shape();
   const size_t rank = query.size();

@@ -149,8 +149,15 @@ absl::StatusOr<StoredTensor> ParseNpy(absl::string_view file) {
   header.data_offset = data_offset;
 
   MLA_ASSIGN_OR_RETURN(const size_t data_bytes, StoredBytes(header.shape, header.type));
-  if (const size_t end = data_offset + data_bytes; file.size() < end) {
+  const size_t end = data_offset + data_bytes;
+  if (file.size() < end) {
     return CutOffError(file.size(), end, absl::StrCat("shape ", ShapeText(header.shape)));
+  }
+  // Saving to an open file appends, and taking only the first array would drop rows unnoticed.
+  if (absl::StartsWith(file.substr(end), kMagic)) {
+    return absl::InvalidArgumentError(absl::StrCat("another array follows the one of shape ",
+                                                   ShapeText(header.shape),
+                                                   ", expected one: concatenate them first"));
   }
   return header;
 }

@@ -78,7 +78,9 @@ absl::StatusOr<std::string> ChooseName(const Json& tensors, const TensorChoice& 
   const std::string& wanted = choice.name.empty() ? choice.usual_name : choice.name;
   if (tensors.contains(wanted)) return wanted;
   if (tensors.empty()) return absl::InvalidArgumentError("the file holds no tensor");
-  if (choice.name.empty() && tensors.size() == 1) return tensors.begin().key();
+  if (choice.name.empty() && tensors.size() == 1 && !tensors.contains(choice.other_name)) {
+    return tensors.begin().key();
+  }
   constexpr size_t kMostShown = 8;
   std::string names;
   size_t shown = 0;

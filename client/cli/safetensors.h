@@ -13,6 +13,7 @@ namespace mla::cli {
 struct TensorChoice {
   std::string name;        // Empty: the one called `usual_name`, or else the only one.
   std::string usual_name;  // The flag that sets `name` is --USUAL_NAME-tensor.
+  std::string other_name;  // Another input's usual name, which is never taken for the only one.
 };
 
 // The format has no signature, but the upper half of a header's length is always zero.

@@ -61,6 +61,9 @@ open("empty", "w").close()
 open("text", "w").write("1,2,3,4,5")
 open("pointer", "w").write("version https://git-lfs.github.com/spec/v1")
 np.save("raw.npy", np.zeros(3, "V2"))
+with open("appended.npy", "wb") as file:
+    np.save(file, np.zeros((2, 3)))
+    np.save(file, np.zeros((1, 3)))
 )"));
   const std::pair<const char*, const char*> cases[] = {
       {"int.npy", "dtype is '<i8', expected bfloat16, float16, float32 or float64"},
@@ -73,6 +76,7 @@ np.save("raw.npy", np.zeros(3, "V2"))
       {"empty", "the file is empty"},
       {"text", "this is neither a .npy nor a .safetensors file"},
       {"raw.npy", "dtype is '|V2', raw bytes"},
+      {"appended.npy", "another array follows the one of shape (2, 3)"},
       {"pointer", "this is a Git LFS pointer"}};
   for (const auto& [name, message] : cases) {
     EXPECT_THAT(TensorFile::Open(name).status(),
@@ -163,6 +167,8 @@ open("single", "wb").write(next(file for file in files if file.startswith(b"PK")
       FailsWith(kInvalid,
                 R"(many: no tensor is called "query": set --query-tensor to one of )"
                 R"("\x1b[2J", "bf16", "empty", "f16", "f32", "ids", "one", "rows" and 1 more)"));
+  EXPECT_THAT(TensorFile::Open("single", {"", "rows", "é"}).status(),
+              FailsWith(kInvalid, R"(no tensor is called "rows": set --rows-tensor)"));
   EXPECT_THAT(TensorFile::Open("single", {"e", "rows"}).status(),
               FailsWith(kInvalid, R"(no tensor is called "e")"));
   EXPECT_THAT(TensorFile::Open("many", {"ids"}).status(),
