@@ -10,7 +10,6 @@
 #include "client/cli/bench_index.h"
 #include "client/lib/vectors.h"
 #include "kernels/base/status_macros.h"
-#include "kernels/rows/codec.h"
 #include "kernels/rows/reference.h"
 
 namespace mla::cli {
@@ -33,16 +32,6 @@ std::vector<double> ValuesOf(const v1::Tensor& tensor, RowShape shape) {
                            BytesOf(tensor.scales()), shape);
 }
 
-template <typename Value>
-std::span<const Value> ViewOf(const v1::Tensor& tensor) {
-  return {reinterpret_cast<const Value*>(tensor.data().data()),
-          tensor.data().size() / sizeof(Value)};
-}
-
-TensorRef RefTo(const v1::Tensor& tensor) {
-  return {tensor.dtype(), std::as_bytes(std::span(tensor.data()))};
-}
-
 // For each query token of several calls, distinct positions in random order, and -1 where the
 // sequence has too few. Together they name far more rows than a device's caches hold.
 std::vector<int32_t> RandomLists(const BenchOptions& options) {
@@ -63,35 +52,6 @@ std::vector<int32_t> RandomLists(const BenchOptions& options) {
 }
 
 }  // namespace
-
-RandomVectors::RandomVectors(RowShape shape) : shape_(shape), codes_(kVectors * shape.key_width) {
-  std::mt19937 generator(1);
-  std::normal_distribution<float> normal;
-  for (uint16_t& code : codes_) code = FloatToBf16(normal(generator));
-}
-
-v1::Tensor RandomVectors::Get(int64_t first, int64_t count) const {
-  v1::Tensor tensor;
-  tensor.set_dtype(v1::DTYPE_BF16);
-  tensor.mutable_data()->reserve(count * shape_.query_bytes());
-  for (int64_t i = first; i < first + count; ++i) {
-    tensor.mutable_data()->append(
-        reinterpret_cast<const char*>(&codes_[i % kVectors * shape_.key_width]),
-        shape_.query_bytes());
-  }
-  return tensor;
-}
-
-v1::Tensor RandomVectors::TakeIndexVectors(int64_t count) {
-  std::mt19937 generator(next_.fetch_add(count));
-  v1::Tensor tensor;
-  tensor.set_dtype(v1::DTYPE_BF16);
-  for (; count > 0; --count) {
-    const size_t first = generator() % (codes_.size() - kIndexVectorShape.key_width);
-    tensor.mutable_data()->append(reinterpret_cast<const char*>(&codes_[first]), kIndexVectorBytes);
-  }
-  return tensor;
-}
 
 int64_t BenchBatch::PrefillRowsPerCall() const {
   const int64_t inline_rows = VectorsPerMessage(client_.limits()) * 2;  // Those are float32.
@@ -144,7 +104,8 @@ absl::Status BenchBatch::Prepare(const v1::GetInfoResponse& server, RandomVector
   NextCall(layers_ - 1);  // For CheckAnswer.
   if (options_.connections == 0) return absl::OkStatus();
   region_.reset();  // The Decoder makes its own.
-  return Track(queries * head_output_bytes());
+  MLA_ASSIGN_OR_RETURN(decoder_, BenchDecoder::Open(client_, options_, *request_));
+  return absl::OkStatus();
 }
 
 absl::Status BenchBatch::AddIndex(RandomVectors& vectors) {
@@ -244,53 +205,6 @@ absl::Status BenchBatch::Prefill(RandomVectors& vectors, Phase& phase) {
   return absl::OkStatus();
 }
 
-absl::Status BenchBatch::Track(int64_t output_bytes) {
-  MLA_ASSIGN_OR_RETURN(decoder_, Decoder::Open(client_, {.transport = options_.transport,
-                                                         .retry_time = {},
-                                                         .connections = options_.connections}));
-  for (const v1::DecodeItem& item : request_->items()) {
-    // Not stoppable: after half a takeover, neither owner would release the sequence.
-    MLA_ASSIGN_OR_RETURN(TrackedSequence sequence, decoder_->Attach(item.sequence_id()));
-    tracked_.push_back(std::move(sequence));
-  }
-  tracked_output_.resize(output_bytes);
-  return RollBackTracked({});
-}
-
-absl::Status BenchBatch::RollBackTracked(const std::stop_token& stop) {
-  const uint32_t position = request_->items(0).position();
-  if (!decoder_ || std::ranges::max(tracked_[0].lengths()) <= position) return absl::OkStatus();
-  std::vector<Decoder::Cut> cuts;
-  cuts.reserve(tracked_.size());
-  for (TrackedSequence& sequence : tracked_) cuts.push_back({&sequence, {position}});
-  return decoder_->Truncate(cuts, {.stop = stop});
-}
-
-absl::StatusOr<v1::DecodeResponse> BenchBatch::DecodeTracked(const v1::DecodeRequest& request,
-                                                             const std::stop_token& stop) {
-  Decoder::Batch batch = {.layer = request.layer(),
-                          .heads = request.heads(),
-                          .softmax_scale = request.softmax_scale(),
-                          .query = RefTo(request.query()),
-                          .new_rows = RefTo(request.new_rows()),
-                          .listed_rows = ViewOf<int32_t>(request.listed_rows()),
-                          .return_times = true,
-                          .output_to = tracked_output_,
-                          .new_index_keys = RefTo(request.new_index_keys())};
-  if (const v1::Index& index = request.index(); request.has_index()) {
-    batch.index = {index.heads(), index.top_k(), RefTo(index.query()),
-                   ViewOf<float>(index.weights()), index.return_rows()};
-  }
-  for (const v1::DecodeItem& item : request.items()) {
-    batch.items.push_back({&tracked_[batch.items.size()],
-                           item.query_tokens(),
-                           item.new_rows(),
-                           {item.visible_rows().begin(), item.visible_rows().end()},
-                           item.listed_rows()});
-  }
-  return decoder_->Decode(batch, {.stop = stop});
-}
-
 absl::StatusOr<v1::ReadKvResponse> BenchBatch::ReadStored(int position, int count,
                                                           const std::stop_token& stop) const {
   v1::ReadKvRequest read;
@@ -340,9 +254,7 @@ absl::StatusOr<double> BenchBatch::CheckAnswer(const Call& call, const std::stop
   const reference::Answer expected =
       reference::Attend(first_query_, rows, kBenchSoftmaxScale, shape_);
   std::span<const uint8_t> output = output_ ? output_->bytes() : BytesOf(answer.output().data());
-  if (decoder_) {
-    output = {reinterpret_cast<const uint8_t*>(tracked_output_.data()), tracked_output_.size()};
-  }
+  if (decoder_) output = decoder_->output();
   const double error = reference::WorstQueryError(
       FirstValues(output, options_.heads * head_output_bytes()), expected.output, shape_);
   if (error <= reference::kDefaultBound) return error;

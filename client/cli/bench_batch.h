@@ -9,32 +9,11 @@
 #include <vector>
 
 #include "client/cli/bench.h"
+#include "client/cli/bench_decoder.h"
+#include "client/cli/random_vectors.h"
 #include "client/cli/sequences.h"
-#include "mla/decoder.h"
 
 namespace mla::cli {
-
-// N(0,1) bf16 vectors, drawn once and handed out in a cycle. Any thread may call.
-class RandomVectors {
- public:
-  static constexpr int64_t kVectors = 1021;  // A prime, so that no two sequences are in phase.
-
-  explicit RandomVectors(RowShape shape);
-
-  RowShape shape() const { return shape_; }
-
-  // Where in the cycle the next `count` start.
-  int64_t Advance(int64_t count) { return next_.fetch_add(count) % kVectors; }
-  v1::Tensor Get(int64_t first, int64_t count) const;
-  v1::Tensor Take(int64_t count) { return Get(Advance(count), count); }
-  // Index keys or queries. Each starts anywhere among the values, so that few scores tie.
-  v1::Tensor TakeIndexVectors(int64_t count);
-
- private:
-  const RowShape shape_;
-  std::vector<uint16_t> codes_;
-  std::atomic<int64_t> next_ = 0;
-};
 
 // A caller's view of one phase of the benchmark.
 struct Phase {
@@ -64,21 +43,13 @@ class BenchBatch {
   void NextToken();
   Request request() const { return request_; }
 
-  // With --connections, makes the request's call through a Decoder.
-  absl::StatusOr<v1::DecodeResponse> DecodeTracked(const v1::DecodeRequest& request,
-                                                   const std::stop_token& stop);
-  // A Decoder only appends, so this drops the rows that the request would rewrite. Without one it
-  // does nothing.
-  absl::Status RollBackTracked(const std::stop_token& stop);
-
+  BenchDecoder* decoder() { return decoder_ ? &*decoder_ : nullptr; }  // With --connections.
   double prefill_bytes_per_second() const { return prefill_bytes_per_second_; }
 
  private:
   absl::Status Prefill(RandomVectors& vectors, Phase& phase);
   absl::Status MoveToRegion(v1::Tensor& tensor);
   absl::Status AddIndex(RandomVectors& vectors);
-  // Hands the sequences to a Decoder.
-  absl::Status Track(int64_t output_bytes);
   // The request's tensors are in the region.
   bool is_in_place() const { return region_ && options_.connections == 0; }
   int64_t vector_bytes() const { return shape_.query_bytes(); }
@@ -111,10 +82,7 @@ class BenchBatch {
   std::vector<double> first_index_query_;  // Of the first token's index heads, as is the next.
   std::vector<double> first_index_weights_;
 
-  std::optional<Decoder> decoder_;
-  std::vector<TrackedSequence> tracked_;
-  std::vector<std::byte> tracked_output_;
-
+  std::optional<BenchDecoder> decoder_;
   double prefill_bytes_per_second_ = 0;
 };
 

@@ -30,7 +30,7 @@ absl::Status Caller::Prepare(const v1::GetInfoResponse& server, RandomVectors& v
 
 absl::StatusOr<v1::DecodeResponse> Caller::Decode(const BenchBatch::Request& request,
                                                   const std::stop_token& stop) {
-  if (options_.connections > 0) return flights_[0].batch.DecodeTracked(*request, stop);
+  if (BenchDecoder* decoder = flights_[0].batch.decoder()) return decoder->Decode(*request, stop);
   return stream_ ? stream_->Decode(request, {.stop = stop})
                  : client_.Decode(request, {.stop = stop});
 }
@@ -69,7 +69,9 @@ absl::Status Caller::TakeOff(size_t index, std::chrono::milliseconds pause,
   const auto layer = static_cast<int>(flight.answered % layers_);
   if (layer == 0) {
     if (pause.count() > 0) Pause(pause, stop);
-    MLA_RETURN_IF_ERROR(flight.batch.RollBackTracked(stop));
+    if (BenchDecoder* decoder = flight.batch.decoder()) {
+      MLA_RETURN_IF_ERROR(decoder->RollBack(*flight.batch.request(), stop));
+    }
     flight.round_begin = Clock::now();
   }
   flight.batch.NextCall(layer);

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <atomic>
+#include <functional>
 #include <future>
 #include <numeric>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
+#include "bytes.h"
 #include "chain.h"
 #include "connection.h"
 #include "kernels/base/status_macros.h"
@@ -16,16 +18,18 @@
 namespace mla {
 namespace {
 
-// Of pieces that go side by side. The least was the fastest tried on an H100's host, at 64 items of
-// 128 heads. The largest keeps a few of them well within the server's queue.
+// Of pieces that go side by side: the fastest tried on an H100's host, at 64 items of 128 heads.
 constexpr size_t kLeastLanePieceBytes = 1 << 20;
-constexpr size_t kLargestLanePieceBytes = 16 << 20;
+// Both ends pass each piece through the memory of the last, and so fault in few fresh pages. Of 0.5
+// to 20 MiB, 4 and 8 took the least CPU time for an extend of 142 MB on a 2-core EPYC.
+constexpr size_t kLargestInlinePieceBytes = 8 << 20;
 // More than one, so that a lane's first reply can travel while another's request does.
 constexpr size_t kPiecesPerLane = 4;
 // Of a reader's timeout. The rest is for the server to say that the rows did not come.
 constexpr double kWaitingShare = 0.9;
 
 std::span<std::byte> Resized(v1::Tensor& tensor, size_t bytes) {
+  ReserveBytes(*tensor.mutable_data(), bytes);
   tensor.mutable_data()->resize(bytes);
   return std::as_writable_bytes(std::span(*tensor.mutable_data()));
 }
@@ -53,13 +57,16 @@ size_t TokenOutputBytes(RowShape shape, const Decoder::Batch& batch) {
   return size_t{batch.heads} * shape.value_width * value_bytes;
 }
 
-DecodeCall::DecodeCall(DecoderCore& core, const Decoder::Batch& batch, const CallOptions& options)
+DecodeCall::DecodeCall(DecoderCore& core, const Decoder::Batch& batch, ResultsIn results_in,
+                       const CallOptions& options)
     : core_(core),
       batch_(batch),
+      results_in_(results_in),
       options_(options),
       token_result_bytes_{
           TokenOutputBytes(core_.shape, batch), batch.return_lse ? batch.heads * sizeof(float) : 0,
           batch.index && batch.index->return_rows ? batch.index->top_k * sizeof(int32_t) : 0} {
+  places_[kOutputResult] = batch.output_to;
   const v1::Limits& server = core.client.limits();
   // Half of a message leaves ample room for the scales and the other fields.
   PieceLimits limits = {
@@ -82,14 +89,17 @@ DecodeCall::DecodeCall(DecoderCore& core, const Decoder::Batch& batch, const Cal
   } else if (core.options.connections > 1 && bytes >= kPiecesPerLane * kLeastLanePieceBytes) {
     lanes_ = core.options.connections;
     const size_t share = bytes / (lanes_ * kPiecesPerLane) + 1;
-    limits.piece_bytes = std::min(limits.piece_bytes,
-                                  std::clamp(share, kLeastLanePieceBytes, kLargestLanePieceBytes));
+    limits.piece_bytes = std::min(
+        limits.piece_bytes, std::clamp(share, kLeastLanePieceBytes, kLargestInlinePieceBytes));
+  } else if (bytes > kMappedBytes) {
+    limits.piece_bytes = std::min(limits.piece_bytes, kLargestInlinePieceBytes);
   }
   for (DecodePiece& piece : CutDecode(batch.items, limits)) pieces_.push_back({std::move(piece)});
 }
 
 absl::Status DecodeCall::Attempt() {
   const absl::Cleanup one_lane_from_now = [this] { lanes_ = 1; };
+  if (results_in_ == ResultsIn::kLoan) MLA_RETURN_IF_ERROR(RenewLoan());
   for (const bool follows_writes : {false, true}) {
     std::vector<Piece*> due;
     for (Piece& piece : pieces_) {
@@ -125,7 +135,7 @@ absl::Status DecodeCall::SendSideBySide(const std::vector<Piece*>& pieces) {
   std::vector<std::future<absl::Status>> drivers;
   drivers.reserve(lanes);
   for (size_t lane = 0; lane < lanes; ++lane) drivers.push_back(std::async(drive, lane));
-  MakeRoomForResults();  // While the requests travel.
+  MakeRoomInResponse();  // While the requests travel.
   absl::Status outcome;
   for (std::future<absl::Status>& driver : drivers) outcome.Update(driver.get());
   return outcome;
@@ -133,21 +143,17 @@ absl::Status DecodeCall::SendSideBySide(const std::vector<Piece*>& pieces) {
 
 absl::Status DecodeCall::Send(Piece& piece, size_t lane) {
   if (is_cut()) core_.holdings.RenewIfDue(options_.stop);
+  const auto collect = std::bind_front(&DecodeCall::Collect, this, std::ref(piece));
   return core_.WithCarrier(
       [&](Carrier& carrier) {
-        MLA_ASSIGN_OR_RETURN(Carrier::Answer answer,
-                             carrier.Decode(RequestFor(piece), InputsOf(piece),
-                                            ResultBytes(piece.tokens), options_));
-        MLA_RETURN_IF_ERROR(Collect(piece, std::move(answer)));
-        piece.answered = true;
-        return absl::OkStatus();
+        return carrier.Decode(RequestFor(piece), TensorsOf(piece), options_, std::ref(collect));
       },
       lane);
 }
 
-Carrier::Inputs DecodeCall::InputsOf(const Piece& piece) const {
+Carrier::Tensors DecodeCall::TensorsOf(const Piece& piece) const {
   const std::span listed = batch_.listed_rows.subspan(piece.first_listed_row, piece.listed_rows);
-  Carrier::Inputs inputs = {
+  Carrier::Tensors tensors = {
       .query = SomeVectors(core_.shape, batch_.query, piece.first_token * batch_.heads,
                            piece.tokens * batch_.heads),
       .new_rows = SomeVectors(core_.shape, batch_.new_rows, piece.first_new_row, piece.new_rows),
@@ -157,45 +163,79 @@ Carrier::Inputs DecodeCall::InputsOf(const Piece& piece) const {
   if (const std::optional<Decoder::Index>& index = batch_.index) {
     const size_t first = piece.first_token * index->heads;
     const size_t count = piece.tokens * index->heads;
-    inputs.index_query = SomeIndexVectors(index->query, first, count);
-    inputs.index_weights = TensorRef::F32(index->weights.subspan(first, count));
+    tensors.index_query = SomeIndexVectors(index->query, first, count);
+    tensors.index_weights = TensorRef::F32(index->weights.subspan(first, count));
   }
-  return inputs;
-}
-
-ByResult<size_t> DecodeCall::ResultBytes(size_t tokens) const {
-  ByResult<size_t> bytes = token_result_bytes_;
-  for (size_t& each : bytes) each *= tokens;
-  return bytes;
-}
-
-absl::Status DecodeCall::Collect(Piece& piece, Carrier::Answer answer) {
   for (size_t result = 0; result < kDecodeResults; ++result) {
-    if (answer.bytes(result).size() == piece.tokens * token_result_bytes_[result]) continue;
+    tensors.result_bytes[result] = piece.tokens * token_result_bytes_[result];
+    // Not output_to, wherever it lies: the caller would keep that after an attempt was given up.
+    if (loan_) tensors.result_places[result] = PlaceOf(piece, result);
+  }
+  return tensors;
+}
+
+std::span<std::byte> DecodeCall::PlaceOf(const Piece& piece, size_t result) const {
+  const size_t token_bytes = token_result_bytes_[result];
+  return places_[result].subspan(piece.first_token * token_bytes, piece.tokens * token_bytes);
+}
+
+absl::Status DecodeCall::Collect(Piece& piece, v1::DecodeResponse& reply,
+                                 const ByResult<std::span<const std::byte>>& results) {
+  for (size_t result = 0; result < kDecodeResults; ++result) {
+    if (results[result].size() == piece.tokens * token_result_bytes_[result]) continue;
     return absl::InternalError("the reply's results are not of the size that was asked for");
   }
-  piece.times = answer.response.times();
-  if (!is_cut() && batch_.output_to.empty()) {
-    response_ = std::move(answer).WholeResponse();
+  piece.times = reply.times();
+  piece.answered = true;
+  if (!is_cut() && places_[kOutputResult].empty()) {  // The reply can serve as the response.
+    for (size_t result = 0; result < kDecodeResults; ++result) {
+      if (ResultIn(reply, result).data().size() == results[result].size()) continue;
+      v1::Tensor& tensor = MutableResultIn(reply, result);
+      tensor.clear_shared_data();
+      AssignBytes(results[result], *tensor.mutable_data());
+    }
+    response_ = std::move(reply);
     return absl::OkStatus();
   }
-  MakeRoomForResults();
+  MakeRoomInResponse();
   for (size_t result = 0; result < kDecodeResults; ++result) {
-    const size_t offset = piece.first_token * token_result_bytes_[result];
-    CopyBytes(answer.bytes(result), results_[result].subspan(offset));
+    const std::span<std::byte> place = PlaceOf(piece, result);
+    if (results[result].data() != place.data()) CopyBytes(results[result], place);
   }
   return absl::OkStatus();
 }
 
-void DecodeCall::MakeRoomForResults() {
+absl::Status DecodeCall::RenewLoan() {
+  Lender& lender = *core_.lender;
+  if (loan_ && (!loan_->shared || lender.Locate(loan_->bytes))) return absl::OkStatus();
+  size_t bytes = 0;
+  for (const size_t each : token_result_bytes_) bytes += Lender::Aligned(tokens_ * each);
+  MLA_ASSIGN_OR_RETURN(Lender::Loan loan, lender.LendToCaller(bytes, options_));
+  std::span<std::byte> rest = loan->bytes;
+  for (size_t result = 0; result < kDecodeResults; ++result) {
+    const std::span<std::byte> place = rest.first(tokens_ * token_result_bytes_[result]);
+    CopyBytes(places_[result], place);  // For the pieces that have been answered.
+    places_[result] = place;
+    rest = rest.subspan(Lender::Aligned(place.size()));
+  }
+  loan_ = std::move(loan);
+  return absl::OkStatus();
+}
+
+void DecodeCall::MakeRoomInResponse() {
   std::call_once(room_made_, [this] {
-    results_[kOutputResult] = batch_.output_to;
     for (size_t result = 0; result < kDecodeResults; ++result) {
       const size_t bytes = tokens_ * token_result_bytes_[result];
-      if (results_[result].size() < bytes)
-        results_[result] = Resized(MutableResultIn(response_, result), bytes);
+      if (places_[result].size() < bytes)
+        places_[result] = Resized(MutableResultIn(response_, result), bytes);
     }
   });
+}
+
+v1::CallTimes DecodeCall::Times() const {
+  v1::CallTimes sum;
+  for (const Piece& piece : pieces_) AddTimes(sum, piece.times);
+  return sum;
 }
 
 v1::DecodeResponse DecodeCall::TakeResponse() {
@@ -204,10 +244,7 @@ v1::DecodeResponse DecodeCall::TakeResponse() {
   if (batch_.return_lse) response_.mutable_lse()->set_dtype(v1::DTYPE_F32);
   if (token_result_bytes_[kChosenRowsResult] > 0)
     response_.mutable_chosen_rows()->set_dtype(v1::DTYPE_I32);
-  if (batch_.return_times) {
-    response_.mutable_times()->Clear();
-    for (const Piece& piece : pieces_) AddTimes(*response_.mutable_times(), piece.times);
-  }
+  if (batch_.return_times) *response_.mutable_times() = Times();
   return std::move(response_);
 }
 

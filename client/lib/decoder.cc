@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "absl/strings/str_cat.h"
+#include "batch_checks.h"
 #include "chain.h"
 #include "completions.h"
 #include "connection.h"
@@ -12,125 +12,9 @@
 #include "forks.h"
 #include "kernels/base/status_macros.h"
 #include "row_shape.h"
-#include "vectors.h"
 
 namespace mla {
 namespace {
-
-// The server may hold more rows than are recorded, so it cannot make these checks for us. Takes the
-// item's share off the front of `listed`.
-absl::Status CheckRowsAreRecorded(const Decoder::Item& item, int64_t length,
-                                  std::span<const int32_t>& listed) {
-  for (const uint32_t visible : item.visible_rows) {
-    MLA_RETURN_IF_ERROR(CheckRange("visible_rows", visible, 0, length, "the length"));
-  }
-  if (!item.parents.empty()) {
-    MLA_RETURN_IF_ERROR(CheckRange("the size of parents", std::ssize(item.parents),
-                                   item.query_tokens, length, "query_tokens to the length"));
-  }
-  if (!IsChain(item.parents) && item.new_rows == 0 && !item.sequence->is_reader()) {
-    return absl::InvalidArgumentError("new_rows is 0, but a tree's last token must be new");
-  }
-  const size_t count = size_t{item.query_tokens} * item.listed_rows;
-  if (count > listed.size()) {
-    return absl::InvalidArgumentError(absl::StrCat("listed_rows needs ", count, " positions, and ",
-                                                   listed.size(), " of the batch's are left"));
-  }
-  const int32_t highest = count == 0 ? -1 : std::ranges::max(listed.first(count));
-  listed = listed.subspan(count);
-  return CheckRange("listed_rows' highest position", highest, -1, length - 1, "the last row");
-}
-
-// What the server would check, if it were sent the item whole.
-absl::Status CheckItemIsWellFormed(const Decoder::Item& item, const v1::Limits& limits) {
-  MLA_RETURN_IF_ERROR(CheckRange("query_tokens", item.query_tokens, 0, limits.max_sequence_tokens(),
-                                 "max_sequence_tokens"));
-  if (item.query_tokens == 0 && item.new_rows > 0) {
-    return absl::InvalidArgumentError("query_tokens is 0, so new_rows must be too: use Write");
-  }
-  if (!item.visible_rows.empty() && item.visible_rows.size() != item.query_tokens) {
-    return absl::InvalidArgumentError(absl::StrCat("visible_rows has ", item.visible_rows.size(),
-                                                   " entries, expected ", item.query_tokens));
-  }
-  if (!item.parents.empty() && (!item.visible_rows.empty() || item.listed_rows > 0)) {
-    return absl::InvalidArgumentError(
-        "parents is set, so visible_rows and listed_rows must not be");
-  }
-  return absl::OkStatus();
-}
-
-// A layer that ends with a tree takes only more of that tree, or tokens that name their own rows.
-absl::Status CheckItemRespectsTree(const Decoder::Item& item, uint32_t layer) {
-  const std::vector<int32_t>& tree = DecoderCore::RecordOf(*item.sequence).trees[layer];
-  const bool names_rows = !item.visible_rows.empty() || item.listed_rows > 0;
-  const bool grows_tree = item.parents.size() == tree.size() + item.new_rows &&
-                          std::equal(tree.begin(), tree.end(), item.parents.begin());
-  if (item.query_tokens == 0 || names_rows || grows_tree) return absl::OkStatus();
-  return DecoderCore::CheckNoTree(*item.sequence, layer);
-}
-
-absl::Status CheckIndex(const DecoderCore& core, const Decoder::Batch& batch,
-                        const Decoder::Index& index, size_t tokens) {
-  if (core.CountIndexLayers({&batch.layer, 1}) == 0) {
-    return absl::InvalidArgumentError(absl::StrCat("index is set, but layer ", batch.layer,
-                                                   " is not one of the server's index_layers"));
-  }
-  if (!batch.listed_rows.empty())
-    return absl::InvalidArgumentError("index is set, so listed_rows must not be");
-  const v1::Limits& limits = core.client.limits();
-  MLA_RETURN_IF_ERROR(
-      CheckRange("index.heads", index.heads, 1, limits.max_index_heads(), "max_index_heads"));
-  MLA_RETURN_IF_ERROR(
-      CheckRange("index.top_k", index.top_k, 1, limits.max_listed_rows(), "max_listed_rows"));
-  if (index.weights.size() != tokens * index.heads) {
-    return absl::InvalidArgumentError(absl::StrCat("index.weights has ", index.weights.size(),
-                                                   " entries, expected ", tokens * index.heads));
-  }
-  return CheckVectors(kIndexVectorShape, "index.query", index.query, tokens * index.heads);
-}
-
-// What the items need of the batch as a whole. `unused_listed` is what they left of its list.
-absl::Status CheckTensors(const DecoderCore& core, const Decoder::Batch& batch,
-                          size_t unused_listed) {
-  const RowShape shape = core.shape;
-  size_t tokens = 0;
-  size_t written = 0;
-  bool has_readers = false;
-  std::vector<TrackedSequence*> growing;
-  for (const Decoder::Item& item : batch.items) {
-    tokens += item.query_tokens;
-    has_readers = has_readers || item.sequence->is_reader();
-    if (!item.sequence->is_reader()) written += item.new_rows;
-    if (item.new_rows > 0) growing.push_back(item.sequence);
-  }
-  if (has_readers && written > 0) {
-    return absl::InvalidArgumentError("the batch has readers, so no other item may have new_rows");
-  }
-  std::ranges::sort(growing);
-  const auto grows = [&](const Decoder::Item& item) {
-    return std::ranges::binary_search(growing, item.sequence);
-  };
-  if (std::ranges::adjacent_find(growing) != growing.end() ||
-      std::ranges::count_if(batch.items, grows) != std::ssize(growing)) {
-    return absl::InvalidArgumentError("a sequence that has new_rows may appear only once");
-  }
-  MLA_RETURN_IF_ERROR(CheckVectors(shape, "query", batch.query, tokens * batch.heads));
-  if (!has_readers) {
-    MLA_RETURN_IF_ERROR(CheckVectors(shape, "new_rows", batch.new_rows, written));
-    MLA_RETURN_IF_ERROR(
-        core.CheckIndexKeys("new_index_keys", batch.new_index_keys, {&batch.layer, 1}, written));
-  }
-  if (batch.index) MLA_RETURN_IF_ERROR(CheckIndex(core, batch, *batch.index, tokens));
-  if (unused_listed > 0) {
-    return absl::InvalidArgumentError(absl::StrCat("listed_rows has ", batch.listed_rows.size(),
-                                                   " positions, expected ",
-                                                   batch.listed_rows.size() - unused_listed));
-  }
-  const size_t output_bytes = tokens * TokenOutputBytes(shape, batch);
-  if (batch.output_to.empty() || batch.output_to.size() == output_bytes) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrCat("output_to has ", batch.output_to.size(), " bytes, expected ", output_bytes));
-}
 
 // An older server would skip sinks, an index, or a tree's or a reader's fields, and give another
 // result, and one may have replaced ours since we last asked.
@@ -146,6 +30,46 @@ absl::Status CheckServerKnowsFields(DecoderCore& core, const Decoder::Batch& bat
   return server.CheckSupported(has_tree, has_reader);
 }
 
+// Makes the call, whose batch has been checked, and records what it has written.
+absl::Status RunDecode(DecoderCore& core, DecodeCall& call, const Decoder::Batch& batch,
+                       DecoderCore::Sequences sequences, const CallOptions& options) {
+  for (const Decoder::Item& item : batch.items) {
+    if (item.new_rows == 0) continue;
+    DecoderCore::Record& record = DecoderCore::RecordOf(*item.sequence);
+    ++record.revision;
+    record.unfinished[batch.layer] = {};  // Its rows may be overwritten.
+  }
+  uint64_t rewinds = DecoderCore::CountRewinds(sequences);
+  absl::Status outcome = core.Run(sequences, options, [&] {
+    if (const uint64_t now = DecoderCore::CountRewinds(sequences);
+        std::exchange(rewinds, now) != now) {
+      call.ForgetAnswers();
+    }
+    MLA_RETURN_IF_ERROR(CheckServerKnowsFields(core, batch, sequences, options));
+    return call.Attempt();
+  });
+  if (!outcome.ok()) {
+    std::vector<TrackedSequence*> written;
+    for (const Decoder::Item& item : batch.items) {
+      if (item.new_rows > 0 && !item.sequence->is_reader()) written.push_back(item.sequence);
+    }
+    if (call.is_cut() && KindOf(outcome) == FailureKind::kCacheFull) {
+      core.FreeUnrecordedRows(written);
+    }
+    DecoderCore::DisownRows(written);
+    return outcome;
+  }
+  for (const Decoder::Item& item : batch.items) {
+    if (item.new_rows == 0) continue;
+    DecoderCore::Record& record = DecoderCore::RecordOf(*item.sequence);
+    record.acknowledged = record.revision;
+    record.lengths[batch.layer] += item.new_rows;
+    record.trees[batch.layer].clear();
+    if (!IsChain(item.parents)) record.trees[batch.layer] = item.parents;
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<Decoder> Decoder::Open(const Client& client, const DecoderOptions& options) {
@@ -155,7 +79,7 @@ absl::StatusOr<Decoder> Decoder::Open(const Client& client, const DecoderOptions
   if (info.layers() == 0) return absl::FailedPreconditionError("the server has no layers");
   MLA_ASSIGN_OR_RETURN(const RowShape shape, RowShapeOf(info));
   const auto core = MakeForThisProcess<DecoderCore>(client, options, info, shape);
-  MLA_RETURN_IF_ERROR(core->WithCarrier([](Carrier& carrier) { return carrier.MakeRoom(0, {}); }));
+  MLA_RETURN_IF_ERROR(core->lender->Lend(0, {}).status());  // Fails if it can have no region.
   return Decoder(core);
 }
 
@@ -168,54 +92,32 @@ absl::Status Decoder::RenewLeases(const CallOptions& options) const {
 
 absl::StatusOr<v1::DecodeResponse> Decoder::Decode(const Batch& batch,
                                                    const CallOptions& options) const {
-  const v1::Limits& limits = core_->client.limits();
-  MLA_RETURN_IF_ERROR(core_->CheckLayer(batch.layer));
-  MLA_RETURN_IF_ERROR(CheckRange("heads", batch.heads, 1, limits.max_heads(), "max_heads"));
-  std::span<const int32_t> listed = batch.listed_rows;
-  MLA_ASSIGN_OR_RETURN(const auto sequences, core_->Gather(batch.items, [&](const Item& item) {
-    MLA_RETURN_IF_ERROR(CheckItemIsWellFormed(item, limits));
-    MLA_RETURN_IF_ERROR(CheckItemRespectsTree(item, batch.layer));
-    MLA_RETURN_IF_ERROR(core_->CheckRoom(*item.sequence, batch.layer, item.new_rows));
-    return CheckRowsAreRecorded(item, item.sequence->lengths()[batch.layer] + item.new_rows,
-                                listed);
-  }));
-  MLA_RETURN_IF_ERROR(CheckTensors(*core_, batch, listed.size()));
-
-  for (const Item& item : batch.items) {
-    if (item.new_rows == 0) continue;
-    ++item.sequence->record_.revision;
-    item.sequence->record_.unfinished[batch.layer] = {};  // Its rows may be overwritten.
-  }
-  DecodeCall call(*core_, batch, options);
-  uint64_t rewinds = DecoderCore::CountRewinds(sequences);
-  absl::Status outcome = core_->Run(sequences, options, [&] {
-    if (const uint64_t now = DecoderCore::CountRewinds(sequences);
-        std::exchange(rewinds, now) != now) {
-      call.ForgetAnswers();
-    }
-    MLA_RETURN_IF_ERROR(CheckServerKnowsFields(*core_, batch, sequences, options));
-    return call.Attempt();
-  });
-  if (!outcome.ok()) {
-    std::vector<TrackedSequence*> written;
-    for (const Item& item : batch.items) {
-      if (item.new_rows > 0 && !item.sequence->is_reader()) written.push_back(item.sequence);
-    }
-    if (call.is_cut() && KindOf(outcome) == FailureKind::kCacheFull) {
-      core_->FreeUnrecordedRows(written);
-    }
-    DecoderCore::DisownRows(written);
-    return outcome;
-  }
-  for (const Item& item : batch.items) {
-    if (item.new_rows == 0) continue;
-    DecoderCore::Record& record = item.sequence->record_;
-    record.acknowledged = record.revision;
-    record.lengths[batch.layer] += item.new_rows;
-    record.trees[batch.layer].clear();
-    if (!IsChain(item.parents)) record.trees[batch.layer] = item.parents;
-  }
+  MLA_ASSIGN_OR_RETURN(const auto sequences, CheckBatch(*core_, batch));
+  DecodeCall call(*core_, batch, DecodeCall::ResultsIn::kResponse, options);
+  MLA_RETURN_IF_ERROR(RunDecode(*core_, call, batch, sequences, options));
   return call.TakeResponse();
+}
+
+absl::StatusOr<Decoder::Results> Decoder::DecodeInPlace(const Batch& batch,
+                                                        const CallOptions& options) const {
+  if (!batch.output_to.empty()) {
+    return absl::InvalidArgumentError("output_to is set, but DecodeInPlace has its own buffers");
+  }
+  MLA_ASSIGN_OR_RETURN(const auto sequences, CheckBatch(*core_, batch));
+  DecodeCall call(*core_, batch, DecodeCall::ResultsIn::kLoan, options);
+  MLA_RETURN_IF_ERROR(RunDecode(*core_, call, batch, sequences, options));
+  const auto buffer = [&](DecodeResult result) { return Buffer(call.loan(), call.place(result)); };
+  return Results{buffer(kOutputResult), buffer(kLseResult), buffer(kChosenRowsResult),
+                 call.Times()};
+}
+
+absl::StatusOr<Decoder::Buffer> Decoder::Allocate(size_t bytes, const CallOptions& options) const {
+  Lender::Loan loan;
+  MLA_RETURN_IF_ERROR(core_->Run({}, options, [&] {
+    MLA_ASSIGN_OR_RETURN(loan, core_->lender->LendToCaller(bytes, options));
+    return absl::OkStatus();
+  }));
+  return Buffer(loan, loan->bytes.first(bytes));
 }
 
 }  // namespace mla

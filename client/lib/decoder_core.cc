@@ -62,7 +62,7 @@ absl::Status DecoderCore::Run(Sequences sequences, const CallOptions& call,
     // The resume comes first, so that one error names all that is lost.
     if (resumes && repeats < kMostResumes) continue;
     MLA_RETURN_IF_ERROR(CheckNoneIsLost(sequences));
-    // No sequence is missing, so it was a region that was not found. The carrier will make another.
+    // No sequence is missing, so it was a region that was not found. The next attempt has new ones.
     if (repeats > 0 || !absl::IsNotFound(outcome) || sequences.empty()) return outcome;
   }
 }
@@ -273,7 +273,7 @@ absl::Status DecoderCore::WithCarrier(const std::function<absl::Status(Carrier&)
     if (!lane_client) lane_client = lane == 0 ? client : first.OpenLane(lane);
     if (lane > 0) ClientConnection::Of(*lane_client).LearnFrom(first);
     if (idle_carriers.empty()) {
-      idle_carriers.push_back(std::make_unique<Carrier>(*lane_client, options.transport));
+      idle_carriers.push_back(std::make_unique<Carrier>(*lane_client, options.transport, *lender));
     }
     carrier = std::move(idle_carriers.back());
     idle_carriers.pop_back();

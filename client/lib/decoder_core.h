@@ -40,6 +40,7 @@ class DecoderCore {
         shape(shape),
         holdings(client, info.instance_id()),
         releases(client),
+        lender(MakeForThisProcess<Lender>(client, options.transport == Transport::kShared)),
         lanes_(options.connections) {}
   DecoderCore(const DecoderCore&) = delete;
   DecoderCore& operator=(const DecoderCore&) = delete;
@@ -175,6 +176,7 @@ class DecoderCore {
   const RowShape shape;
   Holdings holdings;
   OwedReleases releases;
+  const std::shared_ptr<Lender> lender;
 
  private:
   struct Lane {

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "bytes.h"
 #include "decoder_core.h"
 #include "failures.h"
 #include "kernels/base/status_macros.h"
@@ -108,15 +109,19 @@ absl::StatusOr<v1::ReadKvBatchResponse> ReadRanges(DecoderCore& core,
 
   with_keys = with_keys && core.CountIndexLayers(chosen) > 0;
   const v1::DType key_dtype = with_keys ? v1::DTYPE_FP8_E4M3 : v1::DTYPE_UNSPECIFIED;
+  const std::vector<uint32_t> counts = CountsOf(items);
+  const size_t rows = chosen.size() * std::accumulate(counts.begin(), counts.end(), size_t{0});
   v1::ReadKvBatchResponse all;
   MLA_RETURN_IF_ERROR(core.WithBatchCalls(options, [&](size_t max_items) {
     all.Clear();
     all.mutable_rows()->set_dtype(core.kv_format);
+    ReserveBytes(*all.mutable_rows()->mutable_data(),
+                 rows * VectorBytes(core.shape, core.kv_format));
     all.mutable_index_keys()->set_dtype(key_dtype);
     // No cache has wider rows than bf16, whatever a restart makes of it.
     for (const RowPiece& piece :
-         CutRows(CountsOf(items), chosen.size(), core.ChunkRows(v1::DTYPE_BF16, key_dtype),
-                 max_items, [&](size_t) { return max_items > 1; })) {
+         CutRows(counts, chosen.size(), core.ChunkRows(v1::DTYPE_BF16, key_dtype), max_items,
+                 [&](size_t) { return max_items > 1; })) {
       core.holdings.RenewIfDue(options.stop);
       MLA_ASSIGN_OR_RETURN(const auto more,
                            ReadPiece(core, items, chosen, piece, with_keys, options));

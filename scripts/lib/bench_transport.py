@@ -220,15 +220,17 @@ def connections(server: Server, sizes: Sizes) -> None:
 def extend(server: Server, sizes: Sizes) -> None:
     history = sizes.token_kv_len
     title = f"An extend at 128 heads after {history} rows, through a Decoder, in milliseconds"
-    table(title, "transport", "tokens", "p50", "kernel", "the kernels' TFLOP/s")
-    # Side by side, pieces could share a step and count its time twice.
-    flags = {"heads": 128, "connections": 1, "calls": 3, "warmup_calls": 1}
-    for transport in ("shm", "stream"):
+    columns = ("p50", "client's CPU", "kernel", "the kernels' TFLOP/s")
+    table(title, "transport", "connections", "tokens", *columns)
+    for transport, lanes in (("shm", 1), ("stream", 1), ("stream", 4)):
+        flags = {"heads": 128, "connections": lanes, "calls": 3, "warmup_calls": 1}
         for count in sizes.extend_tokens:
             result = server.bench(transport, query_tokens=count, kv_len=history + count, **flags)
-            kernel = result["kernel_p50_us"]
+            times = [result[name] / 1e3 for name in ("p50_us", "client_cpu_us_per_call")]
+            # Side by side, pieces could share a step and count its time twice.
+            kernel = result["kernel_p50_us"] if lanes == 1 else float("nan")
             flop = count * (history + (count + 1) / 2) * 128 * 2 * (576 + 512)
-            row(transport, count, result["p50_us"] / 1e3, kernel / 1e3, flop / kernel / 1e6)
+            row(transport, lanes, count, *times, kernel / 1e3, flop / kernel / 1e6)
 
 
 def indexed(server: Server, sizes: Sizes) -> None:

@@ -12,10 +12,11 @@ if(NOT python)
 endif()
 
 mla_test(client_test
-         SOURCES access_test.cc batches_test.cc call_limit_test.cc command_test.cc decoder_test.cc
-                 drafts_test.cc faults_test.cc files_test.cc history_test.cc indexer_test.cc
-                 library_test.cc ownership_test.cc pieces_test.cc prefixes_test.cc process_test.cc
-                 restarts_test.cc save_test.cc transport_test.cc widths_test.cc workspace.cc
+         SOURCES access_test.cc batches_test.cc buffers_test.cc call_limit_test.cc command_test.cc
+                 decoder_test.cc drafts_test.cc faults_test.cc files_test.cc history_test.cc
+                 indexer_test.cc library_test.cc ownership_test.cc pieces_test.cc prefixes_test.cc
+                 process_test.cc restarts_test.cc save_test.cc transport_test.cc widths_test.cc
+                 workspace.cc
          DEPS mla_client mla_client_files mla_reference mla_server_process
          SLOW *ClientHistory* *AThousandInterrupts* CommandTest.Decodes* TransportTest.Bench*)
 target_compile_definitions(client_test PRIVATE MLA_PYTHON="${python}"

@@ -152,6 +152,29 @@ TEST_P(ClientLanesTest, PiecesGoSideBySideAndGiveTheSameBytes) {
   EXPECT_EQ(tcp_->calls("Decode"), 2 + 6 + 6);
 }
 
+TEST_P(ClientLanesTest, OneConnectionTakesALongExtendInPiecesOf8MiB) {
+  const Decoder decoder = Decoder::Open(Client::Connect(tcp_->address()).value(),
+                                        {.transport = GetParam(), .connections = 1})
+                              .value();
+  constexpr uint32_t kTokens = 128;  // 34 MiB.
+  TrackedSequence a = decoder.Create().value();
+  Levels levels(kTokens);
+  std::iota(levels.begin(), levels.end(), 1.0f);
+  std::vector<Seen> seen;
+  for (int rows = 1; rows <= int{kTokens}; ++rows) {
+    seen.insert(seen.end(), kHeads, {rows, static_cast<float>(rows + 1) / 2});
+  }
+  const std::vector<uint16_t> query(kTokens * kHeads * kRowValues);
+  EXPECT_TRUE(Saw(decoder.Decode({.heads = kHeads,
+                                  .softmax_scale = 1,
+                                  .items = {{&a, kTokens, kTokens}},
+                                  .query = TensorRef::Bf16(query),
+                                  .new_rows = TensorRef::F32(Rows(levels)),
+                                  .return_lse = true}),
+                  seen));
+  EXPECT_EQ(tcp_->calls("Decode"), 5);
+}
+
 TEST_P(ClientLanesTest, TheFirstConnectionStandsInForOthersThatFail) {
   const std::string whole = DecodeOnce({.connections = 1}).value();
   tcp_->on_decode = [&](grpc::ServerContext& context, auto&) {

@@ -91,6 +91,36 @@ class Decoder {
     std::optional<Index> index = {};  // For such a layer only. No item may then have listed_rows.
   };
 
+  // Memory that a Decoder has lent. It is the caller's until its last copy goes, even if the
+  // Decoder goes first, and is then used again.
+  class Buffer {
+   public:
+    Buffer() = default;
+
+    std::span<std::byte> bytes() const { return bytes_; }
+    template <typename Value>
+    std::span<Value> as() const {
+      return {reinterpret_cast<Value*>(bytes_.data()), bytes_.size() / sizeof(Value)};
+    }
+
+   private:
+    friend class Decoder;
+
+    Buffer(std::shared_ptr<const void> loan, std::span<std::byte> bytes)
+        : loan_(std::move(loan)), bytes_(bytes) {}
+
+    std::shared_ptr<const void> loan_;
+    std::span<std::byte> bytes_;
+  };
+
+  // As in v1::DecodeResponse. What the batch did not ask for is empty.
+  struct Results {
+    Buffer output;       // Of the batch's output_dtype.
+    Buffer lse;          // float
+    Buffer chosen_rows;  // int32_t
+    v1::CallTimes times;
+  };
+
   struct Prefix {
     TrackedSequence* sequence = nullptr;
     std::optional<uint32_t> length = {};  // Of every layer. Unset: all that each holds.
@@ -199,10 +229,21 @@ class Decoder {
   // The results are in the reply itself, whatever the transport. A failure advances no sequence, so
   // the same batch, or a part of it, can be sent again.
   //
-  // What exceeds a message or a limit of the server goes in several calls, whose times are summed.
-  // Unless the server is batch-invariant, cutting a batch can change its results' rounding.
+  // What exceeds a message, a limit of the server or 32 MiB inline goes in several calls, whose
+  // times are summed. Unless the server is batch-invariant, that can change the results' rounding.
   absl::StatusOr<v1::DecodeResponse> Decode(const Batch& batch,
                                             const CallOptions& options = {}) const;
+  // The same, for a batch without output_to. With Transport::kShared the server writes the results
+  // straight into these buffers, and no attempt that was given up can reach them.
+  absl::StatusOr<Results> DecodeInPlace(const Batch& batch, const CallOptions& options = {}) const;
+  // Uninitialised memory for queries, an index's tensors and listed rows. With Transport::kShared
+  // the server reads them where they lie in it, as it does those in Results. New rows are copied
+  // wherever they lie, since an attempt that was given up could store them later.
+  //
+  // Take a new one for each call or token, which costs almost nothing once one has come back. Two
+  // kinds of buffer are copied like any other memory: those from before a restart of the server,
+  // and those beyond 32 held at once or half of the server's max_shared_bytes.
+  absl::StatusOr<Buffer> Allocate(size_t bytes, const CallOptions& options = {}) const;
 
  private:
   friend class TrackedSequence;
