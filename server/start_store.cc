@@ -7,7 +7,12 @@
 namespace mla {
 
 absl::StatusOr<std::optional<OpenedStore>> OpenStore(const Flags& flags) {
-  if (flags.store_dir.empty()) return std::nullopt;
+  if (flags.store_dir.empty()) {
+    if (flags.store_bytes > 0) {
+      Log(LogLevel::kWarning, "--store-bytes does nothing without --store-dir");
+    }
+    return std::nullopt;
+  }
   const BackendOptions pages = PagesOf(flags);
   if (pages.page_tokens < kMinHostPageTokens) {
     return InvalidRequest("--page-tokens is ", pages.page_tokens,

@@ -97,6 +97,19 @@ int WaitForSignal(const Supervised& server) {
   }
 }
 
+// It begins at once, so that a slow call cannot use up its time. It may then pass a queued fork,
+// which a second save takes up.
+void SaveAtStop(const Supervised& server, TimePoint deadline) {
+  const bool has_calls = !server.rpc.WaitForReplies(Clock::now());
+  SaveProgress saved = server.saver->SaveUntil(deadline);
+  int64_t pages = saved.pages_written;
+  if (has_calls && saved.error.ok() && server.rpc.WaitForReplies(deadline)) {
+    saved = server.saver->SaveUntil(deadline);
+    pages += saved.pages_written;
+  }
+  Log(LogLevel::kInfo, "saved", {{"sequences", saved.sequences_done}, {"pages", pages}});
+}
+
 }  // namespace
 
 void BlockStopSignals() {
@@ -135,11 +148,7 @@ int RunUntilStopped(const Supervised& server) {
     server.rpc.RefreshHealth();
     const char* signal_name = signal == SIGINT ? "SIGINT" : "SIGTERM";
     Log(LogLevel::kInfo, "stopping", {{"reason", device_failed ? "device fault" : signal_name}});
-    if (saves) {
-      const SaveProgress saved = server.saver->SaveUntil(stop);
-      Log(LogLevel::kInfo, "saved",
-          {{"sequences", saved.sequences_done}, {"pages", saved.pages_written}});
-    }
+    if (saves) SaveAtStop(server, stop);
     if (device_failed) std::this_thread::sleep_for(kFaultNoticeTime);
     server.rpc.WaitForReplies(stop + kLastReply);
   }

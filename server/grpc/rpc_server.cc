@@ -139,8 +139,9 @@ class CompletionQueueServer final : public RpcServer {
     }
   }
 
-  void WaitForReplies(TimePoint deadline) const override {
+  bool WaitForReplies(TimePoint deadline) const override {
     WaitForZero(environment_.owed_replies, deadline);
+    return environment_.owed_replies == 0;
   }
 
  private:

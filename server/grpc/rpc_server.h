@@ -66,7 +66,8 @@ class RpcServer {
   // reading their replies.
   virtual void EvictStalledReaders() = 0;
   // Waits until the answers to all that reached the engine have been sent, or for `deadline`.
-  virtual void WaitForReplies(TimePoint deadline) const = 0;
+  // Returns whether they have.
+  virtual bool WaitForReplies(TimePoint deadline) const = 0;
 };
 
 }  // namespace mla

@@ -7,7 +7,7 @@
 #include <fstream>
 
 #include "absl/cleanup/cleanup.h"
-#include "tests/server/wire_fixture.h"
+#include "tests/server/gated_fixture.h"
 #include "tests/support/scratch_folder.h"
 
 namespace mla {
@@ -171,6 +171,31 @@ TEST_F(Stored, AServerThatIsToldToStopSavesTheRest) {
   EXPECT_EQ(server_->Wait(), 0);
   Restart();
   ExpectRows("b", 3, 9, 30);
+}
+
+TEST_F(Gated, TheLastSaveHasAForkThatWasStillQueuedAtTheStop) {
+  const ScratchFolder store;
+  const std::vector<std::string> flags = {"--store-dir=" + store.path(), "--stop-save-time=30s"};
+  StartGated(flags);
+  std::vector<Pending> calls;
+  calls.push_back(Stall());
+  for (uint32_t row = 1; row < 4; ++row)
+    calls.push_back(Enqueue(MeanRequest({{"a", 1, {1}, row}})));
+  std::future<Reply<v1::ForkSequenceResponse>> fork;
+  AwaitAccepted([&] { fork = std::async(std::launch::async, [&] { return Fork("a", "c"); }); });
+  server_->Signal(SIGTERM);
+  EXPECT_TRUE(Eventually([&] { return Health() == "NOT_SERVING"; }));
+  SetGate("open");
+  EXPECT_THAT(fork.get(), Succeeds());
+  EXPECT_EQ(server_->Wait(), 0);
+  server_ = ServerProcess::Start(flags).value();
+  Dial(server_->address());
+  EXPECT_THAT(Get("c")->lengths(), ElementsAre(4));
+}
+
+TEST_F(WireTest, ABoundWithoutAStoreIsPointedOut) {
+  Start({"--store-bytes=1GiB"});
+  EXPECT_THAT(server_->Log(), HasSubstr("--store-bytes does nothing without --store-dir"));
 }
 
 TEST_F(Stored, RowsThatWereRewrittenToTheSameLengthAreNotServed) {
