@@ -6,7 +6,7 @@ from mla_client import plan
 from reference import SCALE, normal, prefilled
 
 
-@pytest.mark.parametrize("options", [{}, {"output_dtype": np.float32}])
+@pytest.mark.parametrize("options", [{}, {"output_dtype": np.float32}, {"sinks": [0, 1, 4, 9]}])
 def test_whole_and_spread_sequences_in_one_cut_extend(connect, start_server, monkeypatch, options):
     monkeypatch.setattr(plan, "CALL_BYTES", 100_000)
     client = connect(start_server("--batch-invariant"), start_server("--batch-invariant"))

@@ -30,7 +30,7 @@ async def decode(
     runtime, pool = ledger.fleet.runtime, ledger.pool
 
     async def send(calls: list[Call]) -> list[Answer]:
-        return [(call, await _send(call, layer, batch, pool, plan.shards)) for call in calls]
+        return [(call, await _send(call, layer, batch, pool)) for call in calls]
 
     def convert() -> Attention[Any]:
         gpu.pin_for(batch.example, pool, joined.output)
@@ -64,11 +64,11 @@ def _parts(calls: list[Call]) -> list[Part]:
     return [part for call in calls for part in call.parts]
 
 
-async def _send(call: Call, layer: int, batch: Batch, pool: Pool, shards: int) -> Attention[Array]:
+async def _send(call: Call, layer: int, batch: Batch, pool: Pool) -> Attention[Array]:
     request = contract.request("Decode")
     request.CopyFrom(call.request)
     request.layer = layer
-    if batch.sinks is not None and shards == 1:
+    if batch.sinks is not None and not call.is_merged:
         request.sinks.extend(batch.sinks.tolist())
     inputs = {"query": batch.query.take(call.tokens, batch.heads)}
     if batch.new_rows is not None and call.rows is not None:
@@ -108,6 +108,9 @@ def _join(answers: list[Answer], batch: Batch, shards: int) -> Attention[Array]:
         places = (call.shards, tokens[call.tokens])
         outputs[places], lses[places] = answer
     joined = Attention(outputs[0], lses[0]) if shards == 1 else merge_stacked(outputs, lses)
+    for call, answer in answers:
+        if shards > 1 and not call.is_merged:  # Its server has counted the sinks.
+            joined.output[call.tokens], joined.lse[call.tokens] = answer
     if batch.choice is not None and batch.choice.return_rows:
         joined.chosen_rows = chosen = np.empty((shape[1], batch.choice.top_k), np.int32)
         for call, answer in answers:

@@ -54,6 +54,7 @@ class Call:
     """One Decode, without its layer and its tensors."""
 
     server: Server
+    is_merged: bool  # As in its Route.
     request: Message
     items: list[Item] = field(default_factory=list)
     bytes: int = 0
@@ -235,7 +236,7 @@ class Plan:
             calls = by_route.setdefault(route, [])
             size = ITEM_BYTES + len(item.tokens) * token_bytes + rows * row_bytes
             if apart or not calls or not calls[-1].fits(size):
-                calls.append(Call(route.server, _request(route, batch, arithmetic)))
+                calls.append(Call(*route, _request(route, batch, arithmetic)))
             calls[-1].items.append(item)
             calls[-1].bytes += size
 
