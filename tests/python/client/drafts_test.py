@@ -4,7 +4,7 @@ import mla_client
 import numpy as np
 import pytest
 from mla_client import InvalidRequest
-from reference import assert_holds, decode_trees, generator, prefilled, step
+from reference import assert_holds, decode_trees, generator, normal, prefilled, step
 
 TREE = [-1, 0, 0, 2, 1, -1]
 
@@ -108,3 +108,14 @@ def test_chains_work_where_trees_do_not(connect, three, proxy, spread, refusal):
     client.keep([sequence], [[0, 1, 2]])
     assert_holds(client, sequence, 0, np.vstack([rows, new[:3]]))
     assert_holds(client, sequence, 1, rows)
+
+
+def test_a_write_may_not_follow_a_part_of_a_tree_that_has_a_branch(connect, server):
+    client = connect(server)
+    sequence, rows = prefilled(client, 2)
+    [tree] = decode_trees(client, [sequence], 0, [rows], [[-1, 0, 0, 1]])
+    new = normal(1)
+    with pytest.raises(mla_client.InvalidRequest, match="ends with a draft tree"):
+        sequence.write(0, new, position=5)
+    sequence.write(0, new, position=4)
+    assert_holds(client, sequence, 0, np.vstack([rows, tree[:2], new]))

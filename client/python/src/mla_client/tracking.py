@@ -106,6 +106,10 @@ class Draft(NamedTuple):
     def is_chain(self) -> bool:
         return self.parents == tuple(range(-1, len(self.parents) - 1))
 
+    def up_to(self, length: int) -> "Draft":
+        """What is left of it in the layer's first `length` rows."""
+        return Draft(self.position, self.parents[: max(length - self.position, 0)])
+
     def parent_rows(self) -> dict[int, int]:
         """The position of each token's parent, by the token's own."""
         return {self.position + n: self.position + it for n, it in enumerate(self.parents)}
@@ -194,8 +198,7 @@ class Tracked:
         for layer, length in lengths.items():
             self.lengths[layer] = min(self.lengths[layer], length)
             if (draft := self.drafts.get(layer)) and length < draft.end:
-                rest = Draft(draft.position, draft.parents[: max(length - draft.position, 0)])
-                self.drafts[layer] = rest
+                self.drafts[layer] = rest = draft.up_to(length)
                 if rest.is_chain:
                     del self.drafts[layer]
 
@@ -212,15 +215,16 @@ class Tracked:
         if self.may_have_readers:
             self.cut({})
 
-    def draft_ending(self, layer: int, length: int | None = None) -> Draft | None:
-        """The draft that the layer ends with, or its first `length` rows do."""
+    def draft_ending(self, layer: int) -> Draft | None:
+        """The draft that the layer ends with."""
         draft = self.drafts.get(layer)
-        end = self.lengths[layer] if length is None else length
-        return draft if draft is not None and draft.end == end else None
+        return draft if draft is not None and draft.end == self.lengths[layer] else None
 
     def require_no_tree(self, layer: int, length: int | None = None) -> None:
         """A token that follows a draft tree would see every branch."""
-        if (draft := self.draft_ending(layer, length)) and not draft.is_chain:
+        draft = self.drafts.get(layer)
+        end = self.lengths[layer] if length is None else length
+        if draft and end <= draft.end and not draft.up_to(end).is_chain:
             remedy = "a new share" if self.is_reader else "keep or truncate"
             raise InvalidRequest(
                 f"sequence {self.id!r} ends with a draft tree in layer {layer}, "
