@@ -86,7 +86,7 @@ void ClientConnection::Learn(const v1::GetInfoResponse& info) {
   uint64_t bits = 0;
   for (const int feature : info.features()) bits |= FeatureBit(feature);
   page_tokens_ = info.page_tokens();
-  if (target.starts_with("unix:")) direct_stream_key_ = info.direct_stream_key();
+  direct_stream_key_ = info.direct_stream_key();
   feature_bits_ = bits;
   renewal_interval_ = std::chrono::ceil<std::chrono::microseconds>(
       std::chrono::duration<double>(info.idle_lease_seconds() / 4));

@@ -52,9 +52,7 @@ class ClientConnection {
   absl::Status Require(v1::Feature feature, absl::string_view why) const;
   std::chrono::microseconds renewal_interval() const { return renewal_interval_; }
   uint32_t page_tokens() const { return page_tokens_; }
-  // 0 unless the server has direct streams and is on a Unix socket. A TCP address may lead through
-  // a proxy, which should see every call.
-  uint64_t direct_stream_key() const { return direct_stream_key_; }
+  uint64_t direct_stream_key() const { return direct_stream_key_; }  // 0 if it has none.
 
   absl::Status Call(const std::string& path, const Message& request, Keeper keeper,
                     Message& response, const CallOptions& options);

@@ -146,7 +146,8 @@ class DecodeStream::Call {
   // Asks the server for one, once. If that fails, the gRPC stream serves or tells what is wrong.
   bool HasDirectStream(const CallOptions& options) {
     const uint64_t key = connection_->direct_stream_key();
-    if (key != 0 && !std::exchange(has_asked_for_direct_, true)) {
+    if (key != 0 && !std::exchange(has_asked_for_direct_, true) &&
+        !LocalSocket::MayBeProxied(connection_->target)) {
       v1::RegisterRegionRequest request;
       request.set_direct_stream_key(key);
       if (connection_->token) request.set_token(connection_->token->Get());

@@ -9,6 +9,7 @@
 #include <atomic>
 #include <cerrno>
 #include <cstring>
+#include <filesystem>
 #include <thread>
 
 #include "absl/strings/str_cat.h"
@@ -52,6 +53,13 @@ std::string SocketName(const std::string& target, const std::string& instance_id
 }
 
 }  // namespace
+
+// One on a Unix socket needs a link to the server's own socket for regions.
+bool LocalSocket::MayBeProxied(const std::string& target) {
+  std::error_code ignored;
+  return !target.starts_with("unix:") ||
+         std::filesystem::is_symlink(SocketName(target, ""), ignored);
+}
 
 LocalSocket::LocalSocket() : socket_(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0)) {}
 

@@ -26,6 +26,9 @@ class LocalSocket {
     Clock::duration spin_time{};
   };
 
+  // Whether a proxy may stand at the gRPC `target`. No direct stream should pass it by.
+  static bool MayBeProxied(const std::string& target);
+
   LocalSocket();
   LocalSocket(const LocalSocket&) = delete;
   LocalSocket& operator=(const LocalSocket&) = delete;

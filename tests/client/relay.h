@@ -159,7 +159,6 @@ class Relay final : public v1::DecodeService::Service {
                        v1::GetInfoResponse* response) override {
     grpc::Status status =
         Pass(context, "GetInfo", response, [this] { return upstream_.GetInfo(); });
-    response->clear_direct_stream_key();  // Or decodes through shared memory would pass it by.
     on_info(*response);
     on_limits(*response->mutable_limits());
     return status;

@@ -9,6 +9,7 @@ import pytest
 from mla_client.asyncio_runtime import AsyncioChannel
 from mla_client.blocking_runtime import BlockingChannel
 from mla_client.connection import Connection
+from mla_client.local_socket import DirectStream
 from reference import SCALE, assert_attends, assert_holds, normal, prefilled, step
 
 
@@ -67,6 +68,15 @@ def test_a_request_too_large_for_one_is_a_call_of_its_own(connect, local):
     output, lse = client.decode([sequence] * 600, 0, query, softmax_scale=SCALE)
     assert_attends(output[-1], lse[-1], query[-1], rows)
     assert_holds(client, sequence, 0, rows)
+
+
+def test_a_socket_that_may_be_a_proxy_s_gets_all_the_calls(connect, local, folder, monkeypatch):
+    for name in ("", ".shm"):
+        (folder / f"proxy{name}").symlink_to(f"socket{name}")
+    monkeypatch.delattr(DirectStream, "exchange")
+    client = connect(f"unix:{folder}/proxy", transport="shm")
+    sequence, rows = prefilled(client, 5)
+    step(client, [sequence], [rows])
 
 
 def test_grpc_serves_if_the_server_refuses_one(connect, local, monkeypatch):

@@ -13,7 +13,7 @@ from .contract import Message
 from .errors import MlaError, NotFound
 from .forks import disown_in_children, require_working_grpc
 from .info import ServerInfo, server_info
-from .local_socket import DirectStream, Region
+from .local_socket import DirectStream, Region, may_be_proxied
 from .options import SecretFiles, Settings
 from .runtime import CallFailed, ChannelOptions, Runtime, Stream
 from .shared import Memory, Pool
@@ -231,10 +231,10 @@ class Connection:
         return reply.response
 
     async def _open_stream(self) -> Stream:
-        """A direct one if it can be. A TCP address may lead to a proxy, which should see calls."""
+        """A direct one, unless that would pass a proxy by."""
         secrets, seconds = self._secrets.current, self._settings.timeout_seconds
         address, key = self._address, self._direct_stream_key
-        if key and self._settings.transport == "shm" and address.startswith("unix:"):
+        if key and self._settings.transport == "shm" and not may_be_proxied(address):
             with suppress(MlaError):  # gRPC's stream then serves, or tells what is wrong.
                 return await self._runtime.offload(
                     lambda: DirectStream(self._runtime, address, key, secrets.token, seconds)

@@ -3,6 +3,7 @@
 import socket
 import weakref
 from contextlib import suppress
+from pathlib import Path
 
 from . import contract
 from .contract import Message
@@ -68,17 +69,26 @@ class DirectStream:
             self._link.shutdown(socket.SHUT_RDWR)
 
 
+def may_be_proxied(address: str) -> bool:
+    """A proxy on a Unix socket needs a link to the server's own socket for regions."""
+    return not address.startswith("unix:") or Path(_socket_name(address, "")).is_symlink()
+
+
+def _socket_name(address: str, instance_id: str) -> str:
+    path = address.removeprefix("unix:")
+    return f"{path}.shm" if path != address else f"\0mla-{instance_id}"
+
+
 def _connect(
     address: str, request: Message, files: list[int], seconds: float
 ) -> tuple[socket.socket, int]:
     """Returns the connection, and the id of the region in `files`."""
-    path = address.removeprefix("unix:")
     failure = f"{address}: transport 'shm' cannot register memory"
     link = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     try:
         link.settimeout(seconds)
         try:
-            link.connect(f"{path}.shm" if path != address else f"\0mla-{request.instance_id}")
+            link.connect(_socket_name(address, request.instance_id))
             socket.send_fds(link, [request.SerializeToString()], files)
             reply = contract.response("RegisterRegion", link.recv(MAX_REPLY_BYTES))
         except OSError as error:
