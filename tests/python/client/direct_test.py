@@ -24,6 +24,13 @@ def only_direct(monkeypatch):
         monkeypatch.delattr(channel, "open_stream")
 
 
+def is_reachable(client):
+    try:
+        return bool(client.servers())
+    except mla_client.Unavailable:
+        return False
+
+
 @pytest.mark.usefixtures("only_direct")
 def test_a_restart_is_reported_and_then_they_go_on(connect, local):
     client = connect(local, transport="shm")
@@ -44,6 +51,11 @@ def test_a_late_request_or_reply_is_not_taken_for_the_next(connect, local):
     [rows] = step(client, [sequence], [rows])
     with local.frozen(), pytest.raises(mla_client.Unavailable, match="no reply within 1"):
         step(client, [sequence], [rows])
+    # The client dialled in vain meanwhile, and gRPC pauses before it tries again.
+    deadline = time.monotonic() + 30
+    while not is_reachable(client):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
     [rows] = step(client, [sequence], [rows])
     assert_holds(client, sequence, 0, rows)
 
