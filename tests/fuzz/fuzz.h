@@ -12,6 +12,7 @@ namespace mla::fuzz {
 
 void Requests(std::string_view input);
 void SharedMemory(std::string_view input);
+void DirectStream(std::string_view input);
 void Wire(std::string_view input);
 void Npy(std::string_view input);
 void CommandLine(std::string_view input);

@@ -25,6 +25,7 @@ std::string FileWith(std::string_view contents) {
 
 extern "C" int LLVMFuzzerInitialize(int* argc, char*** argv) {
   const std::map<std::string, decltype(target)> targets = {{"--target=requests", Requests},
+                                                           {"--target=direct", DirectStream},
                                                            {"--target=shared", SharedMemory},
                                                            {"--target=wire", Wire},
                                                            {"--target=npy", Npy},
@@ -32,7 +33,7 @@ extern "C" int LLVMFuzzerInitialize(int* argc, char*** argv) {
   for (const char* argument : std::span(*argv, *argc)) {
     if (targets.contains(argument)) target = targets.at(argument);
   }
-  Require(target != nullptr, "--target is requests, shared, wire, npy or flags");
+  Require(target != nullptr, "--target is requests, shared, direct, wire, npy or flags");
   RedirectLibraryLogs();
   return 0;
 }

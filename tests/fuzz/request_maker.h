@@ -91,6 +91,11 @@ class RequestMaker {
     return index;
   }
 
+  // For each query.
+  static uint64_t OutputBytes(const v1::DecodeRequest& request) {
+    return request.output_dtype() == v1::DTYPE_F32 ? 2048 : 1024;
+  }
+
   v1::DecodeRequest MakeDecode() {
     v1::DecodeRequest request;
     request.set_layer(Count(2));
@@ -146,9 +151,7 @@ class RequestMaker {
       *request.mutable_listed_rows() = MakeTensor(
           v1::DTYPE_I32, std::string(reinterpret_cast<char*>(listed.data()), listed.size() * 4), 0);
     }
-    if (Share())
-      *request.mutable_output_to() =
-          Span(queries * (request.output_dtype() == v1::DTYPE_F32 ? 2048 : 1024));
+    if (Share()) *request.mutable_output_to() = Span(queries * OutputBytes(request));
     if (Share()) *request.mutable_lse_to() = Span(queries * 4);
     return request;
   }

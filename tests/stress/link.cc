@@ -5,8 +5,10 @@
 #include <grpcpp/create_channel_posix.h>
 #include <netinet/tcp.h>
 #include <sys/socket.h>
+#include <sys/un.h>
 #include <unistd.h>
 
+#include <array>
 #include <cstring>
 
 namespace mla::stress {
@@ -33,6 +35,39 @@ Link::Link(const std::string& address) : socket_(address) {
 }
 
 void Link::Cut() const { shutdown(socket_.get(), SHUT_RDWR); }
+
+DirectLink::DirectLink(const v1::GetInfoResponse& server)
+    : descriptor_(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0)) {
+  const timeval patience = {.tv_sec = static_cast<time_t>(kPatience.count())};
+  setsockopt(descriptor_, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+  sockaddr_un to = {.sun_family = AF_UNIX};
+  const std::string name = std::string(1, '\0') + "mla-" + server.instance_id();
+  const socklen_t size = offsetof(sockaddr_un, sun_path) + name.copy(to.sun_path, name.size());
+  v1::RegisterRegionRequest request;
+  request.set_direct_stream_key(server.direct_stream_key());
+  v1::RegisterRegionResponse response;
+  Require(connect(descriptor_, reinterpret_cast<const sockaddr*>(&to), size) == 0 &&
+              Send(request) && Receive(response) && response.code() == 0,
+          "cannot open a direct stream: ", response.message());
+}
+
+DirectLink::~DirectLink() { close(descriptor_); }
+
+bool DirectLink::Send(const Message& message) const {
+  const std::string packet = message.SerializeAsString();
+  return send(descriptor_, packet.data(), packet.size(), MSG_NOSIGNAL) > 0;
+}
+
+bool DirectLink::Receive(Message& message) const {
+  std::array<char, 16 << 10> packet;
+  const ssize_t size = TEMP_FAILURE_RETRY(recv(descriptor_, packet.data(), packet.size(), 0));
+  Require(size >= 0 || errno != EAGAIN, "a direct stream neither answers nor ends");
+  if (size <= 0) return false;
+  Require(message.ParseFromArray(packet.data(), static_cast<int>(size)), "a reply is not valid");
+  return true;
+}
+
+void DirectLink::HangUp(int how) const { shutdown(descriptor_, how); }
 
 std::string PathOf(const std::string& method) { return "/mla.v1.DecodeService/" + method; }
 

@@ -48,6 +48,24 @@ class Link {
   std::shared_ptr<grpc::Channel> channel_;
 };
 
+// A direct stream to a server that listens on TCP.
+class DirectLink {
+ public:
+  explicit DirectLink(const v1::GetInfoResponse& server);
+  DirectLink(const DirectLink&) = delete;
+  DirectLink& operator=(const DirectLink&) = delete;
+  ~DirectLink();
+
+  // These two do nothing, and return false, once the stream has ended.
+  bool Send(const Message& message) const;
+  bool Receive(Message& message) const;
+  // `how` is as for shutdown(). Any way cancels the request.
+  void HangUp(int how) const;
+
+ private:
+  const int descriptor_;
+};
+
 std::string PathOf(const std::string& method);
 // Copies of the result share its bytes.
 grpc::ByteBuffer ToBuffer(std::string bytes);

@@ -57,6 +57,7 @@ const Coverage kCoverage = {
       "in shared memory"}},
     {"DecodeStream ",
      {"OK", "NOT_FOUND", "FAILED_PRECONDITION", "OUT_OF_RANGE", "RESOURCE_EXHAUSTED"}},
+    {"direct ", {"OK", "NOT_FOUND", "FAILED_PRECONDITION", "UNAVAILABLE"}},
     {"abandoned ", {"CANCELLED", "DEADLINE_EXCEEDED", "UNAVAILABLE", "stream"}},
     {"",
      {"dense item", "sparse item", "float32 item", "tree item", "long item", "item with sinks",

@@ -1,5 +1,7 @@
 #include "tests/stress/random_caller.h"
 
+#include <sys/socket.h>
+
 #include <algorithm>
 #include <thread>
 
@@ -121,9 +123,13 @@ RandomCaller::Mishap RandomCaller::PickMishap() {
                      : Mishap::kNone;
 }
 
+void RandomCaller::Dawdle() {
+  if (Percent(50)) std::this_thread::sleep_for(std::chrono::microseconds(UpTo(300)));
+}
+
 void RandomCaller::Suffer(Mishap mishap, grpc::ClientContext& context) {
   if (mishap != Mishap::kCancel && mishap != Mishap::kCut) return;
-  if (Percent(50)) std::this_thread::sleep_for(std::chrono::microseconds(UpTo(300)));
+  Dawdle();
   if (mishap == Mishap::kCut) return link_->Cut();
   context.TryCancel();
 }
@@ -149,8 +155,42 @@ absl::Status RandomCaller::Send(const std::string& method, const Message& reques
   return status;
 }
 
+// It has no deadlines. A caller that hangs up only its own half still hears the outcome.
+absl::Status RandomCaller::SendDirectly(const Operation& operation, Mishap mishap) {
+  if (!direct_) {
+    const auto serving = server_.Uninterrupted();
+    direct_.emplace(Must(client_.GetInfo()));
+  }
+  v1::DecodeStreamRequest message;
+  message.set_tag(tag_++);
+  message.mutable_request()->CopyFrom(*operation.request);
+  const bool sent = direct_->Send(message);
+  ++tally_["DecodeStream sent"];
+  if (mishap != Mishap::kNone) {
+    Dawdle();
+    direct_->HangUp(mishap == Mishap::kCancel ? SHUT_WR : SHUT_RDWR);
+  }
+  v1::DecodeStreamResponse reply;
+  const bool heard = sent && direct_->Receive(reply);
+  const absl::Status status = heard ? StatusOf(reply) : absl::UnavailableError("it has hung up");
+  NoticeInterruption(status);
+  Check(heard ? reply.tag() == message.tag() : mishap != Mishap::kNone && mishap != Mishap::kCancel,
+        "a request on a direct stream got no answer of its own");
+  Check(!IsAbandoned(status) || mishap != Mishap::kNone, "a direct call gave ", status.ToString());
+  operation.response->CopyFrom(reply.response());
+  const std::string code = absl::StatusCodeToString(status.code());
+  ++tally_["direct " + code];
+  if (heard) ++tally_["DecodeStream " + code];
+  if (mishap != Mishap::kNone) {
+    Check(!heard || !direct_->Receive(reply), "a request on a direct stream got a second reply");
+    direct_.reset();
+  }
+  return status;
+}
+
 void RandomCaller::Run(const Operation& operation, Mishap mishap) {
   const auto send = [&](Mishap with) {
+    if (operation.direct) return SendDirectly(operation, with);
     return Send(operation.method, *operation.request, operation.response.get(), with);
   };
   unheard_ = {operation.effect};

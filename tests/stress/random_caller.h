@@ -89,6 +89,7 @@ class RandomCaller {
     Effect effect;
     std::function<void()> check_response = [] {};  // Once the model has the effect.
     bool shared = false;
+    bool direct = false;  // A decode for a direct stream.
     std::vector<SharedBuffer> outputs;
   };
 
@@ -113,9 +114,11 @@ class RandomCaller {
 
   // random_caller.cc: sending calls, and judging their outcomes.
   Mishap PickMishap();
+  void Dawdle();
   void Suffer(Mishap mishap, grpc::ClientContext& context);
   absl::Status Send(const std::string& method, const Message& request, Message* response,
                     Mishap mishap = Mishap::kNone);
+  absl::Status SendDirectly(const Operation& operation, Mishap mishap);
   void Run(const Operation& operation, Mishap mishap);
   void RunOnStream(const std::vector<Operation>& operations, Mishap mishap);
   void CloseStream();
@@ -252,6 +255,7 @@ class RandomCaller {
 
   std::optional<Link> link_;
   std::optional<RawStream> stream_;
+  std::optional<DirectLink> direct_;
   uint64_t tag_ = 0;
   Client client_;  // Registers regions.
   std::optional<SharedRegion> region_;

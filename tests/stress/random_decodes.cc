@@ -74,6 +74,8 @@ RandomCaller::Operation RandomCaller::MakeDecode(const CacheModel& model) {
   const size_t listed_back = request->index().return_rows() ? tokens * request->index().top_k() : 0;
   const auto chosen = MaybeShareOutput(listed_back * sizeof(int32_t), operation);
   if (chosen) *request->mutable_index()->mutable_rows_to() = chosen->span();
+  operation.direct = output && (lse || lse_bytes == 0) && (chosen || listed_back == 0) &&
+                     request->ByteSizeLong() < (63 << 10) && Percent(70);
   operation.check_response = [this, request, response, inputs, output, lse, chosen] {
     CheckDecode(*request, inputs,
                 {ResultOf(output, response->output().data()), ResultOf(lse, response->lse().data()),

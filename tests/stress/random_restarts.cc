@@ -50,6 +50,7 @@ void RandomCaller::Save() {
 void RandomCaller::Rejoin() {
   Reconnect();
   region_.reset();
+  direct_.reset();
   client_ = server_.Connect();
 }
 
