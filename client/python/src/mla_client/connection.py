@@ -89,10 +89,13 @@ class Connection:
         disown_in_children(self)
 
     async def call(self, method: str, request: Message, seconds: float | None = None) -> Message:
+        return await self._call(method, request.SerializeToString(), seconds)
+
+    async def _call(self, method: str, request: bytes, seconds: float | None = None) -> Message:
         try:
             reply = await self._channel.call(
                 contract.SERVICE + method,
-                request.SerializeToString(),
+                request,
                 self._secrets.current.metadata,
                 seconds or self._settings.timeout_seconds,
             )
@@ -212,16 +215,16 @@ class Connection:
 
     async def _send(self, transfer: Transfer, lane: Lane | None) -> None:
         if lane is not None and transfer.method == "Decode":
-            transfer.reply = await self._exchange(lane, transfer.request)
+            transfer.reply = await self._exchange(lane, transfer.serialised())
         else:
-            transfer.reply = await self.call(transfer.method, transfer.request)
+            transfer.reply = await self._call(transfer.method, transfer.serialised())
 
-    async def _exchange(self, lane: Lane, request: Message) -> Message:
-        message = contract.request("DecodeStream", request=request).SerializeToString()
+    async def _exchange(self, lane: Lane, request: bytes) -> Message:
+        message = contract.on_stream(request)
         try:
             lane.stream = stream = lane.stream or await self._open_stream()
             if isinstance(stream, DirectStream) and len(message) > stream.MAX_REQUEST_BYTES:
-                return await self.call("Decode", request)
+                return await self._call("Decode", request)
             reply = contract.response("DecodeStream", await stream.exchange(message))
         except CallFailed as failure:
             lane.reset()

@@ -25,6 +25,7 @@ MESSAGES: dict[str, Any] = {
 ENUMS: dict[str, int] = {
     value.name: value.number for enum in _file.enum_types_by_name.values() for value in enum.values
 }
+_STREAMED_DECODE_KEY = MESSAGES["DecodeStreamRequest"].REQUEST_FIELD_NUMBER << 3 | 2
 
 
 def enum_names(enum: str, prefix: str) -> dict[int, str]:
@@ -35,6 +36,15 @@ def enum_names(enum: str, prefix: str) -> dict[int, str]:
 
 def request(method: str, **fields: object) -> Message:
     return MESSAGES[f"{method}Request"](**fields)
+
+
+def on_stream(serialised_decode: bytes) -> bytes:
+    """The DecodeStreamRequest that holds it."""
+    head, size = bytearray([_STREAMED_DECODE_KEY]), len(serialised_decode)
+    while size >= 0x80:
+        head.append(size & 0x7F | 0x80)
+        size >>= 7
+    return bytes((*head, size)) + serialised_decode
 
 
 def response(method: str, serialised: bytes) -> Message:

@@ -29,10 +29,10 @@ async def decode(
     writes = batch.new_rows is not None
     runtime, pool = ledger.fleet.runtime, ledger.pool
 
-    async def send(calls: list[Call]) -> list[Answer]:
+    async def send(calls: "list[Call]") -> "list[Answer]":
         return [(call, await _send(call, layer, batch, pool)) for call in calls]
 
-    def convert() -> Attention[Any]:
+    def convert() -> "Attention[Any]":
         gpu.pin_for(batch.example, pool, joined.output)
         return batch.like_query(joined, float32=arithmetic.float32_output)
 
@@ -65,9 +65,7 @@ def _parts(calls: list[Call]) -> list[Part]:
 
 
 async def _send(call: Call, layer: int, batch: Batch, pool: Pool) -> Attention[Array]:
-    request = contract.request("Decode")
-    request.CopyFrom(call.request)
-    request.layer = layer
+    request = contract.request("Decode", layer=layer)
     if batch.sinks is not None and not call.is_merged:
         request.sinks.extend(batch.sinks.tolist())
     inputs = {"query": batch.query.take(call.tokens, batch.heads)}
@@ -78,13 +76,13 @@ async def _send(call: Call, layer: int, batch: Batch, pool: Pool) -> Attention[A
     if batch.listed_rows is not None:
         inputs["listed_rows"] = pack_positions(call.listed_rows(batch.listed_rows))
     heads, shape = len(inputs["query"]), (len(call.shards), batch.heads)
-    dtype = np.dtype(np.float32) if request.output_dtype else BF16
+    dtype = np.dtype(np.float32) if call.request.output_dtype else BF16
     results = {"output_to": heads * batch.value_width * dtype.itemsize, "lse_to": heads * 4}
     if (choice := batch.choice) is not None:
         inputs |= choice.inputs(call.tokens)
         if choice.return_rows:
             results["index.rows_to"] = shape[0] * choice.top_k * 4
-    transfer = Transfer("Decode", request, inputs, results, pool)
+    transfer = Transfer("Decode", request, inputs, results, pool, call.serialised)
     output, lse, *chosen = await call.server.transfer(transfer)
     answer = Attention(output.view(dtype).reshape(*shape, -1), lse.view("f4").reshape(shape))
     if chosen:

@@ -56,6 +56,7 @@ class Call:
     server: Server
     is_merged: bool  # As in its Route.
     request: Message
+    serialised: bytes = field(init=False)  # The request, from `finish` on.
     items: list[Item] = field(default_factory=list)
     bytes: int = 0
     # These are set by `finish`.
@@ -72,6 +73,7 @@ class Call:
         rows: list[int] = []
         for item in self.items:
             rows += self._describe(batch, item)
+        self.serialised = self.request.SerializeToString()
         self.parts = [item.part for item in self.items]
         self.tokens = as_lines([token for item in self.items for token in item.tokens])
         self.shards = np.array([item.part.index for item in self.items for _ in item.tokens])

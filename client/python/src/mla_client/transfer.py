@@ -49,7 +49,12 @@ class Transfer:
     inputs: dict[str, Packed] = field(default_factory=dict)  # By the request's Tensor fields.
     results: dict[str, int] = field(default_factory=dict)  # Bytes, by its RegionSpan fields.
     pool: Pool | None = None  # Where the query may live. If it does, so may the results.
+    fixed: bytes = b""  # More of the request, which was serialised once for many calls.
     reply: Message = None  # Set once it has been answered.
+
+    def serialised(self) -> bytes:
+        """Messages that follow one another are parsed as one, with the fields of both."""
+        return self.fixed + bytes(self.request.SerializeToString())
 
     def input_bytes(self) -> int:
         """In a region, as is `result_bytes`."""
