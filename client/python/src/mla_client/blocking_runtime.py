@@ -24,7 +24,7 @@ from .runtime import (
     late_reply,
     outcome,
 )
-from .tasks import Task, blocking, drive
+from .tasks import Receive, Task, blocking, drive
 from .workers import workers
 
 __all__ = ["BlockingRuntime", "drive"]
@@ -178,8 +178,7 @@ class BlockingRuntime:
             cancelled.set()
 
     async def receive(self, link: socket.socket, most_bytes: int, seconds: float) -> bytes:
-        link.settimeout(seconds)
-        return await blocking(lambda: link.recv(most_bytes))
+        return await blocking(Receive(link, most_bytes, seconds))
 
     async def offload(self, function: Callable[[], T]) -> T:
         return await blocking(function)
