@@ -64,10 +64,9 @@ struct PlanStep {
     });
     ForFew(block, args.item_tokens, [&](int32_t i) {
       const int32_t token = item * args.item_tokens + i;
-      const int32_t later = args.causal && right_length ? args.item_tokens - 1 - i : 0;
-      const int32_t visible = args.visible_rows != nullptr && right_length
-                                  ? args.visible_rows[token]
-                                  : Max(rows - later, 0);
+      const int32_t later = args.causal ? args.item_tokens - 1 - i : 0;
+      const int32_t visible =
+          args.visible_rows != nullptr ? args.visible_rows[token] : Max(rows - later, 0);
       const bool inside = IsBelow(visible, rows + 1);
       if (!inside) notes.wrong = true;
       args.to.visible[token] = inside ? visible : rows;
@@ -75,11 +74,15 @@ struct PlanStep {
     ForFew(block, args.deal.item_queries, [&](int32_t i) {
       args.to.query_scales[item * args.deal.item_queries + i] = ScaleUnless(notes.wrong);
     });
-    if (args.maps == nullptr) return;
     ForFew(block, args.item_tokens, [&](int32_t i) {
       const int32_t token = item * args.item_tokens + i;
-      args.maps[token] = {item * args.deal.row_entries, 0};
-      if (notes.wrong) args.to.visible[token] = -1;
+      if (args.maps != nullptr) {
+        args.maps[token] = {item * args.deal.row_entries, 0};
+        if (notes.wrong) args.to.visible[token] = -1;
+      } else if (notes.wrong && rows > 0) {
+        // The NaN needs a row to act on. Counted back from here, no mask can hide one.
+        args.to.visible[token] = args.deal.max_rows + 64;
+      }
     });
   }
 };

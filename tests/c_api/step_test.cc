@@ -365,6 +365,19 @@ TEST_P(StepTest, VisibleRowsAndTreeMasks) {
   Check();
 }
 
+TEST_P(StepTest, NoMaskHidesAWrongLengthOrPage) {
+  for (const auto& [heads, flags] :
+       {std::pair<int, uint64_t>(2, 0), {20, 0}, {2, MLA_STEP_BATCH_INVARIANT}}) {
+    Prepare({sizeof(step_), 4, 2, heads, 2, MLA_KV_BF16, 2, 64, 0, 0, flags});
+    SetLengths({1, 1, 1, 100});
+    Upload(tables_.lengths, std::vector{-1, 129});
+    Upload(tables_.indices + 2 * step_.columns, std::vector{2});
+    args_.hidden_rows = OnDevice(std::vector<uint64_t>{1, ~0ul, ~0ul, 1, 0, 1, 0, 0});
+    std::fill_n(seen_.begin(), 6, std::nullopt);
+    Check();
+  }
+}
+
 TEST_P(StepTest, ABatchInvariantTokenHasTheSameBitsInAnyStep) {
   Prepare({sizeof(step_), 3, 2, 9, 8, MLA_KV_BF16, 8, 128, 0, 0, MLA_STEP_BATCH_INVARIANT});
   SetLengths({1000, 700, 3});

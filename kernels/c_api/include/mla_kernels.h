@@ -155,7 +155,7 @@ typedef struct mla_run_args {
   int64_t output_dtype;   // MLA_OUTPUT_BF16 or MLA_OUTPUT_F32.
   int64_t kv_row_stride;  // Bytes, a multiple of 16; 0 means packed.
   // [query_tokens], or NULL. Of a token that sees n rows, bit i hides row n - 1 - i, as a draft
-  // tree's other branches must be. With bit 0, a wrong length gives the token zeros and not NaN.
+  // tree's other branches must be.
   const uint64_t* hidden_rows;
 
   // Using any of the next five costs a small kernel, and MLA_STAGING_BYTES of workspace a query.
