@@ -69,9 +69,13 @@ def time_planning() -> None:
             table, pages = shuffled_pages(lengths)
             cache = torch.empty(pages, PAGE_TOKENS, ROW, dtype=torch.bfloat16, device="cuda")
             rows = table.new_tensor(lengths)
-            report(f"{items} items, {name}", mla_kernels.plan, cache, table, rows)
+            for tokens in (1, 2):
+                plan = partial(mla_kernels.plan, query_tokens=tokens)
+                report(f"{items} items x {tokens} tokens, {name}", plan, cache, table, rows)
         lists = torch.randint(-1, pages * PAGE_TOKENS, (items, 2048), device="cuda").int()
         report(f"{items} lists of 2,048", mla_kernels.plan_sparse, cache, lists)
+        lists[:, 512:] = -1
+        report(f"{items} lists of 2,048, mostly -1", mla_kernels.plan_sparse, cache, lists)
 
 
 def device_over_host(pool: torch.Tensor, lengths: list[int], heads: int) -> tuple[float, float]:

@@ -6,7 +6,7 @@
 // dealt from their far ends towards each other, which packs as tightly as one pass does. The
 // cheapest trial is then repeated from the marks that it left, to note each job's gangs.
 //
-// On an H100 a segment takes 80 cycles for each job, which is half of the time at 256 jobs.
+// On an H100 a segment takes 45 cycles for each job, which is a third of the time at 256 jobs.
 #pragma once
 
 #include "kernels/args.h"
@@ -19,7 +19,9 @@ inline constexpr int kTickShift = 8;
 inline constexpr int32_t kTileTicks = 1 << kTickShift;
 
 // Its first gang gets `head` tiles, and each later one as many as fit in an empty gang.
-struct alignas(16) DealtJob {
+// An odd number of words keeps the jobs of different runs in different banks.
+struct DealtJob {
+  int32_t rows;
   int32_t tiles;
   int32_t head;
   int32_t first_gang;
@@ -85,8 +87,9 @@ struct DealNotes {
 
   struct alignas(16) Trial {
     int32_t room;       // That of an empty gang.
-    uint32_t per_full;  // Just under 2^32, over the tiles that fit in that.
-    int32_t max_head;   // The most tiles that a job which does not fit may leave in the open gang.
+    int32_t full;       // The ticks of the tiles that fit in that.
+    uint32_t per_full;  // Just under 2^32, over the number of those tiles.
+    int32_t head_mask;  // From the open gang's room to what a job that does not fit leaves there.
   };
 
   struct alignas(8) Mark {
@@ -96,13 +99,12 @@ struct DealNotes {
 
   struct alignas(16) Tally {
     Mark end;
-    int32_t least_room;  // Of any gang, as in a mark.
     int32_t cut_pieces;
   };
 
   DealtJob dealt[kJobs];
   Tally tallies[kSegments][kTrials];
-  Mark marks[kSegments * kRuns][kTrials];
+  Mark marks[kSegments][kRuns + 1][kTrials];
   Trial trials[kTrials];
   Vector<int32_t, 2> pair_gangs[kTrials];  // Of the first two segments, and of all.
   int32_t tiles;
@@ -112,10 +114,16 @@ struct DealNotes {
 
 class Dealer {
  public:
-  MLA_PORTABLE Dealer(const DealArgs& args, DealNotes& notes)
-      : args_(args),
-        notes_(notes),
-        dealt_(args.jobs <= DealNotes::kJobs ? notes.dealt : args.dealt) {}
+  // Two copies of the code, because a GPU is faster where it knows which memory a pointer is to.
+  template <typename Block>
+  static MLA_PORTABLE void Run(const Block& block, const DealArgs& args, DealNotes& notes) {
+    if (args.jobs <= DealNotes::kJobs) return Dealer(args, notes, notes.dealt).Run(block);
+    Dealer(args, notes, args.dealt).Run(block);
+  }
+
+ private:
+  MLA_PORTABLE Dealer(const DealArgs& args, DealNotes& notes, DealtJob* dealt)
+      : args_(args), notes_(notes), dealt_(dealt) {}
 
   template <typename Block>
   MLA_PORTABLE void Run(const Block& block) const {
@@ -124,24 +132,27 @@ class Dealer {
       if (i < args_.merge_count()) args_.merges[i] = {};
     });
     ForFew(block, args_.jobs, [&](int32_t job) {
-      const int32_t tiles =
-          (args_.RowsOf(ItemOf(job)) + (1 << args_.tile_shift) - 1) >> args_.tile_shift;
+      const int32_t rows = args_.RowsOf(ItemOf(job));
+      const int32_t tiles = (rows + (1 << args_.tile_shift) - 1) >> args_.tile_shift;
+      dealt_[job].rows = rows;
       dealt_[job].tiles = tiles;
       Increment(notes_.tiles, tiles);
       Raise(notes_.longest, tiles);
     });
-    ForFew(block, kSegments * kTrials, [&](int i) { Try(i % kTrials, i / kTrials); });
+    ForFew(block, kTrials, [&](int trial) { notes_.trials[trial] = TrialNumber(trial); });
+    ForFew(block, kSegments * kTrials, [&](uint32_t i) { Try(i % kTrials, i / kTrials); });
     ForFew(block, kTrials, [&](int trial) { Raise(notes_.best, RankOf(trial)); });
     const int best = notes_.best % kTrials;
     ForFew(block, kSegments * kRuns, [&](int run) { Repeat(best, run / kRuns, run % kRuns); });
     const int32_t full = notes_.trials[best].room >> kTickShift;
-    ForFew(block, args_.gangs + args_.jobs, [&](int32_t i) { Write(i, full); });
+    ForFew(block, args_.workers + args_.jobs * args_.gang_size,
+           [&](int32_t at) { Write(at, full); });
   }
 
- private:
   static constexpr int kTrials = DealNotes::kTrials;
   static constexpr int kSegments = DealNotes::kSegments;
   static constexpr int kRuns = DealNotes::kRuns;
+  static constexpr int kBatch = DealNotes::kBatch;
   // The first trials cut anywhere, and the others only jobs that exceed the capacity. Of equally
   // cheap ones, the last wins.
   static constexpr int kAnywhereTrials = 10;
@@ -189,27 +200,34 @@ class Dealer {
     return Min(static_cast<int32_t>(low + range * place), ample);
   }
 
-  // Deals one more job. The block's time is mostly the path from one job's room to the next's.
+  MLA_PORTABLE Trial TrialNumber(int trial) const {
+    const int32_t room = RoomOf(trial);
+    return {room, room & -kTileTicks, ~0u / (room >> kTickShift),
+            trial < kAnywhereTrials ? -kTileTicks : 0};
+  }
+
+  // Deals one more job. The block's time is mostly the path from one job's room to the next's, so
+  // the division is kept off it.
   MLA_PORTABLE Cut Deal(int32_t tiles, const Trial& trial, Tally& tally) const {
     Mark& mark = tally.end;
-    const int32_t fit = mark.room >> kTickShift;
-    const bool fits = tiles <= fit;
-    const int32_t head = Max(Min(fit, trial.max_head), 0);
-    const uint32_t full = trial.room >> kTickShift;
-    const uint32_t rest = tiles - head;
-    // (rest - 1) / full. For a huge job it can be one less, and its tail then exceeds `full`.
-    const auto filled = static_cast<uint32_t>(uint64_t{rest} * trial.per_full >> 32);
-    const uint32_t after_tail =
-        trial.room - args_.split_ticks - rest * kTileTicks + filled * (full * kTileTicks);
-    const int32_t room = fits ? mark.room - args_.split_ticks - tiles * kTileTicks
-                              : static_cast<int32_t>(after_tail);
-    const auto cuts = static_cast<int32_t>(fits ? 0 : filled + (head > 0));
-    const int32_t after_head = mark.room - args_.split_ticks - head * kTileTicks;
-    tally.least_room = Min(tally.least_room, Min(room, !fits && head > 0 ? after_head : room));
-    tally.cut_pieces += cuts + Min(cuts, 1);
-    mark = {mark.gangs + static_cast<int32_t>(fits ? 0 : filled + 1), room};
-    return {cuts + 1, head > 0 ? head : static_cast<int32_t>(full),
-            fits ? tiles : static_cast<int32_t>(rest - filled * full)};
+    const int32_t ticks = tiles * kTileTicks;
+    // Without a head, the job would fill these gangs, and leave one tile and `rest` for the next.
+    // For a huge job the quotient can be one less, and its tail then exceeds a full gang.
+    const auto filled =
+        static_cast<int32_t>(uint64_t{trial.per_full} * static_cast<uint32_t>(tiles) >> 32);
+    const int32_t rest = Max(ticks - filled * trial.full - kTileTicks, 0);
+
+    const bool fits = ticks <= mark.room;
+    const int32_t head = mark.room & trial.head_mask;  // There is none unless this is positive.
+    // If the head takes more than the rest, the tail comes out of the last full gang.
+    const int32_t left = Min(rest - head, rest);
+    const auto tail = static_cast<int32_t>(Min<uint32_t>(left, left + trial.full));
+    const int32_t opened = fits ? 0 : filled + 1 - (left < 0);
+    const int32_t pieces = opened + (head > 0);
+    if (pieces > 1) tally.cut_pieces += pieces;
+    mark = {mark.gangs + opened,
+            (fits ? mark.room - ticks : trial.room - kTileTicks - tail) - args_.split_ticks};
+    return {Max(pieces, 1), (head > 0 ? head : trial.full) >> kTickShift, (tail >> kTickShift) + 1};
   }
 
   MLA_PORTABLE Segment SegmentNumber(int number) const {
@@ -218,56 +236,60 @@ class Dealer {
     return number % 2 == 0 ? Segment{begin, 1, end - begin} : Segment{end - 1, -1, end - begin};
   }
 
+  MLA_PORTABLE Vector<int32_t, kBatch> BatchAt(const Segment& segment, int32_t first) const {
+    const DealtJob* const jobs = dealt_ + segment.JobAt(first);
+    Vector<int32_t, kBatch> tiles;
+    MLA_PORTABLE_UNROLL
+    for (int i = 0; i < kBatch; ++i) tiles.values[i] = jobs[i * segment.step].tiles;
+    return tiles;
+  }
+
   MLA_PORTABLE void Try(int trial, int number) const {
-    constexpr int kBatch = DealNotes::kBatch;
-    const int32_t room = RoomOf(trial);
-    const int32_t full = room >> kTickShift;
-    const Trial rule = {room, ~0u / full, trial < kAnywhereTrials ? full : 0};
+    const Trial rule = notes_.trials[trial];
     const Segment segment = SegmentNumber(number);
-    // Deal leaves out the gangs that one job fills.
-    const int32_t least_left = notes_.longest > full ? room & (kTileTicks - 1) : room;
-    Tally tally = {{0, -1}, least_left - args_.split_ticks, 0};
-    MLA_PORTABLE_ROLLED
-    for (int32_t i = 0; i < segment.jobs; i += kBatch) {
-      if (i >> args_.run_shift << args_.run_shift == i) {
-        notes_.marks[number * kRuns + (i >> args_.run_shift)][trial] = tally.end;
+    Tally tally = {{0, -1}, 0};
+    notes_.marks[number][0][trial] = tally.end;
+    if (segment.jobs >= kBatch) {
+      auto ahead = BatchAt(segment, 0);
+      MLA_PORTABLE_ROLLED
+      for (int32_t end = kBatch; end <= segment.jobs; end += kBatch) {
+        const auto batch = ahead;
+        ahead = BatchAt(segment, Min(end, segment.jobs - kBatch));
+        MLA_PORTABLE_UNROLL
+        for (const int32_t tiles : batch.values) Deal(tiles, rule, tally);
+        // The last batch of a run has the last word.
+        notes_.marks[number][((end - 1) >> args_.run_shift) + 1][trial] = tally.end;
       }
-      if (i + kBatch > segment.jobs) break;
-      MLA_PORTABLE_UNROLL
-      for (int j = 0; j < kBatch; ++j) Deal(dealt_[segment.JobAt(i + j)].tiles, rule, tally);
     }
     MLA_PORTABLE_ROLLED
     for (int32_t i = segment.jobs & -kBatch; i < segment.jobs; ++i) {
       Deal(dealt_[segment.JobAt(i)].tiles, rule, tally);
     }
     notes_.tallies[number][trial] = tally;
-    if (number == 0) notes_.trials[trial] = rule;
   }
 
-  // The tally of two segments that end side by side. Their last gangs are one if that has room.
-  MLA_PORTABLE Tally PairOf(int trial, int first) const {
-    const Tally a = notes_.tallies[first][trial];
-    const Tally b = notes_.tallies[first + 1][trial];
-    const int32_t room = a.end.room + b.end.room - notes_.trials[trial].room;
-    const bool joined = b.end.gangs > 0 && room + args_.split_ticks >= 0;
-    return {{a.end.gangs + b.end.gangs - joined},
-            Min(Min(a.least_room, b.least_room), joined ? room : a.least_room),
-            a.cut_pieces + b.cut_pieces};
+  // Of two segments that end side by side. Their last gangs are one if that has room.
+  MLA_PORTABLE int32_t GangsOfPair(int trial, int first) const {
+    const Mark a = notes_.tallies[first][trial].end;
+    const Mark b = notes_.tallies[first + 1][trial].end;
+    const int32_t room = a.room + b.room - notes_.trials[trial].room;
+    return a.gangs + b.gangs - (b.gangs > 0 && room + args_.split_ticks >= 0);
   }
 
-  // The cost is in nanoseconds, less the one split that every deal has.
+  // The cost is in nanoseconds, less the one split that every deal has. It takes some gang to be
+  // full, since a trial with less room would otherwise make the same deal.
   MLA_PORTABLE int32_t RankOf(int trial) const {
-    const Tally a = PairOf(trial, 0);
-    const Tally b = PairOf(trial, 2);
-    const int32_t gangs = a.end.gangs + b.end.gangs;
-    const int32_t busiest =
-        notes_.trials[trial].room - args_.split_ticks - Min(a.least_room, b.least_room);
-    const int32_t cut_pieces = a.cut_pieces + b.cut_pieces;
-    notes_.pair_gangs[trial] = {a.end.gangs, gangs};
+    const int32_t first_gangs = GangsOfPair(trial, 0);
+    const int32_t gangs = first_gangs + GangsOfPair(trial, 2);
+    notes_.pair_gangs[trial] = {first_gangs, gangs};
     if (gangs > args_.gangs) return 0;
+    int32_t cut_pieces = 0;
+    MLA_PORTABLE_UNROLL
+    for (const auto& tallies : notes_.tallies) cut_pieces += tallies[trial].cut_pieces;
     const float tick_ns = Max(args_.tick_ns, args_.memory_tick_ns * static_cast<float>(gangs));
     const float reduce_ns = args_.merge_ns + args_.piece_ns * static_cast<float>(cut_pieces);
-    const float ns = static_cast<float>(busiest) * tick_ns + (cut_pieces > 0 ? reduce_ns : 0);
+    const float ns =
+        static_cast<float>(notes_.trials[trial].room) * tick_ns + (cut_pieces > 0 ? reduce_ns : 0);
     return static_cast<int32_t>((~BitsOf(ns) & 0x7fffffff) / kTrials * kTrials + trial);
   }
 
@@ -276,7 +298,7 @@ class Dealer {
     const Trial rule = notes_.trials[trial];
     // The segment's gangs count up from here, or down.
     const int32_t origin = number == 0 ? 0 : notes_.pair_gangs[trial].values[number == 3];
-    Tally tally = {notes_.marks[number * kRuns + run][trial]};
+    Tally tally = {notes_.marks[number][run][trial]};
     MLA_PORTABLE_ROLLED
     for (int32_t i = run << args_.run_shift; i < Min((run + 1) << args_.run_shift, segment.jobs);
          ++i) {
@@ -284,7 +306,7 @@ class Dealer {
       const Cut cut = Deal(job.tiles, rule, tally);
       const bool forwards = segment.step > 0;
       const int32_t first = origin + (forwards ? tally.end.gangs - cut.pieces : -tally.end.gangs);
-      job = {job.tiles, forwards ? cut.head : cut.tail, first, first + cut.pieces - 1};
+      job = {job.rows, job.tiles, forwards ? cut.head : cut.tail, first, first + cut.pieces - 1};
     }
   }
 
@@ -302,13 +324,16 @@ class Dealer {
     return job;
   }
 
-  // Writes a split for each member of a gang. After the gangs' first splits comes each job's first,
-  // which is all that can follow another. A job that is cut has the merges of its own number, or if
-  // there are more jobs than merges, those of its first gang.
-  MLA_PORTABLE void Write(int32_t entry, int32_t full) const {
+  // Writes one split. After the workers' first splits comes each job's first, which is all that can
+  // follow another. A job that is cut has the merges of its own number, or if there are more jobs
+  // than merges, those of its first gang.
+  MLA_PORTABLE void Write(int32_t at, int32_t full) const {
     const int32_t size = args_.gang_size;
-    const bool is_gang = entry < args_.gangs;
-    const int32_t index = is_gang ? FirstJobOf(entry) : entry - args_.gangs;
+    const bool is_gang = at < args_.workers;
+    const uint32_t place = is_gang ? at : at - args_.workers;
+    const auto entry = static_cast<int32_t>(size == 1 ? place : place / size);
+    const int32_t member = place - entry * size;
+    const int32_t index = is_gang ? FirstJobOf(entry) : entry;
     const DealtJob job = dealt_[index];
     const int32_t gang = is_gang ? entry : job.first_gang;
     const bool follows = !is_gang && index > 0 && dealt_[index - 1].last_gang == gang;
@@ -321,29 +346,20 @@ class Dealer {
     const int32_t tile_begin = piece == 0 || piece >= pieces ? 0 : job.head + (piece - 1) * full;
     Split split = {.map = args_.MapOf(item),
                    .row_begin = tile_begin << args_.tile_shift,
-                   .row_end = Min(tile_end << args_.tile_shift, args_.RowsOf(item))};
-    MLA_PORTABLE_ROLLED
-    for (int32_t member = 0; member < size; ++member) {
-      args_.SetQueries(split, item, index, member);
-      // A job that is cut from gang g on takes the partials of gangs from place 2g + 1 on, which
-      // end before those of the next such job.
-      const int32_t partials =
-          ((2 * job.first_gang + 1) * size + member * pieces) * args_.group_queries;
-      split.partial = pieces == 1 ? kUnsplit : partials + piece * split.query_count;
-      split.next = more ? args_.workers + (index + 1) * size + member : kNoSplit;
-      const int32_t at = (is_gang ? entry * size : args_.workers + index * size) + member;
-      if (is_gang || follows) {
-        args_.splits[at] = piece < pieces ? split : IdleSplit(args_.spare_partial + at);
-      }
-      if (!is_gang && pieces > 1) {
-        args_.merges[(args_.jobs < args_.gangs ? index : gang) * size + member] = {
-            split.query_begin, split.query_count, partials, pieces};
-      }
+                   .row_end = Min(tile_end << args_.tile_shift, job.rows)};
+    args_.SetQueries(split, item, index, member);
+    // A job that is cut from gang g on takes the partials of gangs from place 2g + 1 on, which end
+    // before those of the next such job.
+    const int32_t partials =
+        ((2 * job.first_gang + 1) * size + member * pieces) * args_.group_queries;
+    split.partial = pieces == 1 ? kUnsplit : partials + piece * split.query_count;
+    split.next = more ? args_.workers + (index + 1) * size + member : kNoSplit;
+    if (is_gang || follows) {
+      args_.splits[at] = piece < pieces ? split : IdleSplit(args_.spare_partial + at);
     }
-    if (entry != args_.gangs) return;
-    MLA_PORTABLE_ROLLED
-    for (int32_t worker = args_.gangs * size; worker < args_.workers; ++worker) {
-      args_.splits[worker] = IdleSplit(args_.spare_partial + worker);
+    if (!is_gang && pieces > 1) {
+      args_.merges[(args_.jobs < args_.gangs ? index : gang) * size + member] = {
+          split.query_begin, split.query_count, partials, pieces};
     }
   }
 

@@ -49,7 +49,7 @@ struct PlanStep {
   template <typename Block>
   static MLA_PORTABLE void Run(const Block& block, const Args& args, Notes& notes) {
     const int32_t item = block.index() - args.deals;
-    if (item < 0) return Dealer(args.deal, notes.deal).Run(block);
+    if (item < 0) return Dealer::Run(block, args.deal, notes.deal);
     const int32_t rows = args.deal.RowsOf(item);
     const bool right_length = args.deal.HasRightLength(item);
     ForFew(block, 1, [&](int) { notes.wrong = !right_length; });
@@ -110,10 +110,13 @@ struct CompactLists {
 
   // Of a chunk of the list.
   struct Notes {
-    int32_t rows[kChunk];
-    int32_t gaps[kWords];  // A bit for each entry.
+    Vector<int32_t, 4> rows[kChunk / 4];
+    uint32_t gaps[kWords];  // A bit for each entry.
+    int32_t gap_counts[kWords];
     int32_t gaps_before[kWords + 1];
     bool wrong;
+
+    constexpr int32_t& Row(uint32_t i) { return rows[i / 4].values[i % 4]; }
   };
 
   template <typename Block>
@@ -129,42 +132,64 @@ struct CompactLists {
     ForFew(block, 1, [&](int) { notes.wrong = false; });
     for (int32_t first = 0; first < entries; first += kChunk) {
       const int32_t count = Min(entries - first, kChunk);
-      ForFew(block, kWords, [&](int word) { notes.gaps[word] = 0; });
-      ForFew(block, Min(count, kThreads), [&](int thread) {
+      ForFew(block, kThreads, [&](uint32_t thread) {
         int32_t rows[kLoads];
         MLA_PORTABLE_UNROLL
         for (int load = 0; load < kLoads; ++load) {
           const int i = thread + load * kThreads;
-          rows[load] = i < count && right_length ? list[first + i] : args.rows;
+          rows[load] = i >= count ? -1 : right_length ? list[first + i] : args.rows;
         }
         MLA_PORTABLE_UNROLL
-        for (int load = 0; load < kLoads; ++load) {
-          const int i = thread + load * kThreads;
-          notes.rows[i] = rows[load];
-          if (rows[load] == -1) Increment(notes.gaps[i / 32], 1 << i % 32);
-        }
+        for (int load = 0; load < kLoads; ++load) notes.Row(thread + load * kThreads) = rows[load];
       });
+      ForFew(block, kWords, [&](uint32_t word) { FindGaps(word, notes); });
       ForFew(block, kWords + 1, [&](int word) {
         int32_t gaps = 0;
-        for (int i = 0; i < word; ++i) gaps += CountOnes(notes.gaps[i]);
+        MLA_PORTABLE_ROLLED
+        for (int at = 0; at < word; at += 16) {
+          MLA_PORTABLE_UNROLL
+          for (int i = 0; i < 16; ++i) gaps += notes.gap_counts[at + i] * (i < word - at);
+        }
         notes.gaps_before[word] = gaps;
       });
       int32_t* const table = args.to.page_table + token * args.list_entries + kept;
-      ForFew(block, count, [&](uint32_t i) {
-        const int32_t row = notes.rows[i];
-        if (row == -1) return;
-        const bool inside = IsBelow(row, args.rows);
-        if (!inside) notes.wrong = true;
-        const uint32_t earlier = notes.gaps[i / 32] & ((1u << i % 32) - 1);
-        table[i - notes.gaps_before[i / 32] - CountOnes(earlier)] =
-            inside ? SlotOfRow(row, args.page_tokens, args.page_stride) : 0;
+      ForFew(block, kThreads, [&](uint32_t thread) {
+        bool wrong = false;
+        MLA_PORTABLE_UNROLL
+        for (int load = 0; load < kLoads; ++load) {
+          const uint32_t i = thread + load * kThreads;
+          const int32_t row = notes.Row(i);
+          const uint32_t earlier = notes.gaps[i / 32] & ((1u << thread % 32) - 1);
+          const uint32_t place = i - notes.gaps_before[i / 32] - CountOnes(earlier);
+          const bool inside = IsBelow(row, args.rows);
+          const int32_t slot = SlotOfRow(inside ? row : 0, args.page_tokens, args.page_stride);
+          if (row != -1) table[place] = slot;
+          wrong |= row != -1 && !inside;
+        }
+        if (wrong) notes.wrong = true;
       });
-      kept += count - notes.gaps_before[kWords];
+      kept += kChunk - notes.gaps_before[kWords];
     }
     if (block.thread() == 0) args.to.visible[token] = kept;
     ForFew(block, args.heads, [&](int32_t head) {
       args.to.query_scales[token * args.heads + head] = ScaleUnless(notes.wrong);
     });
+  }
+
+ private:
+  static MLA_PORTABLE void FindGaps(uint32_t word, Notes& notes) {
+    uint32_t gaps = 0;
+    MLA_PORTABLE_UNROLL
+    for (uint32_t step = 0; step < 8; ++step) {
+      const uint32_t at = (word + step) % 8;  // Neighbouring threads keep to different banks.
+      const Vector<int32_t, 4> rows = notes.rows[word * 8 + at];
+      uint32_t bits = 0;
+      MLA_PORTABLE_UNROLL
+      for (int i = 0; i < 4; ++i) bits |= rows.values[i] == -1 ? 1 << i : 0;
+      gaps |= bits << at * 4;
+    }
+    notes.gaps[word] = gaps;
+    notes.gap_counts[word] = CountOnes(gaps);
   }
 };
 

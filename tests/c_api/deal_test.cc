@@ -23,7 +23,7 @@ Plan DealOnHost(DealArgs args, const std::vector<int32_t>& lengths) {
   args.dealt = dealt.data();
   args.row_entries = 1;
   DealNotes notes;
-  Dealer(args, notes).Run(HostBlock{0});
+  Dealer::Run(HostBlock{0}, args, notes);
   return plan;
 }
 

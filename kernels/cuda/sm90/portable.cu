@@ -1,5 +1,6 @@
 // Runs the kernels of kernels/portable.
 #include "kernels/cuda/sm90/portable.h"
+#include "kernels/cuda/sm90/ptx.cuh"
 #include "kernels/portable/catalog.h"
 
 namespace mla::sm90 {
@@ -13,11 +14,20 @@ struct Block {
   __device__ static void Meet() { __syncthreads(); }
 };
 
+// The planners are short, and may follow one another. So each is launched while the kernel before
+// it ends, and then waits for that.
+template <typename Kernel>
+constexpr bool kStartsEarly =
+    std::is_same_v<Kernel, portable::PlanStep> || std::is_same_v<Kernel, portable::DealInvariant> ||
+    std::is_same_v<Kernel, portable::CompactLists>;
+
 // With two blocks on each SM, those that plan 256 items all start at once.
 template <typename Kernel>
 __global__ __launch_bounds__(Kernel::kThreads,
                              2) void Portable(const __grid_constant__ typename Kernel::Args args) {
   __shared__ typename Kernel::Notes notes;
+  if constexpr (kStartsEarly<Kernel>) WaitForPrimary();
+  if constexpr (std::is_same_v<Kernel, portable::CompactLists>) StartDependents();
   Kernel::Run(Block<Kernel::kThreads>(), args, notes);
 }
 
@@ -28,7 +38,10 @@ struct Launch {
 
   template <typename Kernel>
   cudaError_t operator()() const {
-    const cudaLaunchConfig_t config = {dim3(blocks), dim3(Kernel::kThreads), 0, stream};
+    cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
+    early.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config = {dim3(blocks), dim3(Kernel::kThreads), 0, stream,
+                                       &early,       kStartsEarly<Kernel>};
     return cudaLaunchKernelEx(&config, Portable<Kernel>,
                               *static_cast<const typename Kernel::Args*>(args));
   }
