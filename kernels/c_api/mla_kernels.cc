@@ -192,6 +192,14 @@ mla_status mla_step_run(mla_device* device, const mla_step* step, const void* pl
   });
 }
 
+mla_status mla_step_plan_and_run(mla_device* device, const mla_step* step,
+                                 const mla_step_tables* tables, void* plan, size_t plan_bytes,
+                                 const mla_run_args* args, void* stream) {
+  return WithStep(device, step, [&](const Step& parsed) {
+    return parsed.PlanAndRun(tables, {static_cast<uint8_t*>(plan), plan_bytes}, args, {stream});
+  });
+}
+
 mla_status mla_write_rows(mla_device* device, const mla_write_args* args, void* stream) {
   return WithDevice(device, [&](SharedDevice& shared) {
     return mla::c_api::WriteRows(*shared.device, args, {stream});

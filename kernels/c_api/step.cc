@@ -4,7 +4,6 @@
 #include <numeric>
 
 #include "kernels/c_api/checks.h"
-#include "kernels/c_api/layer.h"
 #include "kernels/portable/deal_model.h"
 
 namespace mla::c_api {
@@ -174,7 +173,7 @@ absl::Status Step::DealTokens(portable::PlanStep::Args located, Stream stream) c
   return Launch(device_, stream, args.launches(), args);
 }
 
-absl::Status Step::Run(std::span<uint8_t> plan, const mla_run_args* from, Stream stream) const {
+absl::StatusOr<Layer> Step::LayerOf(std::span<uint8_t> plan, const mla_run_args* from) const {
   MLA_ASSIGN_OR_RETURN(const mla_run_args args, Read("args", from));
   MLA_ASSIGN_OR_RETURN(const portable::PlanStep::Args tables, Locate(plan));
   MLA_RETURN_IF_ERROR(CheckRange({"query_tokens"}, args.query_tokens, tokens(), kMaxInt32,
@@ -192,7 +191,10 @@ absl::Status Step::Run(std::span<uint8_t> plan, const mla_run_args* from, Stream
                               .precision = static_cast<Precision>(step_.precision)};
   MLA_ASSIGN_OR_RETURN(Layer layer,
                        ParseLayer(args, planned, tokens(), workspace_bytes(), foreign_));
-  if (step_.items == 0) return absl::OkStatus();
+  if (step_.items == 0) {
+    layer.launches = 0;
+    return layer;
+  }
   if (invariant_) {
     layer.launches = invariant_->launches();
     layer.launch_splits = invariant_->split_count();
@@ -202,6 +204,18 @@ absl::Status Step::Run(std::span<uint8_t> plan, const mla_run_args* from, Stream
   if (layer.attend.lse == nullptr) {
     layer.attend.lse = reinterpret_cast<float*>(workspace + ScratchBytes(layout_, counts_));
   }
+  return layer;
+}
+
+absl::Status Step::Run(std::span<uint8_t> plan, const mla_run_args* from, Stream stream) const {
+  MLA_ASSIGN_OR_RETURN(const Layer layer, LayerOf(plan, from));
+  return RunLayer(device_, stream, layer);
+}
+
+absl::Status Step::PlanAndRun(const mla_step_tables* tables, std::span<uint8_t> plan,
+                              const mla_run_args* args, Stream stream) const {
+  MLA_ASSIGN_OR_RETURN(const Layer layer, LayerOf(plan, args));
+  MLA_RETURN_IF_ERROR(Plan(tables, plan, stream));
   return RunLayer(device_, stream, layer);
 }
 

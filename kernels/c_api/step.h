@@ -4,6 +4,7 @@
 #include <optional>
 #include <span>
 
+#include "kernels/c_api/layer.h"
 #include "kernels/c_api/tensors.h"
 #include "kernels/device.h"
 #include "kernels/portable/deal_invariant.h"
@@ -24,6 +25,8 @@ class Step {
 
   absl::Status Plan(const mla_step_tables* from, std::span<uint8_t> plan, Stream stream) const;
   absl::Status Run(std::span<uint8_t> plan, const mla_run_args* from, Stream stream) const;
+  absl::Status PlanAndRun(const mla_step_tables* tables, std::span<uint8_t> plan,
+                          const mla_run_args* args, Stream stream) const;
 
  private:
   // Of a plan's arrays, after its splits. The most aligned come first, so none needs padding.
@@ -46,6 +49,7 @@ class Step {
   int32_t page_parts() const { return pages_.tokens / layout_.page_tokens(); }
   // The planner's arguments and the tables, in `plan`.
   absl::StatusOr<portable::PlanStep::Args> Locate(std::span<uint8_t> plan) const;
+  absl::StatusOr<Layer> LayerOf(std::span<uint8_t> plan, const mla_run_args* from) const;
   // Once the tables have been filled, since only they have a token's length.
   absl::Status DealTokens(portable::PlanStep::Args located, Stream stream) const;
 

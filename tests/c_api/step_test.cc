@@ -95,6 +95,18 @@ class StepTest : public BackendTest {
     return {static_cast<absl::StatusCode>(status), mla_last_error()};
   }
 
+  absl::Status InOneCall() {
+    const mla_status status = mla_step_plan_and_run(handle_.get(), &step_, &tables_, plan_,
+                                                    plan_bytes_, &args_, device_->stream().native);
+    return {static_cast<absl::StatusCode>(status), mla_last_error()};
+  }
+
+  std::vector<uint8_t> PlanBytes() {
+    std::vector<uint8_t> bytes(plan_bytes_);
+    Download(bytes, plan_);
+    return bytes;
+  }
+
   // Runs, and compares every token with the reference. Returns the output.
   std::vector<float> Check(const Device::Work& run = nullptr) {
     const int64_t keys = shape().key_width;
@@ -217,6 +229,24 @@ TEST_P(StepTest, ACapturedStepFollowsItsTablesAndAWrongItemGetsNan) {
   }
   SetLengths({0, 0, 320});
   Check(*replay);
+}
+
+TEST_P(StepTest, OneCallPlansAndRunsOrDoesNeither) {
+  Prepare({sizeof(step_), 2, 1, 2, 5, MLA_KV_BF16, 5, 64});
+  SetLengths({300, 7});
+  args_.softmax_scale = 0;
+  EXPECT_THAT(InOneCall().ToString(), testing::HasSubstr("softmax_scale is 0"));
+  EXPECT_THAT(PlanBytes(), testing::Each(kPoison));
+  args_.softmax_scale = kSoftmaxScale;
+  Check([this] { return InOneCall(); });
+
+  const auto replay = device_->Capture(device_->stream(), [this] { return InOneCall(); });
+  ASSERT_TRUE(replay.ok()) << replay.status();
+  SetLengths({0, 130});
+  Check(*replay);
+
+  tables_.lengths = nullptr;
+  EXPECT_THAT(InOneCall().ToString(), testing::HasSubstr("lengths is NULL"));
 }
 
 TEST_P(StepTest, ListsMayHaveGapsAnywhere) {

@@ -343,6 +343,11 @@ mla_status mla_step_plan(mla_device* device, const mla_step* step, const mla_ste
 mla_status mla_step_run(mla_device* device, const mla_step* step, const void* plan,
                         size_t plan_bytes, const mla_run_args* args, void* stream);
 
+// Does both of those, in less of the host's time.
+mla_status mla_step_plan_and_run(mla_device* device, const mla_step* step,
+                                 const mla_step_tables* tables, void* plan, size_t plan_bytes,
+                                 const mla_run_args* args, void* stream);
+
 // Queues a kernel that rounds rows to the cache's format. It skips slots outside the cache.
 mla_status mla_write_rows(mla_device* device, const mla_write_args* args, void* stream);
 

@@ -44,6 +44,7 @@ class Device:
         self.handle = handle.value
         self.plan_step = functools.partial(load().mla_step_plan, self.handle)
         self.run_step = functools.partial(load().mla_step_run, self.handle)
+        self.plan_and_run = functools.partial(load().mla_step_plan_and_run, self.handle)
         self.measure = functools.lru_cache(_MAX_MEASURED)(self._measure)
         self.measure_choice = functools.lru_cache(_MAX_MEASURED)(self._measure_choice)
 

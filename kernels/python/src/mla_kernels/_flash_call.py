@@ -67,10 +67,8 @@ class FlashCall:
         addresses = [written.data_ptr(), lse.data_ptr(), q, k_cache, sinks, 0, 0, 0, 0, 0, 0]
         scale = self._scale if scale is None else scale
         args = self._layer.args(scale, FLAGS, plan + self._workspace_start, addresses)
-        check(
-            device.plan_step(step, tables, plan, plan_bytes, stream)
-            or device.run_step(step, plan, plan_bytes, args, stream)
-        )
+        if status := device.plan_and_run(step, tables, plan, plan_bytes, args, stream):
+            check(status)
         if self._converts:
             return written.to(torch.float16) if out is None else out.copy_(written), lse
         return written, lse

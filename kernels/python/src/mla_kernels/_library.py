@@ -31,6 +31,7 @@ _SIGNATURES = {
     "mla_step_measure": "pbpp",
     "mla_step_plan": "pbbpsp",
     "mla_step_run": "pbpsbp",
+    "mla_step_plan_and_run": "pbbpsbp",
     "mla_write_rows": "pbp",
     "mla_choose_measure": "pbp",
     "mla_choose_rows": "pbbp",
