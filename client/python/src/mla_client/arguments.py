@@ -15,12 +15,12 @@ MAX_CREATED = 1 << 20
 
 
 def own(ledger: Ledger, sequences: Any, *, or_readers: bool = False) -> list[Tracked]:
-    tracked = []
-    for index, handle in enumerate(listed("sequences", sequences)):
+    tracked: list[Tracked] = []
+    for handle in listed("sequences", sequences):
         if not isinstance(handle, SequenceHandle) or handle._ledger is not ledger:
-            raise InvalidRequest(f"sequences[{index}] is {handle!r}, expected this client's")
+            raise InvalidRequest(f"sequences[{len(tracked)}] is {handle!r}, expected this client's")
         if not or_readers and handle._tracked.is_reader:
-            raise InvalidRequest(f"sequences[{index}] is a reader, which can only decode")
+            raise InvalidRequest(f"sequences[{len(tracked)}] is a reader, which can only decode")
         tracked.append(handle._tracked)
     return tracked
 

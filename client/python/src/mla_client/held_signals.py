@@ -7,7 +7,6 @@ handlers on this one. So the handlers are exchanged for one that only takes note
 import _signal  # type: ignore[import-not-found]  # `signal` spends 50 microseconds on enums.
 import ctypes
 from collections.abc import Callable
-from contextlib import suppress
 from itertools import compress
 from types import FrameType
 
@@ -65,7 +64,8 @@ def _set_handler(number: int, handler: Handler) -> None:
     action = _Action()
     _sigaction(number, None, action)
     try:
-        with suppress(ValueError):  # No handler runs on this thread, whatever `threading` says.
-            _signal.signal(number, handler)
+        _signal.signal(number, handler)
+    except ValueError:
+        pass  # No handler runs on this thread, whatever `threading` says.
     finally:
         _sigaction(number, action, None)

@@ -6,13 +6,14 @@ from contextlib import contextmanager, suppress
 from typing import cast
 
 from . import resuming
-from .errors import Mismatch, MlaError, NotFound, Resumed, SequenceBusy, SequenceExists, Unreachable
+from .claims import Claim, Claims
+from .errors import Mismatch, MlaError, NotFound, Resumed, SequenceExists, Unreachable
 from .fleet import Fleet
 from .options import Settings
 from .runtime import Job, Runtime, T
 from .server import Server, log
 from .shared import Pool
-from .tracking import Claim, Part, State, Tracked, require_open
+from .tracking import Part, State, Tracked, require_open
 from .verdicts import Verdict, inspect
 
 
@@ -24,6 +25,7 @@ class Ledger:
         self.pool = Pool()
         self.copying: dict[object, object] = {}  # Copies in progress, by their first page's key.
         self._open: dict[str, Tracked] = {}
+        self._claims = Claims()
         self._claims_lock = threading.Lock()
         self._setbacks = 0  # Rises when a resume finds that a sequence is behind or gone.
 
@@ -66,13 +68,12 @@ class Ledger:
         Only a call that cuts may have a sequence that is short.
         """
         with self.fleet.operation():
-            self._take_claims(sequences, (layer, changes), only_cuts=only_cuts)
+            claim = Claim(sequences, layer, changes)
+            self._take(claim, only_cuts=only_cuts)
             try:
                 yield
             finally:
-                with self._claims_lock:
-                    for sequence in sequences:
-                        sequence.claims.remove((layer, changes))
+                self._give_back(claim)
 
     @contextmanager
     def undoing(self, undo: Callable[[], None]) -> Iterator[None]:
@@ -86,8 +87,10 @@ class Ledger:
 
     def detach(self, sequence: Tracked) -> None:
         self.fleet.process.claim()
-        self._take_claims([sequence], (None, True), only_cuts=True)  # For good.
+        claim = Claim([sequence], None, changes=True)
+        self._take(claim, only_cuts=True)
         self.end(sequence, "detached")
+        self._give_back(claim)
 
     async def run(
         self,
@@ -153,20 +156,18 @@ class Ledger:
         await self.fleet.release_orphans()
         return [outcome for outcome in outcomes if outcome is not None]
 
-    def _take_claims(self, sequences: Sequence[Tracked], claim: Claim, *, only_cuts: bool) -> None:
-        layer, changes = claim
+    def _take(self, claim: Claim, *, only_cuts: bool) -> None:
         with self._claims_lock:
-            require_open(sequences, or_short=only_cuts)
-            for sequence in sequences:
-                for other_layer, other_changes in sequence.claims:
-                    overlaps = layer is None or other_layer in (None, layer)
-                    if overlaps and (changes or other_changes):
-                        raise SequenceBusy(f"sequence {sequence.id!r} is in another call")
-            for sequence in sequences:
-                sequence.claims.append(claim)
-                if sequence.restored and changes and not only_cuts:
-                    others = sequence.restored.items()
-                    sequence.restored = {it: n for it, n in others if layer not in (None, it)}
+            unusual = [it for it in claim.sequences if it.restored or it.state != "open"]
+            require_open(unusual, or_short=only_cuts)
+            self._claims.add(claim)
+            for sequence in unusual if claim.changes and not only_cuts else ():
+                others = sequence.restored.items()
+                sequence.restored = {it: n for it, n in others if claim.layer not in (None, it)}
+
+    def _give_back(self, claim: Claim) -> None:
+        with self._claims_lock:
+            self._claims.remove(claim)
 
     async def _audit_server(self, parts: list[Part]) -> None:
         has_refreshed = False

@@ -96,7 +96,7 @@ class Encoded(Generic[Tensor]):
         return np.asarray(values, _F32).reshape(*packed.shape, row_width)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Packed:
     """A tensor as it travels: `data` and `scales` are uint8, with a line for each row or head."""
 
@@ -143,13 +143,13 @@ def is_torch(value: object) -> bool:
 
 def any_on_device(*values: Any) -> bool:
     """Whether any is, or holds, a torch tensor outside host memory."""
-    return any(
-        any_on_device(value.data, value.scales, value.index_keys)
-        if isinstance(value, Encoded)
-        else is_torch(value) and not value.is_cpu
-        for value in values
-        if value is not None
-    )
+    for value in values:
+        if isinstance(value, Encoded):
+            if any_on_device(value.data, value.scales, value.index_keys):
+                return True
+        elif value is not None and is_torch(value) and not value.is_cpu:
+            return True
+    return False
 
 
 def to_numpy(name: str, value: Any) -> Array:

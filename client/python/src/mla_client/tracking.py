@@ -16,7 +16,6 @@ from .server import Fields, Orphan, Server
 from .tensors import Array, Format
 
 State = Literal["open", "released", "detached", "lost", "taken over", "ended by a failed step"]
-Claim = tuple[int | None, bool]  # A layer, or None for all, and whether the call changes it.
 
 
 @dataclass(frozen=True)
@@ -139,7 +138,6 @@ class Tracked:
         self.is_reader = False
         self.state: State = "open"
         self.loss = ""
-        self.claims: list[Claim] = []  # See Ledger.claim.
         self.plan: object = None  # The last Plan of a batch that began with this sequence.
         self._revision_lock = threading.Lock()
 
