@@ -10,6 +10,8 @@ namespace {
 
 // How long a thread goes on looking while another is looking too.
 constexpr std::chrono::microseconds kLingerTime(50);
+// The same after ExpectDelays: about as long as a megabyte takes to come in and its reply to leave.
+constexpr std::chrono::microseconds kLongLingerTime(500);
 // Polling is one thread's job, unless that has been in gRPC this long: it is then reading a
 // message, and other connections should not wait for it.
 constexpr std::chrono::microseconds kLongPoll(3);
@@ -43,6 +45,11 @@ void CompletionLoop::ExpectDelay() {
     help_wanted_ = true;
   }
   unparked_.NotifyOne();
+}
+
+void CompletionLoop::ExpectDelays() {
+  all_look_until_ = Clock::now() + std::min<Clock::duration>(kLongLingerTime, spin_time_);
+  ExpectDelay();
 }
 
 void CompletionLoop::RunSlowly(const Completion& completion) {
@@ -93,7 +100,7 @@ CompletionLoop::Event CompletionLoop::Look(bool& waited) {
     waited = true;
     if (int lookers = lookers_; lookers > 1) {
       if (now - begin >= std::min<Clock::duration>(kLingerTime, spin_time_) &&
-          lookers_.compare_exchange_strong(lookers, lookers - 1)) {
+          now >= all_look_until_.load() && lookers_.compare_exchange_strong(lookers, lookers - 1)) {
         return {};
       }
     } else if (now - begin >= spin_time_) {

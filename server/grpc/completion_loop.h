@@ -33,6 +33,8 @@ class CompletionLoop {
   void Post(const Completion& completion);
   // Says that the running completion is about to be slow, so another thread should be looking.
   void ExpectDelay();
+  // Likewise, when more slow ones are on their way: the threads that join in then stay for those.
+  void ExpectDelays();
   // Lets a running completion go on with slow work. At most half of the threads do such work at
   // once, so that the others stay free for quick calls. If that many are busy with it, one of them
   // calls `completion` later; otherwise this thread calls it now.
@@ -57,6 +59,7 @@ class CompletionLoop {
 
   std::atomic<int> lookers_ = 0;
   std::atomic<TimePoint> polling_since_ = TimePoint::min();  // The minimum if none is in gRPC.
+  std::atomic<TimePoint> all_look_until_ = TimePoint::min();
   std::atomic<bool> stopped_ = false;
 
   Mutex posted_mutex_;

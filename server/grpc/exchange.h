@@ -158,6 +158,7 @@ class Exchange {
       MLA_RETURN_IF_ERROR(InflateIfCompressed(serialised, environment_.inflate_bytes));
       request_bytes_ = static_cast<int64_t>(serialised.Length());
       if (request_bytes_ >= kSlowBytes) loop_.ExpectDelay();
+      ShareTheMoving(request_bytes_);
       return ParseRequest(serialised, message, *tensors_);
     });
   }
@@ -238,6 +239,7 @@ class Exchange {
   static constexpr int64_t kParsedGrowth = 32;
   // Copying this much holds up other calls for longer than a few steps do.
   static constexpr int64_t kSlowBytes = 2 << 20;
+  static constexpr int64_t kLargeBytes = 256 << 10;
   static constexpr bool kHasTimes = requires(ResponseMessage response) { response.times(); };
 
   template <typename Work>
@@ -251,7 +253,14 @@ class Exchange {
     }
   }
 
+  // Large messages of several calls, such as one decode's pieces, are more than a thread can move.
+  // A lone call is sooner done on one, whose core has its bytes.
+  void ShareTheMoving(int64_t bytes) {
+    if (bytes >= kLargeBytes && environment_.owed_replies > (owed_ ? 1 : 0)) loop_.ExpectDelays();
+  }
+
   WireReply Serialise() {
+    ShareTheMoving(std::ssize(tensors_->reply_data().bytes));
     WireReply reply(tensors_->reply_data());
     const auto add_tensor = [&](int field_number, v1::Tensor* released) {
       const std::unique_ptr<v1::Tensor> tensor(released);
