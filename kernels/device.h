@@ -165,6 +165,8 @@ class Device {
   // default is a guess, for a runtime that needs a call for each.
   virtual size_t min_pinned_copy_bytes() const { return 64 << 10; }
   virtual std::optional<CopyStreams> copy_streams() const { return std::nullopt; }
+  // One whose kernels wait beside those of the device's own, and start as soon as there is room.
+  virtual std::optional<Stream> second_stream() const { return std::nullopt; }
 
   virtual absl::Status UpdateTable(Stream stream, const UpdateTableArgs& args) = 0;
   virtual absl::Status CopyPages(Stream stream, const CopyPagesArgs& args) = 0;

@@ -92,8 +92,8 @@ class CudaDevice final : public Device {
         bytes_per_ns_(bytes_per_ns),
         stream_(stream, cudaStreamDestroy) {}
 
-  absl::Status CreateCopyStreams() {
-    for (Owned<cudaStream_t>* owner : {&in_stream_, &out_stream_}) {
+  absl::Status CreateMoreStreams() {
+    for (Owned<cudaStream_t>* owner : {&in_stream_, &out_stream_, &second_stream_}) {
       cudaStream_t stream = nullptr;
       MLA_RETURN_IF_ERROR(
           MLA_CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream"));
@@ -203,6 +203,7 @@ class CudaDevice final : public Device {
   std::optional<CopyStreams> copy_streams() const override {
     return CopyStreams{{in_stream_.get()}, {out_stream_.get()}};
   }
+  std::optional<Stream> second_stream() const override { return Stream{second_stream_.get()}; }
 
   absl::Status UpdateTable(Stream stream, const UpdateTableArgs& args) override {
     return MLA_CUDA(LaunchUpdateTable(Native(stream), args), "launch the table update");
@@ -309,6 +310,7 @@ class CudaDevice final : public Device {
   const Owned<cudaStream_t> stream_;
   Owned<cudaStream_t> in_stream_{nullptr, cudaStreamDestroy};
   Owned<cudaStream_t> out_stream_{nullptr, cudaStreamDestroy};
+  Owned<cudaStream_t> second_stream_{nullptr, cudaStreamDestroy};
 };
 
 absl::StatusOr<float> SustainedBytesPerNs(int device) {
@@ -354,7 +356,7 @@ absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const DeviceOptions& options)
   MLA_RETURN_IF_ERROR(
       Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream"));
   auto opened = std::make_unique<CudaDevice>(options.index, properties, bytes_per_ns, stream);
-  MLA_RETURN_IF_ERROR(opened->CreateCopyStreams());
+  MLA_RETURN_IF_ERROR(opened->CreateMoreStreams());
   return opened;
 }
 

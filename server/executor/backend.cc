@@ -43,13 +43,15 @@ void ListCopies(uint8_t* device, Byte* staging, size_t begin, size_t limit,
   add(staging + end, limit - end);
 }
 
-// Each chunk is its copies in, its kernels, and its copies out. All kernels run on one stream. So
-// do copies that have no neighbour's kernels to run beside, since a change of streams costs time.
+// Each chunk is its copies in, its kernels, and its copies out. Copies that have no neighbour's
+// kernels to run beside stay on their kernels' stream, since a change of streams costs time. That
+// is the device's own, but for every other piece of a large step's attention.
 class StreamBackend final : public Backend {
  public:
   StreamBackend(std::unique_ptr<Device> device, const BackendOptions& options)
       : device_(std::move(device)),
         copy_streams_(device_->copy_streams()),
+        second_stream_(device_->second_stream().value_or(device_->stream())),
         options_(options),
         stager_(*device_, options),
         pools_(*device_, options),
@@ -132,6 +134,7 @@ class StreamBackend final : public Backend {
   absl::Status QueuePages(const Step& step);
   absl::Status FinishTrips(HostTier::Trips trips);
   absl::Status Launch(const Step& step, const Carrier& carrier);
+  absl::Status Order(Stream first, Stream then);
   absl::Status WaitUntilAtMost(uint64_t chunks_in_flight);
   absl::Status RetireFinished(bool all);  // Otherwise only until a step has finished.
   absl::Status RetireOldest();
@@ -141,6 +144,7 @@ class StreamBackend final : public Backend {
 
   const std::unique_ptr<Device> device_;
   const std::optional<CopyStreams> copy_streams_;
+  const Stream second_stream_;
   const BackendOptions options_;
   Stager stager_;
 
@@ -151,10 +155,11 @@ class StreamBackend final : public Backend {
   std::array<Staging, kStagingBuffers> staging_;
   uint64_t stagings_used_ = 0;
   std::array<Carrier, kChunksInFlight> carriers_;
-  // The retired chunks' last events on the kernels' stream, and on that of the copies out.
+  // The retired chunks' last events on their kernels' streams, and on that of the copies out.
   std::unique_ptr<Event> last_on_own_;
   std::unique_ptr<Event> last_on_out_;
   bool has_last_on_out_ = false;
+  std::unique_ptr<Event> ordering_;
   std::vector<PinnedCopy> copies_;
   std::span<const uint8_t> prefetched_;  // For the next step.
   uint64_t launched_ = 0;                // Counts of chunks.
@@ -185,7 +190,7 @@ absl::Status StreamBackend::Allocate() {
       MLA_ASSIGN_OR_RETURN(event, device_->CreateEvent());
     }
   }
-  for (std::unique_ptr<Event>* event : {&last_on_own_, &last_on_out_}) {
+  for (std::unique_ptr<Event>* event : {&last_on_own_, &last_on_out_, &ordering_}) {
     MLA_ASSIGN_OR_RETURN(*event, device_->CreateEvent());
   }
   return absl::OkStatus();
@@ -232,6 +237,7 @@ absl::Status StreamBackend::Enqueue(const Step& step) {
   const size_t bytes = options_.staging_bytes;
   Staging* staging = nullptr;
   size_t used = bytes;
+  bool used_second_stream = false;
   do {
     if (used + std::max<size_t>(bytes / 2, kMinStagingBytes) > bytes) {
       staging = &next_staging();
@@ -254,13 +260,21 @@ absl::Status StreamBackend::Enqueue(const Step& step) {
     carrier.copies_out_apart = copy_streams_ && (was_busy || !carrier.ends_step);
     MLA_RETURN_IF_ERROR(Launch(step, carrier));
     staging->free_after = ++launched_;
+    used_second_stream |= carrier.chunk.on_second_stream;
   } while (!stager_.done());
-  return absl::OkStatus();
+  // The next step may give these rows' pages a new use.
+  return used_second_stream ? Order(second_stream_, device_->stream()) : absl::OkStatus();
+}
+
+absl::Status StreamBackend::Order(Stream first, Stream then) {
+  MLA_RETURN_IF_ERROR(ordering_->Record(first));
+  return ordering_->Precede(then);
 }
 
 absl::Status StreamBackend::Launch(const Step& step, const Carrier& carrier) {
   const Chunk& chunk = carrier.chunk;
-  const Stream own = device_->stream();
+  const Stream own = chunk.on_second_stream ? second_stream_ : device_->stream();
+  const StagedChunk staged = {chunk, carrier.device_input, carrier.device_output, own};
   const bool prefetched = chunk.prefetched_bytes > 0;
   const Stream in = carrier.copies_in_apart ? copy_streams_->in : own;
   const Stream out = carrier.copies_out_apart ? copy_streams_->out : own;
@@ -269,10 +283,15 @@ absl::Status StreamBackend::Launch(const Step& step, const Carrier& carrier) {
   ListCopies<const uint8_t>(carrier.device_input, carrier.input, chunk.prefetched_bytes,
                             chunk.input_bytes, chunk.direct_inputs, copies_);
   MLA_RETURN_IF_ERROR(device_->CopyPinned(in, Direction::kToDevice, copies_));
-  if (prefetched) MLA_RETURN_IF_ERROR(carrier.events[kPrefetched]->Precede(in));
-  MLA_RETURN_IF_ERROR(carrier.events[kCopiedIn]->Record(in));
+  if (!prefetched) MLA_RETURN_IF_ERROR(carrier.events[kCopiedIn]->Record(in));
   if (carrier.copies_in_apart) MLA_RETURN_IF_ERROR(carrier.events[kCopiedIn]->Precede(own));
-  MLA_RETURN_IF_ERROR(pools_.Launch(step, {chunk, carrier.device_input, carrier.device_output}));
+  MLA_RETURN_IF_ERROR(pools_.LaunchRowKernels(staged));
+  if (chunk.starts_turns) MLA_RETURN_IF_ERROR(Order(own, second_stream_));
+  if (prefetched) {  // The device was idle. Its row kernels run during the copy, and count as that.
+    MLA_RETURN_IF_ERROR(carrier.events[kPrefetched]->Precede(own));
+    MLA_RETURN_IF_ERROR(carrier.events[kCopiedIn]->Record(own));
+  }
+  MLA_RETURN_IF_ERROR(pools_.LaunchAttention(step, staged));
   MLA_RETURN_IF_ERROR(carrier.events[kComputed]->Record(own));
   if (carrier.copies_out_apart) MLA_RETURN_IF_ERROR(carrier.events[kComputed]->Precede(out));
   ListCopies(carrier.device_output, carrier.output, 0, chunk.output_bytes, chunk.direct_outputs,
@@ -305,7 +324,7 @@ absl::Status StreamBackend::RetireOldest() {
     MLA_ASSIGN_OR_RETURN(double seconds, carrier.events[to]->SecondsSince(*carrier.events[from]));
     if (stream_ready != nullptr) {
       MLA_ASSIGN_OR_RETURN(const double most, carrier.events[to]->SecondsSince(*stream_ready));
-      seconds = std::min(seconds, most);
+      seconds = std::min(seconds, std::max(most, 0.0));  // A piece may pass the one before.
     }
     total += seconds;
     return absl::OkStatus();

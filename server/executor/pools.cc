@@ -49,17 +49,14 @@ absl::Status Pools::Allocate(HostTier& host_tier) {
           std::max<size_t>(scratch_bytes, MaxScratchBytes(rows, widest, options_.plan_mode));
     }
   }
-  return AllocateInto(device_, scratch_, "scratch", Memory::kDevice, scratch_bytes);
-}
-
-absl::Status Pools::Launch(const Step& step, const StagedChunk& staged) {
-  MLA_RETURN_IF_ERROR(LaunchRowKernels(staged));
-  return LaunchAttention(step, staged);
+  MLA_RETURN_IF_ERROR(AllocateInto(device_, scratch_, "scratch", Memory::kDevice, scratch_bytes));
+  if (!device_.second_stream()) return absl::OkStatus();
+  return AllocateInto(device_, second_scratch_, "scratch", Memory::kDevice, scratch_bytes);
 }
 
 absl::Status Pools::LaunchRowKernels(const StagedChunk& staged) {
   const Chunk& chunk = staged.chunk;
-  const Stream stream = device_.stream();
+  const Stream stream = staged.stream;
   if (const Section updates = chunk.table_updates; updates.count > 0) {
     MLA_RETURN_IF_ERROR(device_.UpdateTable(
         stream, {page_table(), staged.Input<TableUpdate>(updates), updates.count}));
@@ -97,7 +94,7 @@ absl::Status Pools::LaunchIndexer(const Step& step, const StagedChunk& staged, i
     const int64_t head = int64_t{token} * step.index_heads;
     const int64_t entry = int64_t{token} * choices.list_stride;
     MLA_RETURN_IF_ERROR(device_.ChooseRows(
-        device_.stream(),
+        staged.stream,
         {.keys = pools_[options_.key_pool()].view,
          .maps = staged.Input<RowMap>(choices.maps) + token,
          .visible = staged.Input<int32_t>(choices.visible) + token,
@@ -113,7 +110,7 @@ absl::Status Pools::LaunchIndexer(const Step& step, const StagedChunk& staged, i
              positions ? reinterpret_cast<int32_t*>(staged.output + *positions) + entry : nullptr,
          .slots = slots + entry,
          .list_stride = choices.list_stride,
-         .scratch = scratch_.get()}));
+         .scratch = ScratchOf(staged.chunk)}));
   }
   return absl::OkStatus();
 }
@@ -121,7 +118,7 @@ absl::Status Pools::LaunchIndexer(const Step& step, const StagedChunk& staged, i
 absl::Status Pools::LaunchAttention(const Step& step, const StagedChunk& staged) {
   const Chunk& chunk = staged.chunk;
   if (chunk.launches.empty()) return absl::OkStatus();
-  const Stream stream = device_.stream();
+  const Stream stream = staged.stream;
   const Pool& pool = pools_[chunk.pool];
   CacheView cache = CacheFrom(pool.view, int64_t{chunk.base_layer} * pool.layer_slots);
   if (const Section lists = chunk.row_lists; lists.count > 0) {
@@ -152,7 +149,7 @@ absl::Status Pools::LaunchAttention(const Step& step, const StagedChunk& staged)
   }
   for (const AttendLaunch& launch : chunk.launches) {
     args.plan = {launch.counts, staged.Input<Split>(launch.splits),
-                 staged.Input<Merge>(launch.merges), reinterpret_cast<float*>(scratch_.get())};
+                 staged.Input<Merge>(launch.merges), reinterpret_cast<float*>(ScratchOf(chunk))};
     MLA_RETURN_IF_ERROR(device_.Attend(stream, args));
   }
   return join ? portable::LaunchOverQueries(device_, stream, *join) : absl::OkStatus();

@@ -25,6 +25,7 @@ struct StagedChunk {
   const Chunk& chunk;
   uint8_t* input;
   uint8_t* output;
+  Stream stream;  // Of its kernels.
 };
 
 class Pools {
@@ -33,8 +34,9 @@ class Pools {
 
   // The pools, the page table and the kernels' scratch. Tells `host_tier` where a page's parts are.
   absl::Status Allocate(HostTier& host_tier);
-  // Queues all the chunk's kernels on the device's own stream.
-  absl::Status Launch(const Step& step, const StagedChunk& staged);
+  // Between them, these queue all the chunk's kernels.
+  absl::Status LaunchRowKernels(const StagedChunk& staged);
+  absl::Status LaunchAttention(const Step& step, const StagedChunk& staged);
 
  private:
   struct Pool {
@@ -45,9 +47,10 @@ class Pools {
     CacheView view = {.layout = kBf16Rows};  // Until it is allocated.
   };
 
-  absl::Status LaunchRowKernels(const StagedChunk& staged);
   absl::Status LaunchIndexer(const Step& step, const StagedChunk& staged, int32_t* slots);
-  absl::Status LaunchAttention(const Step& step, const StagedChunk& staged);
+  uint8_t* ScratchOf(const Chunk& chunk) const {
+    return (chunk.on_second_stream ? second_scratch_ : scratch_).get();
+  }
   int32_t* page_table() const { return reinterpret_cast<int32_t*>(page_table_.get()); }
 
   Device& device_;
@@ -55,6 +58,7 @@ class Pools {
   std::vector<Pool> pools_;
   Buffer page_table_;
   Buffer scratch_;
+  Buffer second_scratch_;
 };
 
 }  // namespace mla

@@ -101,6 +101,10 @@ struct Chunk {
 
   int32_t pool = 0;        // That its items attend over.
   int32_t base_layer = 0;  // The splits' slots count from the start of this layer.
+
+  // A step's pieces may take turns on two streams, once its rows have been written.
+  bool starts_turns = false;
+  bool on_second_stream = false;
 };
 
 class Stager {
@@ -170,6 +174,7 @@ class Stager {
   void StageChoices(std::span<const RowChoice> choices);
   int32_t ListStride() const { return Aligned(step_->top_k * sizeof(int32_t)) / sizeof(int32_t); }
   size_t PrefetchedQueries(std::span<const AttendItem> items) const;
+  bool TakesTurns() const;
   size_t PieceQueries(size_t queries, bool device_is_busy, size_t piece) const;
   size_t UnroundedBytes(const RowLayout& rows) const;
   size_t QueriesThatFit(const RowLayout& rows, Rows seen) const;

@@ -21,14 +21,26 @@ struct Cut {
   size_t least_queries;
   int64_t least_work;
   std::array<size_t, Stager::kMaxPieces> shares;  // Of its queries, in 64ths.
+  // While copies fill the bus, a stream takes about 10 us to go on from one piece to the next. On
+  // two streams the next is already waiting. That gained nothing with two pieces.
+  bool takes_turns = false;
 };
 constexpr Cut kCuts[] = {
     {true, 4096, 0, {32, 32}},
-    {false, 8192, 0, {8, 16, 24, 16}},  // Nothing hides the first copy in, so that is short.
+    {false, 8192, 0, {16, 22, 16, 10}, true},  // Nothing hides the last copy out, so it is short.
     {false, 4096, 100'000, {16, 32, 16}},
     {false, 2048, 0, {32, 32}},
     {false, 1024, 60'000, {32, 32}},
 };
+constexpr Cut kUncut = {};
+
+const Cut& CutFor(size_t queries, bool device_is_busy, int64_t work) {
+  const auto* const found = std::ranges::find_if(kCuts, [&](const Cut& cut) {
+    return device_is_busy == cut.device_is_busy && queries >= cut.least_queries &&
+           work >= cut.least_work;
+  });
+  return found == std::end(kCuts) ? kUncut : *found;
+}
 
 float* CopyFactors(const QueryView& query, int32_t count, float* to) {
   for (int32_t i = 0; i < count; ++i) {
@@ -40,14 +52,13 @@ float* CopyFactors(const QueryView& query, int32_t count, float* to) {
 }  // namespace
 
 size_t Stager::PieceQueries(size_t queries, bool device_is_busy, size_t piece) const {
-  for (const Cut& cut : kCuts) {
-    if (device_is_busy != cut.device_is_busy || queries < cut.least_queries ||
-        work_ < cut.least_work)
-      continue;
-    const bool is_last = piece + 1 >= cut.shares.size() || cut.shares[piece + 1] == 0;
-    return is_last || !device_.copy_streams() ? queries : queries * cut.shares[piece] / 64;
-  }
-  return queries;
+  const Cut& cut = CutFor(queries, device_is_busy, work_);
+  const bool is_last = piece + 1 >= cut.shares.size() || cut.shares[piece + 1] == 0;
+  return is_last || !device_.copy_streams() ? queries : queries * cut.shares[piece] / 64;
+}
+
+bool Stager::TakesTurns() const {
+  return CutFor(queries_, device_is_busy_, work_).takes_turns && device_.second_stream();
 }
 
 size_t Stager::PrefetchBytes(size_t query_bytes) const {
@@ -257,6 +268,8 @@ void Stager::StagePlan(std::span<const AttendItem> items) {
   }
   const KernelModel model =
       device_.Model(pools_[chunk.pool].rows, step_->precision, MaxQueries(plan_items_));
+  chunk.starts_turns = cursor_.piece == 0 && TakesTurns();
+  chunk.on_second_stream = cursor_.piece % 2 == 1 && TakesTurns();
   KeptPlan& kept = plans_[cursor_.piece++ % kMaxPieces];
   if (model != kept.model || plan_items_ != kept.items) {
     if (options_.plan_mode == PlanMode::kFastest) {
