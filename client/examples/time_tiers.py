@@ -171,7 +171,7 @@ class Tiers:
                 once_there_is_room(self.check, sequence, number)
 
     def time_caller(
-        self, address: str, batch: int, turns: Iterator[mla_client.Sequence]
+        self, address: str, batch: int, turns: Iterator[mla_client.Sequence], repeats: int = 9
     ) -> tuple[str, float]:
         """Its microseconds while `turns` are fetched, and the median fetch's seconds."""
         command = [
@@ -190,6 +190,8 @@ class Tiers:
                 if caller.poll() is not None:
                     break
             output, errors = caller.communicate()
+        if "pages brought back" in errors and repeats > 0:  # It stalled, and so was parked itself.
+            return self.time_caller(address, batch, turns, repeats - 1)
         if caller.returncode != 0:
             sys.exit(f"FAILED: mla-client bench ended with {caller.returncode}: {errors}")
         times = "{p50_us:.0f}, {p99_us:.0f}".format(**json.loads(output))
