@@ -11,6 +11,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
@@ -191,6 +192,11 @@ class Device {
   // Returns work that queues again what `work` queues on `stream`: as a graph, on a device that has
   // them. The result must not outlive the device.
   virtual absl::StatusOr<Work> Capture(Stream /*stream*/, Work work) { return work; }
+  // Queues what `work` queues on `stream`, in less of the host's time. It may call only Attend,
+  // AttendForeign and RunPortable. One thread at a time may call this.
+  virtual absl::Status Bundle(Stream /*stream*/, absl::FunctionRef<absl::Status()> work) {
+    return work();
+  }
   // Whether work queued on `stream` now goes into a graph, whoever began that.
   virtual absl::StatusOr<bool> Capturing(Stream /*stream*/) { return false; }
 };

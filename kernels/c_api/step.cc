@@ -209,14 +209,16 @@ absl::StatusOr<Layer> Step::LayerOf(std::span<uint8_t> plan, const mla_run_args*
 
 absl::Status Step::Run(std::span<uint8_t> plan, const mla_run_args* from, Stream stream) const {
   MLA_ASSIGN_OR_RETURN(const Layer layer, LayerOf(plan, from));
-  return RunLayer(device_, stream, layer);
+  return device_.Bundle(stream, [&] { return RunLayer(device_, stream, layer); });
 }
 
 absl::Status Step::PlanAndRun(const mla_step_tables* tables, std::span<uint8_t> plan,
                               const mla_run_args* args, Stream stream) const {
   MLA_ASSIGN_OR_RETURN(const Layer layer, LayerOf(plan, args));
-  MLA_RETURN_IF_ERROR(Plan(tables, plan, stream));
-  return RunLayer(device_, stream, layer);
+  return device_.Bundle(stream, [&] {
+    MLA_RETURN_IF_ERROR(Plan(tables, plan, stream));
+    return RunLayer(device_, stream, layer);
+  });
 }
 
 }  // namespace mla::c_api

@@ -7,6 +7,8 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/base/status_macros.h"
+#include "kernels/cuda/owned.h"
+#include "kernels/cuda/sm90/bundler.h"
 #include "kernels/cuda/sm90/cost_model.h"
 #include "kernels/cuda/sm90/index/launch.h"
 #include "kernels/cuda/sm90/launch.h"
@@ -34,10 +36,6 @@ cudaError_t Select(std::optional<int> index) { return index ? cudaSetDevice(*ind
   Check(Select(index_) == cudaSuccess ? (call) : cudaGetLastError(), what)
 
 cudaStream_t Native(Stream stream) { return static_cast<cudaStream_t>(stream.native); }
-
-// Owns a handle of the runtime.
-template <typename Handle>
-using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cudaError_t (*)(Handle)>;
 
 class CudaEvent final : public Event {
  public:
@@ -264,6 +262,14 @@ class CudaDevice final : public Device {
     return status != cudaStreamCaptureStatusNone;
   }
 
+  absl::Status Bundle(Stream stream, absl::FunctionRef<absl::Status()> work) override {
+    MLA_ASSIGN_OR_RETURN(const bool capturing, Capturing(stream));
+    if (capturing) return work();
+    absl::Status status;
+    const cudaError_t error = bundler_.Queue([&] { status = work(); });
+    return status.ok() ? Check(error, "launch a graph") : status;
+  }
+
   absl::StatusOr<Work> Capture(Stream stream, Work work) override {
     MLA_RETURN_IF_ERROR(MLA_CUDA(
         cudaStreamBeginCapture(Native(stream), cudaStreamCaptureModeThreadLocal), "begin a graph"));
@@ -308,6 +314,7 @@ class CudaDevice final : public Device {
   const size_t max_pitch_;
   const float bytes_per_ns_;
   const Owned<cudaStream_t> stream_;
+  Bundler bundler_;
   Owned<cudaStream_t> in_stream_{nullptr, cudaStreamDestroy};
   Owned<cudaStream_t> out_stream_{nullptr, cudaStreamDestroy};
   Owned<cudaStream_t> second_stream_{nullptr, cudaStreamDestroy};

@@ -325,10 +325,13 @@ mla_status mla_plan_update(mla_plan* plan, const mla_batch* batch, void* stream)
 // update.
 mla_status mla_plan_run(mla_plan* plan, const mla_run_args* args, void* stream);
 
-// The calls below keep no state and use only your memory. They neither allocate nor synchronise, so
-// they can be captured. The exceptions are a GPU's first mla_step_measure of each format and its
-// first mla_choose_measure, which check the kernels as mla_plan_create does, and must precede any
+// The calls below use only your memory. They neither allocate nor synchronise, so they can be
+// captured. The exceptions are a GPU's first mla_step_measure of each format and its first
+// mla_choose_measure, which check the kernels as mla_plan_create does, and must precede any
 // capture.
+//
+// On cuda, a run that is not being captured is queued as a graph, which takes the host less time
+// than its launches. The device keeps the last 64 that it made.
 
 // Gives the bytes of the step's plan, which grow linearly with its items and with its columns, and
 // those of a run's workspace, to which any staging adds.

@@ -3,9 +3,27 @@
 
 #include <cuda_runtime_api.h>
 
+#include <initializer_list>
+#include <span>
+
 #include "kernels/args.h"
 
 namespace mla::sm90 {
+
+inline constexpr size_t kMaxParameters = 2;
+inline constexpr size_t kMaxParameterBytes = 256;
+cudaError_t LaunchOrHold(const cudaLaunchConfig_t& config, const void* kernel,
+                         std::initializer_list<std::span<const std::byte>> parameters);
+
+// As cudaLaunchKernelEx with at most one attribute, but a Bundler can take the launch.
+template <typename... Parameters>
+cudaError_t LaunchKernel(const cudaLaunchConfig_t& config, void (*kernel)(Parameters...),
+                         const Parameters&... parameters) {
+  static_assert(sizeof...(Parameters) <= kMaxParameters);
+  static_assert(((sizeof(Parameters) <= kMaxParameterBytes) && ...));
+  return LaunchOrHold(config, reinterpret_cast<const void*>(kernel),
+                      {std::as_bytes(std::span(&parameters, 1))...});
+}
 
 inline constexpr int kTileRows = 64;
 

@@ -1,4 +1,5 @@
 // Runs the kernels of kernels/portable.
+#include "kernels/cuda/sm90/launch.h"
 #include "kernels/cuda/sm90/portable.h"
 #include "kernels/cuda/sm90/ptx.cuh"
 #include "kernels/portable/catalog.h"
@@ -42,8 +43,7 @@ struct Launch {
     early.val.programmaticStreamSerializationAllowed = 1;
     const cudaLaunchConfig_t config = {dim3(blocks), dim3(Kernel::kThreads), 0, stream,
                                        &early,       kStartsEarly<Kernel>};
-    return cudaLaunchKernelEx(&config, Portable<Kernel>,
-                              *static_cast<const typename Kernel::Args*>(args));
+    return LaunchKernel(config, Portable<Kernel>, *static_cast<const typename Kernel::Args*>(args));
   }
 };
 

@@ -230,7 +230,7 @@ cudaError_t LaunchReduce(cudaStream_t stream, const AttendArgs& args, bool after
   dependent.val.programmaticStreamSerializationAllowed = 1;
   const dim3 blocks = multiprocessors * args.plan.group_queries / 16;
   const cudaLaunchConfig_t config = {blocks, dim3(kThreads), 0, stream, &dependent, 1};
-  return cudaLaunchKernelEx(&config, kernel, args);
+  return LaunchKernel(config, kernel, args);
 }
 
 }  // namespace mla::sm90

@@ -130,6 +130,25 @@ def test_threads_share_a_device():
                 check(result, step.query, step.cache, step.seen)
 
 
+@pytest.mark.skipif(DEVICE == "cpu", reason="streams need a GPU, and MLA_TEST_BACKEND")
+def test_calls_that_wait_on_many_streams_keep_their_own_tensors():
+    """The cuda backend reuses a graph for each stream and series of kernels, and keeps only 64."""
+    steps, sinks = [new_step() for _ in range(3)], normal(3).float().fill_(-math.inf)
+    results = []
+    torch.cuda.synchronize()
+    for _ in range(32):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(20_000_000)
+            for step in steps:
+                parts = step.query.split([512, 64], dim=2)
+                results.append((step, attend(step)))
+                results.append((step, attend(step, sinks=sinks)))
+                results.append((step, mla_kernels.attend(parts, step.cache, step.plan, SCALE)))
+    torch.cuda.synchronize()
+    for step, result in results:
+        check(result, step.query, step.cache, step.seen)
+
+
 @pytest.mark.skipif(DEVICE != "cpu", reason="only there do plans depend on the process")
 def test_a_process_with_other_threads_refuses_a_plan_and_makes_its_own():
     program = """if True:

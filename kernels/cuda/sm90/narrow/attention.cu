@@ -127,7 +127,7 @@ cudaError_t LaunchAttention(cudaStream_t stream, const AttendArgs& args, int mul
     if (kernel.rows.SameRows(args.cache.layout) && kernel.queries == args.plan.group_queries) {
       const cudaLaunchConfig_t config = {dim3(blocks), dim3(kernel.threads), kernel.shared_bytes,
                                          stream};
-      return cudaLaunchKernelEx(&config, kernel.entry, args);
+      return LaunchKernel(config, kernel.entry, args);
     }
   }
   return cudaErrorInvalidValue;

@@ -112,7 +112,7 @@ cudaError_t Launch(cudaStream_t stream, const AttendArgs& args, const Kernel& ke
   const cudaLaunchConfig_t config = {
       dim3(blocks),   dim3(3 * kWarpgroupThreads), kernel.shared_bytes, stream, &cluster,
       pairs ? 1u : 0u};
-  return cudaLaunchKernelEx(&config, kernel.entry, args, rows);
+  return LaunchKernel(config, kernel.entry, args, rows);
 }
 
 }  // namespace
