@@ -86,7 +86,8 @@ class KeyProduct {
 
   // Scales a query by the power of two that puts its largest value just under 2^15, and returns
   // the inverse. In f16, values down to 2^-31 of the largest then keep all their bits.
-  __device__ static float Narrow(uint4 (&pairs)[kSlabs]) {
+  template <int kCount>
+  __device__ static float Narrow(uint4 (&pairs)[kCount]) {
     constexpr uint32_t kTop = 15;
     uint32_t largest = 0;
 #pragma unroll

@@ -33,6 +33,7 @@ class ScoreWarp {
  private:
   using Product = KeyProduct<V, V::kKeyWarpSlabs, V::kKeySlabs>;
   using Scores = typename Product::Scores;
+  static constexpr bool kMultiplies = V::kScoreWarpSlabs > 0;
   static constexpr bool kFp8 = V::kFormat == KvFormat::kFp8;
   static constexpr int kOwnQueries = V::kQueries / 4;
   static constexpr int kScores = 2 * kOwnQueries;
@@ -48,7 +49,7 @@ class ScoreWarp {
     lane_.Forget();
     const uint32_t query = split.query_begin + min(lane_.index, split.query_count - 1);
     const Sight sight = Sight::Of(args_, split, query);
-    product_.LoadQueries(split);
+    if constexpr (kMultiplies) product_.LoadQueries(split);
     if (lane_.thread() < V::kQueries) shared_.sights[lane_.index] = sight;
     unmasked_end_ = __reduce_min_sync(kAllLanes, sight.FirstUnseen());
     BarrierSync(kScoreBarrier, kWarpgroupThreads);
@@ -57,7 +58,7 @@ class ScoreWarp {
   __device__ void WeighTile(int first_row, bool first_tile) {
     shared_.tile_ring.WaitFilled(stage_);
     Scores scores;
-    product_.Multiply(scores, stage_.buffer);
+    if constexpr (kMultiplies) product_.Multiply(scores, stage_.buffer);
     lane_.Forget();
     if constexpr (V::kHasKeyWarps) AddShare(scores);
     float row_scale[2] = {1, 1};
@@ -82,10 +83,9 @@ class ScoreWarp {
 #pragma unroll
     for (int i = 0; i < kScores; i += 4) {
       const float4 share = shared_.shares[share_.buffer][i / 4][lane_.thread()];
-      scores[i] += share.x;
-      scores[i + 1] += share.y;
-      scores[i + 2] += share.z;
-      scores[i + 3] += share.w;
+      const float four[] = {share.x, share.y, share.z, share.w};
+#pragma unroll
+      for (int j = 0; j < 4; ++j) scores[i + j] = kMultiplies ? scores[i + j] + four[j] : four[j];
     }
     shared_.share_ring.MarkDrained(share_);
     share_.Advance();

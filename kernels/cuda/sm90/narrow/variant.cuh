@@ -23,7 +23,11 @@ struct Variant {
   static constexpr bool kBf16 = kFormat == KvFormat::kBf16;
 
   // Slabs of 64 columns that the key warps take off the score warps. bf16 keys need no widening.
-  static constexpr int kKeyWarpSlabs = kBf16 ? 0 : kKeySlabs * 2 / 3;
+  // The softmax does not shrink with the rows, so the shortest leave the score warps no time.
+  static constexpr int kScoreWarpSlabs = kBf16               ? kKeySlabs
+                                         : kValueGroups == 1 ? (queries == 16 ? 1 : 0)
+                                                             : (queries == 16 ? 3 : 2);
+  static constexpr int kKeyWarpSlabs = kKeySlabs - kScoreWarpSlabs;
   static constexpr bool kHasKeyWarps = kKeyWarpSlabs > 0;
   static constexpr int kWarpgroups = 2 + kValueGroups + kHasKeyWarps;
 
