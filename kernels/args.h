@@ -51,6 +51,9 @@ constexpr int64_t SlotOf(const CacheView& cache, RowMap map, int32_t row) {
 inline constexpr int32_t kUnsplit = -1;
 inline constexpr int32_t kNoSplit = -1;
 
+// The map of a split that only pads a plan: see Split::idle.
+inline constexpr RowMap kIdleMap = {0, -1};
+
 // One piece of a worker's work: a run of one item's rows against a group of its queries.
 // Neither the rows from `row_end` on nor their page table entries may be relied on: they can hold
 // NaN and wild page numbers.
@@ -62,6 +65,9 @@ struct alignas(16) Split {
   int32_t query_count;  // 1 to the kernel's group_queries.
   int32_t partial;      // The first of its query_count partials, or kUnsplit to write the output.
   int32_t next;         // The same worker's next split, or kNoSplit.
+
+  // An idle worker's only split is empty, and nothing reads its partial. A kernel may skip it.
+  constexpr bool idle() const { return map.slot_base == kIdleMap.slot_base; }
 };
 
 // A group of queries whose rows were split. Split s left query q's result in partial

@@ -75,7 +75,7 @@ struct DealArgs {
 
 // The split of a worker that has nothing to do. It leaves its empty result in a spare partial.
 constexpr Split IdleSplit(int32_t partial) {
-  return {.query_count = 1, .partial = partial, .next = kNoSplit};
+  return {.map = kIdleMap, .query_count = 1, .partial = partial, .next = kNoSplit};
 }
 
 struct DealNotes {

@@ -166,6 +166,13 @@ __device__ inline void CopyWord(uint32_t to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
+// Brings a byte's sector into L1, by a copy to a word that nobody reads.
+__device__ inline void PrefetchToL1(const void* from, uint32_t unread) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, 1;" ::"r"(unread),
+               "l"(reinterpret_cast<uintptr_t>(from) / 4 * 4)
+               : "memory");
+}
+
 // Has the copy engine fetch the box of a 2-D tensor that starts at (x, y), and tell `landed`.
 __device__ inline void CopyBox(uint32_t to, const CUtensorMap& tensor, int x, int y,
                                Mbarrier& landed, uint64_t policy) {

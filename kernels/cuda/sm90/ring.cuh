@@ -3,6 +3,8 @@
 
 #include <stdint.h>
 
+#include <bit>
+
 #include "kernels/cuda/sm90/ptx.cuh"
 
 namespace mla::sm90 {
@@ -21,6 +23,10 @@ struct RingCursor {
 
   // `steps` is at most kBuffers.
   __device__ RingCursor After(int steps) const {
+    if constexpr (std::has_single_bit(unsigned{kBuffers})) {
+      const uint32_t sum = buffer + steps;
+      return {static_cast<int>(sum % kBuffers), parity ^ sum / kBuffers};
+    }
     const bool wraps = buffer + steps >= kBuffers;
     return {buffer + steps - (wraps ? kBuffers : 0), parity ^ wraps};
   }

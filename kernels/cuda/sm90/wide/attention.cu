@@ -30,6 +30,7 @@ __global__ __maxnreg__(kLaunchRegisters) void Attention(const __grid_constant__ 
 
   StartDependents();
   if (blockIdx.x >= args.plan.worker_count) return;  // It only completes a cluster.
+  const bool idle = args.plan.splits[blockIdx.x].idle();
   const uint32_t warp = Uniform(threadIdx.x / kWarpThreads);
   const uint32_t warpgroup = warp / kGroupWarps;
   // Through a shuffle, or the compiler reads the slow special register again at every use.
@@ -43,7 +44,6 @@ __global__ __maxnreg__(kLaunchRegisters) void Attention(const __grid_constant__ 
     if (V::kWidens && warpgroup < 2) shared.staged[warpgroup][lane.warp].Init(kWarpThreads);
     if (V::kPairs && warp < V::kHalves) shared.other_is_ready[warp].Init(1);
     FenceAsyncProxy();
-    PrefetchLineToL2(args.plan.splits + blockIdx.x);
   }
   if (V::kScaled && !V::kCodes && threadIdx.x < kScaleBuffers * kTileRows) {
     shared.row_scales[threadIdx.x / kTileRows][threadIdx.x % kTileRows] = 1;
@@ -53,6 +53,7 @@ __global__ __maxnreg__(kLaunchRegisters) void Attention(const __grid_constant__ 
   } else {
     __syncthreads();
   }
+  if (Uniform(idle)) return;
 
   if (warpgroup == 2) {
     ChangeRegisters<kLaunchRegisters, kScoreRegisters>();

@@ -22,7 +22,8 @@ class CopyingLoader : Loader<V> {
 
   __device__ void Advance() {
     lane_.Hide();
-    source_ = this->walk_.Next(args_, lane_);
+    this->walk_.Step(args_, lane_);
+    source_ = this->walk_.Found(args_.cache, lane_);
   }
 
   __device__ void Fill() {
@@ -72,11 +73,11 @@ class CopyingLoader : Loader<V> {
 
   __device__ void CopySlab(uint32_t to, int slab) {
     const int x = slab * (kSlabLineBytes / kBoxUnitBytes);
-    const int y = source_.first_slot - lane_.warp * kWarpLines;
+    const int y = source_.FirstSlot(lane_) - lane_.warp * kWarpLines;
     if (!paired()) {
       CopyBox(to, rows_, x, y, this->filled(), this->Policy());
     } else if ((slab + blockIdx.x + turn_.count) % 2 == 0) {
-      CopyBoxToPair(to, rows_, x, y, this->filled(), this->Policy(/*blocks=*/2));
+      CopyBoxToPair(to, rows_, x, y, this->filled(), this->Policy());
     }
   }
 

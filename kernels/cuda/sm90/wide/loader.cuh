@@ -4,7 +4,7 @@
 // so loads the half of the columns that the other warpgroup will multiply. The rotary columns come
 // with the second half, and the rows' scales with the first. A loader has two calls for each turn:
 //
-//   Advance   looks up its lines, while the buffer is still being multiplied
+//   Advance   looks up its lines, while the buffer is being multiplied but its scores are done
 //   Fill      needs the buffer, and marks it as filled once the lines are there
 #pragma once
 
@@ -22,9 +22,11 @@ class Loader {
   __device__ bool loads_rotary() const { return V::kRotaryColumns > 0 && half_ == 1; }
   __device__ Mbarrier& filled() const { return shared_.Filled(turn_, half_); }
 
-  // For a copy that serves this many blocks.
-  __device__ uint64_t Policy(int blocks = 1) const {
-    return CachePolicy(/*read_once=*/args_.plan.max_queries <= blocks * kWideQueries);
+  // A few blocks that have the same rows read them at nearly the same time. So L2 need not keep
+  // them, and has room for the queries, the results and the code.
+  __device__ uint64_t Policy() const {
+    constexpr int kFewBlocks = V::kWidens ? 4 : 2;  // Waits for memory let copying blocks drift.
+    return CachePolicy(/*read_once=*/args_.plan.max_queries <= kFewBlocks * kWideQueries);
   }
 
   __device__ void CopyQueries(const Source& source) {
@@ -40,7 +42,7 @@ class Loader {
 #pragma unroll
     for (int pass = 0; pass < 4; ++pass) {
       const uint32_t line = 4 * pass + lane_.index / kLineChunks;
-      const int64_t index = __shfl_sync(kAllLanes, source.index[pass / 2], line % 8 * 4);
+      const int64_t index = source.IndexOf(line);
       const uint8_t* from = array + index * stride;
       const uint32_t to = SlabOffset(lane_.warp * kWarpLines + line, chunk);
 #pragma unroll
@@ -56,15 +58,11 @@ class Loader {
     filled().Arrive();
   }
 
-  // Lanes c = 0 and 1 of each quad look after the scales of its two rows.
-  __device__ int32_t OwnSlot(const Source& source) const {
-    return lane_.c() % 2 == 0 ? source.index[0] : source.index[1];
-  }
   __device__ const uint8_t* OwnScales(const Source& source) const {
-    return args_.cache.ScalesOf(OwnSlot(source));
+    return args_.cache.ScalesOf(source.index);
   }
   __device__ float* OwnRowScale() const {
-    return shared_.RowScales(turn_) + lane_.warp * kWarpLines + lane_.g() + lane_.c() % 2 * 8;
+    return shared_.RowScales(turn_) + lane_.warp * kWarpLines + OwnLine(lane_);
   }
 
   __device__ void CopyRowScales(const Source& source, Mbarrier& landed) const {

@@ -15,6 +15,8 @@ class Queries {
   __device__ void Take(Turn<V> turn, float (&factors)[2]) {
     lane_.Hide();
     int exponents[2] = {};
+#pragma unroll
+    for (int step = 0; step < kHeldSteps; ++step) Load(operands_[step], turn, step);
     if constexpr (V::kCodes) FindExponents(exponents, turn);
     float multipliers[2];
 #pragma unroll
@@ -58,6 +60,7 @@ class Queries {
 
  private:
   static constexpr int kBf16Steps = V::kRows.key_width / 16;
+  static constexpr int kHeldSteps = V::kWidens ? V::kRegisterSteps : 0;  // Read once, used twice.
 
   struct Place {
     uint32_t offset;  // Of the slab, from the first half's.
@@ -90,9 +93,11 @@ class Queries {
 #pragma unroll
     for (int step = 0; step < kBf16Steps; ++step) {
       uint32_t pairs[4];
-      Load(pairs, turn, step);
+      if (step >= kHeldSteps) Load(pairs, turn, step);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) largest[i] = LargerBf16(largest[i], pairs[i]);
+      for (int i = 0; i < 4; ++i) {
+        largest[i] = LargerBf16(largest[i], step < kHeldSteps ? operands_[step][i] : pairs[i]);
+      }
     }
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
@@ -116,7 +121,7 @@ class Queries {
                              HighBf16(pairs.y) * by);
       }
     } else {
-      Load(operand, turn, step);
+      if (step >= kHeldSteps) Load(operand, turn, step);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float by = multipliers[i % 2];

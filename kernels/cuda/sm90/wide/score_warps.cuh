@@ -23,8 +23,6 @@ class ScoreWarp {
   }
 
  private:
-  static constexpr int kQueryLeadTiles = 5;  // A guess: the loaders are up to three ahead.
-
   __device__ Note& note() const { return shared_.notes[turn_.side()][lane_.warp]; }
   __device__ void AwaitHalf(int half) const {
     shared_.Filled(turn_, half).Wait(turn_.half(half).parity);
@@ -35,10 +33,11 @@ class ScoreWarp {
 
   // Until then the value warps are still reading this side's last note and weights.
   __device__ void AwaitSide() const {
-    shared_.note_read[turn_.side()].Wait(turn_.side_parity() ^ 1);
+    if constexpr (V::kLoadsAhead) shared_.note_read[turn_.side()].Wait(turn_.side_parity() ^ 1);
   }
 
   __device__ void SendNote(int side) const {
+    FenceAsyncProxy();
     for (Mbarrier& weighed : shared_.weighed[side]) weighed.Arrive();
   }
 
@@ -77,6 +76,7 @@ class ScoreWarp {
     AwaitSide();
     if (rows > 0) SendNote(turn_.side());
 
+    PrefetchQueries(split.next);
     Softmax<V> softmax(shared_, lane_, factors);
     Turn<V> next = turn_;
     next.Advance();
@@ -85,15 +85,18 @@ class ScoreWarp {
       turn_ = next;
       Scores scores;
       typename Softmax<V>::Scales scales;
+      uint32_t weights;
+      float largest_scale;
       // The tensor cores run short of work between these scores and the next. So all that can be
       // done is done before the wait.
       const auto finish = [&] {
         scales = softmax.LoadScales(shared_.RowScales(turn_), lane_);
         AwaitSide();
         if (lane_.index == 0) note().rescaled = false;
+        weights = softmax.WeightsAddress(turn_);
+        largest_scale = scales.Largest();
         next.Advance();
         arrived = !V::kWidens && HasFirstHalf(next);
-        if (Seldom((rows - done - 1) / kTileRows == kQueryLeadTiles)) PrefetchQueries(split.next);
         MmaWait<0>();
         Pin(scores);
       };
@@ -106,7 +109,8 @@ class ScoreWarp {
         finish();
       }
       const bool masked = unmasked_rows - done < kTileRows;
-      if (Seldom(done == 0 || masked || !softmax.WeighQuickly(scores, scales, turn_))) {
+      if (Seldom(done == 0 || masked ||
+                 !softmax.WeighQuickly(scores, scales, largest_scale, weights))) {
         const auto seen = [&](int h) { return SightOf(split, h).Tile(split.row_begin + done); };
         softmax.WeighCarefully(scores, turn_, masked, seen, note());
         if (lane_.index == 0) note().rescaled = done > 0;
@@ -136,6 +140,7 @@ class ScoreWarp {
     MmaFence();
 #pragma unroll
     for (int step = 0; step <= V::kKeySteps; ++step) {
+      if (step == V::SendStep(0)) FenceAsyncProxy();  // For the weights.
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         if (step == V::SendStep(half) && holding) shared_.weighed[last_side][half].Arrive();

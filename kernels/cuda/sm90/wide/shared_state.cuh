@@ -21,7 +21,7 @@ struct Turn {
   RingCursor<V::kHalves> first_half;
 
   __device__ RingCursor<V::kHalves> half(int index) const { return first_half.After(index); }
-  // In the rings of two: the rotary columns, the weights and the notes.
+  // In the rings of two: the weights and the notes.
   __device__ int side() const { return count % 2; }
   __device__ uint32_t side_parity() const { return count / 2 % 2; }
 
@@ -74,7 +74,7 @@ struct SharedState {
     return turn.half(index).buffer * (kHalfSlabs * kSlabBytes);
   }
   __device__ static uint32_t RotaryOffset(Turn<V> turn) {
-    return (V::kHalves * kHalfSlabs + turn.side()) * kSlabBytes;
+    return (V::kHalves * kHalfSlabs + turn.count % V::kRotaries) * kSlabBytes;
   }
   __device__ uint32_t Half(Turn<V> turn, int index) const {
     return SharedAddress(halves) + HalfOffset(turn, index);
@@ -90,13 +90,14 @@ struct SharedState {
 
   // [row][column]. fp8 rows take half the room, and their transposed values take the rest.
   uint8_t halves[V::kHalves][kHalfSlabs][kSlabBytes];
-  uint8_t rotary[2][kSlabBytes];
+  uint8_t rotary[V::kRotaries][kSlabBytes];
   uint8_t queries[2][kSlabBytes];  // The steps that the score warps have no registers for.
   uint8_t weights[2][V::kTerms][kSlabBytes];  // [query][row]
   // [half][warp][row]: codes that wait to be widened.
   uint8_t stages[2][kGroupWarps][V::kWidens ? kWarpLines : 1][V::kWidens ? V::kStageLineBytes : 2];
   float row_scales[kScaleBuffers][kScaledRows];
   Groups<V::kGrouped> groups;
+  uint32_t unread[V::kRows.format == KvFormat::kMxfp4 ? kWarpgroupThreads : 1];  // PrefetchToL1
   Note notes[2][kGroupWarps];
 
   // Private to each score warp: see Softmax::MeasureRows.
@@ -109,7 +110,7 @@ struct SharedState {
   Mbarrier weighed[2][2];               // [side][half]: the note and the weights are there.
   Mbarrier other_is_ready[V::kHalves];  // See CopyingLoader.
   Mbarrier staged[2][kGroupWarps];      // See WideningLoader.
-  Mbarrier note_read[2];                // By both value warpgroups.
+  Mbarrier note_read[2];                // By both value warpgroups, if V::kLoadsAhead.
 };
 
 }  // namespace mla::sm90::wide

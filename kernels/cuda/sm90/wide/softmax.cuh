@@ -33,6 +33,16 @@ class Softmax {
     __device__ float of(int i) const {
       return !V::kScaled ? 1 : i % 2 == 0 ? pairs[i / 4].x : pairs[i / 4].y;
     }
+
+    __device__ float Largest() const {
+      float largest[] = {0, 0};
+#pragma unroll
+      for (int i = 0; i < (V::kF16 ? kTileRows / 8 : 0); ++i) {
+        largest[i % 2] = fmaxf(largest[i % 2], fmaxf(fabsf(pairs[i].x), fabsf(pairs[i].y)));
+      }
+      if constexpr (V::kF16) Pin(largest);
+      return fmaxf(largest[0], largest[1]);
+    }
   };
 
   __device__ static Scales LoadScales(const float* by_row, Lane lane) {
@@ -44,15 +54,25 @@ class Softmax {
     return scales;
   }
 
+  // Where this lane points stmatrix for the turn's first step of weights.
+  __device__ uint32_t WeightsAddress(Turn<V> turn) const {
+    uint32_t address[] = {shared_.Weights(turn) + lane_.warp * kWarpLines * kSlabLineBytes +
+                          StepOffset(lane_.index, 0)};
+    Pin(address);
+    return address[0];
+  }
+
   // Stores the weights of a tile that has no masked row, or returns false.
-  __device__ bool WeighQuickly(const Scores& scores, const Scales& scales, Turn<V> turn) {
+  __device__ bool WeighQuickly(const Scores& scores, const Scales& scales, float largest_scale,
+                               uint32_t to) {
     const float offsets[2] = {fmaf(-reference_[0], factor_[0], shift_[0]),
                               fmaf(-reference_[1], factor_[1], shift_[1])};
-    const Tally tally = Weigh(turn, scales, [&](int i, int h) {
+    const Tally tally = Weigh(to, scales, [&](int i, int h) {
       return fmaf(scores[i] * KeyScale(scales.of(i)), factor_[h], offsets[h]);
     });
     // Larger offsets have too few bits left for the fraction.
-    const bool fits = !tally.overflowed() && fmaxf(fabsf(offsets[0]), fabsf(offsets[1])) < 0x1p12f;
+    const bool fits =
+        !tally.overflowed(largest_scale) && fmaxf(fabsf(offsets[0]), fabsf(offsets[1])) < 0x1p12f;
     if (!__all_sync(kAllLanes, fits)) return false;
     total_[0] += tally.sums[0];
     total_[1] += tally.sums[1];
@@ -83,9 +103,10 @@ class Softmax {
     }
     // Never fused: the largest score must cancel exactly, however large it is.
     const Tally tally =
-        Weigh(turn, LoadScales(shared_.weight_scales[lane_.warp], lane_), [&](int i, int h) {
-          return fmaf(__fsub_rn(scores[i], reference_[h]), factor_[h], shift_[h]);
-        });
+        Weigh(WeightsAddress(turn), LoadScales(shared_.weight_scales[lane_.warp], lane_),
+              [&](int i, int h) {
+                return fmaf(__fsub_rn(scores[i], reference_[h]), factor_[h], shift_[h]);
+              });
     total_[0] += tally.sums[0];
     total_[1] += tally.sums[1];
   }
@@ -110,14 +131,14 @@ class Softmax {
 
   struct Tally {
     float sums[2] = {};
-    uint32_t marks = 0;  // f16: the largest pair of weights. fp8: bit 7 of a byte that reached 448.
+    uint32_t marks = 0;  // In fp8, bit 7 of a byte that reached 448.
 
-    __device__ bool overflowed() const {
-      constexpr uint32_t kInfinite = 0x7c00;
-      const bool weight =
-          V::kFp8 ? (marks & 0x80808080) != 0
-                  : (marks & kInfinite) == kInfinite || (marks >> 16 & kInfinite) == kInfinite;
-      return weight || sums[0] + sums[1] > (V::kScaled ? 0x1p104f : 0x1p20f);
+    // f16 has range to spare, so a bound on its weights will do.
+    __device__ bool overflowed(float largest_scale) const {
+      constexpr float kLargestF16 = 65504;
+      const float sum = sums[0] + sums[1];
+      const bool weight = V::kF16 ? sum * largest_scale > kLargestF16 : (marks & 0x80808080) != 0;
+      return weight || sum > (V::kScaled ? 0x1p104f : 0x1p20f);
     }
   };
 
@@ -139,8 +160,7 @@ class Softmax {
   }
 
   template <typename Exponent>
-  __device__ Tally Weigh(Turn<V> turn, const Scales& scales, Exponent exponent) const {
-    const uint32_t lines = shared_.Weights(turn) + lane_.warp * kWarpLines * kSlabLineBytes;
+  __device__ Tally Weigh(uint32_t to, const Scales& scales, Exponent exponent) const {
     Tally tally;
     uint32_t terms[V::kWeightSteps][V::kTerms][4];
 #pragma unroll
@@ -158,7 +178,7 @@ class Softmax {
       if (V::kFp8 && group % 2 == 0) continue;
 #pragma unroll
       for (int term = 0; term < V::kTerms; ++term) {
-        StoreMatrices(lines + term * kSlabBytes + StepOffset(lane_.index, step), terms[step][term]);
+        StoreMatrices((to ^ StepOffset(0, step)) + term * kSlabBytes, terms[step][term]);
       }
     }
     return tally;
@@ -175,7 +195,6 @@ class Softmax {
         marks |= (codes + 0x02020202) ^ codes;
       } else if constexpr (V::kF16) {
         terms[0][i] = PackF16(pair[0], pair[1]);
-        marks = LargerF16(marks, terms[0][i]);
       } else {
         terms[0][i] = PackBf16(pair[0], pair[1]);
         if constexpr (V::kTerms == 2) {

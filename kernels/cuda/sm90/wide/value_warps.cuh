@@ -52,8 +52,8 @@ class ValueWarp {
   __device__ void SumSplit(const int tiles) {
 #pragma unroll
     for (float& sum : sums_) sum = 0;
-    loader_.Advance();
     AwaitNote();  // The score warps have taken the queries.
+    loader_.Advance();
     // Laps are counted from the split's end, so that one counter serves.
     for (int left = tiles; left > 0; --left) {
       EndTurn();
@@ -69,7 +69,7 @@ class ValueWarp {
   __device__ void EndTurn() {
     AwaitWarpgroup();  // Each warp's products read the whole buffer.
     loader_.Fill();
-    shared_.note_read[turn_.side()].Arrive();
+    if constexpr (V::kLoadsAhead) shared_.note_read[turn_.side()].Arrive();
     turn_.Advance();
   }
 
@@ -86,9 +86,7 @@ class ValueWarp {
     if constexpr (V::kGrouped) {
       if (shared_.groups.factors[turn_.side()].Needed(half_)) MultiplyGroups(values);
     }
-    const bool rescaled = note().rescaled != 0;
-    FenceAsyncProxy();  // For the weights. The score warps have no time for it.
-    if (Seldom(rescaled)) Rescale();
+    if (Seldom(note().rescaled != 0)) Rescale();
     Pin(sums_);
     MmaFence();
 #pragma unroll

@@ -50,7 +50,12 @@ struct Variant {
 
   // Tiles pass through a ring of halves. Three tiles would leave no room for the weights, and codes
   // on their way to being widened need the room of one more half.
-  static constexpr int kHalves = kWidens ? 4 : 5;
+  // Short rows have room for more, which lets the weights wait until the tensor cores need work.
+  static constexpr bool kShort = kHalfColumns == 128;
+  static constexpr int kHalves = kWidens ? 4 : kShort ? 7 : 5;
+  // Otherwise a tile's arrival proves that the value warps are done with the one two before.
+  static constexpr bool kLoadsAhead = kHalves > 4;
+  static constexpr int kRotaries = kHalves > 5 ? 4 : 2;
   // A half's codes and the rotary ones, for both halves: that stride is free of bank conflicts.
   static constexpr int kStageLineBytes =
       DataBytes(kGrouped ? DType::kFp8 : ToDType(rows.format), kHalfColumns + kSlabColumns);
@@ -75,9 +80,12 @@ struct Variant {
   // hides more of the softmax, but leaves less time to refill the buffer. Widening fp8 has some to
   // spare, and MXFP4 none. Tuned on Hopper cards, with 128 heads.
   static constexpr int SendStep(int half) {
-    const int first = !kWidens || kGrouped ? 6 : rows.format == KvFormat::kFp8 ? 13 : 2;
-    const int second = !kWidens || kGrouped ? 16 : rows.format == KvFormat::kFp8 ? 18 : 12;
-    return kKeySteps * (half == 0 ? first : second) / 18;
+    const auto eighteenths = [half](int first, int second) {
+      return kKeySteps * (half == 0 ? first : second) / 18;
+    };
+    if (!kWidens || kGrouped) return eighteenths(kShort ? 12 : 6, 16);
+    if (rows.format == KvFormat::kFp8) return eighteenths(kShort ? 11 : 13, 18);
+    return kShort ? eighteenths(13, 17) : eighteenths(2, 16);
   }
 };
 

@@ -4,7 +4,8 @@
 //   RequestScales   beside its request for the codes
 //   FetchScales     while the buffer is still being multiplied; ShareScales takes the result
 //   BeginTile       once the stage has landed and the buffer is free
-//   Widen           for each chunk of row g + 8 * `row`. Slab kSlabs is the rotary one.
+//   Widen           for each chunk of row g + 8 * `row`. Slab kSlabs is the rotary one, and may
+//                   come before BeginTile.
 #pragma once
 
 #include "kernels/cuda/sm90/wide/f16_codecs.cuh"
@@ -66,8 +67,12 @@ class Widener<V, KvFormat::kMxfp4> : protected StagingLoader<V> {
     uint32_t scales[kOwnGroups];
   };
 
+  // For both halves. A row's scales lie in at most two sectors.
   __device__ void RequestScales(const Source& source) const {
-    PrefetchLineToL2(this->OwnScales(source) + lane_.c() / 2 * (V::kRows.scale_bytes() - 1));
+    if (half_ != 0) return;
+    PrefetchToL1(this->OwnScales(source) + lane_.c() / 2 * (V::kRows.scale_bytes() - 1),
+                 SharedAddress(&this->shared_.unread[lane_.thread()]));
+    this->staged().ExpectCopies();
   }
 
   // A slab has two groups. Lane c reads every second scale of row c % 2, from the (c / 2)th on, and
@@ -95,17 +100,13 @@ class Widener<V, KvFormat::kMxfp4> : protected StagingLoader<V> {
                    << 8 * slab;
     }
     const uint32_t rotary = Codec::Exponent(scales[kOwnGroups - 1], largest);
-    row_scale_ = Codec::RowScale(largest);
+    if (half_ == 0 && lane_.c() < 2) *this->OwnRowScale() = Codec::RowScale(largest);
     rotary_exponents_ = 0;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       exponents_[row] = __shfl_sync(kAllLanes, exponents, row, 2);
       rotary_exponents_ += __shfl_sync(kAllLanes, rotary, row, 2) << 8 * row;
     }
-  }
-
-  __device__ void BeginTile() const {
-    if (half_ == 0 && lane_.c() < 2) *this->OwnRowScale() = row_scale_;
   }
 
   __device__ uint4 Widen(uint2 codes, int chunk, int slab, int row) const {
@@ -115,7 +116,6 @@ class Widener<V, KvFormat::kMxfp4> : protected StagingLoader<V> {
   }
 
  private:
-  float row_scale_ = 0;
   uint32_t exponents_[2] = {};     // Of each row: a byte for each slab.
   uint32_t rotary_exponents_ = 0;  // A byte for each row.
 };
@@ -138,13 +138,13 @@ class Widener<V, KvFormat::kFlashMla> : protected StagingLoader<V> {
     const CacheView& cache = this->args_.cache;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      CopyChunk(
-          SharedAddress(Rotary(row)),
-          cache.DataOf(source.index[row]) + kFlashMlaRotaryOffset + RotaryChunk() * kChunkBytes);
+      CopyChunk(SharedAddress(Rotary(row)), cache.DataOf(source.IndexOf(lane_.g() + 8 * row)) +
+                                                kFlashMlaRotaryOffset +
+                                                RotaryChunk() * kChunkBytes);
     }
     if (lane_.c() < 2) {
       CopyChunk(SharedAddress(&Scales(lane_.c())),
-                cache.DataOf(this->OwnSlot(source)) + kFlashMlaScalesOffset);
+                cache.DataOf(source.index) + kFlashMlaScalesOffset);
     }
   }
 
@@ -178,7 +178,7 @@ class Widener<V, KvFormat::kFlashMla> : protected StagingLoader<V> {
   // Lane c has row c % 2 of its quad and, in its half, group c / 2.
   __device__ void StoreFactors() const {
     const Codec::RowScales scales(Scales(lane_.c() % 2));
-    const int line = lane_.warp * kWarpLines + lane_.g() + lane_.c() % 2 * 8;
+    const int line = lane_.warp * kWarpLines + OwnLine(lane_);
     const int group = 2 * half_ + lane_.c() / 2;
     const float own = scales.Mantissa(group);
     factors().after_keys[group][line] = own * Reciprocal(scales.Mantissa(group + 1));

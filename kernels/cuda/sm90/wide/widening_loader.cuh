@@ -17,31 +17,38 @@ class WideningLoader : Widener<V> {
   // `rows` describes the cache in boxes of one stage.
   __device__ WideningLoader(const AttendArgs& args, const CUtensorMap& rows, SharedState<V>& shared,
                             int half, Lane lane)
-      : Widener<V>(args, shared, half, lane), rows_(rows), next_(this->walk_.Next(args, lane)) {}
+      : Widener<V>(args, shared, half, lane), rows_(rows) {
+    this->walk_.Step(args, lane);
+    source_ = this->walk_.Found(args.cache, lane);
+  }
 
   __device__ void Advance() {
-    lane_.Hide();
-    const Source source = next_;
-    content_ = source.content;
-    queries_[0] = source.index[0];
-    queries_[1] = source.index[1];
-    // The scales and the next page number are on their way at the same time.
-    auto scales = this->FetchScales(source);
-    next_ = this->walk_.Next(args_, lane_);
+    if constexpr (!V::kShort) lane_.Hide();
+    auto scales = this->FetchScales(source_);
+    this->walk_.Step(args_, lane_);
     this->ShareScales(scales);
+    if (kEarlyRotary && source_.has_rows() && widens_rotary()) {
+      staged().Wait(staged_parity_);
+      WidenRotary();
+    }
   }
 
   __device__ void Fill() {
-    lane_.Hide();
-    if (content_ >= Content::kRows) {
-      WidenStage();
+    if constexpr (!V::kShort) lane_.Hide();
+    if (source_.has_rows()) {
+      staged().Wait(staged_parity_);
+      staged_parity_ ^= 1;
+      this->BeginTile();
+      WidenSlabs<0, kSlabs>(shared_.Half(turn_, half_));
+      if (!kEarlyRotary && widens_rotary()) WidenRotary();
       FenceAsyncProxy();
       this->filled().Arrive();
-    } else if (content_ == Content::kQueries) {
-      this->CopyQueries({content_, {queries_[0], queries_[1]}});
+    } else if (source_.content == Content::kQueries) {
+      this->CopyQueries(source_);
     }
     turn_.Advance();
-    if (next_.has_rows()) Request();
+    source_ = this->walk_.Found(args_.cache, lane_);
+    if (source_.has_rows()) Request();
   }
 
  private:
@@ -56,23 +63,29 @@ class WideningLoader : Widener<V> {
   using StagingLoader<V>::StageLine;
   using Codes = typename StagingLoader<V>::Codes;
 
+  // The rotary buffer is free before the half is, so it can be filled while the products run. But
+  // short fp8 tiles follow each other so quickly that their codes have not landed by then.
+  static constexpr bool kEarlyRotary = !V::kShort || V::kRows.format != KvFormat::kFp8;
+
   __device__ bool widens_rotary() const { return !V::kGrouped && this->loads_rotary(); }
+  __device__ void WidenRotary() { WidenSlabs<kSlabs, kSlabs + 1>(shared_.Rotary(turn_)); }
 
   __device__ void Request() {
     __syncwarp();  // Until then other lanes are still reading the stage.
-    this->RequestScales(next_);
-    if (!V::kGrouped && next_.content == Content::kRun) {
+    this->RequestScales(source_);
+    if (!V::kGrouped && source_.content == Content::kRun) {
       if (ElectOne()) {
         staged().ExpectBytes(kWarpLines * V::kStageLineBytes);
         CopyBox(SharedAddress(StageLine(0)), rows_, half_ * kHalfBytes / kBoxUnitBytes,
-                next_.first_slot, staged(), this->Policy());
+                source_.FirstSlot(lane_), staged(), this->Policy());
       }
       return staged().Arrive();
     }
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const int offset = lane_.c() * kChunkBytes;
-      const uint8_t* from = args_.cache.DataOf(next_.index[row]) + half_ * kHalfBytes + offset;
+      const uint8_t* from =
+          args_.cache.DataOf(source_.IndexOf(lane_.g() + 8 * row)) + half_ * kHalfBytes + offset;
       const uint32_t to = SharedAddress(StageLine(lane_.g() + 8 * row)) + offset;
 #pragma unroll
       for (int byte = 0; byte < V::kStageLineBytes; byte += 4 * kChunkBytes) {
@@ -86,29 +99,24 @@ class WideningLoader : Widener<V> {
   }
 
   // Reads each piece a few ahead of the one that it widens.
-  __device__ void WidenStage() {
+  template <int kBegin, int kEnd>
+  __device__ void WidenSlabs(uint32_t to) {
     constexpr int kAhead = 2;
-    constexpr int kPieces = 2 * kSlabs + 2;
-    staged().Wait(staged_parity_);
-    staged_parity_ ^= 1;
-    this->BeginTile();
     const auto* first = reinterpret_cast<const Codes*>(StageLine(lane_.g())) + lane_.c();
     const uint32_t offset =
         lane_.warp * kWarpLines * kSlabLineBytes + SlabOffset(lane_.g(), 2 * lane_.c());
-    Codes codes[kPieces];
+    Codes codes[2 * kEnd];
 #pragma unroll
-    for (int piece = -kAhead; piece < kPieces; ++piece) {
-      if (const int later = piece + kAhead; later < kPieces) {
+    for (int piece = 2 * kBegin - kAhead; piece < 2 * kEnd; ++piece) {
+      if (const int later = piece + kAhead; later < 2 * kEnd) {
         codes[later] = first[later % 2 * 8 * V::kStageLineBytes / sizeof(Codes) + later / 2 * 4];
       }
-      if (piece < 0) continue;
+      if (piece < 2 * kBegin) continue;
       const int slab = piece / 2;
       const int row = piece % 2;
-      if (slab == kSlabs && !widens_rotary()) return;
-      const uint32_t lines = slab < kSlabs ? shared_.Half(turn_, half_) : shared_.Rotary(turn_);
 #pragma unroll
       for (int chunk = 0; chunk < 2; ++chunk) {
-        StoreChunk(lines + (offset ^ chunk * kChunkBytes) + slab % kSlabs * kSlabBytes +
+        StoreChunk(to + (offset ^ chunk * kChunkBytes) + (slab - kBegin) * kSlabBytes +
                        8 * row * kSlabLineBytes,
                    this->Widen(codes[piece], chunk, slab, row));
       }
@@ -116,9 +124,7 @@ class WideningLoader : Widener<V> {
   }
 
   const CUtensorMap& rows_;
-  Source next_;      // Of the turn after the one that Fill fills.
-  Content content_;  // Of that one.
-  int32_t queries_[2];
+  Source source_;  // Of the turn that Fill fills next. Advance takes the walk one further.
   uint32_t staged_parity_ = 0;
 };
 
