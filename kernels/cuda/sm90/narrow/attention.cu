@@ -14,7 +14,8 @@
 // A row comes from memory once and from shared memory twice. Memory delivers one to an SM in 84
 // cycles (bf16), 42 (fp8) or 22 (MXFP4), and is the limit in the first two. MXFP4 takes about 42:
 // matrix instructions this short are far from the tensor cores' rate, and each pair of values
-// needs 3.75 instructions to widen. Widening once, through shared memory, is no faster.
+// needs 3.75 instructions to widen. Widening once is no faster, through shared memory or by
+// movmatrix and mma.sync.
 #include <algorithm>
 #include <vector>
 
