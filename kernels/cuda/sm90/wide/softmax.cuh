@@ -34,6 +34,7 @@ class Softmax {
       return !V::kScaled ? 1 : i % 2 == 0 ? pairs[i / 4].x : pairs[i / 4].y;
     }
 
+    // In magnitude. Only f16 needs it; otherwise it is 0.
     __device__ float Largest() const {
       float largest[] = {0, 0};
 #pragma unroll

@@ -52,7 +52,7 @@ class ValueWarp {
   __device__ void SumSplit(const int tiles) {
 #pragma unroll
     for (float& sum : sums_) sum = 0;
-    AwaitNote();  // The score warps have taken the queries.
+    AwaitNote();  // The score warps have taken the queries, which frees their rotary buffer.
     loader_.Advance();
     // Laps are counted from the split's end, so that one counter serves.
     for (int left = tiles; left > 0; --left) {

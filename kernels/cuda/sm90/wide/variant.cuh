@@ -53,7 +53,7 @@ struct Variant {
   // Short rows have room for more, which lets the weights wait until the tensor cores need work.
   static constexpr bool kShort = kHalfColumns == 128;
   static constexpr int kHalves = kWidens ? 4 : kShort ? 7 : 5;
-  // Otherwise a tile's arrival proves that the value warps are done with the one two before.
+  // Whether a tile can arrive before the value warps are done with the one two before it.
   static constexpr bool kLoadsAhead = kHalves > 4;
   static constexpr int kRotaries = kHalves > 5 ? 4 : 2;
   // A half's codes and the rotary ones, for both halves: that stride is free of bank conflicts.

@@ -22,6 +22,7 @@ class WideningLoader : Widener<V> {
     source_ = this->walk_.Found(args.cache, lane);
   }
 
+  // Short rows leave registers to keep addresses in, so their lane is not hidden.
   __device__ void Advance() {
     if constexpr (!V::kShort) lane_.Hide();
     auto scales = this->FetchScales(source_);
