@@ -15,15 +15,19 @@ namespace mla {
 // times what filling it does.
 inline constexpr size_t kMappedBytes = 32 << 20;
 
-// Asks for huge pages if it is that large.
-inline void ReserveBytes(std::string& text, size_t bytes) {
+// Asks for huge pages for a new allocation, if it is that large.
+inline void AdviseIfMapped(void* start, size_t bytes) {
   constexpr size_t kHugePageBytes = 2 << 20;
+  if (bytes < kMappedBytes) return;
+  const size_t skipped = -reinterpret_cast<uintptr_t>(start) % kHugePageBytes;
+  madvise(static_cast<std::byte*>(start) + skipped,
+          (bytes - skipped) / kHugePageBytes * kHugePageBytes, MADV_HUGEPAGE);
+}
+
+inline void ReserveBytes(std::string& text, size_t bytes) {
   if (bytes <= text.capacity()) return;
   text.reserve(bytes);
-  if (bytes < kMappedBytes) return;
-  const size_t skipped = -reinterpret_cast<uintptr_t>(text.data()) % kHugePageBytes;
-  madvise(text.data() + skipped, (bytes - skipped) / kHugePageBytes * kHugePageBytes,
-          MADV_HUGEPAGE);
+  AdviseIfMapped(text.data(), bytes);
 }
 
 // Not std::ranges::copy, which in GCC 12 takes a constant source byte by byte.

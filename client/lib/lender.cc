@@ -4,6 +4,7 @@
 #include <bit>
 #include <functional>
 
+#include "bytes.h"
 #include "forks.h"
 #include "kernels/base/status_macros.h"
 
@@ -23,6 +24,7 @@ bool Holds(const Lender::Block& block, std::span<const std::byte> bytes) {
 Lender::Block HeapBlock(size_t bytes) {
   Lender::Block block = {.heap = std::make_unique_for_overwrite<std::byte[]>(bytes)};
   block.bytes = {block.heap.get(), bytes};
+  AdviseIfMapped(block.heap.get(), bytes);
   return block;
 }
 
