@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .errors import InvalidRequest, integer, is_list, text
+from .errors import InvalidRequest, integer, is_list, lists_numbers, text
 from .indexer import pack_keys
 from .ledger import Ledger
 from .prefixes import Prompt
@@ -40,7 +40,7 @@ def each(name: str, values: Any, sequences: list[Tracked]) -> list[Any]:
 
 
 def one_or_each(name: str, value: Any, sequences: list[Tracked]) -> list[Any]:
-    return each(name, value, sequences) if is_list(value) else [value] * len(sequences)
+    return each(name, value, sequences) if lists_numbers(name, value) else [value] * len(sequences)
 
 
 def ids(value: Any) -> list[str | None]:

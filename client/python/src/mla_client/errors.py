@@ -1,7 +1,7 @@
 """One exception for each thing that a caller can do about a failure."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 
@@ -134,6 +134,13 @@ def is_list(value: Any) -> bool:
     """Whether it has entries. A tensor with no axes only claims to be iterable."""
     is_scalar = isinstance(value, str | bytes) or getattr(value, "ndim", 1) == 0
     return isinstance(value, Iterable) and not is_scalar
+
+
+def lists_numbers(name: str, value: Any) -> bool:
+    """Whether it is many numbers, not one. A dict would give its keys, and a set its own order."""
+    if isinstance(value, Mapping | Set):
+        raise InvalidRequest(f"{name} is a {type(value).__name__}, expected an integer or a list")
+    return is_list(value)
 
 
 def text(name: str, value: object, shortest: int = 1) -> str:

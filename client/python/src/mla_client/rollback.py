@@ -8,7 +8,7 @@ import operator
 from contextlib import suppress
 from typing import Any, cast
 
-from .errors import InvalidRequest, MlaError, Resumed, integer, is_list
+from .errors import InvalidRequest, MlaError, Resumed, integer, lists_numbers
 from .ledger import Ledger
 from .resuming import repeated
 from .server import RELEASE_RETRY_SECONDS, Fields
@@ -113,7 +113,7 @@ async def _keep(
 
 def _by_layer(sequence: Tracked, length: Any) -> dict[int, int]:
     layers = len(sequence.lengths)
-    if not is_list(length):
+    if not lists_numbers("length", length):
         return dict.fromkeys(range(layers), integer("length", length, 0, sequence.max_length))
     lengths = [integer("length", each, 0, sequence.max_length) for each in length]
     if len(lengths) != layers:
