@@ -2,6 +2,7 @@
 // stop behind this interface.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -72,6 +73,10 @@ struct CopyStreams {
   Stream out;
 };
 
+// Streams for attention. One's kernels wait beside the other's, and start as soon as there is room.
+// Those of the device's own stream go before both.
+using AttentionStreams = std::array<Stream, 2>;
+
 enum class Direction { kToDevice, kToHost };
 
 // `count` copies like `first`, each a stride past the last.
@@ -129,6 +134,8 @@ class Device {
   // RESOURCE_EXHAUSTED if it does not fit.
   virtual absl::StatusOr<Buffer> Allocate(Memory memory, size_t bytes) = 0;
   virtual absl::StatusOr<std::unique_ptr<Event>> CreateEvent() = 0;
+  // One that a stream waits for sooner, but that is no use to SecondsSince.
+  virtual absl::StatusOr<std::unique_ptr<Event>> CreateUntimedEvent() { return CreateEvent(); }
 
   // Host memory that is not pinned must be left alone until the stream has passed the copy.
   virtual absl::Status CopyToDevice(Stream stream, void* to, const void* from, size_t bytes) = 0;
@@ -166,8 +173,7 @@ class Device {
   // default is a guess, for a runtime that needs a call for each.
   virtual size_t min_pinned_copy_bytes() const { return 64 << 10; }
   virtual std::optional<CopyStreams> copy_streams() const { return std::nullopt; }
-  // One whose kernels wait beside those of the device's own, and start as soon as there is room.
-  virtual std::optional<Stream> second_stream() const { return std::nullopt; }
+  virtual std::optional<AttentionStreams> attention_streams() const { return std::nullopt; }
 
   virtual absl::Status UpdateTable(Stream stream, const UpdateTableArgs& args) = 0;
   virtual absl::Status CopyPages(Stream stream, const CopyPagesArgs& args) = 0;

@@ -9,8 +9,9 @@ find_package(SQLite3 REQUIRED)
 find_path(MLA_XXHASH_DIR xxhash.h REQUIRED)
 
 mla_library(mla_executor
-  SOURCES executor/backend.cc executor/backend_options.cc executor/host_tier.cc
-          executor/pools.cc executor/staging.cc executor/staging_items.cc executor/tensor_view.cc
+  SOURCES executor/backend.cc executor/backend_options.cc executor/chunk_marks.cc
+          executor/host_tier.cc executor/launcher.cc executor/pools.cc executor/staging.cc
+          executor/staging_items.cc executor/tensor_view.cc
   DEPS mla_core absl::cord)
 mla_one_unit(mla_executor)
 

@@ -91,7 +91,7 @@ class CudaDevice final : public Device {
         stream_(stream, cudaStreamDestroy) {}
 
   absl::Status CreateMoreStreams() {
-    for (Owned<cudaStream_t>* owner : {&in_stream_, &out_stream_, &second_stream_}) {
+    for (Owned<cudaStream_t>* owner : {&in_stream_, &out_stream_, &even_stream_, &odd_stream_}) {
       cudaStream_t stream = nullptr;
       MLA_RETURN_IF_ERROR(
           MLA_CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream"));
@@ -125,9 +125,11 @@ class CudaDevice final : public Device {
   }
 
   absl::StatusOr<std::unique_ptr<Event>> CreateEvent() override {
-    cudaEvent_t event = nullptr;
-    MLA_RETURN_IF_ERROR(MLA_CUDA(cudaEventCreate(&event), "create an event"));
-    return std::make_unique<CudaEvent>(index_, event);
+    return MakeEvent(cudaEventDefault);
+  }
+
+  absl::StatusOr<std::unique_ptr<Event>> CreateUntimedEvent() override {
+    return MakeEvent(cudaEventDisableTiming);
   }
 
   absl::Status CopyToDevice(Stream stream, void* to, const void* from, size_t bytes) override {
@@ -168,8 +170,8 @@ class CudaDevice final : public Device {
     if (copies.empty()) return absl::OkStatus();
     const size_t short_copies =
         std::ranges::count_if(copies, [](const auto& copy) { return copy.bytes < kEngineBytes; });
-    if (Native(stream) != stream_.get() && short_copies < copies.size() &&
-        short_copies <= kShortEngineCopies) {
+    const bool apart = Native(stream) == in_stream_.get() || Native(stream) == out_stream_.get();
+    if (apart && short_copies < copies.size() && short_copies <= kShortEngineCopies) {
       return Device::CopyPinned(stream, direction, copies);
     }
     return MLA_CUDA(LaunchPinnedCopies(Native(stream), copies.data(), copies.size()),
@@ -201,7 +203,9 @@ class CudaDevice final : public Device {
   std::optional<CopyStreams> copy_streams() const override {
     return CopyStreams{{in_stream_.get()}, {out_stream_.get()}};
   }
-  std::optional<Stream> second_stream() const override { return Stream{second_stream_.get()}; }
+  std::optional<AttentionStreams> attention_streams() const override {
+    return AttentionStreams{Stream{even_stream_.get()}, Stream{odd_stream_.get()}};
+  }
 
   absl::Status UpdateTable(Stream stream, const UpdateTableArgs& args) override {
     return MLA_CUDA(LaunchUpdateTable(Native(stream), args), "launch the table update");
@@ -289,6 +293,12 @@ class CudaDevice final : public Device {
   }
 
  private:
+  absl::StatusOr<std::unique_ptr<Event>> MakeEvent(unsigned flags) {
+    cudaEvent_t event = nullptr;
+    MLA_RETURN_IF_ERROR(MLA_CUDA(cudaEventCreateWithFlags(&event, flags), "create an event"));
+    return std::make_unique<CudaEvent>(index_, event);
+  }
+
   absl::Status AttendWide(Stream stream, const AttendArgs& args, Arithmetic arithmetic) {
     MLA_RETURN_IF_ERROR(
         MLA_CUDA(wide::LaunchAttention(Native(stream), args, arithmetic), "launch attention"));
@@ -317,7 +327,8 @@ class CudaDevice final : public Device {
   Bundler bundler_;
   Owned<cudaStream_t> in_stream_{nullptr, cudaStreamDestroy};
   Owned<cudaStream_t> out_stream_{nullptr, cudaStreamDestroy};
-  Owned<cudaStream_t> second_stream_{nullptr, cudaStreamDestroy};
+  Owned<cudaStream_t> even_stream_{nullptr, cudaStreamDestroy};
+  Owned<cudaStream_t> odd_stream_{nullptr, cudaStreamDestroy};
 };
 
 absl::StatusOr<float> SustainedBytesPerNs(int device) {
@@ -360,8 +371,10 @@ absl::StatusOr<std::unique_ptr<Device>> OpenDevice(const DeviceOptions& options)
   MLA_RETURN_IF_ERROR(Check(wide::PrepareAttention(), "load the kernels", kUnavailable));
   MLA_ASSIGN_OR_RETURN(const float bytes_per_ns, SustainedBytesPerNs(device));
   cudaStream_t stream = nullptr;
+  constexpr int kAboveTheOthers = -1;
   MLA_RETURN_IF_ERROR(
-      Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "create a stream"));
+      Check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, kAboveTheOthers),
+            "create a stream"));
   auto opened = std::make_unique<CudaDevice>(options.index, properties, bytes_per_ns, stream);
   MLA_RETURN_IF_ERROR(opened->CreateMoreStreams());
   return opened;

@@ -193,15 +193,18 @@ def widths(server: Server, sizes: Sizes) -> None:
     title = f"Shared memory at {batch} x {kv_len}, in microseconds for each call"
     parts = ("kernel", "copy_in", "copy_out")
     alone = ("p50 - attention", "p50", "attention alone", *parts)
-    table(title, "heads", *alone, "two in flight", "attention's or a copy's share of that, %")
+    share = "attention's or a copy's share of that, %"
+    table(title, "heads", *alone, "two in flight", share, "copy_in with two")
     for heads in (16, 128):
         attention = server.attention_us(batch, kv_len, heads)
         one = server.bench("shm", heads=heads, **shape)
         times = [one[f"{part}_p50_us"] for part in parts]
-        period = 1e6 / server.bench("shm", heads=heads, in_flight=2, **shape)["calls_per_second"]
+        two = server.bench("shm", heads=heads, in_flight=2, **shape)
+        period = 1e6 / two["calls_per_second"]
         # Not the server's kernel time, which has the cost of cutting a step into pieces.
         slowest, p50 = max(attention, *times[1:]), one["p50_us"]
-        row(heads, p50 - attention, p50, attention, *times, period, 100 * slowest / period)
+        in_flight = (period, 100 * slowest / period, two["copy_in_p50_us"])
+        row(heads, p50 - attention, p50, attention, *times, *in_flight)
 
 
 def connections(server: Server, sizes: Sizes) -> None:

@@ -20,6 +20,7 @@ void Cache::BeginStep() {
 }
 
 void Cache::EndStep() {
+  builder_.End(pool_.pages().releases());
   for (const SequenceId id : to_trim_) pool_.Trim(*directory_.Peek(id));
   to_trim_.clear();
   pool_.table().pages().EndStep();

@@ -163,6 +163,7 @@ void Pages::Count(int32_t page, int32_t more_holders, int32_t more_users) {
   shared_ -= state.holders > 1;
   state.holders += more_holders;
   state.users += more_users;
+  releases_ += more_holders < 0 || more_users < 0;
   shared_ += state.holders > 1;
   if (state.users == 0) Rest(page);
 }

@@ -67,6 +67,8 @@ class Pages {
   int32_t FrameOf(int32_t page) const { return pages_[page].place; }
   // Rises whenever a page leaves its frame for the host or the disk.
   int64_t departures() const { return departures_; }
+  // How often a page has lost a holder or a user.
+  int64_t releases() const { return releases_; }
 
   // A page on the device, with one holder that uses it.
   int32_t Take(Step& step);
@@ -180,6 +182,7 @@ class Pages {
   PageQueue exported_;                             // Those whose copies are not yet safe.
   int32_t shared_ = 0;
   int64_t departures_ = 0;
+  int64_t releases_ = 0;
   int64_t brought_back_ = 0;
   int64_t evicted_ = 0;
   PageBacklog backlog_;

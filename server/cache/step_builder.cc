@@ -30,7 +30,18 @@ void StepBuilder::Begin() {
   step_.choices.clear();
   step_.visible.clear();
   step_.work = 0;
+  writes_attended_ = false;
   ++number_;
+}
+
+// A write goes only to pages that its sequence alone holds. By rule 1, the sequences that attended
+// held all that they read when their step ended, and they still do unless a page has been let go.
+void StepBuilder::End(int64_t releases) {
+  const bool only_writes = !step_.moves_pages() && step_.table_updates.empty() &&
+                           step_.page_copies.empty() && step_.moves.empty();
+  step_.spares_last_attention =
+      only_writes && !writes_attended_ && releases == last_attention_.releases;
+  if (step_.attends()) last_attention_ = {number_, releases};
 }
 
 bool StepBuilder::SuitsKernel(const DecodeOp& op) const {

@@ -31,6 +31,8 @@ class StepBuilder {
 
   // Begins an empty step. The last one must have been submitted.
   void Begin();
+  // `releases` is what Pages has counted so far.
+  void End(int64_t releases);
   const Step& step() const { return step_; }
   int64_t work() const { return step_.work; }
 
@@ -45,6 +47,7 @@ class StepBuilder {
   // These add part of an operation that has passed its checks.
   void AddWrite(Sequence& sequence, int32_t layer, int64_t position, int32_t count,
                 const TensorView& rows) {
+    writes_attended_ |= sequence.last_step >= last_attention_.number;
     step_.writes.push_back({Locate(sequence, layer), static_cast<int32_t>(position), count, rows});
   }
   // If the last write was to an index layer, gives it `keys` from `next` on, and moves that on.
@@ -91,6 +94,12 @@ class StepBuilder {
   CostModel& costs_;
   Step step_;
   uint64_t number_ = 1;
+  struct {
+    uint64_t number = 0;
+    int64_t releases = 0;  // At its end.
+  } last_attention_;       // The last step that attends.
+  // This step writes to a sequence that was used in that one, or since.
+  bool writes_attended_ = false;
 };
 
 }  // namespace mla

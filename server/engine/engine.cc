@@ -329,7 +329,7 @@ bool Engine::ShouldLaunch() const {
 
 // Starts a lone call's queries on their way, if its items will keep the host busy for a while.
 bool Engine::Prefetch(TimePoint now) {
-  const Request* request = running_.empty() ? batcher_.lone() : nullptr;
+  const Request* request = batcher_.lone();
   if (request == nullptr || request->cancelled || now >= request->deadline) return false;
   const auto* op = std::get_if<DecodeOp>(&request->operation);
   if (op == nullptr || op->items.size() < kPrefetchItems || !op->query.data.pinned() ||

@@ -15,9 +15,9 @@
 
 namespace mla {
 
-// Steps run in the order of their submission, each after the last has finished with the cache. So
-// a page or a table entry may be given a new use in the step after the last one that names it.
-// The backend trusts its steps: validation is the caller's job. One thread at a time.
+// Steps run as if in the order of their submission, each after the last has finished with the
+// cache. So a page or a table entry may be given a new use in the step after the last one that
+// names it. The backend trusts its steps: validation is the caller's job. One thread at a time.
 // After an error the cache is lost, and every later call returns that same error.
 class Backend {
  public:

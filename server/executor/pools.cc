@@ -49,9 +49,10 @@ absl::Status Pools::Allocate(HostTier& host_tier) {
           std::max<size_t>(scratch_bytes, MaxScratchBytes(rows, widest, options_.plan_mode));
     }
   }
-  MLA_RETURN_IF_ERROR(AllocateInto(device_, scratch_, "scratch", Memory::kDevice, scratch_bytes));
-  if (!device_.second_stream()) return absl::OkStatus();
-  return AllocateInto(device_, second_scratch_, "scratch", Memory::kDevice, scratch_bytes);
+  for (Buffer& scratch : std::span(scratch_).first(device_.attention_streams() ? 2 : 1)) {
+    MLA_RETURN_IF_ERROR(AllocateInto(device_, scratch, "scratch", Memory::kDevice, scratch_bytes));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status Pools::LaunchRowKernels(const StagedChunk& staged) {

@@ -1,6 +1,7 @@
 // The cache's memory on the device, and the kernels that a chunk runs on it.
 #pragma once
 
+#include <array>
 #include <vector>
 
 #include "kernels/device.h"
@@ -25,7 +26,7 @@ struct StagedChunk {
   const Chunk& chunk;
   uint8_t* input;
   uint8_t* output;
-  Stream stream;  // Of its kernels.
+  Stream stream;  // Of the kernels to be launched.
 };
 
 class Pools {
@@ -48,17 +49,14 @@ class Pools {
   };
 
   absl::Status LaunchIndexer(const Step& step, const StagedChunk& staged, int32_t* slots);
-  uint8_t* ScratchOf(const Chunk& chunk) const {
-    return (chunk.on_second_stream ? second_scratch_ : scratch_).get();
-  }
+  uint8_t* ScratchOf(const Chunk& chunk) const { return scratch_[chunk.turn.value_or(0)].get(); }
   int32_t* page_table() const { return reinterpret_cast<int32_t*>(page_table_.get()); }
 
   Device& device_;
   const BackendOptions options_;
   std::vector<Pool> pools_;
   Buffer page_table_;
-  Buffer scratch_;
-  Buffer second_scratch_;
+  std::array<Buffer, 2> scratch_;  // By attention stream. The device's own shares the first.
 };
 
 }  // namespace mla

@@ -33,14 +33,14 @@ inline void AddRange(std::vector<DirectRange<Byte>>& ranges, DirectRange<Byte> r
 
 }  // namespace
 
-void Stager::Begin(const Step& step, std::span<const uint8_t> prefetched, bool device_is_busy) {
+void Stager::Begin(const Step& step, std::span<const uint8_t> prefetched, Load load) {
   step_ = &step;
   cursor_ = {};
   prefetched_ = prefetched;
-  device_is_busy_ = device_is_busy;
   if (step.attends()) work_ = step.work;
   queries_ = (step.sparse_items.size() + step.indexed_items.size()) * step.heads;
   for (const AttendItem& item : step.items) queries_ += item.query_tokens * step.heads;
+  cut_ = &CutFor(queries_, load);
 }
 
 size_t Stager::StageNext(uint8_t* input, size_t room, Chunk& chunk) {
@@ -49,10 +49,12 @@ size_t Stager::StageNext(uint8_t* input, size_t room, Chunk& chunk) {
   input_ = input;
   room_ = room;
   chunk_ = &chunk;
-  cursor_.done = StageRecords(step_->table_updates, cursor_.table_update, chunk.table_updates) &&
-                 StageRecords(step_->page_copies, cursor_.page_copy, chunk.page_copies) &&
-                 StageMoves() && StageWrites() && StageReads() &&
-                 StageItems(step_->items, cursor_.item, Rows::kFirst) &&
+  const bool rows_are_staged =
+      StageRecords(step_->table_updates, cursor_.table_update, chunk.table_updates) &&
+      StageRecords(step_->page_copies, cursor_.page_copy, chunk.page_copies) && StageMoves() &&
+      StageWrites() && StageReads();
+  chunk.row_input_end = chunk.input_bytes;
+  cursor_.done = rows_are_staged && StageItems(step_->items, cursor_.item, Rows::kFirst) &&
                  StageItems(step_->sparse_items, cursor_.sparse_item, Rows::kListed) &&
                  StageItems(step_->indexed_items, cursor_.indexed_item, Rows::kChosen);
   prefetched_ = {};

@@ -81,6 +81,7 @@ struct Chunk {
   Section table_updates;
   Section page_copies;
   std::vector<Transfers> transfers;    // By pool.
+  size_t row_input_end = 0;            // The row kernels read nothing after this.
   std::vector<AttendLaunch> launches;  // Several only if the plan is batch-invariant.
   Section query;
   Section query_scales;  // Empty unless some query has a factor.
@@ -102,9 +103,15 @@ struct Chunk {
   int32_t pool = 0;        // That its items attend over.
   int32_t base_layer = 0;  // The splits' slots count from the start of this layer.
 
-  // A step's pieces may take turns on two streams, once its rows have been written.
-  bool starts_turns = false;
-  bool on_second_stream = false;
+  std::optional<size_t> turn;  // Which of the device's attention streams it takes, if any.
+  bool overlaps = false;       // As Stager::overlaps.
+};
+
+// What a step finds the device doing.
+enum class Load : uint8_t {
+  kIdle,
+  kBusy,
+  kBusyApart,  // With work that the step need not wait for.
 };
 
 class Stager {
@@ -118,9 +125,12 @@ class Stager {
 
   // `step` must stay valid until it is done.
   // The device's input buffer for the first chunk starts with `prefetched`, which may be queries.
-  void Begin(const Step& step, std::span<const uint8_t> prefetched, bool device_is_busy);
-  // How much of a step's `query_bytes` its first chunk would take, on an idle device.
-  size_t PrefetchBytes(size_t query_bytes) const;
+  void Begin(const Step& step, std::span<const uint8_t> prefetched, Load load);
+  // Whether the step's row kernels and first piece may start during the last step's attention.
+  bool overlaps() const;
+  // How much of a step's `query_bytes` its first chunk would take. None if sending that early would
+  // not pay.
+  size_t PrefetchBytes(size_t query_bytes, Load load) const;
   // Fills `input` with the next part of the step and describes it in `chunk`. Each buffer has
   // `room` bytes, at least kMinStagingBytes. Returns how many of those it uses, in the fuller one.
   size_t StageNext(uint8_t* input, size_t room, Chunk& chunk);
@@ -130,6 +140,8 @@ class Stager {
   static constexpr size_t kAlignment = 16;
   // Room that is never handed out, so that padding between sections always fits.
   static constexpr size_t kPaddingBytes = 64 * kAlignment;
+
+  struct Cut;
 
   // Which an item's tokens see.
   enum class Rows : uint8_t { kFirst, kListed, kChosen };
@@ -174,8 +186,7 @@ class Stager {
   void StageChoices(std::span<const RowChoice> choices);
   int32_t ListStride() const { return Aligned(step_->top_k * sizeof(int32_t)) / sizeof(int32_t); }
   size_t PrefetchedQueries(std::span<const AttendItem> items) const;
-  bool TakesTurns() const;
-  size_t PieceQueries(size_t queries, bool device_is_busy, size_t piece) const;
+  const Cut& CutFor(size_t queries, Load load) const;
   size_t UnroundedBytes(const RowLayout& rows) const;
   size_t QueriesThatFit(const RowLayout& rows, Rows seen) const;
   void StagePlan(std::span<const AttendItem> items);
@@ -220,7 +231,7 @@ class Stager {
   size_t queries_ = 0;
   // Of the last step that attends. A prefetch goes by it, since the layers of a token are alike.
   int64_t work_ = 0;
-  bool device_is_busy_ = false;
+  const Cut* cut_ = nullptr;
   std::span<const uint8_t> prefetched_;
   uint8_t* input_ = nullptr;
   size_t room_ = 0;

@@ -13,35 +13,6 @@ constexpr size_t kPlanBytes = sizeof(Split) + sizeof(Merge);
 // The most that one sparse item's list takes.
 constexpr size_t kListBytes = kMaxListedRows * sizeof(int32_t) + sizeof(RowList);
 
-// How a step is cut, by the first of these that suits it. Every piece costs a launch and a merge,
-// and a small one pays only if its kernel is long enough to hide the host's work on the next.
-// Tuned on an H100, with 1,024 to 8,192 queries over 1,024 and 8,192 rows.
-struct Cut {
-  bool device_is_busy;
-  size_t least_queries;
-  int64_t least_work;
-  std::array<size_t, Stager::kMaxPieces> shares;  // Of its queries, in 64ths.
-  // While copies fill the bus, a stream takes about 10 us to go on from one piece to the next. On
-  // two streams the next is already waiting. That gained nothing with two pieces.
-  bool takes_turns = false;
-};
-constexpr Cut kCuts[] = {
-    {true, 4096, 0, {32, 32}},
-    {false, 8192, 0, {16, 22, 16, 10}, true},  // Nothing hides the last copy out, so it is short.
-    {false, 4096, 100'000, {16, 32, 16}},
-    {false, 2048, 0, {32, 32}},
-    {false, 1024, 60'000, {32, 32}},
-};
-constexpr Cut kUncut = {};
-
-const Cut& CutFor(size_t queries, bool device_is_busy, int64_t work) {
-  const auto* const found = std::ranges::find_if(kCuts, [&](const Cut& cut) {
-    return device_is_busy == cut.device_is_busy && queries >= cut.least_queries &&
-           work >= cut.least_work;
-  });
-  return found == std::end(kCuts) ? kUncut : *found;
-}
-
 float* CopyFactors(const QueryView& query, int32_t count, float* to) {
   for (int32_t i = 0; i < count; ++i) {
     *to++ = query.factors == nullptr ? 1.0f : LoadF32(query.factors + i * query.factor_stride);
@@ -51,20 +22,53 @@ float* CopyFactors(const QueryView& query, int32_t count, float* to) {
 
 }  // namespace
 
-size_t Stager::PieceQueries(size_t queries, bool device_is_busy, size_t piece) const {
-  const Cut& cut = CutFor(queries, device_is_busy, work_);
-  const bool is_last = piece + 1 >= cut.shares.size() || cut.shares[piece + 1] == 0;
-  return is_last || !device_.copy_streams() ? queries : queries * cut.shares[piece] / 64;
+// How a step is cut. Every piece costs a launch and a merge, and a small one pays only if its
+// kernel is long enough to hide the host's work on the next.
+struct Stager::Cut {
+  size_t PieceQueries(size_t queries, size_t piece) const {
+    const bool is_last = piece + 1 >= shares.size() || shares[piece + 1] == 0;
+    return is_last ? queries : queries * shares[piece] / 64;
+  }
+
+  Load load;
+  size_t least_queries;
+  int64_t least_work;
+  std::array<size_t, kMaxPieces> shares;  // Of its queries, in 64ths.
+  // While copies fill the bus, a stream takes about 10 us to go on from one piece to the next. On
+  // two streams the next is already waiting. With two pieces that pays only if steps overlap.
+  bool takes_turns = false;
+};
+
+// The first that suits it. Tuned on an H100, with 1,024 to 8,192 queries over 1,024 and 8,192 rows.
+const Stager::Cut& Stager::CutFor(size_t queries, Load load) const {
+  static constexpr Cut kCuts[] = {
+      {Load::kBusyApart, 8192, 0, {32, 32}, true},
+      {Load::kBusy, 4096, 0, {32, 32}},
+      // Nothing hides the last copy out, so it is short.
+      {Load::kIdle, 8192, 0, {16, 22, 16, 10}, true},
+      {Load::kIdle, 4096, 100'000, {16, 32, 16}},
+      {Load::kIdle, 2048, 0, {32, 32}},
+      {Load::kIdle, 1024, 60'000, {32, 32}},
+  };
+  static constexpr Cut kUncut = {};
+  if (!device_.copy_streams()) return kUncut;
+  for (const Cut& cut : kCuts) {
+    if (queries < cut.least_queries || work_ < cut.least_work) continue;
+    if (cut.load == Load::kBusyApart && !device_.attention_streams()) continue;
+    if (cut.load == load || (cut.load == Load::kBusy && load == Load::kBusyApart)) return cut;
+  }
+  return kUncut;
 }
 
-bool Stager::TakesTurns() const {
-  return CutFor(queries_, device_is_busy_, work_).takes_turns && device_.second_stream();
-}
+bool Stager::overlaps() const { return cut_->load == Load::kBusyApart; }
 
-size_t Stager::PrefetchBytes(size_t query_bytes) const {
+size_t Stager::PrefetchBytes(size_t query_bytes, Load load) const {
   const size_t each = options_.rows().query_bytes();
-  const size_t most = options_.staging_bytes / 4 / each;
-  return std::min(PieceQueries(query_bytes / each, /*device_is_busy=*/false, 0), most) * each;
+  const size_t queries = query_bytes / each;
+  const Cut& cut = CutFor(queries, load);
+  // The rest of the chunk would otherwise follow on the same stream, and hold up the next.
+  if (load != Load::kIdle && cut.load != Load::kBusyApart) return 0;
+  return std::min(cut.PieceQueries(queries, 0), options_.staging_bytes / 4 / each) * each;
 }
 
 // Of `items`, as many as are the start of what was prefetched.
@@ -121,8 +125,7 @@ bool Stager::StageItems(const std::vector<AttendItem>& all, size_t& next, Rows s
   chunk_->pool = all[next].where.pool;
   const size_t room = QueriesThatFit(pools_[chunk_->pool].rows, seen);
   const size_t prefetched = PrefetchedQueries(std::span(all).subspan(next));
-  const size_t most =
-      prefetched > 0 ? prefetched : PieceQueries(queries_, device_is_busy_, cursor_.piece);
+  const size_t most = prefetched > 0 ? prefetched : cut_->PieceQueries(queries_, cursor_.piece);
   const size_t begin = next;
   size_t queries = 0;
   for (; next < all.size() && all[next].where.pool == chunk_->pool; ++next) {
@@ -268,8 +271,10 @@ void Stager::StagePlan(std::span<const AttendItem> items) {
   }
   const KernelModel model =
       device_.Model(pools_[chunk.pool].rows, step_->precision, MaxQueries(plan_items_));
-  chunk.starts_turns = cursor_.piece == 0 && TakesTurns();
-  chunk.on_second_stream = cursor_.piece % 2 == 1 && TakesTurns();
+  if (const auto streams = device_.attention_streams(); streams && cut_->takes_turns) {
+    chunk.turn = cursor_.piece % streams->size();
+    chunk.overlaps = overlaps();
+  }
   KeptPlan& kept = plans_[cursor_.piece++ % kMaxPieces];
   if (model != kept.model || plan_items_ != kept.items) {
     if (options_.plan_mode == PlanMode::kFastest) {

@@ -116,6 +116,9 @@ struct Step {
     return std::span(visible).subspan(item.first_token, item.query_tokens);
   }
 
+  // It changes no row or table entry that the last step with attention reads, so it need not wait
+  // for that step's attention.
+  bool spares_last_attention = false;
   int64_t work = 0;  // Of all its attention, in nanoseconds of the cost model.
 
   // Common to the items, which may differ in pool, layer, query tokens and their sinks' values.

@@ -114,6 +114,26 @@ TEST_F(EngineTest, APageThatAStepReadsIsNotRewrittenInIt) {
   EXPECT_EQ(read.Mean(), 1);
 }
 
+TEST_F(EngineTest, AStepSparesTheLastAttentionOnlyIfItCannotReachItsRows) {
+  const auto spares = [&](SequenceId id, int64_t position) {
+    Do(Decode({{.id = id, .write = Rows(position, {7})}}));
+    return backend_.steps.back().spares_last_attention;
+  };
+  for (const char* id : {"a", "b"}) Do(WriteOp{id, 0, Rows(0, {1, 2})});
+  Mean("a");
+  EXPECT_TRUE(spares("b", 2));
+  EXPECT_TRUE(spares("a", 2));
+  EXPECT_FALSE(spares("a", 2));
+  EXPECT_TRUE(spares("b", 3));
+  EXPECT_TRUE(spares("a", 3));
+  EXPECT_FALSE(spares("b", 4));  // It takes a page.
+
+  Do(ForkOp{"a", "fork"});
+  Mean("fork");
+  Do(ReleaseOp{"fork"});
+  EXPECT_FALSE(spares("a", 3));  // The page that the fork reads is now its own again.
+}
+
 TEST_F(EngineTest, AForkKeepsWhatWasWrittenJustBeforeIt) {
   Submit(WriteOp{"a", 0, Rows(0, {2})});
   Submit(ForkOp{"a", "d"});

@@ -66,6 +66,8 @@ class HeldBackend final : public Backend {
   std::vector<Step> steps;  // Their pointers dangle.
 
  private:
+  using Slot = std::array<int32_t, 4>;  // Pool, layer, page and row.
+
   void CheckContract(const Step& step) {
     std::set<int32_t> berths;
     for (const PageMove& move : step.pages_out) {
@@ -87,7 +89,7 @@ class HeldBackend final : public Backend {
     for (const PageCopy& copy : step.page_copies) {
       EXPECT_FALSE(destinations.contains(copy.from)) << "chained copies";
     }
-    std::set<std::array<int32_t, 4>> slots;
+    std::set<Slot> slots;
     const auto slot_of = [&](SequenceLayer where, int32_t row) {
       return std::array{where.pool, where.layer,
                         table_.at(where.table_begin + row / layout_.page_tokens),
@@ -102,10 +104,21 @@ class HeldBackend final : public Backend {
         EXPECT_TRUE(slots.insert(slot_of(write.where, row)).second) << "two writes to one slot";
       }
     }
+    if (step.spares_last_attention) {
+      EXPECT_TRUE(entries.empty() && frames.empty() && destinations.empty());
+      for (const Slot& slot : slots) EXPECT_FALSE(attended_.contains(slot)) << "a row not spared";
+    }
+    if (step.attends()) attended_.clear();
+    for (const AttendItem& item : step.items) {
+      for (int32_t row = std::ranges::max(step.VisibleTo(item)); row-- > 0;) {
+        attended_.insert(slot_of(item.where, row));
+      }
+    }
   }
 
   const BackendOptions layout_;
   std::vector<int32_t> table_;
+  std::set<Slot> attended_;  // By the dense items of the last step that attends.
   const std::unique_ptr<Backend> real_;
 };
 

@@ -72,6 +72,10 @@ TEST_P(RandomHistory, MatchesTheModel) {
   };
   EXPECT_GT(steps_with(&Step::page_copies), 50);
   EXPECT_GT(steps_with(&Step::moves), 50);
+  const auto writes_early = [](const Step& step) {
+    return step.spares_last_attention && !step.writes.empty();
+  };
+  EXPECT_GT(std::ranges::count_if(backend.steps, writes_early), 0);
   EXPECT_GE(steps_with(&Step::pages_in), tiers ? 200 : 0);
   EXPECT_TRUE(history.found_rows() > 0 || layout.page_tokens == 16);  // Those seldom fill.
   ExpectEverythingComesBack(engine, layout, history.ids());

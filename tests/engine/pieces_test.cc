@@ -14,21 +14,31 @@ class Pieces : public ::testing::Test {
  protected:
   static constexpr int kItems = 64;
 
-  void TearDown() override { EXPECT_EQ(device_->races(), 0); }
+  struct Rows {
+    int batch;                   // Each of the two has pages of its own.
+    bool spares_last_attention;  // Otherwise the step also enters both in the table.
+  };
+
+  void TearDown() override { EXPECT_EQ(device_->races() > 0, expects_races_); }
 
   // Item i writes one row that holds `first` + i, and sees only that. Returns the launches.
-  int Submit(int heads, int64_t work, int first, std::vector<uint8_t>& output) {
+  int Submit(int heads, int64_t work, int first, std::vector<uint8_t>& output,
+             Rows rows_of = {0, false}) {
     const size_t item_bytes = heads * kDefaultShape.output_bytes(OutputType::kBf16);
     output.assign(kItems * item_bytes, 0xff);
     const size_t query_bytes = heads * kDefaultShape.query_bytes();
     std::vector<EncodedRows> rows(kItems);
     Step step = {
         .visible = std::vector(kItems, 1), .work = work, .heads = heads, .softmax_scale = 1};
-    for (int i = 0; i < kItems; ++i) {
-      rows[i] = EncodeRows(KvFormat::kBf16, std::vector(kRowValues, static_cast<float>(first + i)));
+    step.spares_last_attention = rows_of.spares_last_attention;
+    for (int i = 0; i < 2 * kItems && !step.spares_last_attention; ++i) {
       step.table_updates.push_back({i, i});
-      step.writes.push_back({{i, 0}, 0, 1, {.data = std::span(rows[i].data)}});
-      step.items.push_back({.where = {i, 0},
+    }
+    for (int i = 0; i < kItems; ++i) {
+      const SequenceLayer where = {rows_of.batch * kItems + i, 0};
+      rows[i] = EncodeRows(KvFormat::kBf16, std::vector(kRowValues, static_cast<float>(first + i)));
+      step.writes.push_back({where, 0, 1, {.data = std::span(rows[i].data)}});
+      step.items.push_back({.where = where,
                             .query_tokens = 1,
                             .first_token = i,
                             .query = {queries_.subspan(i * query_bytes, query_bytes)},
@@ -51,6 +61,7 @@ class Pieces : public ::testing::Test {
       std::vector<uint8_t>(kItems * 128 * kDefaultShape.query_bytes());
   const HostSpan<const uint8_t> queries_ = {std::span(zeros_), /*pinned=*/true};
   int launches_ = 0;
+  bool expects_races_ = false;
   const DeviceFaults counter_ = {.before = [this](std::string_view call) {
     launches_ += call == "Attend";
     return absl::OkStatus();
@@ -58,7 +69,8 @@ class Pieces : public ::testing::Test {
   StreamedDevice* const device_ =
       new StreamedDevice(OpenDevice({.backend = "cpu", .cpu_threads = 1}).value(), counter_);
   const std::unique_ptr<Backend> backend_ =
-      CreateBackend(std::unique_ptr<Device>(device_), {KvFormat::kBf16, 1, 1, kItems, kItems})
+      CreateBackend(std::unique_ptr<Device>(device_),
+                    {KvFormat::kBf16, 1, 1, 2 * kItems, 2 * kItems})
           .value();
 };
 
@@ -75,7 +87,7 @@ TEST_F(Pieces, ABusyDeviceGetsFewerAndNoStepOverwritesAnothers) {
   std::array<std::vector<uint8_t>, 4> outputs;
   for (int i = 0; i < 4; ++i) EXPECT_EQ(Submit(128, 240'000, 50 * i, outputs[i]), i == 0 ? 4 : 2);
   for (int i = 0; i < 4; ++i) ExpectFinished(50 * i, outputs[i]);
-  EXPECT_EQ(device_->second_stream_launches(), 2);
+  EXPECT_EQ(device_->early_launches(), 3);
 }
 
 TEST_F(Pieces, TakeTurnsOnTwoStreamsAfterAPrefetch) {
@@ -83,7 +95,35 @@ TEST_F(Pieces, TakeTurnsOnTwoStreamsAfterAPrefetch) {
   backend_->Prefetch(zeros_);
   for (int i = 0; i < 2; ++i) Submit(128, 240'000, 50 * i, outputs[i]);
   for (int i = 0; i < 2; ++i) ExpectFinished(50 * i, outputs[i]);
-  EXPECT_EQ(device_->second_stream_launches(), 2);
+  EXPECT_EQ(device_->early_launches(), 3);
+}
+
+TEST_F(Pieces, TwoBatchesInFlightOverlapUntilOneComesTwice) {
+  std::array<std::vector<uint8_t>, 2> outputs;
+  Submit(128, 240'000, 0, outputs[0]);
+  int last_batch = 0;
+  int step = 0;
+  for (const auto [batch, early] : {std::array{1, 2}, {0, 2}, {1, 2}, {1, 0}, {0, 1}, {0, 0}}) {
+    const bool spares = batch != std::exchange(last_batch, batch);
+    const int before = device_->early_launches();
+    if (++step != 3) backend_->Prefetch(zeros_);
+    EXPECT_EQ(Submit(128, 240'000, 20 * step, outputs[step % 2], {batch, spares}), 2);
+    EXPECT_EQ(device_->early_launches() - before, early);
+    ExpectFinished(20 * (step - 1), outputs[1 - step % 2]);
+  }
+  ExpectFinished(20 * step, outputs[step % 2]);
+}
+
+TEST_F(Pieces, AStepThatSparesTheLastStillWaitsForTheOneBefore) {
+  std::array<std::vector<uint8_t>, 3> outputs;
+  for (int i = 0; i < 3; ++i) Submit(128, 240'000, 50 * i, outputs[i], {i % 2, i > 0});
+  for (int i = 0; i < 3; ++i) ExpectFinished(50 * i, outputs[i]);
+}
+
+TEST_F(Pieces, AStepThatWronglyClaimsToSpareTheLastIsARace) {
+  std::array<std::vector<uint8_t>, 2> outputs;
+  for (int i = 0; i < 2; ++i) Submit(128, 240'000, 0, outputs[i], {0, i > 0});
+  expects_races_ = true;
 }
 
 }  // namespace

@@ -194,6 +194,41 @@ TEST_F(Batches, SoItDoesOnTheSimulator) {
   ExpectOwnAnswers(1, 33, 128);
 }
 
+// On a GPU, a call on one batch starts during the other's attention. One on the same batch must
+// not.
+TEST_F(Batches, TwoInFlightEachSeeTheRowThatTheyWrote) {
+  constexpr int kItems = 64;
+  constexpr int kHeads = 128;
+  const int rows = TestBackend() == "cuda" ? 8192 : 2;  // So that attention outlasts the copies.
+  const std::string batches = TestBackend() == "gfx950-sim" ? "AB" : "ABABABAABB";
+  Start({kAllow, "--kv-format=bf16", "--layers=1"});
+  const std::unique_ptr<TestRegion> region = Register(192 << 20);
+  Create("zeros");
+  ASSERT_THAT(Write("zeros", 0, ZeroRows(rows)), Succeeds());
+  for (int item = 0; item < 2 * kItems; ++item) Fork("zeros", std::to_string(item));
+
+  std::vector<v1::DecodeRequest> requests;
+  std::vector<std::vector<double>> means;
+  for (const char batch : batches) {
+    std::vector<ItemSpec> specs(kItems);
+    means.emplace_back();
+    for (int item = 0; item < kItems; ++item) {
+      const auto mean = static_cast<float>(1 + item + 10 * requests.size());
+      specs[item] = {std::to_string((batch - 'A') * kItems + item), 1, {mean * rows}, rows - 1u};
+      means.back().push_back(mean);
+    }
+    requests.push_back(region->Share(MeanRequest(specs, kHeads)));
+  }
+  std::vector<Pending> replies;
+  for (const v1::DecodeRequest& request : requests) {
+    if (replies.size() >= 2) replies[replies.size() - 2].wait();
+    replies.push_back(DecodeLater(request));
+  }
+  for (size_t call = 0; call < replies.size(); ++call) {
+    ExpectMeans(region->Unshare(replies[call].get()), means[call], kHeads);
+  }
+}
+
 TEST_F(SharedMemory, EverySpanIsCheckedAndARefusalWritesNothing) {
   Start({kAllow});
   constexpr uint64_t kBytes = 8192;

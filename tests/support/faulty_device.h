@@ -36,7 +36,9 @@ class FaultyDevice : public Device {
   absl::StatusOr<Buffer> Pin(std::span<uint8_t> memory) override { return real_->Pin(memory); }
   size_t min_pinned_copy_bytes() const override { return real_->min_pinned_copy_bytes(); }
   std::optional<CopyStreams> copy_streams() const override { return real_->copy_streams(); }
-  std::optional<Stream> second_stream() const override { return real_->second_stream(); }
+  std::optional<AttentionStreams> attention_streams() const override {
+    return real_->attention_streams();
+  }
 
   absl::StatusOr<std::unique_ptr<Event>> CreateEvent() override {
     MLA_ASSIGN_OR_RETURN(std::unique_ptr<Event> event, real_->CreateEvent());

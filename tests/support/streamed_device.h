@@ -14,10 +14,13 @@ class StreamedDevice final : public FaultyDevice {
   using FaultyDevice::FaultyDevice;
 
   int races() const { return races_; }
-  int second_stream_launches() const { return second_stream_launches_; }
+  // Attention kernels that may start before the one queued last has ended.
+  int early_launches() const { return early_launches_; }
 
   Stream stream() const override { return {&clocks_[0]}; }
-  std::optional<Stream> second_stream() const override { return Stream{&clocks_[1]}; }
+  std::optional<AttentionStreams> attention_streams() const override {
+    return AttentionStreams{Stream{&clocks_[1]}, Stream{&clocks_[4]}};
+  }
   std::optional<CopyStreams> copy_streams() const override {
     return CopyStreams{{&clocks_[2]}, {&clocks_[3]}};
   }
@@ -35,29 +38,39 @@ class StreamedDevice final : public FaultyDevice {
     return FaultyDevice::CopyPinned(stream, direction, copies);
   }
 
-  // Of a kernel's buffers, the first byte stands for all.
+  // Of a kernel's buffers, the first byte stands for all, and likewise for a row or a split's rows.
   absl::Status UpdateTable(Stream stream, const UpdateTableArgs& args) override {
-    Use(stream, kWrites, &cache_);
+    for (const TableUpdate& update : std::span(args.updates, args.count)) {
+      Use(stream, kWrites, args.page_table + update.entry);
+    }
     return FaultyDevice::UpdateTable(stream, args);
   }
   absl::Status WriteRows(Stream stream, const TransferArgs& args) override {
     Use(stream, kReads, args.transfers);
-    Use(stream, kWrites, &cache_);
+    for (const RowTransfer& transfer : std::span(args.transfers, args.count)) {
+      Use(stream, kReads, args.buffer + transfer.data_offset);
+      UseRow(stream, kWrites, args.cache, transfer.map, transfer.row);
+    }
     return FaultyDevice::WriteRows(stream, args);
   }
   absl::Status Attend(Stream stream, const AttendArgs& args) override {
-    second_stream_launches_ += stream.native == second_stream()->native;
-    Use(stream, kReads, &cache_);
+    for (int32_t worker = 0; worker < args.plan.worker_count; ++worker) {
+      for (int32_t i = worker; i != kNoSplit; i = args.plan.splits[i].next) {
+        UseRow(stream, kReads, args.cache, args.plan.splits[i].map, args.plan.splits[i].row_begin);
+      }
+    }
     Use(stream, kReads, args.query);
     Use(stream, kReads, args.plan.splits);
     Use(stream, kWrites, args.plan.scratch);
     Use(stream, kWrites, args.output);
+    early_launches_ += !HasEnded(last_attention_, stream);
+    last_attention_ = uses_.back();
     return FaultyDevice::Attend(stream, args);
   }
 
  private:
   // For each stream, how many of its uses are sure to have ended.
-  using Clock = std::array<int, 4>;
+  using Clock = std::array<int, 5>;
   enum Kind { kReads, kWrites };
 
   struct Usage {
@@ -97,24 +110,33 @@ class StreamedDevice final : public FaultyDevice {
     Clock recorded_ = {};
   };
 
+  static bool HasEnded(const Usage& usage, Stream for_stream) {
+    return ClockOf(for_stream)[usage.stream] >= usage.count;
+  }
+
+  void UseRow(Stream stream, Kind kind, const CacheView& cache, RowMap map, int32_t row) {
+    Use(stream, kReads, cache.page_table + map.table_begin + PageIndexOf(cache.layout, row));
+    Use(stream, kind, cache.DataOf(SlotOf(cache, map, row)));
+  }
+
   void Use(Stream stream, Kind kind, const void* start, size_t bytes = 1) {
     Clock& clock = ClockOf(stream);
     Advance(clock, host_);
     const auto begin = reinterpret_cast<uintptr_t>(start);
     for (const Usage& other : uses_) {
       races_ += (kind == kWrites || other.kind == kWrites) && begin < other.end &&
-                other.begin < begin + bytes && clock[other.stream] < other.count;
+                other.begin < begin + bytes && !HasEnded(other, stream);
     }
     const ptrdiff_t index = &clock - clocks_.data();
     uses_.push_back({kind, begin, begin + bytes, index, ++clock[index]});
   }
 
-  mutable std::array<Clock, 4> clocks_ = {};
+  mutable std::array<Clock, 5> clocks_ = {};
   Clock host_ = {};
   std::vector<Usage> uses_;
-  const char cache_ = 0;  // Stands for the pools and the page table.
+  Usage last_attention_ = {};
   int races_ = 0;
-  int second_stream_launches_ = 0;
+  int early_launches_ = 0;
 };
 
 }  // namespace mla
