@@ -25,15 +25,15 @@ constexpr std::array<int, 2> NarrowTileNs(KvFormat format) {
 constexpr int WideTileNs(const RowLayout& layout, Precision precision) {
   switch (WideArithmetic(layout, precision)) {
     case Arithmetic::kTwoBf16:
-      return 2400;
+      return 2150;
     case Arithmetic::kF16:
-      return layout.format == KvFormat::kFp8     ? 1900
-             : layout.format == KvFormat::kMxfp4 ? 2100
+      return layout.format == KvFormat::kFp8     ? 1720
+             : layout.format == KvFormat::kMxfp4 ? 1850
                                                  : 2400;
     case Arithmetic::kBf16:
-      return 1750;
+      return 1650;
     case Arithmetic::kFp8:
-      return 1150;
+      return 1230;
   }
   __builtin_unreachable();
 }
@@ -49,8 +49,8 @@ inline KernelModel CostModel(const RowLayout& layout, Precision precision, int m
           .group_queries = queries,
           .tile_ns = tile_ns * layout.key_width / kDefaultShape.key_width,
           .memory_tile_ns = static_cast<float>(kTileRows * layout.row_bytes()) / bytes_per_ns,
-          .split_ns = 40 * queries,
-          .merge_ns = queries == 16 ? 1500 : 3000,  // Only the narrowest has the reduce beside it.
+          .split_ns = 500 + 70 * queries,
+          .merge_ns = queries == 16 ? 1500 : 2500,  // The narrowest has the reduce beside it.
           .partial_ns = 0.4f * static_cast<float>(queries),
           // By these costs, the sizes that lose least on the standard and the wide shapes.
           .invariant_rows = queries == kWideQueries ? 2048 : 16 * queries};

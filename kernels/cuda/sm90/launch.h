@@ -64,10 +64,18 @@ constexpr Arithmetic WideArithmetic(const RowLayout& rows, Precision precision) 
   __builtin_unreachable();
 }
 
+inline constexpr int kReduceRegisters = 72;
+inline constexpr int kSmallReduceThreads = 128;
+
 // PrepareAttention loads the kernels and grants them their shared memory: once, before any launch.
 namespace narrow {
 cudaError_t PrepareAttention();
 cudaError_t LaunchAttention(cudaStream_t stream, const AttendArgs& args, int multiprocessors);
+
+// Whether a small block of the reduce fits on an SM beside this kernel's.
+constexpr bool LeavesRoomForReduce(const RowLayout& rows, int queries) {
+  return queries == 16 || rows.format == KvFormat::kBf16 || rows.value_width == 256;
+}
 }  // namespace narrow
 
 namespace wide {

@@ -2,6 +2,8 @@
 //
 // The partials are in L2, so the time is latency. The blocks start while attention still runs, find
 // their work and fetch their instructions. Then every thread issues all its loads at once.
+#include <utility>
+
 #include "kernels/cuda/sm90/launch.h"
 #include "kernels/cuda/sm90/output.cuh"
 #include "kernels/rows/shapes.h"
@@ -9,9 +11,7 @@
 namespace mla::sm90 {
 namespace {
 
-constexpr int kThreads = 128;
 constexpr int kMaxSharerBits = 4;  // With more, a warp would read half sectors.
-constexpr int kRegisters = 72;     // What the attention kernels for 16 queries leave free.
 // Fill a thread's registers, and cover 16 queries of every worker in one go.
 constexpr int kLoads = 9;
 
@@ -175,7 +175,7 @@ __device__ void DoTasks(const AttendArgs& args, const Run& run, int sharer_bits,
 }
 
 template <int kWidth, OutputType kType, int kRun>
-__global__ __maxnreg__(kRegisters) void Reduce(const __grid_constant__ AttendArgs args) {
+__global__ __maxnreg__(kReduceRegisters) void Reduce(const __grid_constant__ AttendArgs args) {
   const int lane = threadIdx.x % kWarpThreads;
   int tasks = 0;
   for (int i = lane; i < args.plan.merge_count; i += kWarpThreads) {
@@ -183,7 +183,7 @@ __global__ __maxnreg__(kRegisters) void Reduce(const __grid_constant__ AttendArg
   }
   tasks = __reduce_add_sync(kAllLanes, tasks);
   // Each warp takes a run of tasks, and neighbouring runs go to different SMs.
-  const int warps = gridDim.x * (kThreads / kWarpThreads);
+  const int warps = gridDim.x * (blockDim.x / kWarpThreads);
   const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpThreads, 0) * gridDim.x + blockIdx.x;
   const int each = (tasks + warps - 1) / warps;
   const int end = min(tasks, (warp + 1) * each);
@@ -201,7 +201,8 @@ __global__ __maxnreg__(kRegisters) void Reduce(const __grid_constant__ AttendArg
     }
     index += run.end - run.begin;
   }
-  WaitForPrimary();  // Even with no task, or later work could overtake attention.
+  // Even with no task, or later work could overtake attention.
+  if (blockIdx.x == 0) WaitForPrimary();
 }
 
 template <int kWidth, OutputType kType>
@@ -210,6 +211,20 @@ auto KernelFor(int run) {
          : run == 2 ? Reduce<kWidth, kType, 2>
          : run == 4 ? Reduce<kWidth, kType, 4>
                     : Reduce<kWidth, kType, kOctetValues>;
+}
+
+// Small blocks start beside a narrow kernel that has room for them, and suit a few partials each.
+// A large one leaves no room for a second, so they cannot crowd onto the SMs that attention frees
+// first. Nor are there so many that one must wait for the last SM. Measured on Hopper cards.
+std::pair<int, int> BlocksAndThreads(const AttendArgs& args, bool after_wide, int multiprocessors) {
+  const PlanCounts& plan = args.plan;
+  if (!after_wide && narrow::LeavesRoomForReduce(args.cache.layout, plan.group_queries) &&
+      plan.partial_count <= 3 * multiprocessors * plan.group_queries) {
+    return {multiprocessors, kSmallReduceThreads};
+  }
+  const int idle = multiprocessors - plan.worker_count;
+  if (2 * idle >= multiprocessors) return {idle, 896};
+  return {multiprocessors - multiprocessors / 8, 608};
 }
 
 }  // namespace
@@ -228,8 +243,8 @@ cudaError_t LaunchReduce(cudaStream_t stream, const AttendArgs& args, bool after
   });
   cudaLaunchAttribute dependent = {cudaLaunchAttributeProgrammaticStreamSerialization};
   dependent.val.programmaticStreamSerializationAllowed = 1;
-  const dim3 blocks = multiprocessors * args.plan.group_queries / 16;
-  const cudaLaunchConfig_t config = {blocks, dim3(kThreads), 0, stream, &dependent, 1};
+  const auto [blocks, threads] = BlocksAndThreads(args, after_wide, multiprocessors);
+  const cudaLaunchConfig_t config = {dim3(blocks), dim3(threads), 0, stream, &dependent, 1};
   return LaunchKernel(config, kernel, args);
 }
 

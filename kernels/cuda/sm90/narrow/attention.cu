@@ -58,6 +58,8 @@ __global__ __maxnreg__(V::kLaunchRegisters) void Attention(
     shared.note_ring.Init(warp - kShareWarp - shared.kShares, kWarpgroupThreads, kValueThreads);
   }
   const Split first = args.plan.splits[blockIdx.x];
+  // Idle workers come last in a plan. Where most are idle, they leave their SMs to other streams.
+  if (first.idle() && args.plan.splits[args.plan.worker_count / 2].idle()) return;
   __syncthreads();
   if (warp == (2 + V::kValueGroups) * kGroupWarps - 1)
     LoadWarp<V>::Prefetch(args, first, lane.index);

@@ -48,7 +48,7 @@ struct Variant {
   static constexpr int kStages = kRingBytes / (kTileRows * rows.data_bytes());
   static constexpr int kNotes = 2;
 
-  // Registers of each role's threads. They leave some for the reduce.
+  // Registers of each role's threads.
   static constexpr int kLoadRegisters = queries == 32 ? 48 : 40;
   static constexpr int kKeyRegisters = queries == 16 ? 72 : 80;
   static constexpr int kScoreRegisters = queries == 16 ? 72 : 96;
@@ -56,6 +56,10 @@ struct Variant {
   static constexpr int kAllRegisters = kLoadRegisters + (kHasKeyWarps ? kKeyRegisters : 0) +
                                        kScoreRegisters + kValueGroups * kValueRegisters;
   static constexpr int kLaunchRegisters = (kAllRegisters / 8 + kWarpgroups - 1) / kWarpgroups * 8;
+  static_assert(LeavesRoomForReduce(rows, queries) ==
+                (kLaunchRegisters * kWarpgroups * kWarpgroupThreads +
+                     kReduceRegisters * kSmallReduceThreads <=
+                 1 << 16));
 };
 
 }  // namespace mla::sm90::narrow

@@ -1,4 +1,5 @@
-// Turns 16 stored values into f16, without rounding. Times their row's scale, they are its values.
+// Turns 16 bytes of codes into chunks of f16, without rounding. Times their row's scale, they are
+// its values.
 #pragma once
 
 #include <stdint.h>
@@ -20,10 +21,10 @@ struct F16Codec<KvFormat::kBf16> {
 
 template <>
 struct F16Codec<KvFormat::kFp8> {
-  using Codes = uint4;
+  static constexpr int kChunks = 2;
   static constexpr float kSmall = 1;
 
-  __device__ static uint4 Widen(Codes codes, int chunk) {
+  __device__ static uint4 Widen(uint4 codes, int chunk) {
     uint4 pairs;
     Fp8ToF16(pairs.x, pairs.y, chunk == 0 ? codes.x : codes.z);
     Fp8ToF16(pairs.z, pairs.w, chunk == 0 ? codes.y : codes.w);
@@ -36,25 +37,25 @@ struct F16Codec<KvFormat::kFp8> {
 // looks up four of those at once, in a table that has the group's exponent built in.
 template <>
 struct F16Codec<KvFormat::kMxfp4> {
-  using Codes = uint2;
+  static constexpr int kChunks = 4;  // One group.
   static constexpr float kSmall = 8;
 
   __device__ static float RowScale(int largest_scale) {
     return largest_scale == kE8m0Nan ? NAN : __int_as_float(max(largest_scale - 13, 0) << 23);
   }
 
-  // The f16 exponent of the group's code for 0.5. A group 2^27 below the largest vanishes,
-  // and gets a byte with only its sign set.
-  __device__ static uint32_t Exponent(int scale, int largest_scale) {
-    const int exponent = scale - largest_scale + 27;
-    return exponent > 0 ? exponent : 0x80;
+  // How far the group's code for 0.5 is above f16's least normal exponent. A group 2^27 below the
+  // largest gets -1, and vanishes.
+  __device__ static int Exponent(int scale, int largest_scale) {
+    return max(scale + (26 - largest_scale), -1);
   }
 
-  __device__ static uint4 Widen(Codes codes, int chunk, uint32_t exponent) {
-    const uint32_t up_to_1_5 = exponent * 0x04040400 + 0x06040000;
-    const uint32_t from_2 = exponent * 0x04040404 + 0x0e0c0a08;
-    const uint32_t nibbles = chunk == 0 ? codes.x : codes.y;
-    const uint32_t magnitudes = nibbles & 0x77777777 & ~Permute(exponent, 0, 0x8888);
+  __device__ static uint4 Widen(uint4 codes, int chunk, int exponent) {
+    const uint32_t up_to_1_5 = exponent * 0x04040400u + 0x0a080400;
+    const uint32_t from_2 = exponent * 0x04040404u + 0x12100e0c;
+    const uint32_t words[] = {codes.x, codes.y, codes.z, codes.w};
+    const uint32_t nibbles = words[chunk];
+    const uint32_t magnitudes = nibbles & 0x77777777 & ~(exponent >> 31);
     const auto bytes = [&](int shift, uint32_t signs) {
       return SelectBits(0x80808080, Permute(nibbles << 4, nibbles, signs),
                         Permute(up_to_1_5, from_2, magnitudes >> shift));
@@ -76,7 +77,7 @@ __device__ inline uint4 TimesHalf(uint4 pairs, uint32_t factors, bool high) {
 // codes room for a factor below 2, and those of a group 2^21 smaller keep all their bits.
 template <>
 struct F16Codec<KvFormat::kFlashMla> {
-  using Codes = uint4;
+  static constexpr int kChunks = 2;
   static constexpr float kSmall = 64;
 
   // That of a row whose scale is OfRow.

@@ -66,7 +66,7 @@ class Loader {
   }
 
   __device__ void CopyRowScales(const Source& source, Mbarrier& landed) const {
-    if (lane_.c() < 2) CopyWord(SharedAddress(OwnRowScale()), OwnScales(source));
+    if (OwnSide(lane_) == 0) CopyWord(SharedAddress(OwnRowScale()), OwnScales(source));
     landed.ExpectCopies();
   }
 

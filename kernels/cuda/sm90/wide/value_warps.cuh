@@ -22,21 +22,18 @@ class ValueWarp {
         lane_(lane),
         loader_(args, rows, shared, (half + V::kHalves) % 2, lane) {}
 
+  // The first rounds only fill the ring. They share the loader's code with the ends of splits,
+  // since this kernel and the reduce barely fit the instruction cache together.
   __device__ void Run() {
+    int early = (V::kHalves + half_) / 2;
 #pragma unroll 1
-    for (int buffer = (half_ + V::kHalves) % 2; buffer < V::kHalves; buffer += 2) {
+    for (int index = blockIdx.x; index != kNoSplit; --early) {
+      // The score warps have taken the queries, which frees their rotary buffer.
+      if (early <= 0) AwaitNote();
       loader_.Advance();
+      if (early <= 0) index = DoSplit(args_.plan.splits[index]);
       loader_.Fill();
-    }
-    for (int index = blockIdx.x; index != kNoSplit;
-         index = Uniform(args_.plan.splits[index].next)) {
-      const Split& split = args_.plan.splits[index];
-      SumSplit(Uniform((split.row_end - split.row_begin + kTileRows - 1) / kTileRows));
-      lane_.Hide();
-      AwaitWarpgroup();  // The others' products read the lines that the results pass through.
-      ResultWriter<V>(args_, note(), shared_.Half(turn_, half_), half_, lane_).Write(sums_, split);
-      if constexpr (!V::kWidens) FenceAsyncProxy();  // The copy engine may write those lines next.
-      EndTurn();
+      if (early <= 0) EndTurn();
     }
   }
 
@@ -48,14 +45,25 @@ class ValueWarp {
   __device__ void AwaitNote() { shared_.weighed[turn_.side()][half_].Wait(turn_.side_parity()); }
   __device__ void AwaitWarpgroup() const { BarrierSync(kValueBarrier + half_, kWarpgroupThreads); }
 
-  // Stops in the split's last turn, which is that of its queries if it has no rows.
-  __device__ void SumSplit(const int tiles) {
+  // Stops in the split's last turn, which is that of its queries if it has no rows, and returns the
+  // next split.
+  __device__ int DoSplit(const Split& split) {
+    SumTiles(Uniform((split.row_end - split.row_begin + kTileRows - 1) / kTileRows));
+    lane_.Hide();
+    AwaitWarpgroup();  // The others' products read the lines that the results pass through.
+    ResultWriter<V>(args_, note(), shared_.Half(turn_, half_), half_, lane_).Write(sums_, split);
+    if constexpr (!V::kWidens) FenceAsyncProxy();  // The copy engine may write those lines next.
+    AwaitWarpgroup();
+    return Uniform(split.next);
+  }
+
+  __device__ void SumTiles(const int tiles) {
 #pragma unroll
     for (float& sum : sums_) sum = 0;
-    AwaitNote();  // The score warps have taken the queries, which frees their rotary buffer.
-    loader_.Advance();
     // Laps are counted from the split's end, so that one counter serves.
     for (int left = tiles; left > 0; --left) {
+      AwaitWarpgroup();  // Each warp's products read the whole buffer.
+      loader_.Fill();
       EndTurn();
       if (Seldom(left % kLapTiles == 0 && left < tiles) && HasCarry()) {
         if (tiles - left > kLapTiles) AddCarry();
@@ -67,8 +75,6 @@ class ValueWarp {
   }
 
   __device__ void EndTurn() {
-    AwaitWarpgroup();  // Each warp's products read the whole buffer.
-    loader_.Fill();
     if constexpr (V::kLoadsAhead) shared_.note_read[turn_.side()].Arrive();
     turn_.Advance();
   }
@@ -136,8 +142,9 @@ class ValueWarp {
 
   // A thread reads only the part of the carry that it wrote itself.
   __device__ float4* Carry(int i) const {
-    return reinterpret_cast<float4*>(CarryOf<V::kRows.value_width>(args_)) +
-           ((2 * lane_.warp + half_) * kSums + i) / 4 * kWarpThreads + lane_.index;
+    const uint32_t first = (2 * lane_.warp + half_) * kSums / 4 * kWarpThreads + lane_.index;
+    return reinterpret_cast<float4*>(CarryOf<V::kRows.value_width>(args_)) + first +
+           i / 4 * kWarpThreads;
   }
 
   // A plan for a narrow kernel has room only for the first warps', and no query for the others.

@@ -84,7 +84,7 @@ struct Variant {
       return kKeySteps * (half == 0 ? first : second) / 18;
     };
     if (!kWidens || kGrouped) return eighteenths(kShort ? 12 : 6, 16);
-    if (rows.format == KvFormat::kFp8) return eighteenths(kShort ? 11 : 13, 18);
+    if (rows.format == KvFormat::kFp8) return eighteenths(kShort ? 11 : 14, 18);
     return kShort ? eighteenths(13, 17) : eighteenths(2, 16);
   }
 };

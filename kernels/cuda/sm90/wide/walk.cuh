@@ -13,8 +13,9 @@ enum class Content : int32_t {
   kRun,  // A whole tile of rows in neighbouring slots.
 };
 
-// A quad looks after two of its warp's lines, and its lanes take turns at them.
-__device__ inline int OwnLine(Lane lane) { return lane.g() + lane.c() % 2 * 8; }
+// Two lanes look after each of their warp's lines, and have a *side* each.
+__device__ inline int OwnLine(Lane lane) { return lane.index / 2; }
+__device__ inline int OwnSide(Lane lane) { return lane.index % 2; }
 
 struct Source {
   Content content;
@@ -22,9 +23,7 @@ struct Source {
 
   __device__ bool has_rows() const { return content >= Content::kRows; }
   // That of any of the warp's lines. The whole warp must call this.
-  __device__ int32_t IndexOf(int line) const {
-    return __shfl_sync(kAllLanes, index, line % 8 * 4 + line / 8);
-  }
+  __device__ int32_t IndexOf(int line) const { return __shfl_sync(kAllLanes, index, 2 * line); }
   // In a run, that of the warp's first line.
   __device__ int32_t FirstSlot(Lane lane) const { return index - OwnLine(lane); }
 };

@@ -4,7 +4,8 @@
 //   RequestScales   beside its request for the codes
 //   FetchScales     while the buffer is still being multiplied; ShareScales takes the result
 //   BeginTile       once the stage has landed and the buffer is free
-//   Widen           for each chunk of row g + 8 * `row`. Slab kSlabs is the rotary one, and may
+//   Widen           for each chunk of a piece of the lane's `row`th row. Slab kSlabs is the rotary
+//   one, and may
 //                   come before BeginTile.
 #pragma once
 
@@ -19,9 +20,9 @@ class StagingLoader : protected Loader<V> {
  protected:
   using Loader<V>::Loader;
   using Codec = F16Codec<V::kRows.format>;
-  using Codes = typename Codec::Codes;
   static constexpr int kSlabs = SharedState<V>::kHalfSlabs;
-  static constexpr int kHalfBytes = kSlabs * 4 * sizeof(Codes);
+  static constexpr int kLinePieces = kLineChunks / Codec::kChunks;
+  static constexpr int kHalfBytes = kSlabs * kLinePieces * kChunkBytes;
   struct Fetched {};
 
   __device__ Mbarrier& staged() const {
@@ -70,19 +71,18 @@ class Widener<V, KvFormat::kMxfp4> : protected StagingLoader<V> {
   // For both halves. A row's scales lie in at most two sectors.
   __device__ void RequestScales(const Source& source) const {
     if (half_ != 0) return;
-    PrefetchToL1(this->OwnScales(source) + lane_.c() / 2 * (V::kRows.scale_bytes() - 1),
+    PrefetchToL1(this->OwnScales(source) + OwnSide(lane_) * (V::kRows.scale_bytes() - 1),
                  SharedAddress(&this->shared_.unread[lane_.thread()]));
     this->staged().ExpectCopies();
   }
 
-  // A slab has two groups. Lane c reads every second scale of row c % 2, from the (c / 2)th on, and
-  // so has what itself and its neighbour need of that row.
+  // A slab has a group for each side.
   __device__ Fetched FetchScales(const Source& source) const {
     Fetched fetched = {};
     if (!source.has_rows()) return fetched;
-    const uint8_t* from = this->OwnScales(source) + lane_.c() / 2;
+    const uint8_t* from = this->OwnScales(source) + OwnSide(lane_);
 #pragma unroll
-    for (int slab = 0; slab < kOwnGroups; ++slab) fetched.scales[slab] = __ldg(from + 2 * slab);
+    for (int slab = 0; slab < kOwnGroups; ++slab) fetched.scales[slab] = from[2 * slab];
     return fetched;
   }
 
@@ -92,32 +92,26 @@ class Widener<V, KvFormat::kMxfp4> : protected StagingLoader<V> {
     uint32_t largest = 0;
 #pragma unroll
     for (const uint32_t scale : scales) largest = max(largest, scale);
-    largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 2));
-    uint32_t exponents = 0;
+    largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 1));
+    if (half_ == 0 && OwnSide(lane_) == 0) *this->OwnRowScale() = Codec::RowScale(largest);
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      exponents += Codec::Exponent(half_ == 0 ? scales[slab] : scales[kSlabs + slab], largest)
-                   << 8 * slab;
+      const int exponent =
+          Codec::Exponent(half_ == 0 ? scales[slab] : scales[kSlabs + slab], largest);
+      exponents_ =
+          slab == 0 ? exponent : Permute(exponents_, exponent, 0x3210 + (4 - slab << 4 * slab));
     }
-    const uint32_t rotary = Codec::Exponent(scales[kOwnGroups - 1], largest);
-    if (half_ == 0 && lane_.c() < 2) *this->OwnRowScale() = Codec::RowScale(largest);
-    rotary_exponents_ = 0;
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      exponents_[row] = __shfl_sync(kAllLanes, exponents, row, 2);
-      rotary_exponents_ += __shfl_sync(kAllLanes, rotary, row, 2) << 8 * row;
-    }
+    rotary_ = Codec::Exponent(scales[kOwnGroups - 1], largest);
   }
 
-  __device__ uint4 Widen(uint2 codes, int chunk, int slab, int row) const {
-    const uint32_t exponent = slab < kSlabs ? Permute(exponents_[row], 0, 0x4440 + slab)
-                                            : Permute(rotary_exponents_, 0, 0x4440 + row);
-    return Codec::Widen(codes, chunk, exponent);
+  __device__ uint4 Widen(uint4 codes, int chunk, int slab, int /*row*/) const {
+    return Codec::Widen(codes, chunk,
+                        slab == kSlabs ? rotary_ : Permute(exponents_, 0, 0x8880 + 0x1111 * slab));
   }
 
  private:
-  uint32_t exponents_[2] = {};     // Of each row: a byte for each slab.
-  uint32_t rotary_exponents_ = 0;  // A byte for each row.
+  uint32_t exponents_ = 0;  // A byte for each slab.
+  int rotary_ = 0;
 };
 
 // A row's codes take the powers of two of their groups' scales here, which is exact. What remains
@@ -142,8 +136,8 @@ class Widener<V, KvFormat::kFlashMla> : protected StagingLoader<V> {
                                                 kFlashMlaRotaryOffset +
                                                 RotaryChunk() * kChunkBytes);
     }
-    if (lane_.c() < 2) {
-      CopyChunk(SharedAddress(&Scales(lane_.c())),
+    if (OwnSide(lane_) == 0) {
+      CopyChunk(SharedAddress(&Scales(OwnLine(lane_))),
                 cache.DataOf(source.index) + kFlashMlaScalesOffset);
     }
   }
@@ -152,7 +146,7 @@ class Widener<V, KvFormat::kFlashMla> : protected StagingLoader<V> {
     bool uneven = false;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const Codec::RowScales scales(Scales(row));
+      const Codec::RowScales scales(Scales(lane_.g() + 8 * row));
       uneven = uneven || scales.uneven();
       powers_[row] = scales.Powers(half_);
       const int line = lane_.warp * kWarpLines + lane_.g() + 8 * row;
@@ -175,14 +169,14 @@ class Widener<V, KvFormat::kFlashMla> : protected StagingLoader<V> {
  private:
   __device__ GroupFactors& factors() const { return shared_.groups.factors[turn_.side()]; }
 
-  // Lane c has row c % 2 of its quad and, in its half, group c / 2.
+  // A half has a group for each side.
   __device__ void StoreFactors() const {
-    const Codec::RowScales scales(Scales(lane_.c() % 2));
+    const Codec::RowScales scales(Scales(OwnLine(lane_)));
     const int line = lane_.warp * kWarpLines + OwnLine(lane_);
-    const int group = 2 * half_ + lane_.c() / 2;
+    const int group = 2 * half_ + OwnSide(lane_);
     const float own = scales.Mantissa(group);
     factors().after_keys[group][line] = own * Reciprocal(scales.Mantissa(group + 1));
-    factors().of_values[half_][line][lane_.c() / 2] =
+    factors().of_values[half_][line][OwnSide(lane_)] =
         PackF16(own * Reciprocal(scales.LargestMantissa()), 0);
   }
 
@@ -190,8 +184,8 @@ class Widener<V, KvFormat::kFlashMla> : protected StagingLoader<V> {
   __device__ uint4* Rotary(int row) const {
     return reinterpret_cast<uint4*>(this->StageLine(lane_.g() + 8 * row) + kHalfBytes) + lane_.c();
   }
-  __device__ uint4& Scales(int row) const {
-    return shared_.groups.staged_scales[half_][lane_.warp][lane_.g() + 8 * row];
+  __device__ uint4& Scales(int line) const {
+    return shared_.groups.staged_scales[half_][lane_.warp][line];
   }
 
   uint32_t powers_[2];  // Of each row: an f16 for each of this half's groups.

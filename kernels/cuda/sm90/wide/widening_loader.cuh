@@ -1,8 +1,8 @@
 // Loads rows of codes, and stores them as f16.
 //
 // Each warp has a private *stage* for the codes of its 16 rows. As soon as it has widened one
-// tile's codes, it asks for the next one's. A thread widens *pieces* of 16 values, so that a quad
-// has one slab's worth of a row.
+// tile's codes, it asks for the next one's. A thread widens *pieces* of 16 bytes, and
+// neighbouring lanes share a slab's line.
 #pragma once
 
 #include <cuda.h>
@@ -62,7 +62,8 @@ class WideningLoader : Widener<V> {
   using StagingLoader<V>::kHalfBytes;
   using StagingLoader<V>::staged;
   using StagingLoader<V>::StageLine;
-  using Codes = typename StagingLoader<V>::Codes;
+  using StagingLoader<V>::kLinePieces;
+  using Codec = F16Codec<V::kRows.format>;
 
   // The rotary buffer is free before the half is, so it can be filled while the products run. But
   // short fp8 tiles follow each other so quickly that their codes have not landed by then.
@@ -99,26 +100,30 @@ class WideningLoader : Widener<V> {
     staged().Arrive();
   }
 
-  // Reads each piece a few ahead of the one that it widens.
+  // Reads each piece a slab ahead of the one that it widens.
   template <int kBegin, int kEnd>
   __device__ void WidenSlabs(uint32_t to) {
-    constexpr int kAhead = 2;
-    const auto* first = reinterpret_cast<const Codes*>(StageLine(lane_.g())) + lane_.c();
+    constexpr int kPassLines = kWarpThreads / kLinePieces;
+    constexpr int kRows = kWarpLines / kPassLines;  // Of a lane.
+    const uint32_t line = lane_.index / kLinePieces;
+    const uint32_t place = lane_.index % kLinePieces;
+    const uint4* first = reinterpret_cast<const uint4*>(StageLine(line)) + place;
     const uint32_t offset =
-        lane_.warp * kWarpLines * kSlabLineBytes + SlabOffset(lane_.g(), 2 * lane_.c());
-    Codes codes[2 * kEnd];
+        lane_.warp * kWarpLines * kSlabLineBytes + SlabOffset(line, Codec::kChunks * place);
+    uint4 codes[kRows * kEnd];
 #pragma unroll
-    for (int piece = 2 * kBegin - kAhead; piece < 2 * kEnd; ++piece) {
-      if (const int later = piece + kAhead; later < 2 * kEnd) {
-        codes[later] = first[later % 2 * 8 * V::kStageLineBytes / sizeof(Codes) + later / 2 * 4];
+    for (int piece = kRows * (kBegin - 1); piece < kRows * kEnd; ++piece) {
+      const int slab = (piece + kRows) / kRows - 1;
+      const int row = (piece + kRows) % kRows;
+      if (slab + 1 < kEnd) {
+        codes[piece + kRows] =
+            first[row * kPassLines * V::kStageLineBytes / kChunkBytes + (slab + 1) * kLinePieces];
       }
-      if (piece < 2 * kBegin) continue;
-      const int slab = piece / 2;
-      const int row = piece % 2;
+      if (slab < kBegin) continue;
 #pragma unroll
-      for (int chunk = 0; chunk < 2; ++chunk) {
+      for (int chunk = 0; chunk < Codec::kChunks; ++chunk) {
         StoreChunk(to + (offset ^ chunk * kChunkBytes) + (slab - kBegin) * kSlabBytes +
-                       8 * row * kSlabLineBytes,
+                       row * kPassLines * kSlabLineBytes,
                    this->Widen(codes[piece], chunk, slab, row));
       }
     }
