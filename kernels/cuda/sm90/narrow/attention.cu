@@ -52,7 +52,7 @@ __global__ __maxnreg__(V::kLaunchRegisters) void Attention(
   if (lane.index == 0) {
     constexpr int kValueThreads = V::kValueWarps * kWarpThreads;
     constexpr int kShareWarp = V::kStages < 8 ? 8 : V::kStages;
-    static_assert(kShareWarp + 4 <= V::kWarpgroups * kGroupWarps);
+    static_assert(kShareWarp + SharedState<V>::kShares + V::kNotes <= V::kWarpgroups * kGroupWarps);
     shared.tile_ring.Init(warp, LoadWarp<V>::kFillArrivals, kValueThreads);
     shared.share_ring.Init(warp - kShareWarp, kWarpgroupThreads, kWarpgroupThreads);
     shared.note_ring.Init(warp - kShareWarp - shared.kShares, kWarpgroupThreads, kValueThreads);

@@ -37,7 +37,8 @@ struct Variant {
 
   // Where memory is the limit, an SM keeps only 54 to 64 KB in flight. With more, queues build up
   // in the crossbar and serve the SMs unevenly, and the last ones finish alone.
-  static constexpr bool kPaced = kFormat != KvFormat::kMxfp4 && kValueGroups == 2;
+  static constexpr bool kPaced =
+      kFormat != KvFormat::kMxfp4 && (kValueGroups == 2 || (!kBf16 && queries == 32));
   static constexpr int kPaceQuarters = kBf16 ? 1 : 2;  // Land before the next warp may start.
 
   // Buffers: what fits in shared memory, beside a block of the reduce.
@@ -46,7 +47,7 @@ struct Variant {
                                                                                   : 90)
                                     << 10;
   static constexpr int kStages = kRingBytes / (kTileRows * rows.data_bytes());
-  static constexpr int kNotes = 2;
+  static constexpr int kNotes = kScoreWarpSlabs == 0 ? 3 : 2;
 
   // Registers of each role's threads.
   static constexpr int kLoadRegisters = queries == 32 ? 48 : 40;

@@ -20,14 +20,12 @@ class CopyingLoader : Loader<V> {
     if (V::kPairs && ClusterBlocks() == 2) this->walk_.Pair(args);
   }
 
-  __device__ void Advance() {
-    lane_.Hide();
-    this->walk_.Step(args_, lane_);
-    source_ = this->walk_.Found(args_.cache, lane_);
-  }
+  using Loader<V>::LookUp;
+
+  __device__ void Prepare() { source_ = this->walk_.Found(args_.cache, lane_); }
 
   __device__ void Fill() {
-    lane_.Hide();
+    this->HideLane();
     if (paired() && source_.content != Content::kNothing) AwaitOtherBlock();
     if (V::kCodes && half_ == 0 && source_.has_rows()) this->CopyRowScales(source_, this->filled());
     if (source_.content == Content::kRun) {

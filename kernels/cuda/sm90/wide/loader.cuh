@@ -2,9 +2,11 @@
 //
 // A value warpgroup refills each buffer that it has multiplied. If the ring has an odd length, it
 // so loads the half of the columns that the other warpgroup will multiply. The rotary columns come
-// with the second half, and the rows' scales with the first. A loader has two calls for each turn:
+// with the second half, and the rows' scales with the first. A loader has three calls for each
+// turn:
 //
-//   Advance   looks up its lines, while the buffer is being multiplied but its scores are done
+//   LookUp    asks for page numbers, and waits for nothing
+//   Prepare   runs while the buffer is being multiplied, but its scores are done
 //   Fill      needs the buffer, and marks it as filled once the lines are there
 #pragma once
 
@@ -15,9 +17,20 @@ namespace mla::sm90::wide {
 
 template <typename V>
 class Loader {
+ public:
+  __device__ void LookUp() {
+    HideLane();
+    walk_.Step(args_, lane_);
+  }
+
  protected:
   __device__ Loader(const AttendArgs& args, SharedState<V>& shared, int half, Lane lane)
       : args_(args), shared_(shared), half_(half), lane_(lane) {}
+
+  // Short rows that are widened leave registers to keep addresses in.
+  __device__ void HideLane() {
+    if constexpr (!V::kShort || !V::kWidens) lane_.Hide();
+  }
 
   __device__ bool loads_rotary() const { return V::kRotaryColumns > 0 && half_ == 1; }
   __device__ Mbarrier& filled() const { return shared_.Filled(turn_, half_); }

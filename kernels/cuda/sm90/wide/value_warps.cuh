@@ -30,7 +30,8 @@ class ValueWarp {
     for (int index = blockIdx.x; index != kNoSplit; --early) {
       // The score warps have taken the queries, which frees their rotary buffer.
       if (early <= 0) AwaitNote();
-      loader_.Advance();
+      loader_.LookUp();
+      loader_.Prepare();
       if (early <= 0) index = DoSplit(args_.plan.splits[index]);
       loader_.Fill();
       if (early <= 0) EndTurn();
@@ -92,7 +93,9 @@ class ValueWarp {
     if constexpr (V::kGrouped) {
       if (shared_.groups.factors[turn_.side()].Needed(half_)) MultiplyGroups(values);
     }
-    if (Seldom(note().rescaled != 0)) Rescale();
+    const int32_t rescaled = static_cast<const volatile Note&>(note()).rescaled;
+    if constexpr (V::kLooksUpEarly) loader_.LookUp();
+    if (Seldom(rescaled != 0)) Rescale();
     Pin(sums_);
     MmaFence();
 #pragma unroll
@@ -103,7 +106,8 @@ class ValueWarp {
           V::kFp8 ? ShortSlabDescriptor(values, step) : TransposedDescriptor(values, step), true);
     }
     MmaCommit();
-    loader_.Advance();
+    if constexpr (!V::kLooksUpEarly) loader_.LookUp();
+    loader_.Prepare();
     MmaWait<0>();
     Pin(sums_);
   }

@@ -56,6 +56,9 @@ struct Variant {
   // Whether a tile can arrive before the value warps are done with the one two before it.
   static constexpr bool kLoadsAhead = kHalves > 4;
   static constexpr int kRotaries = kHalves > 5 ? 4 : 2;
+  // Whether page numbers are looked up during the wait for a note's flag, or else after the
+  // products have started. Tuned on Hopper cards, like SendStep.
+  static constexpr bool kLooksUpEarly = !kGrouped && !(kShort && rows.format == KvFormat::kFp8);
   // A half's codes and the rotary ones, for both halves: that stride is free of bank conflicts.
   static constexpr int kStageLineBytes =
       DataBytes(kGrouped ? DType::kFp8 : ToDType(rows.format), kHalfColumns + kSlabColumns);
@@ -85,7 +88,7 @@ struct Variant {
     };
     if (!kWidens || kGrouped) return eighteenths(kShort ? 12 : 6, 16);
     if (rows.format == KvFormat::kFp8) return eighteenths(kShort ? 11 : 14, 18);
-    return kShort ? eighteenths(13, 17) : eighteenths(2, 16);
+    return kShort ? eighteenths(12, 12) : eighteenths(2, 16);
   }
 };
 

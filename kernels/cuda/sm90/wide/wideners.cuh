@@ -2,7 +2,7 @@
 // In each turn it calls, in this order:
 //
 //   RequestScales   beside its request for the codes
-//   FetchScales     while the buffer is still being multiplied; ShareScales takes the result
+//   ReadScales      while the buffer is still being multiplied
 //   BeginTile       once the stage has landed and the buffer is free
 //   Widen           for each chunk of a piece of the lane's `row`th row. Slab kSlabs is the rotary
 //   one, and may
@@ -23,7 +23,6 @@ class StagingLoader : protected Loader<V> {
   static constexpr int kSlabs = SharedState<V>::kHalfSlabs;
   static constexpr int kLinePieces = kLineChunks / Codec::kChunks;
   static constexpr int kHalfBytes = kSlabs * kLinePieces * kChunkBytes;
-  struct Fetched {};
 
   __device__ Mbarrier& staged() const {
     return this->shared_.staged[this->half_][this->lane_.warp];
@@ -32,8 +31,7 @@ class StagingLoader : protected Loader<V> {
     return this->shared_.stages[this->half_][this->lane_.warp][row];
   }
 
-  __device__ Fetched FetchScales(const Source& /*source*/) const { return {}; }
-  __device__ void ShareScales(Fetched& /*fetched*/) {}
+  __device__ void ReadScales(const Source& /*source*/) {}
   __device__ void BeginTile() {}
 };
 
@@ -64,10 +62,6 @@ class Widener<V, KvFormat::kMxfp4> : protected StagingLoader<V> {
   using Codec = F16Codec<KvFormat::kMxfp4>;
   static constexpr int kOwnGroups = V::kRows.mx_groups() / 2;
 
-  struct Fetched {
-    uint32_t scales[kOwnGroups];
-  };
-
   // For both halves. A row's scales lie in at most two sectors.
   __device__ void RequestScales(const Source& source) const {
     if (half_ != 0) return;
@@ -77,17 +71,13 @@ class Widener<V, KvFormat::kMxfp4> : protected StagingLoader<V> {
   }
 
   // A slab has a group for each side.
-  __device__ Fetched FetchScales(const Source& source) const {
-    Fetched fetched = {};
-    if (!source.has_rows()) return fetched;
+  __device__ void ReadScales(const Source& source) {
+    uint32_t scales[kOwnGroups] = {};
     const uint8_t* from = this->OwnScales(source) + OwnSide(lane_);
 #pragma unroll
-    for (int slab = 0; slab < kOwnGroups; ++slab) fetched.scales[slab] = from[2 * slab];
-    return fetched;
-  }
-
-  __device__ void ShareScales(Fetched& fetched) {
-    auto& scales = fetched.scales;
+    for (int slab = 0; slab < kOwnGroups; ++slab) {
+      if (source.has_rows()) scales[slab] = from[2 * slab];
+    }
     Pin(scales);
     uint32_t largest = 0;
 #pragma unroll
@@ -96,22 +86,18 @@ class Widener<V, KvFormat::kMxfp4> : protected StagingLoader<V> {
     if (half_ == 0 && OwnSide(lane_) == 0) *this->OwnRowScale() = Codec::RowScale(largest);
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      const int exponent =
+      exponents_[slab] =
           Codec::Exponent(half_ == 0 ? scales[slab] : scales[kSlabs + slab], largest);
-      exponents_ =
-          slab == 0 ? exponent : Permute(exponents_, exponent, 0x3210 + (4 - slab << 4 * slab));
     }
-    rotary_ = Codec::Exponent(scales[kOwnGroups - 1], largest);
+    exponents_[kSlabs] = Codec::Exponent(scales[kOwnGroups - 1], largest);
   }
 
   __device__ uint4 Widen(uint4 codes, int chunk, int slab, int /*row*/) const {
-    return Codec::Widen(codes, chunk,
-                        slab == kSlabs ? rotary_ : Permute(exponents_, 0, 0x8880 + 0x1111 * slab));
+    return Codec::Widen(codes, chunk, exponents_[slab]);
   }
 
  private:
-  uint32_t exponents_ = 0;  // A byte for each slab.
-  int rotary_ = 0;
+  int exponents_[kSlabs + 1] = {};
 };
 
 // A row's codes take the powers of two of their groups' scales here, which is exact. What remains

@@ -22,12 +22,11 @@ class WideningLoader : Widener<V> {
     source_ = this->walk_.Found(args.cache, lane);
   }
 
-  // Short rows leave registers to keep addresses in, so their lane is not hidden.
-  __device__ void Advance() {
-    if constexpr (!V::kShort) lane_.Hide();
-    auto scales = this->FetchScales(source_);
-    this->walk_.Step(args_, lane_);
-    this->ShareScales(scales);
+  using Loader<V>::LookUp;
+
+  __device__ void Prepare() {
+    this->HideLane();
+    this->ReadScales(source_);
     if (kEarlyRotary && source_.has_rows() && widens_rotary()) {
       staged().Wait(staged_parity_);
       WidenRotary();
@@ -35,7 +34,7 @@ class WideningLoader : Widener<V> {
   }
 
   __device__ void Fill() {
-    if constexpr (!V::kShort) lane_.Hide();
+    this->HideLane();
     if (source_.has_rows()) {
       staged().Wait(staged_parity_);
       staged_parity_ ^= 1;
@@ -130,7 +129,7 @@ class WideningLoader : Widener<V> {
   }
 
   const CUtensorMap& rows_;
-  Source source_;  // Of the turn that Fill fills next. Advance takes the walk one further.
+  Source source_;  // Of the turn that Fill fills next. LookUp takes the walk one further.
   uint32_t staged_parity_ = 0;
 };
 
