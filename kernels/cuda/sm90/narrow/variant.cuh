@@ -36,7 +36,8 @@ struct Variant {
   static constexpr bool kTermsSideBySide = queries == 16;
 
   // Where memory is the limit, an SM keeps only 54 to 64 KB in flight. With more, queues build up
-  // in the crossbar and serve the SMs unevenly, and the last ones finish alone.
+  // in the crossbar and serve the SMs unevenly, and the last ones finish alone. Short rows are
+  // mostly faster without this.
   static constexpr bool kPaced =
       kFormat != KvFormat::kMxfp4 && (kValueGroups == 2 || (!kBf16 && queries == 32));
   static constexpr int kPaceQuarters = kBf16 ? 1 : 2;  // Land before the next warp may start.
