@@ -1,11 +1,13 @@
 // The device's planner, run on the host: its plans are sound, and as cheap as the host planner's.
 #include <gtest/gtest.h>
 
+#include <array>
 #include <cmath>
 #include <map>
 #include <numeric>
 #include <random>
 
+#include "kernels/cuda/sm90/cost_model.h"
 #include "kernels/portable/deal_model.h"
 #include "kernels/portable/host.h"
 
@@ -204,12 +206,14 @@ double TimeOverTheHosts(const KernelModel& model, const std::vector<int32_t>& le
          ModelNs(host, model, args.gang_size);
 }
 
-// An H100's narrow kernels for bf16 and fp8, and its wide one, each with an item's queries.
-constexpr std::pair<KernelModel, int32_t> kH100Kernels[] = {
-    {{132, 64, 16, 2700, 23.4f, 640, 1500, 6.4f}, 16},
-    {{132, 64, 16, 1400, 11.8f, 640, 1500, 6.4f}, 16},
-    {{132, 64, 64, 1900, 11.8f, 2560, 3000, 25.6f}, 128},
-    {{132, 64, 64, 2400, 23.4f, 2560, 3000, 25.6f}, 256}};
+std::pair<KernelModel, int32_t> OnH100(KvFormat format, int32_t queries) {
+  const RowLayout rows = PackedLayout(format, kDefaultShape);
+  return {sm90::CostModel(rows, Precision::kDefault, queries, 132, 3150), queries};
+}
+
+// Narrow kernels and wide ones, each with an item's queries.
+const std::array kH100Kernels = {OnH100(KvFormat::kBf16, 16), OnH100(KvFormat::kFp8, 16),
+                                 OnH100(KvFormat::kFp8, 128), OnH100(KvFormat::kBf16, 256)};
 
 TEST(DevicePlanner, EachStandardShapeIsWithinThreePercentOfTheHosts) {
   for (const auto& [model, queries] : kH100Kernels) {
@@ -244,8 +248,7 @@ TEST(DevicePlanner, NearlyAllRaggedBatchesAreWithinThreePercentOfTheHosts) {
 
 // Even though the table has room for far longer sequences, which may take more launches.
 TEST(DevicePlanner, EachInvariantStandardShapeIsWithinThreePercentOfTheHosts) {
-  for (auto [model, queries] : kH100Kernels) {
-    model.invariant_rows = model.group_queries == 64 ? 2048 : 256;
+  for (const auto& [model, queries] : kH100Kernels) {
     const int32_t heads = std::min(queries, kMaxHeads);
     const auto ns_of = [gang_size = heads / model.group_queries,
                         model = model](const std::vector<Plan>& launches) {

@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "kernels/cuda/sm90/launch.h"
+#include "kernels/cuda/sm90/kernel_choice.h"
 #include "kernels/plan/plan.h"
 
 namespace mla::sm90 {
