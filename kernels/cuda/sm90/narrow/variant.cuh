@@ -58,10 +58,9 @@ struct Variant {
   static constexpr int kAllRegisters = kLoadRegisters + (kHasKeyWarps ? kKeyRegisters : 0) +
                                        kScoreRegisters + kValueGroups * kValueRegisters;
   static constexpr int kLaunchRegisters = (kAllRegisters / 8 + kWarpgroups - 1) / kWarpgroups * 8;
+  static constexpr int kFreeRegisters = 65536 - kLaunchRegisters * kWarpgroups * kWarpgroupThreads;
   static_assert(LeavesRoomForReduce(rows, queries) ==
-                (kLaunchRegisters * kWarpgroups * kWarpgroupThreads +
-                     kReduceRegisters * kSmallReduceThreads <=
-                 1 << 16));
+                (kFreeRegisters >= kReduceRegisters * kSmallReduceThreads));
 };
 
 }  // namespace mla::sm90::narrow

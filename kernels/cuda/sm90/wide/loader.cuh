@@ -5,7 +5,7 @@
 // with the second half, and the rows' scales with the first. A loader has three calls for each
 // turn:
 //
-//   LookUp    asks for page numbers, and waits for nothing
+//   LookUp    asks for its lines' page numbers
 //   Prepare   runs while the buffer is being multiplied, but its scores are done
 //   Fill      needs the buffer, and marks it as filled once the lines are there
 #pragma once
@@ -79,7 +79,7 @@ class Loader {
   }
 
   __device__ void CopyRowScales(const Source& source, Mbarrier& landed) const {
-    if (OwnSide(lane_) == 0) CopyWord(SharedAddress(OwnRowScale()), OwnScales(source));
+    if (OwnPart(lane_) == 0) CopyWord(SharedAddress(OwnRowScale()), OwnScales(source));
     landed.ExpectCopies();
   }
 

@@ -144,7 +144,8 @@ class ValueWarp {
     for (int i = 0; i < kSums; ++i) sums_[i] *= factors[QueryHalf(i)];
   }
 
-  // A thread reads only the part of the carry that it wrote itself.
+  // A thread reads only the part of the carry that it wrote itself. Constant offsets from one
+  // address keep the inner loop from spilling.
   __device__ float4* Carry(int i) const {
     const uint32_t first = (2 * lane_.warp + half_) * kSums / 4 * kWarpThreads + lane_.index;
     return reinterpret_cast<float4*>(CarryOf<V::kRows.value_width>(args_)) + first +

@@ -13,9 +13,9 @@ enum class Content : int32_t {
   kRun,  // A whole tile of rows in neighbouring slots.
 };
 
-// Two lanes look after each of their warp's lines, and have a *side* each.
+// Two lanes look after each of their warp's lines, and have a *part* each.
 __device__ inline int OwnLine(Lane lane) { return lane.index / 2; }
-__device__ inline int OwnSide(Lane lane) { return lane.index % 2; }
+__device__ inline int OwnPart(Lane lane) { return lane.index % 2; }
 
 struct Source {
   Content content;

@@ -5,8 +5,7 @@
 //   ReadScales      while the buffer is still being multiplied
 //   BeginTile       once the stage has landed and the buffer is free
 //   Widen           for each chunk of a piece of the lane's `row`th row. Slab kSlabs is the rotary
-//   one, and may
-//                   come before BeginTile.
+//                   one, and may come before BeginTile.
 #pragma once
 
 #include "kernels/cuda/sm90/wide/f16_codecs.cuh"
@@ -65,15 +64,15 @@ class Widener<V, KvFormat::kMxfp4> : protected StagingLoader<V> {
   // For both halves. A row's scales lie in at most two sectors.
   __device__ void RequestScales(const Source& source) const {
     if (half_ != 0) return;
-    PrefetchToL1(this->OwnScales(source) + OwnSide(lane_) * (V::kRows.scale_bytes() - 1),
+    PrefetchToL1(this->OwnScales(source) + OwnPart(lane_) * (V::kRows.scale_bytes() - 1),
                  SharedAddress(&this->shared_.unread[lane_.thread()]));
     this->staged().ExpectCopies();
   }
 
-  // A slab has a group for each side.
+  // A slab has a group for each part.
   __device__ void ReadScales(const Source& source) {
     uint32_t scales[kOwnGroups] = {};
-    const uint8_t* from = this->OwnScales(source) + OwnSide(lane_);
+    const uint8_t* from = this->OwnScales(source) + OwnPart(lane_);
 #pragma unroll
     for (int slab = 0; slab < kOwnGroups; ++slab) {
       if (source.has_rows()) scales[slab] = from[2 * slab];
@@ -83,7 +82,7 @@ class Widener<V, KvFormat::kMxfp4> : protected StagingLoader<V> {
 #pragma unroll
     for (const uint32_t scale : scales) largest = max(largest, scale);
     largest = max(largest, __shfl_xor_sync(kAllLanes, largest, 1));
-    if (half_ == 0 && OwnSide(lane_) == 0) *this->OwnRowScale() = Codec::RowScale(largest);
+    if (half_ == 0 && OwnPart(lane_) == 0) *this->OwnRowScale() = Codec::RowScale(largest);
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
       exponents_[slab] =
@@ -122,7 +121,7 @@ class Widener<V, KvFormat::kFlashMla> : protected StagingLoader<V> {
                                                 kFlashMlaRotaryOffset +
                                                 RotaryChunk() * kChunkBytes);
     }
-    if (OwnSide(lane_) == 0) {
+    if (OwnPart(lane_) == 0) {
       CopyChunk(SharedAddress(&Scales(OwnLine(lane_))),
                 cache.DataOf(source.index) + kFlashMlaScalesOffset);
     }
@@ -155,14 +154,14 @@ class Widener<V, KvFormat::kFlashMla> : protected StagingLoader<V> {
  private:
   __device__ GroupFactors& factors() const { return shared_.groups.factors[turn_.side()]; }
 
-  // A half has a group for each side.
+  // A half has a group for each part.
   __device__ void StoreFactors() const {
     const Codec::RowScales scales(Scales(OwnLine(lane_)));
     const int line = lane_.warp * kWarpLines + OwnLine(lane_);
-    const int group = 2 * half_ + OwnSide(lane_);
+    const int group = 2 * half_ + OwnPart(lane_);
     const float own = scales.Mantissa(group);
     factors().after_keys[group][line] = own * Reciprocal(scales.Mantissa(group + 1));
-    factors().of_values[half_][line][OwnSide(lane_)] =
+    factors().of_values[half_][line][OwnPart(lane_)] =
         PackF16(own * Reciprocal(scales.LargestMantissa()), 0);
   }
 
