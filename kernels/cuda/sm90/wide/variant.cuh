@@ -58,8 +58,7 @@ struct Variant {
   static constexpr int kRotaries = kHalves > 5 ? 4 : 2;
   // Whether page numbers are looked up during the wait for a note's flag, or else after the
   // products have started. Tuned on Hopper cards, like SendStep.
-  static constexpr bool kLooksUpEarly =
-      kWidens && !kGrouped && !(kShort && rows.format == KvFormat::kFp8);
+  static constexpr bool kLooksUpEarly = !kGrouped && !(kShort && rows.format == KvFormat::kFp8);
   // A half's codes and the rotary ones, for both halves: that stride is free of bank conflicts.
   static constexpr int kStageLineBytes =
       DataBytes(kGrouped ? DType::kFp8 : ToDType(rows.format), kHalfColumns + kSlabColumns);
