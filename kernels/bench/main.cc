@@ -61,6 +61,8 @@ void Declare(CLI::App& app, Flags& flags) {
       ->check(CLI::Range(0.0, 3600.0));
   app.add_flag("--stream-read", flags.measure.stream_read,
                "Also time a kernel that only reads the rows");
+  app.add_flag("--copies", flags.measure.copies,
+               "Also time the bus, with queries going in while outputs come out");
   app.add_flag("--measure-costs", flags.measure_costs,
                "Plan with costs measured now, and compare with the backend's built-in ones");
   app.add_option("--csv", flags.csv, "Write the results to this file");
@@ -89,6 +91,10 @@ class Csv {
       file_ << absl::StrFormat("stream-read,%s,,,%.2f,%.4g,\n", common, *us,
                                1e-3 * shape.rows() * layout.data_bytes() / *us);
     }
+    if (result.copies_us) {
+      file_ << absl::StrFormat("copies,%s,%d,%d,%.2f,,\n", common, shape.heads, shape.query_tokens,
+                               *result.copies_us);
+    }
     if (file_.flush()) return absl::OkStatus();
     return absl::InvalidArgumentError("cannot write --csv " + path_ + ": " + std::strerror(errno));
   }
@@ -106,6 +112,7 @@ void Print(const std::string& name, const RowLayout& layout, const Shape& shape,
                per_ns * shape.item_queries() * 2 * (layout.key_width + layout.value_width),
                result.error, result.workers, result.splits, result.plan_us);
   if (result.stream_read_us) absl::PrintF("  only reading: %.2f", *result.stream_read_us);
+  if (result.copies_us) absl::PrintF("  only copying: %.2f", *result.copies_us);
   absl::PrintF("%s\n", result.shortened ? "  (fewer steps)" : "");
   std::fflush(stdout);
 }

@@ -36,6 +36,32 @@ absl::StatusOr<double> MedianSeconds(Device& device, const Device::Work& work, i
   return Median(seconds);
 }
 
+// The bus's time for a step, where steps' queries go in while others' outputs come out.
+absl::StatusOr<double> CopiesMicroseconds(Device& device, size_t in_bytes, size_t out_bytes) {
+  MLA_ASSIGN_OR_RETURN(const Buffer host, device.Allocate(Memory::kPinned, in_bytes + out_bytes));
+  MLA_ASSIGN_OR_RETURN(const Buffer own, AllocatePoisoned(device, in_bytes + out_bytes));
+  MLA_ASSIGN_OR_RETURN(const std::unique_ptr<Event> mark, device.CreateUntimedEvent());
+  std::fill_n(host.get(), in_bytes, 0);
+  const Stream first = device.stream();
+  const auto [in, out] = device.copy_streams().value_or(CopyStreams{first, first});
+  const auto order = [&](Stream earlier, Stream later) {
+    MLA_RETURN_IF_ERROR(mark->Record(earlier));
+    return mark->Precede(later);
+  };
+  const auto all_steps = [&] {
+    for (const Stream stream : {in, out}) MLA_RETURN_IF_ERROR(order(first, stream));
+    for (int32_t i = 0; i < kMinSteps; ++i) {
+      MLA_RETURN_IF_ERROR(device.CopyToDevice(in, own.get(), host.get(), in_bytes));
+      MLA_RETURN_IF_ERROR(
+          device.CopyToHost(out, host.get() + in_bytes, own.get() + in_bytes, out_bytes));
+    }
+    for (const Stream stream : {in, out}) MLA_RETURN_IF_ERROR(order(stream, first));
+    return absl::OkStatus();
+  };
+  MLA_ASSIGN_OR_RETURN(const double seconds, MedianSeconds(device, all_steps, kReplays));
+  return seconds * 1e6 / kMinSteps;
+}
+
 double PlanMicroseconds(Workload& workload) {
   std::vector<double> times(101);
   for (double& time : times) {
@@ -93,6 +119,10 @@ absl::StatusOr<Measurement> Measure(Device& device, const RowBank& bank, const S
   MLA_RETURN_IF_ERROR(workload->Check(shape.batch()).status());
   if (options.stream_read) {
     MLA_ASSIGN_OR_RETURN(result.stream_read_us, step_us(&Workload::StreamRead));
+  }
+  if (options.copies) {
+    MLA_ASSIGN_OR_RETURN(result.copies_us, CopiesMicroseconds(device, workload->query_bytes(),
+                                                              workload->output_bytes()));
   }
   return result;
 }

@@ -11,6 +11,7 @@ struct MeasureOptions {
   WorkloadOptions workload;
   int32_t check_stride = 1;
   bool stream_read = false;
+  bool copies = false;
   // A case too slow for the full method within this time gets fewer steps and replays.
   double max_seconds = 5;
 };
@@ -18,6 +19,7 @@ struct MeasureOptions {
 struct Measurement {
   double step_us;
   std::optional<double> stream_read_us;
+  std::optional<double> copies_us;
   double plan_us;
   double error;  // Over the tensor.
   int32_t workers;

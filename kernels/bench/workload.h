@@ -43,6 +43,8 @@ class Workload {
 
   int32_t copies() const { return copies_; }
   int64_t cache_bytes() const { return shape_.rows() * bank_.layout.row_bytes(); }
+  size_t query_bytes() const { return queries() * bank_.layout.query_bytes(); }
+  size_t output_bytes() const { return queries() * bank_.layout.output_bytes(args_.output_type); }
   const std::vector<Plan>& launches() const { return launches_; }  // Of one step.
 
   absl::Status FillCopy(int32_t copy);
@@ -65,7 +67,6 @@ class Workload {
   absl::Status PlaceCache(const WorkloadOptions& options);
   absl::Status PlaceStep(const WorkloadOptions& options);
   size_t queries() const { return static_cast<size_t>(shape_.batch()) * shape_.item_queries(); }
-  size_t output_bytes() const { return queries() * bank_.layout.output_bytes(args_.output_type); }
   CacheView Copy(int32_t copy) const;
 
   Device& device_;

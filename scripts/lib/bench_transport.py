@@ -80,10 +80,10 @@ class Server:
     def bench(self, transport: str, **flags: int) -> dict[str, Any]:
         return dict(json.loads(output_of(self.command(transport, **flags))))
 
-    def attention_us(self, batch: int, kv_len: int, heads: int) -> float:
-        """The same backend's kernels without the server. NaN if there is no mla-bench."""
+    def alone_us(self, batch: int, kv_len: int, heads: int) -> list[float]:
+        """A call's attention, and its copies, without the server. NaN if there is no mla-bench."""
         if not self.kernel_bench.exists():
-            return float("nan")
+            return [float("nan")] * 2
         results = self.folder / "attention.csv"
         flags = [
             f"--backend={self.ready['backend']}",
@@ -91,10 +91,11 @@ class Server:
             f"--shapes={batch}x{kv_len}x{heads}",
             f"--check-every={batch}",
             "--max-seconds=0.5",
+            "--copies",
             f"--csv={results}",
         ]
         output_of([str(self.kernel_bench), *flags])
-        return float(next(csv.DictReader(results.read_text().splitlines()))["median_us"])
+        return [float(it["median_us"]) for it in csv.DictReader(results.read_text().splitlines())]
 
     def metric(self, name: str) -> float:
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -193,17 +194,17 @@ def widths(server: Server, sizes: Sizes) -> None:
     title = f"Shared memory at {batch} x {kv_len}, in microseconds for each call"
     parts = ("kernel", "copy_in", "copy_out")
     alone = ("p50 - attention", "p50", "attention alone", *parts)
-    share = "attention's or a copy's share of that, %"
-    table(title, "heads", *alone, "two in flight", share, "copy_in with two")
+    share = "attention's or the copies' share of that, %"
+    table(title, "heads", *alone, "copies alone, both ways at once", "two in flight", share)
     for heads in (16, 128):
-        attention = server.attention_us(batch, kv_len, heads)
+        attention, copies = server.alone_us(batch, kv_len, heads)
         one = server.bench("shm", heads=heads, **shape)
         times = [one[f"{part}_p50_us"] for part in parts]
         two = server.bench("shm", heads=heads, in_flight=2, **shape)
         period = 1e6 / two["calls_per_second"]
         # Not the server's kernel time, which has the cost of cutting a step into pieces.
-        slowest, p50 = max(attention, *times[1:]), one["p50_us"]
-        in_flight = (period, 100 * slowest / period, two["copy_in_p50_us"])
+        slowest, p50 = max(attention, copies), one["p50_us"]
+        in_flight = (copies, period, 100 * slowest / period)
         row(heads, p50 - attention, p50, attention, *times, *in_flight)
 
 
