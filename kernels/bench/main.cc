@@ -59,6 +59,9 @@ void Declare(CLI::App& app, Flags& flags) {
   app.add_option("--max-seconds", flags.measure.max_seconds,
                  "Time a slow case with fewer steps, to take about this long")
       ->check(CLI::Range(0.0, 3600.0));
+  app.add_option("--load-seconds", flags.measure.load_seconds,
+                 "Keep the device busy with a case for this long before timing it")
+      ->check(CLI::Range(0.0, 3600.0));
   app.add_flag("--stream-read", flags.measure.stream_read,
                "Also time a kernel that only reads the rows");
   app.add_flag("--copies", flags.measure.copies,

@@ -105,6 +105,10 @@ absl::StatusOr<Measurement> Measure(Device& device, const RowBank& bank, const S
     };
     MLA_ASSIGN_OR_RETURN(const Device::Work replay, device.Capture(device.stream(), all_steps));
     if (!shortened) MLA_RETURN_IF_ERROR(replay());  // Warms up.
+    for (double loaded = 0; loaded < options.load_seconds;) {
+      MLA_ASSIGN_OR_RETURN(const double seconds, MedianSeconds(device, replay, replays));
+      loaded += seconds * replays;
+    }
     MLA_ASSIGN_OR_RETURN(const double seconds, MedianSeconds(device, replay, replays));
     return seconds * 1e6 / steps;
   };

@@ -14,6 +14,8 @@ struct MeasureOptions {
   bool copies = false;
   // A case too slow for the full method within this time gets fewer steps and replays.
   double max_seconds = 5;
+  // Steps run for this long before the timed ones. A GPU meets its power limit within a second.
+  double load_seconds = 0;
 };
 
 struct Measurement {

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 TRANSPORTS = ("shm", "stream", "unary")
+WIDTHS = (16, 128)  # Heads.
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,10 @@ class Sizes:
     extend_tokens: tuple[int, ...] = (512, 8192)
     indexed_kv_len: int = 32768
     top_k: int = 2048
+    load_seconds: float = 1
 
 
-QUICK = Sizes(3, "512MiB", (1, 4), 64, 8, 4, 2, 64, 2, 4096, 0.1, "64MiB", 2, (16,), 64, 16)
+QUICK = Sizes(3, "512MiB", (1, 4), 64, 8, 4, 2, 64, 2, 4096, 0.1, "64MiB", 2, (16,), 64, 16, 0.01)
 
 
 @contextmanager
@@ -80,7 +82,7 @@ class Server:
     def bench(self, transport: str, **flags: int) -> dict[str, Any]:
         return dict(json.loads(output_of(self.command(transport, **flags))))
 
-    def alone_us(self, batch: int, kv_len: int, heads: int) -> list[float]:
+    def alone_us(self, batch: int, kv_len: int, heads: int, load_seconds: float = 0) -> list[float]:
         """A call's attention, and its copies, without the server. NaN if there is no mla-bench."""
         if not self.kernel_bench.exists():
             return [float("nan")] * 2
@@ -91,6 +93,7 @@ class Server:
             f"--shapes={batch}x{kv_len}x{heads}",
             f"--check-every={batch}",
             "--max-seconds=0.5",
+            f"--load-seconds={load_seconds}",
             "--copies",
             f"--csv={results}",
         ]
@@ -190,22 +193,29 @@ def idle(server: Server, sizes: Sizes) -> None:
 
 def widths(server: Server, sizes: Sizes) -> None:
     batch, kv_len = sizes.token_batch, sizes.token_kv_len
-    shape = {"batch": batch, "kv_len": kv_len, "calls": sizes.wide_calls}
-    title = f"Shared memory at {batch} x {kv_len}, in microseconds for each call"
+    title = f"Shared memory at {batch} x {kv_len}, in microseconds"
     parts = ("kernel", "copy_in", "copy_out")
-    alone = ("p50 - attention", "p50", "attention alone", *parts)
-    share = "attention's or the copies' share of that, %"
-    table(title, "heads", *alone, "copies alone, both ways at once", "two in flight", share)
-    for heads in (16, 128):
-        attention, copies = server.alone_us(batch, kv_len, heads)
-        one = server.bench("shm", heads=heads, **shape)
-        times = [one[f"{part}_p50_us"] for part in parts]
-        two = server.bench("shm", heads=heads, in_flight=2, **shape)
-        period = 1e6 / two["calls_per_second"]
-        # Not the server's kernel time, which has the cost of cutting a step into pieces.
-        slowest, p50 = max(attention, copies), one["p50_us"]
-        in_flight = (copies, period, 100 * slowest / period)
-        row(heads, p50 - attention, p50, attention, *times, *in_flight)
+    table(title, "heads", "p50 - attention", "p50", "attention alone", *parts)
+    for heads in WIDTHS:
+        attention, _ = server.alone_us(batch, kv_len, heads)
+        result = server.bench(
+            "shm", heads=heads, batch=batch, kv_len=kv_len, calls=sizes.wide_calls
+        )
+        p50 = result["p50_us"]
+        row(heads, p50 - attention, p50, attention, *[result[f"{it}_p50_us"] for it in parts])
+
+
+def throughput(server: Server, sizes: Sizes) -> None:
+    """A busy GPU meets its power limit, so attention alone gets the load that the server does."""
+    batch, kv_len = sizes.token_batch, sizes.token_kv_len
+    title = f"Two in flight at {batch} x {kv_len} under steady load, in microseconds for each call"
+    table(title, "heads", "server", "attention alone", "copies alone", "the slower's share, %")
+    for heads in WIDTHS:
+        alone = server.alone_us(batch, kv_len, heads, sizes.load_seconds)
+        calls = {"calls": 4 * sizes.wide_calls, "warmup_calls": 4 * sizes.wide_calls}
+        result = server.bench("shm", heads=heads, batch=batch, kv_len=kv_len, in_flight=2, **calls)
+        period = 1e6 / result["calls_per_second"]
+        row(heads, period, *alone, 100 * max(alone) / period)
 
 
 def connections(server: Server, sizes: Sizes) -> None:
@@ -265,7 +275,8 @@ def serving(bin_folder: Path, flags: list[str]) -> Iterator[Server]:
 
 
 def main() -> None:
-    deep, wide = (latency, tokens, callers, prefill, idle), (widths, connections, extend)
+    deep = (latency, tokens, callers, prefill, idle)
+    wide = (widths, throughput, connections, extend)
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--bin", type=Path, required=True)
     parser.add_argument("--quick", action="store_true")
