@@ -25,7 +25,7 @@ class ValueWarp {
   // The first rounds only fill the ring. They share the loader's code with the ends of splits,
   // since this kernel and the reduce barely fit the instruction cache together.
   __device__ void Run() {
-    int early = (V::kHalves + half_) / 2;
+    int early = (V::kHalvesInUse + half_) / 2;
 #pragma unroll 1
     for (int index = blockIdx.x; index != kNoSplit; --early) {
       // The score warps have taken the queries, which frees their rotary buffer.
@@ -63,7 +63,8 @@ class ValueWarp {
     for (float& sum : sums_) sum = 0;
     // Laps are counted from the split's end, so that one counter serves.
     for (int left = tiles; left > 0; --left) {
-      AwaitWarpgroup();  // Each warp's products read the whole buffer.
+      if constexpr (!V::kWidensEarly)
+        AwaitWarpgroup();  // Each warp's products read the whole buffer.
       loader_.Fill();
       EndTurn();
       if (Seldom(left % kLapTiles == 0 && left < tiles) && HasCarry()) {

@@ -52,13 +52,18 @@ struct Variant {
   // on their way to being widened need the room of one more half.
   // Short rows have room for more, which lets the weights wait until the tensor cores need work.
   static constexpr bool kShort = kHalfColumns == 128;
-  static constexpr int kHalves = kWidens ? 4 : kShort ? 7 : 5;
+  static constexpr int kHalvesInUse = kWidens ? 4 : kShort ? 7 : 5;
+  // Or that room doubles the ring, so that a tile is widened while the one two before it is still
+  // being multiplied. fp8's codes have not landed by then.
+  static constexpr bool kWidensEarly = kShort && rows.format == KvFormat::kMxfp4;
+  static constexpr int kHalves = kWidensEarly ? 2 * kHalvesInUse : kHalvesInUse;
   // Whether a tile can arrive before the value warps are done with the one two before it.
-  static constexpr bool kLoadsAhead = kHalves > 4;
-  static constexpr int kRotaries = kHalves > 5 ? 4 : 2;
+  static constexpr bool kLoadsAhead = kHalvesInUse > 4;
+  static constexpr int kRotaries = kHalvesInUse > 5 ? 4 : 2;
   // Whether page numbers are looked up during the wait for a note's flag, or else after the
   // products have started. Tuned on Hopper cards, like SendStep.
-  static constexpr bool kLooksUpEarly = !kGrouped && !(kShort && rows.format == KvFormat::kFp8);
+  static constexpr bool kLooksUpEarly =
+      kWidens && !kGrouped && !(kShort && rows.format == KvFormat::kFp8);
   // A half's codes and the rotary ones, for both halves: that stride is free of bank conflicts.
   static constexpr int kStageLineBytes =
       DataBytes(kGrouped ? DType::kFp8 : ToDType(rows.format), kHalfColumns + kSlabColumns);
@@ -88,7 +93,7 @@ struct Variant {
     };
     if (!kWidens || kGrouped) return eighteenths(kShort ? 12 : 6, 16);
     if (rows.format == KvFormat::kFp8) return eighteenths(kShort ? 11 : 14, 18);
-    return kShort ? eighteenths(12, 12) : eighteenths(2, 16);
+    return kShort ? eighteenths(12, 18) : eighteenths(2, 16);
   }
 };
 

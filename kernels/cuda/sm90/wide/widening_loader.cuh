@@ -27,7 +27,9 @@ class WideningLoader : Widener<V> {
   __device__ void Prepare() {
     this->HideLane();
     this->ReadScales(source_);
-    if (kEarlyRotary && source_.has_rows() && widens_rotary()) {
+    if constexpr (V::kWidensEarly) {
+      if (source_.has_rows()) WidenTile();
+    } else if (kEarlyRotary && source_.has_rows() && widens_rotary()) {
       staged().Wait(staged_parity_);
       WidenRotary();
     }
@@ -36,11 +38,7 @@ class WideningLoader : Widener<V> {
   __device__ void Fill() {
     this->HideLane();
     if (source_.has_rows()) {
-      staged().Wait(staged_parity_);
-      staged_parity_ ^= 1;
-      this->BeginTile();
-      WidenSlabs<0, kSlabs>(shared_.Half(turn_, half_));
-      if (!kEarlyRotary && widens_rotary()) WidenRotary();
+      if constexpr (!V::kWidensEarly) WidenTile();
       FenceAsyncProxy();
       this->filled().Arrive();
     } else if (source_.content == Content::kQueries) {
@@ -64,12 +62,20 @@ class WideningLoader : Widener<V> {
   using StagingLoader<V>::kLinePieces;
   using Codec = F16Codec<V::kRows.format>;
 
-  // The rotary buffer is free before the half is, so it can be filled while the products run. But
-  // short fp8 tiles follow each other so quickly that their codes have not landed by then.
-  static constexpr bool kEarlyRotary = !V::kShort || V::kRows.format != KvFormat::kFp8;
+  // The rotary buffer is free before the half is, so it can be filled while the products run. Short
+  // rows are widened whole, either then or afterwards: see kWidensEarly.
+  static constexpr bool kEarlyRotary = !V::kShort;
 
   __device__ bool widens_rotary() const { return !V::kGrouped && this->loads_rotary(); }
   __device__ void WidenRotary() { WidenSlabs<kSlabs, kSlabs + 1>(shared_.Rotary(turn_)); }
+
+  __device__ void WidenTile() {
+    staged().Wait(staged_parity_);
+    staged_parity_ ^= 1;
+    this->BeginTile();
+    WidenSlabs<0, kSlabs>(shared_.Half(turn_, half_));
+    if (!kEarlyRotary && widens_rotary()) WidenRotary();
+  }
 
   __device__ void Request() {
     __syncwarp();  // Until then other lanes are still reading the stage.
