@@ -31,6 +31,13 @@ def listed(name: str, values: Any) -> list[Any]:
     return list(values)
 
 
+def in_order(name: str, values: Any) -> list[Any]:
+    """For entries that belong to the sequences by their places."""
+    if isinstance(values, set | frozenset) and len(values) > 1:
+        raise InvalidRequest(f"{name} is a set, which has no order; expected a list")
+    return listed(name, values)
+
+
 def each(name: str, values: Any, sequences: list[Tracked]) -> list[Any]:
     if len(entries := listed(name, values)) != len(sequences):
         raise InvalidRequest(
@@ -92,9 +99,8 @@ def contents(rows: Any, keys: Any, sequences: list[Tracked], layer_count: int) -
 
 
 def paths(values: Any, sequences: list[Tracked]) -> list[list[int]]:
-    arrays = [
-        to_integers(f"paths[{n}]", it) for n, it in enumerate(each("paths", values, sequences))
-    ]
+    entries = each("paths", in_order("paths", values), sequences)
+    arrays = [to_integers(f"paths[{n}]", it) for n, it in enumerate(entries)]
     for index, array in enumerate(arrays):
         if array.ndim != 1:
             raise InvalidRequest(f"paths[{index}] has shape {array.shape}, expected one axis")

@@ -107,7 +107,7 @@ class AsyncClient:
 
         `tokens` has each one's, as `sequence` takes them, and may stand in for `ids`.
         """
-        entries = [] if tokens is None else arguments.listed("tokens", tokens)
+        entries = [] if tokens is None else arguments.in_order("tokens", tokens)
         names = arguments.ids(len(entries) if ids is None and tokens is not None else ids)
         prompts = [] if tokens is None else await self._prompts(entries, len(names))
         with self._fleet.operation():
@@ -207,7 +207,7 @@ class AsyncClient:
     async def publish(self, sequences: Iterable[OwnSequence], tokens: Iterable[Any]) -> list[int]:
         """Does each sequence's own `publish`. If it fails, some may have been published."""
         tracked = arguments.own(self._ledger, sequences)
-        prompts = await self._prompts(arguments.listed("tokens", tokens), len(tracked))
+        prompts = await self._prompts(arguments.in_order("tokens", tokens), len(tracked))
         return await prefixes.publish(self._ledger, tracked, prompts)
 
     async def release(self, sequences: Iterable[SequenceHandle]) -> None:
