@@ -141,23 +141,23 @@ TEST_P(Primitives, EveryFp8CodeIsWidenedExactly) {
 }
 
 TEST_P(Primitives, EveryFp4CodeIsWidenedExactlyInEveryPlaceAndAtEveryScale) {
-  const auto code = [](int thread, int i) { return (thread + i) % 16u; };
+  const auto code = [](int thread, int i) { return (thread + i + i / 16) % 16u; };
   const auto largest = [](int thread) { return 100 + thread / 32 * 20; };
   const auto gap = [](int thread) { return thread % 32; };
-  Bytes in(16 * kProbeThreads);
+  Bytes in(32 * kProbeThreads);
   for (int thread = 0; thread < kProbeThreads; ++thread) {
-    for (int i = 0; i < 16; ++i) in[16 * thread + i / 2] |= code(thread, i) << i % 2 * 4;
-    in[16 * thread + 8] = largest(thread) - gap(thread);
-    in[16 * thread + 12] = largest(thread);
+    for (int i = 0; i < 32; ++i) in[32 * thread + i / 2] |= code(thread, i) << i % 2 * 4;
+    in[32 * thread + 16] = largest(thread) - gap(thread);
+    in[32 * thread + 20] = largest(thread);
   }
-  ASSERT_EQ(Run(WidenMxfp4, in, 64 * kProbeThreads), absl::OkStatus());
+  ASSERT_EQ(Run(WidenMxfp4, in, 96 * kProbeThreads), absl::OkStatus());
   for (int thread = 0; thread < kProbeThreads; ++thread) {
     const float scale = gap(thread) < 27 ? E8m0ToFloat(largest(thread) - gap(thread)) : 0;
-    for (int i = 0; i < 16; ++i) {
+    for (int i = 0; i < 32; ++i) {
       const float value = Fp4ToFloat(code(thread, i));
-      EXPECT_EQ(F16At(64 * thread + 2 * i) * F32At(64 * thread + 48), value * scale) << thread;
+      EXPECT_EQ(F16At(96 * thread + 2 * i) * F32At(96 * thread + 80), value * scale) << thread;
       if (i < 8) {
-        EXPECT_EQ(std::ldexp(double{Bf16At(64 * thread + 32 + i % 4 * 4 + i / 4 * 2)}, 126), value);
+        EXPECT_EQ(std::ldexp(double{Bf16At(96 * thread + 64 + i % 4 * 4 + i / 4 * 2)}, 126), value);
       }
     }
   }

@@ -101,15 +101,16 @@ __global__ void Fp8(const uint8_t* in, uint8_t* out) {
 
 __global__ void Mxfp4(const uint8_t* in, uint8_t* out) {
   using Codec = wide::F16Codec<KvFormat::kMxfp4>;
-  const uint4 words = reinterpret_cast<const uint4*>(in)[threadIdx.x];
-  uint4* to = reinterpret_cast<uint4*>(out) + 4 * threadIdx.x;
-  for (int chunk = 0; chunk < 2; ++chunk) {
-    to[chunk] = Codec::Widen({words.x, words.y}, chunk, Codec::Exponent(words.z, words.w));
+  const uint4 codes = reinterpret_cast<const uint4*>(in)[2 * threadIdx.x];
+  const uint4 scales = reinterpret_cast<const uint4*>(in)[2 * threadIdx.x + 1];
+  uint4* to = reinterpret_cast<uint4*>(out) + 6 * threadIdx.x;
+  for (int chunk = 0; chunk < Codec::kChunks; ++chunk) {
+    to[chunk] = Codec::Widen(codes, chunk, Codec::Exponent(scales.x, scales.y));
   }
   uint32_t pairs[4];
-  narrow::Widen<KvFormat::kMxfp4>::Nibbles(pairs, words.x);
-  to[2] = {pairs[0], pairs[1], pairs[2], pairs[3]};
-  to[3] = {__float_as_uint(Codec::RowScale(words.w))};
+  narrow::Widen<KvFormat::kMxfp4>::Nibbles(pairs, codes.x);
+  to[4] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+  to[5] = {__float_as_uint(Codec::RowScale(scales.y))};
 }
 
 __global__ void Roundings(const uint8_t* in, uint8_t* out) {

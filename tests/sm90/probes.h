@@ -25,9 +25,9 @@ inline constexpr int kProbeThreads = 128;
 // kernel's bf16 for the first four.
 bool WidenFp8(Stream stream, const uint8_t* in, uint8_t* out);
 
-// For each thread. in: 8 bytes of fp4 codes, and as words their scale and the row's largest.
-// out: the wide kernel's 16 f16, the narrow kernel's 8 bf16 for the first word, the row's scale as
-// a float, and 12 spare bytes.
+// For each thread. in: a group's 16 bytes of fp4 codes, as words its scale and the row's largest,
+// and 8 spare bytes. out: the wide kernel's 32 f16, the narrow kernel's 8 bf16 for the first word,
+// the row's scale as a float, and 12 spare bytes.
 bool WidenMxfp4(Stream stream, const uint8_t* in, uint8_t* out);
 
 // For each thread. in: four floats. out: four fp8, two bf16 and two f16 of the first ones, and the
