@@ -23,7 +23,7 @@ from timing import capture, race
 SCALE = 1 / 24
 LOAD_SECONDS = 0.002
 # The caches and heads of the narrow kernels and the wide one.
-KERNELS = [(torch.bfloat16, 16), (torch.float8_e4m3fn, 16), (torch.float8_e4m3fn, 128)]
+KERNELS = [(torch.bfloat16, 16), *((torch.float8_e4m3fn, heads) for heads in (16, 32, 128))]
 # So few that the launches never wait for room in the GPU's queue.
 EAGER_CALLS, EAGER_ROUNDS = 100, 21
 
