@@ -32,14 +32,14 @@ def listed(name: str, values: Any) -> list[Any]:
 
 
 def in_order(name: str, values: Any) -> list[Any]:
-    """For entries that belong to the sequences by their places."""
+    """For entries that belong to sequences or layers by their places."""
     if isinstance(values, set | frozenset) and len(values) > 1:
         raise InvalidRequest(f"{name} is a set, which has no order; expected a list")
     return listed(name, values)
 
 
 def each(name: str, values: Any, sequences: list[Tracked]) -> list[Any]:
-    if len(entries := listed(name, values)) != len(sequences):
+    if len(entries := in_order(name, values)) != len(sequences):
         raise InvalidRequest(
             f"{name} has {len(entries)} entries, expected {len(sequences)}, one a sequence"
         )
@@ -52,7 +52,7 @@ def one_or_each(name: str, value: Any, sequences: list[Tracked]) -> list[Any]:
 
 def ids(value: Any) -> list[str | None]:
     if is_list(value):
-        return [text("sequence_id", it) for it in value]
+        return [text("sequence_id", it) for it in in_order("ids", value)]
     return [None] * integer("ids", value, 0, MAX_CREATED)
 
 
@@ -72,7 +72,7 @@ def layers(value: Any, sequences: list[Tracked]) -> list[int]:
         )
     if value is None:
         return list(range(counts.pop()))
-    chosen = [integer("layer", it, 0, min(counts) - 1) for it in listed("layers", value)]
+    chosen = [integer("layer", it, 0, min(counts) - 1) for it in in_order("layers", value)]
     if not chosen or len(set(chosen)) < len(chosen):
         raise InvalidRequest(f"layers is {chosen}, expected at least one, and each once")
     return chosen
@@ -99,7 +99,7 @@ def contents(rows: Any, keys: Any, sequences: list[Tracked], layer_count: int) -
 
 
 def paths(values: Any, sequences: list[Tracked]) -> list[list[int]]:
-    entries = each("paths", in_order("paths", values), sequences)
+    entries = each("paths", values, sequences)
     arrays = [to_integers(f"paths[{n}]", it) for n, it in enumerate(entries)]
     for index, array in enumerate(arrays):
         if array.ndim != 1:
